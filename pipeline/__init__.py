@@ -1,0 +1,31 @@
+"""zoomake: make for ONNX model zoos.
+
+The exports are lazy, so that a build with nothing to do imports neither onnx nor numpy.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+# Both libraries report usage from the moment they are imported, unless told not to.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+
+if TYPE_CHECKING:
+    from pipeline.declare import Report, step
+    from pipeline.errors import BuildError, Declined
+
+__all__ = ["BuildError", "Declined", "Report", "step"]
+
+_HOMES = {
+    "BuildError": "pipeline.errors",
+    "Declined": "pipeline.errors",
+    "Report": "pipeline.declare",
+    "step": "pipeline.declare",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,86 @@
+"""Errors that a user can act on: what went wrong, where, and how to fix it."""
+
+import difflib
+import errno
+from collections.abc import Iterable
+
+
+class BuildError(Exception):
+    """A mistake in the user's input or surroundings. It is printed without a traceback."""
+
+    def __init__(self, what: str, *, details: Iterable[str] = (), where: str = "", fix: str = "") -> None:
+        super().__init__(what)
+        self.what = what
+        self.details = list(details)
+        self.where = where
+        self.fix = fix
+
+    def at(self, where: str) -> "BuildError":
+        """Supply the place, unless the code that raised knew a more exact one."""
+        self.where = self.where or where
+        return self
+
+    @property
+    def summary(self) -> str:
+        """The whole error on one line."""
+        parts = [self.what, *self.details, *([f"fix: {self.fix}"] if self.fix else [])]
+        return "; ".join(" ".join(part.split()) for part in parts)
+
+    def __str__(self) -> str:
+        lines = [self.what, *(f"  {line}" for detail in self.details for line in detail.splitlines())]
+        if self.where:
+            lines.append(f"  in:  {self.where}")
+        if self.fix:
+            lines.append(f"  fix: {self.fix}")
+        return "\n".join(lines)
+
+
+class Declined(Exception):
+    """Raised by a step that will not make its edit. The message is the reason."""
+
+
+def nearest(name: str, candidates: Iterable[str]) -> list[str]:
+    """Up to three candidates that resemble `name`, the closest first."""
+    by_folded: dict[str, str] = {}
+    for candidate in candidates:
+        by_folded.setdefault(candidate.casefold(), candidate)
+    folded = name.casefold()
+    close = difflib.get_close_matches(folded, by_folded, n=3, cutoff=0.5)
+    containing = [candidate for candidate in by_folded if folded and folded in candidate]
+    return [by_folded[match] for match in dict.fromkeys(close + containing)][:3]
+
+
+def unknown(kind: str, name: str, candidates: Iterable[str], where: str = "") -> BuildError:
+    """The error for a name that is not among `candidates`, with the nearest ones."""
+    names = list(dict.fromkeys(candidates))
+    if close := nearest(name, names):
+        fix = f"did you mean {quoted(close, ' or ')}?"
+    elif names:
+        fix = f"use one of {quoted(names[:20])}{', ...' if len(names) > 20 else ''}"
+    else:
+        fix = f"there is no {kind} to choose from here; remove it"
+    return BuildError(f'unknown {kind} "{name}"', where=where, fix=fix)
+
+
+def missing_extra(user: str, extra: str) -> BuildError:
+    """The error for a feature whose optional library is not installed."""
+    return BuildError(f'{user} needs the "{extra}" extra, which is not installed', fix=install_hint(extra))
+
+
+def install_hint(extra: str) -> str:
+    return f'run pip install ".[{extra}]" in a clone of zoomake'
+
+
+def from_os_error(error: OSError) -> BuildError:
+    """A failure of the file system, in the user's terms."""
+    subject = f": {error.filename}" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return BuildError(
+            f"no space left to write ({error.strerror}){subject}",
+            fix="free some disk space, for instance with `zoomake gc`, and run again; finished work is kept",
+        )
+    return BuildError(f"{error.strerror or error}{subject}", fix="check the path and its permissions")
+
+
+def quoted(names: Iterable[str], separator: str = ", ") -> str:
+    return separator.join(f'"{name}"' for name in names)

@@ -1,0 +1,1 @@
+"""Model files with lazy weights, the lossless bridge to graphsurgeon, and helpers for matching."""

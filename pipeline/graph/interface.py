@@ -1,0 +1,69 @@
+"""A model's inputs, outputs and operators, as plain data."""
+
+from collections import Counter
+from typing import Any
+
+import onnx
+
+from pipeline.graph import walk
+
+Dimension = int | str | None
+"""A size, a symbolic name, or an unnamed dynamic axis."""
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that a caller must supply: those without an initializer."""
+    weights = {tensor.name for tensor in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
+def shape_of(value: onnx.ValueInfoProto) -> list[Dimension] | None:
+    """The declared shape, or None if the rank is unknown or the value is no tensor."""
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    return [
+        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
+        for axis in tensor.shape.dim
+    ]
+
+
+def element_name(data_type: int) -> str:
+    """An element type as NumPy users know it, such as "float32"."""
+    if data_type not in onnx.TensorProto.DataType.values():
+        return f"type {data_type}"
+    name = onnx.TensorProto.DataType.Name(data_type).lower()
+    return {"float": "float32", "double": "float64"}.get(name, name)
+
+
+def type_name(declared: onnx.TypeProto) -> str:
+    match declared.WhichOneof("value"):
+        case "tensor_type":
+            return element_name(declared.tensor_type.elem_type)
+        case "sparse_tensor_type":
+            return f"sparse({element_name(declared.sparse_tensor_type.elem_type)})"
+        case "sequence_type":
+            return f"sequence({type_name(declared.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({type_name(declared.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({element_name(declared.map_type.key_type)}, {type_name(declared.map_type.value_type)})"
+    return "undefined"
+
+
+def describe_value(value: onnx.ValueInfoProto) -> dict[str, Any]:
+    return {"name": value.name, "type": type_name(value.type), "shape": shape_of(value)}
+
+
+def count_operators(model: onnx.ModelProto) -> dict[str, int]:
+    names = (node.op_type if walk.is_standard(node) else f"{node.domain}.{node.op_type}" for node in walk.nodes(model))
+    return dict(sorted(Counter(names).items()))
+
+
+def describe(model: onnx.ModelProto) -> dict[str, Any]:
+    return {
+        "inputs": [describe_value(value) for value in fed_inputs(model.graph)],
+        "outputs": [describe_value(value) for value in model.graph.output],
+        "opsets": {entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
+        "operators": count_operators(model),
+    }

@@ -1,0 +1,117 @@
+"""Finding and removing the nodes, weights and functions that no output depends on."""
+
+from collections.abc import Callable, Iterator, MutableSequence
+from typing import TypeVar
+
+import onnx
+
+from pipeline.graph import walk
+
+Item = TypeVar("Item")
+
+
+def live_names(model: onnx.ModelProto) -> set[str]:
+    """The tensors, in any graph or function, that some output depends on, and the functions that are called."""
+    names = set(_called(model))
+    for body in walk.roots(model):
+        _trace(body, names, None)
+    return names
+
+
+def remove_dead(model: onnx.ModelProto, only: set[str] | None = None) -> None:
+    """Remove what no output depends on. With `only`, the rest stays, together with all that it reads.
+
+    The model's own inputs stay, since callers feed them.
+    """
+
+    def removable(name: str) -> bool:
+        return only is None or name in only
+
+    for body in walk.roots(model):
+        _trace(body, set(), removable)
+    if model.functions:
+        called = set(_called(model, lambda name: not removable(name)))
+        keep_only(model.functions, lambda function: _function_id(function.domain, function.name) in called)
+
+
+def keep_only(items: MutableSequence[Item], wanted: Callable[[Item], bool]) -> None:
+    """Filter a repeated field in place, in linear time and without copying the items that stay."""
+    verdicts = [wanted(item) for item in items]
+    if all(verdicts):
+        return
+    held = list(items)  # an item keeps its identity only while something refers to it
+    unwanted = {id(item) for item, verdict in zip(held, verdicts, strict=True) if not verdict}
+    items.sort(key=lambda item: id(item) in unwanted)  # type: ignore[attr-defined]
+    del items[sum(verdicts) :]
+
+
+def _trace(body: walk.Body, live: set[str], removable: Callable[[str], bool] | None) -> set[str]:
+    """Add the body's live tensors to `live`, sweep it if asked, and return what it reads from outer graphs."""
+    nodes = list(body.node)
+    outputs = [[name for name in node.output if name] for node in nodes]
+    producer = {name: index for index, names in enumerate(outputs) for name in names}
+    needed: set[str] = set()
+    pending = [value if isinstance(value, str) else value.name for value in body.output]
+    if removable:
+        pending += [name for names in outputs if not any(map(removable, names)) for name in names]
+    visited: set[int] = set()
+    while pending:
+        name = pending.pop()
+        needed.add(name)
+        index = producer.get(name)
+        if index is None or index in visited:
+            continue
+        visited.add(index)
+        node = nodes[index]
+        pending += node.input
+        if node.attribute:
+            for subgraph in walk.subgraphs(node):
+                pending += _trace(subgraph, live, removable)
+    live |= needed
+    local = {*producer, *(value if isinstance(value, str) else value.name for value in body.input)}
+    if isinstance(body, onnx.GraphProto):
+        local.update(_weight_names(body))
+    if removable:
+        gone = {name for name, index in producer.items() if index not in visited}
+        keep_only(body.node, lambda node: not any(name in gone for name in node.output))
+        if isinstance(body, onnx.GraphProto):
+            gone |= _sweep_weights(body, lambda name: name not in needed and removable(name))
+        if gone:
+            keep_only(body.value_info, lambda value: value.name not in gone)
+    return needed - local
+
+
+def _sweep_weights(graph: onnx.GraphProto, is_dead: Callable[[str], bool]) -> set[str]:
+    gone = set(filter(is_dead, _weight_names(graph)))
+    if gone:
+        keep_only(graph.initializer, lambda tensor: tensor.name not in gone)
+        keep_only(graph.sparse_initializer, lambda tensor: tensor.values.name not in gone)
+        keep_only(graph.input, lambda value: value.name not in gone)
+    return gone
+
+
+def _weight_names(graph: onnx.GraphProto) -> Iterator[str]:
+    yield from (tensor.name for tensor in graph.initializer)
+    yield from (tensor.values.name for tensor in graph.sparse_initializer)
+
+
+def _called(model: onnx.ModelProto, is_root: Callable[[str], bool] = lambda name: False) -> Iterator[str]:
+    uncalled: dict[str, list[onnx.FunctionProto]] = {}
+    for function in model.functions:
+        uncalled.setdefault(_function_id(function.domain, function.name), []).append(function)
+    pending: list[walk.Body] = [model.graph]
+    calls = list(filter(is_root, uncalled))
+    while uncalled and (pending or calls):
+        if calls:
+            name = calls.pop()
+            if name in uncalled:
+                pending += uncalled.pop(name)
+                yield name
+        else:
+            bodies = walk.nested(pending.pop())
+            calls += {_function_id(node.domain, node.op_type) for body in bodies for node in body.node}
+
+
+def _function_id(domain: str, name: str) -> str:
+    """A function's entry among tensor names, which no exporter's name will equal."""
+    return f"\0{domain}\0{name}"

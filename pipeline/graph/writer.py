@@ -1,0 +1,88 @@
+"""Writing a skeleton out as a complete model, streaming its weights into place."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx
+from onnx import numpy_helper
+
+from pipeline.errors import BuildError
+from pipeline.graph import tensor_refs, walk, wire
+from pipeline.graph.wire import FileRange, Piece
+from pipeline.store.files import HashingWriter
+
+PROTOBUF_LIMIT = (2 << 30) - 1
+DATA_SUFFIX = ".data"
+_PAGE_ALIGNED_FROM = 1 << 20  # runtimes map such tensors instead of reading them
+
+
+def write_model(model: onnx.ModelProto, folder: Path, path: Path, external: bool | None = None) -> dict[str, str]:
+    """Write `model`, whose weights are in `folder`, to `path`. Returns each new file's name and sha256.
+
+    The weights go to `<name>.data` if `external` says so or, left open, if one file cannot hold them.
+    """
+    if not external:
+        pieces = _single_file(model, folder)
+        size = sum(map(len, pieces))
+        if size <= PROTOBUF_LIMIT:
+            return {path.name: _stream(pieces, path)}
+        if external is False:
+            raise BuildError(
+                f"the model takes {size / 1e9:.1f} GB, and a single ONNX file holds 2 GB at most",
+                fix="set external_data = true, or make the model smaller",
+            )
+    data_path = path.with_name(path.name + DATA_SUFFIX)
+    skeleton, weights = _with_data_file(model, folder, data_path.name)
+    return {path.name: _stream([skeleton.SerializeToString()], path), data_path.name: _stream(weights, data_path)}
+
+
+def _single_file(model: onnx.ModelProto, folder: Path) -> list[Piece]:
+    data = model.SerializeToString()
+
+    def inline(start: int, end: int) -> list[Piece]:
+        tensor = onnx.TensorProto.FromString(data[start:end])
+        if not tensor_refs.is_lazy(tensor):
+            return [data[start:end]]
+        span = tensor_refs.range_of(tensor, folder)
+        tensor_refs.clear_data(tensor)
+        rest = tensor.SerializeToString()
+        # Protobuf writes fields in the order of their numbers.
+        cut = next((field[2] for field in wire.fields(rest, 0, len(rest)) if field[0] > wire.RAW_DATA), len(rest))
+        return [rest[:cut], wire.header(wire.RAW_DATA, span.length), span, rest[cut:]]
+
+    if b"location" not in data:
+        return [data]
+    return wire.rewrite_tensors(data, lambda start, end: data.find(b"location", start, end) >= 0, inline)
+
+
+def _with_data_file(model: onnx.ModelProto, folder: Path, data_name: str) -> tuple[onnx.ModelProto, list[Piece]]:
+    skeleton = onnx.ModelProto()
+    skeleton.CopyFrom(model)
+    pieces: list[Piece] = []
+    offsets: dict[Piece, int] = {}
+    size = 0
+    for tensor in walk.tensors(skeleton):
+        piece: Piece
+        if tensor_refs.is_lazy(tensor):
+            piece = tensor_refs.range_of(tensor, folder)
+        elif tensor_refs.is_large(tensor):
+            piece = numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
+        else:
+            continue
+        if piece not in offsets:
+            padding = bytes(-size % (4096 if len(piece) >= _PAGE_ALIGNED_FROM else 64))
+            offsets[piece] = size + len(padding)
+            size = offsets[piece] + len(piece)
+            pieces += [padding, piece]
+        tensor_refs.refer(tensor, data_name, offsets[piece], len(piece))
+    return skeleton, pieces
+
+
+def _stream(pieces: Iterable[Piece], path: Path) -> str:
+    with HashingWriter(path) as writer:
+        for piece in pieces:
+            if isinstance(piece, FileRange):
+                writer.copy(piece.path, piece.offset, piece.length)
+            else:
+                writer.write(piece)
+        return writer.finish()

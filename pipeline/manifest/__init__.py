@@ -1,0 +1,1 @@
+"""`models.toml` as frozen dataclasses. Knows no ONNX."""

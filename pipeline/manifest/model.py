@@ -1,0 +1,94 @@
+"""What a manifest declares. Paths are as the user wrote them, with forward slashes, relative to the manifest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class UrlSource:
+    url: str
+    sha256: str = ""
+    """In lower case. Empty if the user gave none, which the download reports together with the real hash."""
+    mirrors: tuple[str, ...] = ()
+    member: str = ""
+    data: Mapping[str, str] = field(default_factory=dict)
+    """External weight files beside the model: relative name to sha256."""
+
+
+@dataclass(frozen=True, slots=True)
+class HubSource:
+    hf: str
+    file: str
+    revision: str = "main"
+    sha256: str = ""
+    data: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class PathSource:
+    path: str
+
+
+@dataclass(frozen=True, slots=True)
+class CommandSource:
+    command: tuple[str, ...]
+    deps: tuple[str, ...] = ()
+
+
+Source = UrlSource | HubSource | PathSource | CommandSource
+
+
+@dataclass(frozen=True, slots=True)
+class Verify:
+    """How to run the checks. Every name is one of the source's inputs or symbolic axes."""
+
+    shapes: Mapping[str, list[int]] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    ranges: Mapping[str, list[float]] = field(default_factory=dict)
+    values: Mapping[str, Any] = field(default_factory=dict)
+    inputs: str = ""
+    rtol: float | None = None
+    atol: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StepUse:
+    use: str
+    parameters: Mapping[str, Any]
+    """Checked against the step's schema, with its defaults filled in."""
+    where: str
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    name: str
+    backend: str
+    steps: tuple[StepUse, ...]
+    """Those that follow the model's own."""
+    verify: Verify | None
+    """The model's settings overlaid with the target's, or None for `verify = false`."""
+    allow: tuple[str, ...]
+    external_data: bool | None
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    source: Source
+    license: str
+    tags: tuple[str, ...]
+    steps: tuple[StepUse, ...]
+    targets: tuple[Target, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    root: Path
+    default: tuple[str, ...] | None
+    plugins: tuple[str, ...]
+    require_verified: bool
+    cache: str
+    models: tuple[Model, ...]

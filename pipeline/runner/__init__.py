@@ -1,0 +1,1 @@
+"""Finding steps, and running one from a file to a file."""

@@ -1,0 +1,125 @@
+"""One edit, from a skeleton file to a checked skeleton file."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from pipeline.declare import Report, Step
+from pipeline.errors import BuildError, Declined
+from pipeline.graph import liveness
+from pipeline.graph.reader import read_skeleton
+from pipeline.graph.validity import Flaws, find_flaws, new_flaw
+from pipeline.graph.weights import WeightStore, load_weights, weights_in
+from pipeline.runner.signature import arguments_for, takes_graph
+from pipeline.store.files import HashingWriter, aside
+
+_MOST_REASONS_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A skeleton on disk."""
+
+    sha256: str
+    blobs: list[str]
+    flaws: Flaws
+
+
+def run_step(
+    step: Step, parameters: Mapping[str, Any], source: Path, destination: Path, flaws: Flaws
+) -> tuple[Saved, Report]:
+    """Apply `step` to the skeleton `source`, which has `flaws` already. Both files share one folder."""
+    return edit_file(step.name, lambda model: _apply(step, parameters, model), source, destination, flaws)
+
+
+def edit_file(
+    name: str, edit: Callable[[onnx.ModelProto], Report], source: Path, destination: Path, flaws: Flaws
+) -> tuple[Saved, Report]:
+    model = read_skeleton(source)
+    with weights_in(source.parent, destination.name) as store:
+        report = edit(model)
+        saved = save_skeleton(model, store, destination, lambda found: _refuse_new_flaw(name, flaws, found))
+    return saved, report
+
+
+def save_skeleton(
+    model: onnx.ModelProto, store: WeightStore, destination: Path, judge: Callable[[Flaws], None] | None = None
+) -> Saved:
+    """Write `model` and check it. The file takes its name only if `judge` accepts its flaws."""
+    blobs = store.settle(model)
+    with HashingWriter(aside(destination)) as writer:
+        writer.write(model.SerializeToString())
+        sha256 = writer.finish()
+        flaws = find_flaws(writer.path)
+        if judge:
+            judge(flaws)
+        os.replace(writer.path, destination)
+    return Saved(sha256, blobs, flaws)
+
+
+def _refuse_new_flaw(name: str, before: Flaws, after: Flaws) -> None:
+    if message := new_flaw(before, after):
+        raise BuildError(
+            f"{name} left a model that fails ONNX's full check",
+            details=message.splitlines()[:_MOST_REASONS_SHOWN],
+            fix="correct the step or its parameters; the model had no such flaw before it",
+        )
+
+
+def _apply(step: Step, parameters: Mapping[str, Any], model: onnx.ModelProto) -> Report:
+    parameters = dict(parameters)
+    optional = step.must_match and parameters.pop("optional", False)
+    untouched = model.SerializeToString() if optional else b""
+    live_before = liveness.live_names(model) if step.cleanup else set()
+    try:
+        report = _call(step, model, arguments_for(step, parameters))
+    except Declined as reason:
+        if not optional:
+            raise BuildError(f"{step.name} declined: {reason}", fix="remove the step, or change its input") from None
+        report = Report(declined=[str(reason)])
+    if step.must_match and not report.changed:
+        if not optional:
+            raise _matched_nothing(step, report)
+        model.ParseFromString(untouched)
+    elif step.cleanup:
+        liveness.remove_dead(model, only={report.renamed.get(name, name) for name in live_before})
+    return report
+
+
+def _call(step: Step, model: onnx.ModelProto, arguments: Mapping[str, Any]) -> Report:
+    if takes_graph(step):
+        from pipeline.graph.bridge import as_graph  # most steps need no graphsurgeon
+
+        with as_graph(model) as view:
+            report = _as_report(step, step.function(view.graph, **arguments), view.graph)
+        report.renamed = view.renamed | report.renamed
+        return report
+    if step.weights:
+        load_weights(model)
+    return _as_report(step, step.function(model, **arguments), model)
+
+
+def _as_report(step: Step, returned: object, argument: object) -> Report:
+    if isinstance(returned, Report):
+        return returned
+    if returned is not argument and isinstance(returned, type(argument) | onnx.ModelProto):
+        raise BuildError(
+            f"{step.name} returned a new model, which would be lost",
+            fix="edit the first argument in place, for instance with model.CopyFrom(result)",
+        )
+    return Report()
+
+
+def _matched_nothing(step: Step, report: Report) -> BuildError:
+    reasons = [f"declined {reason}" for reason in report.declined[:_MOST_REASONS_SHOWN]]
+    if len(report.declined) > len(reasons):
+        reasons.append(f"and {len(report.declined) - len(reasons)} more")
+    return BuildError(
+        f"{step.name} rewrote nothing",
+        details=reasons or ["the model holds nothing that this step applies to"],
+        fix="remove the step, or give it optional = true",
+    )

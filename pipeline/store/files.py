@@ -1,0 +1,166 @@
+"""Hashing files, and writing them so that nobody ever sees half of one."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from types import TracebackType
+
+BLOB_SUFFIX = ".blob"
+CHUNK_BYTES = 4 << 20
+_THREADED_HASH_BYTES = 256 << 10
+
+
+def blob_name(sha256: str) -> str:
+    """The name of a file that is stored by its content."""
+    return sha256 + BLOB_SUFFIX
+
+
+def hash_bytes(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def hash_file(path: str | Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        buffer = memoryview(bytearray(min(os.fstat(file.fileno()).st_size + 1, 1 << 20)))
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
+
+
+def read_chunks(path: Path, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
+    """The bytes of a file, or of a range in it, a few megabytes at a time."""
+    with open(path, "rb") as file:
+        left = os.fstat(file.fileno()).st_size - offset if length is None else length
+        file.seek(offset)
+        while left > 0:
+            chunk = file.read(min(left, CHUNK_BYTES))
+            if not chunk:
+                raise OSError(0, "the file ends too early", str(path))
+            left -= len(chunk)
+            yield chunk
+
+
+def aside(path: Path) -> Path:
+    """Where `path` is written before it takes its name. The name is fixed, so what a killed run left is reused."""
+    return path.with_name(f".{path.name}.part")
+
+
+class HashingWriter:
+    """Writes a new file and hashes it on the way, on a second thread where that pays. A failure removes the file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.size = 0
+        self._file = open(path, "wb")  # noqa: SIM115 (closed by finish or discard)
+        self._digest = hashlib.sha256()
+        self._thread: ThreadPoolExecutor | None = None
+        self._hashing: Future[None] | None = None
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._wait()
+        if len(data) < _THREADED_HASH_BYTES:
+            self._digest.update(data)
+        else:
+            self._thread = self._thread or ThreadPoolExecutor(1)
+            self._hashing = self._thread.submit(self._digest.update, data)
+        self._file.write(data)
+        self.size += len(data)
+        if not isinstance(data, bytes):
+            self._wait()  # the caller may change a view's memory as soon as we return
+
+    def copy(self, source: Path, offset: int = 0, length: int | None = None) -> None:
+        for chunk in read_chunks(source, offset, length):
+            self.write(chunk)
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def finish(self) -> str:
+        """Close the file and return its sha256."""
+        self._file.close()
+        self._stop_thread()
+        return self._digest.hexdigest()
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        self._stop_thread()
+        self.path.unlink(missing_ok=True)
+
+    def _wait(self) -> None:
+        if self._hashing:
+            self._hashing.result()
+            self._hashing = None
+
+    def _stop_thread(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
+
+    def __enter__(self) -> "HashingWriter":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if error:
+            self.discard()
+
+
+def write_atomically(path: Path, data: bytes) -> str:
+    """Replace `path` with `data` in one step, and return the sha256."""
+    with HashingWriter(aside(path)) as writer:
+        writer.write(data)
+        sha256 = writer.finish()
+        os.replace(writer.path, path)
+    return sha256
+
+
+def copy_hashing(source: Path, destination: Path) -> str:
+    """Copy a file, and return the sha256 of the bytes that were copied."""
+    with HashingWriter(destination) as writer:
+        writer.copy(source)
+        return writer.finish()
+
+
+def json_bytes(document: object) -> bytes:
+    """A JSON file's content, the same on every system."""
+    return (json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode("utf-8", "replace")
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a whole folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def replace_folder(new: Path, destination: Path) -> None:
+    """Put the folder `new` in the place of `destination`. No reader ever finds a mixture of the two."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if not os.path.lexists(destination):
+        os.rename(new, destination)
+    elif _exchange(new, destination):
+        remove(new)
+    else:
+        old = new.with_name(new.name + ".old")
+        remove(old)
+        os.rename(destination, old)
+        os.rename(new, destination)
+        remove(old)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step, on the systems that can."""
+    if sys.platform != "linux":
+        return False
+    import ctypes
+
+    current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(rename and rename(current_folder, bytes(first), current_folder, bytes(second), exchange) == 0)

@@ -1,0 +1,13 @@
+import os
+
+from hypothesis import HealthCheck, settings
+
+import pipeline  # noqa: F401 (switches telemetry off before any runtime loads)
+
+for variable in ("ZOOMAKE_CACHE", "ZOOMAKE_CLUSTER", "ZOOMAKE_OFFLINE", "ZOOMAKE_TIMEOUT"):
+    os.environ.pop(variable, None)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
