@@ -1,0 +1,105 @@
+"""Reading real inputs for a model from an `.npz` file."""
+
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from pipeline.errors import BuildError, quoted, unknown
+from pipeline.graph.interface import Dimension, element_name, shape_of, type_name
+from pipeline.graph.weights import Array
+
+_HOW_TO_SAVE = "write it with numpy.savez(file, **arrays), one array for each input name"
+
+
+def read_samples(path: Path, inputs: Sequence[onnx.ValueInfoProto]) -> list[dict[str, Array]]:
+    """The samples in `path`, each with a value for every one of `inputs`, in that input's type.
+
+    An array is one sample in the input's own rank, a stack of samples along an extra first axis, or several batches
+    along a first axis of fixed size. An input that has one sample keeps it while the others vary.
+    """
+    arrays = _read_arrays(path)
+    names = [value.name for value in inputs]
+    for name in arrays:
+        if name not in names:
+            error = unknown("input", name, [other for other in names if other not in arrays] or names)
+            raise BuildError(f"{path.name} holds an array for the {error.what}", fix=error.fix)
+    if missing := [name for name in names if name not in arrays]:
+        raise BuildError(f"{path.name} has no array for input {quoted(missing)}", fix=_HOW_TO_SAVE)
+    samples = {value.name: _split(_cast(arrays.pop(value.name), value, path), value, path) for value in inputs}
+    count = max(map(len, samples.values()), default=1)
+    if any(len(each) not in (1, count) for each in samples.values()):
+        raise BuildError(
+            f"the arrays of {path.name} hold different numbers of samples",
+            details=[f'"{name}" has {len(each)}' for name, each in samples.items()],
+            fix="give every input the same number of samples, or just one",
+        )
+    return [{name: each[index % len(each)] for name, each in samples.items()} for index in range(count)]
+
+
+def _read_arrays(path: Path) -> dict[str, Array]:
+    if not path.is_file():
+        raise BuildError(f"{path.name} is a folder" if path.is_dir() else f"{path} does not exist", fix=_HOW_TO_SAVE)
+    if not zipfile.is_zipfile(path):
+        raise BuildError(f"{path.name} is not an .npz file, or is cut short", fix=_HOW_TO_SAVE)
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = dict(archive)
+    except (ValueError, EOFError, MemoryError, RuntimeError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        reason = "it holds Python objects, which are never unpickled" if "pickle" in str(error) else str(error)
+        raise BuildError(f"{path.name} cannot be read: {reason}", fix=_HOW_TO_SAVE) from None
+    if strays := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
+        raise BuildError(f"{path.name} is not an .npz file: {quoted(strays[:1])} is no array", fix=_HOW_TO_SAVE)
+    return arrays
+
+
+def _cast(array: Array, value: onnx.ValueInfoProto, path: Path) -> Array:
+    data_type = value.type.tensor_type.elem_type
+    if data_type not in onnx.helper.get_all_tensor_dtypes():
+        raise BuildError(
+            f'input "{value.name}" is of type {type_name(value.type)}, which {path.name} cannot hold',
+            fix="use an .npz file only with a model whose inputs are all tensors",
+        )
+    wanted = onnx.helper.tensor_dtype_to_np_dtype(data_type)
+    if array.dtype == wanted:
+        return array
+    if data_type == onnx.TensorProto.STRING:
+        if array.dtype.kind in "US":
+            return (np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array).astype(object)
+    elif array.dtype.kind in "biuf" or array.dtype.kind == wanted.kind == "c":
+        with np.errstate(all="ignore"):
+            cast = array.astype(wanted)
+        # Rounding is fine for a float, but not overflow; an integer must stay the same number.
+        exact = wanted.kind in "biu" or "int" in wanted.name
+        if np.array_equal(cast, array) if exact else np.array_equal(np.isfinite(cast), np.isfinite(array)):
+            return cast
+    raise BuildError(
+        f'"{value.name}" in {path.name} has {array.dtype} values that do not fit {element_name(data_type)}',
+        fix=f"save that array as {element_name(data_type)}, the input's type",
+    )
+
+
+def _split(array: Array, value: onnx.ValueInfoProto, path: Path) -> list[Array]:
+    shape = shape_of(value)
+    if shape is None or _fits(array.shape, shape):
+        return [array]
+    if array.ndim and len(array):
+        if _fits(array.shape[1:], shape):
+            return [array[index, ...] for index in range(len(array))]
+        batch = shape[0] if shape else None
+        if isinstance(batch, int) and batch and len(array) % batch == 0 and _fits(array.shape[1:], shape[1:]):
+            return np.split(array, len(array) // batch)
+    declared = ", ".join("?" if size is None else str(size) for size in shape)
+    raise BuildError(
+        f'"{value.name}" in {path.name} has shape {list(array.shape)}, and that input takes [{declared}]',
+        fix="save one sample in the input's shape, or a stack of them along an extra first axis",
+    )
+
+
+def _fits(sizes: Sequence[int], shape: Sequence[Dimension]) -> bool:
+    return len(sizes) == len(shape) and all(
+        size == axis for size, axis in zip(sizes, shape, strict=True) if isinstance(axis, int)
+    )
