@@ -1,0 +1,99 @@
+"""What a backend's rules found in a model, and how that is told."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.errors import BuildError
+
+StepEntry = str | Mapping[str, Any]
+"""A step as a manifest lists it."""
+
+_NAMES_SHOWN = 4
+_NODES_RECORDED = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Broken:
+    rule: str
+    message: str
+    cure: str
+    nodes: tuple[str, ...] = ()
+    """As messages name them."""
+    steps: list[StepEntry] = field(default_factory=list)
+    """The cure as data. Empty if no step cures it."""
+    operator: str = ""
+    """The operator of all the nodes, if naming it in `allow` accepts them."""
+
+    @property
+    def allow_name(self) -> str:
+        """The narrowest entry of `allow` that accepts this."""
+        return self.operator or self.rule
+
+    @property
+    def summary(self) -> str:
+        return f"{self.message}: {shortened(self.nodes)}" if self.nodes else self.message
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "rule": self.rule,
+            "message": self.message,
+            "nodes": list(self.nodes[:_NODES_RECORDED]),
+            "node_count": len(self.nodes),
+            "cure": self.cure,
+            "steps": self.steps,
+            "allow": self.allow_name,
+        }
+
+
+@dataclass(slots=True)
+class Review:
+    backend: str
+    broken: list[Broken] = field(default_factory=list)
+    allowed: list[Broken] = field(default_factory=list)
+    """Broken, and accepted by the target's `allow`."""
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def steps(self) -> list[StepEntry]:
+        """The steps that cure the broken rules, each once, in the order in which to run them."""
+        entries = (entry for broken in self.broken for entry in broken.steps)
+        return list({json.dumps(entry, sort_keys=True): entry for entry in entries}.values())
+
+    def error(self) -> BuildError | None:
+        if not self.broken:
+            return None
+        count = f"{len(self.broken)} rules" if len(self.broken) > 1 else "a rule"
+        details = [f"[{broken.rule}] {broken.summary}\n  cure: {broken.cure}" for broken in self.broken]
+        names = toml_value(list(dict.fromkeys(broken.allow_name for broken in self.broken)))
+        cure = f"add {', '.join(map(toml_value, self.steps))} to the target's steps" if self.steps else ""
+        if not all(broken.steps for broken in self.broken):
+            cure = f"{cure} and see to the rest as told above" if cure else "apply the cure above"
+        return BuildError(
+            f"the model breaks {count} of the {self.backend} backend",
+            details=details,
+            fix=f"{cure}; or, to ship it as it is, set allow = {names}",
+        )
+
+    def record(self) -> dict[str, Any]:
+        return {"warnings": self.warnings, "notes": self.notes, "allowed": [each.record() for each in self.allowed]}
+
+
+def shortened(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + rest
+
+
+def toml_value(value: object) -> str:
+    """A value as the user would type it in the manifest."""
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{_toml_key(key)} = {toml_value(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(toml_value, value))}]"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _toml_key(key: str) -> str:
+    return key if key.isascii() and key.isidentifier() else toml_value(key)
