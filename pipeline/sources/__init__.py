@@ -1,0 +1,1 @@
+"""Where models come from: downloads, archives and exporters. Knows no ONNX."""

@@ -1,0 +1,46 @@
+"""Web addresses: building them, and showing them without their secrets."""
+
+import os
+import re
+from urllib.parse import quote, unquote
+
+from pipeline.manifest.model import HubSource
+
+_DEFAULT_HUB = "https://huggingface.co"
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d{1,5})?")
+
+
+def public_url(url: str) -> str:
+    """The address without user info, query or fragment. It may be malformed."""
+    url = url.strip()
+    scheme = match.group() if (match := _SCHEME.match(url)) else ""
+    rest = url.removeprefix(scheme)
+    authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
+    host = authority.rpartition("@")[2]
+    # What is no host and port is the start of a password with a bare "/", "?" or "#" in it.
+    rest = host + rest.removeprefix(authority) if _HOST_AND_PORT.fullmatch(host) else rest.rpartition("@")[2]
+    return scheme + _split_query(rest)[0]
+
+
+def hub_url(source: HubSource, file: str) -> str:
+    """The address of a file of the source's repository, by its path from the repository's root."""
+    endpoint = os.environ.get("HF_ENDPOINT", "").strip().rstrip("/") or _DEFAULT_HUB
+    return f"{endpoint}/{quote(source.hf)}/resolve/{quote(source.revision, safe='')}/{quote(file)}"
+
+
+def beside(url: str, name: str) -> str:
+    """The address of a file in the same folder. It keeps the credentials and the query, as the host is the same."""
+    base, query = _split_query(url)
+    folder = base.rpartition("/")[0] if base.count("/") > 2 else base
+    return f"{folder}/{quote(name)}{query}"
+
+
+def file_name(url: str) -> str:
+    """The last part of the address's path."""
+    return unquote(public_url(url).rstrip("/").rpartition("/")[2])
+
+
+def _split_query(url: str) -> tuple[str, str]:
+    base, mark, query = url.partition("#")[0].partition("?")
+    return base, mark + query

@@ -1,0 +1,174 @@
+"""Taking single files out of a zip or tar archive.
+
+A member is stored by its hash and never by its name, so no name can place it outside the folder.
+"""
+
+import bz2
+import errno
+import gzip
+import io
+import lzma
+import os
+import re
+import stat
+import tarfile
+import tempfile
+import weakref
+import zipfile
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO, Any
+
+from pipeline.errors import BuildError, from_os_error
+from pipeline.sources.limits import unpack_limit
+from pipeline.store.files import CHUNK_BYTES, HashingWriter, aside, blob_name
+
+MAX_MEMBERS = 100_000
+_ZIP = rb"PK\x03\x04|PK\x05\x06"
+_PLAIN_TAR = rb"(?s)[^\x08].{256}ustar"  # a model starts with that byte, and no file name does
+_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+}
+# zipfile raises RuntimeError for a password, and NotImplementedError, a kind of it, for a method that it lacks.
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, RuntimeError)
+
+
+@dataclass(frozen=True)
+class _Member:
+    size: int
+    is_plain_file: bool
+    open: Callable[[], IO[bytes] | None]
+
+
+def is_archive(path: Path) -> bool:
+    head = _head(path)
+    return any(re.match(pattern, head) for pattern in (_ZIP, _PLAIN_TAR, *_DECOMPRESSORS))
+
+
+def plain_name(name: str) -> str:
+    """A relative path with forward slashes and no "." parts."""
+    return str(PurePosixPath(name.replace("\\", "/")))
+
+
+def leaves_folder(name: str) -> bool:
+    path = PureWindowsPath(name)
+    return bool(path.anchor) or ".." in path.parts
+
+
+class Archive:
+    """An open archive, which errors call `name`. Members go beside it, where the blobs of `present` already are."""
+
+    def __init__(self, path: Path, name: str, present: Collection[str]) -> None:
+        self.name = name
+        self._path = path
+        self._present = present
+        self._limit = unpack_limit(path.stat().st_size)
+        self._members: dict[str, _Member] = {}
+        self._files = ExitStack()
+        weakref.finalize(self, self._files.close)  # members are asked for as long as anyone holds the archive
+        total = 0
+        with self._reading():
+            for count, (member_name, member) in enumerate(self._list(), 1):
+                total += max(member.size, 0) if member else 0
+                self._limit.check(name, total)
+                if count > MAX_MEMBERS:
+                    raise BuildError(f"{name} has more than the limit of {MAX_MEMBERS} members", fix="repack it")
+                if member:
+                    self._members[plain_name(member_name)] = member
+
+    @property
+    def names(self) -> Collection[str]:
+        """Those of all members but folders."""
+        return self._members.keys()
+
+    def is_plain_file(self, name: str) -> bool:
+        return self._members[name].is_plain_file
+
+    def extract(self, name: str) -> Path:
+        """The blob of a member."""
+        member = self._members[name]
+        if leaves_folder(name) or not member.is_plain_file:
+            fault = "lies outside the archive's folder" if leaves_folder(name) else "is a link or a special file"
+            raise BuildError(f'"{name}" in {self.name} {fault}', fix="use a plain file that lies inside the archive")
+        with self._reading(), HashingWriter(aside(self._path)) as writer, member.open() or io.BytesIO() as file:
+            while chunk := file.read(CHUNK_BYTES):
+                self._limit.check(self.name, writer.size + len(chunk))
+                writer.write(chunk)
+            sha256 = writer.finish()
+            blob = self._path.with_name(blob_name(sha256))
+            if sha256 in self._present:
+                writer.discard()
+            else:
+                os.replace(writer.path, blob)
+        return blob
+
+    def _list(self) -> Iterator[tuple[str, _Member | None]]:
+        """Each entry's name, with None for a folder. An entry's content is not touched before the next is asked for."""
+        head = _head(self._path)
+        if re.match(_ZIP, head):
+            zipped = self._files.enter_context(zipfile.ZipFile(self._path))
+            for entry in zipped.infolist():
+                is_plain = stat.S_IFMT(entry.external_attr >> 16) in (
+                    0,
+                    stat.S_IFREG,
+                    stat.S_IFIFO,
+                )  # FIFO: from a pipe
+                member = _Member(entry.file_size, is_plain, partial(zipped.open, entry))
+                yield entry.filename, None if entry.filename.endswith(("/", "\\")) else member
+            return
+        decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if re.match(magic, head)), None)
+        stream: Any = self._files.enter_context(decompress(self._path) if decompress else self._path.open("rb"))
+        if decompress:
+            copy = self._files.enter_context(tempfile.TemporaryFile(dir=self._path.parent))  # noqa: SIM115
+            stream = _Rereadable(stream, copy, partial(self._limit.check, self.name))
+        tar = tarfile.TarFile(fileobj=stream)
+        for info in tar:
+            yield info.name, None if info.isdir() else _Member(info.size, info.isreg(), partial(tar.extractfile, info))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (*_DAMAGE, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise from_os_error(error) from None
+            raise BuildError(
+                f"{self.name} cannot be read as a zip or tar archive",
+                details=[str(error)[:200]],
+                fix="use an undamaged zip or tar archive with no password, or the address of the model itself",
+            ) from None
+
+
+class _Rereadable:
+    """A compressed stream that is unpacked once, as far as it is read, so that going back costs nothing."""
+
+    def __init__(self, stream: IO[bytes], copy: IO[bytes], check_size: Callable[[int], None]) -> None:
+        self._stream = stream
+        self._copy = copy
+        self._check_size = check_size
+        self._unpacked = 0
+        self.seek = copy.seek
+        self.tell = copy.tell
+        self.seekable = copy.seekable
+
+    def read(self, count: int) -> bytes:
+        if not 0 <= count <= 2 * CHUNK_BYTES:  # tarfile reads a header whole, whatever size it claims
+            raise tarfile.ReadError("a header is too large")
+        position = self._copy.tell()
+        self._check_size(position + count)
+        self._copy.seek(self._unpacked)
+        while self._unpacked < position + count and (chunk := self._stream.read(CHUNK_BYTES)):
+            self._unpacked += self._copy.write(chunk)
+        self._copy.seek(position)
+        return self._copy.read(count)
+
+
+def _head(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(tarfile.BLOCKSIZE)

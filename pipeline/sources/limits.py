@@ -1,0 +1,89 @@
+"""The limits on downloading and unpacking, and the environment variables that change them."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+
+from pipeline.errors import BuildError
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+_MAX_BYTES = 64 << 30
+_ALWAYS_UNPACKED_BYTES = 1 << 30
+_MAX_UNPACK_RATIO = 100  # real weights shrink by a few times at most
+_MAX_SECONDS = 86_400
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long a download waits, and how often it tries."""
+
+    timeout: float
+    retries: int
+    backoff: float
+    min_speed: int
+
+    @classmethod
+    def from_environment(cls) -> "Patience":
+        return cls(
+            timeout=_number("ZOOMAKE_DOWNLOAD_TIMEOUT", 15, lowest=0.01),
+            retries=int(_number("ZOOMAKE_DOWNLOAD_RETRIES", 4)),
+            backoff=_number("ZOOMAKE_DOWNLOAD_BACKOFF", 0.25),
+            min_speed=_size("ZOOMAKE_DOWNLOAD_MIN_SPEED", 1 << 10),
+        )
+
+
+@dataclass(frozen=True)
+class SizeLimit:
+    activity: str
+    variable: str
+    most: int
+
+    def check(self, name: str, size: int) -> None:
+        if size > self.most:
+            raise BuildError(
+                f"{name} is past the {self.activity} limit of {readable_size(self.most)}",
+                details=[f"it takes {readable_size(size)} or more"],
+                fix=f"if you trust the file, raise the limit with {self.variable}, in bytes or like 100G",
+            )
+
+
+def download_limit() -> SizeLimit:
+    variable = "ZOOMAKE_MAX_DOWNLOAD_BYTES"
+    return SizeLimit("download", variable, _size(variable, _MAX_BYTES))
+
+
+def unpack_limit(packed_bytes: int) -> SizeLimit:
+    variable = "ZOOMAKE_MAX_UNPACK_BYTES"
+    default = min(max(_ALWAYS_UNPACKED_BYTES, _MAX_UNPACK_RATIO * packed_bytes), _MAX_BYTES)
+    return SizeLimit("unpack", variable, _size(variable, default))
+
+
+def is_offline() -> bool:
+    return os.environ.get("ZOOMAKE_OFFLINE", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def readable_size(size: int) -> str:
+    for unit in "tgmk":
+        if size >= _UNITS[unit]:
+            return f"{size / _UNITS[unit]:.4g} {unit.upper()}iB"
+    return f"{size} bytes"
+
+
+def _number(variable: str, default: float, lowest: float = 0) -> float:
+    text = os.environ.get(variable, "").strip()
+    try:
+        value = float(text or default)
+    except ValueError:
+        value = math.nan
+    if not lowest <= value <= _MAX_SECONDS:
+        raise BuildError(f'{variable} is "{text}"', fix=f"set it to a number from {lowest} to {_MAX_SECONDS}")
+    return value
+
+
+def _size(variable: str, default: int) -> int:
+    text = os.environ.get(variable, "").strip()
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *([kmgt]?)(?:i?b)?", text.lower() or str(default))
+    if not match:
+        raise BuildError(f'{variable} is "{text}", which is no size', fix="set it in bytes, or like 500M or 100G")
+    return int(float(match[1]) * _UNITS[match[2]])
