@@ -1,0 +1,162 @@
+"""How far two results may lie apart, and how far they do."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline.graph.weights import Array
+
+_SMALLEST_SLICE = 32
+_SMALLEST_SCALE = 1e-3  # of the tensor's largest value
+_HUGE = 1e30
+
+
+@dataclass(frozen=True, order=True)
+class Grade:
+    """Limits on the error, as fractions of each element's scale."""
+
+    peak: float
+    mean: float
+    """Of the root mean square."""
+    floor: float
+    """An absolute error that is always allowed."""
+    name: str
+
+
+EXACT = Grade(0, 0, 0, "no change")
+ROUNDING = Grade(2e-4, 2e-4, 1e-30, "rounding")
+OTHER_RUNTIME = Grade(2e-3, 5e-4, 1e-6, "another runtime's rounding")
+FP16 = Grade(0.05, 0.005, 1e-6, "FP16")
+BF16 = Grade(0.25, 0.04, 1e-6, "BF16")
+INT8 = Grade(0.6, 0.1, 1e-6, "INT8")
+
+
+@dataclass(frozen=True)
+class Override:
+    """The user's own tolerance."""
+
+    rtol: float | None
+    atol: float | None
+    name = "verify's rtol and atol"
+
+
+Tolerance = Grade | Override
+
+
+@dataclass(frozen=True)
+class Gap:
+    error: float = 0
+    """The largest absolute difference; infinite where no number describes it."""
+    allowed: float = 0
+    """The largest absolute difference that any element may have."""
+    fault: str = ""
+    """Empty within the tolerance. Otherwise it reads on from a tensor's name: "differs by 0.3 ..."."""
+    lost_number: bool = False
+    """Whether a NaN or an infinity stands against a number."""
+
+
+def worst(gaps: list[Gap]) -> Gap:
+    faulty = max(gaps, key=lambda gap: (gap.lost_number, bool(gap.fault), gap.error), default=Gap())
+    error, allowed = max((gap.error for gap in gaps), default=0), max((gap.allowed for gap in gaps), default=0)
+    return Gap(error, allowed, faulty.fault, faulty.lost_number)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return "float" in dtype.name
+
+
+def measure(expected: Any, actual: Any, tolerance: Tolerance) -> Gap:
+    """Compare two values of any ONNX type. Element types may differ: only the numbers count."""
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        if expected.keys() != actual.keys():
+            return Gap(math.inf, fault="has other keys")
+        return measure(np.array(list(expected.values())), np.array([actual[key] for key in expected]), tolerance)
+    if isinstance(expected, list) and isinstance(actual, list):
+        if len(expected) != len(actual):
+            return Gap(math.inf, fault=f"holds {len(actual)} items instead of {len(expected)}")
+        return worst([measure(one, other, tolerance) for one, other in zip(expected, actual, strict=True)])
+    if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
+        return Gap() if expected is actual else Gap(math.inf, fault="is another kind of value")
+    if expected.shape != actual.shape:
+        return Gap(math.inf, fault=f"has shape {list(actual.shape)} instead of {list(expected.shape)}")
+    if expected.dtype.kind in "OUS" or actual.dtype.kind in "OUS":
+        wrong = np.count_nonzero(expected.astype(object) != actual.astype(object))
+        return Gap(math.inf, fault=f"differs in {wrong} of {expected.size} strings") if wrong else Gap()
+    if not expected.size or (tolerance == EXACT and np.array_equal(expected, actual)):
+        return Gap()
+    with np.errstate(all="ignore"):
+        return _measure_numbers(np.atleast_1d(expected), np.atleast_1d(actual), tolerance)
+
+
+def _measure_numbers(expected: Array, actual: Array, tolerance: Tolerance) -> Gap:
+    if isinstance(tolerance, Grade) and not is_float(expected.dtype):
+        tolerance = EXACT
+    wide = np.float32 if all(is_float(side.dtype) and side.itemsize <= 4 for side in (expected, actual)) else np.float64
+    want, got = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
+    errors, sizes = np.abs(want - got), np.abs(want)
+    if not is_float(expected.dtype) and not is_float(actual.dtype):
+        errors = np.maximum(errors, expected != actual)  # float64 cannot tell large integers apart
+    if not np.isfinite(errors).all() or sizes.max() >= _HUGE:
+        same = (want == got) | (np.isnan(want) & np.isnan(got))
+        if isinstance(tolerance, Grade) and tolerance >= FP16:
+            # Masks write the type's limit for "infinite", and a narrower type has a lower limit.
+            same |= (sizes >= _HUGE) & (got * np.sign(want) >= 1e4)
+        lost = ~same & ~(np.isfinite(want) & np.isfinite(got))
+        if lost.any():
+            at = _place(lost)
+            fault = f"is {got[at]:g} instead of {want[at]:g} at {list(at)} ({lost.sum()} such of {lost.size} values)"
+            return Gap(math.inf, fault=fault, lost_number=True)
+        errors, sizes = np.where(same, 0, errors), np.where(same & ~(sizes < _HUGE), 0, sizes)
+    allowed = _allowed(sizes, tolerance)
+    error, most = float(errors.max()), float(allowed.max())
+    if (beyond := errors > allowed).any():
+        at = _place(np.where(beyond, errors, 0))
+        limit = f"{allowed[at]:.3g} is allowed for {tolerance.name}" if allowed[at] else "no difference is allowed"
+        values = f"{got[at]:.9g} instead of {want[at]:.9g} at {list(at)}"
+        return Gap(error, most, f"differs by {errors[at]:.3g} ({values}), where {limit}")
+    if isinstance(tolerance, Grade) and tolerance.mean < tolerance.peak and errors.size >= _SMALLEST_SLICE:
+        mean = tolerance.peak * math.sqrt(np.square(errors / allowed).mean())
+        if mean > tolerance.mean:
+            limit = f"{tolerance.mean:.2%} is allowed for {tolerance.name}"
+            return Gap(error, most, f"differs by up to {error:.3g}, on average {mean:.2%} of its scale, where {limit}")
+    return Gap(error, most)
+
+
+def _allowed(sizes: Array, tolerance: Tolerance) -> Array:
+    if isinstance(tolerance, Grade):
+        allowed = tolerance.peak * _scales(sizes) + tolerance.floor
+    elif tolerance.atol is None:
+        allowed = (tolerance.rtol or 0) * np.maximum(sizes, sizes.mean())
+    else:
+        allowed = tolerance.atol + (tolerance.rtol or 0) * sizes
+    return np.broadcast_to(np.minimum(allowed, np.finfo(sizes.dtype).max), sizes.shape)
+
+
+def _scales(sizes: Array) -> Array:
+    """For each element, the largest value of the most modest slice through it.
+
+    One tensor may hold boxes in pixels next to scores below 1, and the boxes' scale would hide any error in the scores.
+    """
+    largest = sizes.max(keepdims=True)
+    scales = largest
+    for axis, length in enumerate(sizes.shape):
+        if length > 1 and sizes.size // length >= _SMALLEST_SLICE:
+            others = tuple(other for other in range(sizes.ndim) if other != axis)
+            scales = np.minimum(scales, sizes.max(axis=others, keepdims=True))
+    result: Array = np.maximum(scales, largest * _SMALLEST_SCALE)
+    return result
+
+
+def _place(weights: Array) -> tuple[int, ...]:
+    return tuple(int(index) for index in np.unravel_index(weights.argmax(), weights.shape))
+
+
+def arrays_in(value: Any) -> list[Array]:
+    """The tensors of a value, which may be a sequence, a map or absent."""
+    if isinstance(value, list):
+        return [array for item in value for array in arrays_in(item)]
+    if isinstance(value, dict):
+        return [np.array(list(value.values()))]
+    return [value] if isinstance(value, np.ndarray) else []

@@ -1,0 +1,83 @@
+"""Running models in onnxruntime, so that equal graphs give equal bits."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from pipeline.runtime.refusal import Refused
+
+_ALIGNMENT = 64
+_MOST_THREADS = 8
+_LONGEST_MESSAGE = 500
+_LACKS_OPERATOR = re.compile(
+    r"NOT_IMPLEMENTED|is not a registered function/op|Could not find an implementation|Kernel not found"
+    r"|official released onnx opset|Unsupported model IR version"
+)
+_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : |Load model from .*? failed:")
+_SOURCE_PLACE = re.compile(r"(?:[A-Za-z]:)?[/\\]\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with .*?\])? )?")
+
+_kept: dict[str, Any] = {}
+
+
+def run(
+    path: Path, feeds: Sequence[Mapping[str, Any]], outputs: Sequence[str] | None = None, keep_as: str = ""
+) -> list[dict[str, Any]]:
+    """The model's outputs by name, for each feed, with the optimizer off. `path` is absolute. Raises `Refused`.
+
+    The last session that was given a `keep_as` stays loaded, and serves the next call that gives the same one.
+    """
+    if keep_as and keep_as not in _kept:
+        _kept.clear()
+        _kept[keep_as] = _load(path)
+    session = _kept[keep_as] if keep_as else _load(path)
+    names = list(dict.fromkeys(outputs or (output.name for output in session.get_outputs())))
+    try:
+        return [dict(zip(names, session.run(names, _aligned(feed)), strict=True)) for feed in feeds]
+    except Exception as error:  # onnxruntime's errors have no common base
+        raise _refusal(error, path, loaded=True) from None
+
+
+def output_types(path: Path) -> dict[str, str]:
+    """The type that onnxruntime infers for each output, such as "tensor(float16)"."""
+    return {output.name: output.type for output in _load(path).get_outputs()}
+
+
+def _load(path: Path) -> Any:
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.enable_cpu_mem_arena = False  # a kept session would hold on to its largest run
+    options.intra_op_num_threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # A packed weight is a second copy, and is summed in another order than the same values as an input.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    try:
+        return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"], enable_fallback=0)
+    except Exception as error:
+        raise _refusal(error, path, loaded=False) from None
+
+
+def _aligned(feed: Mapping[str, Any]) -> dict[str, Any]:
+    """Vectorized sums depend on where an array starts, so inputs start where inner tensors do."""
+    placed = dict(feed)
+    for name, value in feed.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size:
+            room = np.empty(value.nbytes + _ALIGNMENT, np.uint8)
+            start = -room.ctypes.data % _ALIGNMENT
+            placed[name] = room[start : start + value.nbytes].view(value.dtype).reshape(value.shape)
+            placed[name][...] = value
+    return placed
+
+
+def _refusal(error: Exception, path: Path, *, loaded: bool) -> Refused:
+    message = _SOURCE_PLACE.sub("", _STATUS.sub("", str(error))).replace(f"{path.parent}{os.sep}", "")
+    words = " ".join(message.split())[:_LONGEST_MESSAGE]
+    refusal = Refused(f"onnxruntime cannot {'run' if loaded else 'load'} the model", details=[words])
+    refusal.loaded = loaded
+    refusal.lacks_operator = bool(_LACKS_OPERATOR.search(str(error)))
+    return refusal
