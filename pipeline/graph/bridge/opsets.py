@@ -1,0 +1,51 @@
+"""The operator sets that an edited model and its functions import."""
+
+from collections.abc import Mapping
+
+import onnx
+
+from pipeline.graph import walk
+from pipeline.graph.bridge.scopes import Scope
+
+
+def write_opsets(roots: list[Scope], model: onnx.ModelProto) -> None:
+    """`roots` are the main graph's scope, then those of the model's functions."""
+    main, *functions = roots
+    before = walk.opset(model)
+    versions = {_plain(entry.domain): entry.version for entry in model.opset_import}
+    for function in functions:
+        versions = {_plain(entry.domain): entry.version for entry in function.graph.import_domains or ()} | versions
+    new_domains = {_plain(function.graph.domain) for function in functions if not function.origin}
+    _write(main, model, _chosen_opset(main), {"": main.graph.opset} | versions, new_domains)
+    versions |= {_plain(entry.domain): entry.version for entry in model.opset_import}
+    after = walk.opset(model)
+    for function, proto in zip(functions, model.functions, strict=True):
+        # The checker wants each operator to have one version throughout a model.
+        follows = after != before and function.graph.opset == before
+        _write(function, proto, _chosen_opset(function) or (after if follows else 0), versions, set())
+
+
+def _chosen_opset(root: Scope) -> int:
+    """The version that the step assigned to `opset`, or 0."""
+    unchosen = root.origin.opset if root.origin else root.graph.DEFAULT_OPSET
+    return 0 if root.graph.opset == unchosen else int(root.graph.opset)
+
+
+def _write(
+    root: Scope, target: onnx.ModelProto | onnx.FunctionProto, opset: int, versions: Mapping[str, int], extra: set[str]
+) -> None:
+    del target.opset_import[:]
+    target.opset_import.extend(root.graph.import_domains or ())
+    domains = {node.domain for scope in root.nested() for node in scope.nodes}
+    needed = set(map(_plain, domains)) | extra
+    if opset or (root.constants and isinstance(target, onnx.FunctionProto)):
+        needed.add("")
+    for domain in sorted(needed - {_plain(entry.domain) for entry in target.opset_import}):
+        target.opset_import.add(domain=domain, version=versions.get(domain, 1))
+    for entry in target.opset_import:
+        if opset and not _plain(entry.domain):
+            entry.version = opset
+
+
+def _plain(domain: str | None) -> str:
+    return "" if domain in (None, "ai.onnx") else str(domain)

@@ -1,0 +1,91 @@
+"""Putting nodes after the nodes that they read from, moving as few as possible."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import onnx_graphsurgeon as gs
+
+from pipeline.errors import BuildError
+
+Item = TypeVar("Item")
+
+
+def subgraphs_of(node: gs.Node) -> list[gs.Graph]:
+    """The graphs in the node's attributes, those in lists too."""
+    found = []
+    for value in node.attrs.values():
+        if isinstance(value, gs.Graph):
+            found.append(value)
+        elif isinstance(value, list | tuple) and value and isinstance(value[0], gs.Graph):
+            found += value
+    return found
+
+
+def graphs_in(graph: gs.Graph) -> Iterator[gs.Graph]:
+    """`graph` and every graph inside it, outer ones first."""
+    yield graph
+    for node in graph.nodes:
+        if node.attrs:
+            for subgraph in subgraphs_of(node):
+                yield from graphs_in(subgraph)
+
+
+def reads(node: gs.Node) -> list[gs.Tensor]:
+    """The node's inputs, and the constants and outer tensors that its subgraphs read."""
+    tensors: list[gs.Tensor] = node.inputs
+    for subgraph in subgraphs_of(node) if node.attrs else ():
+        written = [*subgraph.inputs, *(tensor for inner in subgraph.nodes for tensor in inner.outputs)]
+        own, names = set(map(id, written)), {tensor.name for tensor in written}
+        read = [*(tensor for inner in subgraph.nodes for tensor in reads(inner)), *subgraph.outputs]
+        tensors = tensors + [t for t in read if id(t) not in own and (t.inputs or t.name not in names)]
+    return tensors
+
+
+def sorted_nodes(nodes: Sequence[gs.Node]) -> list[gs.Node]:
+    by_identity = {id(tensor): node for node in nodes for tensor in node.outputs if tensor.name}
+    by_name = {tensor.name: node for node in nodes for tensor in node.outputs if tensor.name}
+
+    def producers(node: gs.Node) -> Iterator[gs.Node]:
+        for tensor in reads(node):
+            if (found := by_identity.get(id(tensor))) is not None:
+                yield found
+            elif tensor.name in by_name and _stands_for_its_name(tensor):
+                yield by_name[tensor.name]
+
+    return in_order(nodes, producers, lambda node: f'{node.op} writing "{node.outputs[0].name}"')
+
+
+def in_order(
+    items: Sequence[Item], needs: Callable[[Item], Iterable[Item]], label: Callable[[Item], str]
+) -> list[Item]:
+    """Each item once, after all that it needs. Items that are in order already stay as they are."""
+    ordered: list[Item] = []
+    placed: dict[int, bool] = {}
+    for first in items:
+        if id(first) in placed:
+            continue
+        placed[id(first)] = False
+        stack = [(first, iter(needs(first)))]
+        while stack:
+            item, pending = stack[-1]
+            for needed in pending:
+                state = placed.get(id(needed))
+                if state is None:
+                    placed[id(needed)] = False
+                    stack.append((needed, iter(needs(needed))))
+                    break
+                if not state:
+                    raise BuildError(
+                        f"the graph has a cycle through {label(needed)}",
+                        fix="correct the step: nothing may depend on its own result",
+                    )
+            else:
+                placed[id(item)] = True
+                ordered.append(item)
+                stack.pop()
+    return ordered
+
+
+def _stands_for_its_name(tensor: gs.Tensor) -> bool:
+    """A step may refer to a tensor by making another `Variable` of its name."""
+    return isinstance(tensor, gs.Variable) and not tensor.inputs and "origin" not in vars(tensor)
