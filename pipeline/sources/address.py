@@ -9,6 +9,7 @@ from pipeline.manifest.model import HubSource
 _DEFAULT_HUB = "https://huggingface.co"
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d{1,5})?")
+_MALFORMED_USER_INFO = re.compile(r"^.*@(?=[^/?#]*/)|^[^?#]*@", re.DOTALL)
 
 
 def public_url(url: str) -> str:
@@ -18,8 +19,8 @@ def public_url(url: str) -> str:
     rest = url.removeprefix(scheme)
     authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
     host = authority.rpartition("@")[2]
-    # What is no host and port is the start of a password with a bare "/", "?" or "#" in it.
-    rest = host + rest.removeprefix(authority) if _HOST_AND_PORT.fullmatch(host) else rest.rpartition("@")[2]
+    # What is no host and port may be the start of a password with a bare "/", "?" or "#" in it.
+    rest = host + rest.removeprefix(authority) if _HOST_AND_PORT.fullmatch(host) else _MALFORMED_USER_INFO.sub("", rest)
     return scheme + _split_query(rest)[0]
 
 

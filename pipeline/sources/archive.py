@@ -123,11 +123,10 @@ class Archive:
                 yield entry.filename, None if entry.filename.endswith(("/", "\\")) else member
             return
         decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if re.match(magic, head)), None)
-        stream: Any = self._files.enter_context(decompress(self._path) if decompress else self._path.open("rb"))
-        if decompress:
-            copy = self._files.enter_context(tempfile.TemporaryFile(dir=self._path.parent))  # noqa: SIM115
-            stream = _Rereadable(stream, copy, partial(self._limit.check, self.name))
-        tar = tarfile.TarFile(fileobj=stream)
+        stream = self._files.enter_context(decompress(self._path) if decompress else self._path.open("rb"))
+        copy = self._files.enter_context(tempfile.TemporaryFile(dir=self._path.parent))  # noqa: SIM115
+        source: Any = _TarSource(stream, copy if decompress else stream, partial(self._limit.check, self.name))
+        tar = tarfile.TarFile(fileobj=source)
         for info in tar:
             yield info.name, None if info.isdir() else _Member(info.size, info.isreg(), partial(tar.extractfile, info))
 
@@ -145,8 +144,8 @@ class Archive:
             ) from None
 
 
-class _Rereadable:
-    """A compressed stream that is unpacked once, as far as it is read, so that going back costs nothing."""
+class _TarSource:
+    """A tar, read within limits. If compressed, it is unpacked once into `copy`, so that going back costs nothing."""
 
     def __init__(self, stream: IO[bytes], copy: IO[bytes], check_size: Callable[[int], None]) -> None:
         self._stream = stream
@@ -162,10 +161,11 @@ class _Rereadable:
             raise tarfile.ReadError("a header is too large")
         position = self._copy.tell()
         self._check_size(position + count)
-        self._copy.seek(self._unpacked)
-        while self._unpacked < position + count and (chunk := self._stream.read(CHUNK_BYTES)):
-            self._unpacked += self._copy.write(chunk)
-        self._copy.seek(position)
+        if self._copy is not self._stream:
+            self._copy.seek(self._unpacked)
+            while self._unpacked < position + count and (chunk := self._stream.read(CHUNK_BYTES)):
+                self._unpacked += self._copy.write(chunk)
+            self._copy.seek(position)
         return self._copy.read(count)
 
 

@@ -19,13 +19,12 @@ from pipeline.sources import transport
 from pipeline.sources.address import file_name
 from pipeline.sources.limits import Patience, download_limit, readable_size, unpack_limit
 from pipeline.sources.partial import Partial
+from pipeline.sources.stand_in import stand_in
 from pipeline.sources.transport import Failure, Passing
 from pipeline.store.files import CHUNK_BYTES
-from pipeline.store.sniff import describe_impostor
 
 _PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _ENCODINGS = {"x-gzip", *urllib3.HTTPResponse.CONTENT_DECODERS}
-_STAND_INS = ("empty", "LFS", "HTML")
 _LOG_IN = "check the address and its credentials; a private or gated Hugging Face repository needs HF_TOKEN"
 _FIXES = {401: _LOG_IN, 403: _LOG_IN, 404: "check the address, or the repository, revision and file"}
 
@@ -42,6 +41,7 @@ class Address:
     token: str
     strikes: int = 0
     furthest: int = 0
+    started_over: bool = False
     failure: Failure | None = None
     version: str = ""
     """The ETag or date of the file that it last began to send."""
@@ -61,8 +61,9 @@ def attempt(address: Address, partial: Partial, expected: str, patience: Patienc
     if not expected and not address.version:
         partial.restart()  # nothing could show that two parts belong together
     body = _receive(address, partial, expected, patience)
-    if body.resumed and expected not in ("", partial.sha256):
+    if body.resumed and expected not in ("", partial.sha256) and not address.started_over:
         partial.restart()  # the older part may be the one at fault
+        address.started_over, address.furthest = True, 0
         body = _receive(address, partial, expected, patience)
     if partial.sha256 == expected:
         return partial.keep()
@@ -79,12 +80,6 @@ def attempt(address: Address, partial: Partial, expected: str, patience: Patienc
         partial.restart()
         raise
     return partial.keep()
-
-
-def stand_in(path: Path) -> tuple[str, str] | None:
-    """What the file is and what to do, if it is one of the things that servers send in a file's place."""
-    found = describe_impostor(path)
-    return found if found and any(word in found[0] for word in _STAND_INS) else None
 
 
 def _judge(file: Partial, expected: str) -> None:

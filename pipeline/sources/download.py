@@ -41,10 +41,10 @@ def download(urls: Sequence[str], folder: Path, sha256: str = "", *, token: str 
         folder.mkdir(parents=True, exist_ok=True)
         with Partial(path, resume=bool(sha256)) as partial:
             blob = _complete(partial, addresses, sha256, patience)
-    except (OSError, BuildError) as error:
+    except OSError as error:
         if path.is_file():
-            path.unlink()  # the disk is full or the file is past a limit, so the room is worth more than the part
-        raise (from_os_error(error) if isinstance(error, OSError) else error) from None
+            path.unlink()  # on a full disk, the build needs the room to record how it ended
+        raise from_os_error(error) from None
     if blob:
         return Downloaded(blob, blob.name.removesuffix(BLOB_SUFFIX))
     if not sha256:
@@ -75,13 +75,18 @@ def _complete(partial: Partial, addresses: list[Address], sha256: str, patience:
 def _while_advancing(address: Address, partial: Partial, sha256: str, patience: Patience) -> Path | None:
     """Try an address, and again at once for as long as each try gets further at a fair speed."""
     while True:
-        furthest, started = max(address.furthest, partial.size), time.monotonic()
+        address.furthest = max(address.furthest, partial.size)
+        started = time.monotonic()
         try:
             return attempt(address, partial, sha256, patience)
         except Failure as failure:
             address.failure = failure
-        address.furthest = max(furthest, partial.size)
-        if partial.size - furthest <= patience.min_speed * max(time.monotonic() - started, 1):
+        except BuildError as past_limit:  # another address may hold the right file
+            address.failure = Failure("; ".join([past_limit.what, *past_limit.details]), past_limit.fix)
+            partial.restart()
+        if not isinstance(address.failure, Passing):
+            return None
+        if partial.size - address.furthest <= patience.min_speed * max(time.monotonic() - started, 1):
             address.strikes += 2 if isinstance(address.failure, TooSlow) else 1  # waiting in vain costs the most
             return None
 

@@ -12,6 +12,7 @@ from pipeline.errors import BuildError, quoted, unknown
 from pipeline.manifest.model import HubSource, UrlSource
 from pipeline.sources.address import beside, file_name, hub_url
 from pipeline.sources.archive import Archive, is_archive, leaves_folder, plain_name
+from pipeline.sources.stand_in import stand_in
 from pipeline.store.files import blob_name
 from pipeline.store.sniff import describe_impostor
 
@@ -52,6 +53,8 @@ def obtain(source: UrlSource | HubSource, folder: Path, present: Collection[str]
                 details=[f"`data` lists {quoted(data)}"] if data else [],
                 fix=f'add data = {{ {_toml(location)} = "" }} to the source; the next run prints the sha256 to fill in',
             )
+        if data[location].stat().st_size and (found := stand_in(data[location])):
+            raise BuildError(f'"{location}" does not hold the weights of {name}: {found[0]}', fix=found[1])
         return data[location]
 
     return Obtained(blob, name, data_blob)

@@ -156,7 +156,7 @@ def _send(
 ) -> requests.Response:
     """Ask on another thread, since a socket's time limit bounds neither a name's look-up nor trickling headers."""
     answer: Future[requests.Response] = Future()
-    variables = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
+    variables = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
     trusted = next(filter(None, map(os.environ.get, variables)), "")
     if trusted and url.startswith("https:") and not os.path.exists(trusted):
         raise Failure(f"the CA certificates at {trusted} do not exist", f"correct {' or '.join(variables)}")
@@ -175,8 +175,13 @@ def _send(
     try:
         return answer.result(2 * patience.timeout)  # to connect, and then to answer
     except _NETWORK_ERRORS as error:
-        answer.add_done_callback(lambda late: late.exception() or late.result().close())
+        answer.add_done_callback(_hang_up)
         raise _explain(error, patience) from None
+
+
+def _hang_up(late: Future[requests.Response]) -> None:
+    if not late.exception():
+        late.result().close()
 
 
 def _explain(error: BaseException, patience: Patience) -> Failure:
