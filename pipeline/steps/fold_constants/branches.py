@@ -1,0 +1,51 @@
+"""Replacing an If whose condition is known with the nodes of its branch."""
+
+from collections import Counter
+
+import onnx
+from onnx import helper
+
+from pipeline.graph import names, operators, walk
+
+
+class Namespace:
+    """How often each name of a graph or function is defined and read, in its subgraphs too."""
+
+    def __init__(self, root: walk.Body) -> None:
+        view = operators.graph_view(root)
+        graphs = [operators.graph_view(body) for body in walk.nested(view)]
+        self.readers = Counter(name for graph in graphs for node in graph.node for name in node.input[:])
+        self.readers.update(value.name for graph in graphs for value in graph.output)
+        self.invented: set[str] = set()
+        self._view, self._graphs = view, graphs
+        self._fresh: names.FreshNames | None = None
+        self._tensors: Counter[str] = Counter()
+        self._nodes: Counter[str] = Counter()
+
+    def merge(self, node: onnx.NodeProto, branch: onnx.GraphProto) -> onnx.GraphProto:
+        """A copy of `branch` whose nodes can stand in the place of the If `node`."""
+        if self._fresh is None:
+            self._fresh = names.FreshNames(self._view)
+            self._tensors.update(name for graph in self._graphs for name in names.defined(graph))
+            self._nodes.update(inner.name for graph in self._graphs for inner in graph.node)
+        weights = [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in branch.initializer]
+        merged = onnx.GraphProto(node=[*weights, *branch.node], output=branch.output, value_info=branch.value_info)
+        own, deeper = names.defined(merged), names.in_subgraphs(merged)
+        renamed: dict[str, str] = {}
+        for inner, name in zip(merged.output, node.output, strict=True):
+            if name and name not in deeper and inner.name in own and inner.name not in renamed:
+                renamed[inner.name] = name
+        for name in own:
+            if name not in renamed and self._tensors[name] > 1:
+                renamed[name] = self._fresh.take(name)
+                self.invented.add(renamed[name])
+        for old, new in renamed.items():
+            self.readers[new] += self.readers[old]
+        names.rename_tensors(merged, renamed)
+        for inner_node in merged.node:
+            if inner_node.name and self._nodes[inner_node.name] > 1:
+                inner_node.name = self._fresh.take(inner_node.name)
+        for inner, name in zip(merged.output, node.output, strict=True):
+            if name and inner.name != name:
+                merged.node.append(helper.make_node("Identity", [inner.name], [name]))
+        return merged

@@ -1,0 +1,113 @@
+"""Computing constant nodes in onnxruntime, many at a time, so that the results are the ones it would have got."""
+
+from collections.abc import Sequence
+from typing import IO
+
+import onnx
+from onnx import TensorProto
+
+from pipeline import runtime
+from pipeline.graph import tensor_refs
+from pipeline.graph.weights import current_store, load_weights
+from pipeline.process import ChildDied
+from pipeline.steps.fold_constants.catalog import Catalog
+from pipeline.steps.fold_constants.values import Value, Visit
+
+_BATCH_BYTES = 32 << 20
+_BATCH_NODES = 500
+_IR_VERSION = 10  # the first with every feature of functions
+
+
+class Evaluator:
+    def __init__(self, catalog: Catalog, scratch: IO[bytes]) -> None:
+        """Large results wait in `scratch`, since most are only a stage on the way to another."""
+        self.failed: list[onnx.NodeProto] = []
+        self._catalog = catalog
+        self._scratch = scratch
+        self._queue: list[Visit] = []
+        self._held: set[Value] = set()
+        self._bytes = 0
+
+    def submit(self, visit: Visit) -> None:
+        """Mark the node's outputs as pending. After `flush` each is either a constant or unknown."""
+        self._queue.append(visit)
+        for value in visit.written:
+            value.pending = True
+        for value in {*visit.read, *visit.written} - self._held:
+            self._held.add(value)
+            self._bytes += value.byte_size() or 0
+        if self._bytes >= _BATCH_BYTES or len(self._queue) >= _BATCH_NODES:
+            self.flush()
+
+    def flush(self) -> None:
+        queue, self._queue, self._held, self._bytes = self._queue, [], set(), 0
+        self._compute(queue)
+
+    def copy_into(self, tensor: TensorProto, value: Value, *, load: bool) -> None:
+        """Make `tensor` the constant `value`. Large bytes go into it with `load`, and else to the weight store."""
+        assert value.tensor is not None
+        tensor.CopyFrom(value.tensor)
+        if value.parked:
+            self._scratch.seek(value.parked[0])
+            (tensor_refs.embed if load else current_store().put)(tensor, self._scratch.read(value.parked[1]))
+
+    def _compute(self, queue: Sequence[Visit]) -> None:
+        visits = []
+        for visit in queue:
+            if all(value.is_constant for value in visit.read):
+                visits.append(visit)
+            else:
+                _give_up(visit)
+        if not visits:
+            return
+        try:
+            results = runtime.call("constants:compute", self._model(visits).SerializeToString())
+        except ChildDied:
+            results = None
+        if results is not None:
+            for value, result in zip((value for visit in visits for value in visit.written), results, strict=True):
+                self._keep(value, *result)
+        elif len(visits) > 1:  # narrow the failure down, so that it costs the others nothing
+            self._compute(visits[: len(visits) // 2])
+            self._compute(visits[len(visits) // 2 :])
+        else:
+            self.failed.append(visits[0].node)
+            _give_up(visits[0])
+
+    def _model(self, visits: Sequence[Visit]) -> onnx.ModelProto:
+        model = self._catalog.empty_model([visit.node for visit in visits])
+        model.ir_version = _IR_VERSION
+        graph = model.graph
+        names: dict[Value | None, str] = {None: ""}  # the nodes come from scopes whose names may clash
+        for visit in visits:
+            for value in (*visit.read, *visit.written):
+                if value not in names:
+                    names[value] = f"v{len(names)}"
+                    if value.pending:
+                        graph.output.add(name=names[value])
+                    else:
+                        self.copy_into(graph.initializer.add(), value, load=True)
+                        graph.initializer[-1].name = names[value]
+            node = graph.node.add()
+            node.CopyFrom(visit.node)
+            node.ClearField("name")
+            node.input[:] = [names[value] for value in visit.inputs]
+            node.output[:] = [names[value] for value in visit.outputs]
+        load_weights(model)
+        return model
+
+    def _keep(self, value: Value, data_type: int, shape: list[int], data: bytes | list[bytes]) -> None:
+        tensor = TensorProto(data_type=data_type, dims=shape)
+        if isinstance(data, list):
+            tensor.string_data.extend(data)
+        elif tensor_refs.is_large(tensor):
+            value.parked = self._scratch.seek(0, 2), len(data)
+            self._scratch.write(data)
+        else:
+            tensor.raw_data = data
+        value.become(tensor).pending = False
+
+
+def _give_up(visit: Visit) -> None:
+    for value in visit.written:
+        value.pending = False
