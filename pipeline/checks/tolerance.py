@@ -94,7 +94,8 @@ def _measure_numbers(expected: Array, actual: Array, tolerance: Tolerance) -> Ga
     if isinstance(tolerance, Grade) and not is_float(expected.dtype):
         tolerance = EXACT
     wide = np.float32 if all(is_float(side.dtype) and side.itemsize <= 4 for side in (expected, actual)) else np.float64
-    want, got = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
+    want: Array = expected.astype(wide, copy=False)
+    got: Array = actual.astype(wide, copy=False)
     errors, sizes = np.abs(want - got), np.abs(want)
     if not is_float(expected.dtype) and not is_float(actual.dtype):
         errors = np.maximum(errors, expected != actual)  # float64 cannot tell large integers apart

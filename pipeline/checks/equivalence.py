@@ -1,0 +1,161 @@
+"""Whether an artifact computes what its source does."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.checks import flow
+from pipeline.checks.chain import Chain
+from pipeline.checks.feeds import MOST_VALUES, Feeder, Feeds
+from pipeline.checks.judge import Judge
+from pipeline.checks.route import Route
+from pipeline.checks.snapshot import Values, only
+from pipeline.checks.tolerance import EXACT, Gap, arrays_in, is_float, measure
+from pipeline.checks.trial import Leeway, Trial, row
+from pipeline.errors import BuildError, quoted
+from pipeline.graph import walk
+from pipeline.graph.interface import shape_of
+from pipeline.process import ChildDied
+from pipeline.runtime.refusal import Refused
+
+
+@dataclass(frozen=True)
+class Equivalence:
+    record: dict[str, Any]
+    """For checks.json."""
+    trial: Trial | None
+    """None if onnxruntime did not run the artifact."""
+
+
+def check_equivalence(chain: Chain, artifact: Path) -> Equivalence:
+    """Compare `artifact`, the emitted model or the last skeleton, with the source. A mismatch raises `BuildError`."""
+    chain.evidence.unlink(missing_ok=True)
+    route = Route(chain, artifact)
+    feeder = Feeder(chain, route)
+    started = _run_source(route, feeder)
+    if isinstance(started, str):
+        return Equivalence(
+            {"verdict": "unverified", "reason": started, "notes": [], "inputs": "none", "outputs": []}, None
+        )
+    feeds, source = started
+    judge = Judge(chain, route, feeds, source)
+    judge.walk()
+    finished = judge.point.index == len(route.links)
+    reasons, notes = judge.reasons, [*feeds.notes, *judge.notes, *_freed_axes(route)]
+    if finished:
+        _note_unseen(route, judge, feeder, reasons, notes)
+    record: dict[str, Any] = {"verdict": "unverified" if reasons else "close" if judge.moved else "identical"}
+    record |= {"reason": "; ".join(dict.fromkeys(reasons))} if reasons else {}
+    record |= {"notes": notes, "inputs": feeds.description, "outputs": _rows(judge) if finished else []}
+    return Equivalence(record, _trial(route, judge) if finished and not route.artifact.foreign_nodes else None)
+
+
+def _run_source(route: Route, feeder: Feeder) -> tuple[Feeds, list[Values]] | str:
+    """The most telling feeds that the source runs on, with its results; or else why there are none."""
+    best: tuple[int, Feeds, list[Values]] | None = None
+    reason = ""
+    for feeds in feeder.candidates():
+        try:
+            samples = route.source.run(feeds.samples, route.fetched[0])
+        except ChildDied as death:
+            raise BuildError(
+                f"onnxruntime {death} on the source model, before any step",
+                details=[f"fed {feeds.description}"],
+                fix=f"{feeder.advice()}; ZOOMAKE_TIMEOUT sets the time limit, and verify = false skips the check",
+            ) from None
+        except Refused as refusal:
+            if not refusal.loaded:
+                return f"onnxruntime cannot load the source: {refusal.details[0]}"
+            reason = reason or f"the source does not run on {feeds.description} ({refusal.details[0]})"
+            continue
+        worth = _worth(samples, route.compared[0])
+        if best is None or worth > best[0]:
+            best = worth, feeds, samples
+        if worth == _TELLING:
+            break
+    if best:
+        return best[1:]
+    return f"{reason or f'the inputs hold more than {MOST_VALUES:,} values'}; {feeder.advice()}"
+
+
+_VOID, _PARTIAL, _TELLING = range(3)
+
+
+def _worth(samples: list[Values], names: Iterable[str]) -> int:
+    """How much it proves to reproduce these values."""
+    arrays = [[array for values in samples for array in arrays_in(values[name])] for name in names]
+    floats = [each for each in arrays if any(is_float(array.dtype) for array in each)]
+    if not any(map(_holds_numbers, floats or arrays)):
+        return _VOID
+    complete = all(map(_holds_numbers, arrays)) and not any(np.isnan(a).any() for each in floats for a in each)
+    return _TELLING if complete and any(array.any() for each in floats or arrays for array in each) else _PARTIAL
+
+
+def _holds_numbers(arrays: list[Any]) -> bool:
+    return any(np.isfinite(array).any() if is_float(array.dtype) else array.size for array in arrays)
+
+
+def _note_unseen(route: Route, judge: Judge, feeder: Feeder, reasons: list[str], notes: list[str]) -> None:
+    """Say which of the artifact's outputs the comparison could not vouch for."""
+    artifact, samples, compared = route.artifact, judge.point.samples, route.compared[-1]
+    if not artifact.out_of_reach.isdisjoint(artifact.outputs):
+        nodes = ", ".join(map(walk.label, artifact.foreign_nodes[:3]))
+        plugins = sum(1 for link in route.links if link.nms and link.nms["kind"] != "onnx")
+        if len(artifact.foreign_nodes) <= plugins:
+            notes.append(f"the plug-in node {nodes} itself was not run; the trunk that feeds it was checked")
+        else:
+            reasons.append(f"onnxruntime lacks {nodes}, so only the graph before that was checked")
+    if random := [name for name in compared if name in artifact.random or (not reasons and name not in judge.totals)]:
+        reasons.append(f"{quoted(random[:5])} depends on a random operator, so the source differs from itself")
+    if compared and _worth(samples, compared) == _VOID:
+        reasons.append(f"the outputs are all empty or NaN on these inputs, which proves nothing; {feeder.advice()}")
+    elif void := [name for name in compared if _worth(samples, [name]) == _VOID]:
+        notes.append(f"{quoted(void[:5])} held no numbers on these inputs")
+
+
+def _freed_axes(route: Route) -> list[str]:
+    return [
+        f'{link.stage.label} frees an axis of "{name}" that the source fixes; only one size was tried'
+        for link in route.links
+        if link.stage.use == "set_input_shapes"
+        for name, value in link.after.inputs.items()
+        if any(
+            isinstance(old, int) and not isinstance(new, int)
+            for old, new in zip(shape_of(link.before.inputs[name]) or [], shape_of(value) or [], strict=False)
+        )
+    ]
+
+
+def _rows(judge: Judge) -> list[dict[str, Any]]:
+    rows = []
+    for name, total in judge.totals.items():
+        error = total.error
+        if error and name in judge.expected[0]:
+            pairs = zip(judge.expected, judge.point.samples, strict=True)
+            measured = max(measure(want[name], got[name], EXACT).error for want, got in pairs)
+            error = min(error, measured)  # a sum of the steps' errors is only a bound
+        if math.isfinite(error):
+            rows.append(row(name, Gap(error, total.allowed)))
+    return rows
+
+
+def _trial(route: Route, judge: Judge) -> Trial:
+    artifact, samples = route.artifact, judge.point.samples
+
+    def leeway() -> Leeway:
+        grades = [link.grade for link in route.links if link.stage.changes != "results"]
+        discrete = flow.downstream(artifact.model.graph, artifact.decisions)
+        unstable = artifact.outputs.keys() if judge.unstable else artifact.random
+        return Leeway(max([artifact.arithmetic, *grades]), frozenset(discrete), frozenset(unstable))
+
+    return Trial(
+        feeds=[only(values, artifact.inputs) for values in samples],
+        expected=[only(values, artifact.outputs) for values in judge.expected],
+        own=[{name: values[name] for name in artifact.outputs} for values in samples],
+        leeway=leeway,
+        override=judge.override,
+    )

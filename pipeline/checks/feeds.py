@@ -1,0 +1,269 @@
+"""What the source is fed: the user's inputs, an archive's test data, or guesses."""
+
+import json
+import math
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from pipeline.checks import guess as guessing
+from pipeline.checks.chain import Chain
+from pipeline.checks.guess import GUESSES, Guess
+from pipeline.checks.route import Route, dtype_of
+from pipeline.checks.sizes import Shape, fits, overlay
+from pipeline.checks.snapshot import Snapshot, Values
+from pipeline.checks.tolerance import is_float
+from pipeline.errors import BuildError
+from pipeline.graph import names
+from pipeline.graph.declared import shape_text
+from pipeline.graph.interface import shape_of, type_name
+from pipeline.graph.npz_inputs import read_samples
+from pipeline.graph.weights import Array
+
+MOST_SAMPLES = 32
+MOST_VALUES = 1 << 29
+_MOST_GUESSED_VALUES = 1 << 24
+_ENOUGH_VALUES = 96
+_MOST_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class Feeds:
+    samples: list[Values]
+    description: str
+    notes: list[str] = field(default_factory=list)
+
+
+class Feeder:
+    def __init__(self, chain: Chain, route: Route) -> None:
+        """Raises if `verify` does not fit the source."""
+        self._chain = chain
+        self._route = route
+        self._verify = verify = chain.verify
+        self._inputs = route.source.inputs
+        self._notes: list[str] = []
+        for key in (verify.shapes, verify.ranges, verify.values):
+            names.require("input in verify", key, self._inputs)
+        declared = [shape_of(value) or [] for value in self._inputs.values()]
+        names.require("symbolic axis in verify", verify.dims, {a: 0 for s in declared for a in s if isinstance(a, str)})
+        self._fixed = {name: self._fixed_value(name, value) for name, value in verify.values.items()}
+        self._shapes = {name: self._shape(name) for name in self._inputs}
+        self._dims = {**verify.dims, **self._implied_dims(), **route.dims}
+        for name, (low, high) in verify.ranges.items():
+            self._check_range(name, low, high)
+
+    def candidates(self) -> Iterator[Feeds]:
+        """Ever less likely inputs, for the caller to try until the source runs on one."""
+        verify = self._verify
+        if verify.inputs:
+            path = Path(verify.inputs)
+            if feeds := self._given(read_samples(path, list(self._inputs.values())), path.name):
+                yield feeds
+                return
+        elif not (verify.shapes or verify.dims or verify.ranges or verify.values):
+            samples = [sample for files in self._chain.samples if (sample := self._read_test_set(files))]
+            if feeds := self._given(samples, "the archive's test data"):
+                yield feeds
+        tried = set()
+        for guess in GUESSES:
+            feeds = self._guessed(guess)
+            if feeds and feeds.description not in tried:
+                tried.add(feeds.description)
+                yield feeds
+
+    def advice(self) -> str:
+        """The line that would let the user say what the guesses missed."""
+        sizes = guessing.choose_sizes(self._shapes, self._dims, GUESSES[1])
+        tables: dict[str, list[str]] = {"shapes": [], "ranges": [], "values": []}
+        for name, value in self._inputs.items():
+            key, dtype = json.dumps(name, ensure_ascii=False), dtype_of(value)
+            if dtype is None or dtype.kind == "O":
+                continue
+            if math.prod(sizes[name]) == 1 and not is_float(dtype):
+                tables["values"].append(f"{key} = {'true' if dtype.kind == 'b' else 1}")
+                continue
+            if shape_of(value) != sizes[name]:
+                tables["shapes"].append(f"{key} = {sizes[name]}")
+            tables["ranges"].append(f"{key} = [0, 1]")
+        line = ", ".join(f"{key} = {{ {', '.join(entries)} }}" for key, entries in tables.items() if entries)
+        real = 'verify = { inputs = "inputs.npz" }'
+        return f"add verify = {{ {line} }} with the right numbers, or {real}" if line else f"add {real}"
+
+    def _given(self, samples: list[Values], origin: str) -> Feeds | None:
+        shapes = self._route.shapes[0]
+        usable = [each for each in samples if all(fits(each[name].shape, shapes[name]) for name in each)]
+        if len(usable) < len(samples):
+            self._notes.append(
+                f"{len(samples) - len(usable)} of the samples in {origin} lack the sizes that a step fixed"
+            )
+        if len(usable) > MOST_SAMPLES:
+            self._notes.append(f"the first {MOST_SAMPLES} of the {len(usable)} samples in {origin} were used")
+        chosen = [
+            {
+                name: self._snap(name, self._fill(name, value.shape) if name in self._fixed else value)
+                for name, value in each.items()
+            }
+            for each in usable[:MOST_SAMPLES]
+        ]
+        return Feeds(chosen, f"{_count(len(chosen))} from {origin}", self._notes) if chosen else None
+
+    def _read_test_set(self, files: tuple[Path, ...]) -> Values | None:
+        try:
+            tensors = [onnx.TensorProto.FromString(file.read_bytes()) for file in files]
+            if any(tensor.external_data for tensor in tensors):
+                return None
+            named = {tensor.name for tensor in tensors} == set(self._inputs)
+            order = [tensor.name for tensor in tensors] if named else self._inputs
+            return dict(zip(order, map(numpy_helper.to_array, tensors), strict=True))
+        except (DecodeError, ValueError, TypeError, KeyError):
+            self._notes.append("a test set of the archive does not hold one tensor for each input")
+            return None
+
+    def _guessed(self, guess: Guess) -> Feeds | None:
+        sizes = guessing.choose_sizes(self._shapes, self._dims, guess)
+        total = sum(map(math.prod, sizes.values()))
+        least = sum(map(math.prod, guessing.choose_sizes(self._shapes, self._dims, GUESSES[-1]).values()))
+        if total > max(_MOST_GUESSED_VALUES, min(least * GUESSES[0].batch, MOST_VALUES)):
+            return None
+        # A few values could all miss a fault, and a flag must be seen both ways.
+        flags = [n for n, v in self._inputs.items() if type_name(v.type) == "bool" and math.prod(sizes[n]) == 1]
+        count = max(min(-(-_ENOUGH_VALUES // (total or _ENOUGH_VALUES)), _MOST_DRAWS), 2 if flags else 1)
+        samples: list[Values] = [{} for _ in range(count if guess.values == "usual" else 1)]
+        parts = []
+        for name, value in self._inputs.items():
+            dtype, spread = self._distribution(name, sizes, guess)
+            for index, sample in enumerate(samples):
+                rng = guessing.generator(self._chain.seed, name, index)
+                if dtype is None:
+                    sample[name] = guessing.draw_container(rng, value.type, guess)
+                elif name in self._fixed:
+                    sample[name] = self._snap(name, self._fill(name, sizes[name]))
+                else:
+                    turn = (index % 2, index % 2) if name in flags and spread == (0, 1) else spread
+                    drawn = guessing.draw(rng, dtype, sizes[name], turn)
+                    sample[name] = self._snap(name, drawn)
+            shape = "" if dtype is None else f" {sizes[name]}"
+            parts.append(f'"{name}" {type_name(value.type)}{shape}{_spread_text(spread)}')
+        text = f"{_count(len(samples))} drawn with seed {self._chain.seed}: {'; '.join(parts) or 'no inputs'}"
+        return Feeds(samples, text, self._notes)
+
+    def _distribution(self, name: str, sizes: dict[str, list[int]], guess: Guess) -> tuple[np.dtype[Any] | None, Any]:
+        if dtype_of(self._inputs[name]) is None:
+            return None, None
+        types = self._route.input_types(name)
+        # Every file of the chain must be able to take the values, so the narrowest type decides.
+        dtype = min(types, key=lambda dtype: (is_float(dtype), dtype.itemsize))
+        if name in self._fixed or dtype.kind == "O":
+            return dtype, "as set in verify" if name in self._fixed else None
+        spread = self._verify.ranges.get(name)
+        return dtype, tuple(spread) if spread else guessing.value_range(self._route.source, name, dtype, sizes, guess)
+
+    def _snap(self, name: str, value: Array) -> Array:
+        """Round to values that survive every retyping of the input."""
+        types = self._route.input_types(name)
+        with np.errstate(all="ignore"):
+            for dtype in (*types[1:], *types[:1]):
+                if (dtype.kind == "O") == (value.dtype.kind == "O"):
+                    value = value.astype(dtype, copy=False)
+        return value
+
+    def _fill(self, name: str, sizes: Any) -> Array:
+        value = self._fixed[name]
+        return value if value.ndim else np.full(sizes, value, value.dtype)
+
+    def _fixed_value(self, name: str, written: Any) -> Array:
+        dtype = dtype_of(self._inputs[name])
+        try:
+            with np.errstate(all="ignore"):
+                plain = np.array(written)
+                value = plain.astype(dtype)
+            textual = plain.dtype.kind not in "biuf"
+            if dtype is not None and textual == (dtype.kind == "O") and (is_float(dtype) or (value == plain).all()):
+                return value
+        except (ValueError, TypeError, OverflowError):
+            pass
+        raise BuildError(
+            f'verify.values gives "{name}" a value that is no {type_name(self._inputs[name].type)} tensor',
+            fix="give one value of the input's type, or nested lists of them in its shape",
+        )
+
+    def _shape(self, name: str) -> Shape | None:
+        """The user's shape, but with the sizes that a step fixed."""
+        required, fixed = self._route.shapes[0][name], self._fixed.get(name)
+        listed = fixed is not None and fixed.ndim
+        asked = list(fixed.shape) if fixed is not None and listed else self._verify.shapes.get(name)
+        if asked is None or fits(asked, required):
+            return required if asked is None else list(asked)
+        assert required is not None
+        if listed or not fits(asked, shape_of(self._inputs[name])) or len(asked) != len(required):
+            raise BuildError(
+                f'verify gives "{name}" the shape {asked}, and that input takes {shape_text(required)}',
+                fix="give the source's own rank and fixed sizes",
+            )
+        self._notes.append(f'a step fixed "{name}" to {shape_text(required)}, which wins over verify.shapes')
+        return overlay(list(asked), required)
+
+    def _implied_dims(self) -> dict[str, int]:
+        pairs = [zip(shape_of(v) or [], self._shapes[name] or [], strict=False) for name, v in self._inputs.items()]
+        return {old: new for each in pairs for old, new in each if isinstance(old, str) and isinstance(new, int)}
+
+    def _check_range(self, name: str, low: float, high: float) -> None:
+        dtype = dtype_of(self._inputs[name])
+        if dtype is None or dtype.kind == "O":
+            valid = False
+        elif dtype.kind in "iu":
+            valid = np.iinfo(dtype).min <= low <= high <= min(np.iinfo(dtype).max, 2**63 - 1)
+            valid = valid and math.ceil(low) <= high
+        else:
+            valid = low <= high and math.isfinite(high - low) and (is_float(dtype) or math.ceil(low) <= high)
+        if not valid:
+            kind = type_name(self._inputs[name].type)
+            raise BuildError(
+                f'verify.ranges gives "{name}" [{low:g}, {high:g}], which is no range of {kind}',
+                fix="give the lowest and the highest value, both within the input's type",
+            )
+
+
+def improvise(snapshot: Snapshot, shapes: dict[str, Shape | None], known: Values, seed: int) -> Values:
+    """A feed for a file whose inputs do not all follow from the source's."""
+    guess = GUESSES[1]
+    sizes = guessing.choose_sizes(shapes, {}, guess)
+    feed = {}
+    for name, value in snapshot.inputs.items():
+        rng, dtype = guessing.generator(seed, name, 0), dtype_of(value)
+        if name in known:
+            feed[name] = known[name]
+        elif dtype is None:
+            feed[name] = guessing.draw_container(rng, value.type, guess)
+        else:
+            spread = guessing.value_range(snapshot, name, dtype, sizes, guess)
+            feed[name] = guessing.draw(rng, dtype, sizes[name], spread)
+    return feed
+
+
+def save_feed(feed: Values, path: Path) -> None:
+    """Write the tensors of a feed as an `.npz` that `verify.inputs` can read."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w") as archive:  # numpy.savez would take an input named "file" for its own parameter
+        for name, value in feed.items():
+            if isinstance(value, np.ndarray):
+                portable = {"O": str, "V": np.float32}.get(value.dtype.kind, value.dtype)
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, value.astype(portable), allow_pickle=False)
+
+
+def _count(samples: int) -> str:
+    return f"{samples} sample{'s' * (samples != 1)}"
+
+
+def _spread_text(spread: Any) -> str:
+    if isinstance(spread, tuple):
+        return f", from {spread[0]:g} to {spread[1]:g}"
+    return {None: "", "normal": ", standard normal", "mask": ", ones with padding"}.get(spread, f", {spread}")

@@ -1,0 +1,168 @@
+"""Inventing inputs that an ordinary model runs on."""
+
+import math
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+
+from pipeline.checks.sizes import Shape
+from pipeline.checks.snapshot import Snapshot
+from pipeline.checks.tolerance import is_float
+from pipeline.graph.interface import shape_of
+from pipeline.graph.weights import Array
+
+_PAST_LENGTH = 4
+_SAMPLE_RATE = 16000
+_SMALLEST_IMAGE = 32
+_KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand"}
+_WORDS = np.array(["the", "quick", "Brown", "fox", "a", "b", "1"], object)
+
+
+@dataclass(frozen=True)
+class Guess:
+    batch: int
+    length: int
+    """Of the other free axes."""
+    step: int = 0
+    """How much longer each further free axis of a tensor is."""
+    values: Literal["usual", "positive", "pixels", "ones"] = "usual"
+    inner_batch: bool = False
+    """Whether an unnamed axis before a fixed last one is the batch, as in a recurrent state."""
+
+
+# The first has a batch and uneven sides, so that a step which assumes otherwise is caught.
+GUESSES = (
+    Guess(2, 64, step=32),
+    Guess(1, 64),
+    Guess(1, 224),
+    Guess(1, 64, values="positive"),
+    Guess(1, 224, values="pixels"),
+    Guess(1, 512, inner_batch=True),
+    Guess(1, 16000, inner_batch=True),
+    Guess(1, 8, values="ones"),
+    Guess(1, 1, values="ones"),
+)
+
+
+def choose_sizes(shapes: Mapping[str, Shape | None], dims: Mapping[str, int], guess: Guess) -> dict[str, list[int]]:
+    """A size for every free axis. Axes of one name get the same."""
+    bound = dict(dims)
+    chosen: dict[str, list[int]] = {}
+    for name in sorted(shapes, key=lambda name: -len(shapes[name] or [])):
+        shape: Shape = [None, None] if (declared := shapes[name]) is None else declared
+        chosen[name], length = [], guess.length
+        for index, axis in enumerate(shape):
+            size = axis if isinstance(axis, int) else bound.get(axis or "", _usual_size(shape, index, guess))
+            if size is None:
+                size, length = length, length + guess.step
+            if isinstance(axis, str) and axis != "?":
+                bound[axis] = size
+            chosen[name].append(size)
+    return chosen
+
+
+def _usual_size(shape: Shape, index: int, guess: Guess) -> int | None:
+    label = str(shape[index] or "").lower()
+    if "batch" in label or (index == 0 and len(shape) > 1):
+        return guess.batch
+    if "past" in label or "total" in label:
+        return _PAST_LENGTH + (guess.length if "+" in label or "total" in label else 0)
+    if "chan" in label or (index == 1 and len(shape) == 4 and not isinstance(shape[3], int)):
+        return 3
+    if guess.inner_batch and (index == 0 or isinstance(shape[-1], int)):
+        return guess.batch
+    return None
+
+
+def generator(seed: int, name: str, sample: int) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(name.encode(errors="replace")), sample])
+
+
+def value_range(
+    snapshot: Snapshot, name: str, dtype: np.dtype[Any], sizes: Mapping[str, list[int]], guess: Guess
+) -> tuple[float, float] | Literal["normal", "mask"]:
+    """Where an input's values should lie, going by its type, its name and what reads it."""
+    words = set(re.split(r"[^a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+    if dtype.kind in "iub" and guess.values == "ones":
+        return 1, 1
+    if "mask" in words and sizes[name]:
+        return "mask"
+    if is_float(dtype):
+        if guess.values == "pixels":
+            return 0, 255
+        return (0, 1) if _is_image(sizes[name]) or guess.values != "usual" else "normal"
+    if dtype.kind not in "iu":
+        return 0, 1
+    limits = np.iinfo(dtype)
+    if rows := _table_rows(snapshot, name):
+        return 0, min(rows - 1, limits.max)
+    if dtype.itemsize == 1:
+        return limits.min, limits.max
+    if words & {"sr", "rate"}:
+        return _SAMPLE_RATE, _SAMPLE_RATE
+    if words & {"len", "lens", "length", "lengths", "size", "sizes", "shape"}:
+        return guess.length, guess.length
+    return (0, 9) if guess.step and math.prod(sizes[name]) > 1 else (int(not sizes[name]), 1)
+
+
+def _is_image(sizes: list[int]) -> bool:
+    if len(sizes) < 3 or sorted(sizes)[-2] < _SMALLEST_IMAGE:
+        return False
+    return 3 in sizes if len(sizes) == 3 else 3 in sizes[1:] or 1 in sizes[1:]
+
+
+def _table_rows(snapshot: Snapshot, name: str) -> int:
+    """The number of entries of the smallest table that the input indexes, or 0."""
+    graph = snapshot.model.graph
+    tables: dict[str, Shape] = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    tables |= {other: shape_of(value) or [] for other, value in snapshot.inputs.items()}
+    carriers, rows = {name}, []
+    for node in graph.node:
+        inputs = node.input[:2]
+        if node.op_type == "Constant" and node.attribute:
+            tables[node.output[0]] = list(node.attribute[0].t.dims)
+        elif node.op_type in ("Cast", "DequantizeLinear") and inputs[0] in tables and inputs[0] not in carriers:
+            tables[node.output[0]] = tables[inputs[0]]
+        elif node.op_type in _KEEPS_VALUES and inputs[0] in carriers:
+            carriers.add(node.output[0])
+        elif node.op_type.startswith("Gather") and inputs[1] in carriers and (table := tables.get(inputs[0])):
+            rows.append(table[next((a.i for a in node.attribute if a.name == "axis"), 0) % len(table)])
+    return min((count for count in rows if isinstance(count, int)), default=0)
+
+
+def draw(rng: np.random.Generator, dtype: np.dtype[Any], sizes: list[int], spread: Any) -> Array:
+    """An array with values as `value_range` describes them."""
+    if dtype.kind == "O":
+        return np.asarray(rng.choice(_WORDS, sizes), object)
+    if spread == "normal":
+        return np.asarray(rng.standard_normal(sizes, np.float64 if dtype.itemsize > 4 else np.float32), dtype)
+    if spread == "mask":
+        mask = np.ones(sizes, dtype)
+        if mask.size:
+            last_row = mask.reshape(-1, sizes[-1])[-1]
+            last_row[len(last_row) - len(last_row) // 4 :] = 0  # padding
+        return mask
+    low, high = spread
+    if is_float(dtype):
+        return np.asarray(rng.uniform(low, high, sizes), dtype)
+    return np.asarray(rng.integers(math.ceil(low), math.floor(high), sizes, endpoint=True)).astype(dtype)
+
+
+def draw_container(rng: np.random.Generator, declared: onnx.TypeProto, guess: Guess) -> Any:
+    """A sequence, a map or an optional."""
+    match declared.WhichOneof("value"):
+        case "sequence_type":
+            return [draw_container(rng, declared.sequence_type.elem_type, guess) for _ in range(2)]
+        case "optional_type":
+            return draw_container(rng, declared.optional_type.elem_type, guess)
+        case "map_type":
+            keys: Iterable[Any] = _WORDS if declared.map_type.key_type == onnx.TensorProto.STRING else range(8)
+            return {key: draw_container(rng, declared.map_type.value_type, guess).item(0) for key in keys}
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type or onnx.TensorProto.FLOAT)
+    sizes = choose_sizes({"": shape_of(onnx.ValueInfoProto(type=declared))}, {}, guess)[""]
+    return draw(rng, dtype, sizes, "normal" if is_float(dtype) else (0, 1))

@@ -1,0 +1,158 @@
+"""One model file of a chain, and running it for any of its tensors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from pipeline import runtime
+from pipeline.checks import flow
+from pipeline.checks.sizes import fits
+from pipeline.checks.tolerance import Grade
+from pipeline.graph import declared, liveness, names
+from pipeline.graph.interface import fed_inputs, shape_of
+
+Values = dict[str, Any]
+"""Tensors by name. A sequence is a list, a map is a dict, and an absent optional is None."""
+
+_RANDOM_WORDS = (b"Random", b"Multinomial", b"Bernoulli", b"Dropout")
+
+
+class Snapshot:
+    def __init__(self, skeleton: Path, scratch: Path, *, source_sha256: str = "", emitted: Path | None = None) -> None:
+        """Edited copies go to `scratch`, beside the skeleton. `emitted` is the complete file to run in its place."""
+        self.folder = skeleton.parent
+        self._path = (emitted or skeleton).absolute()
+        self._scratch = scratch.absolute()
+        self._source_sha256 = source_sha256
+        self._bytes = skeleton.read_bytes()
+        self.model = onnx.ModelProto.FromString(self._bytes)
+        self.inputs = {value.name: value for value in fed_inputs(self.model.graph)}
+        self.outputs = {value.name: value for value in self.model.graph.output}
+
+    def has(self, name: str) -> bool:
+        return name in self.outputs or name in self.inputs or name in self.producers or name in self._weights
+
+    @cached_property
+    def producers(self) -> dict[str, onnx.NodeProto]:
+        return {name: node for node in self.model.graph.node for name in node.output[:] if name}
+
+    @cached_property
+    def _weights(self) -> set[str]:
+        return set(names.weight_names(self.model.graph))
+
+    @cached_property
+    def arithmetic(self) -> Grade:
+        return flow.arithmetic(self.model)
+
+    @cached_property
+    def varying(self) -> set[str]:
+        return flow.varying(self.model.graph)
+
+    @cached_property
+    def decisions(self) -> list[onnx.NodeProto]:
+        return flow.decisions(self.model, self.varying)
+
+    @cached_property
+    def random_nodes(self) -> list[onnx.NodeProto]:
+        return flow.random_nodes(self.model) if any(word in self._bytes for word in _RANDOM_WORDS) else []
+
+    @cached_property
+    def random(self) -> set[str]:
+        return flow.downstream(self.model.graph, self.random_nodes)
+
+    @cached_property
+    def foreign_nodes(self) -> list[onnx.NodeProto]:
+        return flow.foreign_nodes(self.model)
+
+    @cached_property
+    def out_of_reach(self) -> set[str]:
+        """The tensors that cannot be computed without a foreign node."""
+        return flow.downstream(self.model.graph, self.foreign_nodes)
+
+    @cached_property
+    def ends(self) -> list[str]:
+        """The last tensors that can be computed: the outputs, or else what goes into the foreign nodes before them."""
+        if not self.foreign_nodes:
+            return list(self.outputs)
+        live = names.upstream(self.model.graph, self.outputs)
+        reads = [name for node in live if not self.out_of_reach.isdisjoint(node.output) for name in names.reads(node)]
+        return [name for name in dict.fromkeys([*self.outputs, *reads]) if name not in self.out_of_reach]
+
+    def run(self, feeds: Sequence[Values], wanted: Sequence[str]) -> list[Values]:
+        """Each feed together with the `wanted` tensors. Raises `Refused` or `ChildDied`."""
+        fetched = [name for name in wanted if name in self.outputs or name not in self.inputs]
+        if not fetched:
+            return [dict(feed) for feed in feeds]
+        # A seeded random operator goes on from where the last run left it.
+        keep_as = "" if self.random_nodes else self._source_sha256
+        resized = self._is_resized(feeds)
+        if not resized and not self.foreign_nodes and all(name in self.outputs for name in fetched):
+            results = runtime.call("ort:run", self._path, feeds, fetched, keep_as)
+        else:
+            # Only the source is cut down, since a step is to blame for breaking any part of the model.
+            model = self._exposing(fetched, prune=bool(self._source_sha256 or self.foreign_nodes), resized=resized)
+            with self._saved(model) as path:
+                results = runtime.call("ort:run", path, feeds, fetched, keep_as and repr((keep_as, fetched, resized)))
+        return [feed | result for feed, result in zip(feeds, results, strict=True)]
+
+    def run_pinned(self, feed: Values, pins: Values, wanted: Sequence[str]) -> Values:
+        """The `wanted` tensors as their own nodes compute them, while every reader of a tensor in `pins` gets that."""
+        model = self._exposing([], prune=False, resized=True)
+        fresh = names.FreshNames(model.graph)
+        stand_ins = {name: fresh.take(f"{name}_pinned") for name in pins}
+        names.redirect_readers(model.graph, stand_ins)
+        for name, value in pins.items():
+            element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+            model.graph.input.append(onnx.helper.make_tensor_value_info(stand_ins[name], element, [None] * value.ndim))
+        _set_outputs(model, wanted, prune=True)
+        with self._saved(model) as path:
+            feed = feed | {stand_ins[name]: value for name, value in pins.items()}
+            result: Values = runtime.call("ort:run", path, [feed], wanted)[0]
+        return result
+
+    def element_types(self, tensors: Sequence[str]) -> dict[str, np.dtype[Any]]:
+        """The types of those `tensors` that are plain arrays of numbers."""
+        with self._saved(self._exposing(tensors, prune=True, resized=True)) as path:
+            types: dict[str, str] = runtime.call("ort:output_types", path)
+        plain = {f"tensor({name})": name for name in ("bool", "float16", "double")} | {"tensor(float)": "float32"}
+        plain |= {f"tensor({sign}int{bits})": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+        return {name: np.dtype(plain[types[name]]) for name in tensors if types[name] in plain}
+
+    def _is_resized(self, feeds: Sequence[Values]) -> bool:
+        """Whether a later step changed a size that this model declares as fixed."""
+        arrays = [(name, value) for feed in feeds for name, value in feed.items() if isinstance(value, np.ndarray)]
+        return not all(fits(value.shape, shape_of(self.inputs[name])) for name, value in arrays)
+
+    def _exposing(self, wanted: Sequence[str], *, prune: bool, resized: bool) -> onnx.ModelProto:
+        model = onnx.ModelProto.FromString(self._bytes)
+        if resized:
+            for graph in (model.graph, *declared.subgraphs(model.graph)):
+                for value in (*graph.value_info, *graph.output, *fed_inputs(graph)):
+                    declared.forget_sizes(value.type)
+        _set_outputs(model, wanted, prune=prune)
+        return model
+
+    @contextmanager
+    def _saved(self, model: onnx.ModelProto) -> Iterator[Path]:
+        try:
+            self._scratch.write_bytes(model.SerializeToString())
+            yield self._scratch
+        finally:
+            self._scratch.unlink(missing_ok=True)
+
+
+def _set_outputs(model: onnx.ModelProto, wanted: Sequence[str], *, prune: bool) -> None:
+    chosen, present = dict.fromkeys(wanted), {value.name for value in model.graph.output}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in chosen if name not in present)
+    if prune:
+        liveness.keep_only(model.graph.output, lambda value: value.name in chosen)
+        liveness.remove_dead(model)
+
+
+def only(values: Mapping[str, Any], wanted: Mapping[str, object]) -> Values:
+    return {name: value for name, value in values.items() if name in wanted}

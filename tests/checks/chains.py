@@ -1,0 +1,92 @@
+"""Building a chain of step files as a build would, and checking it."""
+
+import itertools
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from pipeline import step
+from pipeline.checks.chain import Chain, Stage
+from pipeline.checks.equivalence import check_equivalence
+from pipeline.declare import declaration
+from pipeline.graph.reader import read_skeleton
+from pipeline.graph.writer import write_model
+from pipeline.manifest.model import Verify
+from pipeline.runner.edit import run_step
+from tests.helpers import store_source
+
+
+def build(folder, model, *steps, **verify):
+    """A step is a function, or a function and its parameters. Returns the chain and the emitted file."""
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    source, saved = store_source(model, folder)
+    sha256, last, stages = saved.sha256, source, []
+    for number, entry in enumerate(steps, 1):
+        function, parameters = entry if isinstance(entry, tuple) else (entry, {})
+        declared, path = declaration(function), folder / f"{number}.onnx"
+        saved, report = run_step(declared, parameters, last, path, saved.flaws)
+        label = f"step {number} ({declared.name})"
+        stages.append(Stage(label, declared.name, path, declared.changes, report.renamed, report.facts))
+        last = path
+    artifact = folder / "dist" / "model.onnx"
+    artifact.parent.mkdir()
+    write_model(read_skeleton(last), folder, artifact)
+    return Chain(source, sha256, tuple(stages), Verify(**verify), (), folder / "failed" / "input.npz"), artifact
+
+
+def check(folder, model, *steps, seed=0, **verify):
+    chain, artifact = build(folder, model, *steps, **verify)
+    return judge(replace(chain, seed=seed), artifact)
+
+
+def judge(chain, artifact):
+    """The record, which must be portable JSON. No scratch file may stay."""
+    try:
+        record = check_equivalence(chain, artifact).record
+    finally:
+        assert not list(chain.source.parent.glob(".*"))
+    assert str(chain.source.parent) not in json.dumps(record, allow_nan=False)
+    return record
+
+
+def edit(function, changes="nothing", **options):
+    """A step made of a function that edits a ModelProto, a lambda too."""
+
+    def planted(model: onnx.ModelProto):
+        return function(model)
+
+    return step(changes=changes, **options)(planted)
+
+
+def nodes(model, op_type):
+    return [node for node in model.graph.node if node.op_type == op_type]
+
+
+def change_weight(model, name, change):
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    values = numpy_helper.to_array(tensor)
+    tensor.CopyFrom(numpy_helper.from_array(np.asarray(change(values.copy()), values.dtype), name))
+
+
+def scale(name, factor=1.02, changes="nothing"):
+    return edit(lambda model: change_weight(model, name, lambda values: values * factor), changes)
+
+
+def become(op_type, new_type, position=0, changes="nothing"):
+    return edit(lambda model: setattr(nodes(model, op_type)[position], "op_type", new_type), changes)
+
+
+def replaced_by(other, changes="nothing", report=None):
+    """A step that writes the model `other`, as a user's script might."""
+    return edit(lambda model: model.CopyFrom(other) or report, changes, cleanup=False)
+
+
+def set_attribute(node, name, value):
+    kept = [attribute for attribute in node.attribute if attribute.name != name]
+    node.ClearField("attribute")
+    node.attribute.extend(itertools.chain(kept, [onnx.helper.make_attribute(name, value)]))
