@@ -1,29 +1,77 @@
-"""The `onnxruntime` backend."""
+"""The `onnxruntime` backend. Its limits are those of onnxruntime 1.32."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.backends.catalog import MODEL_FILE
+from pipeline.backends import loading, rules
+from pipeline.backends.catalog import MODEL_FILE, OPTIMIZED_FILE
 from pipeline.backends.findings import Review
 from pipeline.backends.shipment import Shipment
+from pipeline.graph import walk
+from pipeline.graph.reader import read_model
+from pipeline.graph.writer import DATA_SUFFIX, write_model
+from pipeline.runtime.refusal import Refused
+from pipeline.store.files import aside, remove
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
 
-RULES: tuple[str, ...] = ()
+RULES = ("opset", "operator")
+
+_NAME = "onnxruntime"
+_GUARANTEED_OPSET, _HIGHEST_OPSET = 7, 28
+_DOMAINS = (*rules.ONNXRUNTIME_DOMAINS, "com.ms", "ai.onnx.preview", "ai.onnx.training")
 
 
 def apply_rules(shipment: Shipment, review: Review) -> None:
-    """Any valid model passes."""
+    rules.check_opset(review, shipment.model, "onnxruntime 1.32", 1, _HIGHEST_OPSET)
+    if 0 < (opset := walk.opset(shipment.model)) < _GUARANTEED_OPSET:
+        review.warnings.append(
+            f"the model has opset {opset}, and onnxruntime guarantees only {_GUARANTEED_OPSET} and later; "
+            "set_opset converts it"
+        )
+    cure = f"allow it if your program registers that operator's library; otherwise {rules.REPLACE}"
+    rules.check_domains(review, shipment.model, _NAME, _DOMAINS, cure)
 
 
 def write(shipment: Shipment, folder: Path) -> dict[str, str]:
-    return shipment.write_model(folder)
+    files = shipment.write_model(folder)
+    if shipment.options.get("optimize"):
+        files |= _write_optimized(folder, external=MODEL_FILE + DATA_SUFFIX in files)
+    return files
 
 
 def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
-    return {"verdict": "rules-only"}
+    result = _run(folder / MODEL_FILE, trial, "")
+    if shipment.options.get("optimize"):
+        optimized = _run(folder / OPTIMIZED_FILE, trial, f" on {OPTIMIZED_FILE}")
+        result["notes"] += optimized.pop("notes")
+        result["optimized"] = optimized
+    return result
 
 
 def deploy_hint(shipment: Shipment) -> str:
-    return f'import onnxruntime\nsession = onnxruntime.InferenceSession("{MODEL_FILE}")'
+    file = OPTIMIZED_FILE if shipment.options.get("optimize") else MODEL_FILE
+    return f'import onnxruntime\nsession = onnxruntime.InferenceSession("{file}")\noutputs = session.run(None, inputs)'
+
+
+def _run(path: Path, trial: "Trial | None", which: str) -> dict[str, Any]:
+    version, outputs = loading.call(_NAME, "ort_deployed:run", path, trial.feeds if trial else [])
+    return loading.judged(trial, outputs, f"{_NAME} {version} with its default options{which}", unrun="built")
+
+
+def _write_optimized(folder: Path, *, external: bool) -> dict[str, str]:
+    """onnxruntime's own file may refer to the weights of the first, so it is written again to stand alone."""
+    draft = aside(folder / OPTIMIZED_FILE)
+    draft_data = draft.with_name(draft.name + DATA_SUFFIX)
+    try:
+        loading.call(_NAME, "ort_deployed:optimize", folder / MODEL_FILE, draft, draft_data.name)
+        model = read_model(draft, name=OPTIMIZED_FILE)
+        model.opset_import.sort(key=lambda entry: entry.domain)  # they come out of a hash table
+        return write_model(model, folder, folder / OPTIMIZED_FILE, external or None)
+    except Refused as refusal:
+        refusal.fix = refusal.fix or "remove the optimize option, which needs a model that onnxruntime can load"
+        raise
+    finally:
+        remove(draft)
+        remove(draft_data)

@@ -1,0 +1,151 @@
+"""The `ax637`, `ax650` and `ax620e` backends: the rules of Pulsar2 7.0, which itself is never run here.
+
+The vendor's limits on attributes only warn. Its own published models go past them, with Resize's nearest_mode for one.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnx
+
+from pipeline.backends import pulsar2, rules, script
+from pipeline.backends.catalog import CALIBRATION_FILE, PULSAR2_SCRIPT
+from pipeline.backends.findings import Broken, Review, StepEntry, shortened
+from pipeline.backends.shipment import Shipment
+from pipeline.backends.survey import Site, Source, Survey, is_onnx_operator
+from pipeline.backends.tables import table
+from pipeline.graph.interface import element_name, shape_of
+
+if TYPE_CHECKING:
+    from pipeline.checks.trial import Trial
+
+RULES = ("opset", "static-shape", "operator", "type")
+
+_LOWEST_OPSET = 11
+_HALVES = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
+_NEEDED_ATTRIBUTES = {"Elu": ("alpha",), "LeakyRelu": ("alpha",), "TopK": ("largest", "sorted")}
+_CURES = {
+    "Log": f"fold_log_exp removes only a Log that follows Clip, Exp and Clip, and this does not; {rules.REPLACE}",
+    "NonMaxSuppression": "run NMS on the host: cut the tail off with set_outputs (prune = true)",
+    **dict.fromkeys(
+        ("QuantizeLinear", "DequantizeLinear"),
+        'ship the float model, which Pulsar2 quantizes; or set model_type = "QuantONNX" in the option config',
+    ),
+}
+
+Cure = tuple[str, list[StepEntry]]
+
+
+def apply_rules(shipment: Shipment, review: Review) -> None:
+    """The rules come in the order in which their cures must run."""
+    config = pulsar2.config(shipment)
+    survey, operators = Survey(shipment.model), table(shipment.backend)
+    rules.check_opset(review, shipment.model, "Pulsar2", _LOWEST_OPSET, None)
+    _check_static(shipment.model, review)
+    _check_casts(shipment, survey, review)
+    _check_operators(shipment, survey, review, quantized=config.get("model_type") == "QuantONNX")
+    rules.check_limits(review, survey, operators, "Pulsar2")
+    if halves := sorted(_HALVES & rules.element_types(shipment.model)):
+        review.warnings.append(f"Pulsar2 documents no {element_name(halves[0])} tensors; to_fp32 widens them")
+    if shipment.backend == "ax650":
+        _warn_of_omitted_attributes(survey, review)
+    if not shipment.options.get("calibration") and (missing := pulsar2.own_archives(shipment, config)):
+        review.warnings.append(
+            f"there is no calibration set, and Pulsar2 needs one: set the option calibration to an .npz of real "
+            f"inputs, or put {shortened(missing)} (.npy files of such inputs) beside the model"
+        )
+    review.notes.append(operators.citation)
+
+
+def write(shipment: Shipment, folder: Path) -> dict[str, str]:
+    own = pulsar2.write_files(shipment, folder)
+    command = script.write_script(folder / PULSAR2_SCRIPT, pulsar2.command(shipment))
+    return shipment.write_model(folder) | own | command
+
+
+def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
+    return {"verdict": "rules-only", "notes": ["Pulsar2 was not run: a listed operator is no promise that it compiles"]}
+
+
+def deploy_hint(shipment: Shipment) -> str:
+    needs = "" if shipment.options.get("calibration") else f", once {CALIBRATION_FILE} is here"
+    return (
+        f"# In Pulsar2's container{needs}. It writes out/compiled.axmodel; `sh {PULSAR2_SCRIPT}` does the same.\n"
+        f"{script.command_text(pulsar2.command(shipment))}"
+    )
+
+
+def _check_static(model: onnx.ModelProto, review: Review) -> None:
+    if not (inputs := rules.dynamic_inputs(model)):
+        return
+    dims: dict[str, int] = {}
+    shapes: dict[str, list[int | str]] = {}
+    known = {value.name: shape for value in inputs if (shape := shape_of(value)) is not None}
+    for name, shape in known.items():
+        pairs = list(zip(shape, rules.guessed_shape(shape), strict=True))
+        dims = {axis: size for axis, size in pairs if isinstance(axis, str)} | dims
+        if None in shape:
+            shapes[name] = [size if axis is None else axis for axis, size in pairs]
+    step = {"use": "set_input_shapes", **({"shapes": shapes} if shapes else {}), **({"dims": dims} if dims else {})}
+    review.broken.append(
+        Broken(
+            "static-shape",
+            "Pulsar2 needs a size for every axis of the inputs",
+            "set_input_shapes, with the sizes that you will feed; those shown are guesses",
+            tuple(map(rules.input_label, inputs)),
+            [step] if len(known) == len(inputs) else [],
+        )
+    )
+
+
+def _check_casts(shipment: Shipment, survey: Survey, review: Review) -> None:
+    targets = table(shipment.backend).operators["Cast"].types
+    casts = (site for site in survey.sites if site.operator == "Cast" and site.outputs and site.outputs[0].element)
+    wrong = (site for site in casts if element_name(site.outputs[0].element) not in targets)
+    groups = rules.grouped(wrong, lambda site: (site.outputs[0].element, site.source < Source.DATA))
+    for (element, foldable), sites in groups.items():
+        cure: Cure = (f"cast to one of {', '.join(targets)} in a step of your own, or cut that part off", [])
+        if element in _HALVES:
+            cure = ("to_fp32", ["to_fp32"])
+        elif foldable:
+            cure = rules.folding(shipment.model, [site.source for site in sites])
+        message = f"{shipment.backend.upper()} cannot cast to {element_name(element)}"
+        review.broken.append(Broken("type", message, cure[0], rules.labels(sites), cure[1], "Cast"))
+
+
+def _check_operators(shipment: Shipment, survey: Survey, review: Review, *, quantized: bool) -> None:
+    listed = {*table(shipment.backend).operators, *(("QuantizeLinear", "DequantizeLinear") if quantized else ())}
+
+    def is_listed(site: Site) -> bool:  # the vendor's own operators have no set domain
+        return site.operator in listed and (is_onnx_operator(site.node) or not onnx.defs.has(site.operator))
+
+    unlisted = (site for site in survey.sites if not is_listed(site))
+    groups = rules.grouped(unlisted, lambda site: (site.operator, site.source < Source.DATA, _is_log_of_exp(site)))
+    for (operator, foldable, log_of_exp), sites in groups.items():
+        cure: Cure = (_CURES.get(operator, rules.REPLACE), [])
+        if foldable and operator != "DequantizeLinear":
+            cure = rules.folding(shipment.model, [site.source for site in sites])
+        elif log_of_exp:
+            cure = ("fold_log_exp, which turns Clip, Exp, Clip and Log into one Clip", ["fold_log_exp"])
+        message = f"the {shipment.backend.upper()} operator list has no {operator}, so it fails or runs on the CPU"
+        review.broken.append(Broken("operator", message, cure[0], rules.labels(sites), cure[1], operator))
+
+
+def _is_log_of_exp(site: Site) -> bool:
+    outer = site.feeder("Clip") if site.operator == "Log" else None
+    exp = outer.feeder("Exp") if outer else None
+    return bool(exp and exp.feeder("Clip"))
+
+
+def _warn_of_omitted_attributes(survey: Survey, review: Review) -> None:
+    omitting = [
+        site
+        for site in survey.sites
+        if site.operator in _NEEDED_ATTRIBUTES
+        and {*_NEEDED_ATTRIBUTES[site.operator]} - {attribute.name for attribute in site.node.attribute}
+    ]
+    if omitting:
+        review.warnings.append(
+            "Pulsar2 6.0 is reported to crash where alpha, largest or sorted is left to its default, as in "
+            f"{shortened(rules.labels(omitting))}"
+        )

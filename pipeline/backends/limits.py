@@ -1,0 +1,109 @@
+"""The limits that an operator table puts on a node, such as `dilations=1` or `axes.source=constant`.
+
+A limit is one or more tests joined by ` or `. A test compares a subject with values separated by `|`, by `=`, `!=` or
+`<=`. The subject is an attribute, `outputs` (their number), or an input by its name in ONNX's schema with `.rank`,
+`.values` or `.source` (constant, foldable or data). Whatever is omitted or unknown passes; so `=absent` forbids it.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import onnx
+
+from pipeline.backends.survey import Site, Source, Value
+from pipeline.graph import tensor_refs
+
+_TEST = re.compile(r"(\w+)(?:\.(\w+))?(=|!=|<=)(.+)")
+_SOURCE_WORDS = {"constant": "a stored constant", "foldable": "computed from constants", "absent": "left out"}
+
+
+def holds(limit: str, site: Site, opset: int) -> bool:
+    return any(_passes(test, site, opset) for test in limit.split(" or "))
+
+
+def in_words(limit: str) -> str:
+    return " or ".join(map(_test_in_words, limit.split(" or ")))
+
+
+def folding_cures(limit: str, site: Site, opset: int) -> bool:
+    """Whether the limit asks for a constant input, and this node's could be made one."""
+    name, aspect, _, wanted = _parse(limit.split(" or ")[0])
+    value = _input(site, name, opset) if aspect == "source" and "constant" in wanted else None
+    return value is not None and value.source < Source.DATA
+
+
+@cache
+def _parse(test: str) -> tuple[str, str, str, list[str]]:
+    match = _TEST.fullmatch(test)
+    assert match, test
+    return match[1], match[2] or "", match[3], match[4].split("|")
+
+
+def _passes(test: str, site: Site, opset: int) -> bool:
+    name, aspect, relation, wanted = _parse(test)
+    if aspect:
+        value = _input(site, name, opset)
+        found = _aspect(value, aspect) if value else []
+    else:
+        found = [len(site.outputs)] if name == "outputs" else _attribute(site, name, opset)
+    if wanted == ["last"]:
+        rank = site.inputs[0].rank if site.inputs else None
+        return rank is None or all(axis in (-1, rank - 1) for axis in found)
+    if relation == "<=":
+        return all(isinstance(item, str) or item <= float(wanted[0]) for item in found)
+    texts = (item if isinstance(item, str) else f"{item:g}" for item in found)
+    return all((text in wanted) == (relation == "=") for text in texts)
+
+
+def _aspect(value: Value, aspect: str) -> Sequence[str | float]:
+    if aspect == "source":
+        return ["constant" if value.stored is not None else "foldable" if value.source < Source.DATA else "data"]
+    if aspect == "rank":
+        return [] if value.rank is None else [value.rank]
+    if value.stored is None or tensor_refs.is_lazy(value.stored):
+        return []
+    try:
+        return [float(item) for item in np.unique(onnx.numpy_helper.to_array(value.stored).astype(np.float64))]
+    except (TypeError, ValueError):
+        return []
+
+
+def _input(site: Site, name: str, opset: int) -> Value | None:
+    position = _formals(site.operator, opset)[0].get(name, len(site.inputs))
+    return site.inputs[position] if position < len(site.inputs) and site.inputs[position].name else None
+
+
+def _attribute(site: Site, name: str, opset: int) -> Sequence[str | float]:
+    default = _formals(site.operator, opset)[1].get(name)
+    attribute = next((attribute for attribute in site.node.attribute if attribute.name == name), default)
+    if attribute is None or attribute.ref_attr_name:
+        return []
+    value = onnx.helper.get_attribute_value(attribute)
+    items = value if isinstance(value, list) else [value]
+    texts = [item.decode(errors="replace") for item in items if isinstance(item, bytes) and item]
+    return texts or [item for item in items if isinstance(item, int | float)]
+
+
+@cache
+def _formals(operator: str, opset: int) -> tuple[dict[str, int], dict[str, onnx.AttributeProto]]:
+    """The positions of an operator's inputs, and the defaults of its attributes."""
+    try:
+        schema = onnx.defs.get_schema(operator, opset)
+    except onnx.defs.SchemaError:
+        return {}, {}
+    defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()}
+    positions = {formal.name: position for position, formal in enumerate(schema.inputs)}
+    return positions, {name: default for name, default in defaults.items() if default.type}
+
+
+def _test_in_words(test: str) -> str:
+    name, aspect, relation, wanted = _parse(test)
+    if name == "outputs":
+        return "it has a single output"
+    subject = {"": name, "rank": f"the rank of input {name}"}.get(aspect, f"input {name}")
+    if aspect == "source" or wanted == ["absent"]:
+        wanted = [_SOURCE_WORDS[word] for word in wanted]
+    verb = {"=": "is", "!=": "is not", "<=": "is at most"}[relation]
+    return f"{subject} {verb} {' or '.join(wanted)}"

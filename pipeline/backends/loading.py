@@ -1,0 +1,44 @@
+"""Reaching a backend's real runtime, which may be missing, or may crash or hang."""
+
+from typing import TYPE_CHECKING, Any
+
+from pipeline import runtime
+from pipeline.errors import install_hint
+from pipeline.process import ChildDied
+from pipeline.runtime.refusal import Refused
+
+if TYPE_CHECKING:
+    from pipeline.checks.trial import Trial
+
+NOT_RUN = "it was not run, because the equivalence check has no inputs and results to compare it on"
+
+
+def call(name: str, function: str, *arguments: object) -> Any:
+    """Run a function of `pipeline.runtime` in the child. The death of the runtime `name` is raised as `Refused`."""
+    try:
+        return runtime.call(function, *arguments)
+    except ChildDied as ending:
+        fix = "set ZOOMAKE_TIMEOUT to more seconds" if "did not finish" in str(ending) else ""
+        raise Refused(f"{name} {ending} on this model", fix=fix) from None
+
+
+def without_extra(name: str, module: str, extra: str) -> dict[str, Any] | None:
+    """The result of a load that cannot take place, or None if `module` can be imported."""
+    if problem := call(name, "libraries:import_problem", module):
+        note = f'{name} {problem}, so only the rules were applied; for the "{extra}" extra, {install_hint(extra)}'
+        return {"verdict": "rules-only", "notes": [note]}
+    return None
+
+
+def judged(
+    trial: "Trial | None", outputs: list[dict[str, Any]], name: str, *, unrun: str, precision: bool = False
+) -> dict[str, Any]:
+    """The result of a load that gave `outputs` for the trial's feeds. `unrun` is the verdict if there was no trial."""
+    if trial is None:
+        return {"verdict": unrun, "runtime": name, "notes": [f"{name} loaded the model; {NOT_RUN}"]}
+    figures = trial.compare(outputs, name, precision=precision)
+    notes = [
+        f'"{output}" differs in {name} and was not judged: it is random, or follows a decision that rounding can turn'
+        for output in figures.get("not_compared", ())
+    ]
+    return {"verdict": "ran", "runtime": name, **figures, "notes": notes}

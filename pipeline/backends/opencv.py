@@ -1,0 +1,109 @@
+"""The `opencv` backend. What 4.x cannot take is refused if it has a cure, and is otherwise a warning."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnx
+
+from pipeline.backends import loading, rules
+from pipeline.backends.catalog import MODEL_FILE
+from pipeline.backends.findings import Broken, Review, shortened
+from pipeline.backends.shipment import Shipment
+from pipeline.backends.survey import inlined, is_onnx_operator
+from pipeline.backends.tables import table
+from pipeline.graph import tensor_refs, walk
+from pipeline.graph.interface import fed_inputs, type_name
+from pipeline.graph.writer import PROTOBUF_LIMIT
+
+if TYPE_CHECKING:
+    from pipeline.checks.trial import Trial
+
+RULES = ("single-file", "type", "function", "operator")
+
+_NAME = "OpenCV"
+
+
+def apply_rules(shipment: Shipment, review: Review) -> None:
+    _check_single_file(shipment, review)
+    _check_types(shipment.model, review)
+    _check_functions(shipment.model, review)
+    rules.check_domains(review, shipment.model, _NAME, ("com.microsoft",), rules.REPLACE)
+    _check_operators(inlined(shipment.model), review)
+    review.notes.append(table("opencv").citation)
+
+
+def write(shipment: Shipment, folder: Path) -> dict[str, str]:
+    return shipment.write_model(folder)
+
+
+def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
+    if missing := loading.without_extra(_NAME, "cv2", "opencv"):
+        return missing
+    names = list(dict.fromkeys(value.name for value in shipment.model.graph.output))
+    version, outputs = loading.call(_NAME, "opencv_dnn:run", folder / MODEL_FILE, trial.feeds if trial else [], names)
+    return loading.judged(trial, outputs, f"{_NAME} {version}", unrun="parsed")
+
+
+def deploy_hint(shipment: Shipment) -> str:
+    graph = shipment.model.graph
+    return "\n".join(
+        [
+            "import cv2",
+            f'net = cv2.dnn.readNetFromONNX("{MODEL_FILE}")',
+            *(f"net.setInput(inputs[{value.name!r}], {value.name!r})" for value in fed_inputs(graph)),
+            f"outputs = net.forward({[value.name for value in graph.output]!r})",
+        ]
+    )
+
+
+def _check_single_file(shipment: Shipment, review: Review) -> None:
+    lazy = filter(tensor_refs.is_lazy, walk.tensors(shipment.model))
+    if sum(map(tensor_refs.byte_size, lazy)) > PROTOBUF_LIMIT:
+        cure = "make the model smaller than 2 GB, which one file can hold"
+    elif shipment.external_data:
+        cure = "remove external_data = true from the target"
+    else:
+        return
+    review.broken.append(Broken("single-file", "OpenCV 4.x crashes on a model with external data", cure))
+
+
+def _check_types(model: onnx.ModelProto, review: Review) -> None:
+    interface = (*fed_inputs(model.graph), *model.graph.output)
+    odd = [value for value in interface if value.type.tensor_type.elem_type in (0, onnx.TensorProto.STRING)]
+    if odd := [value for value in odd if type_name(value.type) != "undefined"]:
+        names = tuple(f'"{value.name}" is {type_name(value.type)}' for value in odd)
+        cure = "choose other inputs and outputs with extract or set_outputs"
+        review.broken.append(Broken("type", "OpenCV takes and gives only tensors of numbers", cure, names))
+    elements = rules.element_types(model)
+    if onnx.TensorProto.BFLOAT16 in elements:
+        review.broken.append(Broken("type", "OpenCV 4.x cannot read bfloat16 tensors", "to_fp32", steps=["to_fp32"]))
+    if onnx.TensorProto.FLOAT16 in elements:
+        review.warnings.append(
+            "the model has float16 tensors: OpenCV 4.x computes and answers in float32 instead, and the classic "
+            "engine of 5.0 refuses float16 arrays and casts; to_fp32 makes every version agree"
+        )
+
+
+def _check_functions(model: onnx.ModelProto, review: Review) -> None:
+    functions = {(function.domain, function.name) for function in model.functions}
+    nodes = (node for body in walk.nested(model.graph) for node in body.node) if functions else ()
+    calls = (node for node in nodes if (node.domain, node.op_type) in functions)
+    for operator, group in rules.grouped(calls, lambda node: node.op_type).items():
+        cure = "export without functions, or call onnx.inliner.inline_local_functions in a step of your own"
+        names = tuple(map(walk.label, group))
+        review.broken.append(Broken("function", "OpenCV does not expand local functions", cure, names, [], operator))
+
+
+def _check_operators(model: onnx.ModelProto, review: Review) -> None:
+    listed = table("opencv").operators
+    used = rules.grouped(filter(is_onnx_operator, walk.nodes(model)), lambda node: node.op_type)
+    for operator, nodes in used.items():
+        if operator not in listed:
+            names = tuple(map(walk.label, nodes))
+            review.broken.append(Broken("operator", f"OpenCV has no {operator}", rules.REPLACE, names, [], operator))
+    if newer := [operator for operator in used if operator in listed and listed[operator].since > 4]:
+        review.warnings.append(f"the model needs OpenCV 5, since 4.x has no {shortened(newer)}")
+    elif "Shape" in used and rules.dynamic_inputs(model):
+        review.warnings.append(
+            "OpenCV 4.x cannot take the Shape of a tensor with dynamic axes; for 4.x, fix them with set_input_shapes"
+        )

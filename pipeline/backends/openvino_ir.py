@@ -1,0 +1,61 @@
+"""The `openvino` backend. OpenVINO itself writes the files, so its converter has the last word on operators."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.backends import loading, rules
+from pipeline.backends.catalog import OPENVINO_FILES
+from pipeline.backends.findings import Review
+from pipeline.backends.shipment import Shipment
+from pipeline.errors import missing_extra
+from pipeline.runtime.refusal import Refused
+from pipeline.store.files import hash_file
+
+if TYPE_CHECKING:
+    from pipeline.checks.trial import Trial
+
+RULES = ("operator",)
+
+_NAME = "OpenVINO"
+_XML = OPENVINO_FILES[0]
+_DOMAINS = (*rules.ONNXRUNTIME_DOMAINS, "org.openvinotoolkit", "org.pytorch", "mmdeploy")
+
+
+def apply_rules(shipment: Shipment, review: Review) -> None:
+    rules.check_domains(review, shipment.model, _NAME, _DOMAINS, rules.REPLACE)
+    if shipment.external_data is not None:
+        review.notes.append("external_data has no effect here: the weights are always in model.bin")
+
+
+def write(shipment: Shipment, folder: Path) -> dict[str, str]:
+    if loading.without_extra(_NAME, "openvino", "openvino"):
+        raise missing_extra("the openvino backend", "openvino")
+    fp16 = bool(shipment.options.get("fp16"))
+    try:
+        loading.call(_NAME, "openvino_cpu:convert", shipment.skeleton.absolute(), folder / _XML, fp16)
+    except Refused as refusal:
+        refusal.fix = refusal.fix or (
+            "if it names an operator that it lacks, replace that in a step of your own; "
+            "if it cannot tell a shape or a rank, try set_input_shapes and fold_constants"
+        )
+        raise
+    return {name: hash_file(folder / name) for name in OPENVINO_FILES}
+
+
+def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
+    if missing := loading.without_extra(_NAME, "openvino", "openvino"):
+        return missing
+    version, outputs = loading.call(_NAME, "openvino_cpu:run", folder / _XML, trial.feeds if trial else [])
+    precision = bool(shipment.options.get("fp16"))
+    return loading.judged(trial, outputs, f"{_NAME} {version}", unrun="built", precision=precision)
+
+
+def deploy_hint(shipment: Shipment) -> str:
+    return "\n".join(
+        [
+            "import openvino",
+            "# Without the hint, a CPU that has bf16 or f16 computes in that type.",
+            f'model = openvino.Core().compile_model("{_XML}", "CPU", {{"INFERENCE_PRECISION_HINT": "f32"}})',
+            "outputs = model(inputs)",
+        ]
+    )

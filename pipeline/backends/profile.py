@@ -1,0 +1,82 @@
+"""TensorRT's shape profile: the smallest, usual and largest shape of each dynamic input."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+import onnx
+
+from pipeline.backends.shipment import Shipment
+from pipeline.errors import BuildError, unknown
+from pipeline.graph import declared
+from pipeline.graph.interface import fed_inputs, shape_of
+
+_KEYS = ("min_shapes", "opt_shapes", "max_shapes")
+_LARGEST_SIZE = 2**31 - 1
+
+
+class Range(NamedTuple):
+    smallest: list[int]
+    usual: list[int]
+    largest: list[int]
+
+
+def read_profile(shipment: Shipment) -> dict[str, Range]:
+    """The range of each dynamic input that the options mention, in the model's order. Raises on a mistake."""
+    inputs = {value.name: value for value in fed_inputs(shipment.model.graph)}
+    given: list[Mapping[str, list[int]]] = [shipment.options.get(key) or {} for key in _KEYS]
+    for key, shapes in zip(_KEYS, given, strict=True):
+        for name, shape in shapes.items():
+            if name not in inputs:
+                error = unknown("input", name, inputs)
+                raise BuildError(f"{key} names the {error.what}", fix=error.fix)
+            _check_fit(key, inputs[name], shape)
+    profile = {
+        name: _complete(name, *(shapes.get(name) for shapes in given))
+        for name, value in inputs.items()
+        if any(name in shapes for shapes in given) and not declared.is_static(value.type)
+    }
+    _check_shared_axes(profile, inputs)
+    return profile
+
+
+def _check_fit(key: str, value: onnx.ValueInfoProto, shape: list[int]) -> None:
+    what = f'{key} gives "{value.name}" the shape {list(shape)}'
+    if not all(0 <= size <= _LARGEST_SIZE for size in shape):
+        raise BuildError(what, fix=f"give sizes from 0 to {_LARGEST_SIZE}")
+    if (own := shape_of(value)) is None:
+        return
+    if len(own) != len(shape):
+        raise BuildError(
+            f"{what}, but that input has {len(own)} axes, {declared.shape_text(own)}", fix="give a size for each axis"
+        )
+    if any(isinstance(axis, int) and axis != size for axis, size in zip(own, shape, strict=True)):
+        raise BuildError(
+            f"{what}, but that input is {declared.shape_text(own)}",
+            fix="keep the sizes of the fixed axes, or free them with set_input_shapes",
+        )
+
+
+def _complete(name: str, smallest: list[int] | None, usual: list[int] | None, largest: list[int] | None) -> Range:
+    given = [(key, shape) for key, shape in zip(_KEYS, (smallest, usual, largest), strict=True) if shape is not None]
+    for (low_key, low), (high_key, high) in pairwise(given):
+        if len(low) != len(high) or any(first > second for first, second in zip(low, high, strict=True)):
+            raise BuildError(
+                f'{low_key} gives "{name}" the shape {list(low)}, which does not lie within {list(high)} of {high_key}',
+                fix="on every axis, keep min_shapes <= opt_shapes <= max_shapes",
+            )
+    usual = list(given[0][1] if usual is None else usual)
+    return Range(list(smallest or usual), usual, list(largest or usual))
+
+
+def _check_shared_axes(profile: Mapping[str, Range], inputs: Mapping[str, onnx.ValueInfoProto]) -> None:
+    """TensorRT takes axes of the same name to be equal."""
+    seen: dict[tuple[str, str], tuple[str, int]] = {}
+    for name, shapes in profile.items():
+        for key, shape in zip(_KEYS, shapes, strict=True):
+            for axis, size in zip(shape_of(inputs[name]) or [], shape, strict=False):
+                if isinstance(axis, str) and (first := seen.setdefault((key, axis), (name, size)))[1] != size:
+                    raise BuildError(
+                        f'in {key}, the axis "{axis}" is {first[1]} in "{first[0]}" and {size} in "{name}"',
+                        fix="give it one size, or name the axes apart with set_input_shapes",
+                    )

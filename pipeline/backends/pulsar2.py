@@ -1,0 +1,129 @@
+"""The files that Pulsar2 builds from: its config, and a calibration archive for each input."""
+
+import io
+import tarfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.backends.catalog import CALIBRATION_FILE, MODEL_FILE, PULSAR2_CONFIG
+from pipeline.backends.shipment import Shipment
+from pipeline.errors import BuildError, unknown
+from pipeline.graph.interface import fed_inputs
+from pipeline.graph.npz_inputs import read_samples
+from pipeline.graph.weights import Array
+from pipeline.store.files import hash_file, json_bytes, write_atomically
+
+_NPU_MODES = {"ax637": ("NPU1",), "ax620e": ("NPU1", "NPU2"), "ax650": ("NPU1", "NPU2", "NPU3")}
+_ALL_SAMPLES = -1
+_EVERY_TENSOR = "DEFAULT"
+
+
+def command(shipment: Shipment) -> list[str]:
+    options = {"target_hardware": shipment.backend.upper(), "input": MODEL_FILE, "output_dir": "out"}
+    pairs = (options | {"config": PULSAR2_CONFIG}).items()
+    return ["pulsar2", "build", *(part for option, value in pairs for part in (f"--{option}", value))]
+
+
+def config(shipment: Shipment, samples: int = _ALL_SAMPLES) -> dict[str, Any]:
+    """Our config with the user's merged into it. Raises on a mistake in theirs."""
+    input_configs = [
+        {"tensor_name": name, "calibration_dataset": file, "calibration_format": "Numpy", "calibration_size": samples}
+        for name, file in _archives(shipment).items()
+    ]
+    ours = {
+        "model_type": "ONNX",
+        "npu_mode": "NPU1",
+        "quant": {"input_configs": input_configs, "calibration_method": "MinMax"},
+    }
+    merged: dict[str, Any] = _merged(ours, shipment.options.get("config") or {})
+    _check(shipment, merged)
+    return merged
+
+
+def own_archives(shipment: Shipment, merged: Mapping[str, Any]) -> list[str]:
+    """The archives of ours that the config still names."""
+    named = [entry.get("calibration_dataset") for entry in _entries(merged["quant"], "input_configs")]
+    return [file for file in _archives(shipment).values() if file in named]
+
+
+def write_files(shipment: Shipment, folder: Path) -> dict[str, str]:
+    files, count = {}, _ALL_SAMPLES
+    if calibration := shipment.options.get("calibration"):
+        samples = read_samples(Path(calibration), fed_inputs(shipment.model.graph))
+        count = len(samples)
+        for name, file in _archives(shipment).items():
+            _write_archive(folder / file, [sample[name] for sample in samples], name)
+            files[file] = hash_file(folder / file)
+    document = json_bytes(config(shipment, count))
+    return {PULSAR2_CONFIG: write_atomically(folder / PULSAR2_CONFIG, document), **files}
+
+
+def _archives(shipment: Shipment) -> dict[str, str]:
+    """Each input's archive. They are numbered, since a tensor's name may be no file name."""
+    stem, _, suffix = CALIBRATION_FILE.rpartition(".")
+    inputs = enumerate(fed_inputs(shipment.model.graph), 1)
+    return {value.name: CALIBRATION_FILE if number == 1 else f"{stem}-{number}.{suffix}" for number, value in inputs}
+
+
+def _write_archive(path: Path, arrays: Sequence[Array], name: str) -> None:
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
+        for index, array in enumerate(arrays):
+            if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+                raise BuildError(
+                    f'calibration sample {index + 1} of "{name}" does not consist of finite, plain numbers',
+                    fix="calibrate with real inputs, preprocessed as the model expects them",
+                )
+            content = io.BytesIO()
+            np.save(content, np.asarray(array, order="C"), allow_pickle=False)
+            member = tarfile.TarInfo(f"{index:06}.npy")  # which has no time and no owner
+            member.size = content.tell()
+            content.seek(0)
+            archive.addfile(member, content)
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    """Tables merge key by key. Their list replaces ours, each entry completed from ours of the same tensor."""
+    if isinstance(theirs, Mapping):
+        base = ours if isinstance(ours, Mapping) else {}
+        return {**base, **{key: _merged(base.get(key), value) for key, value in theirs.items()}}
+    if isinstance(theirs, list | tuple):
+        by_tensor = {entry["tensor_name"]: entry for entry in ours} if isinstance(ours, list) else {}
+        names = (str(entry.get("tensor_name")) if isinstance(entry, Mapping) else "" for entry in theirs)
+        return [_merged(by_tensor.get(name), entry) for name, entry in zip(names, theirs, strict=True)]
+    return theirs
+
+
+def _check(shipment: Shipment, merged: Mapping[str, Any]) -> None:
+    try:
+        json_bytes(merged)
+    except (TypeError, ValueError):
+        raise BuildError(
+            "the option config holds a date, a time, nan or inf, which JSON has no way to write",
+            fix="put that value in quotes, or remove it",
+        ) from None
+    if merged["npu_mode"] not in (modes := _NPU_MODES[shipment.backend]):
+        what = f'{shipment.backend.upper()} has no npu_mode "{merged["npu_mode"]}"'
+        raise BuildError(what, fix=f"in the option config, use {' or '.join(modes)}")
+    inputs, outputs = list(_archives(shipment)), [value.name for value in shipment.model.graph.output]
+    for table, key, kind, known in (
+        (merged["quant"], "input_configs", "input", inputs),
+        (merged, "input_processors", "input", inputs),
+        (merged, "output_processors", "output", outputs),
+    ):
+        for entry in _entries(table, key):
+            if (name := str(entry.get("tensor_name", _EVERY_TENSOR))) not in (_EVERY_TENSOR, *known):
+                error = unknown(kind, name, known)
+                raise BuildError(f"{key} in the option config names the {error.what}", fix=error.fix)
+
+
+def _entries(table: Any, key: str) -> list[Mapping[str, Any]]:
+    entries = table.get(key, []) if isinstance(table, Mapping) else None
+    if not isinstance(entries, list) or not all(isinstance(entry, Mapping) for entry in entries):
+        raise BuildError(
+            f"in the option config, {key} is not a list of tables, or is not in a table",
+            fix=f'write it as {key} = [{{ tensor_name = "...", ... }}]',
+        )
+    return entries

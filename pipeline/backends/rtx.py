@@ -1,0 +1,167 @@
+"""Checking a model with TensorRT-RTX, around the operators that full TensorRT has and RTX lacks.
+
+The parser is shown the whole graph, with an input standing in for each result of a node that it cannot read. The
+builder is shown the trunk: all that does not depend on such a node, or on one that RTX can read but not build.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from pipeline.backends import loading, rules
+from pipeline.backends.profile import Range
+from pipeline.backends.survey import Source, Survey, inlined
+from pipeline.backends.tables import table
+from pipeline.graph import declared, inference, names, walk
+from pipeline.graph.reader import read_model
+from pipeline.runtime.refusal import Refused
+
+NAME = "TensorRT-RTX"
+
+_UNREADABLE = ("RoiAlign", "DeformConv")
+_UNBUILDABLE = ("NonZero", "NonMaxSuppression")
+_LAST_TO_READ_NONZERO = (1, 5)
+
+Nodes = list[onnx.NodeProto]
+
+
+def check(path: Path, profile: Mapping[str, Range]) -> dict[str, Any]:
+    """The verdict is `built` only if all of the model was; the figures count the main graph's nodes."""
+    version = loading.call(NAME, "tensorrt_rtx:version")
+    reads_nonzero = tuple(map(int, version.split(".")[:2])) <= _LAST_TO_READ_NONZERO
+    model = inlined(read_model(path))
+
+    def is_unreadable(node: onnx.NodeProto) -> bool:
+        if node.op_type == "ScatterElements":  # full TensorRT reduces with a plug-in of its own
+            return any(each.name == "reduction" and each.s != b"none" for each in node.attribute)
+        if node.op_type == "NonZero":
+            return not reads_nonzero
+        return node.op_type in _UNREADABLE or node.op_type not in table("tensorrt").operators
+
+    def is_gap(node: onnx.NodeProto) -> bool:
+        return node.op_type in _UNBUILDABLE or is_unreadable(node)
+
+    attempt = _Attempt(path, model, profile)
+    if not (gaps := Counter(node.op_type for node in walk.nodes(model) if is_gap(node))):
+        attempt.build(None, model.graph.node[:])
+    else:
+        attempt.parse_around(is_unreadable)
+        attempt.build_up_to(is_gap)
+        which = ", ".join(f"{operator} ({count})" for operator, count in gaps.items())
+        attempt.notes.insert(
+            0,
+            f"{NAME} lacks {which}, which says nothing against full TensorRT. So the graph was checked up to those "
+            f"nodes, and around them: of {len(model.graph.node)} nodes it parsed {attempt.parsed} and built "
+            f"{attempt.built}",
+        )
+    whole = attempt.built == len(model.graph.node) and not attempt.notes
+    return {
+        "verdict": "built" if whole else "parsed" if attempt.parsed or not gaps else "rules-only",
+        "runtime": f"{NAME} {version}",
+        "nodes": len(model.graph.node),
+        "nodes_parsed": attempt.parsed,
+        "nodes_built": attempt.built,
+        "notes": attempt.notes,
+    }
+
+
+class _Attempt:
+    def __init__(self, path: Path, model: onnx.ModelProto, profile: Mapping[str, Range]) -> None:
+        self.parsed = self.built = 0
+        self.notes: list[str] = []
+        self._path, self._model = path, model
+        self._profile = {name: tuple(shapes) for name, shapes in profile.items()}
+
+    def parse_around(self, is_unreadable: Callable[[onnx.NodeProto], bool]) -> None:
+        nodes = self._model.graph.node[:]
+        unreadable = [_holds(node, is_unreadable) for node in nodes]
+        if not any(unreadable):
+            self._parse(None, nodes)
+            return
+        results = [name for node, skip in zip(nodes, unreadable, strict=True) if skip for name in node.output if name]
+        stand_ins = self._described(results, declared.has_rank)
+        lost = set(results) - {value.name for value in stand_ins}
+        kept, _ = _independent([node for node, skip in zip(nodes, unreadable, strict=True) if not skip], lost)
+        try:
+            self._parse(self._part(kept, stand_ins, []), kept)
+        except Refused as refusal:
+            if "Invalid Node" not in "".join(refusal.details):
+                raise
+            # A layer may have missed a size that only the stand-in lacks. The trunk is tried next, and has none.
+            self.notes.append(f"the parser stopped beyond those nodes, perhaps for lack of them: {refusal.details[0]}")
+
+    def build_up_to(self, is_gap: Callable[[onnx.NodeProto], bool]) -> None:
+        graph = self._model.graph
+        trunk, beyond = _independent(graph.node[:], set(), lambda node: _holds(node, is_gap))
+        wanted = {name for node in beyond for name in names.reads(node)} | {value.name for value in graph.output}
+        values = Survey(self._model).main
+        ends = [name for node in trunk for name in node.output if name in wanted and values[name].source == Source.DATA]
+        # A quantized or uint8 tensor may be fine inside the model, and still not be fit for an output.
+        narrow = (onnx.TensorProto.UNDEFINED, onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
+        if outputs := self._described(ends, lambda found: found.tensor_type.elem_type not in narrow):
+            needed = names.upstream(graph, [value.name for value in outputs])
+            self.build(self._part(needed, [], outputs), needed)
+
+    def build(self, part: bytes | None, nodes: Nodes) -> None:
+        if all(value.name in self._profile for value in rules.dynamic_inputs(self._model)):
+            obstacle = loading.call(NAME, "tensorrt_rtx:check", self._path, part, self._profile)
+        else:
+            obstacle = "a dynamic input has no shape profile"
+            if not self.parsed:
+                self._parse(part, nodes)
+        self.parsed = max(self.parsed, len(nodes))
+        if obstacle:
+            self.notes.append(f"no engine was built, because {obstacle}")
+        else:
+            self.built = len(nodes)
+
+    def _parse(self, part: bytes | None, nodes: Nodes) -> None:
+        if nodes or part is None:
+            loading.call(NAME, "tensorrt_rtx:check", self._path, part, None)
+        self.parsed = len(nodes)
+
+    def _described(self, tensors: list[str], is_fit: Callable[[onnx.TypeProto], bool]) -> list[onnx.ValueInfoProto]:
+        types = inference.infer_types(self._model, tensors)
+        fit = (name for name, found in types.items() if found.HasField("tensor_type") and is_fit(found))
+        return [onnx.ValueInfoProto(name=name, type=types[name]) for name in fit]
+
+    def _part(self, nodes: Nodes, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]) -> bytes:
+        """A model of these nodes, whose large weights stay in the artifact's file."""
+        graph = self._model.graph
+        read = {name for node in nodes for name in names.reads(node)}
+        weights = set(names.weight_names(graph))
+        part = onnx.GraphProto(
+            name=graph.name,
+            node=nodes,
+            input=[value for value in (*graph.input, *inputs) if value.name in read and value.name not in weights],
+            output=outputs,
+            initializer=[tensor for tensor in graph.initializer if tensor.name in read],
+        )
+        model = self._model
+        whole = onnx.ModelProto(
+            ir_version=max(model.ir_version, 4), opset_import=model.opset_import, functions=model.functions, graph=part
+        )
+        return whole.SerializeToString()
+
+
+def _holds(node: onnx.NodeProto, matches: Callable[[onnx.NodeProto], bool]) -> bool:
+    """Whether the node matches, or any node in its subgraphs."""
+    return matches(node) or any(_holds(inner, matches) for graph in walk.subgraphs(node) for inner in graph.node)
+
+
+def _independent(
+    nodes: Iterable[onnx.NodeProto], lost: set[str], is_lost: Callable[[onnx.NodeProto], bool] = lambda node: False
+) -> tuple[Nodes, Nodes]:
+    """The nodes that depend on no lost tensor or node, and the others."""
+    kept: Nodes = []
+    others: Nodes = []
+    for node in nodes:
+        if is_lost(node) or not lost.isdisjoint(names.reads(node)):
+            others.append(node)
+            lost.update(node.output)
+        else:
+            kept.append(node)
+    return kept, others

@@ -1,0 +1,155 @@
+"""Every node that a backend would meet, in subgraphs and functions too, with what is known of its tensors."""
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import onnx
+import onnx.inliner
+
+from pipeline.graph import declared, walk
+
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+
+
+class Source(IntEnum):
+    """What a tensor's values depend on. Each includes those before it."""
+
+    CONSTANTS = 0
+    SHAPES = 1
+    DEFAULTS = 2
+    """Initializers that a caller can override."""
+    DATA = 3
+
+
+@dataclass(slots=True, eq=False)
+class Value:
+    name: str
+    element: int = onnx.TensorProto.UNDEFINED
+    rank: int | None = None
+    source: Source = Source.DATA
+    sized_by_data: bool = False
+    stored: onnx.TensorProto | None = None
+    """Its initializer, or the value of its Constant."""
+    producer: "Site | None" = None
+    readers: list["Site"] = field(default_factory=list)
+    is_output: bool = False
+    """Of the main graph."""
+
+
+@dataclass(slots=True, eq=False)
+class Site:
+    node: onnx.NodeProto
+    operator: str
+    inputs: list[Value]
+    """An omitted one has no name."""
+    outputs: list[Value]
+    source: Source
+
+    @property
+    def label(self) -> str:
+        return walk.label(self.node)
+
+    def feeder(self, operator: str) -> "Site | None":
+        """The node that writes the first input, if it is such an operator."""
+        producer = self.inputs[0].producer if self.inputs else None
+        return producer if producer and producer.operator == operator else None
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with the bodies of its local functions in place of their calls, as far as ONNX can do that."""
+    if model.functions:
+        with contextlib.suppress(*declared.INFERENCE_ERRORS):
+            return onnx.inliner.inline_local_functions(model)
+    return model
+
+
+def operator_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """All nodes but the calls of local functions."""
+    functions = {(function.domain, function.name) for function in model.functions}
+    return (node for node in walk.nodes(model) if not functions or (node.domain, node.op_type) not in functions)
+
+
+def is_onnx_operator(node: onnx.NodeProto) -> bool:
+    """Exporters often leave a plug-in's node in the default domain, so the domain alone does not tell."""
+    return walk.is_standard(node) and onnx.defs.has(node.op_type)
+
+
+class Survey:
+    """The nodes in order, those of a subgraph ahead of the node that holds it."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.model = inlined(model)
+        with contextlib.suppress(*declared.INFERENCE_ERRORS):  # then the declared types are all there is
+            self.model = onnx.shape_inference.infer_shapes(self.model)
+        self.opset = walk.opset(self.model)
+        self.sites: list[Site] = []
+        self.weights: list[Value] = []
+        self._functions = {(function.domain, function.name) for function in self.model.functions}
+        self.main = self._visit(self.model.graph, ChainMap())
+        """The main graph's tensors by name."""
+        for function in self.model.functions:
+            self._visit(onnx.GraphProto(node=function.node, value_info=function.value_info), ChainMap())
+        for output in self.model.graph.output:
+            self.main.setdefault(output.name, Value(output.name)).is_output = True
+
+    def _visit(self, graph: onnx.GraphProto, outer: ChainMap[str, Value]) -> dict[str, Value]:
+        types = declared.recorded_types(graph)
+        own = {value.name: _value(value.name, value.type) for value in graph.input}
+        scope = outer.new_child(own)
+        for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
+            source = Source.DEFAULTS if tensor.name in own and self.model.ir_version >= 4 else Source.CONSTANTS
+            weight = own[tensor.name] = _value(tensor.name, types[tensor.name])
+            weight.source, weight.stored = source, tensor
+            self.weights.append(weight)
+        for node in graph.node:
+            inputs = [own.get(name) or scope.get(name) or _value(name, None) for name in node.input[:]]
+            subgraphs = [self._visit(inner, scope) for inner in walk.subgraphs(node)] if node.attribute else []
+            outputs = [_value(name, types.get(name)) for name in node.output[:] if name]
+            own.update((value.name, value) for value in outputs)
+            site = Site(node, node.op_type, inputs, outputs, Source.DATA if subgraphs else _source(node, inputs))
+            _connect(site)
+            if (node.domain, node.op_type) not in self._functions:
+                self.sites.append(site)
+        return own
+
+
+def _value(name: str, known: onnx.TypeProto | None) -> Value:
+    if known is None:
+        return Value(name, source=Source.DATA if name else Source.CONSTANTS)
+    tensor = known.tensor_type
+    return Value(name, tensor.elem_type, len(tensor.shape.dim) if tensor.HasField("shape") else None)
+
+
+def _source(node: onnx.NodeProto, inputs: list[Value]) -> Source:
+    source = max((value.source for value in inputs), default=Source.CONSTANTS)
+    if node.op_type in ("Shape", "Size") and inputs and not inputs[0].sized_by_data:
+        source = min(source, Source.SHAPES)
+    if source < Source.DATA and (node.op_type in _RANDOM or not is_onnx_operator(node)):
+        return Source.DATA
+    return source
+
+
+def _connect(site: Site) -> None:
+    sized_by_data = site.source == Source.DATA and (
+        site.operator in _SIZED_BY_DATA or any(value.sized_by_data for value in site.inputs)
+    )
+    for value in site.inputs:
+        value.readers.append(site)
+    for value in site.outputs:
+        value.producer, value.source, value.sized_by_data = site, site.source, sized_by_data
+        if site.operator == "Constant" and site.source == Source.CONSTANTS:
+            value.stored = _constant(site.node)
+
+
+def _constant(node: onnx.NodeProto) -> onnx.TensorProto:
+    for attribute in node.attribute:
+        if attribute.name == "value":
+            return attribute.t
+        if attribute.name in ("value_int", "value_ints"):
+            numbers = attribute.ints[:] if attribute.name == "value_ints" else [attribute.i]
+            return onnx.helper.make_tensor("", onnx.TensorProto.INT64, [len(numbers)], numbers)
+    return onnx.TensorProto()

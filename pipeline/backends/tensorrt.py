@@ -1,0 +1,137 @@
+"""The `tensorrt` backend: the rules of TensorRT 10 and 11, and the trtexec command."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnx import TensorProto
+
+from pipeline.backends import loading, rtx, rules, script
+from pipeline.backends.catalog import MODEL_FILE, TRTEXEC_SCRIPT
+from pipeline.backends.findings import Broken, Review, shortened, toml_value
+from pipeline.backends.profile import read_profile
+from pipeline.backends.shipment import Shipment
+from pipeline.backends.survey import Site, Source, Survey, is_onnx_operator
+from pipeline.backends.tables import table
+from pipeline.backends.tensorrt_types import check_types
+from pipeline.errors import quoted
+from pipeline.graph import walk
+from pipeline.graph.interface import shape_of
+
+if TYPE_CHECKING:
+    from pipeline.checks.trial import Trial
+
+RULES = ("opset", "operator", "restriction", "uint8", "type")
+
+_LOWEST_OPSET = 9
+_HIGHEST_OPSET = {10: 20, 11: 24}
+_PLAN_FILE = "model.plan"
+_PLUGINS_GONE_IN_11 = ("BatchedNMS_TRT", "BatchedNMSDynamic_TRT", "NMS_TRT", "NMSDynamic_TRT", "EfficientNMS_ONNX_TRT")
+_PLUGIN_NOTES = {
+    "EfficientNMS_TRT": "a plug-in that comes with TensorRT, deprecated since 10.12",
+    "TFLiteNMS_TRT": "a plug-in that TensorRT does not come with: `plugins` must name a library that has it",
+    **dict.fromkeys(_PLUGINS_GONE_IN_11, "a plug-in that was deprecated in TensorRT 9 and removed from 11"),
+}
+_PRECISION_FLAGS = {
+    TensorProto.FLOAT16: "--fp16",
+    TensorProto.BFLOAT16: "--bf16",
+    TensorProto.INT8: "--int8",
+    TensorProto.FLOAT8E4M3FN: "--fp8",
+    TensorProto.INT4: "--int4",
+}
+
+
+def apply_rules(shipment: Shipment, review: Review) -> None:
+    _warn_of_profile(shipment, review)
+    version = _version(shipment)
+    survey, operators = Survey(shipment.model), table("tensorrt")
+    rules.check_opset(review, shipment.model, f"TensorRT {version}.1", _LOWEST_OPSET, _HIGHEST_OPSET[version])
+    for operator, sites in rules.grouped(survey.sites, lambda site: site.operator).items():
+        _check_operator(shipment, review, operator, sites)
+    check_types(review, survey, operators)
+    rules.check_limits(review, survey, operators, "TensorRT")
+    review.notes.append(operators.citation)
+
+
+def write(shipment: Shipment, folder: Path) -> dict[str, str]:
+    return shipment.write_model(folder) | script.write_script(folder / TRTEXEC_SCRIPT, _command(shipment))
+
+
+def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
+    missing = loading.without_extra(rtx.NAME, "tensorrt_rtx_bindings", "tensorrt")
+    return missing or rtx.check(folder / MODEL_FILE, read_profile(shipment))
+
+
+def deploy_hint(shipment: Shipment) -> str:
+    return (
+        f"# On the GPU that will run it, with TensorRT {_version(shipment)}. `sh {TRTEXEC_SCRIPT}` does the same.\n"
+        f"{script.command_text(_command(shipment))}"
+    )
+
+
+def _version(shipment: Shipment) -> int:
+    return int(shipment.options["version"])
+
+
+def _check_operator(shipment: Shipment, review: Review, operator: str, sites: list[Site]) -> None:
+    """TensorRT goes by an operator's name alone, and looks among the plug-ins for one that it does not know."""
+    version, plugins = _version(shipment), shipment.options.get("plugins")
+    entry, node, names = table("tensorrt").operators.get(operator), sites[0].node, rules.labels(sites)
+    message, cure, steps = f"TensorRT {version} has no {operator}", rules.REPLACE, []
+    if entry and entry.since <= version:
+        if namesakes := [site for site in sites if not walk.is_standard(site.node)]:
+            review.warnings.append(
+                f"TensorRT ignores the domain {namesakes[0].node.domain}, and reads these as ONNX's own {operator}: "
+                f"{shortened(rules.labels(namesakes))}"
+            )
+        return
+    if entry:
+        message = f"TensorRT {version}.1 has no {operator}"
+        cure = f"set version = {entry.since}, or allow it if your release of TensorRT {version} has it"
+    elif operator in _PLUGINS_GONE_IN_11 and version >= 11 and not plugins:
+        cure = "set version = 10, or replace the detector's tail with append_nms"
+    elif operator in _PLUGIN_NOTES:
+        review.notes.append(f"{shortened(names)} is {_PLUGIN_NOTES[operator]}")
+        return
+    elif not is_onnx_operator(node) and node.domain not in rules.ONNXRUNTIME_DOMAINS:
+        if plugins:
+            review.warnings.append(f"{operator} must come from one of the plugins, which was not checked")
+            return
+        cure = f"name its library in the option plugins, or {rules.REPLACE}"
+    elif all(site.source < Source.DATA for site in sites):
+        cure, steps = rules.folding(shipment.model, [site.source for site in sites])
+    elif operator in ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"):
+        cure = "dynamic quantization writes this: ship the float model, or give quantize a calibration set"
+    review.broken.append(Broken("operator", message, cure, names, steps, operator))
+
+
+def _warn_of_profile(shipment: Shipment, review: Review) -> None:
+    profile = read_profile(shipment)
+    if missing := [value for value in rules.dynamic_inputs(shipment.model) if value.name not in profile]:
+        example = {value.name: rules.guessed_shape(shape_of(value) or [None]) for value in missing}
+        review.warnings.append(
+            f"there is no shape profile for {shortened([rules.input_label(value) for value in missing])}, and an "
+            f"engine needs one: set min_shapes, opt_shapes and max_shapes, such as opt_shapes = {toml_value(example)}"
+            ", or fix the axes with set_input_shapes"
+        )
+    if awkward := [name for name in profile if "," in name or "'" in name]:
+        review.warnings.append(
+            f"trtexec splits its shape options at commas and apostrophes, so it will misread {quoted(awkward)}; "
+            "the rename step can give a plainer name"
+        )
+
+
+def _command(shipment: Shipment) -> list[str]:
+    arguments = ["trtexec", f"--onnx={MODEL_FILE}", f"--saveEngine={_PLAN_FILE}", "--skipInference"]
+    if _version(shipment) == 10:  # 11 takes the precision from the model, and has no such flags
+        elements = rules.element_types(shipment.model)
+        arguments += [flag for element, flag in _PRECISION_FLAGS.items() if element in elements]
+    if profile := read_profile(shipment):
+        for position, option in enumerate(("minShapes", "optShapes", "maxShapes")):
+            shapes = (_shape_option(name, each[position]) for name, each in profile.items())
+            arguments.append(f"--{option}={','.join(shapes)}")
+    return arguments + [f"--staticPlugins={library}" for library in shipment.options.get("plugins") or ()]
+
+
+def _shape_option(name: str, shape: list[int]) -> str:
+    sizes = "x".join(map(str, shape))
+    return f"'{name}':{sizes}" if ":" in name else f"{name}:{sizes}"

@@ -1,0 +1,53 @@
+"""Shipping a model to a backend in-process, as a build does."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import onnx
+
+from pipeline.backends import drive
+from pipeline.backends.catalog import BACKENDS
+from pipeline.backends.shipment import Shipment
+from pipeline.checks.tolerance import ROUNDING
+from pipeline.checks.trial import Leeway, Trial
+from pipeline.graph.reader import read_skeleton
+from tests.helpers import run, store_source
+
+
+def with_domains(text, *domains, opset=17):
+    imports = "".join(f', "{domain}" : 1' for domain in domains)
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}{imports}]>\n{text}')
+
+
+def shipment(folder, model, backend, allow=(), external_data=None, **options):
+    skeleton, _ = store_source(model, Path(tempfile.mkdtemp(dir=folder)))
+    options = BACKENDS[backend].with_defaults(options)
+    return Shipment(backend, read_skeleton(skeleton), skeleton, None, options, tuple(allow), external_data)
+
+
+def review(model, backend, allow=(), external_data=None, **options):
+    """The rules get no folder of weights, so reading one would fail."""
+    options = BACKENDS[backend].with_defaults(options)
+    return drive.review(Shipment(backend, model, Path("absent/m.onnx"), None, options, tuple(allow), external_data))
+
+
+def broken(model, backend, **settings):
+    return [(each.rule, each.operator, each.steps) for each in review(model, backend, **settings).broken]
+
+
+def written(shipped):
+    folder = Path(tempfile.mkdtemp(dir=shipped.skeleton.parent.parent))
+    return folder, drive.write_artifact(shipped, folder)
+
+
+def loaded(shipped, trial=None):
+    folder, _ = written(shipped)
+    result = drive.load(shipped, folder, trial)
+    assert str(folder.parent) not in json.dumps(result, allow_nan=False)
+    return result
+
+
+def trial_of(model, *feeds):
+    results = [run(model, feed) for feed in feeds]
+    return Trial(list(feeds), results, results, lambda: Leeway(ROUNDING))
