@@ -1,16 +1,19 @@
 """The types that a graph declares for its tensors, and how far their sizes can be believed."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import onnx
 
 from pipeline.errors import BuildError
 from pipeline.graph import walk
-from pipeline.graph.interface import Dimension, fed_inputs
+from pipeline.graph.interface import Dimension, fed_inputs, shape_of
+from pipeline.graph.liveness import keep_only
 
 Axis = onnx.TensorShapeProto.Dimension
 
 LARGEST_SIZE = 2**63 - 1
+LARGEST_RANK = 64
+INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 
 def axes(declared: onnx.TypeProto) -> list[Axis]:
@@ -38,6 +41,58 @@ def has_rank(declared: onnx.TypeProto) -> bool:
 
 def is_static(declared: onnx.TypeProto) -> bool:
     return has_rank(declared) and all(map(is_fixed, axes(declared)))
+
+
+def is_complete(declared: onnx.TypeProto) -> bool:
+    """Whether every axis has a size or a name."""
+    return has_rank(declared) and all(axis.dim_param or is_fixed(axis) for axis in axes(declared))
+
+
+def shape(declared: onnx.TypeProto) -> list[Dimension] | None:
+    return shape_of(onnx.ValueInfoProto(type=declared))
+
+
+def contradicts(inferred: onnx.TypeProto, claimed: onnx.TypeProto) -> bool:
+    """Whether `claimed` has another rank, or a size where `inferred` has another size or a free axis of an input."""
+    if not has_rank(inferred) or not has_rank(claimed):
+        return False
+    ours, theirs = axes(inferred), axes(claimed)
+    return len(ours) != len(theirs) or any(
+        is_fixed(claim) and (axis.dim_param or (is_fixed(axis) and axis.dim_value != claim.dim_value))
+        for axis, claim in zip(ours, theirs, strict=True)
+    )
+
+
+def merged(known: onnx.TypeProto, other: onnx.TypeProto) -> onnx.TypeProto:
+    """`known`, with its gaps filled from `other` unless the two disagree."""
+    if not has_rank(known):
+        return other if has_rank(other) or not known.tensor_type.elem_type else known
+    if not has_rank(other) or contradicts(known, other):
+        return known
+    result = onnx.TypeProto()
+    result.CopyFrom(known)
+    for axis, offer in zip(axes(result), axes(other), strict=True):
+        if not axis.dim_param and not is_fixed(axis) and (offer.dim_param or is_fixed(offer)):
+            set_axis(axis, offer.dim_param or offer.dim_value)
+    return result
+
+
+def common(first: onnx.TypeProto, second: onnx.TypeProto) -> onnx.TypeProto:
+    """What holds of a value that has either type."""
+    if first == second:
+        return first
+    ours, theirs = shape(first), shape(second)
+    if ours is None or theirs is None or len(ours) != len(theirs):
+        return onnx.TypeProto()
+    shared = [size if size == other else None for size, other in zip(ours, theirs, strict=True)]
+    return onnx.helper.make_tensor_type_proto(first.tensor_type.elem_type, shared)
+
+
+def forget_symbols(declared: onnx.TypeProto, meaningful: Container[str]) -> None:
+    """Clear the names that ONNX's inference makes up for the axes that it does not know."""
+    for axis in axes(declared):
+        if not is_fixed(axis) and axis.dim_param not in meaningful:
+            axis.ClearField("value")
 
 
 def forget_sizes(declared: onnx.TypeProto) -> None:
@@ -81,30 +136,48 @@ def shape_text(shape: Iterable[Dimension]) -> str:
     return f"[{', '.join('?' if axis is None else str(axis) for axis in shape)}]"
 
 
-def given_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
-    """The types of the inputs and the initializers."""
+def recorded_types(graph: onnx.GraphProto, only: Container[str] | None = None) -> dict[str, onnx.TypeProto]:
+    """The type that the graph records for each of its tensors, or for `only` these."""
     make = onnx.helper.make_tensor_type_proto
-    types = {tensor.name: make(tensor.data_type, tensor.dims[:]) for tensor in graph.initializer}
+    types = {v.name: v.type for v in (*graph.value_info, *graph.output) if only is None or v.name in only}
+    types.update({t.name: make(t.data_type, t.dims[:]) for t in graph.initializer if only is None or t.name in only})
     types.update({t.values.name: make(t.values.data_type, t.dims[:]) for t in graph.sparse_initializer})
     return types | {value.name: value.type for value in graph.input}
 
 
 def hints(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
-    """What `value_info` and the outputs say, less the sizes that look like leftovers of a trace at one input size."""
+    """Copies of what `value_info` and the outputs say, less the sizes that look like leftovers of a trace."""
     dynamic = not all(is_static(value.type) for value in fed_inputs(graph))
     found: dict[str, onnx.TypeProto] = {}
     for value in graph.value_info:
-        earlier = found.get(value.name)
-        if earlier is not None and has_rank(earlier) and (earlier == value.type or not has_rank(value.type)):
+        earlier = found.get(value.name, onnx.TypeProto())
+        if has_rank(earlier) and not has_rank(value.type):
             continue
-        hint = found[value.name] = onnx.TypeProto()
-        hint.CopyFrom(value.type)
-        if (dynamic and is_static(hint)) or (earlier is not None and has_rank(earlier)):
+        hint = found[value.name] = _plain_copy(value.type)
+        if (dynamic and is_static(hint)) or (has_rank(earlier) and earlier != hint):
             forget_sizes(hint)
-    return found | {value.name: value.type for value in graph.output if has_rank(value.type)}
+    return found | {value.name: _plain_copy(value.type) for value in graph.output if has_rank(value.type)}
 
 
-def opaque_outputs(model: onnx.ModelProto, graph: onnx.GraphProto) -> set[str]:
+def _plain_copy(declared: onnx.TypeProto) -> onnx.TypeProto:
+    copy = onnx.TypeProto()
+    copy.CopyFrom(declared)
+    for axis in axes(copy):
+        if axis.dim_value < 0:
+            axis.ClearField("value")
+    return copy
+
+
+def drop_inferable(model: onnx.ModelProto, body: walk.Body) -> None:
+    """Remove the entries of `value_info` that inference can make again."""
+    if body.value_info:
+        if opaque := opaque_outputs(model, body):
+            keep_only(body.value_info, lambda value: value.name in opaque)
+        else:
+            del body.value_info[:]
+
+
+def opaque_outputs(model: onnx.ModelProto, graph: walk.Body) -> set[str]:
     """The tensors whose types are known only by declaration, because ONNX does not know their operator."""
     functions = {(function.domain, function.name) for function in model.functions}
     kinds = {(node.domain, node.op_type) for node in graph.node}

@@ -1,65 +1,75 @@
-"""The types and shapes of a skeleton's tensors, worked out from its inputs and not from what it declares."""
+"""The types and shapes of a skeleton's tensors, worked out from its inputs and not from what it declares.
 
-from collections.abc import Iterable
+Real exports record shapes that were true only of the input that they were traced with. So a recorded shape counts only
+where inference finds nothing, and only while no record contradicts inference.
+"""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import onnx
 
-from pipeline.errors import BuildError
-from pipeline.graph import declared, liveness
+from pipeline.graph import declared, names
+from pipeline.graph.refinement import Refinement
 
-_INVENTED = ("unk__", "free__")
-"""Symbols that ONNX's inference makes up, and those that we give to unnamed axes of inputs."""
+_UNNAMED = "\x01"
+"""Starts the symbol that an unnamed axis of an input bears during inference."""
 
 
-def infer_types(model: onnx.ModelProto, names: Iterable[str]) -> dict[str, onnx.TypeProto]:
+def infer_types(model: onnx.ModelProto, tensors: Iterable[str]) -> dict[str, onnx.TypeProto]:
     """The best type that can be found for each of these tensors of the main graph. It may be empty or lack a rank."""
-    names = list(names)
-    types = _infer_afresh(model)
-    hints = (
-        declared.hints(model.graph)
-        if not all(name in types and declared.has_rank(types[name]) for name in names)
-        else {}
-    )
-    found = {
-        name: types[name] if name in types and declared.has_rank(types[name]) else hints.get(name, onnx.TypeProto())
-        for name in names
+    tensors = list(tensors)
+    bare = _without_recorded_shapes(model)
+    symbols = {
+        axis.dim_param for value in (*bare.graph.input, *bare.graph.value_info) for axis in declared.axes(value.type)
     }
-    for result in found.values():
-        for axis in declared.axes(result):
-            if axis.dim_param.startswith(_INVENTED):
-                axis.ClearField("value")
-    return found
+    with suppress(*declared.INFERENCE_ERRORS):  # of a flawed model, what it declares is all that we know
+        bare = onnx.shape_inference.infer_shapes(bare, data_prop=True)
+    types = declared.recorded_types(bare.graph, only=set(tensors))
+    for found in types.values():
+        declared.forget_symbols(found, symbols)
+    if vague := [name for name in tensors if name not in types or not declared.is_complete(types[name])]:
+        for graph in (bare.graph, *declared.subgraphs(bare.graph)):
+            for value in (*graph.value_info, *graph.output):
+                declared.forget_symbols(value.type, symbols)
+        types = declared.recorded_types(bare.graph)
+        hints = _credible_hints(model.graph, types)
+        Refinement(bare, bare.graph, types).sweep(names.upstream(bare.graph, vague), hints)
+
+    results = {name: types.get(name, onnx.TypeProto()) for name in tensors}
+    for found in results.values():
+        for axis in declared.axes(found):
+            if axis.dim_param.startswith(_UNNAMED):
+                declared.set_axis(axis, None)
+    return results
 
 
-def describe_tensors(model: onnx.ModelProto, names: Iterable[str]) -> list[onnx.ValueInfoProto]:
-    """Declarations that are complete enough for inputs and outputs. Those that the model has already are kept."""
-    names = list(names)
-    values = {value.name: value for value in (*model.graph.input, *model.graph.output) if declared.has_rank(value.type)}
-    if missing := [name for name in names if name not in values]:
-        for name, found in infer_types(model, missing).items():
-            if not declared.has_rank(found):
-                raise BuildError(f'cannot tell the type and rank of "{name}"', fix="declare it in value_info")
-            values[name] = onnx.ValueInfoProto(name=name, type=found)
-    return [values[name] for name in names]
-
-
-def _infer_afresh(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+def _without_recorded_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that declares only its inputs and the results of operators that ONNX does not know."""
     bare = onnx.ModelProto()
     bare.CopyFrom(model)
-    opaque = declared.opaque_outputs(model, bare.graph)
-    liveness.keep_only(bare.graph.value_info, lambda value: value.name in opaque)
-    liveness.keep_only(bare.graph.output, lambda value: value.name in opaque)
-    graph = onnx.shape_inference.infer_shapes(bare, data_prop=True).graph
-    return {value.name: value.type for value in (*graph.value_info, *graph.output)} | declared.given_types(graph)
+    main = bare.graph
+    opaque = declared.opaque_outputs(model, main)
+    hints = declared.hints(model.graph) if opaque else {}
+    del main.value_info[:], main.output[:]
+    for name in sorted(opaque & hints.keys()):
+        main.value_info.add(name=name, type=hints[name])
+    for index, value in enumerate(main.input):
+        for position, axis in enumerate(declared.axes(value.type)):
+            if not axis.dim_param and not declared.is_fixed(axis):
+                axis.dim_param = f"{_UNNAMED}{index}.{position}"
+    for graph in declared.subgraphs(main):
+        declared.drop_inferable(model, graph)
+        for value in graph.output:
+            declared.forget_sizes(value.type)
+    return bare
 
 
-def replace_outputs(graph: onnx.GraphProto, outputs: list[onnx.ValueInfoProto]) -> None:
-    """Make these the outputs. A former output leaves its type behind, since inference may not find it again."""
-    names = {value.name for value in outputs}
-    sources = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-    former = {value.name: value for value in graph.output if value.name not in names and value.name not in sources}
-    liveness.keep_only(graph.value_info, lambda value: value.name not in names and value.name not in former)
-    graph.value_info.extend(former.values())
-    count = len(graph.output)
-    graph.output.extend(outputs)
-    del graph.output[:count]
+def _credible_hints(graph: onnx.GraphProto, inferred: Mapping[str, onnx.TypeProto]) -> dict[str, onnx.TypeProto]:
+    hints = declared.hints(graph)
+    if any(name in inferred and declared.contradicts(inferred[name], hint) for name, hint in hints.items()):
+        outputs = {value.name for value in graph.output}
+        for name, hint in hints.items():
+            if name not in outputs:
+                declared.forget_sizes(hint)
+    return hints

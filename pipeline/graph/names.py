@@ -2,12 +2,13 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping, MutableSequence
+from collections.abc import Container, Iterable, Mapping, MutableSequence
 
 import onnx
 
 from pipeline.errors import BuildError, unknown
 from pipeline.graph import declared, walk
+from pipeline.graph.liveness import keep_only
 
 _NODE_PREFIX = "node:"
 
@@ -110,16 +111,21 @@ class FreshNames:
     """Hands out names that no tensor or node of a graph has, in its subgraphs either."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
-        self._taken: set[str] = set()
+        self._tensors: set[str] = set()
+        self._others: set[str] = set()
         for inner in (graph, *declared.subgraphs(graph)):
-            self._taken.update(defined(inner), [node.name for node in inner.node], [v.name for v in inner.value_info])
+            self._tensors.update(defined(inner))
+            self._others.update([node.name for node in inner.node], [value.name for value in inner.value_info])
+
+    def is_tensor(self, name: str) -> bool:
+        return name in self._tensors
 
     def take(self, wanted: str) -> str:
         name, number = wanted, 1
-        while name in self._taken:
+        while name in self._tensors or name in self._others:
             number += 1
             name = f"{wanted}_{number}"
-        self._taken.add(name)
+        self._others.add(name)
         return name
 
 
@@ -162,6 +168,11 @@ def rename_mentions(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
         annotation.tensor_name = names.get(annotation.tensor_name, annotation.tensor_name)
         for entry in annotation.quant_parameter_tensor_names:
             entry.value = names.get(entry.value, entry.value)
+
+
+def drop_records(graph: onnx.GraphProto, names: Container[str]) -> None:
+    """Remove these names from `value_info`, where a leftover would describe the tensor that takes its name."""
+    keep_only(graph.value_info, lambda value: value.name not in names)
 
 
 def _replace(field: MutableSequence[str], names: Mapping[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from itertools import chain
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import onnx
@@ -10,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from pipeline.errors import BuildError
 from pipeline.graph import tensor_refs, walk, wire
+from pipeline.graph.side_tensors import side_tensors
 from pipeline.store.sniff import describe_impostor
 from pipeline.store.text import read_text
 
@@ -40,8 +42,7 @@ def read_skeleton(path: Path) -> onnx.ModelProto:
 
 def external_tensors(model: onnx.ModelProto, path: Path) -> list[onnx.TensorProto]:
     """The tensors of the model just read from `path` whose bytes lie in other files."""
-    sparse = [part for tensor in walk.sparse_tensors(model) for part in (tensor.values, tensor.indices)]
-    lazy = filter(tensor_refs.is_lazy, [*walk.tensors(model), *sparse])
+    lazy = filter(tensor_refs.is_lazy, chain(walk.tensors(model), side_tensors(model)))
     return [tensor for tensor in lazy if tensor_refs.location(tensor) != path.name]
 
 
@@ -51,9 +52,10 @@ def data_file(model_path: Path, location: str, name: str = "") -> Path:
     found = model_path.parent / safe_location(location, name)
     # A Hugging Face snapshot links the model and its data into one other folder.
     homes = (model_path.parent.resolve(), model_path.resolve().parent)
-    if not any(found.resolve().is_relative_to(home) for home in homes):
+    # Unlike Path's methods, these two raise nothing on a loop of links or an overlong name.
+    if not any(Path(os.path.realpath(found)).is_relative_to(home) for home in homes):
         raise _leaves_folder(location, name)
-    if not found.is_file():
+    if not os.path.isfile(found):
         raise BuildError(
             f'{name} keeps weights in "{location}", which is missing', fix="put that file beside the model"
         )
@@ -62,6 +64,9 @@ def data_file(model_path: Path, location: str, name: str = "") -> Path:
 
 def safe_location(location: str, name: str) -> str:
     """An external-data location in its plain form, if it stays inside the folder of the model `name`."""
+    # Protobuf hands over text that is not UTF-8 as bytes.
+    if not isinstance(location, str) or not location:
+        raise BuildError(f"{name} keeps weights in a file, but has no readable name for it", fix="export it again")
     plain = PurePosixPath(location.replace("\\", "/"))
     if not plain.parts or PureWindowsPath(location).anchor or ".." in plain.parts or "\0" in location:
         raise _leaves_folder(location, name)
@@ -87,7 +92,11 @@ def _read_text(path: Path, name: str) -> onnx.ModelProto:
 def _read_binary(path: Path, name: str) -> onnx.ModelProto:
     try:
         with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size < tensor_refs.LARGE_BYTES:
+            size = os.fstat(file.fileno()).st_size
+            if size > wire.PROTOBUF_LIMIT:
+                fix = "name the model and not its data file, or export it with external data"
+                raise _not_a_model(path, name, f"it takes {size / 1e9:.1f} GB, and one holds 2 GB at most", fix)
+            if size < tensor_refs.LARGE_BYTES:
                 return onnx.ModelProto.FromString(file.read())
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 if hasattr(mmap, "MADV_RANDOM"):
@@ -109,13 +118,13 @@ def _without_bytes(data: wire.Buffer, start: int, end: int, file_name: str) -> b
         return data[start:end]
     _, _, field_start, payload, field_end = raw[0]
     tensor = onnx.TensorProto.FromString(data[start:field_start] + data[field_end:end])
-    stored_twice = any(field.name.endswith("_data") for field, _ in tensor.ListFields())
+    stored_twice = tensor_refs.is_lazy(tensor) or any(field.name.endswith("_data") for field, _ in tensor.ListFields())
     if stored_twice or not tensor_refs.is_large(tensor) or tensor_refs.byte_size(tensor) != field_end - payload:
         return data[start:end]
     tensor_refs.refer(tensor, file_name, payload, field_end - payload)
     return tensor.SerializeToString()
 
 
-def _not_a_model(path: Path, name: str, reason: str) -> BuildError:
-    what, fix = describe_impostor(path) or (reason, "download or export the model again")
+def _not_a_model(path: Path, name: str, reason: str, fix: str = "download or export the model again") -> BuildError:
+    what, fix = describe_impostor(path) or (reason, fix)
     return BuildError(f"{name} is not an ONNX model: {what}", fix=fix)

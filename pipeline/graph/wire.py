@@ -9,16 +9,19 @@ Buffer = bytes | mmap.mmap
 RAW_DATA = 9
 """The number of the field of TensorProto that holds the bytes."""
 LENGTH_DELIMITED = 2
+PROTOBUF_LIMIT = (2 << 30) - 1
 
+_ONE_TENSOR = 5
 # For each message, the fields that can lead to a tensor.
 _CHILDREN: dict[str, dict[int, str]] = {
     "model": {7: "graph", 25: "function"},
     "function": {7: "node"},
     "graph": {1: "node", 5: "tensor"},
     "node": {5: "attribute"},
-    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
+    "attribute": {_ONE_TENSOR: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
 }
 _FIXED_WIDTHS = {1: 8, 5: 4}
+_GROUP_START, _GROUP_END = 3, 4
 _DEEPEST = 100  # protobuf's own limit
 
 
@@ -42,23 +45,28 @@ Piece = bytes | FileRange
 
 def fields(data: Buffer, position: int, end: int) -> Iterator[tuple[int, int, int, int, int]]:
     """Each field of the message in a range: its number, wire type, start, payload's start, and end."""
+    open_groups = start = 0  # a group is an old kind of unknown field, and counts as one field here
     while position < end:
-        start = position
-        tag, position = _varint(data, position, end)
+        if not open_groups:
+            start = position
+        tag, position = _varint(data, position, end, 32)
         kind = tag & 7
         payload = position
         if kind == LENGTH_DELIMITED:
-            length, payload = _varint(data, position, end)
+            length, payload = _varint(data, position, end, 32)
             position = payload + length
         elif kind == 0:
-            position = _varint(data, position, end)[1]
+            position = _varint(data, position, end, 64)[1]
         elif kind in _FIXED_WIDTHS:
             position += _FIXED_WIDTHS[kind]
+        elif kind == _GROUP_START or (kind == _GROUP_END and open_groups):
+            open_groups += 1 if kind == _GROUP_START else -1
         else:
             raise WireError(f"byte {start} starts no field")
         if position > end:
             raise WireError(f"the field at byte {start} needs {position - end} bytes more than there are")
-        yield tag >> 3, kind, start, payload, position
+        if not open_groups:
+            yield tag >> 3, kind, start, payload, position
 
 
 def header(number: int, length: int) -> bytes:
@@ -86,6 +94,8 @@ def rewrite_tensors(
         if depth > _DEEPEST:
             raise WireError("its graphs are nested too deeply")
         children = _CHILDREN[message]
+        if message == "attribute" and sum(field[0] == _ONE_TENSOR for field in fields(data, start, end)) > 1:
+            return [data[start:end]]  # protobuf merges these into one tensor, so no part can be judged alone
         pieces: list[Piece] = []
         copied = start
         for number, kind, field_start, payload, field_end in fields(data, start, end):
@@ -98,9 +108,9 @@ def rewrite_tensors(
     return visit("model", 0, len(data), 0)
 
 
-def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
+def _varint(data: Buffer, position: int, end: int, bits: int) -> tuple[int, int]:
     value = shift = 0
-    while position < end and shift < 70:
+    while position < end and shift < bits:
         byte = data[position]
         position += 1
         value |= (byte & 0x7F) << shift

@@ -8,10 +8,9 @@ from onnx import numpy_helper
 
 from pipeline.errors import BuildError
 from pipeline.graph import tensor_refs, walk, wire
-from pipeline.graph.wire import FileRange, Piece
+from pipeline.graph.wire import PROTOBUF_LIMIT, FileRange, Piece
 from pipeline.store.files import HashingWriter
 
-PROTOBUF_LIMIT = (2 << 30) - 1
 DATA_SUFFIX = ".data"
 _PAGE_ALIGNED_FROM = 1 << 20  # runtimes map such tensors instead of reading them
 
@@ -61,13 +60,13 @@ def _with_data_file(model: onnx.ModelProto, folder: Path, data_name: str) -> tup
     pieces: list[Piece] = []
     offsets: dict[Piece, int] = {}
     size = 0
+    stay = _function_initializers(skeleton)
     for tensor in walk.tensors(skeleton):
-        piece: Piece
-        if tensor_refs.is_lazy(tensor):
-            piece = tensor_refs.range_of(tensor, folder)
-        elif tensor_refs.is_large(tensor):
-            piece = numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
-        else:
+        piece = tensor_refs.range_of(tensor, folder) if tensor_refs.is_lazy(tensor) else _large_bytes(tensor)
+        if piece is None:
+            continue
+        if id(tensor) in stay:
+            tensor_refs.embed(tensor, tensor_refs.read_range(piece) if isinstance(piece, FileRange) else piece)
             continue
         if piece not in offsets:
             padding = bytes(-size % (4096 if len(piece) >= _PAGE_ALIGNED_FROM else 64))
@@ -76,6 +75,23 @@ def _with_data_file(model: onnx.ModelProto, folder: Path, data_name: str) -> tup
             pieces += [padding, piece]
         tensor_refs.refer(tensor, data_name, offsets[piece], len(piece))
     return skeleton, pieces
+
+
+def _function_initializers(model: onnx.ModelProto) -> dict[int, onnx.TensorProto]:
+    """By identity. onnx.load does not look for external data in the graphs inside a function."""
+    bodies = (body for function in model.functions for body in walk.nested(function))
+    return {id(tensor): tensor for body in bodies if isinstance(body, onnx.GraphProto) for tensor in body.initializer}
+
+
+def _large_bytes(tensor: onnx.TensorProto) -> bytes | None:
+    """The bytes of a large inline tensor. One whose values do not fit its shape is left for the checker to name."""
+    if not tensor_refs.is_large(tensor):
+        return None
+    try:
+        data = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
+    except ValueError:
+        return None
+    return data if len(data) == tensor_refs.byte_size(tensor) else None
 
 
 def _stream(pieces: Iterable[Piece], path: Path) -> str:

@@ -6,8 +6,7 @@ import onnx
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError, quoted
 from pipeline.graph import declared
-from pipeline.graph.liveness import keep_only
-from pipeline.graph.names import defined, rename_mentions, require
+from pipeline.graph.names import defined, drop_records, rename_mentions, require
 
 
 @step(weights=False, cleanup=False)
@@ -28,8 +27,7 @@ def rename(model: onnx.ModelProto, *, names: Mapping[str, str]) -> Report:
 
     unused = {new for new in moves.values() if new not in existing}
     for graph in graphs:
-        # A leftover entry would describe the tensor that takes its name.
-        keep_only(graph.value_info, lambda value: value.name not in unused)
+        drop_records(graph, unused)
         rename_mentions(graph, moves)
     return Report(changed=[f'"{old}" is now "{new}"' for old, new in moves.items()], renamed=moves)
 

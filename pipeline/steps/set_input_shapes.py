@@ -4,9 +4,8 @@ import onnx
 
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError
-from pipeline.graph import declared, inference, names
+from pipeline.graph import declared, inference, names, walk
 from pipeline.graph.interface import Dimension, fed_inputs, shape_of
-from pipeline.graph.liveness import keep_only
 
 Shape = list[Dimension]
 
@@ -35,12 +34,28 @@ def set_input_shapes(
         declared.set_shape(inputs[name].type, shape)
     pairs = [pair for name, shape in after.items() for pair in zip(before[name] or [], shape, strict=False)]
     _revise_declarations(model, pairs)
+    resized = {(old, new) for old, new in pairs if isinstance(old, int) and old != new}
+    reshapes = [node for node in model.graph.node if node.op_type == "Reshape" and node.input] if resized else []
     outputs = model.graph.output
-    found = inference.infer_types(model, [value.name for value in outputs])
+    watched = [name for node in reshapes for name in (node.input[0], *node.output)]
+    found = inference.infer_types(model, [value.name for value in outputs] + watched)
     for value in outputs:
         if declared.has_rank(found[value.name]):
             value.type.CopyFrom(found[value.name])
-    return Report(changed=[f'"{name}" is now {declared.shape_text(shape)}' for name, shape in changed.items()])
+
+    report = Report(changed=[f'"{name}" is now {declared.shape_text(shape)}' for name, shape in changed.items()])
+    if stuck := [node for node in reshapes if _restores_a_size(found[node.input[0]], found[node.output[0]], resized)]:
+        report.warnings.append(
+            f"{walk.label(stuck[0])} seems to have an old input size written into it, so the model may fail or mix up "
+            "its data at other sizes; export it with that axis dynamic"
+        )
+    return report
+
+
+def _restores_a_size(data: onnx.TypeProto, result: onnx.TypeProto, resized: set[tuple[int, Dimension]]) -> bool:
+    """Whether a Reshape takes an axis of the new size and gives it the old one."""
+    axes = zip(declared.shape(result) or [], declared.shape(data) or [], strict=False)
+    return not resized.isdisjoint(axes)
 
 
 def _new_shapes(
@@ -78,10 +93,13 @@ def _revise_declarations(model: onnx.ModelProto, pairs: list[tuple[Dimension, Di
         if isinstance(old, str):
             fates.setdefault(old, set()).add(new)
     successors = {symbol: fate.pop() if len(fate) == 1 else None for symbol, fate in fates.items()}
-    for graph in (model.graph, *declared.subgraphs(model.graph)):
-        opaque = declared.opaque_outputs(model, graph) if graph.value_info else set()
-        keep_only(graph.value_info, lambda value: value.name in opaque)  # noqa: B023 (called at once)
-        for value in (*graph.value_info, *graph.output, *(() if graph is model.graph else graph.input)):
+    main = model.graph
+    for body in walk.bodies(model):
+        declared.drop_inferable(model, body)
+        values = body.value_info[:]
+        if isinstance(body, onnx.GraphProto):
+            values += body.output if body is main else [*body.input, *body.output]
+        for value in values:
             for axis in declared.axes(value.type):
                 if axis.dim_param in successors:
                     declared.set_axis(axis, successors[axis.dim_param])

@@ -1,8 +1,9 @@
 import onnx
 
+from pipeline import runtime
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError
-from pipeline.graph import inference, liveness, names
+from pipeline.graph import boundary, liveness, names
 
 
 @step(weights=False, cleanup=False)
@@ -22,7 +23,7 @@ def set_outputs(model: onnx.ModelProto, *, outputs: tuple[str, ...], keep: bool 
 
     report = Report()
     if chosen != before:
-        inference.replace_outputs(graph, inference.describe_tensors(model, chosen))
+        boundary.replace_outputs(graph, boundary.describe_tensors(model, chosen, report, runtime.call))
         report.changed.append(f"outputs: {len(chosen)}, of which {len(set(chosen) - set(before))} new")
     if prune:
         count = len(graph.node)

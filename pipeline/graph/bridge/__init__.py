@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_graphsurgeon as gs
 
+from pipeline.graph.bridge.completion import complete_types
 from pipeline.graph.bridge.exporting import export_model
 from pipeline.graph.bridge.importing import import_model
 
@@ -31,6 +32,7 @@ def as_graph(model: onnx.ModelProto) -> Iterator[View]:
     yield view
     with _collector_paused():
         edited, view.renamed = export_model(view.graph, model)
+    complete_types(edited, model, view.renamed)
     model.CopyFrom(edited)
 
 

@@ -128,7 +128,7 @@ def write_attribute(target: AttributeProto, value: Any, expected: int, write_gra
 def _clear_value(target: AttributeProto) -> None:
     target.ClearField("ref_attr_name")
     if target.type in _FIELDS:
-        target.ClearField(_FIELDS[target.type])  # type: ignore[arg-type]
+        target.ClearField(_FIELDS[target.type])
 
 
 def _write_message(target: Any, item: Any, write_graph: GraphWriter) -> None:

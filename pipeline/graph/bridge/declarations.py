@@ -7,6 +7,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from pipeline.errors import BuildError
+from pipeline.graph import declared
 from pipeline.graph.bridge.origins import Shape, TensorOrigin, origin_of
 from pipeline.graph.bridge.values import numpy_type, onnx_type
 
@@ -41,12 +42,13 @@ def declare(tensor: gs.Tensor, target: onnx.ValueInfoProto, entry: onnx.ValueInf
     if kind != origin.kind and isinstance(tensor, gs.Variable):
         target.ClearField("type")
         origin = _UNDECLARED
-    retyped, reshaped = is_retyped(tensor, origin), shape_of(tensor) != origin.shape
+    retyped, reshaped = _is_retyped(tensor, origin), _shape_of(tensor) != origin.shape
     if not (retyped or reshaped):
         return
     if tensor.dtype is None and retyped:
         target.ClearField("type")
-        return
+        if tensor.shape is None:
+            return
     if not target.type.WhichOneof("value"):
         holder = getattr(target.type, kind)
         (holder.elem_type.tensor_type if kind in _WRAPPERS else holder).SetInParent()
@@ -59,20 +61,20 @@ def declare(tensor: gs.Tensor, target: onnx.ValueInfoProto, entry: onnx.ValueInf
         _write_shape(part, tensor)
 
 
-def is_retyped(tensor: gs.Tensor, origin: TensorOrigin) -> bool:
+def _is_retyped(tensor: gs.Tensor, origin: TensorOrigin) -> bool:
     if tensor.dtype is origin.dtype:
         return False
     return tensor.dtype is None or origin.dtype is None or onnx_type(tensor.dtype) != onnx_type(origin.dtype)
 
 
-def shape_of(tensor: gs.Tensor) -> Shape | None:
+def _shape_of(tensor: gs.Tensor) -> Shape | None:
     return None if tensor.shape is None else tuple(tensor.shape)
 
 
-def _tensor_part(declared: onnx.TypeProto) -> Any:
-    while (kind := declared.WhichOneof("value")) in _WRAPPERS:
-        declared = getattr(declared, str(kind)).elem_type
-    return getattr(declared, str(kind)) if kind in _TENSORS else None
+def _tensor_part(type_: onnx.TypeProto) -> Any:
+    while (kind := type_.WhichOneof("value")) in _WRAPPERS:
+        type_ = getattr(type_, str(kind)).elem_type
+    return getattr(type_, str(kind)) if kind in _TENSORS else None
 
 
 def _size(axis: onnx.TensorShapeProto.Dimension) -> int | str | None:
@@ -80,26 +82,20 @@ def _size(axis: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 
 def _write_shape(part: Any, tensor: gs.Tensor) -> None:
-    shape = shape_of(tensor)
-    if shape is None:
+    if tensor.shape is None:
         part.ClearField("shape")
         return
-    part.shape.SetInParent()
-    if len(part.shape.dim) != len(shape):  # the axes' denotations hold only while the rank does
-        del part.shape.dim[:]
-        part.shape.dim.extend(onnx.TensorShapeProto.Dimension() for _ in shape)
-    for axis, size in zip(part.shape.dim, shape, strict=True):
-        if isinstance(size, str):
-            axis.dim_param = size
-        elif size is None or _whole(size, tensor) < 0:
-            axis.ClearField("value")
-        else:
-            axis.dim_value = int(size)
+    holder = onnx.TypeProto()
+    holder.tensor_type.shape.CopyFrom(part.shape)
+    declared.set_shape(holder, [_dimension(size, tensor) for size in tensor.shape])
+    part.shape.CopyFrom(holder.tensor_type.shape)
 
 
-def _whole(size: Any, tensor: gs.Tensor) -> int:
+def _dimension(size: Any, tensor: gs.Tensor) -> int | str | None:
+    if size is None or isinstance(size, str):
+        return size
     try:
-        return operator.index(size)
+        return operator.index(size) if size >= 0 else None
     except TypeError:
         raise BuildError(
             f'the shape of tensor "{tensor.name}" holds {size!r}', fix="use whole numbers, names or None"

@@ -28,7 +28,7 @@ def export_model(graph: gs.Graph, source: onnx.ModelProto) -> tuple[onnx.ModelPr
     _assign(model, producer_name=graph.producer_name, producer_version=graph.producer_version)
     _assign(model, ir_version=graph.ir_version or source.ir_version)
     lists_weights = model.ir_version < FIRST_IR_WITH_CONSTANTS
-    functions = _all_functions(graph)
+    functions = list({id(function): function for function in graph.functions}.values())
     if len(functions) > len(source.functions):
         model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
     # An old IR's list of initializers would make them all overridable in a newer one.
@@ -157,7 +157,7 @@ def _attribute_types(op_type: str, domain: str, opset: int) -> dict[str, int]:
         schema = onnx.defs.get_schema(op_type, opset, "" if domain == "ai.onnx" else domain)
     except onnx.defs.SchemaError:
         return {}
-    return {name: int(attribute.type.value) for name, attribute in schema.attributes.items()}
+    return {name: int(attribute.type) for name, attribute in schema.attributes.items()}
 
 
 def _write_value_info(scope: Scope, source: Any, target: Any, interface: list[gs.Tensor]) -> None:
@@ -167,7 +167,7 @@ def _write_value_info(scope: Scope, source: Any, target: Any, interface: list[gs
         if (tensor := scope.heir_of(entry.name)) is not None:
             declare(tensor, written := target.value_info.add(), entry)
             declared.add(id(tensor))
-            if entry.HasField("type") and not written.HasField("type"):
+            if tensor.dtype is None and written.type != entry.type:
                 del target.value_info[-1]
         elif scope.origin and entry.name not in scope.origin.tensors and entry.name not in names:
             target.value_info.append(entry)  # it named nothing before, either
@@ -190,10 +190,6 @@ def _write_annotations(scope: Scope, source: onnx.GraphProto, target: onnx.Graph
         _assign(written, tensor_name=present_name(name))
         for parameter in written.quant_parameter_tensor_names:
             _assign(parameter, value=present_name(parameter.value))
-
-
-def _all_functions(graph: gs.Graph) -> list[gs.Function]:
-    return list({id(function): function for function in graph.functions}.values())
 
 
 def _renamed(roots: list[Scope]) -> dict[str, str]:

@@ -89,7 +89,7 @@ class _Importer:
                 attributes = read_attributes(proto.attribute, lambda graph: self.graph(graph, scope))
                 origin.attributes = snapshot(attributes)
             inputs = [own[name] if name in own else _resolved(name, scope) for name in origin.inputs]
-            node = Node.__new__(Node)
+            node: gs.Node = Node.__new__(Node)
             vars(node).update(
                 op=proto.op_type,
                 name=proto.name,

@@ -104,7 +104,7 @@ def export_constant(constant: gs.Constant, target: Any) -> None:
 def _stored(constant: gs.Constant) -> Stored | None:
     values = constant._values
     if isinstance(values, LazyValues):
-        return values.stored if isinstance(values, StoredValues) else values.tensor  # type: ignore[no-any-return]
+        return values.stored if isinstance(values, StoredValues) else values.tensor
     origin = origin_of(constant)
     return origin.stored if origin else None
 

@@ -201,9 +201,9 @@ def _choose_op(op: Op) -> None:
         op.narrowing = UNCHANGED
     elif op.narrowing.outputs and any(tensor.exact for tensor in outputs):
         op.narrowing, op.reason, exact = UNCHANGED, _ON_SIZES, set(range(len(op.inputs)))
-    elif op.follows_readers and any(tensor.read_as_float for tensor in outputs):
-        op.narrowing = UNCHANGED
-    elif op.kind == "Cast" and not op.narrowing.outputs:
+    elif (op.follows_readers and any(tensor.read_as_float for tensor in outputs)) or (
+        op.kind == "Cast" and not op.narrowing.outputs
+    ):
         op.narrowing = UNCHANGED
     for at, result in enumerate(op.outputs):
         if result:

@@ -1,0 +1,59 @@
+"""Turning inner tensors into inputs and outputs, which must each have a type and a rank."""
+
+from collections.abc import Iterable
+
+import onnx
+
+from pipeline.declare import Report
+from pipeline.errors import BuildError, quoted
+from pipeline.graph import declared
+from pipeline.graph.inference import infer_types
+from pipeline.graph.names import drop_records, weight_names
+from pipeline.graph.trial_run import Call, observe
+
+_MOST_NAMES_SHOWN = 5
+
+
+def describe_tensors(
+    model: onnx.ModelProto, tensors: Iterable[str], report: Report, call: Call
+) -> list[onnx.ValueInfoProto]:
+    """A declaration for each tensor: the one that it has as an input or output, or else a new one."""
+    tensors = list(tensors)
+    graph = model.graph
+    values = {value.name: value for value in (*graph.input, *graph.output) if declared.has_rank(value.type)}
+    if missing := [name for name in tensors if name not in values]:
+        for name, found in ranked_types(model, missing, report, call).items():
+            values[name] = onnx.ValueInfoProto(name=name, type=found)
+    return [values[name] for name in tensors]
+
+
+def ranked_types(model: onnx.ModelProto, tensors: list[str], report: Report, call: Call) -> dict[str, onnx.TypeProto]:
+    """Inferred types. Where inference finds no rank, a trial run supplies it, and `report` gets a warning."""
+    types = infer_types(model, tensors)
+    if rankless := [name for name, found in types.items() if not declared.has_rank(found)]:
+        try:
+            types.update(observe(model, rankless, call))
+        except BuildError as failure:
+            raise BuildError(
+                f"cannot tell the type and rank of {_listed(rankless)}",
+                details=[f"shape inference does not find them, and a trial run failed: {failure.summary}"],
+                fix="fix the input sizes with set_input_shapes first, or record the tensor in the model's value_info",
+            ) from None
+        report.warnings.append(f"shape inference finds no rank for {_listed(rankless)}; it is taken from one trial run")
+    return types
+
+
+def replace_outputs(graph: onnx.GraphProto, outputs: list[onnx.ValueInfoProto]) -> None:
+    """Make these the outputs. A former output leaves its type behind, since inference may not find it again."""
+    described = {*(value.name for value in (*outputs, *graph.input)), *weight_names(graph)}
+    former = {value.name: value for value in graph.output if value.name not in described}
+    drop_records(graph, {value.name for value in outputs} | former.keys())
+    graph.value_info.extend(former.values())
+    count = len(graph.output)
+    graph.output.extend(outputs)
+    del graph.output[:count]
+
+
+def _listed(tensors: list[str]) -> str:
+    more = len(tensors) - _MOST_NAMES_SHOWN
+    return quoted(tensors[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,127 @@
+"""A second pass over the nodes where ONNX's shape inference stopped short, in one sweep.
+
+It follows shape arithmetic, takes the branch of an If whose condition is known, and leans on what the graph declares
+where nothing else helps.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping
+
+import onnx
+
+from pipeline.graph import declared, names, shape_arithmetic, walk
+from pipeline.graph.interface import Dimension
+from pipeline.graph.weights import Array
+
+_UNKNOWN = onnx.TypeProto()
+# Before opset 16, ONNX infers no shape for these.
+_INFERRED_AS = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
+
+
+class Refinement:
+    """What is known in one graph. `types` starts as the result of ONNX's inference, and is improved in place."""
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        graph: onnx.GraphProto,
+        types: MutableMapping[str, onnx.TypeProto],
+        outer: "Refinement | None" = None,
+    ) -> None:
+        self._model = model
+        self._types = types
+        self._values: ChainMap[str, Array] = outer._values.new_child() if outer else ChainMap()
+        self._improved: set[str] = outer._improved if outer else set()
+        overridable = {value.name for value in graph.input} if model.ir_version >= 4 else set()
+        for tensor in graph.initializer:
+            if tensor.name not in overridable and (value := shape_arithmetic.small_value(tensor)) is not None:
+                self._values[tensor.name] = value
+
+    def sweep(self, nodes: Iterable[onnx.NodeProto], hints: Mapping[str, onnx.TypeProto]) -> None:
+        for node in nodes:
+            outputs = [name for name in node.output if name]
+            if not all(declared.is_complete(self._type(name)) for name in outputs):
+                self._infer(node)
+                for name in outputs:
+                    if name in hints:
+                        self._learn(name, hints[name])
+            self._evaluate(node)
+
+    def _type(self, name: str) -> onnx.TypeProto:
+        return self._types.get(name, _UNKNOWN)
+
+    def _learn(self, name: str, found: onnx.TypeProto) -> None:
+        merged = declared.merged(self._type(name), found)
+        if merged != self._type(name):
+            self._types[name] = merged
+            self._improved.add(name)
+
+    def _infer(self, node: onnx.NodeProto) -> None:
+        standard = node.op_type if walk.is_standard(node) and node.input and node.output else ""
+        if standard == "If":
+            self._enter_branches(node)
+            return
+        reads = names.reads(node)
+        if standard in _INFERRED_AS or not self._improved.isdisjoint(reads):
+            for name, found in self._infer_alone(node, reads).items():
+                self._learn(name, found)
+        if standard == "Reshape" and len(node.input) == 2 and (shape := self._reshaped(node)) is not None:
+            element = self._type(node.input[0]).tensor_type.elem_type
+            self._learn(node.output[0], onnx.helper.make_tensor_type_proto(element, shape))
+
+    def _infer_alone(self, node: onnx.NodeProto, reads: list[str]) -> dict[str, onnx.TypeProto]:
+        opsets = {entry.domain: entry.version for entry in self._model.opset_import} | {"": walk.opset(self._model)}
+        domain = "" if walk.is_standard(node) else node.domain
+        known = {name: self._values[name] for name in node.input if name in self._values}
+        data = {n: onnx.numpy_helper.from_array(v) for n, v in known.items() if not shape_arithmetic.is_partial(v)}
+        try:
+            found = onnx.shape_inference.infer_node_outputs(
+                onnx.defs.get_schema(_INFERRED_AS.get(node.op_type, node.op_type), opsets.get(domain, 1), domain),
+                node,
+                {name: self._type(name) for name in reads},
+                data,
+                opset_imports=list(self._model.opset_import),
+                ir_version=self._model.ir_version,
+            )
+        except (onnx.defs.SchemaError, *declared.INFERENCE_ERRORS):
+            return {}
+        for result in found.values():
+            declared.forget_symbols(result, {a.dim_param for name in reads for a in declared.axes(self._type(name))})
+        return found
+
+    def _reshaped(self, node: onnx.NodeProto) -> list[Dimension] | None:
+        """The result of a Reshape whose target is known only in part, or only in length."""
+        target = self._values.get(node.input[1])
+        if target is not None and target.ndim == 1:
+            return [size if not isinstance(size, int) or size > 0 else None for size in target.tolist()]
+        match declared.shape(self._type(node.input[1])):
+            case [int(rank)] if rank <= declared.LARGEST_RANK:
+                return [None] * rank
+        return None
+
+    def _enter_branches(self, node: onnx.NodeProto) -> None:
+        branches = {attribute.name: attribute.g for attribute in node.attribute if attribute.HasField("g")}
+        condition = self._values.get(node.input[0])
+        if condition is not None and condition.size == 1:
+            branches.pop("else_branch" if condition.item() else "then_branch", None)
+        results = []
+        for branch in branches.values():
+            inner = Refinement(self._model, branch, ChainMap(declared.recorded_types(branch), self._types), self)
+            inner.sweep(branch.node, {})
+            results.append([inner._type(value.name) for value in branch.output])
+        for name, *alternatives in zip(node.output, *results, strict=False):
+            if alternatives:
+                self._learn(name, declared.common(alternatives[0], alternatives[-1]))
+
+    def _evaluate(self, node: onnx.NodeProto) -> None:
+        if len(node.output) != 1:
+            return
+        value = None
+        if node.op_type == "Shape" and walk.is_standard(node) and node.input:
+            if (shape := declared.shape(self._type(node.input[0]))) is not None:
+                value = shape_arithmetic.evaluate_shape(node, shape)
+        elif all(not name or name in self._values for name in node.input):
+            value = shape_arithmetic.evaluate(node, [self._values.get(name) for name in node.input])
+        if value is not None:
+            self._values[node.output[0]] = value
+            self._improved.add(node.output[0])

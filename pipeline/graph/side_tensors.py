@@ -1,0 +1,37 @@
+"""The tensors that `walk.tensors` passes over. A skeleton holds these itself, so that no step has to think of them."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx
+from google.protobuf.message import Message
+
+from pipeline.graph import walk
+
+_WALKED_FIELD = {
+    onnx.AttributeProto.TENSOR: "t",
+    onnx.AttributeProto.TENSORS: "tensors",
+    onnx.AttributeProto.GRAPH: "g",
+    onnx.AttributeProto.GRAPHS: "graphs",
+}
+
+
+def side_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Those in sparse tensors, functions' defaults, training graphs, and attributes that state another type."""
+    yield from _within(model.training_info)
+    for body in walk.bodies(model):
+        yield from _within(body.sparse_initializer if isinstance(body, onnx.GraphProto) else body.attribute_proto)
+        for node in body.node:
+            for attribute in node.attribute:
+                yield from _below(attribute, _WALKED_FIELD.get(attribute.type, ""))
+
+
+def _within(messages: Iterable[Any]) -> Iterator[onnx.TensorProto]:
+    for message in messages:
+        yield from [message] if isinstance(message, onnx.TensorProto) else _below(message)
+
+
+def _below(message: Message, skipped_field: str = "") -> Iterator[onnx.TensorProto]:
+    for field, value in message.ListFields():
+        if field.message_type and field.name != skipped_field:
+            yield from _within([value] if isinstance(value, Message) else value)

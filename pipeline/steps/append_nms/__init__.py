@@ -1,0 +1,109 @@
+from dataclasses import asdict
+
+import onnx
+
+from pipeline import runtime
+from pipeline.declare import Report, step
+from pipeline.errors import BuildError
+from pipeline.graph import boundary, declared, names
+from pipeline.graph.builder import Builder
+from pipeline.steps.append_nms import plugins, standard
+from pipeline.steps.append_nms.head import read_head
+from pipeline.steps.append_nms.settings import OUTPUTS, Kind, Settings
+
+_TAILS = {"onnx": standard.write, "tflite_trt": plugins.write_tflite, "efficient_trt": plugins.write_efficient}
+
+
+@step(weights=False)
+def append_nms(
+    model: onnx.ModelProto,
+    *,
+    kind: Kind = "onnx",
+    boxes: str = "concat",
+    scores: str = "convert_scores",
+    anchors: str = "anchors",
+    max_detections: int = 10,
+    max_classes_per_detection: int = 1,
+    iou_threshold: float = 0.6,
+    score_threshold: float = 0.1,
+    background_label_id: int = 0,
+    num_classes: int | None = None,
+    y_scale: float = 10.0,
+    x_scale: float = 10.0,
+    h_scale: float = 5.0,
+    w_scale: float = 5.0,
+    per_class: bool = False,
+) -> Report:
+    """Replace a detector's tail with box decoding and non-maximum suppression.
+
+    It reads three tensors by name. `boxes` holds encodings (y, x, h, w) as `[B,N,4]` or `[B,N,1,4]`, which are divided
+    by `y_scale`, `x_scale`, `h_scale` and `w_scale`. `scores` holds activated scores as `[B,N,C]`. `anchors` holds
+    (y centre, x centre, h, w) as `[N,4]` or `[B,N,4]`. `num_classes` is C, background included, and is needed only if
+    the graph does not tell it. `background_label_id` is the column to ignore, or -1 for none. Shapes that contradict
+    the parameters are refused.
+
+    The outputs become `num_detections` (int32, `[B,1]`), `nmsed_boxes` (`[B,K,4]`), `nmsed_scores` and `nmsed_classes`
+    (`[B,K]`), and the old tail is removed. At most `max_detections` boxes stay. A box needs a score of
+    `score_threshold`, and is suppressed by a better one that overlaps it by more than `iou_threshold`.
+
+    `kind = "onnx"` uses standard operators of opset 11 or later, and equals TFLite's kernel, padded with zeros. It
+    drops the background column and numbers the other classes from 0. K is `max_detections` times
+    `max_classes_per_detection`. With `per_class` only boxes of one class suppress each other, and at most 100 of a
+    class stay (TFLite's regular mode). Without it each anchor competes with its best class (the fast mode).
+
+    `tflite_trt` and `efficient_trt` write the TensorRT plug-in nodes `TFLiteNMS_TRT` and `EfficientNMS_TRT`. Both
+    ignore `max_classes_per_detection` and give the score's column as the class. `TFLiteNMS_TRT` always suppresses per
+    class, and gives boxes as (xmin, ymin, xmax, ymax) where the other kinds give y first.
+    """
+    settings = Settings(
+        kind=kind,
+        boxes=boxes,
+        scores=scores,
+        anchors=anchors,
+        max_detections=max_detections,
+        max_classes_per_detection=max_classes_per_detection,
+        iou_threshold=iou_threshold,
+        score_threshold=score_threshold,
+        background_label_id=background_label_id,
+        y_scale=y_scale,
+        x_scale=x_scale,
+        h_scale=h_scale,
+        w_scale=w_scale,
+        per_class=per_class,
+    )
+    graph = model.graph
+    tensors = [boxes, scores, anchors]
+    names.require("tensor", tensors, names.defined(graph))
+    _refuse_taken_outputs(graph, tensors)
+    report = Report(facts={"nms": asdict(settings)})
+    head = read_head(settings, num_classes, boundary.ranked_types(model, tensors, report, runtime.call))
+    builder = Builder(model, "nms")
+    results = _TAILS[kind](builder, head, settings)
+
+    # Nothing above touches the model, and nothing below can fail.
+    builder.append()
+    report.renamed = {name: builder.names.take(f"{name}_replaced") for name in OUTPUTS if builder.names.is_tensor(name)}
+    moves = report.renamed | {result.name: name for result, name in zip(results, OUTPUTS, strict=True)}
+    boundary.replace_outputs(graph, results)
+    for scope in (graph, *declared.subgraphs(graph)):
+        names.drop_records(scope, set(OUTPUTS))
+        names.rename_mentions(scope, moves)
+
+    report.changed.append(f"the tail is now {kind} NMS over {head.classes} score columns")
+    if kind != "onnx":
+        plugins.import_domain(model)
+        if max_classes_per_detection > 1:
+            report.warnings.append(
+                f"the {kind} plug-in ignores max_classes_per_detection = {max_classes_per_detection}, "
+                f"and gives {max_detections} rows of one class each"
+            )
+    return report
+
+
+def _refuse_taken_outputs(graph: onnx.GraphProto, tensors: list[str]) -> None:
+    """Other tensors give way to the new outputs, but these must keep their names."""
+    for name in (*tensors, *(value.name for value in graph.input)):
+        if name in OUTPUTS:
+            raise BuildError(
+                f'"{name}" is the name of an output that append_nms writes', fix="rename that tensor in an earlier step"
+            )

@@ -1,0 +1,94 @@
+"""The tails that are one TensorRT plug-in node.
+
+TensorRT takes a field's type from the attribute's, without conversion, so each is written as a float or as an int.
+"""
+
+import numpy as np
+import onnx
+
+from pipeline.graph.builder import Builder
+from pipeline.steps.append_nms.head import Head, integers
+from pipeline.steps.append_nms.settings import OUTPUTS, Settings
+
+DOMAIN = "trt.plugins"
+
+_SCORE_BITS = 16
+_MOST_TFLITE_CANDIDATES = 4096
+
+
+def import_domain(model: onnx.ModelProto) -> None:
+    if all(entry.domain != DOMAIN for entry in model.opset_import):
+        model.opset_import.add(domain=DOMAIN, version=1)
+
+
+def write_tflite(builder: Builder, head: Head, settings: Settings) -> list[onnx.ValueInfoProto]:
+    most = min(head.anchor_count or _MOST_TFLITE_CANDIDATES, _MOST_TFLITE_CANDIDATES)
+    settings.expect(
+        "max_detections", settings.max_detections <= most, f"up to {most}, or TFLiteNMS_TRT writes no boxes"
+    )
+    element = _element(head)
+    scores = head.scores.cast(builder, element)
+    results = builder.add_with_outputs(
+        len(OUTPUTS),
+        "TFLiteNMS_TRT",
+        head.boxes.cast(builder, element),
+        scores,
+        _for_each_image(builder, head, _batched_anchors(builder, head, element), scores),
+        domain=DOMAIN,
+        maxClassesPerDetection=settings.max_classes_per_detection,
+        keepTopK=settings.max_detections,
+        backgroundLabelId=settings.background_label_id,
+        numClasses=head.classes,
+        scoreBits=_SCORE_BITS,
+        iouThreshold=float(settings.iou_threshold),
+        scoreThreshold=float(settings.score_threshold),
+        yScale=float(settings.y_scale),
+        xScale=float(settings.x_scale),
+        hScale=float(settings.h_scale),
+        wScale=float(settings.w_scale),
+    )
+    return head.declare(results, settings.max_detections, element, element)
+
+
+def write_efficient(builder: Builder, head: Head, settings: Settings) -> list[onnx.ValueInfoProto]:
+    settings.expect("score_threshold", settings.score_threshold >= 0, "of 0 or more, as EfficientNMS_TRT demands")
+    element = _element(head)
+    scales = np.array(settings.scales, onnx.helper.tensor_dtype_to_np_dtype(element))
+    results = builder.add_with_outputs(
+        len(OUTPUTS),
+        "EfficientNMS_TRT",
+        builder.add("Div", head.boxes.with_three_axes(builder, element, 4), scales),  # the plug-in has no scales
+        head.scores.with_three_axes(builder, element, head.classes),
+        _batched_anchors(builder, head, element),
+        domain=DOMAIN,
+        score_threshold=float(settings.score_threshold),
+        iou_threshold=float(settings.iou_threshold),
+        max_output_boxes=settings.max_detections,
+        background_class=settings.background_label_id,
+        score_activation=0,
+        box_coding=1,  # centre and size
+        class_agnostic=int(not settings.per_class),
+    )
+    return head.declare(results, settings.max_detections, element, onnx.TensorProto.INT32)
+
+
+def _element(head: Head) -> int:
+    """The plug-ins take all three tensors in FP32, or all in FP16."""
+    halves = head.boxes.element == head.scores.element == onnx.TensorProto.FLOAT16
+    return onnx.TensorProto.FLOAT16 if halves else onnx.TensorProto.FLOAT
+
+
+def _batched_anchors(builder: Builder, head: Head, element: int) -> str:
+    anchors = head.anchors.cast(builder, element)
+    return anchors if len(head.anchors.shape) == 3 else builder.add("Reshape", anchors, integers(1, -1, 4))
+
+
+def _for_each_image(builder: Builder, head: Head, anchors: str, scores: str) -> str:
+    """TFLiteNMS_TRT does not broadcast its anchors."""
+    present = head.anchors.shape[0] if len(head.anchors.shape) == 3 else 1
+    if head.batch is not None and present == head.batch:
+        return anchors
+    if isinstance(head.batch, int):
+        return builder.add("Expand", anchors, integers(head.batch, 1, 1))
+    batch = builder.add("Gather", builder.add("Shape", scores), integers(0))
+    return builder.add("Expand", anchors, builder.add("Concat", batch, integers(1, 1), axis=0))

@@ -1,0 +1,149 @@
+"""TFLite_Detection_PostProcess in standard operators, for any batch.
+
+NonMaxSuppression lists the survivors of all images together, in an order that differs between runtimes. So they are
+scattered back into a table of a fixed shape, and TopK ranks each image's row. Its ties go to the lower index, which is
+TFLite's rule: the lower class, then the lower anchor.
+"""
+
+import numpy as np
+import onnx
+
+from pipeline.errors import BuildError
+from pipeline.graph.builder import Builder, Operand
+from pipeline.steps.append_nms.head import Head, integers
+from pipeline.steps.append_nms.settings import Settings
+
+_FLOAT = onnx.TensorProto.FLOAT
+_LOWEST_OPSET = 11
+_DETECTIONS_PER_CLASS = 100
+_SUPPRESSED = np.float32(-np.inf)
+
+
+def write(builder: Builder, head: Head, settings: Settings) -> list[onnx.ValueInfoProto]:
+    if builder.opset < _LOWEST_OPSET:
+        raise BuildError(
+            f"append_nms needs opset {_LOWEST_OPSET} or later for standard NMS, and the model has {builder.opset}",
+            fix=f'put {{ use = "set_opset", version = {_LOWEST_OPSET} }} before it',
+        )
+    tail = _Tail(builder, head, settings)
+    return head.declare(tail.regular() if settings.per_class else tail.fast(), settings.rows, _FLOAT, _FLOAT)
+
+
+class _Tail:
+    """In the comments B is the batch, N the anchors, C the classes without background and D `max_detections`."""
+
+    def __init__(self, builder: Builder, head: Head, settings: Settings) -> None:
+        self._add = builder.add
+        self._builder = builder
+        self._head = head
+        self._settings = settings
+        self._corners = self._decode()
+        self._scores = self._drop_background()
+        self._classes = head.classes - (settings.background_label_id >= 0)
+
+    def fast(self) -> list[str]:
+        """Each anchor competes with its best class, and a survivor fills a row for each of its best classes."""
+        add, settings = self._add, self._settings
+        rows_each = settings.max_classes_per_detection
+        filled = min(rows_each, self._classes)
+        scores, classes = self._best(self._scores, filled, axis=2)
+        best = scores if filled == 1 else self._slice(scores, 0, 1, axis=2)
+        ranked, places = self._survivors(best, 1, settings.max_detections)
+        anchors = self._split(places)[1] if self._may_run_short(1) else places
+        valid = add("Greater", ranked, _SUPPRESSED)
+
+        boxes = self._pick(self._corners, 4, anchors, valid)
+        if rows_each > 1:
+            boxes = self._pad(add("Tile", boxes, integers(1, 1, filled)), 3, 2, 4 * (rows_each - filled))
+            boxes = add("Reshape", boxes, integers(0, settings.rows, 4))
+        tables = [self._pick(table, filled, anchors, valid) for table in (scores, add("Cast", classes, to=_FLOAT))]
+        padded = [self._pad(table, 3, 2, rows_each - filled) for table in tables]
+        return [self._count(valid), boxes, *(add("Reshape", table, integers(0, settings.rows)) for table in padded)]
+
+    def regular(self) -> list[str]:
+        """Suppression within each class, and then the best of all classes."""
+        add, settings = self._add, self._settings
+        per_class = min(_DETECTIONS_PER_CLASS, settings.max_detections)
+        ranked, places = self._survivors(self._scores, self._classes, per_class)
+        classes, anchors = self._split(places)
+        valid = add("Greater", ranked, _SUPPRESSED)
+
+        spare = settings.rows - settings.max_detections
+        boxes = self._pad(self._pick(self._corners, 4, anchors, valid), 3, 1, spare)
+        tables = [add("Where", valid, table, np.float32(0)) for table in (ranked, add("Cast", classes, to=_FLOAT))]
+        return [self._count(valid), boxes, *(self._pad(table, 2, 1, spare) for table in tables)]
+
+    def _decode(self) -> str:
+        """The corners (ymin, xmin, ymax, xmax) as [B,N,4]."""
+        add, builder, head = self._add, self._builder, self._head
+        scales = np.array(self._settings.scales, np.float32)
+        encodings = add("Div", head.boxes.with_three_axes(builder, _FLOAT, 4), scales)
+        anchors, last = head.anchors.cast(builder, _FLOAT), len(head.anchors.shape) - 1
+        anchor_centre, anchor_size = self._slice(anchors, 0, 2, last), self._slice(anchors, 2, 4, last)
+        centre = add("Add", add("Mul", self._slice(encodings, 0, 2, 2), anchor_size), anchor_centre)
+        half = add("Mul", add("Mul", add("Exp", self._slice(encodings, 2, 4, 2)), anchor_size), np.float32(0.5))
+        return add("Concat", add("Sub", centre, half), add("Add", centre, half), axis=2)
+
+    def _drop_background(self) -> str:
+        width, background = self._head.classes, self._settings.background_label_id
+        scores = self._head.scores.with_three_axes(self._builder, _FLOAT, width)
+        if background < 0:
+            return scores
+        spans = [(start, end) for start, end in ((0, background), (background + 1, width)) if start < end]
+        parts = [self._slice(scores, start, end, axis=2) for start, end in spans]
+        return parts[0] if len(parts) == 1 else self._add("Concat", *parts, axis=2)
+
+    def _survivors(self, scores: str, columns: int, most_per_column: int) -> list[str]:
+        """The best D scores of [B,N,columns] that NMS leaves, and their places, counted as column * N + anchor."""
+        add, settings = self._add, self._settings
+        candidates = add("Transpose", scores, perm=[0, 2, 1])
+        limits = (integers(most_per_column), np.array([settings.iou_threshold], np.float32), self._score_floor())
+        selected = add("NonMaxSuppression", self._corners, candidates, *limits)
+        filler = onnx.numpy_helper.from_array(np.array([_SUPPRESSED]))
+        empty = add("ConstantOfShape", add("Shape", candidates), value=filler)
+        table = add("Flatten", add("ScatterND", empty, selected, add("GatherND", candidates, selected)), axis=1)
+        if self._may_run_short(columns):
+            table = self._pad(table, 2, 1, settings.max_detections, _SUPPRESSED)
+        return self._best(table, settings.max_detections, axis=1)
+
+    def _score_floor(self) -> Operand:
+        """TFLite keeps a score that equals the threshold, and NonMaxSuppression does not."""
+        below = np.nextafter(np.array([self._settings.score_threshold], np.float32), _SUPPRESSED)
+        tiny = np.finfo(np.float32).tiny
+        return np.where((-tiny < below) & (below <= 0), -tiny, below)  # a runtime may flush a subnormal to 0
+
+    def _may_run_short(self, columns: int) -> bool:
+        """Whether there may be fewer candidates than TopK is asked for."""
+        return (self._head.anchor_count or 0) * columns < self._settings.max_detections
+
+    def _split(self, places: str) -> tuple[str, str]:
+        """Places as columns and anchors. The place of a padding entry gives some anchor that exists."""
+        add, count = self._add, self._head.anchor_count
+        divisor = integers(count) if count else add("Gather", add("Shape", self._corners), integers(1))
+        columns = add("Div", places, divisor)
+        return columns, add("Sub", places, add("Mul", columns, divisor))
+
+    def _pick(self, table: str, width: int, anchors: str, valid: str) -> str:
+        """The rows of [B,N,width] at the anchors [B,D], and zeros for those that are not valid."""
+        add, column = self._add, integers(0, self._settings.max_detections, 1)
+        indices = add("Reshape", anchors, column)
+        if width > 1:
+            indices = add("Tile", indices, integers(1, 1, width))
+        return add("Where", add("Reshape", valid, column), add("GatherElements", table, indices, axis=1), np.float32(0))
+
+    def _count(self, valid: str) -> str:
+        ones = self._add("Cast", valid, to=onnx.TensorProto.INT32)
+        if self._builder.opset < 13:
+            return self._add("ReduceSum", ones, axes=[1], keepdims=1)
+        return self._add("ReduceSum", ones, integers(1), keepdims=1)
+
+    def _best(self, table: str, count: int, axis: int) -> list[str]:
+        return self._builder.add_with_outputs(2, "TopK", table, integers(count), axis=axis, largest=1, sorted=1)
+
+    def _slice(self, table: str, start: int, end: int, axis: int) -> str:
+        return self._add("Slice", table, integers(start), integers(end), integers(axis))
+
+    def _pad(self, table: str, rank: int, axis: int, count: int, *value: Operand) -> str:
+        """Lengthen one axis at its end, with zeros unless given a value."""
+        pads = integers(*[0] * rank, *(count if position == axis else 0 for position in range(rank)))
+        return self._add("Pad", table, pads, *value) if count else table

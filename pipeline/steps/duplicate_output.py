@@ -1,0 +1,27 @@
+import onnx
+
+from pipeline import runtime
+from pipeline.declare import Report, step
+from pipeline.errors import BuildError
+from pipeline.graph import boundary, names
+
+
+@step(weights=False, cleanup=False)
+def duplicate_output(model: onnx.ModelProto, *, output: str, name: str | None = None) -> Report:
+    """Add a second output that holds the same values, through an Identity.
+
+    `output` is one of the model's outputs, or any other tensor of its main graph. The copy comes last, and is called
+    `name`, which is `output` followed by `_identity` unless given. A name that is taken is an error.
+    """
+    graph = model.graph
+    name = f"{output}_identity" if name is None else name
+    names.require("tensor", [output], names.defined(graph))
+    fresh = names.FreshNames(graph)
+    if not name or fresh.is_tensor(name):
+        raise BuildError(f'the copy of "{output}" cannot be called "{name}"', fix="give a name that no tensor has")
+
+    report = Report(changed=[f'"{name}" is a copy of "{output}"'])
+    copy = onnx.ValueInfoProto(name=name, type=boundary.describe_tensors(model, [output], report, runtime.call)[0].type)
+    graph.node.add(op_type="Identity", name=fresh.take(f"{name}/Identity"), input=[output], output=[name])
+    boundary.replace_outputs(graph, [*graph.output, copy])
+    return report

@@ -1,0 +1,71 @@
+import onnx
+
+from pipeline import runtime
+from pipeline.declare import Report, step
+from pipeline.errors import BuildError, quoted
+from pipeline.graph import boundary, liveness, names
+from pipeline.graph.interface import fed_inputs
+from pipeline.graph.liveness import keep_only
+
+
+@step(weights=False, cleanup=False)
+def extract(model: onnx.ModelProto, *, inputs: tuple[str, ...] = (), outputs: tuple[str, ...] = ()) -> Report:
+    """Cut out the part of the graph that computes `outputs` from `inputs`.
+
+    Both list tensors as `set_outputs` does: by name, as `node:NAME` or by a glob. Leave either out to keep the model's
+    own. Tensors keep their names, and an input that the part does not read is dropped. An initializer among `inputs`
+    becomes an input that callers feed. It is an error if the part needs an input of the model that is not in `inputs`.
+    """
+    graph = model.graph
+    own_inputs = [value.name for value in fed_inputs(graph)]
+    sources = names.select(graph, inputs) if inputs else own_inputs
+    results = names.select(graph, outputs) if outputs else [value.name for value in graph.output]
+    nodes = names.upstream(graph, results, stop=sources)
+    needed = {*results, *(name for node in nodes for name in names.reads(node))}
+    given = set(sources)
+    if missing := [name for name in own_inputs if name in needed and name not in given]:
+        raise _incomplete_cut(missing, nodes, results)
+
+    report = Report(changed=[f"kept {len(nodes)} of {len(graph.node)} nodes"])
+    if inputs and (unread := [name for name in sources if name not in needed]):
+        report.warnings.append(f"no output depends on {quoted(unread)}, so the result has no such input")
+    sources = [name for name in sources if name in needed]
+    values = boundary.describe_tensors(model, sources + results, report, runtime.call)
+    boundary.replace_outputs(graph, values[len(sources) :])
+    _replace_inputs(graph, values[: len(sources)], set(own_inputs))
+    _drop_producers(graph, set(sources))
+    liveness.remove_dead(model)
+    keep_only(graph.quantization_annotation, lambda annotation: annotation.tensor_name in needed)
+    return report
+
+
+def _incomplete_cut(missing: list[str], nodes: list[onnx.NodeProto], results: list[str]) -> BuildError:
+    origins = {name: [name] for name in missing}
+    for node in nodes:
+        if reached := next((origins[name] for name in names.reads(node) if name in origins), None):
+            origins.update({name: [*reached[:3], name] for name in node.output if name})
+    path = next(origins[name] for name in results if name in origins)
+    return BuildError(
+        f"the cut still needs {quoted(missing)}, which inputs does not list",
+        details=[f'"{path[-1]}" depends on it' + (f", by way of {quoted(path[1:-1])}" if path[1:-1] else "")],
+        fix="add that input to inputs, or a tensor on its way to the outputs",
+    )
+
+
+def _replace_inputs(graph: onnx.GraphProto, inputs: list[onnx.ValueInfoProto], former: set[str]) -> None:
+    fed = {value.name for value in inputs}
+    overridable = [value for value in graph.input if value.name not in former and value.name not in fed]
+    count = len(graph.input)
+    graph.input.extend(inputs + overridable)
+    del graph.input[:count]
+    keep_only(graph.initializer, lambda tensor: tensor.name not in fed)
+    keep_only(graph.sparse_initializer, lambda tensor: tensor.values.name not in fed)
+    names.drop_records(graph, fed)
+
+
+def _drop_producers(graph: onnx.GraphProto, fed: set[str]) -> None:
+    """Take these tensors from the nodes that wrote them. Such a node stays if another of its outputs is needed."""
+    fresh = names.FreshNames(graph)
+    for node in graph.node:
+        if not fed.isdisjoint(node.output):
+            node.output[:] = [fresh.take(f"{name}_unused") if name in fed else name for name in node.output]

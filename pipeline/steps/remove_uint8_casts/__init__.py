@@ -1,0 +1,78 @@
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
+
+from pipeline.declare import Report, step
+from pipeline.graph.bridge.lookup import is_op, writer
+from pipeline.graph.matching import abridged, all_graphs, bypass, label
+from pipeline.steps.remove_uint8_casts.flows import Flows
+from pipeline.steps.remove_uint8_casts.regions import Region, casts_of_masks, region_of
+
+
+@step(must_match=True)
+def remove_uint8_casts(graph: gs.Graph) -> Report:
+    """Keep a boolean mask BOOL where the exporter carried it as UINT8, which TensorRT refuses inside a graph.
+
+    From each Cast of a BOOL to UINT8 the mask is followed through operators that only move data (Gather, Slice,
+    Reshape, Concat and the like, If, Loop, Scan and function calls) up to the readers that take BOOL as it is: Cast,
+    NonZero, Shape and Size. All of that becomes BOOL, and the Casts that no longer convert anything are removed.
+
+    A mask is declined as a whole if it reaches an output of the model, is mixed with real bytes, or is read by any
+    other operator, such as Add, or Where, for which onnxruntime has no BOOL kernel. Real bytes, such as an image, and
+    the model's inputs and outputs stay as they are.
+    """
+    casts = [node for owner in all_graphs(graph) for node in owner.nodes if _casts_to(node, TensorProto.UINT8)]
+    if not casts:
+        return Report()
+    flows = Flows(graph)
+    mask_casts = casts_of_masks(casts, flows, graph.opset)
+    interface = set(map(id, graph.inputs + graph.outputs))
+    regions, changed, declined = [], [], []
+    covered: set[int] = set()
+    for cast in casts:
+        if id(cast) in mask_casts and id(cast.outputs[0]) not in covered:
+            region = region_of(cast.outputs[0], flows, mask_casts, interface)
+            covered.update(map(id, region.tensors))
+            if region.obstacle:
+                declined.append(f"{label(cast)}: {region.obstacle}")
+            else:
+                regions.append(region)
+                changed.append(f"kept the mask of {label(cast)} BOOL (UINT8 tensors before: {len(region.tensors)})")
+    for cast in casts:
+        if id(cast.outputs[0]) not in covered:
+            declined.append(f'{label(cast)}: its input "{cast.inputs[0].name}" is not known to be BOOL')
+    return Report(changed=abridged(changed), declined=abridged(declined), renamed=_make_bool(graph, regions))
+
+
+def _make_bool(graph: gs.Graph, regions: list[Region]) -> dict[str, str]:
+    """Returns the tensors of the main graph that are gone, each with the one that is read in its place."""
+    idle: dict[int, gs.Node] = {}
+    for region in regions:
+        _replace_constants(region)
+        for tensor in region.tensors:
+            if tensor.dtype is not None:
+                tensor.dtype = np.dtype(bool)
+            source = writer(tensor)
+            if source is not None and is_op(source, "ConstantOfShape"):
+                source.attrs["value"] = gs.Constant("", source.attrs["value"].values.astype(bool))
+            elif is_op(source, "Cast"):
+                idle[id(source)] = source
+            idle.update((id(reader), reader) for reader in tensor.outputs if _casts_to(reader, TensorProto.BOOL))
+    returned = {id(tensor) for owner in all_graphs(graph) for tensor in owner.outputs}
+    for cast in idle.values():
+        cast.op, cast.attrs = "Identity", {}
+    tensors = [tensor for node in graph.nodes for tensor in node.outputs]
+    replaced = bypass(node for node in idle.values() if id(node.outputs[0]) not in returned)
+    return {tensor.name: replaced[id(tensor)].name for tensor in tensors if id(tensor) in replaced}
+
+
+def _replace_constants(region: Region) -> None:
+    twins: dict[int, gs.Constant] = {}
+    for flow, values, source in [(flow, values, flow.source) for flow, values in region.constants]:
+        if id(source) not in twins:
+            twins[id(source)] = gs.Constant(f"{source.name}_bool", values.astype(bool))
+        flow.holder[flow.position] = twins[id(source)]
+
+
+def _casts_to(node: gs.Node, data_type: int) -> bool:
+    return is_op(node, "Cast") and node.attrs.get("to") == data_type

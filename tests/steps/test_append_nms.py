@@ -1,0 +1,329 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from pipeline.errors import BuildError
+from pipeline.graph.interface import count_operators, describe
+from pipeline.steps.append_nms import append_nms
+from tests.helpers import REPOSITORY, apply_reporting, apply_step, corpus, parse, run
+from tests.tflite_kernel import detect
+
+OUTPUTS = ["num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes"]
+KINDS = ["onnx", "tflite_trt", "efficient_trt"]
+SCALES = {"y_scale": 10.0, "x_scale": 10.0, "h_scale": 5.0, "w_scale": 5.0}
+
+
+def detector(boxes="1, 12, 4", scores="1, 12, 3", anchors="12, 4", element="float", opset=13):
+    """A model that is fed the three tensors, and has an old tail."""
+    inputs = f"{element}[{boxes}] concat, {element}[{scores}] convert_scores, {element}[{anchors}] anchors"
+    return parse(f"g ({inputs}) => ({element}[{scores}] old) {{ old = Softsign(convert_scores) }}", opset=opset)
+
+
+def random_head(rng, batch, count, width, ties=False):
+    """Boxes that crowd each other. With `ties`, scores are eighths and so meet each other and the threshold."""
+    scores = rng.random((batch, count, width), np.float32)
+    return {
+        "concat": rng.standard_normal((batch, count, 4), np.float32),
+        "convert_scores": np.round(scores * 8) / 8 if ties else scores,
+        "anchors": np.float32(np.hstack([rng.uniform(0.3, 0.7, (count, 2)), rng.uniform(0.1, 0.5, (count, 2))])),
+    }
+
+
+def kernel_results(feeds, **parameters):
+    given = {"max_detections": 10, "max_classes_per_detection": 1, "iou_threshold": 0.6, "score_threshold": 0.1}
+    given |= {"background_label_id": 0, "per_class": False, **SCALES, **parameters}
+    scores = feeds["convert_scores"].reshape(feeds["convert_scores"].shape[:3])
+    batch, count, width = scores.shape
+    background = given["background_label_id"]
+    if background > 0:  # the kernel wants that column first
+        scores = scores[:, :, [background, *np.delete(np.arange(width), background)]]
+    options = {key: given[key] for key in (*SCALES, "max_detections", "max_classes_per_detection")} | {
+        "nms_iou_threshold": given["iou_threshold"],
+        "nms_score_threshold": given["score_threshold"],
+        "use_regular_nms": given["per_class"],
+        "num_classes": width - (background >= 0),
+    }
+    heads = (feeds["concat"].reshape(batch, count, 4), scores, np.broadcast_to(feeds["anchors"], (batch, count, 4)))
+    images = [detect(*head, **options) for head in zip(*heads, strict=True)]
+    return {name: np.stack([image[name] for image in images]) for name in OUTPUTS}
+
+
+def assert_same_detections(actual, expected, score_tolerance=0):
+    assert list(actual) == OUTPUTS
+    for name, tolerance in zip(OUTPUTS, (0, 1e-5, score_tolerance, 0), strict=True):
+        np.testing.assert_allclose(actual[name], expected[name], rtol=0, atol=tolerance, err_msg=name, strict=True)
+
+
+def interface(model):
+    return [(value["type"], value["shape"]) for value in describe(model)["outputs"]]
+
+
+def plugin_of(model):
+    node = model.graph.node[-1]
+    assert (node.domain, list(node.output)) == ("trt.plugins", OUTPUTS)
+    assert [entry.version for entry in model.opset_import if entry.domain == "trt.plugins"] == [1]
+    return node, {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def plugin_inputs(model, feeds):
+    """What the plug-in node would be given."""
+    cut = onnx.ModelProto()
+    cut.CopyFrom(model)
+    names = list(cut.graph.node.pop().input)
+    del cut.graph.output[:]
+    cut.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    results = run(cut, feeds)
+    return [results[name] for name in names]
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+def test_equals_the_kernel_on_random_cases(per_class):
+    counts = []
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        batch, count, width = (int(rng.integers(1, limit)) for limit in (4, 40, 6))
+        ties = seed % 2 == 0
+        parameters = {
+            "per_class": per_class,
+            "max_detections": int(rng.choice([1, 3, 10, 50])),
+            # Which of two equal classes of one anchor comes first is unspecified in the fast mode.
+            "max_classes_per_detection": 1 if ties and not per_class else int(rng.choice([1, 1, 2, 7])),
+            "iou_threshold": float(rng.choice([0.1, 0.5, 1.0])),
+            "score_threshold": float(rng.choice([0, 0.25, 0.5, 0.875, 1.0, 1.5])),
+            "background_label_id": int(rng.integers(-1, width)) if width > 1 else -1,
+        } | {name: float(rng.choice([3, 5, 10])) for name in SCALES}
+        b, n = ("B", "N") if seed % 3 == 0 else (batch, count)
+        model = detector(f"{b}, {n}, 4", f"{b}, {n}, {width}", f"{n}, 4", opset=int(rng.choice([11, 12, 13, 18, 23])))
+        feeds = random_head(rng, batch, count, width, ties)
+        expected = kernel_results(feeds, **parameters)
+        assert_same_detections(run(apply_step(append_nms, model, **parameters), feeds), expected)
+        counts += expected["num_detections"].ravel().tolist()
+    assert counts.count(0) > 20 and max(counts) > 20
+
+
+def test_the_regular_mode_keeps_at_most_a_hundred_of_a_class():
+    feeds = random_head(np.random.default_rng(0), 1, 130, 2)
+    parameters = {"per_class": True, "max_detections": 120, "iou_threshold": 1.0, "score_threshold": 0.0}
+    results = run(apply_step(append_nms, detector("1, 130, 4", "1, 130, 2", "130, 4"), **parameters), feeds)
+    assert results["num_detections"] == 100
+    assert_same_detections(results, kernel_results(feeds, **parameters))
+
+
+@pytest.mark.parametrize(("threshold", "count"), [(0.5, 3), (0.49, 2)])
+def test_an_overlap_at_the_threshold_and_a_box_without_area_stay(threshold, count):
+    feeds = {
+        "concat": np.zeros((1, 3, 4), np.float32),
+        "convert_scores": np.float32([[[0, 0.9], [0, 0.8], [0, 0.7]]]),
+        "anchors": np.float32([[0.5, 0.5, 1, 1], [0.25, 0.5, 0.5, 1], [0.5, 0.5, 0, 0]]),
+    }
+    results = run(apply_step(append_nms, detector("1, 3, 4", "1, 3, 2", "3, 4"), iou_threshold=threshold), feeds)
+    assert results["num_detections"] == count
+    assert_same_detections(results, kernel_results(feeds, iou_threshold=threshold))
+
+
+@pytest.mark.parametrize(("element", "dtype"), [("float", "f4"), ("float16", "f2"), ("double", "f8")])
+@pytest.mark.parametrize("anchor_axes", [(12, 4), (1, 12, 4), (2, 12, 4)])
+def test_takes_every_form_of_the_three_tensors(element, dtype, anchor_axes):
+    rng = np.random.default_rng(1)
+    feeds = random_head(rng, 2, 12, 3)
+    feeds["concat"] = feeds["concat"].reshape(2, 12, 1, 4)
+    feeds["convert_scores"] = feeds["convert_scores"].reshape(2, 12, 3, 1)
+    feeds["anchors"] = feeds["anchors"] * rng.uniform(0.9, 1.1, anchor_axes)
+    feeds = {name: array.astype(dtype) for name, array in feeds.items()}
+    model = apply_step(append_nms, detector("B, 12, 1, 4", "B, 12, 3, 1", str(anchor_axes)[1:-1], element))
+    assert_same_detections(run(model, feeds), kernel_results(feeds))
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+@pytest.mark.parametrize("score_threshold", [0.5, 2.0])
+def test_openvino_gives_the_same_detections(per_class, score_threshold, tmp_path):
+    openvino = pytest.importorskip("openvino")
+    parameters = {"per_class": per_class, "score_threshold": score_threshold}
+    onnx.save(apply_step(append_nms, detector("2, 12, 4", "2, 12, 3"), **parameters), tmp_path / "m.onnx")
+    compiled = openvino.Core().compile_model(tmp_path / "m.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    feeds = random_head(np.random.default_rng(2), 2, 12, 3)
+    results = compiled(feeds)
+    assert_same_detections({name: results[name] for name in OUTPUTS}, kernel_results(feeds, **parameters))
+
+
+@pytest.mark.parametrize("case", ["fast", "regular", "fast_strict", "regular_strict", "fast_100", "regular_100"])
+def test_the_real_ssd_matches_the_recorded_kernel(case):
+    recorded = np.load(corpus("models/ssd-postprocess-cases.npz"))
+    options = json.loads(str(recorded["options"]))[case]
+    parameters = {key: options[key] for key in (*SCALES, "max_detections", "max_classes_per_detection")} | {
+        "iou_threshold": options["nms_iou_threshold"],
+        "score_threshold": options["nms_score_threshold"],
+        "per_class": bool(options.get("use_regular_nms")),
+    }
+    columns = (recorded[f"{case}_{part}"] for part in ("count", "boxes", "scores", "classes"))
+    expected = dict(zip(OUTPUTS, columns, strict=True))
+    expected["num_detections"] = np.int32(expected["num_detections"]).reshape(4, 1)
+
+    tail = apply_step(append_nms, detector("4, 1917, 4", "4, 1917, 91", "1917, 4"), **parameters)
+    feeds = {"concat": recorded["box_encodings"], "convert_scores": recorded["class_scores"]}
+    assert_same_detections(run(tail, feeds | {"anchors": recorded["anchors"]}), expected)
+
+    if "100" not in case:  # far down the list, the order hangs on the last bits of this machine's convolutions
+        whole = apply_step(append_nms, corpus("models/ssd-mobilenet-v1.onnx"), **parameters)
+        results = run(whole, {"normalized_input_image_tensor": recorded["input"][:1]})
+        assert_same_detections(results, {name: rows[:1] for name, rows in expected.items()}, score_tolerance=1e-4)
+
+
+def test_the_real_ssd_keeps_only_its_network_before_the_plugin():
+    model = apply_step(append_nms, corpus("models/ssd-mobilenet-v1.onnx"), kind="tflite_trt")
+    assert len(model.graph.node) == 113 + 2
+    assert plugin_of(model)[1]["numClasses"] == 91
+    image = {"normalized_input_image_tensor": np.zeros((1, 300, 300, 3), np.uint8)}
+    assert [array.shape for array in plugin_inputs(model, image)] == [(1, 1917, 1, 4), (1, 1917, 91), (1, 1917, 4)]
+
+
+def test_the_sample_detects_on_noise_as_the_kernel_does():
+    source = onnx.parser.parse_model((REPOSITORY / "pipeline/samples/ssd.onnxtxt").read_text())
+    image = {"image": np.random.default_rng(0).random((1, 3, 8, 8), np.float32)}
+    results = run(apply_step(append_nms, source), image)
+    source.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("concat", "convert_scores", "anchors"))
+    assert results["num_detections"] >= 3
+    assert_same_detections(results, kernel_results(run(source, image)))
+
+
+@pytest.mark.parametrize("batch", [1, 3, "batch", None])
+@pytest.mark.parametrize(
+    ("kind", "rows", "classes"), [("onnx", 10, "float32"), ("tflite_trt", 5, "float32"), ("efficient_trt", 5, "int32")]
+)
+def test_outputs_have_the_batch_of_the_graph(kind, rows, classes, batch):
+    source = detector(f"{batch or '?'}, 12, 4", f"{batch or '?'}, 12, 3")
+    model, report = apply_reporting(append_nms, source, kind=kind, max_detections=5, max_classes_per_detection=2)
+    assert interface(model) == [
+        ("int32", [batch, 1]),
+        ("float32", [batch, rows, 4]),
+        ("float32", [batch, rows]),
+        (classes, [batch, rows]),
+    ]
+    assert "Softsign" not in count_operators(model)
+    assert any("ignores max_classes_per_detection" in line for line in report.warnings) == (kind != "onnx")
+
+
+def test_tflite_plugin_has_its_eleven_attributes_in_the_right_types():
+    model, report = apply_reporting(append_nms, detector(), kind="tflite_trt", y_scale=8, iou_threshold=0.5)
+    node, attributes = plugin_of(model)
+    ints = {"maxClassesPerDetection": 1, "keepTopK": 10, "backgroundLabelId": 0, "numClasses": 3, "scoreBits": 16}
+    floats = {"iouThreshold": 0.5, "scoreThreshold": 0.1, "yScale": 8, "xScale": 10, "hScale": 5, "wScale": 5}
+    assert (node.op_type, report.warnings) == ("TFLiteNMS_TRT", [])
+    assert attributes == pytest.approx(ints | floats)
+    types = {name: type(value) for name, value in attributes.items()}
+    assert types == dict.fromkeys(ints, int) | dict.fromkeys(floats, float)
+
+
+@pytest.mark.parametrize("batch", ["3", "B", "?"])
+@pytest.mark.parametrize("anchor_axes", [(12, 4), (1, 12, 4), (3, 12, 4)])
+def test_tflite_plugin_gets_anchors_for_each_image(batch, anchor_axes):
+    source = detector(f"{batch}, 12, 4", f"{batch}, 12, 3", str(anchor_axes)[1:-1], opset=9)
+    feeds = random_head(np.random.default_rng(0), 3, 12, 3)
+    expected = np.broadcast_to(feeds["anchors"], (3, 12, 4))
+    feeds["anchors"] = np.broadcast_to(feeds["anchors"], anchor_axes).copy()
+    anchors = plugin_inputs(apply_step(append_nms, source, kind="tflite_trt"), feeds)[2]
+    np.testing.assert_array_equal(anchors, expected, strict=True)
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+def test_efficient_plugin_gets_encodings_that_decode_to_the_kernels_boxes(per_class):
+    parameters = {"y_scale": 2, "x_scale": 3, "h_scale": 4, "w_scale": 6, "per_class": per_class}
+    model = apply_step(append_nms, detector(boxes="1, 12, 1, 4"), kind="efficient_trt", **parameters)
+    node, attributes = plugin_of(model)
+    assert node.op_type == "EfficientNMS_TRT"
+    assert [type(attributes.pop(name)) for name in ("score_threshold", "iou_threshold")] == [float, float]
+    assert attributes == {
+        "max_output_boxes": 10,
+        "background_class": 0,
+        "score_activation": 0,
+        "box_coding": 1,
+        "class_agnostic": int(not per_class),
+    }
+
+    feeds = random_head(np.random.default_rng(0), 1, 12, 3)
+    encodings, scores, anchors = plugin_inputs(model, feeds | {"concat": feeds["concat"][:, :, None]})
+    best = scores[0, :, 1:].max(axis=1).argmax()
+    encoding, anchor = encodings[0, best], anchors[0, best]
+    centre, size = encoding[:2] * anchor[2:] + anchor[:2], np.exp(encoding[2:]) * anchor[2:]
+    expected = kernel_results(feeds, **parameters)["nmsed_boxes"][0, 0]
+    np.testing.assert_allclose([*(centre - size / 2), *(centre + size / 2)], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_plugins_work_in_fp16_where_the_network_does(kind):
+    source = detector(element="float16")
+    source.graph.input[2].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    model = apply_step(append_nms, source, kind=kind)
+    feeds = random_head(np.random.default_rng(0), 1, 12, 3)
+    feeds |= {name: np.float16(feeds[name]) for name in ("concat", "convert_scores")}
+    assert {array.dtype.name for array in plugin_inputs(model, feeds)} == {"float16"}
+    assert interface(model)[1] == ("float16", [1, 10, 4])
+
+
+@pytest.mark.parametrize("first", KINDS)
+def test_a_tail_with_the_same_output_names_is_replaced(first):
+    twice, report = apply_reporting(append_nms, apply_step(append_nms, detector(), kind=first), max_detections=4)
+    once = apply_step(append_nms, detector(), max_detections=4)
+    feeds = random_head(np.random.default_rng(0), 1, 12, 3)
+    assert_same_detections(run(twice, feeds), run(once, feeds))
+    assert count_operators(twice) == count_operators(once)
+    assert list(report.renamed) == OUTPUTS
+
+
+def test_the_checks_are_told_about_the_tail():
+    _, report = apply_reporting(append_nms, detector(), per_class=True)
+    assert report.facts == {
+        "nms": {
+            "kind": "onnx",
+            "boxes": "concat",
+            "scores": "convert_scores",
+            "anchors": "anchors",
+            "max_detections": 10,
+            "max_classes_per_detection": 1,
+            "iou_threshold": 0.6,
+            "score_threshold": 0.1,
+            "background_label_id": 0,
+            "per_class": True,
+            **SCALES,
+        }
+    }
+
+
+def test_num_classes_supplies_a_width_that_the_graph_does_not_tell():
+    feeds = random_head(np.random.default_rng(0), 1, 12, 3)
+    model = apply_step(append_nms, detector(scores="1, 12, C"), num_classes=3)
+    assert_same_detections(run(model, feeds), kernel_results(feeds))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "parameters", "message"),
+    [
+        ({}, {"boxes": "concat_1"}, 'did you mean "concat"'),
+        ({}, {"num_classes": 2}, "includes the background: set it to 3"),
+        ({"scores": "1, 12, C"}, {}, "set num_classes"),
+        ({}, {"boxes": "convert_scores"}, r'the boxes "convert_scores" \[1, 12, 3\] do not have the shape'),
+        ({"boxes": "1, 12, 2, 4"}, {}, "do not have the shape"),
+        ({"anchors": "11, 4"}, {}, "number of anchors"),
+        ({"scores": "2, 12, 3"}, {}, "batch size"),
+        ({"anchors": "2, 12, 4"}, {}, "batch size"),
+        ({}, {"background_label_id": 3}, "background_label_id = 3"),
+        ({}, {"background_label_id": -2}, "background_label_id = -2"),
+        ({"scores": "1, 12, 1"}, {}, "the scores have one column"),
+        ({}, {"max_detections": 0}, "max_detections = 0"),
+        ({}, {"max_detections": 2**40}, "from 1 to 1000000"),
+        ({}, {"max_classes_per_detection": 0}, "max_classes_per_detection = 0"),
+        ({}, {"iou_threshold": 0}, "above 0 and at most 1"),
+        ({}, {"iou_threshold": 60}, "above 0 and at most 1"),
+        ({}, {"score_threshold": float("nan")}, "finite"),
+        ({}, {"h_scale": 0}, "h_scale = 0"),
+        ({}, {"kind": "tflite_trt", "max_detections": 13}, "up to 12"),
+        ({}, {"kind": "efficient_trt", "score_threshold": -1}, "0 or more"),
+        ({"opset": 10}, {}, "set_opset"),
+        ({"element": "uint8"}, {}, "dequantized"),
+    ],
+)
+def test_refuses_what_does_not_fit(shapes, parameters, message):
+    with pytest.raises(BuildError, match=message):
+        apply_step(append_nms, detector(**shapes), **parameters)
