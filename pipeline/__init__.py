@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pipeline.declare import Report, step
     from pipeline.errors import BuildError, Declined
 
+__version__ = "0.1.0"
 __all__ = ["BuildError", "Declined", "Report", "step"]
 
 _HOMES = {

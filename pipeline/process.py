@@ -84,6 +84,11 @@ class Child:
             return value
         raise value
 
+    def kill(self) -> None:
+        """End the child from any thread. A call in progress raises `ChildDied`."""
+        if process := self._process:
+            _kill(process.pid)
+
     def close(self) -> None:
         process, self._process = self._process, None
         if process is None:

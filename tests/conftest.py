@@ -1,8 +1,10 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 import pipeline  # noqa: F401 (switches telemetry off before any runtime loads)
+from tests.zoo import Zoo
 
 for variable in ("ZOOMAKE_CACHE", "ZOOMAKE_CLUSTER", "ZOOMAKE_OFFLINE", "ZOOMAKE_TIMEOUT"):
     os.environ.pop(variable, None)
@@ -11,3 +13,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def zoo(tmp_path):
+    return Zoo(tmp_path / "zoo")

@@ -11,6 +11,7 @@ import onnx
 from pipeline.declare import Report, Step
 from pipeline.errors import BuildError, Declined
 from pipeline.graph import liveness
+from pipeline.graph.interface import count_operators
 from pipeline.graph.reader import read_skeleton
 from pipeline.graph.validity import Flaws, find_flaws, new_flaw
 from pipeline.graph.weights import WeightStore, load_weights, weights_in
@@ -27,6 +28,7 @@ class Saved:
     sha256: str
     blobs: list[str]
     flaws: Flaws
+    operators: dict[str, int]
 
 
 def run_step(
@@ -58,7 +60,7 @@ def save_skeleton(
         if judge:
             judge(flaws)
         os.replace(writer.path, destination)
-    return Saved(sha256, blobs, flaws)
+    return Saved(sha256, blobs, flaws, count_operators(model))
 
 
 def _refuse_new_flaw(name: str, before: Flaws, after: Flaws) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 BLOB_SUFFIX = ".blob"
 CHUNK_BYTES = 4 << 20
@@ -127,9 +128,28 @@ def copy_hashing(source: Path, destination: Path) -> str:
         return writer.finish()
 
 
+def sync_file(path: Path) -> None:
+    """Wait until a regular file's bytes are on the disk."""
+    if path.is_file() and not path.is_symlink():
+        descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def json_bytes(document: object) -> bytes:
     """A JSON file's content, the same on every system."""
     return (json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode("utf-8", "replace")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The table in a JSON file, or an empty one if the file is missing or damaged."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return document if isinstance(document, dict) else {}
 
 
 def remove(path: Path) -> None:

@@ -1,0 +1,74 @@
+"""`doit clean`: removing what jobs made, and nothing that was downloaded."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from pipeline.engine.dispatch import evidence_file
+from pipeline.engine.ledger import RESULTS, TASKS, Ledger, blobs
+from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.manifest.model import HubSource, Model, UrlSource
+from pipeline.plan import Job
+from pipeline.store.files import BLOB_SUFFIX, blob_name, read_json
+
+
+def clean(ledger: Ledger, jobs: Iterable[Job], delete: Callable[[str], None], *, dry_run: bool) -> None:
+    """Call `delete` for each file of these jobs, and for the blobs that only they or no job needed."""
+    cleaned = dict.fromkeys(jobs)
+    needed: dict[str, set[str]] = {job.folder: downloads(job.model) for job in cleaned}
+    for job in ledger.zoo.jobs.values():
+        if job not in cleaned and job.folder in needed:
+            needed[job.folder].update(current_blobs(ledger, job))
+    unneeded = [
+        f"{folder}/{name}"
+        for folder, kept in needed.items()
+        for name in (sorted(os.listdir(folder)) if os.path.isdir(folder) else ())
+        if name.endswith(BLOB_SUFFIX) and name not in kept
+    ]
+    paths = [path for job in cleaned for path in _files_of(job)] + unneeded
+    for path in filter(os.path.lexists, paths):
+        delete(path)
+    if dry_run:
+        return
+    for job in cleaned:
+        ledger.zoo.journal.put(RESULTS, ledger.last(job.name).get("key", ""), None)
+        ledger.zoo.journal.put(TASKS, job.name, None)
+    for path in paths:
+        ledger.zoo.hashes.forget(path)
+    remove_empty_folders(paths)
+
+
+def downloads(model: Model) -> set[str]:
+    """The names of the blobs that the model's source pins."""
+    source = model.source
+    return (
+        set(map(blob_name, [source.sha256, *source.data.values()]))
+        if isinstance(source, UrlSource | HubSource)
+        else set()
+    )
+
+
+def current_blobs(ledger: Ledger, job: Job) -> list[str]:
+    result = ledger.recorded(ledger.last(job.name).get("key", "")) if job.kind in ("fetch", "step") else None
+    return blobs(result) if result else []
+
+
+def artifact_files(folder: str) -> list[str]:
+    """The files that zoomake wrote into an artifact's folder, first artifact.json, which makes it an artifact."""
+    listed = read_json(Path(folder, ARTIFACT_FILE)).get("files", ())
+    return [f"{folder}/{name}" for name in (ARTIFACT_FILE, CHECKS_FILE, *listed) if name == os.path.basename(name)]
+
+
+def remove_empty_folders(paths: Iterable[str]) -> None:
+    """Remove the folders of models and artifacts that deleting these files left empty."""
+    folders = {folder for path in paths for folder in Path(path).parents if len(folder.parts) > 1}
+    for folder in sorted(folders, reverse=True):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def _files_of(job: Job) -> list[str]:
+    if job.kind == "emit":
+        return artifact_files(job.output)
+    return [evidence_file(job) if job.kind == "check" else job.output]

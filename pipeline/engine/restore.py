@@ -1,0 +1,83 @@
+"""Finding results again, in `build/` or in the shared cache, instead of running their jobs."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from pipeline.engine.ledger import Ledger, outputs
+from pipeline.jobs.orders import Result
+from pipeline.plan import Job
+from pipeline.settings import is_on
+from pipeline.store.cache import SharedCache
+from pipeline.store.files import aside, blob_name, copy_hashing
+
+
+def open_cache(declared: str, warn: Callable[[str], None]) -> SharedCache | None:
+    """The cache that the environment names, or else the manifest."""
+    location = os.environ.get("ZOOMAKE_CACHE", "").strip() or declared
+    return SharedCache(location, writable=not is_on("ZOOMAKE_CACHE_READONLY"), warn=warn) if location else None
+
+
+class Restorer:
+    def __init__(self, ledger: Ledger, cache: SharedCache | None) -> None:
+        self._ledger = ledger
+        self._hashes = ledger.zoo.hashes
+        self._cache = cache
+
+    def restore(self, job: Job, key: str) -> Result | None:
+        """The known result for `key`, with its files back in place. An artifact's are for the caller to write."""
+        local = self._ledger.recorded(key)
+        if local and self._bring_all(job, local):
+            return local
+        shared = self._cache.get_result(key) if self._cache else None
+        return shared if shared and shared != local and self._bring_all(job, shared) else None
+
+    def bring(self, path: str, sha256: str, *, from_cache: bool = True) -> bool:
+        """Make the file at `path` have this hash, if those bytes are to be had."""
+        if self._hashes.of(path) == sha256:
+            return True
+        destination = Path(path)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        if not (
+            self._copy_local(sha256, destination)
+            or (from_cache and self._cache and self._cache.get_file(sha256, destination))
+        ):
+            return False
+        self._hashes.note(path, sha256)
+        return True
+
+    def retire(self, path: str, sha256: str) -> None:
+        """Keep a step file that is about to be replaced as a blob, so that a revert finds it."""
+        if sha256 and self._hashes.of(path) == sha256:
+            blob = f"{os.path.dirname(path)}/{blob_name(sha256)}"
+            if self._hashes.of(blob) != sha256:
+                os.replace(path, blob)
+                self._hashes.note(blob, sha256)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        self._hashes.forget(path)
+
+    def share(self, job: Job) -> None:
+        """Put a finished job's result in the shared cache, unless it was put there before."""
+        last = self._ledger.last(job.name)
+        if self._cache and self._cache.writable and "again" not in last and last.get("shared") != self._cache.identity:
+            result = self._ledger.results[job.name]
+            if self._cache.put(last["key"], result, _stored_files(job, result)):
+                self._ledger.mark(job, shared=self._cache.identity)
+
+    def _bring_all(self, job: Job, result: Result) -> bool:
+        return all(self.bring(path, sha256) for path, sha256 in _stored_files(job, result).items())
+
+    def _copy_local(self, sha256: str, destination: Path) -> bool:
+        source = self._hashes.find(sha256)
+        with contextlib.suppress(FileNotFoundError):  # another job may retire it meanwhile
+            if source and copy_hashing(Path(source), aside(destination)) == sha256:
+                os.replace(aside(destination), destination)
+                return True
+        return False
+
+
+def _stored_files(job: Job, result: Result) -> dict[str, str]:
+    """An artifact is never stored: it is written again from its step file, so weights are kept once."""
+    return {} if job.kind == "emit" else outputs(job, result)

@@ -1,0 +1,59 @@
+"""The worker processes that do the jobs: one for each job in progress, kept for the next."""
+
+import threading
+from typing import Any
+
+from pipeline.process import Child, ChildDied
+
+_PRELOAD = ["pipeline.jobs.fetch", "pipeline.jobs.step"]
+
+
+class Stopped(Exception):
+    """The build is ending, so the job was abandoned."""
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._all: list[Child] = []
+        self._idle: list[Child] = []
+        self._warmed: set[Child] = set()
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def start_one(self) -> None:
+        """Let a first worker import its libraries while the plan is being made."""
+        if not self._all:
+            self._idle.append(self._take())
+
+    def call(self, function: str, *arguments: object, runtime_soon: bool = False) -> Any:
+        """Run `function` in a worker. With `runtime_soon` that worker starts its runtime process meanwhile."""
+        worker = self._take()
+        try:
+            if runtime_soon and worker not in self._warmed:
+                self._warmed.add(worker)
+                worker.call("pipeline.runtime:warm_up")
+            return worker.call(function, *arguments)
+        except ChildDied:
+            if self._closed:
+                raise Stopped from None
+            raise
+        finally:
+            self._idle.append(worker)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for worker in self._all:
+            worker.kill()
+        for worker in list(self._idle):
+            worker.close()
+
+    def _take(self) -> Child:
+        with self._lock:
+            if self._closed:
+                raise Stopped
+            if self._idle:
+                return self._idle.pop()
+            self._all.append(worker := Child(_PRELOAD))
+            worker.start()
+            return worker

@@ -1,0 +1,67 @@
+"""A zoo opened for work: its manifest, its jobs, and what earlier builds recorded.
+
+The zoo is the current folder, as it is for doit.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from pipeline.backends.catalog import BACKENDS
+from pipeline.declare import Changes
+from pipeline.engine.catalog import Catalog, StepInfo, built_in_names
+from pipeline.engine.code import Code
+from pipeline.engine.workers import Workers
+from pipeline.errors import from_os_error
+from pipeline.manifest.document import read_document
+from pipeline.manifest.load import Vocabulary, load_manifest, step_names
+from pipeline.manifest.model import StepUse
+from pipeline.plan import SCRATCH, STATE, plan_jobs
+from pipeline.store.files import remove
+from pipeline.store.hashes import FileHashes
+from pipeline.store.journal import Journal
+from pipeline.store.lock import build_lock
+
+JOURNAL = Path(STATE, "journal")
+
+
+class Zoo:
+    def __init__(self, journal: Journal, workers: Workers) -> None:
+        self.journal = journal
+        self.workers = workers
+        self.hashes = FileHashes(journal)
+        self.code = Code(journal, self.hashes)
+        self.catalog = Catalog(journal, self.code, workers)
+        document = read_document(Path())
+        built_in = built_in_names()
+        plugins = list(dict.fromkeys(document.get("zoo", {}).get("plugins", ())))
+        self.steps: dict[str, StepInfo] = self.catalog.describe(step_names(document).intersection(built_in), plugins)
+        # The unused steps matter only as the nearest names to a misspelt one.
+        schemas = {name: self.steps[name].schema if name in self.steps else {} for name in [*built_in, *self.steps]}
+        options = {name: backend.options for name, backend in BACKENDS.items()}
+        self.manifest = load_manifest(Path.cwd(), document, Vocabulary(schemas, options))
+        self.jobs = plan_jobs(self.manifest)
+
+    def changes(self, step: StepUse) -> Changes:
+        """How far the step may move the model's results."""
+        return step.parameters["changes"] if step.use == "command" else self.steps[step.use].changes
+
+
+@contextlib.contextmanager
+def open_zoo(*, writable: bool) -> Iterator[Zoo]:
+    """A zoo that is `writable` is locked meanwhile. Any other leaves the folder as it finds it."""
+    with contextlib.ExitStack() as stack:
+        try:
+            workers = stack.enter_context(contextlib.closing(Workers()))
+            if not JOURNAL.exists():
+                workers.start_one()
+            if writable:
+                stack.enter_context(build_lock(Path(STATE)))
+                stack.callback(remove, Path(SCRATCH))
+                remove(Path(SCRATCH))
+            journal = stack.enter_context(contextlib.closing(Journal(JOURNAL, writable=writable)))
+            stack.callback(workers.close)
+            zoo = Zoo(journal, workers)
+        except OSError as error:
+            raise from_os_error(error) from None
+        yield zoo

@@ -1,0 +1,1 @@
+"""Doing one job, in a worker process. Each module takes its order and returns the result as JSON data."""

@@ -1,0 +1,72 @@
+"""The fetch job: from any kind of source to blobs and a skeleton in the model's build folder."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from pipeline.graph import tensor_refs
+from pipeline.graph.ingest import ingest
+from pipeline.graph.reader import TEXT_SUFFIX, data_file, external_tensors, read_model, safe_location
+from pipeline.graph.weights import weights_in
+from pipeline.jobs.orders import FetchOrder, Result
+from pipeline.manifest.model import CommandSource, PathSource
+from pipeline.runner.edit import save_skeleton
+from pipeline.sources.command import run_command
+from pipeline.store.files import aside, blob_name, copy_hashing, hash_file, remove
+
+_EXPORTED = "the command's output"
+
+
+def fetch(order: FetchOrder) -> Result:
+    source, output = order.source, Path(order.output)
+    folder = output.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(source, PathSource):
+        return _import_file(Path(source.path), source.path, output, lambda file: _copy(file, folder, order.present))
+    if isinstance(source, CommandSource):
+        try:
+            exported = run_command(source.command, Path(order.scratch))
+            return _import_file(exported, _EXPORTED, output, lambda file: _move(file, folder))
+        finally:
+            remove(Path(order.scratch))
+    from pipeline.sources.remote import obtain  # requests is slow to import
+
+    obtained = obtain(source, folder, set(order.present.values()))
+    result = _import(obtained.model, obtained.name, obtained.data_blob, output)
+    return result | {"samples": [[blob.name for blob in sample] for sample in obtained.samples]}
+
+
+def external_locations(path: str) -> list[str]:
+    """The files beside a local model that hold its weights."""
+    tensors = external_tensors(read_model(Path(path)), Path(path))
+    return sorted({safe_location(tensor_refs.location(tensor), path) for tensor in tensors})
+
+
+def _import_file(path: Path, name: str, output: Path, store: Callable[[Path], Path]) -> Result:
+    return _import(store(path), name, lambda location: store(data_file(path, location, name)), output)
+
+
+def _import(blob: Path, name: str, data_blob: Callable[[str], Path], output: Path) -> Result:
+    model, is_single_file = ingest(blob, name, data_blob)
+    with weights_in(output.parent, output.name) as store:
+        saved = save_skeleton(model, store, output)
+    flaws = [f"{name} fails ONNX's full check as it came: {flaw.splitlines()[0]}" for flaw in saved.flaws.values()]
+    return vars(saved) | {
+        "model_sha256": blob.stem,
+        "original": blob.name if is_single_file and not name.lower().endswith(TEXT_SUFFIX) else "",
+        "samples": [],
+        "warnings": flaws[:1],
+    }
+
+
+def _copy(file: Path, folder: Path, present: Mapping[str, str]) -> Path:
+    if known := present.get(os.path.normpath(file)):
+        return folder / blob_name(known)
+    incoming = aside(folder / "incoming")
+    return incoming.replace(folder / blob_name(copy_hashing(file, incoming)))
+
+
+def _move(file: Path, folder: Path) -> Path:
+    if file.is_symlink() or file.stat().st_nlink > 1:  # onnx refuses weights behind either kind of link
+        return _copy(file, folder, {})
+    return file.replace(folder / blob_name(hash_file(file)))

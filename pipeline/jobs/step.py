@@ -1,0 +1,34 @@
+"""The step job: one edit, from a step file to the next."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from pipeline.jobs.orders import Result, StepOrder
+from pipeline.runner.edit import edit_file, run_step
+from pipeline.runner.plugins import find_step, user_code
+from pipeline.runner.script import run_script
+from pipeline.store.files import remove
+
+
+def run(order: StepOrder) -> Result:
+    source, output, scratch = (Path(os.path.abspath(path)) for path in (order.source, order.output, order.scratch))
+    if order.use == "command":
+        try:
+            saved, report = edit_file(
+                "the command",
+                lambda model: run_script(model, order.parameters["run"], scratch),
+                source,
+                output,
+                order.flaws,
+            )
+        finally:
+            remove(scratch)
+    elif order.plugin:
+        with user_code(f'step "{order.use}"'), contextlib.chdir("."):
+            saved, report = run_step(find_step(order.use, order.plugin), order.parameters, source, output, order.flaws)
+    else:
+        saved, report = run_step(find_step(order.use, ""), order.parameters, source, output, order.flaws)
+    result: Result = json.loads(json.dumps(vars(saved) | vars(report), default=str))
+    return result

@@ -1,0 +1,214 @@
+"""Checking a value against the subset of JSON Schema that zoomake's definitions use, and tidying it on the way."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pipeline.errors import BuildError, quoted, unknown
+
+Schema = Mapping[str, Any]
+
+MAX_DEPTH = 32
+_TYPES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+}
+_WORDS = {
+    "string": "a string in quotes",
+    "integer": "a whole number",
+    "number": "a number",
+    "boolean": "true or false",
+    "array": "a list",
+    "object": "a table",
+}
+
+
+class Mismatch(Exception):
+    """A value does not fit. `keys` leads to it from the value that `conform` was given."""
+
+    def __init__(self, error: BuildError) -> None:
+        super().__init__(error.what)
+        self.error = error
+        self.keys: list[str | int] = []
+
+
+def conform(value: Any, schema: Schema, depth: int = 0) -> Any:
+    """`value` in its plain form, with the defaults of its tables filled in. Raises `Mismatch`."""
+    if "anyOf" in schema:
+        return _conform_to_any(value, schema, depth)
+    if "enum" in schema:
+        return _choose(value, schema["enum"])
+    if not _has_type(value, schema):
+        raise _wrong_type(value, schema)
+    kind = type(value)
+    if kind is str:
+        return _FORMATS[schema["format"]](value) if "format" in schema else value
+    if kind is dict or kind is list:
+        if depth > MAX_DEPTH:
+            raise _mismatch(f"values are nested deeper than the limit of {MAX_DEPTH}", "flatten them")
+        return _conform_table(value, schema, depth) if kind is dict else _conform_list(value, schema, depth)
+    if "minimum" in schema and not value >= schema["minimum"]:
+        raise _mismatch(f"{value} is too small", f"give {schema['minimum']} or more")
+    return float(value) if schema.get("type") == "number" else value
+
+
+def map_paths(value: Any, schema: Schema, convert: Callable[[str], str]) -> Any:
+    """A conformed value, with `convert` applied to the parts that name files."""
+    fitting = (
+        next((option for option in schema["anyOf"] if _has_type(value, option)), {}) if "anyOf" in schema else schema
+    )
+    if isinstance(value, str):
+        return convert(value) if fitting.get("format") == "path" else value
+    if isinstance(value, list):
+        return [map_paths(item, _item_schema(fitting, index), convert) for index, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {key: map_paths(item, _entry_schema(fitting, key) or {}, convert) for key, item in value.items()}
+    return value
+
+
+def tidy_path(text: str) -> str:
+    path = os.path.expanduser(text.strip().replace("\\", "/"))
+    if not path or any(character < " " for character in path):
+        raise _mismatch(
+            f"{text!r} is no path", "write paths with forward slashes: in double quotes, \\n and \\t are escapes"
+        )
+    return re.sub(r"^(\./+)+(?=.)", "", path)
+
+
+def _conform_table(table: dict[str, Any], schema: Schema, depth: int) -> dict[str, Any]:
+    known = schema.get("properties", {})
+    result = {}
+    for key, item in table.items():
+        inner = _entry_schema(schema, key)
+        if inner is None:
+            raise Mismatch(unknown(schema.get("title", "key"), key, known))
+        try:
+            result[key] = conform(item, inner, depth + 1)
+        except Mismatch as mismatch:
+            mismatch.keys.insert(0, key)
+            raise
+    for key in schema.get("required", ()):
+        if key not in result:
+            raise _mismatch(
+                f'{schema.get("title", "key")} "{key}" is missing', f"add {key}, as {_describe(known[key])}"
+            )
+    for key, inner in known.items():
+        if key not in result and "default" in inner:
+            result[key] = inner["default"]
+    return result
+
+
+def _conform_list(items: list[Any], schema: Schema, depth: int) -> list[Any]:
+    least, most = schema.get("minItems", 0), schema.get("maxItems", len(items))
+    if not least <= len(items) <= most:
+        wanted = (
+            least
+            if least == schema.get("maxItems")
+            else f"at least {least}"
+            if len(items) < least
+            else f"at most {most}"
+        )
+        raise _mismatch(f"the list has {len(items)} entries", f"give {wanted}")
+    result = []
+    for index, item in enumerate(items):
+        try:
+            result.append(conform(item, _item_schema(schema, index), depth + 1))
+        except Mismatch as mismatch:
+            mismatch.keys.insert(0, index)
+            raise
+    return result
+
+
+def _conform_to_any(value: Any, schema: Schema, depth: int) -> Any:
+    first: Mismatch | None = None
+    for option in schema["anyOf"]:
+        if _has_type(value, option):
+            try:
+                return conform(value, option, depth)
+            except Mismatch as mismatch:
+                first = first or mismatch
+    raise first or _wrong_type(value, schema)
+
+
+def _choose(value: Any, choices: list[Any]) -> Any:
+    exact = [choice for choice in choices if type(choice) is type(value) and choice == value]
+    if not exact and isinstance(value, str):
+        exact = [choice for choice in choices if isinstance(choice, str) and choice.lower() == value.strip().lower()]
+    if exact:
+        return exact[0]
+    if isinstance(value, str) and all(isinstance(choice, str) for choice in choices):
+        raise Mismatch(unknown("value", value, choices))
+    raise _wrong_type(value, {"enum": choices})
+
+
+def _has_type(value: Any, schema: Schema) -> bool:
+    if "enum" in schema:
+        return any(type(choice) is type(value) for choice in schema["enum"])
+    return "type" not in schema or type(value) in _TYPES[schema["type"]]
+
+
+def _item_schema(schema: Schema, index: int) -> Schema:
+    inner: Schema = schema["prefixItems"][index] if "prefixItems" in schema else schema.get("items", {})
+    return inner
+
+
+def _entry_schema(schema: Schema, key: str) -> Schema | None:
+    inner = schema.get("properties", {}).get(key, schema.get("additionalProperties", {}))
+    return None if inner is False else {} if inner is True else inner
+
+
+def _describe(schema: Schema) -> str:
+    if "anyOf" in schema:
+        return ", or ".join(dict.fromkeys(map(_describe, schema["anyOf"])))
+    if "enum" in schema:
+        return " or ".join(map(_show, schema["enum"]))
+    return _WORDS.get(schema.get("type", ""), "any value")
+
+
+def _show(value: object) -> str:
+    if isinstance(value, dict | list):
+        return "a table" if isinstance(value, dict) else "a list"
+    return quoted([value[:60]]) if isinstance(value, str) else str(value).lower()
+
+
+def _wrong_type(value: object, schema: Schema) -> Mismatch:
+    wanted = _describe(schema)
+    listed = schema.get("type") == "array" and not isinstance(value, dict)
+    return _mismatch(
+        f"expected {wanted}, found {_show(value)}", f"write [{_show(value)}]" if listed else f"give {wanted}"
+    )
+
+
+def _mismatch(what: str, fix: str) -> Mismatch:
+    return Mismatch(BuildError(what, fix=fix))
+
+
+def _tidy_hash(text: str) -> str:
+    sha256 = text.strip().lower().removeprefix("sha256:").strip()
+    if sha256 and not re.fullmatch(r"[0-9a-f]{64}", sha256):
+        raise _mismatch(
+            f'"{text[:80]}" is no sha256, which has 64 hexadecimal digits',
+            "leave it empty, and the download prints the real one",
+        )
+    return sha256
+
+
+def _tidy_url(text: str) -> str:
+    scheme, _, rest = text.strip().partition("://")
+    if scheme.lower() not in ("http", "https") or not re.match(r"[^/?#\s][^\x00-\x1f]*\Z", rest):
+        # The text is not repeated: it may hold a password.
+        raise _mismatch("this is no http:// or https:// address", "give the whole address, or `path` for a local file")
+    return f"{scheme.lower()}://{rest}"
+
+
+_FORMATS: dict[str, Callable[[str], str]] = {
+    "path": tidy_path,
+    "sha256": _tidy_hash,
+    "uri": _tidy_url,
+    "trimmed": str.strip,
+}

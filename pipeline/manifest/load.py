@@ -1,0 +1,186 @@
+"""From the manifest's tables to its dataclasses."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from pipeline.errors import BuildError, quoted, unknown
+from pipeline.manifest import schema
+from pipeline.manifest.conform import Schema
+from pipeline.manifest.document import Keys, checked, place
+from pipeline.manifest.model import (
+    CommandSource,
+    HubSource,
+    Manifest,
+    Model,
+    PathSource,
+    Source,
+    StepUse,
+    Target,
+    UrlSource,
+    Verify,
+)
+from pipeline.manifest.names import check_names
+
+Table = dict[str, Any]
+
+_RESERVED = ("index.json", "index.html", "sha256sums", "last-run.json")
+_SOURCE_CLASSES: dict[str, type[Source]] = {
+    "url": UrlSource,
+    "hf": HubSource,
+    "path": PathSource,
+    "command": CommandSource,
+}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The schemas of what a manifest may use."""
+
+    steps: Mapping[str, Schema]
+    backends: Mapping[str, Schema]
+
+
+def step_names(document: Table) -> set[str]:
+    """Every step that the manifest uses."""
+    return {_step_name(entry) for owner in _step_owners(document) for entry in owner.get("steps", ())}
+
+
+def load_manifest(root: Path, document: Table, vocabulary: Vocabulary) -> Manifest:
+    zoo, models = document.get("zoo", {}), document.get("models", {})
+    check_names("model", models, place(["models"]), _RESERVED)
+    return Manifest(
+        root=root,
+        default=tuple(zoo["default"]) if "default" in zoo else None,
+        plugins=tuple(zoo.get("plugins", ())),
+        require_verified=zoo.get("require_verified", False),
+        cache=zoo.get("cache", ""),
+        models=tuple(_model(name, table, vocabulary) for name, table in models.items()),
+    )
+
+
+def _step_owners(document: Table) -> Iterator[Table]:
+    for model in document.get("models", {}).values():
+        yield model
+        yield from model.get("targets", {}).values()
+
+
+def _step_name(entry: str | Table) -> str:
+    return entry if isinstance(entry, str) else str(entry.get("use", ""))
+
+
+def _model(name: str, table: Table, vocabulary: Vocabulary) -> Model:
+    keys = ["models", name]
+    targets = table.get("targets") or {"onnx": {}}
+    tags = tuple(dict.fromkeys(table.get("tags", ())))
+    check_names("target", targets, place(keys))
+    for tag in tags:
+        check_names("tag", [tag], place(keys))
+    return Model(
+        name=name,
+        source=_source(table["source"], [*keys, "source"]),
+        license=table.get("license", ""),
+        tags=tags,
+        steps=_steps(table, keys, vocabulary),
+        targets=tuple(
+            _target(target, entry, table.get("verify", True), [*keys, "targets", target], vocabulary)
+            for target, entry in targets.items()
+        ),
+    )
+
+
+def _target(name: str, table: Table, model_verify: bool | Table, keys: Keys, vocabulary: Vocabulary) -> Target:
+    backend = table.get("backend", name).lower()
+    if backend not in vocabulary.backends:
+        error = unknown("backend", table.get("backend", name), vocabulary.backends, place(keys))
+        if "backend" not in table:
+            error.details.append('a target without `backend = "..."` uses the backend of its own name')
+        raise error
+    options = {**vocabulary.backends[backend], "title": f"{backend} option"}
+    return Target(
+        name=name,
+        backend=backend,
+        steps=_steps(table, keys, vocabulary),
+        verify=_verify(model_verify, table.get("verify"), keys),
+        allow=tuple(table.get("allow", ())),
+        external_data=table.get("external_data"),
+        options=checked(table.get("options", {}), options, [*keys, "options"]),
+    )
+
+
+def _verify(of_model: bool | Table, of_target: bool | Table | None, keys: Keys) -> Verify | None:
+    if (of_model if of_target is None else of_target) is False:
+        return None
+    settings = {key: value for side in (of_model, of_target) if isinstance(side, dict) for key, value in side.items()}
+    for name, (low, high) in settings.get("ranges", {}).items():
+        if not -float("inf") < low <= high < float("inf"):
+            raise BuildError(
+                f'the range [{low}, {high}] of "{name}" holds no values to choose from',
+                where=place([*keys, "verify", "ranges"]),
+                fix="give two finite numbers, the lower first",
+            )
+    return Verify(**settings)
+
+
+def _steps(owner: Table, keys: Keys, vocabulary: Vocabulary) -> tuple[StepUse, ...]:
+    return tuple(_step(entry, [*keys, "steps", at], vocabulary) for at, entry in enumerate(owner.get("steps", ())))
+
+
+def _step(entry: str | Table, keys: Keys, vocabulary: Vocabulary) -> StepUse:
+    use, where = _step_name(entry), place(keys)
+    if not use:
+        raise BuildError("the step has no name", where=where, fix='add use = "<the step\'s name>"')
+    if use not in vocabulary.steps:
+        raise unknown("step", use, vocabulary.steps, where)
+    given = {} if isinstance(entry, str) else {key: value for key, value in entry.items() if key != "use"}
+    parameters = checked(given, {**vocabulary.steps[use], "title": f"{use} parameter"}, keys)
+    if use == "command":
+        parameters["run"] = _arguments(parameters["run"], [*keys, "run"])
+    return StepUse(use, parameters, where)
+
+
+def _source(table: Table, keys: Keys) -> Source:
+    kinds = [kind for kind in schema.SOURCES if kind in table]
+    if len(kinds) != 1:
+        every_key: dict[str, Schema] = {key: {} for kind in schema.SOURCES.values() for key in kind["properties"]}
+        checked(table, schema.table(every_key), keys)
+        raise BuildError(
+            f"the source has {quoted(kinds, ' and ') or 'no kind'}",
+            where=place(keys),
+            fix=f"give exactly one of {quoted(schema.SOURCES)}",
+        )
+    values = checked(table, schema.SOURCES[kinds[0]], keys)
+    if "command" in values:
+        values["command"] = _arguments(values["command"], [*keys, "command"])
+    if "data" in values:
+        values["data"] = {_inside(name, [*keys, "data"]): sha256 for name, sha256 in values["data"].items()}
+    for key in values.keys() & {"member", "file"}:
+        values[key] = _inside(values[key], [*keys, key])
+    if "hf" in values and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", values["hf"]):
+        raise BuildError("this is no repository's name", where=place([*keys, "hf"]), fix='write it as "owner/name"')
+    fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
+    return _SOURCE_CLASSES[kinds[0]](**fields)
+
+
+def _inside(name: str, keys: Keys) -> str:
+    path = PurePosixPath(name.strip().replace("\\", "/"))
+    if not path.parts or path.is_absolute() or ".." in path.parts or re.match(r"[A-Za-z]:", name):
+        raise BuildError(f'"{name}" leaves its folder', where=place(keys), fix='give a relative name without ".."')
+    return str(path)
+
+
+def _arguments(arguments: list[str], keys: Keys) -> list[str]:
+    if not any("{output}" in argument for argument in arguments):
+        raise BuildError(
+            "the command is not told where to write", where=place(keys), fix='add "{output}" to its arguments'
+        )
+    if any("\0" in argument for argument in arguments):
+        raise BuildError("an argument holds a NUL character", where=place(keys), fix="remove it")
+    # A backslash may belong to a pattern, so it is changed only where that reveals a file.
+    return [
+        forward if (forward := argument.replace("\\", "/")) != argument and os.path.isfile(forward) else argument
+        for argument in arguments
+    ]

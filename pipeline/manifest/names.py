@@ -1,0 +1,46 @@
+"""Names of models, targets and tags become folders and task names, on any system."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+
+from pipeline.errors import BuildError
+
+MAX_BYTES = 100
+_FORBIDDEN = re.compile(r'[/\\:*?"<>|=\x00-\x1f\x7f]|^[-. ]|[. ]$')
+_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+
+
+def check_names(kind: str, names: Iterable[str], where: str, reserved: Collection[str] = ()) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        folded = unicodedata.normalize("NFC", name).casefold()
+        problem = "is taken by one of zoomake's own files" if folded in reserved else _problem(name)
+        if problem:
+            raise BuildError(
+                f"the {kind} name {name[:MAX_BYTES]!r} is unsafe as a folder: it {problem}",
+                where=where,
+                fix=f'choose a name of letters, digits, "_", "-" and ".", such as "{safe_name(name)}"',
+            )
+        if seen.setdefault(folded, name) != name:
+            raise BuildError(
+                f'the {kind} names "{seen[folded]}" and "{name}" would be one folder on macOS and Windows',
+                where=where,
+                fix="rename one of them",
+            )
+
+
+def safe_name(text: str) -> str:
+    """A name like `text` that is safe."""
+    name = re.sub(r"[^\w-]+", "_", text).strip("_-").encode()[: MAX_BYTES - 6].decode(errors="ignore") or "model"
+    return f"{name}_model" if _DEVICES.match(name) or name.lower() == "sha256sums" else name
+
+
+def _problem(name: str) -> str:
+    if not name:
+        return "is empty"
+    if found := _FORBIDDEN.search(name):
+        return f"has {found.group()!r} where a folder or a task name cannot"
+    if _DEVICES.match(name):
+        return "is a device on Windows"
+    return f"is longer than {MAX_BYTES} bytes" if len(name.encode()) > MAX_BYTES else ""

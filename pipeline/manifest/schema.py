@@ -1,0 +1,143 @@
+"""The keys of `models.toml`, as JSON Schema. Steps and backends bring their own."""
+
+from typing import Any, get_args
+
+from pipeline.declare import Changes
+from pipeline.manifest.conform import Schema
+
+FORMAT = 1
+MAX_STEPS = 100
+
+
+def table(properties: dict[str, Schema], *required: str, **more: Any) -> Schema:
+    closed: dict[str, Any] = {
+        "type": "object",
+        "properties": properties,
+        "required": list(required),
+        "additionalProperties": False,
+    }
+    return closed | more
+
+
+def _text(description: str, form: str = "") -> Schema:
+    return {"type": "string", "description": description} | ({"format": form} if form else {})
+
+
+def _list(items: Schema, description: str, **more: Any) -> Schema:
+    return {"type": "array", "items": items, "description": description, **more}
+
+
+def _by_name(values: Schema, description: str) -> Schema:
+    return {"type": "object", "additionalProperties": values, "description": description}
+
+
+_STRING: Schema = {"type": "string"}
+_NAME: Schema = {"type": "string", "format": "trimmed"}
+_PATH: Schema = {"type": "string", "format": "path"}
+_SIZE: Schema = {"type": "integer", "minimum": 0}
+_SHA256 = _text("The hash of the download. Without it the build stops and prints the real one.", "sha256")
+_DATA = _by_name({"type": "string", "format": "sha256"}, "External weight files beside the model, with their hashes.")
+_DEPS = _list(_PATH, "Other files and folders that the command reads.", default=[])
+
+SOURCES: dict[str, Schema] = {
+    "url": table(
+        {
+            "url": _text("An HTTP(S) address.", "uri"),
+            "sha256": _SHA256,
+            "mirrors": _list({"type": "string", "format": "uri"}, "Further addresses, tried in order."),
+            "member": _text("The model's name inside a zip or tar archive.", "path"),
+            "data": _DATA,
+        },
+        "url",
+    ),
+    "hf": table(
+        {
+            "hf": _text("A Hugging Face repository, as owner/name.", "trimmed"),
+            "file": _text("The model's path in the repository.", "path"),
+            "revision": _text("A commit, tag or branch; main if absent.", "trimmed"),
+            "sha256": _SHA256,
+            "data": _DATA,
+        },
+        "hf",
+        "file",
+    ),
+    "path": table({"path": _text("A local .onnx or .onnxtxt file.", "path")}, "path"),
+    "command": table(
+        {
+            "command": _list(_STRING, "An exporter's arguments; {output} stands for the file to write.", minItems=1),
+            "deps": _DEPS,
+        },
+        "command",
+    ),
+}
+"""Each kind of source, by the key that marks it."""
+
+COMMAND_STEP = table(
+    {
+        "run": _list(_STRING, "The arguments; {input} and {output} stand for the two model files.", minItems=1),
+        "deps": _DEPS,
+        "changes": {"enum": list(get_args(Changes)), "default": "nothing"},
+    },
+    "run",
+)
+
+_VERIFY_TABLE = table(
+    {
+        "shapes": _by_name({"type": "array", "items": _SIZE}, "The shape to feed, by input."),
+        "dims": _by_name(_SIZE, "The size of each symbolic axis."),
+        "ranges": _by_name(
+            {
+                "type": "array",
+                "items": {"anyOf": [{"type": "integer"}, {"type": "number"}]},
+                "minItems": 2,
+                "maxItems": 2,
+            },
+            "The lowest and highest value to feed, by input.",
+        ),
+        "values": _by_name({}, "A fixed value, by input."),
+        "inputs": _text("An .npz of real inputs by name.", "path"),
+        "rtol": {"type": "number", "minimum": 0, "description": "The relative tolerance."},
+        "atol": {"type": "number", "minimum": 0, "description": "The absolute tolerance."},
+    }
+)
+_VERIFY: Schema = {
+    "anyOf": [{"type": "boolean"}, _VERIFY_TABLE],
+    "description": "How to feed the source's inputs, or false for no check that runs or loads the model.",
+}
+_STEPS = _list(
+    {"anyOf": [_NAME, {"type": "object", "properties": {"use": _NAME}}]},
+    "Each step is its name, or a table with `use` and parameters.",
+    maxItems=MAX_STEPS,
+)
+
+TARGET = table(
+    {
+        "backend": _text("The backend; the target's name if absent.", "trimmed"),
+        "steps": _STEPS,
+        "verify": _VERIFY,
+        "allow": _list(_NAME, "Operators or rule names to accept in spite of the backend's rules."),
+        "external_data": {"type": "boolean", "description": "Keep the weights in model.onnx.data."},
+        "options": {"type": "object", "description": "The backend's options."},
+    }
+)
+MODEL = table(
+    {
+        "source": {"type": "object", "description": "Where the model comes from: url, hf, path or command."},
+        "license": _text("The model's licence, recorded in each artifact."),
+        "tags": _list(_NAME, "Names for `doit tag:TAG`."),
+        "steps": _STEPS,
+        "verify": _VERIFY,
+        "targets": _by_name(TARGET, "The artifacts to make; one, for the backend onnx, if absent."),
+    },
+    "source",
+)
+ZOO = table(
+    {
+        "format": {"enum": [FORMAT], "description": "The manifest's format."},
+        "default": _list(_NAME, "Models, tags or tasks that a bare `doit` builds; everything if absent."),
+        "plugins": _list(_PATH, "Python files that define steps."),
+        "require_verified": {"type": "boolean", "description": "Let an unverified artifact fail the build."},
+        "cache": _text("A shared cache: a folder, or a URL such as s3://bucket/prefix.", "trimmed"),
+    }
+)
+MANIFEST = table({"zoo": ZOO, "models": _by_name(MODEL, "The models, by name.")})

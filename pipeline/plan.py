@@ -1,0 +1,82 @@
+"""What there is to do: the manifest as jobs, each from files to files. Paths are relative to the zoo."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.manifest.document import place
+from pipeline.manifest.model import Manifest, Model, StepUse, Target
+
+BUILD, DIST = "build", "dist"
+STATE = f"{BUILD}/.state"
+SCRATCH = f"{STATE}/scratch"
+
+Kind = Literal["fetch", "step", "check", "emit"]
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    name: str
+    kind: Kind
+    model: Model
+    parent: "Job | None"
+    output: str
+    """The skeleton that a fetch or a step writes, or the folder of an artifact. A check has none."""
+    step: StepUse | None = None
+    label: str = ""
+    """How messages name a step."""
+    target: Target | None = None
+
+    @property
+    def folder(self) -> str:
+        return f"{BUILD}/{self.model.name}"
+
+    @property
+    def where(self) -> str:
+        if self.step:
+            return self.step.where
+        return place(["models", self.model.name, *(["targets", self.target.name] if self.target else ["source"])])
+
+    def chain(self) -> list["Job"]:
+        """Every job from the fetch to this one."""
+        jobs = [self]
+        while parent := jobs[-1].parent:
+            jobs.append(parent)
+        return jobs[::-1]
+
+
+def plan_jobs(manifest: Manifest) -> dict[str, Job]:
+    """The jobs by name, each after the one that it needs."""
+    return {job.name: job for model in manifest.models for job in _jobs_of(model)}
+
+
+def _jobs_of(model: Model) -> Iterator[Job]:
+    name = model.name
+    trunk = Job(f"fetch:{name}", "fetch", model, None, f"{BUILD}/{name}/source.onnx")
+    yield trunk
+    for number, step in enumerate(model.steps, 1):
+        trunk = _step_job(trunk, step, number, None)
+        yield trunk
+    shared: dict[tuple[str, str], Job] = {}
+    for target in model.targets:
+        last = trunk
+        for number, step in enumerate(target.steps, 1):
+            # Targets that begin alike share those jobs, which go by the first target's name.
+            same = last.name, json.dumps([step.use, step.parameters], default=str) if len(model.targets) > 1 else ""
+            if same not in shared:
+                shared[same] = _step_job(last, step, number, target)
+                yield shared[same]
+            last = shared[same]
+        check = Job(f"check:{name}:{target.name}", "check", model, last, "", target=target)
+        yield check
+        yield Job(f"build:{name}:{target.name}", "emit", model, check, f"{DIST}/{name}/{target.name}", target=target)
+
+
+def _step_job(parent: Job, step: StepUse, number: int, target: Target | None) -> Job:
+    model, label = parent.model, f"step {number} ({step.use})"
+    name = file = f"{number}-{step.use}"
+    if target:
+        name, file = f"{target.name}:{name}", f"{target.name}.{file}"
+        label += f' of target "{target.name}"' if model.steps else ""
+    return Job(f"step:{model.name}:{name}", "step", model, parent, f"{parent.folder}/{file}.onnx", step, label)

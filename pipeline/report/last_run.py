@@ -1,0 +1,25 @@
+"""`build/last-run.json`: what the last run did with each job, and why."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from pipeline.engine.build import Outcome
+from pipeline.plan import BUILD, Job
+from pipeline.store.files import write_atomically
+
+FORMAT = 1
+LAST_RUN = Path(BUILD, "last-run.json")
+
+_TEXT = json.encoder.encode_basestring_ascii
+
+
+def write_last_run(outcomes: Iterable[tuple[Job, Outcome]], error: str = "") -> None:
+    """`error` is what kept the run from starting. A task is one line: json's indenting is slow on thousands."""
+    rows = ",\n".join(
+        f'    {{"name": {_TEXT(job.name)}, "kind": "{job.kind}", "model": {_TEXT(job.model.name)}, '
+        f'"status": "{outcome.status}", "reason": {_TEXT(outcome.reason)}, "seconds": {outcome.seconds:.3f}}}'
+        for job, outcome in outcomes
+    )
+    refusal = f'  "error": {_TEXT(error)},\n' if error else ""
+    write_atomically(LAST_RUN, f'{{\n  "format": {FORMAT},\n{refusal}  "tasks": [\n{rows}\n  ]\n}}\n'.encode())

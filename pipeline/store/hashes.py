@@ -1,0 +1,71 @@
+"""The hashes of files, worked out again only when a file's size, times or inode changed."""
+
+import os
+import time
+from collections import defaultdict
+
+from pipeline.store.files import hash_file
+from pipeline.store.journal import Journal
+
+_TABLE = "files"
+# A second write within the same tick of the file system's clock would leave the times as they are.
+_FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
+
+
+def stamp(path: str) -> str:
+    """Changes whenever the file does. Empty if there is no such file."""
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    return f"{status.st_ctime_ns} {status.st_mtime_ns} {status.st_size} {status.st_ino}"
+
+
+class FileHashes:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._known: dict[str, list[str]] = journal.tables[_TABLE]
+        self._paths_by_hash: dict[str, list[str]] | None = None
+
+    def of(self, path: str) -> str:
+        """The file's sha256, or nothing if it is missing."""
+        return self.stamped(path)[1]
+
+    def stamped(self, path: str) -> tuple[str, str]:
+        """The file's stamp, and then its sha256."""
+        before = stamp(path)
+        known = self._known.get(path)
+        if known and known[0] == before:
+            return before, known[1]
+        if not before or not os.path.isfile(path):
+            return before, ""
+        changed_at = int(before.partition(" ")[0])
+        settled = time.time_ns() - changed_at > (_FINE_TICK_NS if changed_at % 10**9 else _COARSE_TICK_NS)
+        sha256 = hash_file(path)
+        if settled and stamp(path) == before:
+            self._remember(path, before, sha256)
+        return before, sha256
+
+    def note(self, path: str, sha256: str) -> None:
+        """Take the hash of a file that this build has just written on trust."""
+        self._remember(path, stamp(path), sha256)
+
+    def forget(self, path: str) -> None:
+        self._journal.put(_TABLE, path, None)
+
+    def known_paths(self) -> list[str]:
+        return list(self._known)
+
+    def find(self, sha256: str) -> str:
+        """Some known file that has this hash now, or nothing."""
+        if self._paths_by_hash is None:
+            paths_by_hash = defaultdict(list)
+            for path, (_, known) in list(self._known.items()):
+                paths_by_hash[known].append(path)
+            self._paths_by_hash = paths_by_hash
+        return next((path for path in self._paths_by_hash.get(sha256, ()) if self.of(path) == sha256), "")
+
+    def _remember(self, path: str, current: str, sha256: str) -> None:
+        self._journal.put(_TABLE, path, [current, sha256])
+        if self._paths_by_hash is not None:
+            self._paths_by_hash[sha256].append(path)

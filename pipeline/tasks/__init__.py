@@ -1,0 +1,17 @@
+"""A zoo's doit tasks. A `dodo.py` needs only `from pipeline.tasks import *`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from doit.task import Task
+
+from pipeline.tasks.hookup import attach
+
+__all__ = ["DOIT_CONFIG", "task_zoomake"]
+
+# This database serves the user's own tasks; it is the only kind of doit's that survives a kill.
+DOIT_CONFIG: dict[str, Any] = {"backend": "sqlite3", "dep_file": ".doit.db.sqlite3"}
+
+
+def task_zoomake() -> Iterator[Task]:
+    yield from attach()

@@ -1,0 +1,107 @@
+"""The jobs of a zoo as doit tasks, with the groups that people type."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from doit.action import BaseAction
+from doit.exceptions import TaskFailed
+from doit.task import Task
+
+from pipeline.backends.catalog import BACKENDS
+from pipeline.engine.build import Outcome
+from pipeline.engine.zoo import Zoo
+from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.manifest.conform import map_paths
+from pipeline.manifest.model import CommandSource, PathSource
+from pipeline.plan import Job
+from pipeline.report.index import INDEX_FILES
+
+_UNCAPTURED = {"capture": False}
+
+
+class JobAction(BaseAction):  # type: ignore[misc]
+    """doit's Python actions swap `sys.stdout`, which threads cannot share."""
+
+    out = err = result = None
+
+    def __init__(self, job: Job, perform: Callable[[Job], Outcome]) -> None:
+        self.values: dict[str, Any] = {}
+        self._job = job
+        self._perform = perform
+
+    def execute(self, out: object = None, err: object = None) -> TaskFailed | None:
+        error = self._perform(self._job).error
+        return TaskFailed(f"error: {error}") if error else None
+
+
+def groups_of(zoo: Zoo) -> dict[str, tuple[str, list[str]]]:
+    """Each task that only gathers others, with its description and its members."""
+    models = zoo.manifest.models
+    groups = {
+        "build": ("Build every model", [f"build:{model.name}" for model in models]),
+        "fetch": ("Get every model's source, and build nothing", [f"fetch:{model.name}" for model in models]),
+    }
+    tagged = defaultdict(list)
+    for model in models:
+        targets = [target.name for target in model.targets]
+        groups[f"build:{model.name}"] = (
+            f"Build {model.name}: {', '.join(targets)}",
+            [f"build:{model.name}:{t}" for t in targets],
+        )
+        for tag in model.tags:
+            tagged[tag].append(f"build:{model.name}")
+    return groups | {
+        f"tag:{tag}": (f"Build the models tagged {tag} ({len(members)})", members) for tag, members in tagged.items()
+    }
+
+
+def define_tasks(
+    zoo: Zoo, groups: dict[str, tuple[str, list[str]]], perform: Callable[[Job], Outcome]
+) -> Iterator[Task]:
+    for name, (description, members) in groups.items():
+        yield Task(name, None, task_dep=members, doc=description, targets=INDEX_FILES if name == "build" else ())
+    for job in zoo.jobs.values():
+        yield Task(
+            job.name,
+            [JobAction(job, perform)],
+            task_dep=[job.parent.name] if job.parent else (),
+            targets=_targets(job),
+            subtask_of=f"build:{job.model.name}" if job.kind in ("step", "check") else None,
+            doc=_description(job),
+            io=_UNCAPTURED,
+        )
+
+
+def files_named_by(zoo: Zoo, job: Job) -> list[str]:
+    """What the manifest gives a job that may be a file, and so may be the target of another task."""
+    source = job.model.source
+    named: list[str] = []
+
+    def collect(path: str) -> str:
+        named.append(path)
+        return path
+
+    if job.step:
+        map_paths(job.step.parameters, zoo.steps[job.step.use].schema, collect)
+        named += job.step.parameters["run"] if job.step.use == "command" else ()
+    elif job.target:
+        map_paths(job.target.options, BACKENDS[job.target.backend].options, collect)
+        named += [job.target.verify.inputs] if job.target.verify else ()
+    elif isinstance(source, PathSource | CommandSource):
+        named += [source.path] if isinstance(source, PathSource) else [*source.command, *source.deps]
+    return [name for text in named for name in {text, text.partition("=")[2]} if name]
+
+
+def _targets(job: Job) -> list[str]:
+    if job.kind != "emit":
+        return [job.output] if job.output else []
+    assert job.target
+    files = BACKENDS[job.target.backend].files(job.target.options, job.target.external_data)
+    return [f"{job.output}/{name}" for name in (*files, ARTIFACT_FILE, CHECKS_FILE)]
+
+
+def _description(job: Job) -> str:
+    if job.target:
+        return f"{'Check' if job.kind == 'check' else 'Build'} {job.model.name} for {job.target.backend}"
+    return f"Run {job.label}" if job.step else f"Get the source of {job.model.name}"
