@@ -1,15 +1,16 @@
 """Weights that moved further than rounding explains. Outputs can hide that among a lossy step's own errors."""
 
-from collections.abc import Iterator
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from pipeline.checks.link import Link
-from pipeline.checks.snapshot import Snapshot
+from pipeline.checks.tolerance import ROUNDING
 from pipeline.graph import names, tensor_refs, walk
 from pipeline.graph.weights import Array
 from pipeline.graph.wire import FileRange
@@ -20,37 +21,77 @@ _PRECISION: dict[int, float] = {
     onnx.TensorProto.FLOAT16: 2**-10,
     onnx.TensorProto.BFLOAT16: 2**-7,
 }
-_INT8_STEP = 1 / 127
+_INT8_ERROR = 0.01  # of the largest weight: a little more than one step
 _CLAMPED_BELOW, _CLAMPED_ABOVE = 2e-7, 1e4  # converters move what FP16 holds badly to such limits
-_SAMPLED_VALUES = 1 << 16
+_PIECE_VALUES = 1 << 16
+
+Place = tuple[object, ...]
+"""A node's operator, settings and neighbours. Fusing it may change its weights, but changes this too."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: onnx.NodeProto
+    weights: dict[int, tuple[str, onnx.TensorProto]]
+    """By position among the node's inputs."""
 
 
 def drifted_weight(link: Link, wanted: list[str]) -> str:
-    """What is wrong with the first weight that differs although the node that reads it has not changed."""
-    new = {tensor.name: tensor for tensor in link.after.model.graph.initializer if tensor.data_type in _PRECISION}
-    old = {tensor.name: tensor for tensor in link.before.model.graph.initializer if tensor.data_type in _PRECISION}
-    changed = {name for name in new if name in old and new[name].dims == old[name].dims and new[name] != old[name]}
-    if not changed:
-        return ""
-    former = {_signature(node, link.before) for node in link.before.model.graph.node}
-    for node in names.upstream(link.after.model.graph, wanted):
-        suspects = [name for name in node.input if name in changed]
-        if suspects and _signature(node, link.after) in former:
-            for name in suspects:
-                changed.discard(name)
-                if fault := _compare(old[name], new[name], link):
-                    return f'"{node.output[0]}" of {walk.label(node)} differs, since its weight "{name}" {fault}'
+    """What is wrong with the first weight that differs although the node that reads it stands where it stood."""
+    former = _layers(link.before.model)
+    dead = link.after.producers.keys() - {
+        name for node in names.upstream(link.after.model.graph, wanted) for name in node.output
+    }
+    faults = (
+        fault
+        for place, layer in _layers(link.after.model).items()
+        if place in former and not dead.issuperset(layer.node.output) and (fault := _drift(former[place], layer, link))
+    )
+    first = next(faults, "")
+    # Scaling one layer up and another down is sound algebra, and FP32 outputs are sharp enough to judge that.
+    return "" if link.grade == ROUNDING and next(faults, "") else first
+
+
+def _layers(model: onnx.ModelProto) -> dict[Place, Layer]:
+    return {place: layer for root in walk.roots(model) for place, layer in _layers_in(root, (), {})}
+
+
+def _layers_in(body: walk.Body, path: Place, outer: Mapping[str, onnx.TensorProto]) -> Iterator[tuple[Place, Layer]]:
+    own = {tensor.name: tensor for tensor in body.initializer} if isinstance(body, onnx.GraphProto) else {}
+    own |= {node.output[0]: node.attribute[0].t for node in body.node if node.op_type == "Constant" and node.attribute}
+    constants = ChainMap(own, outer)  # type: ignore[arg-type]
+    path = path if isinstance(body, onnx.GraphProto) else (body.domain, body.name, body.overload)
+    uncast: dict[str, str] = {}
+    writers: dict[str, Place] = {}
+    readers: dict[str, set[Place]] = defaultdict(set)
+    computing = []
+    for node in body.node:
+        inputs = [uncast.get(name, name) for name in node.input]
+        if node.op_type == "Cast":
+            uncast[node.output[0]] = inputs[0]
+        elif node.op_type != "Constant" and node.output:
+            identity = node.op_type, node.name or node.output[0]
+            computing.append((node, identity, inputs))
+            writers |= dict.fromkeys(node.output, identity)
+            for name in inputs:
+                readers[name].add(identity)
+    for node, identity, inputs in computing:
+        for index, subgraph in enumerate(walk.subgraphs(node)):
+            yield from _layers_in(subgraph, (*path, identity, index), constants)
+        weights = {index: (name, constants[name]) for index, name in enumerate(inputs) if name in constants}
+        if weights := {index: entry for index, entry in weights.items() if entry[1].data_type in _PRECISION}:
+            settings = frozenset(each.SerializeToString() for each in node.attribute if not each.HasField("g"))
+            neighbours = tuple(map(writers.get, inputs)), *(frozenset(readers[name]) for name in node.output if name)
+            yield (*path, identity, settings, neighbours), Layer(node, weights)
+
+
+def _drift(former: Layer, layer: Layer, link: Link) -> str:
+    for index, (name, new) in layer.weights.items():
+        _, old = former.weights.get(index, (name, new))
+        if old.dims == new.dims and old != new and (fault := _compare(old, new, link)):
+            tensor = f'the first tensor that differs, "{layer.node.output[0]}"'
+            return f'{tensor}, comes from {walk.label(layer.node)}, whose weight "{name}" {fault}'
     return ""
-
-
-def _signature(node: onnx.NodeProto, snapshot: Snapshot) -> tuple[Any, ...]:
-    def uncast(name: str) -> str:
-        while (producer := snapshot.producers.get(name)) is not None and producer.op_type == "Cast":
-            name = producer.input[0]
-        return name
-
-    settings = sorted(attribute.SerializeToString() for attribute in node.attribute)
-    return node.op_type, tuple(map(uncast, node.input)), node.output[0] if node.output else "", *settings
 
 
 def _compare(old: onnx.TensorProto, new: onnx.TensorProto, link: Link) -> str:
@@ -58,24 +99,29 @@ def _compare(old: onnx.TensorProto, new: onnx.TensorProto, link: Link) -> str:
     relative, slack = max(_PRECISION[old.data_type], _PRECISION[new.data_type]), _CLAMPED_BELOW
     with np.errstate(all="ignore"):
         if link.stage.changes == "precision" and old.data_type == new.data_type:
-            slack += _INT8_STEP * max(np.abs(np.nan_to_num(part)).max(initial=0) for part in _parts(old, folder))
-        was, now = next(_parts(old, folder)), next(_parts(new, folder))
-        errors = np.abs(was - now)
-        beyond = (errors > relative * np.abs(was) + slack) & (np.abs(was) < _CLAMPED_ABOVE)
-    if not beyond.any():
-        return ""
-    at = np.where(beyond, errors, 0).argmax()
-    return f"differs by {errors[at]:.3g} ({now[at]:.6g} instead of {was[at]:.6g}), which rounding does not explain"
+            slack += _INT8_ERROR * _largest(_pieces(old, folder))
+        for was, now in zip(_pieces(old, folder), _pieces(new, folder), strict=True):
+            errors, sizes = np.abs(was - now), np.abs(was)
+            beyond = (errors > relative * sizes + slack) & (sizes < _CLAMPED_ABOVE)
+            if beyond.any():
+                at = np.where(beyond, errors, 0).argmax()
+                values = f"{now[at]:.6g} instead of {was[at]:.6g}"
+                return f"differs by {errors[at]:.3g} ({values}), which rounding does not explain"
+    return ""
 
 
-def _parts(tensor: onnx.TensorProto, folder: Path) -> Iterator[Array]:
-    """The tensor's values, flat, a piece at a time."""
+def _largest(pieces: Iterable[Array]) -> float:
+    return max((float(np.abs(np.nan_to_num(piece)).max()) for piece in pieces), default=0)
+
+
+def _pieces(tensor: onnx.TensorProto, folder: Path) -> Iterator[Array]:
+    """The tensor's values, flat, a few at a time."""
     if not tensor_refs.is_lazy(tensor):
-        values = numpy_helper.to_array(tensor).ravel().astype(np.float64)
-        yield from np.split(values, range(_SAMPLED_VALUES, values.size, _SAMPLED_VALUES))
+        values = numpy_helper.to_array(tensor).ravel().astype(np.float32)
+        yield from (values[start : start + _PIECE_VALUES] for start in range(0, values.size, _PIECE_VALUES))
         return
     span, dtype = tensor_refs.range_of(tensor, folder), onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    piece = _SAMPLED_VALUES * dtype.itemsize
+    piece = _PIECE_VALUES * dtype.itemsize
     for start in range(0, span.length, piece):
         data = tensor_refs.read_range(FileRange(span.path, span.offset + start, min(piece, span.length - start)))
-        yield np.frombuffer(data, dtype).astype(np.float64)
+        yield np.frombuffer(data, dtype).astype(np.float32, copy=False)

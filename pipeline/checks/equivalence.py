@@ -1,26 +1,22 @@
 """Whether an artifact computes what its source does."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pipeline.checks import flow
+from pipeline.checks.baseline import Worth, run_source, worth
 from pipeline.checks.chain import Chain
-from pipeline.checks.feeds import MOST_VALUES, Feeder, Feeds
+from pipeline.checks.feeds import Feeder
 from pipeline.checks.judge import Judge
 from pipeline.checks.route import Route
-from pipeline.checks.snapshot import Values, only
-from pipeline.checks.tolerance import EXACT, Gap, arrays_in, is_float, measure
+from pipeline.checks.snapshot import only
+from pipeline.checks.tolerance import EXACT, Gap, measure
 from pipeline.checks.trial import Leeway, Trial, row
-from pipeline.errors import BuildError, quoted
+from pipeline.errors import quoted
 from pipeline.graph import walk
 from pipeline.graph.interface import shape_of
-from pipeline.process import ChildDied
-from pipeline.runtime.refusal import Refused
 
 
 @dataclass(frozen=True)
@@ -36,13 +32,13 @@ def check_equivalence(chain: Chain, artifact: Path) -> Equivalence:
     chain.evidence.unlink(missing_ok=True)
     route = Route(chain, artifact)
     feeder = Feeder(chain, route)
-    started = _run_source(route, feeder)
-    if isinstance(started, str):
+    baseline = run_source(route, feeder)
+    if isinstance(baseline, str):
         return Equivalence(
-            {"verdict": "unverified", "reason": started, "notes": [], "inputs": "none", "outputs": []}, None
+            {"verdict": "unverified", "reason": baseline, "notes": [], "inputs": "none", "outputs": []}, None
         )
-    feeds, source = started
-    judge = Judge(chain, route, feeds, source)
+    feeds = baseline.feeds
+    judge = Judge(chain, route, feeds, baseline.samples)
     judge.walk()
     finished = judge.point.index == len(route.links)
     reasons, notes = judge.reasons, [*feeds.notes, *judge.notes, *_freed_axes(route)]
@@ -52,51 +48,6 @@ def check_equivalence(chain: Chain, artifact: Path) -> Equivalence:
     record |= {"reason": "; ".join(dict.fromkeys(reasons))} if reasons else {}
     record |= {"notes": notes, "inputs": feeds.description, "outputs": _rows(judge) if finished else []}
     return Equivalence(record, _trial(route, judge) if finished and not route.artifact.foreign_nodes else None)
-
-
-def _run_source(route: Route, feeder: Feeder) -> tuple[Feeds, list[Values]] | str:
-    """The most telling feeds that the source runs on, with its results; or else why there are none."""
-    best: tuple[int, Feeds, list[Values]] | None = None
-    reason = ""
-    for feeds in feeder.candidates():
-        try:
-            samples = route.source.run(feeds.samples, route.fetched[0])
-        except ChildDied as death:
-            raise BuildError(
-                f"onnxruntime {death} on the source model, before any step",
-                details=[f"fed {feeds.description}"],
-                fix=f"{feeder.advice()}; ZOOMAKE_TIMEOUT sets the time limit, and verify = false skips the check",
-            ) from None
-        except Refused as refusal:
-            if not refusal.loaded:
-                return f"onnxruntime cannot load the source: {refusal.details[0]}"
-            reason = reason or f"the source does not run on {feeds.description} ({refusal.details[0]})"
-            continue
-        worth = _worth(samples, route.compared[0])
-        if best is None or worth > best[0]:
-            best = worth, feeds, samples
-        if worth == _TELLING:
-            break
-    if best:
-        return best[1:]
-    return f"{reason or f'the inputs hold more than {MOST_VALUES:,} values'}; {feeder.advice()}"
-
-
-_VOID, _PARTIAL, _TELLING = range(3)
-
-
-def _worth(samples: list[Values], names: Iterable[str]) -> int:
-    """How much it proves to reproduce these values."""
-    arrays = [[array for values in samples for array in arrays_in(values[name])] for name in names]
-    floats = [each for each in arrays if any(is_float(array.dtype) for array in each)]
-    if not any(map(_holds_numbers, floats or arrays)):
-        return _VOID
-    complete = all(map(_holds_numbers, arrays)) and not any(np.isnan(a).any() for each in floats for a in each)
-    return _TELLING if complete and any(array.any() for each in floats or arrays for array in each) else _PARTIAL
-
-
-def _holds_numbers(arrays: list[Any]) -> bool:
-    return any(np.isfinite(array).any() if is_float(array.dtype) else array.size for array in arrays)
 
 
 def _note_unseen(route: Route, judge: Judge, feeder: Feeder, reasons: list[str], notes: list[str]) -> None:
@@ -111,9 +62,9 @@ def _note_unseen(route: Route, judge: Judge, feeder: Feeder, reasons: list[str],
             reasons.append(f"onnxruntime lacks {nodes}, so only the graph before that was checked")
     if random := [name for name in compared if name in artifact.random or (not reasons and name not in judge.totals)]:
         reasons.append(f"{quoted(random[:5])} depends on a random operator, so the source differs from itself")
-    if compared and _worth(samples, compared) == _VOID:
+    if compared and worth(samples, compared) == Worth.VOID:
         reasons.append(f"the outputs are all empty or NaN on these inputs, which proves nothing; {feeder.advice()}")
-    elif void := [name for name in compared if _worth(samples, [name]) == _VOID]:
+    elif void := [name for name in compared if worth(samples, [name]) == Worth.VOID]:
         notes.append(f"{quoted(void[:5])} held no numbers on these inputs")
 
 

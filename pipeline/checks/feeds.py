@@ -1,10 +1,8 @@
 """What the source is fed: the user's inputs, an archive's test data, or guesses."""
 
-import json
 import math
-import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from pipeline.checks import guess as guessing
+from pipeline.checks.advice import verify_advice
 from pipeline.checks.chain import Chain
 from pipeline.checks.guess import GUESSES, Guess
 from pipeline.checks.route import Route, dtype_of
@@ -39,6 +38,17 @@ class Feeds:
     samples: list[Values]
     description: str
     notes: list[str] = field(default_factory=list)
+    guess: Guess | None = None
+    """What they were drawn from, unless they are real inputs."""
+
+    def noting(self, notes: list[str]) -> "Feeds":
+        return replace(self, notes=self.notes + notes)
+
+    def followed_by(self, resized: "Feeds") -> "Feeds":
+        arrays = [(name, value) for name, value in resized.samples[0].items() if isinstance(value, np.ndarray)]
+        sizes = ", ".join(f'"{name}" {list(value.shape)}' for name, value in arrays)
+        description = f"{self.description}; and {len(resized.samples)} more with {sizes}"
+        return replace(self, samples=self.samples + resized.samples, description=description)
 
 
 class Feeder:
@@ -78,23 +88,21 @@ class Feeder:
                 tried.add(feeds.description)
                 yield feeds
 
+    def other_sizes(self, first: Feeds) -> Iterator[Feeds]:
+        """Inputs like `first` but for the sizes of their free axes, for the caller to try until one runs."""
+        if first.guess is None:
+            return
+        tried = [self._sizes(first.guess)]
+        for guess in first.guess.resized():
+            if (sizes := self._sizes(guess)) not in tried and (feeds := self._guessed(guess)):
+                tried.append(sizes)
+                yield feeds
+
     def advice(self) -> str:
-        """The line that would let the user say what the guesses missed."""
-        sizes = guessing.choose_sizes(self._shapes, self._dims, GUESSES[1])
-        tables: dict[str, list[str]] = {"shapes": [], "ranges": [], "values": []}
-        for name, value in self._inputs.items():
-            key, dtype = json.dumps(name, ensure_ascii=False), dtype_of(value)
-            if dtype is None or dtype.kind == "O":
-                continue
-            if math.prod(sizes[name]) == 1 and not is_float(dtype):
-                tables["values"].append(f"{key} = {'true' if dtype.kind == 'b' else 1}")
-                continue
-            if shape_of(value) != sizes[name]:
-                tables["shapes"].append(f"{key} = {sizes[name]}")
-            tables["ranges"].append(f"{key} = [0, 1]")
-        line = ", ".join(f"{key} = {{ {', '.join(entries)} }}" for key, entries in tables.items() if entries)
-        real = 'verify = { inputs = "inputs.npz" }'
-        return f"add verify = {{ {line} }} with the right numbers, or {real}" if line else f"add {real}"
+        return verify_advice(self._inputs, self._sizes(GUESSES[1]))
+
+    def _sizes(self, guess: Guess) -> dict[str, list[int]]:
+        return guessing.choose_sizes(self._shapes, self._dims, guess)
 
     def _given(self, samples: list[Values], origin: str) -> Feeds | None:
         shapes = self._route.shapes[0]
@@ -127,9 +135,9 @@ class Feeder:
             return None
 
     def _guessed(self, guess: Guess) -> Feeds | None:
-        sizes = guessing.choose_sizes(self._shapes, self._dims, guess)
+        sizes = self._sizes(guess)
         total = sum(map(math.prod, sizes.values()))
-        least = sum(map(math.prod, guessing.choose_sizes(self._shapes, self._dims, GUESSES[-1]).values()))
+        least = sum(map(math.prod, self._sizes(GUESSES[-1]).values()))
         if total > max(_MOST_GUESSED_VALUES, min(least * GUESSES[0].batch, MOST_VALUES)):
             return None
         # A few values could all miss a fault, and a flag must be seen both ways.
@@ -152,7 +160,7 @@ class Feeder:
             shape = "" if dtype is None else f" {sizes[name]}"
             parts.append(f'"{name}" {type_name(value.type)}{shape}{_spread_text(spread)}')
         text = f"{_count(len(samples))} drawn with seed {self._chain.seed}: {'; '.join(parts) or 'no inputs'}"
-        return Feeds(samples, text, self._notes)
+        return Feeds(samples, text, self._notes, guess)
 
     def _distribution(self, name: str, sizes: dict[str, list[int]], guess: Guess) -> tuple[np.dtype[Any] | None, Any]:
         if dtype_of(self._inputs[name]) is None:
@@ -234,7 +242,9 @@ class Feeder:
 def improvise(snapshot: Snapshot, shapes: dict[str, Shape | None], known: Values, seed: int) -> Values:
     """A feed for a file whose inputs do not all follow from the source's."""
     guess = GUESSES[1]
-    sizes = guessing.choose_sizes(shapes, {}, guess)
+    fed = [(shapes[name] or [], known[name].shape) for name in shapes if isinstance(known.get(name), np.ndarray)]
+    dims = {axis: size for pair in fed for axis, size in zip(*pair, strict=False) if isinstance(axis, str)}
+    sizes = guessing.choose_sizes(shapes, dims, guess)
     feed = {}
     for name, value in snapshot.inputs.items():
         rng, dtype = guessing.generator(seed, name, 0), dtype_of(value)
@@ -248,22 +258,11 @@ def improvise(snapshot: Snapshot, shapes: dict[str, Shape | None], known: Values
     return feed
 
 
-def save_feed(feed: Values, path: Path) -> None:
-    """Write the tensors of a feed as an `.npz` that `verify.inputs` can read."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(path, "w") as archive:  # numpy.savez would take an input named "file" for its own parameter
-        for name, value in feed.items():
-            if isinstance(value, np.ndarray):
-                portable = {"O": str, "V": np.float32}.get(value.dtype.kind, value.dtype)
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, value.astype(portable), allow_pickle=False)
-
-
 def _count(samples: int) -> str:
     return f"{samples} sample{'s' * (samples != 1)}"
 
 
 def _spread_text(spread: Any) -> str:
     if isinstance(spread, tuple):
-        return f", from {spread[0]:g} to {spread[1]:g}"
+        return f", all {spread[0]:g}" if spread[0] == spread[1] else f", from {spread[0]:g} to {spread[1]:g}"
     return {None: "", "normal": ", standard normal", "mask": ", ones with padding"}.get(spread, f", {spread}")

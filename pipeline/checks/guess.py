@@ -4,7 +4,7 @@ import math
 import re
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +20,8 @@ _PAST_LENGTH = 4
 _SAMPLE_RATE = 16000
 _SMALLEST_IMAGE = 32
 _KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand"}
+_FACTORS = {"speed", "scale", "scales", "temperature"}
+_MOST_FACTORS = 8
 _WORDS = np.array(["the", "quick", "Brown", "fox", "a", "b", "1"], object)
 
 
@@ -33,6 +35,12 @@ class Guess:
     values: Literal["usual", "positive", "pixels", "ones"] = "usual"
     inner_batch: bool = False
     """Whether an unnamed axis before a fixed last one is the batch, as in a recurrent state."""
+
+    def resized(self) -> list["Guess"]:
+        """The same with other sizes, the most different first. Many image models need a multiple of 32."""
+        batch, longer = 1 if self.batch > 1 else 3, self.length + 32
+        sizes = [(batch, longer + 1), (batch, longer), (batch, self.length), (self.batch, longer)]
+        return [replace(self, batch=batch, length=length, step=0) for batch, length in sizes]
 
 
 # The first has a batch and uneven sides, so that a step which assumes otherwise is caught.
@@ -93,6 +101,8 @@ def value_range(
     if "mask" in words and sizes[name]:
         return "mask"
     if is_float(dtype):
+        if words & _FACTORS and math.prod(sizes[name]) <= _MOST_FACTORS:
+            return 0.5, 1.5
         if guess.values == "pixels":
             return 0, 255
         return (0, 1) if _is_image(sizes[name]) or guess.values != "usual" else "normal"

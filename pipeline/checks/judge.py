@@ -9,9 +9,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from pipeline.checks import layers
+from pipeline.checks.advice import save_feed
 from pipeline.checks.chain import Chain
 from pipeline.checks.drift import drifted_weight
-from pipeline.checks.feeds import Feeds, improvise, save_feed
+from pipeline.checks.feeds import Feeds, improvise
 from pipeline.checks.link import Link, trace
 from pipeline.checks.nms_tail import check_tail
 from pipeline.checks.route import Route
@@ -24,6 +25,7 @@ from pipeline.runtime.refusal import Refused
 _FIX = (
     'correct the step; if the change is meant, declare it with changes = "..." or allow it with rtol and atol in verify'
 )
+_INTERFACE_FIX = "correct the step; if the change is meant, make it with set_outputs"
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,8 @@ class Judge:
             lossy = link.stage.changes in ("rounding", "precision") and not self.override and not point.improvised
             if fault := link.undeclared_retyping() or (lossy and drifted_weight(link, route.compared[index])):
                 raise self._failure(index - 1, index, f"changed the results: {fault}")
+            if fault := link.undeclared_selection():
+                raise self._failure(index - 1, index, fault, fix=_INTERFACE_FIX)
             self._remark(link, index, point)
         gaps = {name: worst(each) for name, each in point.gaps.items()}
         self.moved |= any(gap.error for gap in gaps.values())
@@ -146,7 +150,7 @@ class Judge:
             )
         elif point.improvised and link is self._route.links[self.point.index]:
             self.reasons.append("a step added or changed an input in a way that cannot be followed from the source's")
-        elif link.stage.use not in ("set_outputs", "extract") and (dropped := link.dropped_outputs()):
+        elif not link.chooses_outputs and (dropped := link.dropped_outputs()):
             self.notes.append(f"{label} removed the output {quoted(dropped[:5])}")
 
     def _check_tail(self, link: Link) -> None:
@@ -183,15 +187,18 @@ class Judge:
                 self.reasons.append(f'onnxruntime gives "{name}" other values on each run of the same model')
                 self.unstable = True
                 return
-            survey = layers.survey(links, feeds, faults, tolerance)
+            survey = layers.survey(links, feeds, faults, tolerance, lost=gap.lost_number)
         except (Refused, ChildDied):
             survey = layers.Survey(None, frozenset())
-        if survey.first and survey.first.tensor != name:
-            first = survey.first
+        if first := survey.first or survey.first_lost:
             what = f'changed the results: the first tensor that differs, "{first.tensor}", {first.gap.fault}'
-            details = [f"{first.node} writes it", f'in the end "{name}" {gap.fault}']
+            details = [f"{first.node} writes it"]
+            if (lost := survey.first_lost) and lost.tensor != first.tensor:
+                details.append(f'the first NaN or infinity is in "{lost.tensor}", which {lost.node} writes')
+            if name != first.tensor:
+                details.append(f'in the end "{name}" {gap.fault}')
             raise self._failure(passed, point.index, what, sample, details)
-        layers_agree = not survey.first and name in survey.covered and not gap.lost_number and not self.override
+        layers_agree = name in survey.covered and not gap.lost_number and not self.override
         if layers_agree and tolerance != EXACT:
             self.unstable = True
             self.reasons.append(
@@ -219,7 +226,9 @@ class Judge:
         verb = "run" if error.loaded else "load"
         if not excusable[-1]:
             what = f"left a model that onnxruntime cannot {verb}"
-            raise self._failure(index - 1, index, what, details=error.details, fix="correct the step or its parameters")
+            raise self._failure(
+                index - 1, index, what, error.sample, error.details, "correct the step or its parameters"
+            )
         label = self._route.links[index - 1].stage.label
         self.reasons.append(f"onnxruntime cannot {verb} the model from {label} on: {error.details[0]}")
 

@@ -4,7 +4,7 @@ Every tensor that both files have is fed to its readers with the earlier file's 
 a layer that is wrong stands out from one that only amplifies rounding or flips a decision.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,10 +32,17 @@ class Survey:
     """The first tensor that is beyond the tolerance."""
     covered: frozenset[str]
     """The tensors that were looked at."""
+    first_lost: Finding | None = None
+    """The first in which a NaN or an infinity stands against a number, with the errors passed on."""
 
 
-def survey(links: Sequence[Link], feeds: tuple[Values, Values], wanted: Sequence[str], tolerance: Tolerance) -> Survey:
-    """Compare the layers that `wanted` stands on. `feeds` are for the file before `links` and for the one after."""
+def survey(
+    links: Sequence[Link], feeds: tuple[Values, Values], wanted: Sequence[str], tolerance: Tolerance, *, lost: bool
+) -> Survey:
+    """Compare the layers that `wanted` stands on. `feeds` are for the file before `links` and for the one after.
+
+    `lost` says that a number was lost on the way, and asks where.
+    """
     before, after = links[0].before, links[-1].after
     origins = _shared(links, wanted)
     if not origins:
@@ -44,6 +51,11 @@ def survey(links: Sequence[Link], feeds: tuple[Values, Values], wanted: Sequence
     origins = {name: origin for name, origin in origins.items() if name in types and origin in old_types}
     fetched = list(dict.fromkeys(origins.values()))
     expected = before.run([feeds[0]], fetched)[0]
+    first_lost = None
+    if lost:
+        actual = after.run([feeds[1]], list(origins))[0]
+        findings = _findings(after, origins, expected, actual, tolerance)
+        first_lost = next((finding for finding in findings if finding.gap.lost_number), None)
     pins = {name: _narrowed(expected[origin], types[name]) for name, origin in origins.items() if name in after.varying}
     old_pins = {origins[name]: pin.astype(old_types[origins[name]], copy=False) for name, pin in pins.items()}
     try:
@@ -53,12 +65,16 @@ def survey(links: Sequence[Link], feeds: tuple[Values, Values], wanted: Sequence
     except Refused:
         actual, pins, old_pins = after.run([feeds[1]], list(origins))[0], {}, {}
     excused, old_excused = _unsteady(after, pins, tolerance), _unsteady(before, old_pins, tolerance)
+    judged = {name: origin for name, origin in origins.items() if name not in excused or origin not in old_excused}
+    return Survey(next(_findings(after, judged, expected, actual, tolerance), None), frozenset(origins), first_lost)
+
+
+def _findings(
+    after: Snapshot, origins: Mapping[str, str], expected: Values, actual: Values, tolerance: Tolerance
+) -> Iterator[Finding]:
     for name, origin in origins.items():
-        if name not in excused or origin not in old_excused:
-            gap = measure(expected[origin], actual[name], tolerance)
-            if gap.fault:
-                return Survey(Finding(name, walk.label(after.producers[name]), gap), frozenset(origins))
-    return Survey(None, frozenset(origins))
+        if (gap := measure(expected[origin], actual[name], tolerance)).fault:
+            yield Finding(name, walk.label(after.producers[name]), gap)
 
 
 def _shared(links: Sequence[Link], wanted: Sequence[str]) -> dict[str, str]:

@@ -9,8 +9,12 @@ from pipeline.checks.chain import Stage
 from pipeline.checks.sizes import Shape
 from pipeline.checks.snapshot import Snapshot
 from pipeline.checks.tolerance import EXACT, INT8, ROUNDING, Grade
+from pipeline.errors import quoted
 from pipeline.graph import walk
 from pipeline.graph.interface import shape_of, type_name
+
+NMS_OUTPUTS = ("num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes")
+_KINDS = ("float", "int")
 
 
 class Link:
@@ -19,8 +23,10 @@ class Link:
         self.before = before
         self.after = after
         self.nms: Mapping[str, Any] | None = stage.facts.get("nms")
+        self.chooses_outputs = stage.use in ("set_outputs", "extract") or stage.changes == "results"
+        self._renamed = {old: new for old, new in stage.renamed.items() if not self._takes_anothers_name(old, new)}
         self._former: dict[str, list[str]] = {}
-        for old, new in stage.renamed.items():
+        for old, new in self._renamed.items():
             self._former.setdefault(new, []).append(old)
 
     def origin(self, name: str) -> str | None:
@@ -32,7 +38,7 @@ class Link:
         return self._by_name(name) or self._outputs_by_position.get(name)
 
     def successor(self, name: str) -> str | None:
-        for candidate in (self.stage.renamed.get(name, name), name):
+        for candidate in (self._renamed.get(name, name), name):
             if self.after.has(candidate) and self.origin(candidate) == name:
                 return candidate
         return None
@@ -55,8 +61,22 @@ class Link:
             if old is None or name in self.after.inputs:
                 continue
             was, now = type_name(old.type), type_name(value.type)
-            if was != now and not (self.stage.changes != "nothing" and "float" in was and "float" in now):
+            if was != now and (
+                self.stage.changes == "nothing" or not any(kind in was and kind in now for kind in _KINDS)
+            ):
                 return f'output "{name}" is {now} instead of {was}'
+        return ""
+
+    def undeclared_selection(self) -> str:
+        """How the step lost or reordered outputs, if it brought in no other and so cannot have meant to choose."""
+        origins = [self.origin(name) for name in self.after.outputs]
+        if self.chooses_outputs or len(origins) > len(self.before.outputs) or set(origins) - self.before.outputs.keys():
+            return ""
+        if dropped := self.dropped_outputs():
+            return f"dropped the output {quoted(dropped[:5])}"
+        for place, (old, origin) in enumerate(zip(self.before.outputs, dict.fromkeys(origins), strict=True), 1):
+            if origin != old:
+                return f'swapped outputs: "{origin}" stands in place {place}, instead of "{old}"'
         return ""
 
     def dropped_outputs(self) -> list[str]:
@@ -76,9 +96,14 @@ class Link:
                 return shape
         return sizes.before_reshape(shape, required)
 
+    def _takes_anothers_name(self, old: str, new: str) -> bool:
+        """Callers go by the names of inputs and outputs, so only `rename` may trade those among each other."""
+        sides = self.before.inputs, self.before.outputs
+        return self.stage.use != "rename" and any(old in side and new in side for side in sides)
+
     def _by_name(self, name: str) -> str | None:
         while True:
-            kept = [name] if self.stage.renamed.get(name, name) == name else []
+            kept = [name] if self._renamed.get(name, name) == name else []
             candidates = [*kept, *self._former.get(name, ()), name]
             # A tensor that took the name of an output, which moved on under another, claims to be that output.
             outputs = [old for old in candidates[:-1] if old in self.before.outputs and name in self.after.outputs]
@@ -102,9 +127,6 @@ class Link:
     def _outputs_by_position(self) -> dict[str, str]:
         found = {name: origin for name in self.after.outputs if (origin := self._by_name(name))}
         return {} if self.nms else _by_position(self.before.outputs, self.after.outputs, found)
-
-
-NMS_OUTPUTS = ("num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes")
 
 
 def _by_position(old: Iterable[str], new: Collection[str], found: Mapping[str, str]) -> dict[str, str]:

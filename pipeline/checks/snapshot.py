@@ -28,7 +28,8 @@ class Snapshot:
         self.folder = skeleton.parent
         self._path = (emitted or skeleton).absolute()
         self._scratch = scratch.absolute()
-        self._source_sha256 = source_sha256
+        self.sha256 = source_sha256
+        """Empty unless this is the source."""
         self._bytes = skeleton.read_bytes()
         self.model = onnx.ModelProto.FromString(self._bytes)
         self.inputs = {value.name: value for value in fed_inputs(self.model.graph)}
@@ -89,13 +90,13 @@ class Snapshot:
         if not fetched:
             return [dict(feed) for feed in feeds]
         # A seeded random operator goes on from where the last run left it.
-        keep_as = "" if self.random_nodes else self._source_sha256
+        keep_as = "" if self.random_nodes else self.sha256
         resized = self._is_resized(feeds)
         if not resized and not self.foreign_nodes and all(name in self.outputs for name in fetched):
             results = runtime.call("ort:run", self._path, feeds, fetched, keep_as)
         else:
             # Only the source is cut down, since a step is to blame for breaking any part of the model.
-            model = self._exposing(fetched, prune=bool(self._source_sha256 or self.foreign_nodes), resized=resized)
+            model = self._exposing(fetched, prune=bool(self.sha256 or self.foreign_nodes), resized=resized)
             with self._saved(model) as path:
                 results = runtime.call("ort:run", path, feeds, fetched, keep_as and repr((keep_as, fetched, resized)))
         return [feed | result for feed, result in zip(feeds, results, strict=True)]

@@ -21,7 +21,6 @@ def check(order: CheckOrder) -> Result:
 
     stage = Path(order.stage)
     try:
-        order.chain.evidence.unlink(missing_ok=True)
         files = write_stage(shipment, stage)
         equivalence = check_equivalence(
             order.chain, stage / "model.onnx" if "model.onnx" in files else shipment.skeleton

@@ -36,10 +36,15 @@ def run(
         _kept[keep_as] = _load(path)
     session = _kept[keep_as] if keep_as else _load(path)
     names = list(dict.fromkeys(outputs or (output.name for output in session.get_outputs())))
+    results: list[dict[str, Any]] = []
     try:
-        return [dict(zip(names, session.run(names, _aligned(feed)), strict=True)) for feed in feeds]
+        for feed in feeds:
+            results.append(dict(zip(names, session.run(names, _aligned(feed)), strict=True)))
     except Exception as error:  # onnxruntime's errors have no common base
-        raise _refusal(error, path, loaded=True) from None
+        refusal = _refusal(error, path, loaded=True)
+        refusal.sample = len(results)
+        raise refusal from None
+    return results
 
 
 def output_types(path: Path) -> dict[str, str]:

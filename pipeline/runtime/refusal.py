@@ -8,5 +8,7 @@ class Refused(BuildError):
 
     loaded = False
     """Whether it was the run that failed, and not the load."""
+    sample = 0
+    """Which of the feeds the run failed on."""
     lacks_operator = False
     """Whether the runtime merely has no kernel for an operator, a type or an opset."""
