@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import onnx
 
-from pipeline.backends import pulsar2, rules, script
+from pipeline.backends import cures, pulsar2, rules, script
 from pipeline.backends.catalog import CALIBRATION_FILE, PULSAR2_SCRIPT
-from pipeline.backends.findings import Broken, Review, StepEntry, shortened
+from pipeline.backends.cures import Cure
+from pipeline.backends.findings import Broken, Review, shortened
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import Site, Source, Survey, is_onnx_operator
 from pipeline.backends.tables import table
-from pipeline.graph.interface import element_name, shape_of
+from pipeline.graph.interface import element_name
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
@@ -25,15 +26,12 @@ _LOWEST_OPSET = 11
 _HALVES = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
 _NEEDED_ATTRIBUTES = {"Elu": ("alpha",), "LeakyRelu": ("alpha",), "TopK": ("largest", "sorted")}
 _CURES = {
-    "Log": f"fold_log_exp removes only a Log that follows Clip, Exp and Clip, and this does not; {rules.REPLACE}",
     "NonMaxSuppression": "run NMS on the host: cut the tail off with set_outputs (prune = true)",
     **dict.fromkeys(
         ("QuantizeLinear", "DequantizeLinear"),
         'ship the float model, which Pulsar2 quantizes; or set model_type = "QuantONNX" in the option config',
     ),
 }
-
-Cure = tuple[str, list[StepEntry]]
 
 
 def apply_rules(shipment: Shipment, review: Review) -> None:
@@ -76,26 +74,9 @@ def deploy_hint(shipment: Shipment) -> str:
 
 
 def _check_static(model: onnx.ModelProto, review: Review) -> None:
-    if not (inputs := rules.dynamic_inputs(model)):
-        return
-    dims: dict[str, int] = {}
-    shapes: dict[str, list[int | str]] = {}
-    known = {value.name: shape for value in inputs if (shape := shape_of(value)) is not None}
-    for name, shape in known.items():
-        pairs = list(zip(shape, rules.guessed_shape(shape), strict=True))
-        dims = {axis: size for axis, size in pairs if isinstance(axis, str)} | dims
-        if None in shape:
-            shapes[name] = [size if axis is None else axis for axis, size in pairs]
-    step = {"use": "set_input_shapes", **({"shapes": shapes} if shapes else {}), **({"dims": dims} if dims else {})}
-    review.broken.append(
-        Broken(
-            "static-shape",
-            "Pulsar2 needs a size for every axis of the inputs",
-            "set_input_shapes, with the sizes that you will feed; those shown are guesses",
-            tuple(map(rules.input_label, inputs)),
-            [step] if len(known) == len(inputs) else [],
-        )
-    )
+    if inputs := tuple(map(rules.input_label, cures.dynamic_inputs(model))):
+        message, cure = "Pulsar2 needs a size for every axis of the inputs", cures.fixed_shapes(model)
+        review.broken.append(Broken("static-shape", message, cure.words, inputs, list(cure.steps)))
 
 
 def _check_casts(shipment: Shipment, survey: Survey, review: Review) -> None:
@@ -104,13 +85,13 @@ def _check_casts(shipment: Shipment, survey: Survey, review: Review) -> None:
     wrong = (site for site in casts if element_name(site.outputs[0].element) not in targets)
     groups = rules.grouped(wrong, lambda site: (site.outputs[0].element, site.source < Source.DATA))
     for (element, foldable), sites in groups.items():
-        cure: Cure = (f"cast to one of {', '.join(targets)} in a step of your own, or cut that part off", [])
+        cure = Cure(f"cast to one of {', '.join(targets)} in a step of your own, or cut that part off")
         if element in _HALVES:
-            cure = ("to_fp32", ["to_fp32"])
+            cure = Cure("to_fp32", ("to_fp32",))
         elif foldable:
-            cure = rules.folding(shipment.model, [site.source for site in sites])
+            cure = cures.folding(shipment.model, [site.source for site in sites])
         message = f"{shipment.backend.upper()} cannot cast to {element_name(element)}"
-        review.broken.append(Broken("type", message, cure[0], rules.labels(sites), cure[1], "Cast"))
+        rules.refuse(review, "type", message, cure, sites, "Cast")
 
 
 def _check_operators(shipment: Shipment, survey: Survey, review: Review, *, quantized: bool) -> None:
@@ -120,21 +101,19 @@ def _check_operators(shipment: Shipment, survey: Survey, review: Review, *, quan
         return site.operator in listed and (is_onnx_operator(site.node) or not onnx.defs.has(site.operator))
 
     unlisted = (site for site in survey.sites if not is_listed(site))
-    groups = rules.grouped(unlisted, lambda site: (site.operator, site.source < Source.DATA, _is_log_of_exp(site)))
-    for (operator, foldable, log_of_exp), sites in groups.items():
-        cure: Cure = (_CURES.get(operator, rules.REPLACE), [])
+    groups = rules.grouped(unlisted, lambda site: (site.operator, site.folds_from < Source.DATA))
+    for (operator, foldable), sites in groups.items():
+        remedies = [(Cure(_CURES.get(operator, cures.REPLACE)), sites)]
         if foldable and operator != "DequantizeLinear":
-            cure = rules.folding(shipment.model, [site.source for site in sites])
-        elif log_of_exp:
-            cure = ("fold_log_exp, which turns Clip, Exp, Clip and Log into one Clip", ["fold_log_exp"])
+            remedies = [(cures.folding(shipment.model, [site.folds_from for site in sites]), sites)]
+        elif operator == "Log":
+            from pipeline.steps.fold_log_exp import fold_log_exp  # with graphsurgeon, which is slow to import
+
+            does = "turns Clip, Exp, Clip and Log into one Clip"
+            remedies = cures.rehearsed(shipment, fold_log_exp, sites, does, cures.REPLACE)
         message = f"the {shipment.backend.upper()} operator list has no {operator}, so it fails or runs on the CPU"
-        review.broken.append(Broken("operator", message, cure[0], rules.labels(sites), cure[1], operator))
-
-
-def _is_log_of_exp(site: Site) -> bool:
-    outer = site.feeder("Clip") if site.operator == "Log" else None
-    exp = outer.feeder("Exp") if outer else None
-    return bool(exp and exp.feeder("Clip"))
+        for cure, group in remedies:
+            rules.refuse(review, "operator", message, cure, group, operator)
 
 
 def _warn_of_omitted_attributes(survey: Survey, review: Review) -> None:

@@ -36,8 +36,8 @@ class Backend:
 
     def files(self, options: Options, external_data: bool | None) -> tuple[str, ...]:
         """The files that are certain to be in the artifact."""
-        model = (MODEL_FILE, f"{MODEL_FILE}.data") if external_data else (MODEL_FILE,)
-        return (*(model if self.ships_onnx else ()), *self.own_files(options))
+        names = (*([MODEL_FILE] if self.ships_onnx else []), *self.own_files(options))
+        return (*names, *(f"{name}.data" for name in names if external_data and name.endswith(".onnx")))
 
     def with_defaults(self, options: Options) -> dict[str, Any]:
         schemas = self.options["properties"]

@@ -50,16 +50,17 @@ def write_artifact(shipment: Shipment, folder: Path) -> dict[str, str]:
 
 
 def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
-    """Try the written files in the real runtime. The `verdict` is the most that was done."""
+    """Try the written files in the real runtime. The `verdict` is the most that was done.
+
+    The result is to be laid over the review's record, so its `warnings`, if it has any, begin with the review's.
+    """
     try:
-        return _implementation(shipment).load(shipment, folder.absolute(), trial)
+        result = _implementation(shipment).load(shipment, folder.absolute(), trial)
     except Refused as refusal:
-        if not (excuses := _excuses(shipment, refusal)):
-            cure = refusal.fix or "replace or cut off what it cannot take, with a step"
-            refusal.fix = f'{cure}; or, if your runtime takes the model, add "{LOAD_RULE}" to the target\'s allow'
-            raise
-        note = f"accepted by allow = {toml_value(excuses)}: {'; '.join([refusal.what, *refusal.details])}"
-        return {"verdict": "parsed" if refusal.loaded else "rules-only", "notes": [note]}
+        result = _excused(shipment, refusal)
+    if warnings := result.pop("warnings", None):
+        result["warnings"] = [*review(shipment).warnings, *warnings]
+    return result
 
 
 def deploy_hint(shipment: Shipment) -> str:
@@ -88,6 +89,16 @@ def _accepted(shipment: Shipment) -> set[str]:
             error.details = [f"its rules are {', '.join(rules)}" if rules else "it has no rules"]
             raise error
     return {known[name] for name in shipment.allow}
+
+
+def _excused(shipment: Shipment, refusal: Refused) -> dict[str, Any]:
+    """The result of a load that the runtime refused. Raises unless `allow` accounts for that."""
+    if not (excuses := _excuses(shipment, refusal)):
+        cure = refusal.fix or "replace or cut off what it cannot take, with a step"
+        refusal.fix = f'{cure}; or, if your runtime takes the model, add "{LOAD_RULE}" to the target\'s allow'
+        raise refusal
+    warning = f"accepted by allow = {toml_value(excuses)}: {'; '.join([refusal.what, *refusal.details])}"
+    return {"verdict": "parsed" if refusal.loaded else "rules-only", "warnings": [warning]}
 
 
 def _excuses(shipment: Shipment, refusal: Refused) -> list[str]:

@@ -59,8 +59,13 @@ class Review:
     @property
     def steps(self) -> list[StepEntry]:
         """The steps that cure the broken rules, each once, in the order in which to run them."""
-        entries = (entry for broken in self.broken for entry in broken.steps)
-        return list({json.dumps(entry, sort_keys=True): entry for entry in entries}.values())
+        by_name: dict[str, StepEntry] = {}
+        for entry in (entry for broken in self.broken for entry in broken.steps):
+            if isinstance(entry, str):
+                by_name.setdefault(entry, entry)
+            else:
+                by_name[entry["use"]] = entry  # with parameters, a step does all that it does without
+        return list(by_name.values())
 
     def error(self) -> BuildError | None:
         if not self.broken:
@@ -70,7 +75,7 @@ class Review:
         names = toml_value(list(dict.fromkeys(broken.allow_name for broken in self.broken)))
         cure = f"add {', '.join(map(toml_value, self.steps))} to the target's steps" if self.steps else ""
         if not all(broken.steps for broken in self.broken):
-            cure = f"{cure} and see to the rest as told above" if cure else "apply the cure above"
+            cure = f"{cure} and see to the rest as told above" if cure else "do as told above"
         return BuildError(
             f"the model breaks {count} of the {self.backend} backend",
             details=details,

@@ -10,7 +10,7 @@ from pipeline.runtime.refusal import Refused
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
 
-NOT_RUN = "it was not run, because the equivalence check has no inputs and results to compare it on"
+_NOT_RUN = "it was not run, because the equivalence check has no inputs and results to compare it on"
 
 
 def call(name: str, function: str, *arguments: object) -> Any:
@@ -25,8 +25,8 @@ def call(name: str, function: str, *arguments: object) -> Any:
 def without_extra(name: str, module: str, extra: str) -> dict[str, Any] | None:
     """The result of a load that cannot take place, or None if `module` can be imported."""
     if problem := call(name, "libraries:import_problem", module):
-        note = f'{name} {problem}, so only the rules were applied; for the "{extra}" extra, {install_hint(extra)}'
-        return {"verdict": "rules-only", "notes": [note]}
+        hint = f'{name} {problem}, so only the rules were applied; for the "{extra}" extra, {install_hint(extra)}'
+        return {"verdict": "rules-only", "warnings": [hint]}
     return None
 
 
@@ -35,10 +35,10 @@ def judged(
 ) -> dict[str, Any]:
     """The result of a load that gave `outputs` for the trial's feeds. `unrun` is the verdict if there was no trial."""
     if trial is None:
-        return {"verdict": unrun, "runtime": name, "notes": [f"{name} loaded the model; {NOT_RUN}"]}
+        return {"verdict": unrun, "runtime": name, "warnings": [], "notes": [f"{name} loaded the model; {_NOT_RUN}"]}
     figures = trial.compare(outputs, name, precision=precision)
-    notes = [
+    warnings = [
         f'"{output}" differs in {name} and was not judged: it is random, or follows a decision that rounding can turn'
         for output in figures.get("not_compared", ())
     ]
-    return {"verdict": "ran", "runtime": name, **figures, "notes": notes}
+    return {"verdict": "ran", "runtime": name, **figures, "warnings": warnings, "notes": []}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import onnx
 
-from pipeline.backends import loading, rules
+from pipeline.backends import cures, loading, rules
 from pipeline.backends.catalog import MODEL_FILE
 from pipeline.backends.findings import Broken, Review, shortened
 from pipeline.backends.shipment import Shipment
@@ -13,7 +13,7 @@ from pipeline.backends.survey import inlined, is_onnx_operator
 from pipeline.backends.tables import table
 from pipeline.graph import tensor_refs, walk
 from pipeline.graph.interface import fed_inputs, type_name
-from pipeline.graph.writer import PROTOBUF_LIMIT
+from pipeline.graph.wire import PROTOBUF_LIMIT
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
@@ -27,8 +27,8 @@ def apply_rules(shipment: Shipment, review: Review) -> None:
     _check_single_file(shipment, review)
     _check_types(shipment.model, review)
     _check_functions(shipment.model, review)
-    rules.check_domains(review, shipment.model, _NAME, ("com.microsoft",), rules.REPLACE)
-    _check_operators(inlined(shipment.model), review)
+    rules.check_operators(review, shipment.model, _NAME, ("com.microsoft",), table("opencv").operators)
+    _warn_of_version_4(inlined(shipment.model), review)
     review.notes.append(table("opencv").citation)
 
 
@@ -94,16 +94,15 @@ def _check_functions(model: onnx.ModelProto, review: Review) -> None:
         review.broken.append(Broken("function", "OpenCV does not expand local functions", cure, names, [], operator))
 
 
-def _check_operators(model: onnx.ModelProto, review: Review) -> None:
+def _warn_of_version_4(model: onnx.ModelProto, review: Review) -> None:
     listed = table("opencv").operators
     used = rules.grouped(filter(is_onnx_operator, walk.nodes(model)), lambda node: node.op_type)
-    for operator, nodes in used.items():
-        if operator not in listed:
-            names = tuple(map(walk.label, nodes))
-            review.broken.append(Broken("operator", f"OpenCV has no {operator}", rules.REPLACE, names, [], operator))
     if newer := [operator for operator in used if operator in listed and listed[operator].since > 4]:
         review.warnings.append(f"the model needs OpenCV 5, since 4.x has no {shortened(newer)}")
-    elif "Shape" in used and rules.dynamic_inputs(model):
+    elif "Shape" in used and cures.dynamic_inputs(model):
         review.warnings.append(
             "OpenCV 4.x cannot take the Shape of a tensor with dynamic axes; for 4.x, fix them with set_input_shapes"
         )
+    if bare := [node for node in used.get("Conv", ()) if all(each.name != "kernel_shape" for each in node.attribute)]:
+        names = shortened([walk.label(node) for node in bare])
+        review.warnings.append(f"OpenCV 4.11 and earlier refuse a Conv without kernel_shape: {names}")

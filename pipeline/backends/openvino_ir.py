@@ -1,4 +1,4 @@
-"""The `openvino` backend. OpenVINO itself writes the files, so its converter has the last word on operators."""
+"""The `openvino` backend. OpenVINO itself writes the files, so its converter has the last word."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,6 +7,7 @@ from pipeline.backends import loading, rules
 from pipeline.backends.catalog import OPENVINO_FILES
 from pipeline.backends.findings import Review
 from pipeline.backends.shipment import Shipment
+from pipeline.backends.tables import table
 from pipeline.errors import missing_extra
 from pipeline.runtime.refusal import Refused
 from pipeline.store.files import hash_file
@@ -18,13 +19,15 @@ RULES = ("operator",)
 
 _NAME = "OpenVINO"
 _XML = OPENVINO_FILES[0]
-_DOMAINS = (*rules.ONNXRUNTIME_DOMAINS, "org.openvinotoolkit", "org.pytorch", "mmdeploy")
+_DOMAINS = ("com.microsoft", "org.openvinotoolkit", "org.pytorch", "mmdeploy")
 
 
 def apply_rules(shipment: Shipment, review: Review) -> None:
-    rules.check_domains(review, shipment.model, _NAME, _DOMAINS, rules.REPLACE)
+    operators = table("openvino")
+    rules.check_operators(review, shipment.model, _NAME, _DOMAINS, operators.operators)
     if shipment.external_data is not None:
         review.notes.append("external_data has no effect here: the weights are always in model.bin")
+    review.notes.append(operators.citation)
 
 
 def write(shipment: Shipment, folder: Path) -> dict[str, str]:
@@ -45,9 +48,11 @@ def write(shipment: Shipment, folder: Path) -> dict[str, str]:
 def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
     if missing := loading.without_extra(_NAME, "openvino", "openvino"):
         return missing
-    version, outputs = loading.call(_NAME, "openvino_cpu:run", folder / _XML, trial.feeds if trial else [])
-    precision = bool(shipment.options.get("fp16"))
-    return loading.judged(trial, outputs, f"{_NAME} {version}", unrun="built", precision=precision)
+    fp16 = bool(shipment.options.get("fp16"))
+    result = _run(folder / _XML, trial, precision=fp16)
+    if fp16 and result.get("not_compared"):  # that may be the weights' rounding, but must not hide a wrong operator
+        result["fp32"] = _run(shipment.skeleton.absolute(), trial, precision=False)
+    return result
 
 
 def deploy_hint(shipment: Shipment) -> str:
@@ -59,3 +64,8 @@ def deploy_hint(shipment: Shipment) -> str:
             "outputs = model(inputs)",
         ]
     )
+
+
+def _run(path: Path, trial: "Trial | None", *, precision: bool) -> dict[str, Any]:
+    version, outputs = loading.call(_NAME, "openvino_cpu:run", path, trial.feeds if trial else [])
+    return loading.judged(trial, outputs, f"{_NAME} {version}", unrun="built", precision=precision)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.backends import loading, rules
+from pipeline.backends import cures, loading, rules
 from pipeline.backends.catalog import MODEL_FILE, OPTIMIZED_FILE
 from pipeline.backends.findings import Review
 from pipeline.backends.shipment import Shipment
@@ -30,8 +30,8 @@ def apply_rules(shipment: Shipment, review: Review) -> None:
             f"the model has opset {opset}, and onnxruntime guarantees only {_GUARANTEED_OPSET} and later; "
             "set_opset converts it"
         )
-    cure = f"allow it if your program registers that operator's library; otherwise {rules.REPLACE}"
-    rules.check_domains(review, shipment.model, _NAME, _DOMAINS, cure)
+    cure = f"allow it if your program registers that operator's library; otherwise {cures.REPLACE}"
+    rules.check_operators(review, shipment.model, _NAME, _DOMAINS, cure=cure)
 
 
 def write(shipment: Shipment, folder: Path) -> dict[str, str]:
@@ -45,6 +45,7 @@ def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, A
     result = _run(folder / MODEL_FILE, trial, "")
     if shipment.options.get("optimize"):
         optimized = _run(folder / OPTIMIZED_FILE, trial, f" on {OPTIMIZED_FILE}")
+        result["warnings"] += optimized.pop("warnings")
         result["notes"] += optimized.pop("notes")
         result["optimized"] = optimized
     return result

@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx
 
-from pipeline.backends import loading, rules
+from pipeline.backends import cures, loading
 from pipeline.backends.profile import Range
 from pipeline.backends.survey import Source, Survey, inlined
 from pipeline.backends.tables import table
@@ -53,8 +53,8 @@ def check(path: Path, profile: Mapping[str, Range]) -> dict[str, Any]:
         which = ", ".join(f"{operator} ({count})" for operator, count in gaps.items())
         attempt.notes.insert(
             0,
-            f"{NAME} lacks {which}, which says nothing against full TensorRT. So the graph was checked up to those "
-            f"nodes, and around them: of {len(model.graph.node)} nodes it parsed {attempt.parsed} and built "
+            f"{NAME} cannot build {which}, which is no verdict on full TensorRT. So the graph was checked up to "
+            f"those nodes, and around them: of {len(model.graph.node)} nodes it parsed {attempt.parsed} and built "
             f"{attempt.built}",
         )
     whole = attempt.built == len(model.graph.node) and not attempt.notes
@@ -106,7 +106,7 @@ class _Attempt:
             self.build(self._part(needed, [], outputs), needed)
 
     def build(self, part: bytes | None, nodes: Nodes) -> None:
-        if all(value.name in self._profile for value in rules.dynamic_inputs(self._model)):
+        if all(value.name in self._profile for value in cures.dynamic_inputs(self._model)):
             obstacle = loading.call(NAME, "tensorrt_rtx:check", self._path, part, self._profile)
         else:
             obstacle = "a dynamic input has no shape profile"

@@ -1,23 +1,24 @@
 """The rules that several backends share."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable
 from typing import TypeVar
 
 import onnx
 
-from pipeline.backends import limits
-from pipeline.backends.findings import Broken, Review, StepEntry, shortened
-from pipeline.backends.survey import Site, Source, Survey, inlined, is_onnx_operator, operator_nodes
+from pipeline.backends import cures, limits
+from pipeline.backends.cures import REPLACE, Cure
+from pipeline.backends.findings import Broken, Review, shortened
+from pipeline.backends.survey import Site, Survey, inlined, is_onnx_operator, operator_nodes
 from pipeline.backends.tables import Table
 from pipeline.graph import declared, walk
-from pipeline.graph.interface import Dimension, fed_inputs, shape_of
+from pipeline.graph.interface import shape_of
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 NMS_PLUGINS = ("TFLiteNMS_TRT", "EfficientNMS_TRT")
-ONNXRUNTIME_DOMAINS = ("ai.onnx.ml", "com.microsoft")
-REPLACE = "replace it in a step of your own, or cut it off with set_outputs (prune = true) or extract"
+ML_DOMAIN = "ai.onnx.ml"
+ONNXRUNTIME_DOMAINS = (ML_DOMAIN, "com.microsoft")
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -29,6 +30,10 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 def labels(sites: Iterable[Site]) -> tuple[str, ...]:
     return tuple(site.label for site in sites)
+
+
+def refuse(review: Review, rule: str, message: str, cure: Cure, sites: Iterable[Site], operator: str) -> None:
+    review.broken.append(Broken(rule, message, cure.words, labels(sites), list(cure.steps), operator))
 
 
 def check_opset(review: Review, model: onnx.ModelProto, runtime: str, lowest: int, highest: int | None) -> None:
@@ -46,11 +51,20 @@ def check_opset(review: Review, model: onnx.ModelProto, runtime: str, lowest: in
         )
 
 
-def check_domains(review: Review, model: onnx.ModelProto, runtime: str, domains: tuple[str, ...], cure: str) -> None:
-    """Refuse the operators that are neither ONNX's nor in one of `domains` and their subdomains."""
+def check_operators(
+    review: Review,
+    model: onnx.ModelProto,
+    runtime: str,
+    domains: tuple[str, ...],
+    listed: Container[str] | None = None,
+    cure: str = REPLACE,
+) -> None:
+    """Refuse ONNX's operators unless they are `listed`, and others unless they are in or under one of `domains`."""
     prefixes = tuple(f"{domain}." for domain in domains)
 
     def is_foreign(node: onnx.NodeProto) -> bool:
+        if listed is not None and (is_onnx_operator(node) or node.domain == ML_DOMAIN):
+            return node.op_type not in listed
         if walk.is_standard(node):
             return node.op_type.endswith("_TRT")  # runtimes keep old operators of their own in this domain
         return not f"{node.domain}.".startswith(prefixes)
@@ -83,24 +97,11 @@ def check_limits(review: Review, survey: Survey, table: Table, runtime: str) -> 
                     f"change {shortened(labels(beyond))}"
                 )
                 continue
-            cure: tuple[str, list[StepEntry]] = (f"export the model so that this holds, or {REPLACE}", [])
+            cure = Cure(f"export the model so that this holds, or {REPLACE}")
             if all(limits.folding_cures(limit, site, survey.opset) for site in beyond):
-                cure = folding(survey.model, [value.source for site in beyond for value in site.inputs[1:]])
+                cure = cures.folding(survey.model, [value.source for site in beyond for value in site.inputs[1:]])
             message = f"{runtime} takes {operator} only where {limits.in_words(limit)}"
-            review.broken.append(Broken("restriction", message, cure[0], labels(beyond), cure[1], operator))
-
-
-def folding(model: onnx.ModelProto, sources: Sequence[Source]) -> tuple[str, list[StepEntry]]:
-    """The cure, in words and as steps, for tensors that do not depend on the inputs' values."""
-    after = ", after set_input_shapes" if max(sources) >= Source.SHAPES and dynamic_inputs(model) else ""
-    if Source.DEFAULTS in sources:
-        return f"fold_constants with freeze_inputs = true{after}", [{"use": "fold_constants", "freeze_inputs": True}]
-    return f"fold_constants{after}", ["fold_constants"]
-
-
-def dynamic_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    inputs = fed_inputs(model.graph)
-    return [value for value in inputs if value.type.HasField("tensor_type") and not declared.is_static(value.type)]
+            refuse(review, "restriction", message, cure, beyond, operator)
 
 
 def input_label(value: onnx.ValueInfoProto) -> str:
@@ -116,12 +117,3 @@ def element_types(model: onnx.ModelProto) -> set[int]:
         *(tensor.data_type for tensor in walk.tensors(model)),
         *(attribute.i for node in casts for attribute in node.attribute if attribute.name == "to"),
     }
-
-
-def guessed_shape(shape: Sequence[Dimension]) -> list[int]:
-    """A first value for each free axis, for the user to correct."""
-    image = len(shape) >= 3 and any(axis in (1, 3) for axis in shape)
-    return [
-        axis if isinstance(axis, int) else 1 if position == 0 and len(shape) > 1 else 224 if image else 128
-        for position, axis in enumerate(shape)
-    ]

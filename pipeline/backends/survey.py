@@ -9,10 +9,13 @@ from enum import IntEnum
 import onnx
 import onnx.inliner
 
-from pipeline.graph import declared, walk
+from pipeline.graph import declared, operators, walk
 
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-_SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+_SIZED_BY_DATA = {"Compress", "Loop", "NonMaxSuppression", "NonZero", "Unique"}
+# The position from which an operator's inputs decide the size of its result.
+_SIZED_BY_INPUTS = {"ConstantOfShape": 0, "Range": 0, "Resize": 2} | dict.fromkeys(
+    ("Expand", "Reshape", "Slice", "Tile", "TopK"), 1
+)
 
 
 class Source(IntEnum):
@@ -53,10 +56,10 @@ class Site:
     def label(self) -> str:
         return walk.label(self.node)
 
-    def feeder(self, operator: str) -> "Site | None":
-        """The node that writes the first input, if it is such an operator."""
-        producer = self.inputs[0].producer if self.inputs else None
-        return producer if producer and producer.operator == operator else None
+    @property
+    def folds_from(self) -> Source:
+        """What must be known for fold_constants to remove the node. An If gives way to its branch."""
+        return self.inputs[0].source if self.operator == "If" and self.inputs else self.source
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -128,28 +131,23 @@ def _source(node: onnx.NodeProto, inputs: list[Value]) -> Source:
     source = max((value.source for value in inputs), default=Source.CONSTANTS)
     if node.op_type in ("Shape", "Size") and inputs and not inputs[0].sized_by_data:
         source = min(source, Source.SHAPES)
-    if source < Source.DATA and (node.op_type in _RANDOM or not is_onnx_operator(node)):
+    if source < Source.DATA and (node.op_type in operators.RANDOM or not is_onnx_operator(node)):
         return Source.DATA
     return source
 
 
 def _connect(site: Site) -> None:
+    sizes = site.inputs[_SIZED_BY_INPUTS.get(site.operator, len(site.inputs)) :]
     sized_by_data = site.source == Source.DATA and (
-        site.operator in _SIZED_BY_DATA or any(value.sized_by_data for value in site.inputs)
+        site.operator in _SIZED_BY_DATA
+        or any(value.sized_by_data for value in site.inputs)
+        or any(value.source == Source.DATA for value in sizes)
     )
     for value in site.inputs:
         value.readers.append(site)
     for value in site.outputs:
         value.producer, value.source, value.sized_by_data = site, site.source, sized_by_data
         if site.operator == "Constant" and site.source == Source.CONSTANTS:
-            value.stored = _constant(site.node)
-
-
-def _constant(node: onnx.NodeProto) -> onnx.TensorProto:
-    for attribute in node.attribute:
-        if attribute.name == "value":
-            return attribute.t
-        if attribute.name in ("value_int", "value_ints"):
-            numbers = attribute.ints[:] if attribute.name == "value_ints" else [attribute.i]
-            return onnx.helper.make_tensor("", onnx.TensorProto.INT64, [len(numbers)], numbers)
-    return onnx.TensorProto()
+            value.stored = next(filter(None, map(operators.constant_tensor, site.node.attribute)), None)
+        elif site.operator == "Cast" and not value.element:  # inference does not reach into a function
+            value.element = next((attribute.i for attribute in site.node.attribute if attribute.name == "to"), 0)

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import TensorProto
 
-from pipeline.backends import loading, rtx, rules, script
+from pipeline.backends import cures, loading, rtx, rules, script
 from pipeline.backends.catalog import MODEL_FILE, TRTEXEC_SCRIPT
-from pipeline.backends.findings import Broken, Review, shortened, toml_value
+from pipeline.backends.cures import REPLACE, Cure
+from pipeline.backends.findings import Review, shortened, toml_value
 from pipeline.backends.profile import read_profile
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import Site, Source, Survey, is_onnx_operator
@@ -15,7 +16,6 @@ from pipeline.backends.tables import table
 from pipeline.backends.tensorrt_types import check_types
 from pipeline.errors import quoted
 from pipeline.graph import walk
-from pipeline.graph.interface import shape_of
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
@@ -31,13 +31,7 @@ _PLUGIN_NOTES = {
     "TFLiteNMS_TRT": "a plug-in that TensorRT does not come with: `plugins` must name a library that has it",
     **dict.fromkeys(_PLUGINS_GONE_IN_11, "a plug-in that was deprecated in TensorRT 9 and removed from 11"),
 }
-_PRECISION_FLAGS = {
-    TensorProto.FLOAT16: "--fp16",
-    TensorProto.BFLOAT16: "--bf16",
-    TensorProto.INT8: "--int8",
-    TensorProto.FLOAT8E4M3FN: "--fp8",
-    TensorProto.INT4: "--int4",
-}
+_NARROW = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.INT8, TensorProto.FLOAT8E4M3FN, TensorProto.INT4}
 
 
 def apply_rules(shipment: Shipment, review: Review) -> None:
@@ -47,7 +41,7 @@ def apply_rules(shipment: Shipment, review: Review) -> None:
     rules.check_opset(review, shipment.model, f"TensorRT {version}.1", _LOWEST_OPSET, _HIGHEST_OPSET[version])
     for operator, sites in rules.grouped(survey.sites, lambda site: site.operator).items():
         _check_operator(shipment, review, operator, sites)
-    check_types(review, survey, operators)
+    check_types(shipment, review, survey, operators)
     rules.check_limits(review, survey, operators, "TensorRT")
     review.notes.append(operators.citation)
 
@@ -76,7 +70,7 @@ def _check_operator(shipment: Shipment, review: Review, operator: str, sites: li
     """TensorRT goes by an operator's name alone, and looks among the plug-ins for one that it does not know."""
     version, plugins = _version(shipment), shipment.options.get("plugins")
     entry, node, names = table("tensorrt").operators.get(operator), sites[0].node, rules.labels(sites)
-    message, cure, steps = f"TensorRT {version} has no {operator}", rules.REPLACE, []
+    message, cure = f"TensorRT {version} has no {operator}", Cure(REPLACE)
     if entry and entry.since <= version:
         if namesakes := [site for site in sites if not walk.is_standard(site.node)]:
             review.warnings.append(
@@ -86,9 +80,9 @@ def _check_operator(shipment: Shipment, review: Review, operator: str, sites: li
         return
     if entry:
         message = f"TensorRT {version}.1 has no {operator}"
-        cure = f"set version = {entry.since}, or allow it if your release of TensorRT {version} has it"
+        cure = Cure(f"set version = {entry.since}, or allow it if your release of TensorRT {version} has it")
     elif operator in _PLUGINS_GONE_IN_11 and version >= 11 and not plugins:
-        cure = "set version = 10, or replace the detector's tail with append_nms"
+        cure = Cure("set version = 10, or replace the detector's tail with append_nms")
     elif operator in _PLUGIN_NOTES:
         review.notes.append(f"{shortened(names)} is {_PLUGIN_NOTES[operator]}")
         return
@@ -96,18 +90,18 @@ def _check_operator(shipment: Shipment, review: Review, operator: str, sites: li
         if plugins:
             review.warnings.append(f"{operator} must come from one of the plugins, which was not checked")
             return
-        cure = f"name its library in the option plugins, or {rules.REPLACE}"
+        cure = Cure(f"name its library in the option plugins, or {REPLACE}")
     elif all(site.source < Source.DATA for site in sites):
-        cure, steps = rules.folding(shipment.model, [site.source for site in sites])
+        cure = cures.folding(shipment.model, [site.source for site in sites])
     elif operator in ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"):
-        cure = "dynamic quantization writes this: ship the float model, or give quantize a calibration set"
-    review.broken.append(Broken("operator", message, cure, names, steps, operator))
+        cure = Cure("dynamic quantization writes this: ship the float model, or give quantize a calibration set")
+    rules.refuse(review, "operator", message, cure, sites, operator)
 
 
 def _warn_of_profile(shipment: Shipment, review: Review) -> None:
     profile = read_profile(shipment)
-    if missing := [value for value in rules.dynamic_inputs(shipment.model) if value.name not in profile]:
-        example = {value.name: rules.guessed_shape(shape_of(value) or [None]) for value in missing}
+    if missing := [value for value in cures.dynamic_inputs(shipment.model) if value.name not in profile]:
+        example = cures.guessed_shapes(missing)
         review.warnings.append(
             f"there is no shape profile for {shortened([rules.input_label(value) for value in missing])}, and an "
             f"engine needs one: set min_shapes, opt_shapes and max_shapes, such as opt_shapes = {toml_value(example)}"
@@ -122,9 +116,8 @@ def _warn_of_profile(shipment: Shipment, review: Review) -> None:
 
 def _command(shipment: Shipment) -> list[str]:
     arguments = ["trtexec", f"--onnx={MODEL_FILE}", f"--saveEngine={_PLAN_FILE}", "--skipInference"]
-    if _version(shipment) == 10:  # 11 takes the precision from the model, and has no such flags
-        elements = rules.element_types(shipment.model)
-        arguments += [flag for element, flag in _PRECISION_FLAGS.items() if element in elements]
+    if _version(shipment) == 10 and _NARROW & rules.element_types(shipment.model):
+        arguments.append("--stronglyTyped")  # as 11 always is; --fp16 would also narrow what was kept in FP32
     if profile := read_profile(shipment):
         for position, option in enumerate(("minShapes", "optShapes", "maxShapes")):
             shapes = (_shape_option(name, each[position]) for name, each in profile.items())

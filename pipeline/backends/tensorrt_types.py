@@ -2,8 +2,10 @@
 
 from onnx import TensorProto
 
-from pipeline.backends import rules
+from pipeline.backends import cures, rules
+from pipeline.backends.cures import Cure
 from pipeline.backends.findings import Broken, Review, shortened
+from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import Site, Survey, Value, is_onnx_operator
 from pipeline.backends.tables import Table
 from pipeline.graph.interface import element_name, fed_inputs, type_name
@@ -16,42 +18,44 @@ _MISSING = {
     TensorProto.STRING,
     TensorProto.COMPLEX64,
     TensorProto.COMPLEX128,
+    TensorProto.FLOAT8E5M2,
+    TensorProto.INT2,
 }
 _JUDGED_ELSEWHERE = {*_MISSING, TensorProto.UNDEFINED, TensorProto.UINT8, TensorProto.DOUBLE}
 _CASTS = ("Cast", "CastLike")
 _READS_UINT8 = (*_CASTS, "Shape", "Size")
 _UINT8 = "TensorRT has uint8 only for the model's inputs and outputs"
+_WIDEN = "cast to int32 instead, in a step of your own"
 
 
-def check_types(review: Review, survey: Survey, table: Table) -> None:
-    _check_uint8(review, survey)
+def check_types(shipment: Shipment, review: Review, survey: Survey, table: Table) -> None:
+    _check_uint8(shipment, review, survey)
     _check_missing(review, survey)
     _warn_of_unlisted(review, survey, table)
     if TensorProto.DOUBLE in rules.element_types(survey.model):
         review.warnings.append("the model has float64 tensors, which TensorRT narrows to float32 and clamps")
 
 
-def _check_uint8(review: Review, survey: Survey) -> None:
+def _check_uint8(shipment: Shipment, review: Review, survey: Survey) -> None:
     """Blame the node where a uint8 tensor goes astray, and not all that follow it. Stored uint8 is widened on load."""
     casts = [site for site in survey.sites if site.operator in _CASTS and _writes_uint8(site)]
     inner = [site for site in casts if not site.outputs[0].is_output]
-    for (operator, is_mask), sites in rules.grouped(inner, lambda site: (site.operator, _casts_mask(site))).items():
-        cure = (
-            "remove_uint8_casts, which keeps the mask boolean"
-            if is_mask
-            else "cast to int32 instead, in a step of your own; remove_uint8_casts applies only to a boolean mask"
-        )
+    for operator, sites in rules.grouped(inner, lambda site: site.operator).items():
+        remedies = [(Cure(_WIDEN), sites)]
+        if operator == "Cast":
+            from pipeline.steps.remove_uint8_casts import remove_uint8_casts  # with graphsurgeon, slow to import
+
+            remedies = cures.rehearsed(shipment, remove_uint8_casts, sites, "keeps the mask boolean", _WIDEN)
         message = f"{_UINT8}, and this {operator} makes an inner tensor of it"
-        steps = ["remove_uint8_casts"] * is_mask
-        review.broken.append(Broken("uint8", message, cure, rules.labels(sites), [*steps], operator))
+        for cure, group in remedies:
+            rules.refuse(review, "uint8", message, cure, group, operator)
 
     lawful = [survey.main[value.name] for value in fed_inputs(survey.model.graph)]
     lawful += [site.outputs[0] for site in casts if site.outputs[0].is_output]
     readers = _wrong_readers([value for value in lawful if value.element == TensorProto.UINT8])
     for operator, sites in rules.grouped(readers, lambda site: site.operator).items():
-        cure = "put a Cast ahead of it in a step of your own, or make a later tensor the input with extract"
-        message = f"{_UINT8}, and {operator} cannot read it"
-        review.broken.append(Broken("uint8", message, cure, rules.labels(sites), operator=operator))
+        cure = Cure("put a Cast ahead of it in a step of your own, or make a later tensor the input with extract")
+        rules.refuse(review, "uint8", f"{_UINT8}, and {operator} cannot read it", cure, sites, operator)
 
     if quantizers := [site for site in survey.sites if site.operator == "QuantizeLinear" and _writes_uint8(site)]:
         review.warnings.append(f"TensorRT documents int8, not uint8, for {shortened(rules.labels(quantizers))}")
@@ -59,10 +63,6 @@ def _check_uint8(review: Review, survey: Survey) -> None:
 
 def _writes_uint8(site: Site) -> bool:
     return bool(site.outputs) and site.outputs[0].element == TensorProto.UINT8
-
-
-def _casts_mask(site: Site) -> bool:
-    return bool(site.inputs) and site.inputs[0].element in (TensorProto.BOOL, TensorProto.UNDEFINED)
 
 
 def _wrong_readers(values: list[Value]) -> list[Site]:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from pipeline.runtime.refusal import Refused
 
-_LONGEST_MESSAGE = 600
+_LONGEST_MESSAGE = 800
 _SOURCE_FILE = r"[^\s\[(]*\.(?:cpp|hpp|cc|h)"
 _NOISE = re.compile(
     rf"\[{_SOURCE_FILE}::\w+::\d+\]|\s*In \w+ at {_SOURCE_FILE}:\d+|(?:Exception from |at )?{_SOURCE_FILE}:\d+:?"
-    r"|OpenCV\([\w.-]+\)|error: \(-?\d+:[^)]*\)|in function '\w+'|^> ",
+    r"|OpenCV\([\w.-]+\)|error: \(-?\d+:[^)]*\)|in function '[^']*'|^> "
+    r"|Error Code 1: Cuda Runtime \([^)]*\)|Check 'false' failed|FrontEnd API failed with \w+:|\[ONNX Frontend\].*",
     re.MULTILINE,
 )
 

@@ -20,7 +20,7 @@ def run(path: Path, feeds: Sequence[Mapping[str, Any]], outputs: list[str]) -> t
                 net.setInput(_blob(array), name)
             # The next run writes into the same memory.
             results.append({name: np.array(out) for name, out in zip(outputs, net.forward(outputs), strict=True)})
-    except (cv2.error, TypeError) as error:
+    except (cv2.error, TypeError, ValueError) as error:
         raise refusal(f"OpenCV {cv2.__version__} cannot run the model", error, path, loaded=True) from None
     return cv2.__version__, results
 
@@ -37,7 +37,8 @@ def _load(path: Path) -> Any:
     return net
 
 
-def _blob(array: Any) -> Any:
+def _blob(value: Any) -> Any:
+    array = np.asarray(value)
     if cv2.__version__.startswith("4."):
         array = array.astype(np.float32)  # all that it computes in
     # Before 4.11, a plain array of rank 3 is taken for an image whose last axis is its channels.

@@ -27,6 +27,8 @@ def run(xml: Path, feeds: Sequence[Mapping[str, Any]]) -> tuple[str, list[dict[s
     except Exception as error:
         raise refusal(f"OpenVINO {_VERSION} cannot compile the model", error, xml) from None
     kept = {name for port in compiled.inputs for name in port.get_names()}  # it may drop an input that nothing reads
+    if feeds and (strange := [port.any_name for port in compiled.inputs if port.get_names().isdisjoint(feeds[0])]):
+        raise refusal(f"OpenVINO {_VERSION} changes the model's inputs", f'one is now "{strange[0]}"', xml, loaded=True)
     try:
         results = [compiled({name: array for name, array in feed.items() if name in kept}) for feed in feeds]
     except Exception as error:

@@ -9,6 +9,7 @@ from pipeline.runtime.libraries import refusal
 
 _NAME = f"TensorRT-RTX {trt.__version__}"
 _ERRORS_SHOWN = 3
+_NO_KERNEL = ("has no runners", "not supported by a dedicated kernel")
 
 
 class _Log(trt.ILogger):  # type: ignore[misc]
@@ -58,7 +59,7 @@ def check(path: Path, part: bytes | None, profile: Mapping[str, Sequence[Sequenc
     if builder.build_serialized_network(network, config) is not None:
         return ""
     error = refusal(f"{_NAME} cannot build the model", "; ".join(_log.errors[:_ERRORS_SHOWN]), path, loaded=True)
-    if any("has no runners" in message for message in _log.errors):
+    if any(words in message for message in _log.errors for words in _NO_KERNEL):
         return f"RTX has no kernel for one of its layers ({error.details[0]})"
     raise error
 

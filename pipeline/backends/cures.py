@@ -1,0 +1,87 @@
+"""What to do about a broken rule: in words, and as steps that can be appended to the target as they stand."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import onnx
+
+from pipeline.backends.findings import StepEntry
+from pipeline.backends.shipment import Shipment
+from pipeline.backends.survey import Site, Source, inlined
+from pipeline.checks.guess import Guess, choose_sizes
+from pipeline.graph import declared
+from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.graph.weights import weights_in
+
+if TYPE_CHECKING:
+    from pipeline.declare import Report
+
+REPLACE = "replace it in a step of your own, or cut it off with set_outputs (prune = true) or extract"
+
+_IMAGE_SIDE, _SEQUENCE_LENGTH = 224, 128
+
+
+class Cure(NamedTuple):
+    words: str
+    steps: tuple[StepEntry, ...] = ()
+
+
+def dynamic_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    inputs = fed_inputs(model.graph)
+    return [value for value in inputs if value.type.HasField("tensor_type") and not declared.is_static(value.type)]
+
+
+def guessed_shapes(inputs: Iterable[onnx.ValueInfoProto]) -> dict[str, list[int]]:
+    """A first size for each free axis, for the user to correct."""
+    shapes = {value.name: shape_of(value) for value in inputs}
+    image = any(shape and (len(shape) == 4 or (len(shape) == 3 and 3 in shape)) for shape in shapes.values())
+    sizes = choose_sizes(shapes, {}, Guess(batch=1, length=_IMAGE_SIDE if image else _SEQUENCE_LENGTH))
+    return {name: sizes[name] for name in shapes}
+
+
+def fixed_shapes(model: onnx.ModelProto) -> Cure:
+    """Goes by the axes' names where each has one that stands for a single size."""
+    inputs = dynamic_inputs(model)
+    shapes = guessed_shapes(inputs)
+    axes = [
+        (axis, size)
+        for value in inputs
+        for axis, size in zip(shape_of(value) or [None], shapes[value.name], strict=False)
+        if not isinstance(axis, int)
+    ]
+    dims = dict(axes)
+    by_name = None not in dims and len(dims) == len(set(axes))
+    step = {"use": "set_input_shapes", **({"dims": dims} if by_name else {"shapes": shapes})}
+    return Cure("set_input_shapes, with the sizes that you will feed; those shown are guesses", (step,))
+
+
+def folding(model: onnx.ModelProto, sources: Sequence[Source]) -> Cure:
+    """For tensors that do not depend on the inputs' values."""
+    cure = Cure("fold_constants", ("fold_constants",))
+    if Source.DEFAULTS in sources:
+        cure = Cure("fold_constants with freeze_inputs = true", ({"use": "fold_constants", "freeze_inputs": True},))
+    if max(sources) >= Source.SHAPES and dynamic_inputs(model):
+        return Cure(f"{cure.words}, after set_input_shapes", (*fixed_shapes(model).steps, *cure.steps))
+    return cure
+
+
+def rehearsed(
+    shipment: Shipment, step: Callable[[Any], "Report"], sites: Sequence[Site], does: str, otherwise: str
+) -> list[tuple[Cure, list[Site]]]:
+    """Run a graph step on a copy, so that it is offered only for the nodes that it does not decline."""
+    from pipeline.graph.bridge.importing import import_model
+
+    with weights_in(shipment.skeleton.parent):
+        report = step(import_model(inlined(shipment.model)))
+    name = step.__name__
+    cured, declined, reason = [], [], ""
+    for site in sites:
+        own = next((line for line in report.declined if line.startswith(f"{site.label}: ")), "")
+        if report.changed and not own:
+            cured.append(site)
+        else:
+            declined.append(site)
+            reason = reason or own
+    why = f"{name} does not apply{f' to {reason}' if reason else ''}"
+    groups = [(Cure(f"{name}, which {does}", (name,)), cured), (Cure(f"{otherwise}; {why}"), declined)]
+    return [(cure, group) for cure, group in groups if group]
