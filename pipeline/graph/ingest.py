@@ -8,8 +8,9 @@ import onnx
 from pipeline.errors import BuildError
 from pipeline.graph import tensor_refs
 from pipeline.graph.reader import external_tensors, read_model, safe_location
-from pipeline.graph.side_tensors import side_tensors
+from pipeline.graph.side_tensors import embed_side_tensors
 from pipeline.graph.wire import FileRange
+from pipeline.store.sniff import describe_stand_in
 
 
 def ingest(blob: Path, name: str, data_blob: Callable[[str], Path]) -> tuple[onnx.ModelProto, bool]:
@@ -18,27 +19,41 @@ def ingest(blob: Path, name: str, data_blob: Callable[[str], Path]) -> tuple[onn
     `data_blob` finds the stored copy, beside `blob`, of an external-data file. `name` is what errors call the model.
     """
     model = read_model(blob, name=name)
-    external = external_tensors(model, blob)
-    blobs: dict[str, tuple[Path, int]] = {}
-    for tensor in external:
-        location = safe_location(tensor_refs.location(tensor), name)
-        if location not in blobs:
-            stored = data_blob(location)
-            blobs[location] = stored, stored.stat().st_size
-        stored, size = blobs[location]
-        span = _stated_range(tensor, name)
-        if span.offset + span.length > size or span.length < tensor_refs.byte_size(tensor):
-            raise BuildError(
-                f'"{location}" is cut short or belongs to another model: it does not hold all of "{tensor.name}"',
-                details=[f"{name} wants {tensor_refs.byte_size(tensor)} bytes from byte {span.offset} of {size}"],
-                fix="download or export the model and its data again",
-            )
-        tensor_refs.refer(tensor, stored.name, span.offset, tensor_refs.byte_size(tensor))
-        if not tensor_refs.is_large(tensor):
-            _embed(tensor, blob.parent)
-    for tensor in filter(tensor_refs.is_lazy, side_tensors(model)):
-        _embed(tensor, blob.parent)
+    external = locate_external(model, blob, name, data_blob)
+    for tensor, span in external:
+        if tensor_refs.is_large(tensor):
+            tensor_refs.refer(tensor, span.path.name, span.offset, span.length)
+        else:
+            tensor_refs.embed(tensor, tensor_refs.read_range(span))
+    embed_side_tensors(model, blob.parent)
     return model, not external
+
+
+def locate_external(
+    model: onnx.ModelProto, path: Path, name: str, find: Callable[[str], Path]
+) -> list[tuple[onnx.TensorProto, FileRange]]:
+    """Each external tensor of the model just read from `path`, with its bytes in the file that `find` gives."""
+    files: dict[str, tuple[Path, int]] = {}
+    located = []
+    for tensor in external_tensors(model, path):
+        location = safe_location(tensor_refs.location(tensor), name)
+        if location not in files:
+            file = find(location)
+            files[location] = file, file.stat().st_size
+        file, size = files[location]
+        span, needed = _stated_range(tensor, name), tensor_refs.byte_size(tensor)
+        if span.offset + span.length > size or span.length < needed:
+            what, fix = describe_stand_in(file) or (
+                "it is cut short or belongs to another model",
+                "download or export the model and its data again",
+            )
+            raise BuildError(
+                f'"{location}" does not hold all of "{tensor.name}": {what}',
+                details=[f"{name} wants {needed} bytes from byte {span.offset} of {size}"],
+                fix=fix,
+            )
+        located.append((tensor, FileRange(file, span.offset, needed)))
+    return located
 
 
 def _stated_range(tensor: onnx.TensorProto, name: str) -> FileRange:
@@ -51,8 +66,3 @@ def _stated_range(tensor: onnx.TensorProto, name: str) -> FileRange:
         return tensor_refs.range_of(tensor, Path())
     except BuildError as error:
         raise BuildError(f"{name} is damaged: {error.what}", fix=error.fix) from None
-
-
-def _embed(tensor: onnx.TensorProto, folder: Path) -> None:
-    span = tensor_refs.range_of(tensor, folder)
-    tensor_refs.embed(tensor, tensor_refs.read_range(span))

@@ -3,7 +3,7 @@
 import mmap
 import os
 from itertools import chain
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 
 import onnx
 import onnx.parser
@@ -12,11 +12,14 @@ from google.protobuf.message import DecodeError
 from pipeline.errors import BuildError
 from pipeline.graph import tensor_refs, walk, wire
 from pipeline.graph.side_tensors import side_tensors
-from pipeline.store.sniff import describe_impostor
+from pipeline.store.relative import leaves_folder, plain_name
+from pipeline.store.sniff import describe_impostor, describe_stand_in
 from pipeline.store.text import read_text
 
 TEXT_SUFFIX = ".onnxtxt"
 MAX_TEXT_BYTES = 64 << 20
+_FIRST_BYTE = b"\x08"  # of a binary model: the tag of its IR version
+_LONGEST_LINE_SHOWN = 200
 
 
 def read_model(path: Path, *, name: str = "") -> onnx.ModelProto:
@@ -54,7 +57,7 @@ def data_file(model_path: Path, location: str, name: str = "") -> Path:
     homes = (model_path.parent.resolve(), model_path.resolve().parent)
     # Unlike Path's methods, these two raise nothing on a loop of links or an overlong name.
     if not any(Path(os.path.realpath(found)).is_relative_to(home) for home in homes):
-        raise _leaves_folder(location, name)
+        raise _outside(location, name)
     if not os.path.isfile(found):
         raise BuildError(
             f'{name} keeps weights in "{location}", which is missing', fix="put that file beside the model"
@@ -67,13 +70,12 @@ def safe_location(location: str, name: str) -> str:
     # Protobuf hands over text that is not UTF-8 as bytes.
     if not isinstance(location, str) or not location:
         raise BuildError(f"{name} keeps weights in a file, but has no readable name for it", fix="export it again")
-    plain = PurePosixPath(location.replace("\\", "/"))
-    if not plain.parts or PureWindowsPath(location).anchor or ".." in plain.parts or "\0" in location:
-        raise _leaves_folder(location, name)
-    return str(plain)
+    if leaves_folder(location):
+        raise _outside(location, name)
+    return plain_name(location)
 
 
-def _leaves_folder(location: str, name: str) -> BuildError:
+def _outside(location: str, name: str) -> BuildError:
     return BuildError(
         f'{name} keeps weights in "{location}", which is outside its folder',
         fix="save the model again, with its external data beside it",
@@ -81,12 +83,20 @@ def _leaves_folder(location: str, name: str) -> BuildError:
 
 
 def _read_text(path: Path, name: str) -> onnx.ModelProto:
+    if found := describe_stand_in(path):
+        raise _not_a_model(path, name, *found)
+    with open(path, "rb") as file:
+        if file.read(1) == _FIRST_BYTE:
+            raise BuildError(f"{name} is a binary model, not ONNX text", fix='give it the suffix ".onnx"')
     try:
         return onnx.parser.parse_model(read_text(path, name, MAX_TEXT_BYTES))
     except (onnx.parser.ParseError, DecodeError, ValueError, IndexError) as error:
         cause = error.args[0] if error.args else ""
         message = cause.decode(errors="replace") if isinstance(cause, bytes) else str(cause)
-        raise BuildError(f"{name} is not valid ONNX text", details=[message[:600]], fix="correct the text") from None
+    lines = [line[:_LONGEST_LINE_SHOWN] for line in message.split("\n")]
+    hidden = [character for character in "".join(lines) if not character.isprintable() and character != "\t"]
+    fix = f"remove the invisible character U+{ord(hidden[0]):04X} from that line" if hidden else "correct the text"
+    raise BuildError(f"{name} is not valid ONNX text", details=lines, fix=fix)
 
 
 def _read_binary(path: Path, name: str) -> onnx.ModelProto:

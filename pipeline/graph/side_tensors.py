@@ -1,12 +1,13 @@
 """The tensors that `walk.tensors` passes over. A skeleton holds these itself, so that no step has to think of them."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import onnx
 from google.protobuf.message import Message
 
-from pipeline.graph import walk
+from pipeline.graph import tensor_refs, walk
 
 _WALKED_FIELD = {
     onnx.AttributeProto.TENSOR: "t",
@@ -24,6 +25,12 @@ def side_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         for node in body.node:
             for attribute in node.attribute:
                 yield from _below(attribute, _WALKED_FIELD.get(attribute.type, ""))
+
+
+def embed_side_tensors(model: onnx.ModelProto, folder: Path) -> None:
+    """Read in those that refer to a file in `folder`."""
+    for tensor in filter(tensor_refs.is_lazy, side_tensors(model)):
+        tensor_refs.embed(tensor, tensor_refs.read_range(tensor_refs.range_of(tensor, folder)))
 
 
 def _within(messages: Iterable[Any]) -> Iterator[onnx.TensorProto]:

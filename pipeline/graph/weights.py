@@ -18,7 +18,9 @@ import onnx
 from onnx import numpy_helper
 
 from pipeline.graph import tensor_refs, walk
-from pipeline.graph.reader import data_file, external_tensors, read_model
+from pipeline.graph.ingest import locate_external
+from pipeline.graph.reader import data_file, read_model
+from pipeline.graph.side_tensors import embed_side_tensors, side_tensors
 from pipeline.graph.wire import FileRange
 from pipeline.store.files import BLOB_SUFFIX, HashingWriter, aside, blob_name, read_chunks
 
@@ -131,8 +133,10 @@ def read_array(tensor: onnx.TensorProto) -> Array:
 
 def write_array(tensor: onnx.TensorProto, array: Array) -> None:
     """Give `tensor` the type, shape and values of `array`. Large values go straight to disk; the name stays."""
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
     store = _current.get(None)
-    if store is None or array.dtype.kind not in "fiub" or not array.dtype.isnative:
+    if store is None or array.dtype.kind not in "fiub":
         encoded = numpy_helper.from_array(array)
         tensor_refs.clear_data(tensor)
         tensor.ClearField("dims")
@@ -156,11 +160,13 @@ def take_over(model: onnx.ModelProto, path: Path, name: str = "") -> None:
     for tensor in filter(tensor_refs.is_lazy, walk.tensors(model)):
         if tensor_refs.location(tensor).endswith(BLOB_SUFFIX):
             store.remember(tensor)
+    name = name or str(path)
     result = read_model(path, name=name)
-    for tensor in external_tensors(result, path):
-        span = tensor_refs.range_of(tensor, path.parent)
-        file = data_file(path, tensor_refs.location(tensor), name)
-        store.put(tensor, tensor_refs.read_range(FileRange(file, span.offset, span.length)))
+    external = locate_external(result, path, name, lambda location: data_file(path, location, name))
+    kept_inline = {id(tensor): tensor for tensor in side_tensors(result)}
+    for tensor, span in external:
+        (tensor_refs.embed if id(tensor) in kept_inline else store.put)(tensor, tensor_refs.read_range(span))
+    embed_side_tensors(result, path.parent)
     for tensor in filter(tensor_refs.is_lazy, walk.tensors(result)):
         if tensor_refs.location(tensor) == path.name:
             store.put(tensor, tensor_refs.read_range(tensor_refs.range_of(tensor, path.parent)))

@@ -1,15 +1,18 @@
 """Checking a value against the subset of JSON Schema that zoomake's definitions use, and tidying it on the way."""
 
-import os
-import re
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from pipeline.errors import BuildError, quoted, unknown
+from pipeline.manifest.formats import FORMATS, hide_address, shown
 
 Schema = Mapping[str, Any]
 
 MAX_DEPTH = 32
+TOO_DEEP = f"values are nested deeper than the limit of {MAX_DEPTH}"
+TOO_LARGE = "a number does not fit in 64 bits"
+_WHOLE_NUMBERS = range(-(1 << 63), 1 << 64)
 _TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "integer": (int,),
@@ -39,21 +42,23 @@ class Mismatch(Exception):
 
 def conform(value: Any, schema: Schema, depth: int = 0) -> Any:
     """`value` in its plain form, with the defaults of its tables filled in. Raises `Mismatch`."""
+    kind = type(value)
+    if kind is int and value not in _WHOLE_NUMBERS:
+        raise _mismatch(TOO_LARGE, "give a smaller one")
     if "anyOf" in schema:
         return _conform_to_any(value, schema, depth)
     if "enum" in schema:
         return _choose(value, schema["enum"])
     if not _has_type(value, schema):
         raise _wrong_type(value, schema)
-    kind = type(value)
     if kind is str:
-        return _FORMATS[schema["format"]](value) if "format" in schema else value
+        return _conform_text(value, schema["format"]) if "format" in schema else value
     if kind is dict or kind is list:
         if depth > MAX_DEPTH:
-            raise _mismatch(f"values are nested deeper than the limit of {MAX_DEPTH}", "flatten them")
+            raise _mismatch(TOO_DEEP, "flatten them")
         return _conform_table(value, schema, depth) if kind is dict else _conform_list(value, schema, depth)
-    if "minimum" in schema and not value >= schema["minimum"]:
-        raise _mismatch(f"{value} is too small", f"give {schema['minimum']} or more")
+    if "minimum" in schema and not schema["minimum"] <= value < math.inf:
+        raise _mismatch(f"{value} is out of range", f"give a finite number that is {schema['minimum']} or more")
     return float(value) if schema.get("type") == "number" else value
 
 
@@ -71,13 +76,11 @@ def map_paths(value: Any, schema: Schema, convert: Callable[[str], str]) -> Any:
     return value
 
 
-def tidy_path(text: str) -> str:
-    path = os.path.expanduser(text.strip().replace("\\", "/"))
-    if not path or any(character < " " for character in path):
-        raise _mismatch(
-            f"{text!r} is no path", "write paths with forward slashes: in double quotes, \\n and \\t are escapes"
-        )
-    return re.sub(r"^(\./+)+(?=.)", "", path)
+def _conform_text(text: str, form: str) -> str:
+    try:
+        return FORMATS[form](text)
+    except BuildError as error:
+        raise Mismatch(error) from None
 
 
 def _conform_table(table: dict[str, Any], schema: Schema, depth: int) -> dict[str, Any]:
@@ -86,11 +89,11 @@ def _conform_table(table: dict[str, Any], schema: Schema, depth: int) -> dict[st
     for key, item in table.items():
         inner = _entry_schema(schema, key)
         if inner is None:
-            raise Mismatch(unknown(schema.get("title", "key"), key, known))
+            raise Mismatch(unknown(schema.get("title", "key"), hide_address(key), known))
         try:
             result[key] = conform(item, inner, depth + 1)
         except Mismatch as mismatch:
-            mismatch.keys.insert(0, key)
+            mismatch.keys.insert(0, hide_address(key))
             raise
     for key in schema.get("required", ()):
         if key not in result:
@@ -104,16 +107,10 @@ def _conform_table(table: dict[str, Any], schema: Schema, depth: int) -> dict[st
 
 
 def _conform_list(items: list[Any], schema: Schema, depth: int) -> list[Any]:
-    least, most = schema.get("minItems", 0), schema.get("maxItems", len(items))
+    least, most = schema.get("minItems", 0), schema.get("maxItems", math.inf)
     if not least <= len(items) <= most:
-        wanted = (
-            least
-            if least == schema.get("maxItems")
-            else f"at least {least}"
-            if len(items) < least
-            else f"at most {most}"
-        )
-        raise _mismatch(f"the list has {len(items)} entries", f"give {wanted}")
+        bound = f"at least {least}" if len(items) < least else f"at most {most}"
+        raise _mismatch(f"the list has {len(items)} entries", f"give {least if least == most else bound}")
     result = []
     for index, item in enumerate(items):
         try:
@@ -173,42 +170,18 @@ def _describe(schema: Schema) -> str:
 def _show(value: object) -> str:
     if isinstance(value, dict | list):
         return "a table" if isinstance(value, dict) else "a list"
-    return quoted([value[:60]]) if isinstance(value, str) else str(value).lower()
+    return shown(value) if isinstance(value, str) else str(value).lower()
 
 
 def _wrong_type(value: object, schema: Schema) -> Mismatch:
     wanted = _describe(schema)
-    listed = schema.get("type") == "array" and not isinstance(value, dict)
-    return _mismatch(
-        f"expected {wanted}, found {_show(value)}", f"write [{_show(value)}]" if listed else f"give {wanted}"
-    )
+    fix = f"give {wanted}"
+    if schema.get("type") == "array" and not isinstance(value, dict):
+        fix += ", in square brackets even if it has one entry"
+    elif keys := schema.get("properties"):
+        fix += f" in braces, with keys such as {quoted(keys)}"
+    return _mismatch(f"expected {wanted}, found {_show(value)}", fix)
 
 
 def _mismatch(what: str, fix: str) -> Mismatch:
     return Mismatch(BuildError(what, fix=fix))
-
-
-def _tidy_hash(text: str) -> str:
-    sha256 = text.strip().lower().removeprefix("sha256:").strip()
-    if sha256 and not re.fullmatch(r"[0-9a-f]{64}", sha256):
-        raise _mismatch(
-            f'"{text[:80]}" is no sha256, which has 64 hexadecimal digits',
-            "leave it empty, and the download prints the real one",
-        )
-    return sha256
-
-
-def _tidy_url(text: str) -> str:
-    scheme, _, rest = text.strip().partition("://")
-    if scheme.lower() not in ("http", "https") or not re.match(r"[^/?#\s][^\x00-\x1f]*\Z", rest):
-        # The text is not repeated: it may hold a password.
-        raise _mismatch("this is no http:// or https:// address", "give the whole address, or `path` for a local file")
-    return f"{scheme.lower()}://{rest}"
-
-
-_FORMATS: dict[str, Callable[[str], str]] = {
-    "path": tidy_path,
-    "sha256": _tidy_hash,
-    "uri": _tidy_url,
-    "trimmed": str.strip,
-}

@@ -1,6 +1,7 @@
 """Reading `models.toml` into checked tables, and naming places in it."""
 
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import tomli
 
 from pipeline.errors import BuildError
 from pipeline.manifest import schema
-from pipeline.manifest.conform import MAX_DEPTH, Mismatch, Schema, conform
+from pipeline.manifest.conform import MAX_DEPTH, TOO_DEEP, TOO_LARGE, Mismatch, Schema, conform
 from pipeline.store.text import read_text
 
 FILE_NAME = "models.toml"
@@ -18,6 +19,17 @@ MAX_BYTES = 16 << 20
 Keys = Sequence[str | int]
 
 _NAMED_BY = {"models": "model", "targets": "target"}
+_NAMESAKE = re.compile(r"models?\.toml(\.txt)?", re.IGNORECASE)
+_SLIPS = (
+    (r"^\s*```", "remove the code fence (```) from around the manifest"),
+    (r"^(<{7}|={7}|>{7})", "resolve the merge conflict"),
+    ("[\u201c\u201d\u2018\u2019]", 'replace the curly quotes with straight ones (")'),
+    ("[\u00a0\u200b\u2009\u202f\u3000\ufeff]", "replace the no-break or invisible space with a plain one"),
+    (r"\\", "write paths with forward slashes, or in 'single quotes'"),
+    (r"=\s*(True|False|TRUE|FALSE)\b", "write true and false in lower case"),
+    (r"^\s*\[[^\]\"']*([^\x00-\x7f]|\w \w)", 'put a name with spaces or accents in quotes: [models."my model"]'),
+)
+"""What a line that is no TOML may hold, and the cure."""
 # The parser's time grows with the square of a key's length.
 _LONG_KEY = re.compile(
     rf"""^[ \t\[]*(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}""", re.MULTILINE
@@ -26,30 +38,18 @@ _LONG_KEY = re.compile(
 
 def read_document(root: Path) -> dict[str, Any]:
     """The manifest in `root`, checked in all but its steps, sources and backends."""
+    _refuse_undecodable(root.absolute())
     if not (root / FILE_NAME).is_file():
-        raise BuildError(f"there is no {FILE_NAME} in this folder", fix="run `zoomake init` to make one")
+        namesakes = sorted(path.name for path in root.iterdir() if _NAMESAKE.fullmatch(path.name) and path.is_file())
+        fix = f'rename "{namesakes[0]}" to it' if namesakes else "run `zoomake init` to make one"
+        raise BuildError(f"there is no {FILE_NAME} in this folder", fix=fix)
     return parse_document(read_text(root / FILE_NAME, FILE_NAME, MAX_BYTES))
 
 
 def parse_document(text: str) -> dict[str, Any]:
-    try:
-        if _LONG_KEY.search(text):
-            raise RecursionError
-        tables = tomli.loads(text)
-    except tomli.TOMLDecodeError as error:
-        raise _syntax_error(error) from None
-    except (RecursionError, ValueError) as error:
-        what = f"values are nested deeper than the limit of {MAX_DEPTH}"
-        raise BuildError(
-            what if isinstance(error, RecursionError) else str(error), where=FILE_NAME, fix="simplify the value"
-        ) from None
-    version = tables["zoo"].get("format") if isinstance(tables.get("zoo"), dict) else None
-    if isinstance(version, int) and version > schema.FORMAT:
-        raise BuildError(
-            f"the manifest has format {version}, and this zoomake reads format {schema.FORMAT}",
-            where=place(["zoo", "format"]),
-            fix="upgrade zoomake",
-        )
+    tables = _parse_toml(text)
+    _refuse_later_format(tables.get("zoo"))
+    _refuse_dotted_names(tables.get("models"))
     document: dict[str, Any] = checked(tables, schema.MANIFEST, [])
     return document
 
@@ -79,19 +79,53 @@ def place(keys: Keys) -> str:
     return ", ".join(words)
 
 
-def _syntax_error(error: tomli.TOMLDecodeError) -> BuildError:
-    line = error.doc.split("\n")[error.lineno - 1]
-    fix = "correct the TOML syntax there"
-    if "\\" in line:
-        fix = "write paths with forward slashes, or in 'single quotes'"
-    elif re.search("[\u201c\u201d\u2018\u2019]", line):
-        fix = 'replace the curly quotes with straight ones (")'
-    elif re.search("[\u00a0\u200b\u2009\u202f]", line):
-        fix = "replace the no-break or invisible space with a plain one"
-    elif re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
-        fix = "write true and false in lower case"
-    return BuildError(
-        f"{FILE_NAME} is not valid TOML: {error.msg}",
-        where=f"{FILE_NAME}, line {error.lineno}, column {error.colno}",
-        fix=fix,
-    )
+def _refuse_undecodable(folder: Path) -> None:
+    """Python marks the bytes of a name that it cannot decode with surrogates, and onnx takes no such path."""
+    if re.search("[\ud800-\udfff]", str(folder)):
+        raise BuildError(
+            f"the name of the folder {folder} is not in the locale's encoding, {sys.getfilesystemencoding()}",
+            fix="set PYTHONUTF8=1, or rename the folder",
+        )
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    too_deep = BuildError(TOO_DEEP, where=FILE_NAME, fix="flatten them")
+    if _LONG_KEY.search(text):
+        raise too_deep
+    try:
+        return tomli.loads(text)
+    except tomli.TOMLDecodeError as error:
+        line = error.doc.split("\n")[error.lineno - 1]
+        fixes = (fix for pattern, fix in _SLIPS if re.search(pattern, line))
+        raise BuildError(
+            f"{FILE_NAME} is not valid TOML: {error.msg}",
+            where=f"{FILE_NAME}, line {error.lineno}, column {error.colno}",
+            fix=next(fixes, "correct the TOML syntax there"),
+        ) from None
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:  # Python converts no more than some thousands of digits
+        raise BuildError(TOO_LARGE, where=FILE_NAME, fix="give a smaller one") from None
+
+
+def _refuse_later_format(zoo: object) -> None:
+    """Before any other complaint, since a later format may have other keys."""
+    version = zoo.get("format") if isinstance(zoo, dict) else None
+    if isinstance(version, int) and version > schema.FORMAT:
+        raise BuildError(
+            f"the manifest has a later format than {schema.FORMAT}, which is what this zoomake reads",
+            where=place(["zoo", "format"]),
+            fix="upgrade zoomake",
+        )
+
+
+def _refuse_dotted_names(models: object) -> None:
+    """TOML reads [models.yolo-v8.1] as a table "1" inside a model "yolo-v8"."""
+    for name, model in models.items() if isinstance(models, dict) else ():
+        for key, inner in model.items() if isinstance(model, dict) else ():
+            if key not in schema.MODEL["properties"] and isinstance(inner, dict) and "source" in inner:
+                raise BuildError(
+                    f'the name "{name}.{key}" has a dot, which TOML reads as a table inside a table',
+                    where=place(["models", name]),
+                    fix=f'put the name in quotes: [models."{name}.{key}"]',
+                )

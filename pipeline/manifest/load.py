@@ -1,16 +1,18 @@
 """From the manifest's tables to its dataclasses."""
 
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from pipeline.errors import BuildError, quoted, unknown
 from pipeline.manifest import schema
 from pipeline.manifest.conform import Schema
 from pipeline.manifest.document import Keys, checked, place
+from pipeline.manifest.formats import inner_name, require_encodable
 from pipeline.manifest.model import (
     CommandSource,
     HubSource,
@@ -116,7 +118,7 @@ def _verify(of_model: bool | Table, of_target: bool | Table | None, keys: Keys) 
         return None
     settings = {key: value for side in (of_model, of_target) if isinstance(side, dict) for key, value in side.items()}
     for name, (low, high) in settings.get("ranges", {}).items():
-        if not -float("inf") < low <= high < float("inf"):
+        if not -math.inf < low <= high < math.inf:
             raise BuildError(
                 f'the range [{low}, {high}] of "{name}" holds no values to choose from',
                 where=place([*keys, "verify", "ranges"]),
@@ -156,20 +158,18 @@ def _source(table: Table, keys: Keys) -> Source:
     if "command" in values:
         values["command"] = _arguments(values["command"], [*keys, "command"])
     if "data" in values:
-        values["data"] = {_inside(name, [*keys, "data"]): sha256 for name, sha256 in values["data"].items()}
-    for key in values.keys() & {"member", "file"}:
-        values[key] = _inside(values[key], [*keys, key])
+        values["data"] = _data(values["data"], [*keys, "data"])
     if "hf" in values and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", values["hf"]):
         raise BuildError("this is no repository's name", where=place([*keys, "hf"]), fix='write it as "owner/name"')
     fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
     return _SOURCE_CLASSES[kinds[0]](**fields)
 
 
-def _inside(name: str, keys: Keys) -> str:
-    path = PurePosixPath(name.strip().replace("\\", "/"))
-    if not path.parts or path.is_absolute() or ".." in path.parts or re.match(r"[A-Za-z]:", name):
-        raise BuildError(f'"{name}" leaves its folder', where=place(keys), fix='give a relative name without ".."')
-    return str(path)
+def _data(files: Table, keys: Keys) -> dict[str, str]:
+    try:
+        return {inner_name(name): sha256 for name, sha256 in files.items()}
+    except BuildError as error:
+        raise error.at(place(keys)) from None
 
 
 def _arguments(arguments: list[str], keys: Keys) -> list[str]:
@@ -179,6 +179,8 @@ def _arguments(arguments: list[str], keys: Keys) -> list[str]:
         )
     if any("\0" in argument for argument in arguments):
         raise BuildError("an argument holds a NUL character", where=place(keys), fix="remove it")
+    for argument in arguments:
+        require_encodable(argument, place(keys))
     # A backslash may belong to a pattern, so it is changed only where that reveals a file.
     return [
         forward if (forward := argument.replace("\\", "/")) != argument and os.path.isfile(forward) else argument

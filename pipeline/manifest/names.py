@@ -5,9 +5,10 @@ import unicodedata
 from collections.abc import Collection, Iterable
 
 from pipeline.errors import BuildError
+from pipeline.manifest.formats import require_encodable
 
 MAX_BYTES = 100
-_FORBIDDEN = re.compile(r'[/\\:*?"<>|=\x00-\x1f\x7f]|^[-. ]|[. ]$')
+_FORBIDDEN = re.compile(r'[/\\:*?"<>|=\x00-\x1f\x7f-\x9f\u2028\u2029]|^[-. ]|[. ]$')
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
 
@@ -22,6 +23,7 @@ def check_names(kind: str, names: Iterable[str], where: str, reserved: Collectio
                 where=where,
                 fix=f'choose a name of letters, digits, "_", "-" and ".", such as "{safe_name(name)}"',
             )
+        require_encodable(name, where)
         if seen.setdefault(folded, name) != name:
             raise BuildError(
                 f'the {kind} names "{seen[folded]}" and "{name}" would be one folder on macOS and Windows',

@@ -45,7 +45,7 @@ SOURCES: dict[str, Schema] = {
             "url": _text("An HTTP(S) address.", "uri"),
             "sha256": _SHA256,
             "mirrors": _list({"type": "string", "format": "uri"}, "Further addresses, tried in order."),
-            "member": _text("The model's name inside a zip or tar archive.", "path"),
+            "member": _text("The model's name inside a zip or tar archive.", "inner-name"),
             "data": _DATA,
         },
         "url",
@@ -53,7 +53,7 @@ SOURCES: dict[str, Schema] = {
     "hf": table(
         {
             "hf": _text("A Hugging Face repository, as owner/name.", "trimmed"),
-            "file": _text("The model's path in the repository.", "path"),
+            "file": _text("The model's path in the repository.", "inner-name"),
             "revision": _text("A commit, tag or branch; main if absent.", "trimmed"),
             "sha256": _SHA256,
             "data": _DATA,
@@ -122,7 +122,11 @@ TARGET = table(
 )
 MODEL = table(
     {
-        "source": {"type": "object", "description": "Where the model comes from: url, hf, path or command."},
+        "source": {
+            "type": "object",
+            "properties": {kind: {} for kind in SOURCES},
+            "description": "Where the model comes from: url, hf, path or command.",
+        },
         "license": _text("The model's licence, recorded in each artifact."),
         "tags": _list(_NAME, "Names for `doit tag:TAG`."),
         "steps": _STEPS,

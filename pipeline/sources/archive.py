@@ -13,23 +13,26 @@ import re
 import stat
 import tarfile
 import tempfile
+import unicodedata
 import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 from typing import IO, Any
 
 from pipeline.errors import BuildError, from_os_error
 from pipeline.sources.limits import unpack_limit
 from pipeline.store.files import CHUNK_BYTES, HashingWriter, aside, blob_name
+from pipeline.store.relative import leaves_folder, plain_name
 
 MAX_MEMBERS = 100_000
 _ZIP = rb"PK\x03\x04|PK\x05\x06"
 _PLAIN_TAR = rb"(?s)[^\x08].{256}ustar"  # a model starts with that byte, and no file name does
+_PLAIN_ZIP_MODES = (0, stat.S_IFREG, stat.S_IFIFO)  # the last marks a file that was packed from a pipe
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d": bz2.open,
@@ -51,14 +54,9 @@ def is_archive(path: Path) -> bool:
     return any(re.match(pattern, head) for pattern in (_ZIP, _PLAIN_TAR, *_DECOMPRESSORS))
 
 
-def plain_name(name: str) -> str:
-    """A relative path with forward slashes and no "." parts."""
-    return str(PurePosixPath(name.replace("\\", "/")))
-
-
-def leaves_folder(name: str) -> bool:
-    path = PureWindowsPath(name)
-    return bool(path.anchor) or ".." in path.parts
+def member_name(name: str) -> str:
+    """The one spelling by which a member is known, whichever system packed it."""
+    return unicodedata.normalize("NFC", plain_name(name))
 
 
 class Archive:
@@ -74,13 +72,13 @@ class Archive:
         weakref.finalize(self, self._files.close)  # members are asked for as long as anyone holds the archive
         total = 0
         with self._reading():
-            for count, (member_name, member) in enumerate(self._list(), 1):
+            for count, (packed_name, member) in enumerate(self._list(), 1):
                 total += max(member.size, 0) if member else 0
                 self._limit.check(name, total)
                 if count > MAX_MEMBERS:
                     raise BuildError(f"{name} has more than the limit of {MAX_MEMBERS} members", fix="repack it")
                 if member:
-                    self._members[plain_name(member_name)] = member
+                    self._members[member_name(packed_name)] = member
 
     @property
     def names(self) -> Collection[str]:
@@ -114,13 +112,9 @@ class Archive:
         if re.match(_ZIP, head):
             zipped = self._files.enter_context(zipfile.ZipFile(self._path))
             for entry in zipped.infolist():
-                is_plain = stat.S_IFMT(entry.external_attr >> 16) in (
-                    0,
-                    stat.S_IFREG,
-                    stat.S_IFIFO,
-                )  # FIFO: from a pipe
+                is_plain = stat.S_IFMT(entry.external_attr >> 16) in _PLAIN_ZIP_MODES
                 member = _Member(entry.file_size, is_plain, partial(zipped.open, entry))
-                yield entry.filename, None if entry.filename.endswith(("/", "\\")) else member
+                yield _zipped_name(entry), None if entry.filename.endswith(("/", "\\")) else member
             return
         decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if re.match(magic, head)), None)
         stream = self._files.enter_context(decompress(self._path) if decompress else self._path.open("rb"))
@@ -167,6 +161,13 @@ class _TarSource:
                 self._unpacked += self._copy.write(chunk)
             self._copy.seek(position)
         return self._copy.read(count)
+
+
+def _zipped_name(entry: zipfile.ZipInfo) -> str:
+    """macOS writes names in UTF-8 without saying so, and zipfile then reads them in the code page of DOS."""
+    with suppress(UnicodeError):
+        return entry.filename.encode("cp437").decode()
+    return entry.filename
 
 
 def _head(path: Path) -> bytes:

@@ -46,6 +46,6 @@ def run_command(arguments: Sequence[str], scratch: Path, given: Path | None = No
 def _environment() -> dict[str, str]:
     """With `python` meaning the zoo's own, and no bytecode left behind that could outlive an edit."""
     path = os.environ.get("PATH", os.defpath)
-    if sys.prefix != sys.base_prefix and (programs := os.path.dirname(sys.executable)) not in path.split(os.pathsep):
-        path = programs + os.pathsep + path
+    if sys.prefix != sys.base_prefix:
+        path = os.path.dirname(sys.executable) + os.pathsep + path
     return {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": "1"}

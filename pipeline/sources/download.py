@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.errors import BuildError, from_os_error
+from pipeline.settings import is_on
 from pipeline.sources.address import file_name, public_url
 from pipeline.sources.attempt import Address, WrongFile, attempt
-from pipeline.sources.limits import Patience, is_offline
+from pipeline.sources.limits import Patience
 from pipeline.sources.partial import Partial
 from pipeline.sources.transport import Failure, Passing, TooSlow
 from pipeline.store.files import BLOB_SUFFIX, aside, hash_bytes
@@ -28,7 +29,7 @@ def download(urls: Sequence[str], folder: Path, sha256: str = "", *, token: str 
     `token` is sent as a bearer token to the origin of the first address, and nowhere else.
     """
     name = file_name(urls[0])
-    if is_offline():
+    if is_on("ZOOMAKE_OFFLINE"):
         raise BuildError(
             f"{name} is not downloaded yet, and ZOOMAKE_OFFLINE forbids the network",
             details=[public_url(urls[0])],

@@ -59,10 +59,6 @@ def unpack_limit(packed_bytes: int) -> SizeLimit:
     return SizeLimit("unpack", variable, _size(variable, default))
 
 
-def is_offline() -> bool:
-    return os.environ.get("ZOOMAKE_OFFLINE", "").strip().lower() not in ("", "0", "false", "no", "off")
-
-
 def readable_size(size: int) -> str:
     for unit in "tgmk":
         if size >= _UNITS[unit]:

@@ -11,10 +11,10 @@ from pathlib import Path
 from pipeline.errors import BuildError, quoted, unknown
 from pipeline.manifest.model import HubSource, UrlSource
 from pipeline.sources.address import beside, file_name, hub_url
-from pipeline.sources.archive import Archive, is_archive, leaves_folder, plain_name
-from pipeline.sources.stand_in import stand_in
+from pipeline.sources.archive import Archive, is_archive, member_name
 from pipeline.store.files import blob_name
-from pipeline.store.sniff import describe_impostor
+from pipeline.store.relative import leaves_folder, plain_name
+from pipeline.store.sniff import describe_impostor, describe_stand_in
 
 _MODEL_SUFFIXES = (".onnx", ".onnxtxt")
 _SAMPLE = re.compile(r"test_data_set_([0-9]{1,9})/input_([0-9]{1,9})\.pb")
@@ -53,7 +53,7 @@ def obtain(source: UrlSource | HubSource, folder: Path, present: Collection[str]
                 details=[f"`data` lists {quoted(data)}"] if data else [],
                 fix=f'add data = {{ {_toml(location)} = "" }} to the source; the next run prints the sha256 to fill in',
             )
-        if data[location].stat().st_size and (found := stand_in(data[location])):
+        if data[location].stat().st_size and (found := describe_stand_in(data[location])):
             raise BuildError(f'"{location}" does not hold the weights of {name}: {found[0]}', fix=found[1])
         return data[location]
 
@@ -99,14 +99,14 @@ def _download_all(source: UrlSource | HubSource, urls: list[str], folder: Path, 
 
 
 def _from_archive(archive: Archive, member: str, data: Mapping[str, Path]) -> Obtained:
-    member = plain_name(member) if member else _only_model(archive)
+    member = member_name(member) if member else _only_model(archive)
     if member not in archive.names:
         raise unknown(f"member of {archive.name}", member, archive.names)
     model = archive.extract(member)
     home, name = posixpath.split(member)
 
     def data_blob(location: str) -> Path:
-        inside = posixpath.join(home, location)
+        inside = member_name(posixpath.join(home, location))
         if location not in data and inside not in archive.names:
             raise BuildError(
                 f'{name} keeps weights in "{location}", and {archive.name} has no "{inside}"',

@@ -24,6 +24,7 @@ UNKNOWN_FIELDS = [
     b"\xd9\x3eabcdefgh",
     b"\xe3\x3eJ\x01x\xe4\x3e",
 ]
+WEIGHT = numpy_helper.from_array(np.arange(256, dtype=np.float32), "w")
 _SHAPES = [(), (0, 3), (5,), (255,), (256,), (1023,), (33, 37), (2049,), (3, 41, 35), (8192,), (16385,)]
 
 
@@ -31,6 +32,11 @@ _SHAPES = [(), (0, 3), (5,), (255,), (256,), (1023,), (33, 37), (2049,), (3, 41,
 def scratch():
     with tempfile.TemporaryDirectory() as name:
         yield Path(name)
+
+
+def holding(*weights, nodes=()):
+    graph = helper.make_graph(nodes, "g", [], [], weights)
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 17)])
 
 
 def random_array(data_type, shape, seed):
@@ -127,10 +133,10 @@ def loaded(model, folder):
     return model
 
 
-def save_external(model, folder, location_of, tensors_of=every_tensor):
+def save_external(model, folder, location_of):
     """Save as `m.onnx`, with each raw tensor in the file that `location_of` its index names."""
     model = onnx.ModelProto.FromString(model.SerializeToString())
-    for index, tensor in enumerate(tensor for tensor in tensors_of(model) if tensor.raw_data):
+    for index, tensor in enumerate(tensor for tensor in every_tensor(model) if tensor.raw_data):
         path = folder / location_of(index)
         path.parent.mkdir(exist_ok=True)
         with open(path, "ab") as file:

@@ -1,25 +1,21 @@
-import numpy as np
 import onnx
 import pytest
 from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from pipeline.errors import BuildError
 from pipeline.graph.reader import read_model
 from pipeline.graph.wire import header
 from pipeline.graph.writer import write_model
-from tests.graph.model_files import UNKNOWN_FIELDS, every_tensor, loaded, models, save_external, scratch, take_in
-from tests.helpers import corpus, parse
+from tests.graph.model_files import UNKNOWN_FIELDS, WEIGHT, every_tensor, holding, loaded, models, scratch, take_in
+from tests.helpers import corpus
 
-WEIGHT = numpy_helper.from_array(np.arange(256, dtype=np.float32), "w")
-TEXT = '<ir_version: 10, opset_import: ["" : 17]> g (float[N,2] x) => (float[N,2] y) <float[2] w = {1.5, 2}, int64 k = {7}> { y = Add <a = [1, 2], s = "é"> (x, w) }'  # noqa: E501
-
-
-def holding(*weights, nodes=()):
-    graph = helper.make_graph(nodes, "g", [], [], weights)
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 17)])
+TEXT = (
+    '<ir_version: 10, opset_import: ["" : 17]> g (float[N,2] x) => (float[N,2] y) '
+    '<float[2] w = {1.5, 2}, int64 k = {7}> { y = Add <a = [1, 2], s = "é"> (x, w) }'
+)
 
 
 def everywhere():
@@ -228,90 +224,7 @@ def test_damaged_text_is_refused_by_name_or_read_as_onnx_does(start, removed, in
             assert model == onnx.parser.parse_model(text)
 
 
-def _external(folder, place="initializer", **entries):
-    """A model whose one weight has these external-data entries, beside a good data file."""
-    (folder / "w").write_bytes(WEIGHT.raw_data)
-    tensor = TensorProto(
-        name="w", dims=entries.pop("dims", [256]), data_type=entries.pop("data_type", 1), data_location=1
-    )
-    for key, value in ({"location": "w"} | entries).items():
-        tensor.external_data.add(key=key, value=value)
-    model = holding()
-    if place == "initializer":
-        model.graph.initializer.append(tensor)
-    elif place == "sparse":
-        model.graph.sparse_initializer.add(values=tensor)
-    elif place == "default":
-        model.functions.add().attribute_proto.append(helper.make_attribute("a", tensor))
-    elif place == "training":
-        model.training_info.add().algorithm.initializer.append(tensor)
-    else:
-        model.graph.node.add().attribute.add(t=tensor, type=onnx.AttributeProto.INT)
-    (folder / "m.onnx").write_bytes(model.SerializeToString().replace(b"NOT-UTF8", b"\xff" * 8))
-    return folder / "m.onnx"
-
-
-@pytest.mark.parametrize("place", ["initializer", "sparse", "default", "training", "mistyped attribute"])
-@pytest.mark.parametrize(
-    "location", ["../private", "a/../../private", "{root}/private", "..\\private", "C:\\w", "link"]
-)
-def test_a_location_cannot_leave_the_folder(tmp_path, place, location):
-    (tmp_path / "private").write_bytes(WEIGHT.raw_data)
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model/link").symlink_to(tmp_path / "private")
-    path = _external(tmp_path / "model", place, location=location.format(root=tmp_path))
-    with pytest.raises(BuildError, match="outside its folder"):
-        take_in(path, tmp_path / "store")
-
-
-@pytest.mark.parametrize(
-    "entries",
-    [
-        {"location": "missing"},
-        {"location": ""},
-        {"location": "."},
-        {"location": "w\0"},
-        {"location": "w" * 5000},
-        {"location": "NOT-UTF8"},
-        {"location": "loop"},
-        {"offset": "4"},
-        {"offset": "-4"},
-        {"offset": "x"},
-        {"offset": "9" * 30},
-        {"length": "1020"},
-        {"length": "1028"},
-        {"dims": [-16, -16]},
-        {"dims": [-1]},
-        {"data_type": 99},
-        {"data_type": TensorProto.STRING},
-    ],
-    ids=lambda entries: str(entries)[:30],
-)
-def test_a_bad_reference_is_refused_by_name(tmp_path, entries):
-    (tmp_path / "loop").symlink_to("loop")
-    with pytest.raises(BuildError) as caught:
-        take_in(_external(tmp_path, **entries), tmp_path / "store")
-    assert "m.onnx" in str(caught.value)
-
-
 def test_bytes_of_its_own_do_not_excuse_a_tensor_that_is_marked_external(tmp_path):
     model = holding(WEIGHT)
     model.graph.initializer[0].data_location = TensorProto.EXTERNAL
     assert not assert_read_as_onnx_does(model.SerializeToString(), tmp_path)
-
-
-@pytest.mark.parametrize("entries", [{}, {"location": "./w"}, {"offset": "0", "checksum": "00"}], ids=str)
-def test_offset_and_length_may_be_left_out(tmp_path, entries):
-    skeleton, is_single_file = take_in(_external(tmp_path, **entries), tmp_path / "store")
-    assert (loaded(skeleton, tmp_path / "store"), is_single_file) == (holding(WEIGHT), False)
-
-
-def test_a_snapshot_of_links_into_one_folder_is_followed(tmp_path):
-    model = parse("g () => (float[2] w) {}")
-    model.graph.initializer.append(WEIGHT)
-    (tmp_path / "blobs").mkdir()
-    (tmp_path / "snapshot").mkdir()
-    save_external(model, tmp_path / "blobs", lambda index: "w")
-    for name in ("m.onnx", "w"):
-        (tmp_path / "snapshot" / name).symlink_to(f"../blobs/{name}")
-    assert loaded(take_in(tmp_path / "snapshot/m.onnx", tmp_path / "store")[0], tmp_path / "store") == model

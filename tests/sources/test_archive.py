@@ -65,6 +65,17 @@ def test_a_download_with_no_model_inside_is_explained(tmp_path, packed, member, 
         unpack(tmp_path, packed, member)
 
 
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_accents_that_were_packed_on_macos_are_found_as_they_are_typed(tmp_path, kind):
+    stored = "re\u0301seau"
+    if kind == "zip":  # UTF-8 that is not marked as such
+        packed = pack(kind, {"re??seau.onnx": DATA, "re??seau.bin": OTHER}).replace(b"re??seau", stored.encode())
+    else:
+        packed = pack(kind, {f"{stored}.onnx": DATA, f"{stored}.bin": OTHER})
+    got = unpack(tmp_path, packed, "réseau.onnx")
+    assert (got.model.read_bytes(), got.data_blob(f"{stored}.bin").read_bytes()) == (DATA, OTHER)
+
+
 def test_a_model_that_looks_like_a_tar_is_still_a_model(tmp_path):
     model = DATA[:257] + b"ustar\x0000" + DATA[:900]
     assert unpack(tmp_path, model).model.read_bytes() == model

@@ -1,0 +1,29 @@
+"""Loading a manifest's text with the real steps and backends, without doit."""
+
+from functools import cache
+from pathlib import Path
+
+from pipeline.backends.catalog import BACKENDS
+from pipeline.manifest.document import parse_document
+from pipeline.manifest.load import Vocabulary, load_manifest
+from pipeline.manifest.schema import COMMAND_STEP
+from pipeline.runner.plugins import describe_built_in
+
+SHA256 = "ab" * 32
+
+
+@cache
+def _vocabulary():
+    steps = describe_built_in(["rename", "set_outputs", "set_metadata", "remove_uint8_casts"])
+    return Vocabulary(
+        {name: step["schema"] for name, step in steps.items()} | {"command": COMMAND_STEP},
+        {name: backend.options for name, backend in BACKENDS.items()},
+    )
+
+
+def load(text):
+    return load_manifest(Path(), parse_document(text), _vocabulary())
+
+
+def model_with(*lines, name="m", source='{ path = "m.onnx" }'):
+    return "\n".join([f"[models.{name}]", f"source = {source}", *lines, ""])
