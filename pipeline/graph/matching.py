@@ -8,23 +8,19 @@ import onnx_graphsurgeon as gs
 
 from pipeline.declare import Report
 from pipeline.errors import Declined, unknown
-from pipeline.graph.bridge.lookup import is_op, is_standard, literal, writer
+from pipeline.graph.bridge.lookup import handle, is_op, is_standard, label, literal, writer
 from pipeline.graph.bridge.ordering import graphs_in
-from pipeline.graph.bridge.values import onnx_type
+from pipeline.graph.bridge.values import onnx_type, type_string
+from pipeline.graph.operators import schema
 
 _MOST_LINES = 20
-_NUMBERS = {f"tensor({name.lower()})": number for name, number in onnx.TensorProto.DataType.items()}
+_NUMBERS = {type_string(number): number for number in onnx.TensorProto.DataType.values()}
 
 
 def all_graphs(graph: gs.Graph) -> Iterator[gs.Graph]:
     """The main graph, the functions, and every graph inside those."""
     for root in (graph, *graph.functions):
         yield from graphs_in(root)
-
-
-def label(node: gs.Node) -> str:
-    """How messages name a node: by its name, or else by what it writes."""
-    return f'{node.op} "{node.name}"' if node.name or not node.outputs else f'{node.op} writing "{_handle(node)}"'
 
 
 def producer(node: gs.Node, op: str, index: int = 0) -> gs.Node:
@@ -45,11 +41,11 @@ def rewrite_each(
     """
     found = [(owner, node) for owner in all_graphs(graph) for node in owner.nodes if is_op(node, op)]
     if only:
-        known, wanted = dict.fromkeys(_handle(node) for _, node in found), set(only)
+        known, wanted = dict.fromkeys(handle(node) for _, node in found), set(only)
         for name in only:
             if name not in known:
                 raise unknown(f"{op} node", name, known)
-        found = [(owner, node) for owner, node in found if _handle(node) in wanted]
+        found = [(owner, node) for owner, node in found if handle(node) in wanted]
     changed, declined = [], []
     for owner, node in found:
         name = label(node)
@@ -129,22 +125,16 @@ def bypass(nodes: Iterable[gs.Node]) -> dict[int, gs.Tensor]:
     return replacements
 
 
-def _handle(node: gs.Node) -> str:
-    return str(node.name or node.outputs[0].name)
-
-
 @cache
 def _type_rule(op: str, opset: int, position: int) -> tuple[int, frozenset[int], int]:
     """An output's fixed type or 0, the inputs of its type, and the input from which all are of its type or -1."""
-    try:
-        schema = onnx.defs.get_schema(op, opset)
-    except onnx.defs.SchemaError:
+    if (known := schema(op, "", opset)) is None:
         return 0, frozenset(), -1
-    output = schema.outputs[min(position, len(schema.outputs) - 1)]
+    output = known.outputs[min(position, len(known.outputs) - 1)]
     if len(output.types) == 1:
         return _NUMBERS.get(next(iter(output.types)), 0), frozenset(), -1
     if not output.is_homogeneous:
         return 0, frozenset(), -1
-    alike = frozenset(index for index, formal in enumerate(schema.inputs) if formal.type_str == output.type_str)
-    last = len(schema.inputs) - 1
+    alike = frozenset(index for index, formal in enumerate(known.inputs) if formal.type_str == output.type_str)
+    last = len(known.inputs) - 1
     return 0, alike, last if last in alike else -1

@@ -1,4 +1,4 @@
-"""What a node means: the schema or the local function behind it, and the value of a Constant."""
+"""What a node means: the schema or the local function behind it, and which of its inputs are constants."""
 
 from functools import cache
 
@@ -7,9 +7,12 @@ from onnx import helper
 from onnx.defs import OpSchema
 
 from pipeline.graph import walk
+from pipeline.graph.interface import fed_inputs
 
 FunctionId = tuple[str, str, str]
 
+OVERRIDABLE_FROM_IR = 4
+"""From this IR version on, a caller can override an initializer that is also an input."""
 RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
@@ -51,7 +54,32 @@ def constant_tensor(attribute: onnx.AttributeProto) -> onnx.TensorProto | None:
         return None
     value = helper.get_attribute_value(attribute)
     dims, values = ([len(value)], value) if isinstance(value, list) else ([], [value])
-    return onnx.TensorProto(dims=dims, data_type=data_type, **{helper.tensor_dtype_to_field(data_type): values})
+    tensor = onnx.TensorProto(dims=dims, data_type=data_type)
+    getattr(tensor, helper.tensor_dtype_to_field(data_type)).extend(values)
+    return tensor
+
+
+def constants(body: walk.Body, ir_version: int) -> dict[str, onnx.TensorProto | None]:
+    """Every tensor that the body defines, with its value if that is fixed."""
+    found: dict[str, onnx.TensorProto | None] = dict.fromkeys(name for node in body.node for name in node.output[:])
+    given = dict.fromkeys(value if isinstance(value, str) else value.name for value in body.input)
+    weights = {tensor.name: tensor for tensor in body.initializer} if isinstance(body, onnx.GraphProto) else {}
+    found |= weights | given if ir_version >= OVERRIDABLE_FROM_IR else given | weights
+    for node in body.node:
+        if node.op_type == "Constant" and walk.is_standard(node) and node.attribute:
+            found[node.output[0]] = constant_tensor(node.attribute[0])
+    return found
+
+
+def raise_ir_version(model: onnx.ModelProto, version: int) -> None:
+    """Make the IR version at least `version`. Weights that were constants stay so, by leaving the lists of inputs."""
+    if model.ir_version < OVERRIDABLE_FROM_IR <= version:
+        for graph in walk.nested(model.graph):
+            assert isinstance(graph, onnx.GraphProto)
+            fed = fed_inputs(graph)
+            del graph.input[:]
+            graph.input.extend(fed)
+    model.ir_version = max(model.ir_version, version)
 
 
 def graph_view(body: walk.Body) -> onnx.GraphProto:

@@ -7,10 +7,10 @@ from onnx import TensorProto
 
 from pipeline.declare import Report, step
 from pipeline.errors import Declined
-from pipeline.graph.bridge.lookup import constant_value
+from pipeline.graph.bridge.lookup import constant_value, is_op, label, writer
 from pipeline.graph.bridge.values import numpy_type
 from pipeline.graph.interface import element_name
-from pipeline.graph.matching import ElementTypes, label, producer, rewrite_each
+from pipeline.graph.matching import ElementTypes, producer, rewrite_each
 
 _FIRST_OPSET_WITH_BOUND_INPUTS = 11
 # The smallest normal number and the largest finite one.
@@ -40,47 +40,51 @@ def fold_log_exp(graph: gs.Graph, *, nodes: tuple[str, ...] = ()) -> Report:
 def _fold(types: ElementTypes, graph: gs.Graph, log: gs.Node) -> None:
     outer = producer(log, "Clip")
     inner = producer(producer(outer, "Exp"), "Clip")
-    x = inner.inputs[0]
-    data_type = types.of(log.outputs[0], graph.opset)
-    if data_type not in _RANGES:
-        raise Declined(f'the float type of "{x.name}" is not known, and it decides where Exp underflows')
-    tiny, largest = _RANGES[data_type]
-    lo, hi = _bounds(inner, graph.opset, largest)
-    floor, ceiling = _bounds(outer, graph.opset, largest)
-    name = element_name(data_type)
+    x, in_attributes = inner.inputs[0], graph.opset < _FIRST_OPSET_WITH_BOUND_INPUTS
+    alike = [tensor for tensor in (log.outputs[0], *inner.inputs, *outer.inputs) if tensor.name]
+    data_type = next(filter(None, (types.of(tensor, graph.opset) for tensor in alike)), 0)
+    # A function's input has no type. Attributes need none, if they come out the same for all.
+    candidates = [data_type] if data_type in _RANGES else list(_RANGES) if in_attributes else []
+    results = {_folded_bounds(inner, outer, candidate, in_attributes) for candidate in candidates}
+    if len(results) != 1:
+        raise Declined(f'the float type of "{x.name}" is not known, and it decides where Exp underflows or overflows')
+
+    # Nothing above touches the graph, and nothing below can decline.
+    bounds = dict(zip(("min", "max"), results.pop(), strict=True))
+    log.op = "Clip"
+    if in_attributes:
+        log.inputs, log.attrs = [x], bounds
+    else:
+        stem, dtype = log.outputs[0].name, numpy_type(data_type)
+        log.inputs = [x, *(gs.Constant(f"{stem}_{name}", np.array(bound, dtype)) for name, bound in bounds.items())]
+
+
+def _folded_bounds(inner: gs.Node, outer: gs.Node, data_type: int, in_attributes: bool) -> tuple[float, ...]:
+    name, (tiny, largest) = element_name(data_type), _RANGES[data_type]
+    omitted = min(largest, _RANGES[TensorProto.FLOAT][1]) if in_attributes else largest  # an attribute is FLOAT
+    lo, hi = _bounds(inner, data_type, omitted)
+    floor, ceiling = _bounds(outer, data_type, omitted)
     if ceiling < tiny:
         raise Declined(f"the ceiling {ceiling:g} leaves Log no normal positive number")
     if floor < tiny and lo < math.log(tiny):
         raise Declined(f"Exp underflows {name} at {lo:g}, and floor {floor:g} does not catch it")
     if floor > largest or (ceiling > largest and hi > math.log(largest)):
         raise Declined(f"Exp overflows {name} at {hi:g}, and ceiling {ceiling:g} does not catch it")
-
-    # Nothing above touches the graph, and nothing below can decline.
-    low, high = np.clip([lo, hi], math.log(max(floor, tiny)), math.log(ceiling)).tolist()
-    log.op = "Clip"
-    if graph.opset < _FIRST_OPSET_WITH_BOUND_INPUTS:
-        log.inputs, log.attrs = [x], {"min": low, "max": high}
-        return
-    stem, dtype = log.outputs[0].name, numpy_type(data_type)
-    log.inputs = [
-        x,
-        gs.Constant(f"{stem}_min", np.array(low, dtype)),
-        gs.Constant(f"{stem}_max", np.array(high, dtype)),
-    ]
+    return tuple(np.clip([lo, hi], math.log(max(floor, tiny)), math.log(ceiling)).tolist())
 
 
-def _bounds(clip: gs.Node, opset: int, largest: float) -> tuple[float, float]:
+def _bounds(clip: gs.Node, data_type: int, omitted: float) -> tuple[float, float]:
     """Where the bounds cross, Clip gives the upper one for every input."""
-    if opset < _FIRST_OPSET_WITH_BOUND_INPUTS:
-        largest = min(largest, _RANGES[TensorProto.FLOAT][1])  # attributes are FLOAT whatever the tensor is
-    low, high = _bound(clip, "min", 1, -largest), _bound(clip, "max", 2, largest)
+    low, high = _bound(clip, "min", 1, data_type, -omitted), _bound(clip, "max", 2, data_type, omitted)
     return min(low, high), high
 
 
-def _bound(clip: gs.Node, name: str, position: int, default: float) -> float:
-    value = clip.attrs.get(name, default)
-    if position < len(clip.inputs) and clip.inputs[position].name:
-        value = constant_value(clip.inputs[position])
+def _bound(clip: gs.Node, name: str, position: int, data_type: int, omitted: float) -> float:
+    value = clip.attrs.get(name, omitted)
+    if position < len(clip.inputs) and (tensor := clip.inputs[position]).name:
+        value = constant_value(tensor.inputs[0].inputs[0] if is_op(writer(tensor), "CastLike") else tensor)
+        with np.errstate(over="ignore"):
+            value = None if value is None else value.astype(numpy_type(data_type))
     if value is None or isinstance(value, gs.Node.AttributeRef):
         raise Declined(f"the {name} of {label(clip)} is not a constant")
     if np.size(value) != 1 or math.isnan(bound := float(np.ravel(value)[0])):

@@ -10,11 +10,12 @@ import onnx_graphsurgeon as gs
 from pipeline.errors import BuildError
 from pipeline.graph.bridge.attributes import is_untouched, write_attribute
 from pipeline.graph.bridge.declarations import declare
-from pipeline.graph.bridge.importing import FIRST_IR_WITH_CONSTANTS
+from pipeline.graph.bridge.lookup import label
 from pipeline.graph.bridge.opsets import write_opsets
-from pipeline.graph.bridge.origins import origin_of
+from pipeline.graph.bridge.origins import FIRST_IR_WITH_CONSTANTS, origin_of
 from pipeline.graph.bridge.scopes import Scope, lay_out
 from pipeline.graph.bridge.values import export_constant, is_sparse, named_part
+from pipeline.graph.operators import schema
 
 _FIRST_IR_WITH_FUNCTIONS = 8
 _GRAPH_LISTS = ("node", "initializer", "sparse_initializer", "input", "output", "value_info", "quantization_annotation")
@@ -147,17 +148,15 @@ class _Writer:
                     lambda graph, to: self.graph(scope.children[id(graph)], to),
                 )
             except BuildError as error:
-                error.details.append(f'of {node.op} "{node.name or "".join(target.output[:1])}"')
+                error.details.append(f"of {label(node)}")
                 raise
 
 
 @cache
 def _attribute_types(op_type: str, domain: str, opset: int) -> dict[str, int]:
-    try:
-        schema = onnx.defs.get_schema(op_type, opset, "" if domain == "ai.onnx" else domain)
-    except onnx.defs.SchemaError:
-        return {}
-    return {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+    known = schema(op_type, domain, opset)
+    attributes: Mapping[str, Any] = known.attributes if known else {}
+    return {name: int(attribute.type) for name, attribute in attributes.items()}
 
 
 def _write_value_info(scope: Scope, source: Any, target: Any, interface: list[gs.Tensor]) -> None:

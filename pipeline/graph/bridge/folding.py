@@ -1,77 +1,117 @@
-"""What makes graphsurgeon's `fold_constants` safe.
+"""`Graph.fold_constants`, without the folds that change results.
 
-Left alone it ignores Shape's start and end, drops Casts that round, widens `value_float`, freezes random numbers and
-overridable weights, and gives up on a whole graph over one operator that onnxruntime does not know.
+graphsurgeon's own ignores Shape's start and end, drops Casts that round, widens `value_float`, freezes random numbers
+and overridable weights, expands ConstantOfShape, and gives up on a whole graph over one node that it cannot run.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from pipeline.graph.bridge.lookup import constant_value, is_op, is_standard, literal, writer
+from pipeline.errors import BuildError
+from pipeline.graph.bridge.evaluation import evaluate
+from pipeline.graph.bridge.lookup import constant_value, is_op, is_standard, label, literal, writer
 from pipeline.graph.bridge.ordering import graphs_in, reads, sorted_nodes, subgraphs_of
-from pipeline.graph.bridge.origins import is_overridable
+from pipeline.graph.bridge.origins import is_overridable, origin_of
 from pipeline.graph.bridge.values import is_sparse
+from pipeline.graph.operators import RANDOM
 from pipeline.graph.weights import Array
 
-_RANDOM = (
-    "Bernoulli",
-    "Dropout",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
+_NEVER_FOLDED = RANDOM | {"Dropout", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+_EXPANDING = ("ConstantOfShape", "Expand", "Range", "Tile")
+_MOST_EXPANDED_BYTES = 1 << 20
+_BATCH_NODES = 500
 
 
-def fold(graph: gs.Graph, shapes: bool, excluded: Callable[[gs.Node], bool] | None, options: Mapping[str, Any]) -> None:
-    """Fold one graph, without those inside it. `options` are passed to graphsurgeon."""
-    graph.nodes = sorted_nodes(graph.nodes)
-    _spell_out_literals(graph)
-    if shapes:
-        _fold_static_shapes(graph)
-    gs.Graph.fold_constants(
-        graph,
-        fold_shapes=False,
-        flatten_subgraphs=False,
-        recurse_subgraphs=False,
-        recurse_functions=False,
-        should_exclude_node=lambda node: _must_stay(node) or bool(excluded and excluded(node)),
-        **options,
+@dataclass(frozen=True)
+class Folder:
+    opset: int
+    error_ok: bool
+    size_threshold: int | None
+    excluded: Callable[[gs.Node], bool] | None
+
+    def fold_values(self, graph: gs.Graph) -> None:
+        """Fold one graph, without those inside it. As in graphsurgeon, the folded nodes stay until `cleanup`."""
+        batch: list[gs.Node] = []
+        pending: set[int] = set()
+        for node in sorted_nodes(graph.nodes):
+            if not node.outputs:
+                continue
+            if is_op(node, "Constant"):
+                if (value := literal(node)) is not None and not is_sparse(value):
+                    _settle(node, [value._values])
+            elif _is_ready(node, pending) and self._may_fold(node):
+                batch.append(node)
+                pending.update(map(id, node.outputs))
+            if len(batch) == _BATCH_NODES:
+                self._compute(batch)
+                batch, pending = [], set()
+        self._compute(batch)
+
+    def fold_shapes(self, graph: gs.Graph, static: bool) -> None:
+        """Make constants of the declared sizes: a Shape's result, or what a Gather or Slice takes of it.
+
+        Exporters leave the sizes that they traced with, so a wholly fixed inner shape counts only in a `static` model.
+        """
+        found = [(node, _sizes(node, static)) for node in graph.nodes if node.outputs]
+        for node, sizes in found:
+            if sizes is not None and all(map(_is_fixed, sizes.flat)) and self._may_fold(node):
+                _settle(node, [sizes.astype(np.int64)])
+
+    def _compute(self, batch: list[gs.Node]) -> None:
+        nodes = []
+        pending: set[int] = set()
+        for node in batch:
+            if _is_ready(node, pending):
+                nodes.append(node)
+                pending.update(map(id, node.outputs))
+        if not nodes:
+            return
+        try:
+            results = evaluate(nodes, self.opset)
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            if len(nodes) > 1:
+                self._compute(nodes[: len(nodes) // 2])
+                self._compute(nodes[len(nodes) // 2 :])
+            elif not self.error_ok:
+                raise BuildError(
+                    f"onnxruntime cannot compute {label(nodes[0])}",
+                    details=[str(error)],
+                    fix="leave error_ok on, or exclude the node with should_exclude_node",
+                ) from None
+            return
+        for node in nodes:
+            values = [results.get(id(tensor)) for tensor in node.outputs if tensor.name]
+            if all(value is not None and self._fits(node, value) for value in values):
+                _settle(node, values)
+
+    def _fits(self, node: gs.Node, value: Array) -> bool:
+        if self.size_threshold is not None:
+            return value.nbytes <= self.size_threshold
+        return value.nbytes <= _MOST_EXPANDED_BYTES or (node.op not in _EXPANDING and _is_ready(node, set()))
+
+    def _may_fold(self, node: gs.Node) -> bool:
+        inner = [other for subgraph in subgraphs_of(node) for graph in graphs_in(subgraph) for other in graph.nodes]
+        return not (self.excluded and self.excluded(node)) and not any(
+            other.op in _NEVER_FOLDED
+            or not is_standard(other)
+            or not onnx.defs.has(other.op)
+            or any(isinstance(value, gs.Node.AttributeRef) for value in other.attrs.values())
+            for other in (node, *inner)
+        )
+
+
+def is_static(graph: gs.Graph) -> bool:
+    """Whether the graph's inputs have fixed shapes, and had these same ones when the inner shapes were recorded."""
+    return all(
+        tensor.shape is not None
+        and all(map(_is_fixed, tensor.shape))
+        and ((origin := origin_of(tensor)) is None or origin.shape == tuple(tensor.shape))
+        for tensor in graph.inputs
     )
-
-
-def _must_stay(node: gs.Node) -> bool:
-    """Whether the node may not be computed ahead of time, even if all that it reads is a `gs.Constant`."""
-    inner = [other for subgraph in subgraphs_of(node) for graph in graphs_in(subgraph) for other in graph.nodes]
-    return any(map(is_overridable, reads(node))) or any(
-        other.op in _RANDOM
-        or not is_standard(other)
-        or not onnx.defs.has(other.op)
-        or other.op.startswith(("Sequence", "Optional", "SplitToSequence"))  # a constant must be a tensor
-        or any(isinstance(value, gs.Node.AttributeRef) for value in other.attrs.values())
-        for other in (node, *inner)
-    )
-
-
-def _spell_out_literals(graph: gs.Graph) -> None:
-    """Give each Constant node its value as a tensor, which has a type."""
-    for node in graph.nodes:
-        if is_op(node, "Constant") and (value := literal(node)) is not None and not is_sparse(value):
-            node.attrs = {"value": value}
-
-
-def _fold_static_shapes(graph: gs.Graph) -> None:
-    """Make constants of the sizes that are declared: a Shape's result, or what a Gather or Slice takes of it."""
-    sizes = [(node.outputs[0], _sizes(node)) for node in graph.nodes if node.outputs]
-    for tensor, values in sizes:
-        if values is not None and all(isinstance(size, int | np.integer) and size >= 0 for size in values.flat):
-            tensor.inputs.clear()
-            tensor.to_constant(values.astype(np.int64))
 
 
 def inline_decided_branches(graph: gs.Graph) -> None:
@@ -92,24 +132,43 @@ def inline_decided_branches(graph: gs.Graph) -> None:
     graph.nodes = nodes
 
 
-def _sizes(node: gs.Node) -> Array | None:
+def _is_ready(node: gs.Node, pending: set[int]) -> bool:
+    """Whether all that the node reads is constant, or will be once the `pending` tensors are computed."""
+    return all(
+        id(tensor) in pending or not tensor.name or (isinstance(tensor, gs.Constant) and not is_overridable(tensor))
+        for tensor in reads(node)
+    )
+
+
+def _settle(node: gs.Node, values: Sequence[object]) -> None:
+    outputs = [tensor for tensor in node.outputs if tensor.name]
+    node.outputs.clear()
+    for tensor, value in zip(outputs, values, strict=True):
+        tensor.to_constant(value)
+
+
+def _is_fixed(size: object) -> bool:
+    return isinstance(size, int | np.integer) and bool(size >= 0)
+
+
+def _sizes(node: gs.Node, static: bool) -> Array | None:
     """The declared sizes, names and gaps that the node's result holds."""
     if is_op(node, "Shape"):
-        shape, start, end = node.inputs[0].shape, node.attrs.get("start"), node.attrs.get("end")
-        if shape is None or _must_stay(node):
+        tensor, ends = node.inputs[0], (node.attrs.get("start"), node.attrs.get("end"))
+        if tensor.shape is None or is_overridable(tensor) or not all(isinstance(end, int | None) for end in ends):
             return None
-        return np.array(shape, object)[start:end]
+        traced = tensor.inputs and not static and all(map(_is_fixed, tensor.shape))
+        return None if traced else np.array(tensor.shape, object)[slice(*ends)]
     if not is_op(node, "Gather", "Slice") or not is_op(writer(node.inputs[0]), "Shape") or len(node.inputs) < 2:
         return None
-    sizes = _sizes(writer(node.inputs[0]))
+    sizes = _sizes(writer(node.inputs[0]), static)
     arguments = [constant_value(tensor) for tensor in node.inputs[1:]]
     known = [argument for argument in arguments if argument is not None]
     if sizes is None or len(known) < len(arguments):
         return None
     if node.op == "Gather":
-        return (
-            np.array(sizes[known[0]], object) if np.all((-len(sizes) <= known[0]) & (known[0] < len(sizes))) else None
-        )
+        within = np.all((-len(sizes) <= known[0]) & (known[0] < len(sizes)))
+        return np.array(sizes[known[0]], object) if within else None
     if any(argument.size != 1 for argument in known) or (len(known) > 3 and known[3].item() != 1):
         return None
     return sizes[known[0].item() : known[1].item()]

@@ -11,11 +11,8 @@ from pipeline.graph import walk
 from pipeline.graph.bridge.attributes import read_attributes, snapshot
 from pipeline.graph.bridge.declarations import read_declaration
 from pipeline.graph.bridge.objects import Function, Graph, Node
-from pipeline.graph.bridge.origins import GraphOrigin, NodeOrigin, Stored, TensorOrigin
+from pipeline.graph.bridge.origins import FIRST_IR_WITH_CONSTANTS, GraphOrigin, NodeOrigin, Stored, TensorOrigin
 from pipeline.graph.bridge.values import lazy_values, named_part
-
-FIRST_IR_WITH_CONSTANTS = 4
-"""Before it every initializer had to be listed as an input; from it on, one that is listed can be overridden."""
 
 
 def import_model(model: onnx.ModelProto) -> gs.Graph:
@@ -57,9 +54,9 @@ class _Importer:
         outputs = [_resolved(value.name, scope) for value in proto.output]
         _read_declarations([*proto.input, *proto.output, *proto.value_info], origin, scope)
         returned = set(map(id, outputs))
-        origin.unread = [weight for weight in weights if not weight.outputs and id(weight) not in returned]
         graph = Graph(nodes, inputs, outputs, proto.name, proto.doc_string, **self._settings, **settings)
         graph.origin = origin
+        graph.unread = [weight for weight in weights if not weight.outputs and id(weight) not in returned]
         return graph
 
     def function(self, proto: onnx.FunctionProto) -> gs.Function:

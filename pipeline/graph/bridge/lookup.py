@@ -30,6 +30,16 @@ def is_standard(node: gs.Node) -> bool:
     return node.domain in (None, "", "ai.onnx")
 
 
+def handle(node: gs.Node) -> str:
+    """What a user calls a node: by its name, or else by what it writes."""
+    return str(node.name or next((tensor.name for tensor in node.outputs), ""))
+
+
+def label(node: gs.Node) -> str:
+    """How messages name a node."""
+    return f'{node.op} {"" if node.name or not node.outputs else "writing "}"{handle(node)}"'
+
+
 def writer(tensor: gs.Tensor) -> gs.Node | None:
     return tensor.inputs[0] if tensor.inputs else None
 

@@ -34,8 +34,11 @@ def _chosen_opset(root: Scope) -> int:
 def _write(
     root: Scope, target: onnx.ModelProto | onnx.FunctionProto, opset: int, versions: Mapping[str, int], extra: set[str]
 ) -> None:
+    # gs.export_onnx adds domains to the graph's list in hash order.
+    known = {entry.domain: index for index, entry in enumerate(target.opset_import)}
+    entries = sorted(root.graph.import_domains or (), key=lambda e: (known.get(e.domain, len(known)), e.domain))
     del target.opset_import[:]
-    target.opset_import.extend(root.graph.import_domains or ())
+    target.opset_import.extend(entries)
     domains = {node.domain for scope in root.nested() for node in scope.nodes}
     needed = set(map(_plain, domains)) | extra
     if opset or (root.constants and isinstance(target, onnx.FunctionProto)):

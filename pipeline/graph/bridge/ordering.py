@@ -6,6 +6,7 @@ from typing import TypeVar
 import onnx_graphsurgeon as gs
 
 from pipeline.errors import BuildError
+from pipeline.graph.bridge.lookup import label
 
 Item = TypeVar("Item")
 
@@ -37,22 +38,28 @@ def reads(node: gs.Node) -> list[gs.Tensor]:
         written = [*subgraph.inputs, *(tensor for inner in subgraph.nodes for tensor in inner.outputs)]
         own, names = set(map(id, written)), {tensor.name for tensor in written}
         read = [*(tensor for inner in subgraph.nodes for tensor in reads(inner)), *subgraph.outputs]
-        tensors = tensors + [t for t in read if id(t) not in own and (t.inputs or t.name not in names)]
+        tensors = tensors + [t for t in read if id(t) not in own and not (t.name in names and stands_for_its_name(t))]
     return tensors
 
 
-def sorted_nodes(nodes: Sequence[gs.Node]) -> list[gs.Node]:
-    by_identity = {id(tensor): node for node in nodes for tensor in node.outputs if tensor.name}
-    by_name = {tensor.name: node for node in nodes for tensor in node.outputs if tensor.name}
+class Producers:
+    """Which of one graph's nodes write which tensors."""
 
-    def producers(node: gs.Node) -> Iterator[gs.Node]:
-        for tensor in reads(node):
-            if (found := by_identity.get(id(tensor))) is not None:
+    def __init__(self, nodes: Sequence[gs.Node]) -> None:
+        self._by_identity = {id(tensor): node for node in nodes for tensor in node.outputs if tensor.name}
+        self._by_name = {tensor.name: node for node in nodes for tensor in node.outputs if tensor.name}
+
+    def of(self, tensors: Iterable[gs.Tensor]) -> Iterator[gs.Node]:
+        for tensor in tensors:
+            if (found := self._by_identity.get(id(tensor))) is not None:
                 yield found
-            elif tensor.name in by_name and _stands_for_its_name(tensor):
-                yield by_name[tensor.name]
+            elif tensor.name in self._by_name and stands_for_its_name(tensor):
+                yield self._by_name[tensor.name]
 
-    return in_order(nodes, producers, lambda node: f'{node.op} writing "{node.outputs[0].name}"')
+
+def sorted_nodes(nodes: Sequence[gs.Node]) -> list[gs.Node]:
+    producers = Producers(nodes)
+    return in_order(nodes, lambda node: producers.of(reads(node)), label)
 
 
 def in_order(
@@ -86,6 +93,6 @@ def in_order(
     return ordered
 
 
-def _stands_for_its_name(tensor: gs.Tensor) -> bool:
+def stands_for_its_name(tensor: gs.Tensor) -> bool:
     """A step may refer to a tensor by making another `Variable` of its name."""
     return isinstance(tensor, gs.Variable) and not tensor.inputs and "origin" not in vars(tensor)

@@ -8,6 +8,9 @@ import onnx_graphsurgeon as gs
 
 from pipeline.graph.walk import Body
 
+FIRST_IR_WITH_CONSTANTS = 4
+"""Before it every initializer had to be listed as an input; from it on, one that is listed can be overridden."""
+
 Stored = onnx.TensorProto | onnx.SparseTensorProto
 Shape = tuple[int | str | None, ...]
 
@@ -17,8 +20,6 @@ class GraphOrigin:
     proto: Body
     tensors: dict[str, "TensorOrigin"] = field(default_factory=dict)
     """By name: the tensors that the graph defines, and the outer ones that it declares."""
-    unread: list[gs.Constant] = field(default_factory=list)
-    """Initializers that nothing reads, which a `gs.Graph` has no place for."""
     opset: int = 0
 
 
@@ -45,6 +46,11 @@ class NodeOrigin:
 def origin_of(item: object) -> Any:
     """The origin of a graph, node or tensor, or None for one that the step made."""
     return item.__dict__.get("origin")
+
+
+def unread_in(graph: gs.Graph) -> list[gs.Constant]:
+    """The initializers that nothing read on import, which a plain `gs.Graph` has no place for."""
+    return list(vars(graph).get("unread", ()))
 
 
 def is_overridable(tensor: gs.Tensor) -> bool:

@@ -4,14 +4,14 @@ graphsurgeon links tensors by identity and ONNX by name, so two tensors that a s
 """
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
 
-from pipeline.graph.bridge.ordering import reads, sorted_nodes, subgraphs_of
-from pipeline.graph.bridge.origins import GraphOrigin, TensorOrigin, origin_of
+from pipeline.graph.bridge.ordering import reads, sorted_nodes, stands_for_its_name, subgraphs_of
+from pipeline.graph.bridge.origins import GraphOrigin, TensorOrigin, origin_of, unread_in
 
 
 @dataclass(eq=False)
@@ -57,12 +57,16 @@ def lay_out(graph: gs.Graph, *, hoist_constants: bool = False) -> Scope:
     for placement in placements.values():
         constant, *others = placement.copies.values()
         origin = origin_of(constant)
-        home = next((scope for scope in placement.path if origin and scope.origin is origin.home), None)
+        stays = origin and (origin.stored is not None or not hoist_constants)
+        home = next((scope for scope in placement.path if stays and scope.origin is origin.home), None)
         (home or placement.path[0 if hoist_constants else -1]).constants.append(constant)
         copies[id(constant)] = others
     scopes = list(root.nested())
+    for scope in scopes[1:]:
+        _pass_on_outer_outputs(scope)
     for scope in scopes:
         _find_heirs(scope)
+        _separate_node_names(scope)
     _separate_namesakes(scopes, copies)
     return root
 
@@ -74,7 +78,7 @@ def _visit(graph: gs.Graph, outer: tuple[Scope, ...], placements: dict[tuple[str
     written = [*graph.inputs, *(tensor for node in nodes for tensor in node.outputs if tensor.name)]
     scope.variables = list({id(t): t for t in written if not isinstance(t, gs.Constant)}.values())
     read = [*graph.inputs, *(tensor for node in nodes for tensor in node.inputs), *graph.outputs]
-    for tensor in read + (scope.origin.unread if scope.origin else []):
+    for tensor in read + unread_in(graph):
         if isinstance(tensor, gs.Constant):
             # Copying a graph copies its outer constants too. Those that still share their values are one.
             key = tensor.name, id(tensor._values)
@@ -93,6 +97,36 @@ def _never_had_outputs(node: gs.Node) -> bool:
     """Clearing a node's outputs is graphsurgeon's way to remove it."""
     origin = origin_of(node)
     return origin is not None and not origin.outputs
+
+
+def _pass_on_outer_outputs(scope: Scope) -> None:
+    """ONNX lets a subgraph return only tensors of its own, so an Identity goes between."""
+    own = scope.variables + scope.constants
+    identities, names = set(map(id, own)), {tensor.name for tensor in own}
+    for position, tensor in enumerate(scope.graph.outputs):
+        by_name = isinstance(tensor, gs.Constant) or stands_for_its_name(tensor)
+        if id(tensor) not in identities and not (by_name and tensor.name in names):
+            kind = vars(tensor).get("type", "tensor_type")
+            result = gs.Variable(f"{tensor.name}_returned", tensor.dtype, tensor.shape, kind)
+            node = gs.Node("Identity", inputs=[tensor], outputs=[result])
+            scope.graph.outputs[position] = result
+            scope.graph.nodes.append(node)
+            scope.nodes.append(node)
+            scope.variables.append(result)
+
+
+def _separate_node_names(scope: Scope) -> None:
+    """onnxruntime refuses two nodes of one name. Those that the source had stay."""
+    names = [node.name for node in scope.nodes if node.name]
+    taken = set(names)
+    if len(taken) == len(names):
+        return
+    allowed = Counter(taken) | Counter(node.name for node in (scope.origin.proto.node if scope.origin else ()))
+    numbers = itertools.count(1)
+    for node in sorted(scope.nodes, key=lambda node: not origin_of(node) or node.origin.proto.name != node.name):
+        allowed[name := node.name] -= 1
+        while name and allowed[name] < 0 and node.name in taken:
+            node.name = f"{name}_{next(numbers)}"
 
 
 def _find_heirs(scope: Scope) -> None:

@@ -32,6 +32,11 @@ def onnx_type(dtype: Any) -> int:
         raise BuildError(f"ONNX has no element type {dtype}", fix="use a NumPy type such as np.float32") from None
 
 
+def type_string(data_type: int) -> str:
+    """A tensor type as operator schemas and onnxruntime spell it."""
+    return f"tensor({onnx.TensorProto.DataType.Name(data_type).lower()})"
+
+
 class StoredValues(LazyValues):  # type: ignore[misc]
     def __init__(self, stored: Stored) -> None:
         self.stored = stored

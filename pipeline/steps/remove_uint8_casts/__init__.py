@@ -3,8 +3,8 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from pipeline.declare import Report, step
-from pipeline.graph.bridge.lookup import is_op, writer
-from pipeline.graph.matching import abridged, all_graphs, bypass, label
+from pipeline.graph.bridge.lookup import is_op, label, writer
+from pipeline.graph.matching import abridged, all_graphs, bypass
 from pipeline.steps.remove_uint8_casts.flows import Flows
 from pipeline.steps.remove_uint8_casts.regions import Region, casts_of_masks, region_of
 
@@ -68,6 +68,7 @@ def _make_bool(graph: gs.Graph, regions: list[Region]) -> dict[str, str]:
 
 def _replace_constants(region: Region) -> None:
     twins: dict[int, gs.Constant] = {}
+    # The sources are read first, because one input of a Split flows to several outputs.
     for flow, values, source in [(flow, values, flow.source) for flow, values in region.constants]:
         if id(source) not in twins:
             twins[id(source)] = gs.Constant(f"{source.name}_bool", values.astype(bool))
