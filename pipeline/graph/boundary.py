@@ -1,6 +1,6 @@
 """Turning inner tensors into inputs and outputs, which must each have a type and a rank."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import onnx
 
@@ -8,6 +8,7 @@ from pipeline.declare import Report
 from pipeline.errors import BuildError, quoted
 from pipeline.graph import declared
 from pipeline.graph.inference import infer_types
+from pipeline.graph.interface import shape_of
 from pipeline.graph.names import drop_records, weight_names
 from pipeline.graph.trial_run import Call, observe
 
@@ -28,8 +29,14 @@ def describe_tensors(
 
 
 def ranked_types(model: onnx.ModelProto, tensors: list[str], report: Report, call: Call) -> dict[str, onnx.TypeProto]:
-    """Inferred types. Where inference finds no rank, a trial run supplies it, and `report` gets a warning."""
-    types = infer_types(model, tensors)
+    """Inferred types. Where inference finds no rank, a trial run supplies it, and `report` gets a warning.
+
+    Records of the model that inference proves false are corrected, since a true declaration would clash with them.
+    """
+    graph = model.graph
+    inferred = infer_types(model, tensors, in_passing=(value.name for value in (*graph.value_info, *graph.output)))
+    _correct_records(graph, inferred, report)
+    types = {name: inferred[name] for name in tensors}
     if rankless := [name for name, found in types.items() if not declared.has_rank(found)]:
         try:
             types.update(observe(model, rankless, call))
@@ -52,6 +59,23 @@ def replace_outputs(graph: onnx.GraphProto, outputs: list[onnx.ValueInfoProto]) 
     count = len(graph.output)
     graph.output.extend(outputs)
     del graph.output[:count]
+
+
+def _correct_records(graph: onnx.GraphProto, inferred: Mapping[str, onnx.TypeProto], report: Report) -> None:
+    def is_false(value: onnx.ValueInfoProto) -> bool:
+        found = inferred[value.name]
+        return value.type != found and not declared.could_equal(declared.shape(found), shape_of(value))
+
+    false = dict.fromkeys(value.name for value in (*graph.value_info, *graph.output) if is_false(value))
+    if not false:
+        return
+    for value in filter(is_false, graph.output):
+        value.type.CopyFrom(inferred[value.name])
+    drop_records(graph, false)
+    inner = [value for subgraph in declared.subgraphs(graph) for value in (*subgraph.value_info, *subgraph.output)]
+    for value in (*graph.value_info, *inner):  # these come from the same trace
+        declared.forget_sizes(value.type)
+    report.warnings.append(f"the shapes recorded for {_listed(list(false))} contradict the inputs, and are replaced")
 
 
 def _listed(tensors: list[str]) -> str:

@@ -30,9 +30,13 @@ class Builder:
         """Add a node with one output, and return that output's name."""
         return self.add_with_outputs(1, op_type, *operands, **attributes)[0]
 
-    def add_with_outputs(self, count: int, op_type: str, *operands: Operand, **attributes: Any) -> list[str]:
+    def add_with_outputs(
+        self, outputs: int | list[str], op_type: str, *operands: Operand, **attributes: Any
+    ) -> list[str]:
+        """Add a node that writes these tensors, or this many new ones, and return their names."""
         name = self.names.take(f"{self._prefix}/{op_type}")
-        outputs = [self.names.take(f"{name}_output_{index}") for index in range(count)]
+        if isinstance(outputs, int):
+            outputs = [self.names.take(f"{name}_output_{index}") for index in range(outputs)]
         inputs = [operand if isinstance(operand, str) else self._constant(operand) for operand in operands]
         self._nodes.append(onnx.helper.make_node(op_type, inputs, outputs, name, **attributes))
         return outputs

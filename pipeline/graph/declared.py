@@ -16,16 +16,16 @@ LARGEST_RANK = 64
 INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 
+def innermost(declared: onnx.TypeProto) -> onnx.TypeProto:
+    """The type of what a sequence or an optional holds. Any other type is its own."""
+    while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        declared = getattr(declared, kind).elem_type
+    return declared
+
+
 def axes(declared: onnx.TypeProto) -> list[Axis]:
     """The axes of a tensor, or of the tensors in a sequence or an optional."""
-    match declared.WhichOneof("value"):
-        case "tensor_type":
-            return declared.tensor_type.shape.dim[:]
-        case "sequence_type":
-            return axes(declared.sequence_type.elem_type)
-        case "optional_type":
-            return axes(declared.optional_type.elem_type)
-    return []
+    return innermost(declared).tensor_type.shape.dim[:]
 
 
 def is_fixed(axis: Axis) -> bool:
@@ -35,7 +35,8 @@ def is_fixed(axis: Axis) -> bool:
 def has_rank(declared: onnx.TypeProto) -> bool:
     """Whether the type says enough for an input or output of a model."""
     if declared.HasField("tensor_type"):
-        return bool(declared.tensor_type.elem_type) and declared.tensor_type.HasField("shape")
+        tensor = declared.tensor_type
+        return bool(tensor.elem_type) and tensor.HasField("shape")
     return declared.WhichOneof("value") is not None
 
 
@@ -61,6 +62,14 @@ def contradicts(inferred: onnx.TypeProto, claimed: onnx.TypeProto) -> bool:
         is_fixed(claim) and (axis.dim_param or (is_fixed(axis) and axis.dim_value != claim.dim_value))
         for axis, claim in zip(ours, theirs, strict=True)
     )
+
+
+def could_equal(first: Sequence[Dimension] | None, second: Sequence[Dimension] | None) -> bool:
+    """Whether one tensor could have both shapes. None stands for an unknown rank."""
+    if first is None or second is None:
+        return True
+    sizes = [(a, b) for a, b in zip(first, second, strict=False) if isinstance(a, int) and isinstance(b, int)]
+    return len(first) == len(second) and all(a == b for a, b in sizes)
 
 
 def merged(known: onnx.TypeProto, other: onnx.TypeProto) -> onnx.TypeProto:

@@ -10,38 +10,52 @@ from contextlib import suppress
 import onnx
 
 from pipeline.graph import declared, names
+from pipeline.graph.liveness import keep_only
 from pipeline.graph.refinement import Refinement
 
 _UNNAMED = "\x01"
 """Starts the symbol that an unnamed axis of an input bears during inference."""
 
 
-def infer_types(model: onnx.ModelProto, tensors: Iterable[str]) -> dict[str, onnx.TypeProto]:
-    """The best type that can be found for each of these tensors of the main graph. It may be empty or lack a rank."""
+def infer_types(
+    model: onnx.ModelProto, tensors: Iterable[str], in_passing: Iterable[str] = ()
+) -> dict[str, onnx.TypeProto]:
+    """The best type that can be found for each of these tensors of the main graph. It may be empty or lack a rank.
+
+    The result also has what turned up for the tensors `in_passing`, on which no more work is spent.
+    """
     tensors = list(tensors)
+    wanted = dict.fromkeys([*tensors, *in_passing])
     bare = _without_recorded_shapes(model)
     symbols = {
         axis.dim_param for value in (*bare.graph.input, *bare.graph.value_info) for axis in declared.axes(value.type)
     }
     with suppress(*declared.INFERENCE_ERRORS):  # of a flawed model, what it declares is all that we know
         bare = onnx.shape_inference.infer_shapes(bare, data_prop=True)
-    types = declared.recorded_types(bare.graph, only=set(tensors))
+    types = declared.recorded_types(bare.graph, only=wanted)
     for found in types.values():
         declared.forget_symbols(found, symbols)
     if vague := [name for name in tensors if name not in types or not declared.is_complete(types[name])]:
-        for graph in (bare.graph, *declared.subgraphs(bare.graph)):
-            for value in (*graph.value_info, *graph.output):
-                declared.forget_symbols(value.type, symbols)
-        types = declared.recorded_types(bare.graph)
-        hints = _credible_hints(model.graph, types)
-        Refinement(bare, bare.graph, types).sweep(names.upstream(bare.graph, vague), hints)
+        types = _refined(bare, model.graph, vague, symbols)
 
-    results = {name: types.get(name, onnx.TypeProto()) for name in tensors}
+    results = {name: types.get(name, onnx.TypeProto()) for name in wanted}
     for found in results.values():
         for axis in declared.axes(found):
             if axis.dim_param.startswith(_UNNAMED):
                 declared.set_axis(axis, None)
     return results
+
+
+def _refined(
+    inferred: onnx.ModelProto, original: onnx.GraphProto, vague: list[str], symbols: set[str]
+) -> dict[str, onnx.TypeProto]:
+    main = inferred.graph
+    for graph in (main, *declared.subgraphs(main)):
+        for value in (*graph.value_info, *graph.output):
+            declared.forget_symbols(value.type, symbols)
+    types = declared.recorded_types(main)
+    Refinement(inferred, main, types).sweep(names.upstream(main, vague), _credible_hints(original, types))
+    return types
 
 
 def _without_recorded_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -52,6 +66,9 @@ def _without_recorded_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
     opaque = declared.opaque_outputs(model, main)
     hints = declared.hints(model.graph) if opaque else {}
     del main.value_info[:], main.output[:]
+    if model.ir_version >= 4:  # ONNX would believe the default of an input that callers can override
+        inputs = {value.name for value in main.input if declared.has_rank(value.type)}
+        keep_only(main.initializer, lambda tensor: tensor.name not in inputs)
     for name in sorted(opaque & hints.keys()):
         main.value_info.add(name=name, type=hints[name])
     for index, value in enumerate(main.input):

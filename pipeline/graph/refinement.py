@@ -29,8 +29,9 @@ class Refinement:
         outer: "Refinement | None" = None,
     ) -> None:
         self._model = model
+        self._opsets = {entry.domain: entry.version for entry in model.opset_import} | {"": walk.opset(model)}
         self._types = types
-        self._values: ChainMap[str, Array] = outer._values.new_child() if outer else ChainMap()
+        self._values: MutableMapping[str, Array] = ChainMap({}, outer._values) if outer else {}
         self._improved: set[str] = outer._improved if outer else set()
         overridable = {value.name for value in graph.input} if model.ir_version >= 4 else set()
         for tensor in graph.initializer:
@@ -39,7 +40,7 @@ class Refinement:
 
     def sweep(self, nodes: Iterable[onnx.NodeProto], hints: Mapping[str, onnx.TypeProto]) -> None:
         for node in nodes:
-            outputs = [name for name in node.output if name]
+            outputs = [name for name in node.output[:] if name]
             if not all(declared.is_complete(self._type(name)) for name in outputs):
                 self._infer(node)
                 for name in outputs:
@@ -51,8 +52,8 @@ class Refinement:
         return self._types.get(name, _UNKNOWN)
 
     def _learn(self, name: str, found: onnx.TypeProto) -> None:
-        merged = declared.merged(self._type(name), found)
-        if merged != self._type(name):
+        known = self._type(name)
+        if (merged := declared.merged(known, found)) != known:
             self._types[name] = merged
             self._improved.add(name)
 
@@ -70,23 +71,25 @@ class Refinement:
             self._learn(node.output[0], onnx.helper.make_tensor_type_proto(element, shape))
 
     def _infer_alone(self, node: onnx.NodeProto, reads: list[str]) -> dict[str, onnx.TypeProto]:
-        opsets = {entry.domain: entry.version for entry in self._model.opset_import} | {"": walk.opset(self._model)}
         domain = "" if walk.is_standard(node) else node.domain
-        known = {name: self._values[name] for name in node.input if name in self._values}
+        operator = node.op_type if domain else _INFERRED_AS.get(node.op_type, node.op_type)
+        known = {name: self._values[name] for name in reads if name in self._values}
         data = {n: onnx.numpy_helper.from_array(v) for n, v in known.items() if not shape_arithmetic.is_partial(v)}
         try:
             found = onnx.shape_inference.infer_node_outputs(
-                onnx.defs.get_schema(_INFERRED_AS.get(node.op_type, node.op_type), opsets.get(domain, 1), domain),
+                onnx.defs.get_schema(operator, self._opsets.get(domain, 1), domain),
                 node,
                 {name: self._type(name) for name in reads},
                 data,
-                opset_imports=list(self._model.opset_import),
+                opset_imports=self._model.opset_import[:],
                 ir_version=self._model.ir_version,
             )
         except (onnx.defs.SchemaError, *declared.INFERENCE_ERRORS):
             return {}
-        for result in found.values():
-            declared.forget_symbols(result, {a.dim_param for name in reads for a in declared.axes(self._type(name))})
+        if vague := [result for result in found.values() if not declared.is_static(result)]:
+            symbols = {axis.dim_param for name in reads for axis in declared.axes(self._type(name))}
+            for result in vague:
+                declared.forget_symbols(result, symbols)
         return found
 
     def _reshaped(self, node: onnx.NodeProto) -> list[Dimension] | None:
@@ -116,12 +119,13 @@ class Refinement:
     def _evaluate(self, node: onnx.NodeProto) -> None:
         if len(node.output) != 1:
             return
+        inputs = node.input[:]
         value = None
-        if node.op_type == "Shape" and walk.is_standard(node) and node.input:
-            if (shape := declared.shape(self._type(node.input[0]))) is not None:
+        if node.op_type == "Shape" and walk.is_standard(node) and inputs:
+            if (shape := declared.shape(self._type(inputs[0]))) is not None:
                 value = shape_arithmetic.evaluate_shape(node, shape)
-        elif all(not name or name in self._values for name in node.input):
-            value = shape_arithmetic.evaluate(node, [self._values.get(name) for name in node.input])
+        elif all(not name or name in self._values for name in inputs):
+            value = shape_arithmetic.evaluate(node, [self._values[name] if name else None for name in inputs])
         if value is not None:
             self._values[node.output[0]] = value
             self._improved.add(node.output[0])

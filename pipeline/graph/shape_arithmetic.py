@@ -5,7 +5,7 @@ An array of objects is known in part: beside sizes it holds symbolic names, and 
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -82,7 +82,8 @@ def _cast(data: Array, to: int, **_: object) -> Array | None:
 def _slice(data: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
     index = [slice(None)] * data.ndim
     for position, axis in enumerate(range(len(starts)) if axes is None else axes):
-        index[axis] = slice(int(starts[position]), int(ends[position]), 1 if steps is None else int(steps[position]))
+        start = max(int(starts[position]), -data.shape[axis])  # NumPy would leave nothing of a backward slice
+        index[axis] = slice(start, int(ends[position]), 1 if steps is None else int(steps[position]))
     return data[tuple(index)]
 
 
@@ -101,8 +102,8 @@ def _fill(shape: Array, value: onnx.TensorProto | None = None) -> Array | None:
     return np.full(shape.tolist(), filler.reshape(()))
 
 
-def _reduce_product(data: Array, axes: Any = None, keepdims: int = 1) -> Any:
-    return np.prod(data, _axes(axes) or None, data.dtype, keepdims=bool(keepdims))
+def _reduce(operation: np.ufunc, data: Array, axes: Any = None, keepdims: int = 1) -> Any:
+    return operation.reduce(data, _axes(axes) or None, data.dtype, keepdims=bool(keepdims))
 
 
 def _axes(axes: Any) -> Any:
@@ -138,7 +139,11 @@ _SUMS: dict[str, _Rule] = {
     "Mul": lambda left, right: left * right,
     "Neg": np.negative,
     "Not": np.logical_not,
-    "ReduceProd": _reduce_product,
+    "Reciprocal": np.reciprocal,
+    "ReduceMax": partial(_reduce, np.maximum),
+    "ReduceMin": partial(_reduce, np.minimum),
+    "ReduceProd": partial(_reduce, np.multiply),
+    "ReduceSum": partial(_reduce, np.add),
     "Size": lambda data: np.int64(data.size),
     "Sub": lambda left, right: left - right,
     "Where": np.where,

@@ -4,6 +4,7 @@ from pipeline import runtime
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError
 from pipeline.graph import boundary, names
+from pipeline.graph.builder import Builder
 
 
 @step(weights=False, cleanup=False)
@@ -16,12 +17,13 @@ def duplicate_output(model: onnx.ModelProto, *, output: str, name: str | None = 
     graph = model.graph
     name = f"{output}_identity" if name is None else name
     names.require("tensor", [output], names.defined(graph))
-    fresh = names.FreshNames(graph)
-    if not name or fresh.is_tensor(name):
-        raise BuildError(f'the copy of "{output}" cannot be called "{name}"', fix="give a name that no tensor has")
+    builder = Builder(model, name)
+    if not name or builder.names.is_tensor(name):
+        raise BuildError(f'the copy of "{output}" cannot be called "{name}"', fix="set name to one that no tensor has")
 
     report = Report(changed=[f'"{name}" is a copy of "{output}"'])
     copy = onnx.ValueInfoProto(name=name, type=boundary.describe_tensors(model, [output], report, runtime.call)[0].type)
-    graph.node.add(op_type="Identity", name=fresh.take(f"{name}/Identity"), input=[output], output=[name])
+    builder.add_with_outputs([name], "Identity", output)
+    builder.append()
     boundary.replace_outputs(graph, [*graph.output, copy])
     return report

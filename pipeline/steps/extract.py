@@ -12,9 +12,10 @@ from pipeline.graph.liveness import keep_only
 def extract(model: onnx.ModelProto, *, inputs: tuple[str, ...] = (), outputs: tuple[str, ...] = ()) -> Report:
     """Cut out the part of the graph that computes `outputs` from `inputs`.
 
-    Both list tensors as `set_outputs` does: by name, as `node:NAME` or by a glob. Leave either out to keep the model's
-    own. Tensors keep their names, and an input that the part does not read is dropped. An initializer among `inputs`
-    becomes an input that callers feed. It is an error if the part needs an input of the model that is not in `inputs`.
+    Both list tensors as `set_outputs` does: by name, as `node:NAME` or by a glob. Without `outputs` the model keeps its
+    own, and without `inputs` those of its own that the part reads. Tensors keep their names. An initializer among
+    `inputs` becomes an input that callers feed. It is an error if the part needs an input of the model that is not in
+    `inputs`.
     """
     graph = model.graph
     own_inputs = [value.name for value in fed_inputs(graph)]
@@ -27,9 +28,10 @@ def extract(model: onnx.ModelProto, *, inputs: tuple[str, ...] = (), outputs: tu
         raise _incomplete_cut(missing, nodes, results)
 
     report = Report(changed=[f"kept {len(nodes)} of {len(graph.node)} nodes"])
-    if inputs and (unread := [name for name in sources if name not in needed]):
-        report.warnings.append(f"no output depends on {quoted(unread)}, so the result has no such input")
-    sources = [name for name in sources if name in needed]
+    if not inputs:
+        sources = [name for name in sources if name in needed]
+    elif unread := [name for name in sources if name not in needed]:
+        report.warnings.append(f"no output depends on {quoted(unread)}, which callers must feed all the same")
     values = boundary.describe_tensors(model, sources + results, report, runtime.call)
     boundary.replace_outputs(graph, values[len(sources) :])
     _replace_inputs(graph, values[: len(sources)], set(own_inputs))

@@ -42,10 +42,14 @@ def reshape_input(
     names.drop_records(graph, {value.name})
     graph.value_info.add(name=reshaped, type=value.type)
     builder.prepend()
+    report = Report(changed=[f'"{value.name}" is reshaped to {list(shape)}'])
     if fed is not None and fed != before:
-        for entry in (value, *(output for output in graph.output if output.name == value.name)):
+        echoes = [output for output in graph.output if output.name == value.name]
+        for entry in (value, *echoes):
             declared.set_shape(entry.type, fed)
-    return Report(changed=[f'"{value.name}" is reshaped to {list(shape)}'])
+        if echoes:
+            report.warnings.append(f'"{value.name}" is also an output, which now has the shape that callers feed')
+    return report
 
 
 def _choose(graph: onnx.GraphProto, name: str | None) -> onnx.ValueInfoProto:
@@ -74,7 +78,7 @@ def _refuse_misfit(
     if fed is None or expected is None:
         return
     result = _result(fed, target)
-    if result is None or not _could_equal(result, expected):
+    if result is None or not declared.could_equal(result, expected):
         raise BuildError(
             f'reshaping "{name}" from {declared.shape_text(fed)} to {list(target)} '
             f"does not give the {declared.shape_text(expected)} that its readers expect",
@@ -98,8 +102,3 @@ def _result(fed: Sequence[Dimension], target: Sequence[int]) -> list[Dimension] 
         return result if known == stated else None
     result[target.index(-1)] = known // stated
     return None if known % stated else result
-
-
-def _could_equal(first: Sequence[Dimension], second: Sequence[Dimension]) -> bool:
-    sizes = [(a, b) for a, b in zip(first, second, strict=False) if isinstance(a, int) and isinstance(b, int)]
-    return len(first) == len(second) and all(a == b for a, b in sizes)

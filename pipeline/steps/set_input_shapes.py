@@ -5,7 +5,7 @@ import onnx
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError
 from pipeline.graph import declared, inference, names, walk
-from pipeline.graph.interface import Dimension, fed_inputs, shape_of
+from pipeline.graph.interface import Dimension, fed_inputs
 
 Shape = list[Dimension]
 
@@ -20,21 +20,22 @@ def set_input_shapes(
     """Fix or free axes of the inputs, and infer the shapes of the outputs again.
 
     `shapes` maps an input to its whole shape, in which an axis is a size, a symbolic name, or -1 to leave it free and
-    unnamed. The rank cannot change. `dims` maps a symbolic name to a size, in every input that uses it. Recorded shapes
-    of inner tensors are dropped. No node changes, so a size that the exporter wrote into a Reshape stays there.
+    unnamed. The rank cannot change. `dims` maps a symbolic name to a size, in every input that uses it. For a sequence
+    or an optional, both speak of the tensors in it. Recorded shapes of inner tensors are dropped. No node changes, so a
+    size that the exporter wrote into a Reshape stays there.
     """
-    inputs = {value.name: value for value in fed_inputs(model.graph)}
-    before = {name: shape_of(value) for name, value in inputs.items()}
+    inputs = {value.name: declared.innermost(value.type) for value in fed_inputs(model.graph)}
+    before = {name: declared.shape(tensor) for name, tensor in inputs.items()}
     after = _new_shapes(inputs, shapes or {}, dims or {})
     changed = {name: shape for name, shape in after.items() if shape != before[name]}
     if not changed:
         return Report()
 
     for name, shape in changed.items():
-        declared.set_shape(inputs[name].type, shape)
+        declared.set_shape(inputs[name], shape)
     pairs = [pair for name, shape in after.items() for pair in zip(before[name] or [], shape, strict=False)]
-    _revise_declarations(model, pairs)
     resized = {(old, new) for old, new in pairs if isinstance(old, int) and old != new}
+    _revise_declarations(model, pairs, sizes_hold=not resized)
     reshapes = [node for node in model.graph.node if node.op_type == "Reshape" and node.input] if resized else []
     outputs = model.graph.output
     watched = [name for node in reshapes for name in (node.input[0], *node.output)]
@@ -59,13 +60,13 @@ def _restores_a_size(data: onnx.TypeProto, result: onnx.TypeProto, resized: set[
 
 
 def _new_shapes(
-    inputs: Mapping[str, onnx.ValueInfoProto], shapes: Mapping[str, tuple[int | str, ...]], dims: Mapping[str, int]
+    inputs: Mapping[str, onnx.TypeProto], shapes: Mapping[str, tuple[int | str, ...]], dims: Mapping[str, int]
 ) -> dict[str, Shape]:
     names.require("input", shapes, inputs)
-    result = {name: shape for name, value in inputs.items() if (shape := shape_of(value)) is not None}
+    result = {name: shape for name, tensor in inputs.items() if (shape := declared.shape(tensor)) is not None}
     symbols = {axis: None for shape in result.values() for axis in shape if isinstance(axis, str)}
     for name, wanted in shapes.items():
-        if not inputs[name].type.HasField("tensor_type"):
+        if not inputs[name].HasField("tensor_type"):
             raise BuildError(f'input "{name}" is not a tensor, so it has no shape', fix="leave it out of shapes")
         if name in result and len(wanted) != len(result[name]):
             raise BuildError(
@@ -85,9 +86,8 @@ def _new_shapes(
     }
 
 
-def _revise_declarations(model: onnx.ModelProto, pairs: list[tuple[Dimension, Dimension]]) -> None:
+def _revise_declarations(model: onnx.ModelProto, pairs: list[tuple[Dimension, Dimension]], *, sizes_hold: bool) -> None:
     """Leave of the recorded shapes only what inference may need and what still holds. `pairs` has old and new axes."""
-    sizes_hold = all(old == new for old, new in pairs if isinstance(old, int))
     fates: dict[str, set[Dimension]] = {}
     for old, new in pairs:
         if isinstance(old, str):

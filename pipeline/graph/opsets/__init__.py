@@ -1,0 +1,114 @@
+"""Moving a model to another version of the standard operator set, one node and one version at a time.
+
+ONNX's converter sees only single nodes. Given a whole model it skips the functions, drops metadata, cannot see a
+constant from inside a subgraph, and does not say which node it stumbled over.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import suppress
+
+import onnx
+from onnx import helper
+
+from pipeline.errors import BuildError, Declined
+from pipeline.graph import declared, operators, walk
+from pipeline.graph.names import FreshNames
+from pipeline.graph.opsets.converter import Converter
+from pipeline.graph.opsets.rules import rule_for
+from pipeline.graph.opsets.site import Scope, Site
+
+_MOST_LINES_SHOWN = 4
+
+
+def convert_opset(model: onnx.ModelProto, version: int) -> tuple[int, list[str]]:
+    """Returns how many nodes were rewritten, and warnings. Raises `BuildError` if a node has no equal."""
+    newest = onnx.defs.onnx_opset_version()
+    if not 1 <= version <= newest:
+        raise BuildError(f"there is no opset {version}", fix=f"give a version from 1 to {newest}")
+    owners: list[onnx.ModelProto | onnx.FunctionProto] = [model, *model.functions]
+    if all(walk.opset(owner) in (0, version) for owner in owners):
+        return 0, []
+    was_sound = not _type_errors(model)
+    conversion = _Conversion(model.ir_version, version)
+    for owner, root, typed in zip(owners, walk.roots(model), walk.roots(_with_types(model)), strict=True):
+        if start := walk.opset(owner):
+            scope = Scope(FreshNames(operators.graph_view(root)), ChainMap(), ChainMap(), conversion.warnings)
+            conversion.body(root, typed, scope, start)
+        for entry in owner.opset_import:
+            if entry.domain in ("", "ai.onnx"):
+                entry.version = version
+    operators.raise_ir_version(model, helper.find_min_ir_version_for([helper.make_opsetid("", version)], True))
+    if was_sound and (errors := _type_errors(model)):
+        raise BuildError(
+            f"the model's types or shapes are not valid in opset {version}",
+            details=errors,
+            fix="choose another version",
+        )
+    return conversion.rewritten, list(dict.fromkeys(conversion.warnings))
+
+
+class _Conversion:
+    def __init__(self, ir_version: int, target: int) -> None:
+        self.rewritten = 0
+        self.warnings: list[str] = []
+        self._ir_version, self._target = ir_version, target
+        self._converter = Converter()
+
+    def body(self, body: walk.Body, typed: walk.Body, outer: Scope, start: int) -> None:
+        """`typed` is the same body with its types inferred."""
+        constants = operators.constants(body, self._ir_version)
+        types = dict.fromkeys(constants, onnx.TypeProto()) | declared.recorded_types(operators.graph_view(typed))
+        scope = outer.enter(constants, types)
+        nodes: list[onnx.NodeProto] = []
+        changed = False
+        for node, typed_node in zip(body.node, typed.node, strict=True):
+            if node.attribute:
+                for graph, typed_graph in zip(walk.subgraphs(node), walk.subgraphs(typed_node), strict=True):
+                    self.body(graph, typed_graph, scope, start)
+            replacement = list(self._node(node, scope, start, node))
+            if len(replacement) != 1 or replacement[0] is not node:
+                self.rewritten += 1
+                changed = True
+            nodes += replacement
+        if changed:
+            del body.node[:]
+            body.node.extend(nodes)
+
+    def _node(self, node: onnx.NodeProto, scope: Scope, at: int, origin: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+        """What stands for `node`, which is of opset `at`, in the target opset."""
+        crossing = Site.next_crossing(node, scope, at, self._target)
+        if crossing is None:
+            yield node
+            return
+        try:
+            if crossing.new is None:
+                raise Declined(f"{node.op_type} exists only from opset {crossing.start} on")
+            replacement = (rule_for(crossing) or self._converter.convert)(crossing)
+        except Declined as reason:
+            raise BuildError(
+                f"{walk.label(origin)} cannot go from opset {crossing.start} to {crossing.end}: {reason}",
+                fix=f"ask for version {crossing.start} instead, or export the model again at opset {self._target}",
+            ) from None
+        for each in replacement:
+            yield from self._node(each, scope, crossing.end, origin)
+
+
+def _with_types(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy whose sizes follow from the inputs alone, since recorded ones may be left over from a trace."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    for body in walk.bodies(copy):
+        for value in [*body.value_info, *(body.output if isinstance(body, onnx.GraphProto) else ())]:
+            declared.forget_sizes(value.type)
+    with suppress(*declared.INFERENCE_ERRORS):
+        return onnx.shape_inference.infer_shapes(copy, data_prop=True)
+    return copy
+
+
+def _type_errors(model: onnx.ModelProto) -> list[str]:
+    try:
+        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except declared.INFERENCE_ERRORS as error:
+        return str(error).strip().splitlines()[:_MOST_LINES_SHOWN]
+    return []

@@ -1,0 +1,109 @@
+"""A node at a version where its operator changes, with what is known of its inputs."""
+
+from collections import ChainMap
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+from onnx.defs import OpSchema
+
+from pipeline.errors import Declined
+from pipeline.graph import declared, operators, tensor_refs, walk
+from pipeline.graph.interface import Dimension
+from pipeline.graph.names import FreshNames
+from pipeline.graph.weights import Array
+
+
+@dataclass(frozen=True)
+class Scope:
+    fresh: FreshNames
+    constants: ChainMap[str, onnx.TensorProto | None]
+    types: ChainMap[str, onnx.TypeProto]
+    warnings: list[str]
+
+    def enter(self, constants: dict[str, onnx.TensorProto | None], types: dict[str, onnx.TypeProto]) -> "Scope":
+        return replace(self, constants=self.constants.new_child(constants), types=self.types.new_child(types))
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    node: onnx.NodeProto
+    scope: Scope
+    start: int
+    end: int
+    """One above or below `start`."""
+    old: OpSchema
+    new: OpSchema | None
+
+    @staticmethod
+    def next_crossing(node: onnx.NodeProto, scope: Scope, at: int, target: int) -> "Site | None":
+        """The first change to the node's operator on the way from opset `at` to `target`."""
+        crossing = _next_change(node.op_type, at, target) if walk.is_standard(node) else None
+        return None if crossing is None else Site(node, scope, *crossing)
+
+    def input(self, position: int) -> str:
+        return self.node.input[position] if position < len(self.node.input) else ""
+
+    def type(self, position: int = 0) -> onnx.TypeProto:
+        return self.scope.types.get(self.input(position)) or onnx.TypeProto()
+
+    def shape(self) -> list[Dimension]:
+        if (shape := declared.shape(self.type())) is None:
+            raise Declined(f'that takes the rank of "{self.input(0)}", which is unknown')
+        return shape
+
+    def value(self, position: int) -> Array | None:
+        """An input's values, if it is a small constant."""
+        tensor = self.scope.constants.get(self.input(position))
+        return None if tensor is None or tensor_refs.is_lazy(tensor) else numpy_helper.to_array(tensor)
+
+    def attribute(self, name: str) -> Any:
+        """The attribute's value, or else its default, or else None."""
+        given = next((attribute for attribute in self.node.attribute if attribute.name == name), None)
+        if given is None:
+            return default_of(self.old, name)
+        if given.ref_attr_name:
+            raise Declined(f'its "{name}" is set by the callers of its function')
+        return helper.get_attribute_value(given)
+
+    def edited(self, inputs: list[str] | None = None, **attributes: Any) -> onnx.NodeProto:
+        """A copy of the node with these inputs and attributes. None removes an attribute."""
+        copy = onnx.NodeProto()
+        copy.CopyFrom(self.node)
+        if inputs is not None:
+            copy.input[:] = inputs
+        del copy.attribute[:]
+        copy.attribute.extend(attribute for attribute in self.node.attribute if attribute.name not in attributes)
+        copy.attribute.extend(helper.make_attribute(*item) for item in attributes.items() if item[1] is not None)
+        return copy
+
+    def fresh(self, role: str) -> str:
+        return self.scope.fresh.take(f"{next(filter(None, self.node.output), self.node.op_type)}_{role}")
+
+    def constant(self, role: str, value: Array) -> onnx.NodeProto:
+        node = helper.make_node("Constant", [], [self.fresh(role)], value=numpy_helper.from_array(value))
+        self.scope.constants[node.output[0]] = node.attribute[0].t
+        return node
+
+
+def default_of(schema: OpSchema, name: str) -> Any:
+    default = _defaults(schema).get(name)
+    return helper.get_attribute_value(default) if default and default.type else None
+
+
+@cache
+def _defaults(schema: OpSchema) -> dict[str, onnx.AttributeProto]:
+    return {name: attribute.default_value for name, attribute in schema.attributes.items()}
+
+
+@cache
+def _next_change(op_type: str, at: int, target: int) -> tuple[int, int, OpSchema, OpSchema | None] | None:
+    old = operators.schema(op_type, "", at)
+    direction = 1 if target > at else -1
+    for start in range(at, target, direction) if old else ():
+        new = operators.schema(op_type, "", start + direction)
+        if old and (new is None or new.since_version != old.since_version):
+            return start, start + direction, old, new
+    return None

@@ -1,0 +1,25 @@
+"""Converting a model to another opset."""
+
+import onnx
+
+from pipeline.declare import Report, step
+from pipeline.graph import walk
+from pipeline.graph.opsets import convert_opset
+
+
+@step(changes="rounding", weights=False)
+def set_opset(model: onnx.ModelProto, *, version: int) -> Report:
+    """Convert the model to this version of ONNX's standard operators, up or down, in subgraphs and functions too.
+
+    Only nodes whose operator differs between the two versions are rewritten; names, weights and metadata stay. The IR
+    version rises if the opset needs it. The results move only where a runtime has another kernel for the new version.
+
+    The step fails, and names the node, if one has no equal in that opset: its operator is newer, it uses an attribute
+    or a type that the opset lacks, or an input that would have to become an attribute is not a constant.
+    """
+    before = walk.opset(model)
+    rewritten, warnings = convert_opset(model, version)
+    report = Report(warnings=warnings)
+    if walk.opset(model) != before:
+        report.changed.append(f"converted opset {before} to {version}, which rewrote {rewritten} nodes")
+    return report
