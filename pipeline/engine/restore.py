@@ -2,21 +2,38 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from pipeline.engine.ledger import Ledger, outputs
+from pipeline.engine.results import misfit
 from pipeline.jobs.orders import Result
-from pipeline.plan import Job
+from pipeline.manifest.model import HubSource, Model, UrlSource
+from pipeline.plan import BUILD, Job
 from pipeline.settings import is_on
 from pipeline.store.cache import SharedCache
 from pipeline.store.files import aside, blob_name, copy_hashing
 
+NO_CACHE = "off"
+
 
 def open_cache(declared: str, warn: Callable[[str], None]) -> SharedCache | None:
     """The cache that the environment names, or else the manifest."""
-    location = os.environ.get("ZOOMAKE_CACHE", "").strip() or declared
+    location = cache_location(declared)
     return SharedCache(location, writable=not is_on("ZOOMAKE_CACHE_READONLY"), warn=warn) if location else None
+
+
+def cache_location(declared: str) -> str:
+    location = os.environ.get("ZOOMAKE_CACHE", "").strip() or declared
+    return "" if location == NO_CACHE else location
+
+
+def downloads(model: Model) -> dict[str, str]:
+    """The files that the model's source pins, by their paths in `build/`."""
+    source = model.source
+    pins = [source.sha256, *source.data.values()] if isinstance(source, UrlSource | HubSource) else []
+    return {f"{BUILD}/{model.name}/{blob_name(pin)}": pin for pin in pins if pin}
 
 
 class Restorer:
@@ -24,28 +41,27 @@ class Restorer:
         self._ledger = ledger
         self._hashes = ledger.zoo.hashes
         self._cache = cache
+        self._turns: dict[str, threading.Lock] = {}
 
     def restore(self, job: Job, key: str) -> Result | None:
         """The known result for `key`, with its files back in place. An artifact's are for the caller to write."""
         local = self._ledger.recorded(key)
         if local and self._bring_all(job, local):
             return local
-        shared = self._cache.get_result(key) if self._cache else None
+        shared = self._shared_result(job, key)
         return shared if shared and shared != local and self._bring_all(job, shared) else None
 
-    def bring(self, path: str, sha256: str, *, from_cache: bool = True) -> bool:
+    def bring(self, path: str, sha256: str) -> bool:
         """Make the file at `path` have this hash, if those bytes are to be had."""
-        if self._hashes.of(path) == sha256:
-            return True
-        destination = Path(path)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        if not (
-            self._copy_local(sha256, destination)
-            or (from_cache and self._cache and self._cache.get_file(sha256, destination))
-        ):
+        with self._turns.setdefault(path, threading.Lock()):  # two targets may want the same weights at once
+            if self._hashes.of(path) == sha256:
+                return True
+            destination = Path(path)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            if self._copy_local(sha256, destination) or (self._cache and self._cache.get_file(sha256, destination)):
+                self._hashes.note(path, sha256)
+                return True
             return False
-        self._hashes.note(path, sha256)
-        return True
 
     def retire(self, path: str, sha256: str) -> None:
         """Keep a step file that is about to be replaced as a blob, so that a revert finds it."""
@@ -63,8 +79,19 @@ class Restorer:
         last = self._ledger.last(job.name)
         if self._cache and self._cache.writable and "again" not in last and last.get("shared") != self._cache.identity:
             result = self._ledger.results[job.name]
-            if self._cache.put(last["key"], result, _stored_files(job, result)):
+            # An archive is no part of the result, but it spares the origin when the result's key has changed.
+            pinned = downloads(job.model) if job.kind == "fetch" else {}
+            at_hand = {path: pin for path, pin in pinned.items() if self._hashes.of(path) == pin}
+            if self._cache.put(last["key"], result, at_hand | _stored_files(job, result), pinned.values()):
                 self._ledger.mark(job, shared=self._cache.identity)
+
+    def _shared_result(self, job: Job, key: str) -> Result | None:
+        if not self._cache or (result := self._cache.get_result(key)) is None:
+            return None
+        if field := misfit(job.kind, result):
+            self._cache.reject_result(key, f'its "{field}" is malformed')
+            return None
+        return result
 
     def _bring_all(self, job: Job, result: Result) -> bool:
         return all(self.bring(path, sha256) for path, sha256 in _stored_files(job, result).items())
@@ -75,6 +102,7 @@ class Restorer:
             if source and copy_hashing(Path(source), aside(destination)) == sha256:
                 os.replace(aside(destination), destination)
                 return True
+        aside(destination).unlink(missing_ok=True)
         return False
 
 

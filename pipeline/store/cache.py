@@ -1,49 +1,178 @@
-"""The shared cache: files by their hash and job results by their key, in a folder.
+"""The shared cache: files by their hash, and the records of jobs by their key.
 
-Nothing read from it is trusted before it is hashed, and no failure of it stops a build.
+Nothing read from it is used before it is hashed, and no failure of it stops a build: the first one is a warning, after
+which the cache is left alone for the rest of the run.
 """
 
+import contextlib
 import json
 import os
-import uuid
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.store.files import aside, copy_hashing, hash_bytes
+from pipeline.settings import is_on
+from pipeline.store.files import aside, hash_bytes
+from pipeline.store.storage import Altered, Storage, StorageError, local_folder, open_storage, shown
 
 FORMAT = 1
+ROOT = f"v{FORMAT}"
+MAX_RECORD_BYTES = 64 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    key: str
+    result: dict[str, Any]
+    files: list[str]
+    """The hashes of the files that a trim keeps for as long as it keeps the record."""
+
+    def encode(self) -> bytes:
+        body = {"format": FORMAT, "key": self.key, "files": self.files, "result": self.result}
+        return json.dumps(body | {"checksum": hash_bytes(json.dumps(body).encode())}).encode()
+
+    @classmethod
+    def decode(cls, key: str, data: bytes) -> "Record | None":
+        """None unless these are exactly the bytes of a record for `key`."""
+        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+            body = json.loads(data)
+            record = cls(key, dict(body["result"]), list(map(str, body["files"])))
+            if record.encode() == data:
+                return record
+        return None
+
+
+def file_entry(sha256: str) -> str:
+    return f"{ROOT}/files/{sha256[:2]}/{sha256}"
+
+
+def record_entry(key: str) -> str:
+    return f"{ROOT}/jobs/{key[:2]}/{key}.json"
 
 
 class SharedCache:
+    """Nothing is touched before the first call. Any thread may call."""
+
     def __init__(self, location: str, *, writable: bool, warn: Callable[[str], None]) -> None:
-        self.identity = hash_bytes(location.encode())[:16]
-        self.writable = writable
-        self._root = Path(location, f"v{FORMAT}")
+        self._folder = local_folder(location)
+        self.location = str(self._folder or location)
+        """An absolute path, or the URL with any secret in it."""
+        endpoints = [] if self._folder else [os.environ.get(f"AWS_ENDPOINT_URL{end}", "") for end in ("", "_S3")]
+        self.identity = hash_bytes(json.dumps([ROOT, shown(self.location), *endpoints]).encode())[:16]
+        self.writable = writable and not (self._folder is None and is_on("ZOOMAKE_OFFLINE"))
+        """Turns false once a write has failed."""
+        self._may_create = writable
         self._warn = warn
+        self._lock = threading.RLock()
+        self._storage: Storage | None = None
+        self._readable = True
+        self._whole: set[str] = set()
+        self._damaged: set[str] = set()
 
     def get_result(self, key: str) -> dict[str, Any] | None:
-        path = self._root / "jobs" / f"{key}.json"
-        result: dict[str, Any] | None = json.loads(path.read_bytes()) if path.exists() else None
-        return result
+        entry = record_entry(key)
+        data = self._read(lambda storage: storage.read(entry, MAX_RECORD_BYTES))
+        if data is None:
+            return None
+        if record := Record.decode(key, data):
+            return record.result
+        self._discard(entry, "it does not match its checksum")
+        return None
+
+    def reject_result(self, key: str, why: str) -> None:
+        """Treat a record as damaged for a reason that only the caller can see."""
+        self._discard(record_entry(key), why)
 
     def get_file(self, sha256: str, destination: Path) -> bool:
         """Put the file with this hash at `destination`, if the cache has it whole."""
-        path = self._root / "files" / sha256
-        if not path.exists() or copy_hashing(path, aside(destination)) != sha256:
+        entry, incoming = file_entry(sha256), aside(destination)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            found = self._read(lambda storage: storage.download(entry, incoming))
+            if found == sha256:
+                os.replace(incoming, destination)
+                self._whole.add(entry)
+            elif found:
+                self._discard(entry, f"its content has the sha256 {found}")
+            return found == sha256
+        finally:
+            incoming.unlink(missing_ok=True)
+
+    def put(self, key: str, result: dict[str, Any], files: Mapping[str, str], related: Iterable[str] = ()) -> bool:
+        """Store a job's result after its `files` (path to sha256). Returns whether all of it is there now.
+
+        The record is written even if it is there already, which is how a trim knows that it is in use. The files with
+        the hashes `related` then count as used too.
+        """
+        entry, record = record_entry(key), Record(key, result, sorted({*files.values(), *related}))
+        return self.put_files(files) and self._write(lambda storage: storage.write(entry, record.encode()))
+
+    def put_files(self, files: Mapping[str, str]) -> bool:
+        """Store files (path to sha256) with no record. Returns whether all of them are there now."""
+        return all(self._put_file(Path(path), sha256) for path, sha256 in files.items())
+
+    def _put_file(self, path: Path, sha256: str) -> bool:
+        entry = file_entry(sha256)
+
+        def send(storage: Storage) -> None:
+            # Damage seldom comes alone, so after any, an entry's size is no longer proof enough.
+            if self._damaged or not path.is_file() or storage.size(entry) != path.stat().st_size:
+                storage.upload(path, entry, sha256)
+            self._whole.add(entry)
+
+        return entry in self._whole or self._write(send)
+
+    def _read(self, action: Callable[[Storage], Any]) -> Any:
+        if not (storage := self._open()):
+            return None
+        try:
+            return action(storage)
+        except StorageError as error:
+            self._give_up(error)
+            return None
+
+    def _write(self, action: Callable[[Storage], None]) -> bool:
+        if not self.writable or not (storage := self._open()):
             return False
-        os.replace(aside(destination), destination)
+        try:
+            action(storage)
+        except (Altered, FileNotFoundError):
+            return False
+        except StorageError as error:
+            with self._lock:
+                if self.writable:
+                    self.writable = False
+                    self._report("cannot be written, so this run adds nothing to it", error)
+            return False
         return True
 
-    def put(self, key: str, result: dict[str, Any], files: dict[str, str]) -> bool:
-        """Store a job's result after its `files` (path to sha256). Returns whether all of it is there now."""
-        for kind in ("files", "jobs"):
-            (self._root / kind).mkdir(parents=True, exist_ok=True)
-        temporary = self._root / uuid.uuid4().hex
-        for path, sha256 in files.items():
-            if not (self._root / "files" / sha256).exists():
-                copy_hashing(Path(path), temporary)
-                os.replace(temporary, self._root / "files" / sha256)
-        temporary.write_text(json.dumps(result))
-        os.replace(temporary, self._root / "jobs" / f"{key}.json")
-        return True
+    def _open(self) -> Storage | None:
+        with self._lock:
+            if self._readable and not self._storage:
+                try:
+                    if self._folder and not self._may_create and not os.path.isdir(self._folder):
+                        raise StorageError("there is no such folder", fix="check the path")
+                    self._storage = open_storage(self.location)
+                except StorageError as error:
+                    self._give_up(error)
+            return self._storage if self._readable else None
+
+    def _give_up(self, error: StorageError) -> None:
+        with self._lock:
+            if self._readable:
+                self._readable = self.writable = False
+                self._report("is unreachable, so this run goes on without it", error)
+
+    def _report(self, state: str, error: StorageError) -> None:
+        self._warn(f"the shared cache {shown(self.location)} {state}: {error.summary}")
+
+    def _discard(self, entry: str, why: str) -> None:
+        self._whole.discard(entry)
+        if entry not in self._damaged:
+            self._damaged.add(entry)
+            self._warn(f"the shared cache {shown(self.location)} has a damaged entry, left unused: {entry}: {why}")
+        if self.writable and self._storage:
+            with contextlib.suppress(StorageError):  # a writer that may not delete overwrites it instead
+                self._storage.delete(entry)
