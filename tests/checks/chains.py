@@ -2,23 +2,37 @@
 
 import itertools
 import json
+import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx import numpy_helper
 
 from pipeline import step
 from pipeline.checks.chain import Chain, Stage
 from pipeline.checks.equivalence import check_equivalence
 from pipeline.declare import declaration
+from pipeline.errors import BuildError
 from pipeline.graph.reader import read_skeleton
 from pipeline.graph.writer import write_model
 from pipeline.manifest.model import Verify
 from pipeline.runner.edit import run_step
-from tests.helpers import store_source
+from pipeline.steps.set_metadata import set_metadata
+from tests.helpers import REPOSITORY, corpus, store_source
+
+HARMLESS = set_metadata, {"values": {"owner": "tests"}}
+
+
+def real(name):
+    """MiniLM, a model of the corpus, or one of the samples."""
+    if name == "minilm":
+        return Path(os.environ.get("ZOOMAKE_MINILM") or pytest.skip("needs the file that ZOOMAKE_MINILM names"))
+    sample = REPOSITORY / "pipeline" / "samples" / f"{name}.onnxtxt"
+    return onnx.parser.parse_model(sample.read_text()) if sample.exists() else corpus(f"models/{name}.onnx")
 
 
 def build(folder, model, *steps, **verify):
@@ -44,6 +58,12 @@ def check(folder, model, *steps, seed=0, **verify):
     return judge(replace(chain, seed=seed), artifact)
 
 
+def failure(folder, model, *steps, **verify):
+    with pytest.raises(BuildError) as caught:
+        check(folder, model, *steps, **verify)
+    return caught.value
+
+
 def judge(chain, artifact):
     """The record, which must be portable JSON. No scratch file may stay."""
     try:
@@ -63,6 +83,11 @@ def edit(function, changes="nothing", **options):
     return step(changes=changes, **options)(planted)
 
 
+def evidence(folder):
+    [path] = folder.glob("*/failed/input.npz")
+    return path
+
+
 def nodes(model, op_type):
     return [node for node in model.graph.node if node.op_type == op_type]
 
@@ -75,10 +100,6 @@ def change_weight(model, name, change):
 
 def scale(name, factor=1.02, changes="nothing"):
     return edit(lambda model: change_weight(model, name, lambda values: values * factor), changes)
-
-
-def become(op_type, new_type, position=0, changes="nothing"):
-    return edit(lambda model: setattr(nodes(model, op_type)[position], "op_type", new_type), changes)
 
 
 def replaced_by(other, changes="nothing", report=None):

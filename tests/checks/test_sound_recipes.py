@@ -1,0 +1,87 @@
+"""No correct recipe raises an alarm, whatever the seed. ZOOMAKE_SEEDS asks for more than the usual 20."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from pipeline.steps.append_nms import append_nms
+from pipeline.steps.duplicate_output import duplicate_output
+from pipeline.steps.extract import extract
+from pipeline.steps.fold_constants import fold_constants
+from pipeline.steps.fold_log_exp import fold_log_exp
+from pipeline.steps.remove_uint8_casts import remove_uint8_casts
+from pipeline.steps.rename import rename
+from pipeline.steps.reshape_input import reshape_input
+from pipeline.steps.set_input_shapes import set_input_shapes
+from pipeline.steps.set_opset import set_opset
+from pipeline.steps.set_outputs import set_outputs
+from pipeline.steps.to_fp16 import to_fp16
+from pipeline.steps.to_fp32 import to_fp32
+from tests.checks.chains import HARMLESS, build, check, judge, real
+
+SEEDS = range(int(os.environ.get("ZOOMAKE_SEEDS", 20)))
+IDENTICAL, CLOSE = {"identical"}, {"identical", "close"}
+FACE = "ultraface-rfb-320"
+FROZEN = fold_constants, {"freeze_inputs": True}
+LAYER = "/encoder/layer.{}/output/LayerNorm/Add_1_output_0".format
+
+RECIPES = {
+    "mask": ("faster-rcnn-uint8", [remove_uint8_casts], IDENTICAL),
+    "outputs": (
+        "yolo11n",
+        [(set_outputs, {"outputs": ("/model.20/act/*", "output0")}), (duplicate_output, {"output": "output0"})],
+        IDENTICAL,
+    ),
+    "depth": ("yolo-depth", [fold_log_exp], CLOSE),
+    "jasper": (
+        "jasper-fp16",
+        [to_fp32, (reshape_input, {"shape": (0, 64, -1), "declare": ("batch", 64, "time", 1)})],
+        CLOSE,
+    ),
+    "nms": ("ssd-mobilenet-v1", [append_nms], CLOSE),
+    "nms by class": ("ssd", [(append_nms, {"per_class": True})], CLOSE),
+    "cut": (
+        "minilm",
+        [
+            (set_input_shapes, {"dims": {"batch_size": 1, "sequence_length": 16}}),
+            (extract, {"inputs": (LAYER(0), "attention_mask"), "outputs": (LAYER(1),)}),
+            (rename, {"names": {LAYER(0): "hidden", LAYER(1): "embedding"}}),
+            fold_constants,
+        ],
+        CLOSE,
+    ),
+    "fp16": (FACE, [FROZEN, (to_fp16, {"keep_io": False})], CLOSE),
+    "fp16 in branches": ("silero-vad", [to_fp16], CLOSE),
+    "opset": ("jasper-fp16", [to_fp32, (set_opset, {"version": 17})], CLOSE),
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_correct_recipe_passes_on_every_seed(tmp_path, recipe):
+    model, steps, verdicts = RECIPES[recipe]
+    chain, artifact = build(tmp_path, real(model), *steps)
+    records = [judge(replace(chain, seed=seed), artifact) for seed in SEEDS]
+    assert [record for record in records if record["verdict"] not in verdicts] == []
+    assert len({record["inputs"] for record in records}) == len(SEEDS)
+
+
+@pytest.mark.parametrize(
+    "model",
+    ["minilm", "silero-vad", FACE, "faster-rcnn-uint8-slice", "ssd-mobilenet-v1", "jasper-fp16", "yolo11n", "speech"],
+)
+def test_an_ordinary_model_needs_no_settings(tmp_path, model):
+    record = check(tmp_path, real(model), HARMLESS)
+    assert (record["verdict"], record["notes"]) == ("identical", [])
+    assert record["outputs"]
+
+
+def test_minilm_in_fp16_is_close(tmp_path):
+    [row] = check(tmp_path, real("minilm"), to_fp16)["outputs"]
+    assert 0 < row["max_abs_error"] < 0.01 < row["tolerance"]
+
+
+def test_a_detector_whose_decisions_flip_in_fp16_is_unverified_and_not_wrong(tmp_path):
+    record = check(tmp_path, real("faster-rcnn-uint8"), to_fp16)
+    assert record["verdict"] == "unverified"
+    assert "Each layer alone is within that tolerance" in record["reason"]
