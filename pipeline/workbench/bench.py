@@ -1,0 +1,80 @@
+"""A temporary folder in which models are stored, edited and checked just as a build does it."""
+
+import contextlib
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.checks.chain import Chain, Stage
+from pipeline.declare import Changes, Step
+from pipeline.errors import BuildError
+from pipeline.graph.reader import read_model
+from pipeline.jobs import step as step_job
+from pipeline.jobs.fetch import fetch
+from pipeline.jobs.orders import FetchOrder, Result, StepOrder
+from pipeline.manifest.model import HubSource, PathSource, UrlSource, Verify
+from pipeline.runner.edit import run_step
+from pipeline.runner.plugins import user_code
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A skeleton on the bench, and the result of the job that wrote it."""
+
+    path: Path
+    result: Result
+
+
+class Bench:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._numbers = itertools.count()
+
+    def load_file(self, path: Path) -> Draft:
+        if not path.is_file():
+            read_model(path)  # which says what is there instead
+        return self.load(PathSource(str(path)))
+
+    def load(self, source: PathSource | UrlSource | HubSource, present: Sequence[str] = ()) -> Draft:
+        """`present` lists the hashes of the downloads that are on the bench already."""
+        path = self._new_path()
+        order = FetchOrder(source, str(path), {sha256: sha256 for sha256 in present}, f"{path}.scratch")
+        return Draft(path, fetch(order))
+
+    def edit(self, draft: Draft, step: Step | str, parameters: Mapping[str, Any]) -> Draft:
+        """Run a step, or the built-in one of that name, with parameters that fit its schema."""
+        path, flaws = self._new_path(), draft.result["flaws"]
+        if isinstance(step, str):
+            order = StepOrder(step, "", parameters, str(draft.path), str(path), flaws, f"{path}.scratch")
+            return Draft(path, step_job.run(order))
+        with user_code(f'step "{step.name}"'), contextlib.chdir("."):
+            saved, report = run_step(step, parameters, draft.path, path, flaws)
+        return Draft(path, vars(saved) | vars(report))
+
+    def chain(self, before: Draft, after: Draft, name: str, changes: Changes, verify: Verify) -> Chain:
+        """What the checks need in order to compare two drafts, which the step `name` leads between."""
+        stage = Stage(name, name, after.path, changes, after.result.get("renamed", {}), after.result.get("facts", {}))
+        return Chain(before.path, before.result["sha256"], (stage,), verify, (), self.folder / "failing-input.npz")
+
+    def _new_path(self) -> Path:
+        return self.folder / f"{next(self._numbers)}.onnx"
+
+
+@contextlib.contextmanager
+def open_bench(beside: Path | None = None) -> Iterator[Bench]:
+    """A bench in the folder `beside`, from which files can be moved in one step, or else in the system's own."""
+    with contextlib.ExitStack() as stack:
+        try:
+            name = stack.enter_context(tempfile.TemporaryDirectory(prefix=".zoomake-", dir=beside))
+        except OSError as error:
+            error.filename = os.path.dirname(error.filename or "")
+            raise
+        try:
+            yield Bench(Path(name).absolute())
+        except BuildError as error:  # it must not point to files that are about to go
+            error.details = [detail for detail in error.details if f"{Path(name).name}{os.sep}failing" not in detail]
+            raise

@@ -1,0 +1,70 @@
+"""How far the outputs of two model files lie apart on the same inputs."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.checks.feeds import Feeder, Feeds
+from pipeline.checks.route import Route
+from pipeline.checks.snapshot import Values, only
+from pipeline.checks.tolerance import EXACT, arrays_in, measure, worst
+from pipeline.errors import BuildError, quoted
+from pipeline.manifest.model import Verify
+from pipeline.process import ChildDied
+from pipeline.runtime.refusal import Refused
+from pipeline.workbench.bench import open_bench
+
+_ADVICE = "say what to feed with --verify, such as --verify shapes.NAME=1,3,224,224 or --verify inputs=real.npz"
+
+
+def measure_drift(first: Path, second: Path, verify: Verify) -> dict[str, Any]:
+    """A row for each output of `second` that has a counterpart in `first`, by name or else by position."""
+    with open_bench() as bench:
+        drafts = bench.load_file(first), bench.load_file(second)
+        chain = bench.chain(*drafts, str(second), "precision", verify)
+        route = Route(chain, drafts[1].path)
+        link, running = route.links[0], first
+        pairs = {name: old for name in link.after.outputs if (old := link.origin(name)) in route.fetched[0]}
+        if not pairs:
+            raise BuildError("the two models have no output in common that can be run", fix="leave out --run")
+        try:
+            feeds, expected = _run_first(route, Feeder(chain, route), first)
+            carried, running = [only(route.carry(values, 0, 1), link.after.inputs) for values in expected], second
+            if missing := [name for name in link.after.inputs if name not in carried[0]]:
+                raise BuildError(f"{first} has no input to match {quoted(missing)} of {second}", fix="leave out --run")
+            actual = link.after.run(carried, list(pairs))
+        except ChildDied as death:
+            raise BuildError(f"onnxruntime {death} on {running}", fix=_ADVICE) from None
+        except Refused as refusal:
+            raise refusal.at(str(running)) from None
+    rows = [
+        _row(name, [each[old] for each in expected], [each[name] for each in actual]) for name, old in pairs.items()
+    ]
+    return {"inputs": feeds.description, "outputs": rows}
+
+
+def _run_first(route: Route, feeder: Feeder, path: Path) -> tuple[Feeds, list[Values]]:
+    reasons: list[str] = []
+    for feeds in feeder.candidates():
+        try:
+            return feeds, route.source.run(feeds.samples, route.fetched[0])
+        except Refused as refusal:
+            if not refusal.loaded:
+                raise
+            reasons = reasons or [f"fed {feeds.description}", *refusal.details]
+    raise BuildError(f"{path} runs on none of the inputs that were tried", details=reasons, fix=_ADVICE)
+
+
+def _row(name: str, expected: list[Any], actual: list[Any]) -> dict[str, Any]:
+    gap = worst([measure(want, got, EXACT) for want, got in zip(expected, actual, strict=True)])
+    sizes = [np.abs(array.astype(np.float64)) for array in arrays_in(expected) if array.dtype.kind not in "OUS"]
+    largest = max((float(each[np.isfinite(each)].max(initial=0)) for each in sizes), default=0.0)
+    measured = math.isfinite(gap.error)
+    return {
+        "name": name,
+        "max_error": gap.error if measured else None,
+        "largest_value": largest,
+        "note": "" if measured else gap.fault,
+    }

@@ -1,0 +1,84 @@
+"""Finding a step by its name or its function, with no manifest needed."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.declare import Changes, Step, declaration
+from pipeline.engine.catalog import built_in_names
+from pipeline.errors import BuildError, unknown
+from pipeline.manifest.conform import Schema, map_paths
+from pipeline.manifest.document import FILE_NAME, read_document
+from pipeline.manifest.schema import COMMAND_STEP
+from pipeline.runner.plugins import BUILT_IN, describe_plugin, find_step
+from pipeline.runner.signature import parameter_schema
+from pipeline.workbench.typed import conformed
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    step: Step | None
+    """None for `command`, which is no function."""
+
+    @property
+    def runnable(self) -> Step | str:
+        """The step as a bench takes it."""
+        is_users = self.step and not self.step.function.__module__.startswith(f"{BUILT_IN}.")
+        return self.step if self.step and is_users else self.name
+
+    @property
+    def schema(self) -> Schema:
+        return {**(parameter_schema(self.step) if self.step else COMMAND_STEP), "title": f"{self.name} parameter"}
+
+    def parameters(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The checked values, with their defaults."""
+        values = conformed(given, self.schema)
+        map_paths(values, self.schema, _require_file)
+        return values if self.step else values | {"run": _arguments(values["run"])}
+
+    def changes(self, parameters: Mapping[str, Any]) -> Changes:
+        return self.step.changes if self.step else parameters["changes"]
+
+
+def find(step: object, plugins: Sequence[str] = ()) -> Found:
+    """A name is looked for among the built-in steps, in `plugins`, and in the plug-ins of a zoo in this folder."""
+    if declared := declaration(step):
+        return Found(declared.name, declared)
+    if not isinstance(step, str):
+        raise BuildError(
+            f"{getattr(step, '__name__', repr(step))} is no step", fix="give a step's name, or a function with @step"
+        )
+    names = ["command", *built_in_names()]
+    if step in names:
+        return Found(step, None if step == "command" else find_step(step, ""))
+    for plugin in plugins or zoo_plugins():
+        names += describe_plugin(_require_file(plugin))
+        if step in names:
+            return Found(step, find_step(step, plugin))
+    raise unknown("step", step, names)
+
+
+def zoo_plugins() -> list[str]:
+    """The plug-in files of the zoo in this folder, if there is one."""
+    document = read_document(Path()) if os.path.isfile(FILE_NAME) else {}
+    return list(dict.fromkeys(document.get("zoo", {}).get("plugins", ())))
+
+
+def _require_file(path: str) -> str:
+    if not os.path.exists(path):
+        raise BuildError(f"the file {path} is missing", fix="correct the path")
+    return path
+
+
+def _arguments(run: list[str]) -> list[str]:
+    """A command that is given in one piece is split as a shell would split it."""
+    if not any("{output}" in argument for argument in run):
+        raise BuildError("the command is not told where to write", fix='add "{output}" to its arguments')
+    try:
+        return shlex.split(run[0]) if len(run) == 1 else run
+    except ValueError as error:
+        raise BuildError(f"the command cannot be split: {error}", fix="give it as a list of arguments") from None
