@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from pipeline.manifest.model import Verify
 from pipeline.runner.edit import run_step
 from pipeline.steps.set_metadata import set_metadata
 from tests.helpers import REPOSITORY, corpus, store_source
+from tests.minilm import minilm_path
 
 HARMLESS = set_metadata, {"values": {"owner": "tests"}}
 
@@ -30,7 +30,7 @@ HARMLESS = set_metadata, {"values": {"owner": "tests"}}
 def real(name):
     """MiniLM, a model of the corpus, or one of the samples."""
     if name == "minilm":
-        return Path(os.environ.get("ZOOMAKE_MINILM") or pytest.skip("needs the file that ZOOMAKE_MINILM names"))
+        return minilm_path()
     sample = REPOSITORY / "pipeline" / "samples" / f"{name}.onnxtxt"
     return onnx.parser.parse_model(sample.read_text()) if sample.exists() else corpus(f"models/{name}.onnx")
 

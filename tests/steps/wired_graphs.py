@@ -1,16 +1,14 @@
 """Models for the tests of the steps that edit an interface: random wiring, awkward records, and real exports."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx
-import pytest
 from hypothesis import strategies as st
 from onnx import numpy_helper
 
 from tests.helpers import corpus, run
+from tests.minilm import minilm_path
 
 WIDTH = 16  # a square weight of this width is large enough to be lazy
 _HEADER = '<ir_version: 10, opset_import: ["" : 17, "local" : 1]>\n'
@@ -139,8 +137,4 @@ EXPORTS = {
 
 
 def export_path(name):
-    if name != "minilm":
-        return corpus(f"models/{name}.onnx")
-    if "ZOOMAKE_MINILM" not in os.environ:
-        pytest.skip("needs the file that ZOOMAKE_MINILM names")
-    return Path(os.environ["ZOOMAKE_MINILM"])
+    return minilm_path() if name == "minilm" else corpus(f"models/{name}.onnx")
