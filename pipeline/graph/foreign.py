@@ -1,0 +1,131 @@
+"""Letting another library rewrite a model's nodes and weights, without losing the rest of the model to it."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import onnx
+
+from pipeline.errors import BuildError
+from pipeline.graph import declared, names, walk
+from pipeline.graph.liveness import keep_only
+from pipeline.graph.weights import current_store, take_over
+from pipeline.graph.writer import write_model
+from pipeline.process import ChildDied
+
+_DOMAIN = "zoomake.hidden"
+
+Tool = Callable[[Path, Path, bool], object]
+"""Reads the model in the first file and writes the second, with external data if the flag says so."""
+
+
+class Loan:
+    """A copy of a model, to be prepared for a library and then taken back. The IR version must be 4 or more."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model = model
+        self._hidden: list[onnx.NodeProto] = []
+        self.copy = _with_inferred_types(model)
+
+    def hide(self, node: onnx.NodeProto, anchor: str = "") -> None:
+        """Pass a node of the copy off as an operator that nobody knows, and which also reads `anchor`."""
+        if not self._hidden:
+            self.copy.opset_import.add(domain=_DOMAIN, version=1)
+        original = onnx.NodeProto()
+        original.CopyFrom(node)
+        node.Clear()
+        node.domain, node.op_type, node.name = _DOMAIN, f"Node{len(self._hidden)}", original.name
+        node.input.extend([*original.input, *filter(None, [anchor])])
+        node.output.extend(original.output)
+        self._hidden.append(original)
+
+    def rewrite(self, library: str, tool: Tool) -> None:
+        """Give the model the nodes and weights that `tool` makes of the copy. Its interface and its notes stay."""
+        result = self._result(library, tool)
+        for node in walk.nodes(result):
+            if node.domain == _DOMAIN:
+                self._reveal(node)
+        _restore_notes(self._model.graph, result.graph)
+        graph = self._model.graph
+        inputs = {value.name for value in graph.input}
+        keep_only(graph.initializer, lambda tensor: tensor.name in inputs)
+        graph.initializer.extend(tensor for tensor in result.graph.initializer if tensor.name not in inputs)
+        del graph.node[:], graph.value_info[:]
+        graph.node.extend(result.graph.node)
+        graph.value_info.extend(result.graph.value_info)
+        for body in walk.nested(graph):
+            _sort(body)
+            declared.drop_inferable(self._model, body)
+        lacking = {node.domain for node in walk.nodes(self._model)} - {e.domain for e in self._model.opset_import}
+        added = [entry for entry in result.opset_import if entry.domain in lacking]
+        self._model.opset_import.extend(sorted(added, key=lambda entry: entry.domain))
+
+    def _result(self, library: str, tool: Tool) -> onnx.ModelProto:
+        result = onnx.ModelProto()
+        result.CopyFrom(self._model)  # so that the weights that come back unchanged are not stored again
+        store = current_store()
+        with tempfile.TemporaryDirectory(prefix=".", suffix=".part", dir=store.folder) as name:
+            given, written = Path(name, "given.onnx").absolute(), Path(name, "written.onnx").absolute()
+            external = len(write_model(self.copy, store.folder, given)) > 1
+            try:
+                tool(given, written, external)
+            except ChildDied as ending:
+                raise BuildError(
+                    f"{library} {ending}", fix="remove the step; or, if it needs more time, raise ZOOMAKE_TIMEOUT"
+                ) from None
+            take_over(result, written, f"the result of {library}")
+        return result
+
+    def _reveal(self, node: onnx.NodeProto) -> None:
+        original = self._hidden[int(node.op_type.removeprefix("Node"))]
+        inputs, outputs = node.input[: len(original.input)], node.output[:]
+        node.CopyFrom(original)
+        node.input[:], node.output[:] = inputs, outputs
+
+
+def _with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy whose shapes follow from its inputs. A library would believe those that are left over from a trace."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    inputs = {value.name for value in copy.graph.input}
+    defaults = [tensor for tensor in model.graph.initializer if tensor.name in inputs]
+    keep_only(copy.graph.initializer, lambda tensor: tensor.name not in inputs)
+    for graph in (copy.graph, *declared.subgraphs(copy.graph)):
+        declared.drop_inferable(copy, graph)
+        for value in (*graph.value_info, *graph.output):
+            declared.forget_sizes(value.type)
+    with suppress(*declared.INFERENCE_ERRORS):
+        copy = onnx.shape_inference.infer_shapes(copy)
+    copy.graph.initializer.extend(defaults)
+    return copy
+
+
+def _restore_notes(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
+    noted = (node for body in walk.nested(before) for node in body.node if node.doc_string or node.metadata_props)
+    originals = {(node.op_type, *node.output): node for node in noted}
+    for node in (node for body in walk.nested(after) for node in body.node) if originals else ():
+        if original := originals.get((node.op_type, *node.output)):
+            del node.metadata_props[:]
+            node.MergeFrom(onnx.NodeProto(metadata_props=original.metadata_props))
+            if original.doc_string:
+                node.doc_string = original.doc_string
+
+
+def _sort(body: walk.Body) -> None:
+    """Put each node after those that it reads from. onnxruntime's own sort overlooks what subgraphs read."""
+    nodes = body.node[:]
+    writer = {name: at for at, node in enumerate(nodes) for name in node.output}
+    order: dict[int, None] = {}
+    entered: set[int] = set()
+    pending = list(reversed(range(len(nodes))))
+    while pending:
+        if pending[-1] in entered:
+            order.setdefault(pending.pop())
+        else:
+            entered.add(pending[-1])
+            sources = (writer[name] for name in names.reads(nodes[pending[-1]]) if name in writer)
+            pending += sorted(set(sources) - entered, reverse=True)
+    if list(order) != sorted(order):
+        del body.node[:]
+        body.node.extend(nodes[at] for at in order)

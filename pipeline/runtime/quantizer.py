@@ -1,0 +1,50 @@
+"""Quantizing a model file with onnxruntime's quantizer."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from onnxruntime import quantization
+
+from pipeline.runtime.libraries import refusal
+
+_STATIC_OPTIONS = {
+    # TensorRT takes only zero points of 0, and biases in FP32.
+    "ActivationSymmetric": True,
+    "QuantizeBias": False,
+    # onnxruntime fuses these without a quantized result, and a transformer's results have outliers.
+    "OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"],
+}
+
+
+def quantize(
+    given: Path,
+    written: Path,
+    external: bool,
+    nodes: Mapping[str, str],
+    per_channel: bool,
+    samples: Sequence[Mapping[str, Any]],
+) -> None:
+    """`nodes` gives the operator of each node to quantize, by name. Without `samples` it is dynamic quantization."""
+    options = {
+        "nodes_to_quantize": list(nodes),
+        "op_types_to_quantize": sorted(set(nodes.values())),
+        "per_channel": per_channel,
+        "use_external_data_format": external,
+    }
+    try:
+        if samples:
+            remaining = iter(samples)
+            reader = SimpleNamespace(get_next=lambda: next(remaining, None))
+            quantization.quantize_static(given, written, reader, extra_options=dict(_STATIC_OPTIONS), **options)
+        else:
+            quantization.quantize_dynamic(given, written, extra_options={"EnableSubgraph": True}, **options)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # its errors have no common base
+        failure = refusal("onnxruntime's quantizer fails on this model", f"{type(error).__name__}: {error}", given)
+        failure.fix = "list the node at fault in keep_nodes"
+        if samples:
+            failure.fix = f"see that the model runs on the calibration samples, or {failure.fix}"
+        raise failure from None

@@ -1,0 +1,98 @@
+"""Choosing the nodes to quantize. Given all that it knows, the quantizer would round masks and pixel boxes too."""
+
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Container
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from pipeline.graph import operators, tensor_refs, walk
+from pipeline.graph.liveness import keep_only
+from pipeline.graph.weights import read_array
+
+ASKED = "keep_nodes"
+_WEIGHT_AT = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1, "Gather": 0}
+_SMALLEST_EMBEDDING = 16  # a narrower table holds anchors or coordinates, which must not round
+_Constants = ChainMap[str, TensorProto | None]
+
+
+class Choice:
+    def __init__(self, model: onnx.ModelProto, is_kept: Callable[[onnx.NodeProto], bool], *, static: bool) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.left: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        """The nodes with a weight that stay FP32, by reason."""
+        self._ir_version, self._static, self._is_kept = model.ir_version, static, is_kept
+        self._kept_weights = {name for node in walk.nodes(model) if is_kept(node) for name in node.input}
+        self._defaults = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._visit(model.graph, ChainMap(), "")
+        for function in model.functions:
+            inside = [node for body in walk.nested(function) for node in body.node]
+            if found := [node for node in inside if node.op_type in _WEIGHT_AT.keys() - {"Gather"}]:
+                self.left["inside a function"] += found
+
+    @property
+    def weights(self) -> set[str]:
+        """The tensors that the chosen nodes read."""
+        return {name for node in self.nodes for name in node.input}
+
+    def _visit(self, graph: onnx.GraphProto, outer: _Constants, barred: str) -> None:
+        """`barred` is the reason why nothing in this graph can be quantized, if there is one."""
+        constants = outer.new_child(operators.constants(graph, self._ir_version))
+        for node in graph.node:
+            for inner in walk.subgraphs(node):
+                unseen = "inside a subgraph, where calibration cannot see" * self._static
+                self._visit(inner, constants, barred or (ASKED if self._is_kept(node) else unseen))
+            if node.op_type not in _WEIGHT_AT or not walk.is_standard(node):
+                continue
+            name = node.input[_WEIGHT_AT[node.op_type]]
+            weight = constants.get(name) or self._defaults.get(name)
+            if weight is None or not _is_weight(node, weight):
+                continue
+            if reason := barred or self._objection(node, name, weight, constants):
+                self.left[reason].append(node)
+            else:
+                self.nodes.append(node)
+
+    def _objection(self, node: onnx.NodeProto, name: str, weight: TensorProto, constants: _Constants) -> str:
+        if name in self._kept_weights:
+            return ASKED
+        if constants.get(name) is None:
+            return "their weights are also inputs; put fold_constants with freeze_inputs = true first"
+        if weight.data_type != TensorProto.FLOAT:
+            return "their weights are not FP32" + "; put to_fp32 first" * (weight.data_type != TensorProto.DOUBLE)
+        if not self._static and (node.op_type == "ConvTranspose" or _scales_or_turns(node)):
+            return "they have no dynamic form; give calibration"
+        if not np.isfinite(read_array(weight)).all():
+            return "their weights hold NaN or infinity"
+        return ""
+
+
+def _is_weight(node: onnx.NodeProto, tensor: TensorProto) -> bool:
+    floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+    if tensor.data_type not in floats or len(tensor.dims) < 2 or 0 in tensor.dims:
+        return False
+    if node.op_type != "Gather":
+        return True
+    by_rows = len(tensor.dims) == 2 and not any(attribute.i for attribute in node.attribute)
+    return by_rows and tensor.dims[1] >= _SMALLEST_EMBEDDING and tensor_refs.is_large(tensor)
+
+
+def _scales_or_turns(node: onnx.NodeProto) -> bool:
+    """Whether the node is a Gemm that is more than a MatMul and an Add."""
+    plain = {"alpha": 1, "beta": 1, "transA": 0}
+    return any(onnx.helper.get_attribute_value(a) != plain[a.name] for a in node.attribute if a.name in plain)
+
+
+def weights_as_initializers(graph: onnx.GraphProto, names: Container[str]) -> None:
+    """The quantizer takes the result of a Constant for an activation."""
+    moved = set()
+    for node in graph.node:
+        for inner in walk.subgraphs(node):
+            weights_as_initializers(inner, names)
+        is_weight = node.op_type == "Constant" and walk.is_standard(node) and node.output[0] in names
+        if is_weight and (tensor := operators.constant_tensor(node.attribute[0])) is not None:
+            graph.initializer.append(tensor)
+            graph.initializer[-1].name = node.output[0]
+            moved.add(node.output[0])
+    keep_only(graph.node, lambda node: moved.isdisjoint(node.output))

@@ -1,0 +1,78 @@
+"""Simplifying a model with onnxslim."""
+
+from collections.abc import Container
+
+import onnx
+
+from pipeline import runtime
+from pipeline.declare import Report, step
+from pipeline.errors import missing_extra
+from pipeline.graph import names, operators, tensor_refs, walk
+from pipeline.graph.foreign import Loan
+from pipeline.graph.liveness import keep_only
+
+_SMALLEST_FOLD_LIMIT = 1 << 20
+
+
+@step(changes="rounding", weights=False)
+def slim(model: onnx.ModelProto) -> Report:
+    """Simplify the graph with onnxslim, which needs the `slim` extra.
+
+    onnxslim folds constants, drops nodes that do nothing, merges repeated ones, and fuses patterns such as Conv and
+    BatchNormalization. Inner tensors may vanish or change names, so put the steps that name them first. It does most on
+    fixed shapes, so put `set_input_shapes` first too.
+
+    The inputs, outputs, metadata and functions stay as they are, and so do random operators. No folded tensor is larger
+    than 1 MiB or the largest weight. An initializer that is also an input can be overridden, and is left alone; to
+    simplify with those too, put `fold_constants` with `freeze_inputs = true` first.
+    """
+    try:
+        import onnxslim  # noqa: F401 (the import also makes its version part of the step's key)
+    except ImportError:
+        raise missing_extra("the step slim", "slim") from None
+    operators.raise_ir_version(model, operators.OVERRIDABLE_FROM_IR)
+    before = sum(1 for _ in walk.nodes(model))
+    loan = Loan(model)
+    overridable = _withhold_defaults(loan.copy.graph)
+    _hide_misread_nodes(loan)
+    limit = max([_SMALLEST_FOLD_LIMIT, *map(tensor_refs.byte_size, walk.tensors(model))])
+    loan.rewrite("onnxslim", lambda *files: runtime.call("slimmer:slim", *files, limit))
+
+    report = Report()
+    if (after := sum(1 for _ in walk.nodes(model))) != before:
+        report.changed.append(f"went from {before} to {after} nodes")
+    if overridable:
+        report.warnings.append(
+            f"{overridable} weights are also inputs, so slim left them alone; "
+            "put fold_constants with freeze_inputs = true first"
+        )
+    return report
+
+
+def _withhold_defaults(graph: onnx.GraphProto) -> int:
+    """onnxslim would take the default of an input for a constant. Returns how many there are."""
+    inputs, count = {value.name for value in graph.input}, len(graph.initializer)
+    keep_only(graph.initializer, lambda tensor: tensor.name not in inputs)
+    return count - len(graph.initializer)
+
+
+def _hide_misread_nodes(loan: Loan) -> None:
+    functions = operators.functions_by_id(loan.copy)
+    del loan.copy.functions[:]
+    if misread := [node for node in walk.nodes(loan.copy) if _is_misread(node, functions)]:
+        # A node that reads an input is never folded. One unknown operator among the constants would stop all folding.
+        anchor = names.FreshNames(loan.copy.graph).take("anchor")
+        loan.copy.graph.input.append(onnx.helper.make_tensor_value_info(anchor, onnx.TensorProto.FLOAT, []))
+        for node in misread:
+            loan.hide(node, anchor)
+
+
+def _is_misread(node: onnx.NodeProto, functions: Container[operators.FunctionId]) -> bool:
+    """Whether onnxslim would freeze, merge or drop the node, or lose a part of it."""
+    if next(walk.subgraphs(node), None):
+        return False
+    if not walk.is_standard(node):
+        return operators.called_id(node) in functions
+    if node.op_type == "Dropout":
+        return any(node.input[2:]) or any(node.output[1:])
+    return node.op_type in operators.RANDOM or any(attribute.name == "sparse_value" for attribute in node.attribute)
