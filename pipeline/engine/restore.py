@@ -97,7 +97,8 @@ class Restorer:
         return all(self.bring(path, sha256) for path, sha256 in _stored_files(job, result).items())
 
     def _copy_local(self, sha256: str, destination: Path) -> bool:
-        source = self._hashes.find(sha256)
+        retired = str(destination.with_name(blob_name(sha256)))  # a killed run may not have recorded it
+        source = retired if self._hashes.of(retired) == sha256 else self._hashes.find(sha256)
         with contextlib.suppress(FileNotFoundError):  # another job may retire it meanwhile
             if source and copy_hashing(Path(source), aside(destination)) == sha256:
                 os.replace(aside(destination), destination)

@@ -41,7 +41,9 @@ def set_input_shapes(
     watched = [name for node in reshapes for name in (node.input[0], *node.output)]
     found = inference.infer_types(model, [value.name for value in outputs] + watched)
     for value in outputs:
-        if declared.has_rank(found[value.name]):
+        if (shape := declared.shape(found[value.name])) is not None and value.type.HasField("tensor_type"):
+            declared.set_shape(value.type, shape)
+        elif declared.has_rank(found[value.name]):
             value.type.CopyFrom(found[value.name])
 
     report = Report(changed=[f'"{name}" is now {declared.shape_text(shape)}' for name, shape in changed.items()])

@@ -30,11 +30,14 @@ class Selector:
             return ["build", *(task.name for task in self._theirs)]
         return [self._default_entry(entry) for entry in self._zoo.manifest.default]
 
-    def resolve(self, words: Sequence[str]) -> list[str]:
-        """The command line with files replaced by their tasks. A word that selects nothing is refused."""
-        for variable, value in (doit_cmd._CMDLINE_VARS or {}).items():  # doit takes a word with "=" for a variable
+    def refuse_mistaken_variables(self) -> None:
+        """doit takes any word with "=" for a variable, and would then build the default set."""
+        for variable, value in (doit_cmd._CMDLINE_VARS or {}).items():
             if variable.startswith(_OUR_PREFIXES):
                 raise self._mistyped(f"{variable}={value}")
+
+    def resolve(self, words: Sequence[str]) -> list[str]:
+        """The command line with files replaced by their tasks. A word that selects nothing is refused."""
         resolved: list[str] = []
         for position, word in enumerate(words):
             task = self._tasks.get(word)

@@ -35,6 +35,7 @@ class Session:
         """Do the command, with `doits_own` for doit's part of it."""
         command = self.command
         selector = Selector(self.zoo, {task.name: task for task in command.task_list}, self._is_ours)
+        selector.refuse_mistaken_variables()
         selector.link_files()
         default = selector.default()
         name = command.get_name()
