@@ -14,14 +14,16 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 if TYPE_CHECKING:
     from pipeline.declare import Report, step
     from pipeline.errors import BuildError, Declined
+    from pipeline.workbench.api import apply
 
 __version__ = "0.1.0"
-__all__ = ["BuildError", "Declined", "Report", "step"]
+__all__ = ["BuildError", "Declined", "Report", "apply", "step"]
 
 _HOMES = {
     "BuildError": "pipeline.errors",
     "Declined": "pipeline.errors",
     "Report": "pipeline.declare",
+    "apply": "pipeline.workbench.api",
     "step": "pipeline.declare",
 }
 

@@ -29,7 +29,7 @@ from pipeline.manifest.names import check_names
 
 Table = dict[str, Any]
 
-_RESERVED = ("index.json", "index.html", "sha256sums", "last-run.json")
+RESERVED_NAMES = ("index.json", "index.html", "sha256sums", "last-run.json")
 _SOURCE_CLASSES: dict[str, type[Source]] = {
     "url": UrlSource,
     "hf": HubSource,
@@ -53,7 +53,7 @@ def step_names(document: Table) -> set[str]:
 
 def load_manifest(root: Path, document: Table, vocabulary: Vocabulary) -> Manifest:
     zoo, models = document.get("zoo", {}), document.get("models", {})
-    check_names("model", models, place(["models"]), _RESERVED)
+    check_names("model", models, place(["models"]), RESERVED_NAMES)
     return Manifest(
         root=root,
         default=tuple(zoo["default"]) if "default" in zoo else None,

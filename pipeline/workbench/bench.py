@@ -17,6 +17,7 @@ from pipeline.jobs import step as step_job
 from pipeline.jobs.fetch import fetch
 from pipeline.jobs.orders import FetchOrder, Result, StepOrder
 from pipeline.manifest.model import HubSource, PathSource, UrlSource, Verify
+from pipeline.plan import SCRATCH
 from pipeline.runner.edit import run_step
 from pipeline.runner.plugins import user_code
 
@@ -62,6 +63,13 @@ class Bench:
 
     def _new_path(self) -> Path:
         return self.folder / f"{next(self._numbers)}.onnx"
+
+
+def zoo_bench() -> Bench:
+    """A bench among the scratch files of a zoo that is open for writing, which removes them when it closes."""
+    folder = Path(SCRATCH, "bench").absolute()
+    folder.mkdir(parents=True)
+    return Bench(folder)
 
 
 @contextlib.contextmanager

@@ -1,15 +1,19 @@
 """Finding the steps that make a model pass a backend's rules, by trying each and reviewing again."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from pipeline.backends import drive
+from pipeline.backends.catalog import BACKENDS
 from pipeline.backends.findings import Review, StepEntry, toml_value
 from pipeline.backends.shipment import Shipment
 from pipeline.errors import BuildError
 from pipeline.graph.reader import read_skeleton
-from pipeline.manifest.model import Target
+from pipeline.manifest.conform import Schema
 from pipeline.workbench.bench import Bench, Draft
 from pipeline.workbench.lookup import find
+from pipeline.workbench.typed import conformed
 
 _MOST_STEPS = 12
 _ADVISED = ("to_fp32",)
@@ -26,21 +30,32 @@ class Cure:
     """Why the steps that were proposed for what is still broken did not help."""
 
     @property
-    def guesses(self) -> list[str]:
-        """What the user must look over, since no rule can know it."""
+    def remarks(self) -> list[str]:
+        """What is left for the user to see to."""
         fixes_sizes = any(_parts(entry)[0] == "set_input_shapes" for entry in self.steps)
-        return ["the sizes in set_input_shapes are guesses: set those that you will feed"] * fixes_sizes
+        guesses = ["the sizes in set_input_shapes are guesses: set those that you will feed"] * fixes_sizes
+        uncured = [f"no step cures [{each.rule}] {each.summary}; cure: {each.cure}" for each in self.after.broken]
+        return [*guesses, *uncured, *(self.failures if uncured else ())]
 
 
-def cure(bench: Bench, draft: Draft, target: Target) -> Cure:
-    review = _review(draft, target)
-    found = Cure(review, review)
-    while len(found.steps) < _MOST_STEPS and (edited := _advance(bench, draft, target, found)):
+def options_schema(backend: str) -> Schema:
+    return {**BACKENDS[backend].options, "title": f"{backend} option"}
+
+
+def cure(bench: Bench, draft: Draft, backend: str, options: Mapping[str, Any]) -> Cure:
+    settled = conformed(options, options_schema(backend))
+
+    def review(each: Draft) -> Review:
+        return drive.review(Shipment(backend, read_skeleton(each.path), each.path, None, settled, (), None))
+
+    first = review(draft)
+    found = Cure(first, first)
+    while len(found.steps) < _MOST_STEPS and (edited := _advance(bench, draft, review, found)):
         draft = edited
     return found
 
 
-def _advance(bench: Bench, draft: Draft, target: Target, found: Cure) -> Draft | None:
+def _advance(bench: Bench, draft: Draft, review: Callable[[Draft], Review], found: Cure) -> Draft | None:
     """Add the first of the proposed steps that changes what the backend has to say."""
     found.failures = []
     advised = [name for name in _ADVISED if any(name in warning for warning in found.after.warnings)]
@@ -51,21 +66,14 @@ def _advance(bench: Bench, draft: Draft, target: Target, found: Cure) -> Draft |
         except BuildError as error:
             found.failures.append("; ".join([f"{toml_value(entry)} was tried: {error.what}", *error.details[:3]]))
             continue
-        review = _review(edited, target)
-        if (review.broken, review.warnings) == (found.after.broken, found.after.warnings):
+        now = review(edited)
+        if (now.broken, now.warnings) == (found.after.broken, found.after.warnings):
             found.failures.append(f"{toml_value(entry)} was tried, and did not help")
             continue
         found.steps.append(entry)
-        found.after = review
+        found.after = now
         return edited
     return None
-
-
-def _review(draft: Draft, target: Target) -> Review:
-    model = read_skeleton(draft.path)
-    return drive.review(
-        Shipment(target.backend, model, draft.path, None, target.options, target.allow, target.external_data)
-    )
 
 
 def _parts(entry: StepEntry) -> tuple[str, dict[str, object]]:

@@ -4,17 +4,16 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pipeline.declare import Changes, Step, declaration
 from pipeline.engine.catalog import built_in_names
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest.conform import Schema, map_paths
-from pipeline.manifest.document import FILE_NAME, read_document
 from pipeline.manifest.schema import COMMAND_STEP
 from pipeline.runner.plugins import BUILT_IN, describe_plugin, find_step
 from pipeline.runner.signature import parameter_schema
+from pipeline.workbench.known_steps import zoo_plugins
 from pipeline.workbench.typed import conformed
 
 
@@ -60,12 +59,6 @@ def find(step: object, plugins: Sequence[str] = ()) -> Found:
         if step in names:
             return Found(step, find_step(step, plugin))
     raise unknown("step", step, names)
-
-
-def zoo_plugins() -> list[str]:
-    """The plug-in files of the zoo in this folder, if there is one."""
-    document = read_document(Path()) if os.path.isfile(FILE_NAME) else {}
-    return list(dict.fromkeys(document.get("zoo", {}).get("plugins", ())))
 
 
 def _require_file(path: str) -> str:

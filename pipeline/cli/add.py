@@ -1,0 +1,93 @@
+"""Add a model to models.toml, with the steps that cure its backends' complaints.
+
+A download gets its hash pinned, and is kept for the build. The rest of the manifest stays as it is.
+"""
+
+import argparse
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+
+from pipeline.cli.options import BACKEND_HELP, backend_named
+from pipeline.cli.output import add_json_option, report, warn
+from pipeline.engine.zoo import Zoo, open_zoo
+from pipeline.errors import BuildError
+from pipeline.manifest.document import FILE_NAME
+from pipeline.manifest.formats import FORMATS
+from pipeline.manifest.load import RESERVED_NAMES
+from pipeline.manifest.model import PathSource, UrlSource
+from pipeline.manifest.names import check_names
+from pipeline.sources.address import file_name, public_url
+
+EXAMPLE = """
+zoomake add https://example.org/yolo-depth.onnx --backend ax637
+zoomake add exports/model.onnx --name detector --backend tensorrt --backend opencv
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="URL_OR_PATH", help="a model, or the address of a zip or tar that holds one")
+    parser.add_argument(
+        "-b", "--backend", action="append", type=backend_named, help=f"{BACKEND_HELP}; may be repeated (default: onnx)"
+    )
+    parser.add_argument("--name", help="the model's name in the zoo (default: from the file's)")
+    parser.add_argument("--member", default="", help="the model's name inside the archive, if that holds several")
+    parser.add_argument("--license", default="", help="the model's licence")
+    add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from pipeline.workbench.bench import zoo_bench
+    from pipeline.workbench.cure import cure
+    from pipeline.workbench.entry import entry_text, name_for
+    from pipeline.workbench.manifest_edit import append_entry
+    from pipeline.workbench.pinning import hashes_of, keep_downloads, pinned
+
+    source = _source(arguments.source, arguments.member)
+    file = source.path if isinstance(source, PathSource) else source.member or file_name(source.url)
+    name = name_for(Path(file).name) if arguments.name is None else arguments.name
+    with open_zoo(writable=True) as zoo:
+        _require_free(name, zoo)
+        bench = zoo_bench()
+        if isinstance(source, UrlSource):
+            source = pinned(source, bench.folder)
+            draft = bench.load(source, hashes_of(source))
+        else:
+            draft = bench.load_file(Path(source.path))
+        cures = {backend: cure(bench, draft, backend, {}) for backend in arguments.backend or ()}
+        keys = {key: value for key, value in asdict(source).items() if value}
+        steps = {backend: found.steps for backend, found in cures.items()}
+        if isinstance(source, UrlSource):
+            keep_downloads(source, bench.folder, name)
+        append_entry(entry_text(name, keys, arguments.license, steps))
+    warnings = [f"{backend}: {remark}" for backend, found in cures.items() for remark in found.remarks]
+    if isinstance(source, UrlSource) and public_url(source.url) != source.url:
+        keys["url"] = public_url(source.url)
+        warnings.append(f"{FILE_NAME} holds the whole address; if a part of it is secret, do not share the file")
+    targets = {backend: {"steps": found.steps, "passes": not found.after.broken} for backend, found in cures.items()}
+    shown = entry_text(name, keys, arguments.license, steps).split("\n")
+    lines = [f"added to {FILE_NAME}:", "", *shown, f"`doit {shlex.quote(f'build:{name}')}` builds it"]
+    report(arguments, {"model": name, "source": keys, "targets": targets, "warnings": warnings}, lines)
+    warn(warnings)
+    return 0
+
+
+def _source(word: str, member: str) -> UrlSource | PathSource:
+    if "://" in word:
+        return UrlSource(FORMATS["uri"](word), member=member and FORMATS["inner-name"](member))
+    if member:
+        raise BuildError("--member is for an archive that is downloaded", fix="unpack it, and add the model's file")
+    path = FORMATS["path"](word)
+    is_inside = Path(path).is_relative_to(Path.cwd())
+    return PathSource(Path(path).relative_to(Path.cwd()).as_posix() if is_inside else path)
+
+
+def _require_free(name: str, zoo: Zoo) -> None:
+    names = [model.name for model in zoo.manifest.models]
+    try:
+        if name in names:
+            raise BuildError(f'the zoo has a model "{name}" already')
+        check_names("model", [*names, name], "", RESERVED_NAMES)
+    except BuildError as error:
+        error.fix = 'give another name with --name, of letters, digits, "_" and "-"'
+        raise

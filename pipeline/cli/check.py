@@ -1,0 +1,68 @@
+"""Try a backend's rules on a model file, and print the manifest's lines that cure what is broken.
+
+Each cure is tried on a copy before it is offered. The exit status is 1 if a rule is broken.
+"""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipeline.cli.options import BACKEND_HELP, backend_named
+from pipeline.cli.output import add_json_option, report
+
+if TYPE_CHECKING:
+    from pipeline.workbench.cure import Cure
+
+EXAMPLE = """
+zoomake check model.onnx --backend ax637
+zoomake check model.onnx --backend tensorrt version=10
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="an .onnx or .onnxtxt file")
+    parser.add_argument("options", nargs="*", metavar="NAME=VALUE", help="the backend's options")
+    parser.add_argument("-b", "--backend", required=True, type=backend_named, help=BACKEND_HELP)
+    add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from pipeline.workbench.bench import open_bench
+    from pipeline.workbench.cure import cure, options_schema
+    from pipeline.workbench.entry import name_for, target_text
+    from pipeline.workbench.typed import from_words
+
+    options = from_words(arguments.options, options_schema(arguments.backend))
+    with open_bench() as bench:
+        draft = bench.load_file(arguments.file)
+        found = cure(bench, draft, arguments.backend, options)
+    review = found.before
+    review.warnings[:0] = draft.result["warnings"]
+    toml = target_text(name_for(arguments.file.name), review.backend, found.steps, options) if found.steps else ""
+    document = {
+        "file": arguments.file,
+        "backend": review.backend,
+        "passed": not review.broken,
+        "broken": [broken.record() for broken in review.broken],
+        "warnings": review.warnings,
+        "notes": review.notes,
+        "steps": found.steps,
+        "toml": toml,
+        "remarks": found.remarks,
+    }
+    report(arguments, document, _lines(arguments.file, found, toml))
+    return 1 if review.broken else 0
+
+
+def _lines(file: Path, found: "Cure", toml: str) -> Iterator[str]:
+    review = found.before
+    yield f"{file} {'breaks' if review.broken else 'passes'} the rules of {review.backend}"
+    for broken in review.broken:
+        yield f"  [{broken.rule}] {broken.summary}"
+        yield f"    cure: {broken.cure}"
+    yield from (f"  warning: {warning}" for warning in review.warnings)
+    yield from (f"  note: {note}" for note in review.notes)
+    if toml:
+        yield from ["", "# For models.toml:", *toml.rstrip("\n").split("\n")]
+    yield from (f"# {remark}" for remark in found.remarks)

@@ -1,0 +1,50 @@
+"""What the subcommands print: lines for a person, or JSON for a program."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+from pipeline.report.terminal import Terminal, aligned
+
+
+def add_json_option(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def report(arguments: argparse.Namespace, document: dict[str, object], lines: Iterable[str]) -> None:
+    if arguments.json:
+        print_json({"format": 1, **document})
+    else:
+        print_lines(lines)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2, default=_as_text))
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """Names come from models, so what could steer the terminal, or what it cannot show, is escaped."""
+    encoding = sys.stdout.encoding or "utf-8"
+    for line in lines:
+        shown = line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+        print(shown.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        Terminal(sys.stderr).warning(warning)
+
+
+def section(title: str, rows: Sequence[Sequence[object]]) -> list[str]:
+    """A titled table, or nothing if it has no rows."""
+    return ["", title, *(f"  {line}" for line in table(rows))] if rows else []
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    return ["  ".join(cells).rstrip() for cells in aligned([[str(cell) for cell in row] for row in rows])]
+
+
+def _as_text(value: object) -> str:
+    """Protobuf hands over text that is not UTF-8 as bytes."""
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

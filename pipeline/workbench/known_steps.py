@@ -1,0 +1,29 @@
+"""The steps that can be used in this folder, which need not be a zoo."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.engine.catalog import Catalog, StepInfo, built_in_names
+from pipeline.engine.code import Code
+from pipeline.engine.workers import Workers
+from pipeline.engine.zoo import JOURNAL
+from pipeline.manifest.document import FILE_NAME, read_document
+from pipeline.store.hashes import FileHashes
+from pipeline.store.journal import Journal
+
+
+def known_steps(plugins: Sequence[str]) -> dict[str, StepInfo]:
+    """The built-in steps in alphabetical order, then those of `plugins`, or else of the zoo's own."""
+    journal = Journal(JOURNAL, writable=False)
+    with contextlib.closing(Workers()) as workers:
+        catalog = Catalog(journal, Code(journal, FileHashes(journal)), workers)
+        steps = catalog.describe(built_in_names(), plugins or zoo_plugins())
+    return dict(sorted(steps.items(), key=lambda item: (item[1].plugin, item[0])))
+
+
+def zoo_plugins() -> list[str]:
+    """The plug-in files of the zoo in this folder, if there is one."""
+    document = read_document(Path()) if os.path.isfile(FILE_NAME) else {}
+    return list(dict.fromkeys(document.get("zoo", {}).get("plugins", ())))
