@@ -50,17 +50,11 @@ def write_artifact(shipment: Shipment, folder: Path) -> dict[str, str]:
 
 
 def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
-    """Try the written files in the real runtime. The `verdict` is the most that was done.
-
-    The result is to be laid over the review's record, so its `warnings`, if it has any, begin with the review's.
-    """
+    """Try the written files in the real runtime. The `verdict` is the most that was done."""
     try:
-        result = _implementation(shipment).load(shipment, folder.absolute(), trial)
+        return _implementation(shipment).load(shipment, folder.absolute(), trial)
     except Refused as refusal:
-        result = _excused(shipment, refusal)
-    if warnings := result.pop("warnings", None):
-        result["warnings"] = [*review(shipment).warnings, *warnings]
-    return result
+        return _excused(shipment, refusal)
 
 
 def deploy_hint(shipment: Shipment) -> str:

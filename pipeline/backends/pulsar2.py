@@ -85,15 +85,18 @@ def _write_archive(path: Path, arrays: Sequence[Array], name: str) -> None:
 
 
 def _merged(ours: Any, theirs: Any) -> Any:
-    """Tables merge key by key. Their list replaces ours, each entry completed from ours of the same tensor."""
+    """Tables merge key by key, and lists by `tensor_name`. Their entry for DEFAULT stands for all of ours."""
     if isinstance(theirs, Mapping):
         base = ours if isinstance(ours, Mapping) else {}
         return {**base, **{key: _merged(base.get(key), value) for key, value in theirs.items()}}
-    if isinstance(theirs, list | tuple):
-        by_tensor = {entry["tensor_name"]: entry for entry in ours} if isinstance(ours, list) else {}
-        names = (str(entry.get("tensor_name")) if isinstance(entry, Mapping) else "" for entry in theirs)
-        return [_merged(by_tensor.get(name), entry) for name, entry in zip(names, theirs, strict=True)]
-    return theirs
+    if not isinstance(theirs, list | tuple):
+        return theirs
+    by_tensor = {entry["tensor_name"]: entry for entry in ours} if isinstance(ours, list) else {}
+    names = [str(entry.get("tensor_name", _EVERY_TENSOR)) if isinstance(entry, Mapping) else "" for entry in theirs]
+    rest = [] if _EVERY_TENSOR in names else [entry for name, entry in by_tensor.items() if name not in names]
+    if len(by_tensor) == 1:
+        by_tensor[_EVERY_TENSOR] = ours[0]
+    return [*(_merged(by_tensor.get(name), entry) for name, entry in zip(names, theirs, strict=True)), *rest]
 
 
 def _check(shipment: Shipment, merged: Mapping[str, Any]) -> None:

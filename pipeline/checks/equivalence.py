@@ -1,6 +1,7 @@
 """Whether an artifact computes what its source does."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from pipeline.checks.baseline import Worth, run_source, worth
 from pipeline.checks.chain import Chain
 from pipeline.checks.feeds import Feeder
 from pipeline.checks.judge import Judge
+from pipeline.checks.link import trace
 from pipeline.checks.route import Route
 from pipeline.checks.snapshot import only
 from pipeline.checks.tolerance import EXACT, Gap, measure
@@ -27,12 +29,17 @@ class Equivalence:
     """None if onnxruntime did not run the artifact."""
 
 
-def check_equivalence(chain: Chain, artifact: Path) -> Equivalence:
-    """Compare `artifact`, the emitted model or the last skeleton, with the source. A mismatch raises `BuildError`."""
-    chain.evidence.unlink(missing_ok=True)
+def check_equivalence(chain: Chain, artifact: Path, await_artifact: Callable[[], object] = lambda: None) -> Equivalence:
+    """Compare `artifact`, the emitted model or the last skeleton, with the source. A mismatch raises `BuildError`.
+
+    The artifact is not read before `await_artifact` returns, so it can be written while the source runs.
+    """
+    if chain.evidence.resolve() != Path(chain.verify.inputs).resolve():  # the user may be replaying it
+        chain.evidence.unlink(missing_ok=True)
     route = Route(chain, artifact)
     feeder = Feeder(chain, route)
     baseline = run_source(route, feeder)
+    await_artifact()
     if isinstance(baseline, str):
         return Equivalence(
             {"verdict": "unverified", "reason": baseline, "notes": [], "inputs": "none", "outputs": []}, None
@@ -60,7 +67,11 @@ def _note_unseen(route: Route, judge: Judge, feeder: Feeder, reasons: list[str],
             notes.append(f"the plug-in node {nodes} itself was not run; the trunk that feeds it was checked")
         else:
             reasons.append(f"onnxruntime lacks {nodes}, so only the graph before that was checked")
-    if random := [name for name in compared if name in artifact.random or (not reasons and name not in judge.totals)]:
+    missed = [] if reasons else [name for name in compared if name not in judge.totals]
+    of_tail = [name for name in missed if trace(route.links, name) is None]  # any other new tensor gave a reason
+    if exposed := [name for name in of_tail if name in artifact.outputs]:
+        reasons.append(f"{quoted(exposed[:5])} lies inside the NMS tail, and the source has nothing to compare it with")
+    if random := [name for name in compared if name in artifact.random or (name in missed and name not in of_tail)]:
         reasons.append(f"{quoted(random[:5])} depends on a random operator, so the source differs from itself")
     if compared and worth(samples, compared) == Worth.VOID:
         reasons.append(f"the outputs are all empty or NaN on these inputs, which proves nothing; {feeder.advice()}")
@@ -101,7 +112,7 @@ def _trial(route: Route, judge: Judge) -> Trial:
         grades = [link.grade for link in route.links if link.stage.changes != "results"]
         discrete = flow.downstream(artifact.model.graph, artifact.decisions)
         unstable = artifact.outputs.keys() if judge.unstable else artifact.random
-        return Leeway(max([artifact.arithmetic, *grades]), frozenset(discrete), frozenset(unstable))
+        return Leeway(artifact.arithmetic, max(grades, default=EXACT), frozenset(discrete), frozenset(unstable))
 
     return Trial(
         feeds=[only(values, artifact.inputs) for values in samples],

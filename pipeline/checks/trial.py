@@ -7,7 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks.tolerance import FP16, OTHER_RUNTIME, Gap, Grade, Override, Tolerance, is_float, measure, worst
+from pipeline.checks.tolerance import (
+    EXACT,
+    FP16,
+    OTHER_RUNTIME,
+    Gap,
+    Grade,
+    Override,
+    Tolerance,
+    is_float,
+    measure,
+    worst,
+)
 from pipeline.errors import BuildError
 from pipeline.graph.weights import Array
 
@@ -17,7 +28,9 @@ class Leeway:
     """What the artifact's graph says about comparing it across runtimes."""
 
     grade: Grade
-    """That of its narrowest arithmetic, or of its steps."""
+    """That of its narrowest arithmetic."""
+    steps: Grade = EXACT
+    """That of the steps which lead to it from the source."""
     discrete: frozenset[str] = frozenset()
     """The outputs that follow a decision, such as a threshold or a sort."""
     unstable: frozenset[str] = frozenset()
@@ -43,7 +56,7 @@ class Trial:
         """
         leeway = self.leeway()
         grade = max(leeway.grade, FP16 if precision else OTHER_RUNTIME)
-        gaps = {name: self._gap(name, outputs, runtime, grade) for name in self.own[0]}
+        gaps = {name: self._gap(name, outputs, runtime, grade, leeway.steps) for name in self.own[0]}
         faulty = [name for name, gap in gaps.items() if gap.fault]
         excused = set(leeway.unstable)
         if leeway.discrete.intersection(faulty) and (grade >= FP16 or self._only_reordered(outputs, leeway, grade)):
@@ -61,17 +74,21 @@ class Trial:
             "not_compared": faulty,
         }
 
-    def _gap(self, name: str, outputs: list[dict[str, Array]], runtime: str, grade: Grade) -> Gap:
+    def _gap(self, name: str, outputs: list[dict[str, Array]], runtime: str, grade: Grade, steps: Grade) -> Gap:
+        """The distance from the source. What the steps were allowed, as in widening from FP16, the runtime is not."""
         gaps = []
         for expected, own, results in zip(self.expected, self.own, outputs, strict=True):
             if name not in results:
                 raise BuildError(f'{runtime} gives no output "{name}"', fix="choose other outputs for this target")
-            actual = _shaped_like(results[name], own[name])
-            attempts: list[tuple[Any, Tolerance]] = [(expected.get(name, own[name]), grade), (own[name], grade)]
-            attempts += [(attempts[0][0], self.override)] if self.override else []
-            measured = (measure(reference, actual, tolerance) for reference, tolerance in attempts)
-            first = next(measured)
-            gaps.append(next((gap for gap in measured if not gap.fault), first) if first.fault else first)
+            actual, source = _shaped_like(results[name], own[name]), expected.get(name, own[name])
+            attempts: list[tuple[Any, Tolerance]] = [(own[name], grade), (source, grade)]
+            attempts += [(source, self.override)] if self.override else []
+            measured = [measure(reference, actual, tolerance) for reference, tolerance in attempts]
+            if passed := [gap for gap in measured if not gap.fault]:
+                whole = measure(source, actual, steps) if steps > grade else measured[1]
+                gaps.append(passed[-1] if whole.fault else whole)
+            else:
+                gaps.append(measured[0])
         return worst(gaps)
 
     def _only_reordered(self, outputs: list[dict[str, Array]], leeway: Leeway, grade: Grade) -> bool:

@@ -1,8 +1,10 @@
 """The check job: the backend's rules, then the equivalence and the real load, on the very files that will ship."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pipeline.backends import drive
+from pipeline.backends.catalog import BACKENDS, MODEL_FILE
 from pipeline.errors import BuildError
 from pipeline.jobs.emit import shipment_of, write_stage
 from pipeline.jobs.orders import CheckOrder, Result
@@ -17,14 +19,14 @@ def check(order: CheckOrder) -> Result:
     backend = {"verdict": "rules-only", "name": shipment.backend} | review.record()
     if order.chain is None:
         return {"equivalence": {"verdict": "skipped"}, "backend": backend, "checked": None}
-    from pipeline.checks.equivalence import check_equivalence  # not needed where verify = false
-
     stage = Path(order.stage)
+    artifact = stage / MODEL_FILE if BACKENDS[shipment.backend].ships_onnx else shipment.skeleton
     try:
-        files = write_stage(shipment, stage)
-        equivalence = check_equivalence(
-            order.chain, stage / "model.onnx" if "model.onnx" in files else shipment.skeleton
-        )
+        with ThreadPoolExecutor(1) as writer:
+            writing = writer.submit(write_stage, shipment, stage)  # while the source runs
+            from pipeline.checks.equivalence import check_equivalence  # not needed where verify = false
+
+            equivalence = check_equivalence(order.chain, artifact, await_artifact=writing.result)
         if order.require_verified and equivalence.record["verdict"] == "unverified":
             raise BuildError(
                 "the artifact is unverified, and the zoo has require_verified = true",
@@ -35,5 +37,5 @@ def check(order: CheckOrder) -> Result:
     except BaseException:
         remove(stage)
         raise
-    notes = [*backend.get("notes", ()), *loaded.get("notes", ())]
-    return {"equivalence": equivalence.record, "backend": backend | loaded | {"notes": notes}, "checked": files}
+    backend |= loaded | {key: [*backend[key], *loaded.get(key, ())] for key in ("warnings", "notes")}
+    return {"equivalence": equivalence.record, "backend": backend, "checked": writing.result()}

@@ -4,6 +4,7 @@ The modules of this package run inside that child, and are reached only through 
 """
 
 import os
+import threading
 from typing import Any
 
 from pipeline.errors import BuildError
@@ -12,6 +13,7 @@ from pipeline.process import Child
 DEFAULT_TIMEOUT_SECONDS = 600.0
 
 _child = Child(preload=["onnxruntime"], quiet=True)
+_turn = threading.Lock()
 
 
 def warm_up() -> None:
@@ -21,7 +23,8 @@ def warm_up() -> None:
 
 def call(function: str, *arguments: object) -> Any:
     """Run "module:name" of this package in the child. Raises `ChildDied` after a crash or past the time limit."""
-    return _child.call(f"{__name__}.{function}", *arguments, timeout=_timeout())
+    with _turn:
+        return _child.call(f"{__name__}.{function}", *arguments, timeout=_timeout())
 
 
 def _timeout() -> float:

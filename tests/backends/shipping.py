@@ -1,6 +1,7 @@
 """Shipping a model to a backend in-process, as a build does."""
 
 import json
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,13 @@ from tests.helpers import run, store_source
 def with_domains(text, *domains, opset=17):
     imports = "".join(f', "{domain}" : 1' for domain in domains)
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}{imports}]>\n{text}')
+
+
+def with_input(name):
+    """name, of shape [batch, 4] -> Relu -> y"""
+    model = with_domains("g (float[batch, 4] x) => (float[batch, 4] y) { y = Relu(x) }")
+    model.graph.input[0].name = model.graph.node[0].input[0] = name
+    return model
 
 
 def shipment(folder, model, backend, allow=(), external_data=None, **options):
@@ -38,11 +46,12 @@ def broken(model, backend, **settings):
 
 def written(shipped):
     folder = Path(tempfile.mkdtemp(dir=shipped.skeleton.parent.parent))
-    return folder, drive.write_artifact(shipped, folder)
+    drive.write_artifact(shipped, folder)
+    return folder
 
 
 def loaded(shipped, trial=None):
-    folder, _ = written(shipped)
+    folder = written(shipped)
     result = drive.load(shipped, folder, trial)
     assert str(folder.parent) not in json.dumps(result, allow_nan=False)
     return result
@@ -51,3 +60,13 @@ def loaded(shipped, trial=None):
 def trial_of(model, *feeds):
     results = [run(model, feed) for feed in feeds]
     return Trial(list(feeds), results, results, lambda: Leeway(ROUNDING))
+
+
+def arguments_of(script, program):
+    """What `program` is given when a real shell runs `script` from another folder. It must find the model."""
+    tools = Path(tempfile.mkdtemp(dir=script.parent.parent))
+    (tools / program).write_text('#!/bin/sh\ntest -f model.onnx && printf "%s\\0" "$@"\n')
+    (tools / program).chmod(0o755)
+    environment = {"PATH": f"{tools}:/usr/bin:/bin"}
+    done = subprocess.run(["sh", script], cwd=tools, env=environment, capture_output=True, check=True)
+    return done.stdout.decode().split("\0")[:-1]

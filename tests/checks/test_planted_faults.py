@@ -40,7 +40,7 @@ BESIDE_FP16 = [
 KINDS = [
     case("one bit", FACE, faults.weight(lambda values: np.nextafter(values, np.float32(9)))),
     case("one value", YOLO, faults.weight(lambda values: faults.with_last_value(values, 0.5)), "precision"),
-    case("flipped kernel", JASPER, faults.weight(lambda values: values[..., ::-1]), before=to_fp32),
+    case("flipped channels", JASPER, faults.weight(lambda values: values[:, ::-1]), before=to_fp32),
     case("weights rounded to FP16", SSD, faults.weight(lambda values: values.astype(np.float16))),
     case("NaN", YOLO, faults.weight(lambda values: faults.with_last_value(values, np.nan)), "precision", says="is nan"),
     case("infinity", JASPER, faults.weight(lambda v: faults.with_last_value(v, np.inf), "BatchNormalization", 2),
@@ -49,15 +49,15 @@ KINDS = [
     case("lost residual", JASPER, faults.lost_residual, "rounding", before=to_fp32),
     case("other activation", FACE, faults.operator("Relu", "LeakyRelu"), "rounding"),
     case("other activation in FP16", YOLO, faults.operator("Sigmoid", "HardSigmoid"), "precision", before=to_fp16),
-    case("other pooling", DEPTH, faults.operator("MaxPool", "AveragePool"), before=fold_log_exp),
+    case("shifted pooling", DEPTH, faults.attribute("MaxPool", "pads", [3, 3, 1, 1]), before=fold_log_exp),
     case("Tanh for Erf", MINILM, faults.operator("Erf", "Tanh"), "rounding"),
     case("epsilon", FACE, faults.attribute("BatchNormalization", "epsilon", 1e-3)),
     case("softmax axis", MINILM, faults.attribute("Softmax", "axis", 2),
          before=(set_input_shapes, {"dims": {"batch_size": 1, "sequence_length": 16}})),
     case("resize mode", YOLO, faults.attribute("Resize", "mode", "linear"), "rounding"),
-    case("padding side", "speech", faults.attribute("Softmax", "axis", 1), before=to_fp32),
+    case("softmax over time", "speech", faults.attribute("Softmax", "axis", 1), before=to_fp32),
     case("reversed subtraction", YOLO, faults.reversed_operands("Sub")),
-    case("reversed concatenation", FACE, faults.reversed_operands("Concat")),
+    case("reversed concatenation", DEPTH, faults.reversed_operands("Concat")),
     case("ignored attention mask", MINILM, faults.ignored_padding),
     case("threshold", RCNN, faults.operator("Greater", "Less"), before=remove_uint8_casts),
     case("trunk before NMS", SSD, faults.two_percent(), after=append_nms),
@@ -97,6 +97,14 @@ def test_a_step_that_narrows_and_also_spoils_a_weight_is_stopped(tmp_path):
 
     error = failure(tmp_path, real(MINILM), HARMLESS, edit(narrow_badly, "precision", cleanup=False), HARMLESS)
     assert re.match(r"step 2 .*MatMul.* differs by", error.what)
+
+
+def test_a_step_that_leaves_a_model_which_cannot_run_is_blamed(tmp_path):
+    error = failure(
+        tmp_path, real(FACE), HARMLESS, edit(lambda m: faults.reversed_operands("Concat")(m) and None), HARMLESS
+    )
+    assert error.what == "step 2 (planted) left a model that onnxruntime cannot run"
+    assert "Concat" in error.details[0]
 
 
 def test_names_traded_through_graphsurgeon_are_no_renaming(tmp_path):

@@ -52,7 +52,7 @@ RECIPES = {
         CLOSE,
     ),
     "fp16": (FACE, [FROZEN, (to_fp16, {"keep_io": False})], CLOSE),
-    "fp16 in branches": ("silero-vad", [to_fp16], CLOSE),
+    "plug-in": ("ssd", [(append_nms, {"kind": "efficient_trt"})], IDENTICAL),
     "opset": ("jasper-fp16", [to_fp32, (set_opset, {"version": 17})], CLOSE),
 }
 
@@ -64,6 +64,15 @@ def test_a_correct_recipe_passes_on_every_seed(tmp_path, recipe):
     records = [judge(replace(chain, seed=seed), artifact) for seed in SEEDS]
     assert [record for record in records if record["verdict"] not in verdicts] == []
     assert len({record["inputs"] for record in records}) == len(SEEDS)
+
+
+@pytest.mark.parametrize(
+    ("verify", "verdicts"), [({"shapes": {"input": [1, 576]}}, CLOSE), ({}, {"close", "unverified"})]
+)
+def test_a_recurrent_model_in_fp16_is_close_at_its_own_size_and_never_fails(tmp_path, verify, verdicts):
+    """At a guessed size, which Silero was not trained for, its LSTM now and then amplifies the rounding."""
+    chain, artifact = build(tmp_path, real("silero-vad"), to_fp16, **verify)
+    assert {judge(replace(chain, seed=seed), artifact)["verdict"] for seed in SEEDS} <= verdicts
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,139 @@
+"""The equivalence check as a user meets it, through doit."""
+
+import hashlib
+import io
+import re
+import tarfile
+
+import numpy as np
+from onnx import numpy_helper
+
+from tests.checks.test_inputs import PICKY
+from tests.helpers import parse
+from tests.server import Server
+from tests.zoo import dense_model
+
+PLUGIN = '''
+    import onnx
+    import onnx_graphsurgeon as gs
+    from pipeline import step
+
+    @step
+    def scale(graph: gs.Graph, *, by: float) -> None:
+        """Scale the weight."""
+        weight = graph.tensors()["w"]
+        weight.values = weight.values * by
+
+    @step
+    def stall(model: onnx.ModelProto) -> None:
+        """Make the loop endless."""
+        model.graph.initializer[0].int64_data[0] = 2**62
+'''
+LOOP = """g (float[2] x) => (float[2] y) <int64 rounds = {%d}, bool always = {1}> {
+    y = Loop(rounds, always, x) <body = b (int64 i, bool go, float[2] a) => (bool on, float[2] c) {
+        on = Identity(go)  c = Sin(a)
+    }>
+}"""
+
+
+def test_a_mismatch_fails_the_check_and_the_last_good_artifact_stays(zoo):
+    zoo.save("dense.onnx", dense_model())
+    zoo.write("steps.py", PLUGIN)
+    zoo.manifest("""
+        zoo.plugins = ["steps.py"]
+        [models.dense]
+        source.path = "dense.onnx"
+        steps = [
+            { use = "rename", names = { x = "in" } },
+            { use = "scale", by = 1.0 },
+            { use = "duplicate_output", output = "y" },
+        ]
+    """)
+    zoo.doit()
+    good = zoo.sums()
+
+    zoo.edit("models.toml", "1.0", "1.02")
+    run = zoo.fails()
+    [name] = run.with_status("failed", "check")
+    reason = run.tasks[name]["reason"]
+    assert re.match(
+        r'step 2 \(scale\) changed the results: the first tensor that differs, "h", differs by 0\.\d', reason
+    )
+    saved = re.search(r"the failing input is saved as (\S+\.npz)", reason)[1]
+    assert np.load(zoo.root / saved)["x"].shape[1] == 32
+    assert zoo.sums() == good
+    assert hashlib.sha256((zoo.root / "dist/dense/onnx/model.onnx").read_bytes()).hexdigest() in good
+    assert zoo.json("dist/index.json")["artifacts"][0]["stale"]
+
+    zoo.edit("models.toml", "steps = [", f'verify.inputs = "{saved}"\nsteps = [')
+    for _ in range(2):
+        assert zoo.fails().tasks[name]["reason"].startswith("step 2 (scale) changed the results")
+
+    zoo.edit("models.toml", "verify.inputs", "verify.rtol = 0.03\nverify.inputs")
+    zoo.doit()
+    assert zoo.json("dist/dense/onnx/checks.json")["equivalence"]["verdict"] == "close"
+    assert zoo.doit().did_nothing
+
+
+def test_an_unverified_artifact_ships_with_the_line_to_add_unless_the_zoo_forbids(zoo):
+    zoo.save("picky.onnx", PICKY)
+    zoo.manifest('zoo.require_verified = false\n[models.picky]\nsource.path = "picky.onnx"\n')
+    line = re.search(r"add (verify = \{.*\}) with the right numbers", zoo.doit().output)[1]
+    assert zoo.json("dist/picky/onnx/checks.json")["equivalence"]["verdict"] == "unverified"
+
+    zoo.edit("models.toml", "false", "true")
+    assert line in zoo.fails().tasks["check:picky:onnx"]["reason"]
+
+    zoo.edit("models.toml", "source", f"{line.replace('[64]', '[77]')}\nsource")
+    zoo.doit()
+    assert zoo.json("dist/picky/onnx/checks.json")["equivalence"]["verdict"] == "identical"
+
+
+def test_new_real_inputs_rerun_the_check(zoo):
+    zoo.save("picky.onnx", PICKY)
+    zoo.manifest('[models.picky]\nsource.path = "picky.onnx"\nverify.inputs = "real.npz"\n')
+    for count in (2, 3):
+        np.savez(zoo.root / "real.npz", x=np.ones((count, 77), np.float32))
+        zoo.doit()
+        assert zoo.json("dist/picky/onnx/checks.json")["equivalence"]["inputs"] == f"{count} samples from real.npz"
+
+
+def test_the_test_data_of_an_archive_is_used(zoo):
+    members = {"picky/model.onnx": PICKY.SerializeToString()}
+    for number in range(2):
+        tensor = numpy_helper.from_array(np.arange(77, dtype=np.float32) + number)
+        members[f"picky/test_data_set_{number}/input_0.pb"] = tensor.SerializeToString()
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    with Server() as server:
+        zoo.manifest(f"""
+            [models.picky.source]
+            url = "{server.serve("/picky.tar.gz", packed.getvalue())}"
+            sha256 = "{hashlib.sha256(packed.getvalue()).hexdigest()}"
+            member = "picky/model.onnx"
+        """)
+        zoo.doit()
+    record = zoo.json("dist/picky/onnx/checks.json")["equivalence"]
+    assert (record["verdict"], record["inputs"]) == ("identical", "2 samples from the archive's test data")
+
+
+def test_a_model_on_which_onnxruntime_hangs_is_reported_and_the_others_go_on(zoo):
+    zoo.save("endless.onnx", parse(LOOP % 2**62))
+    zoo.save("short.onnx", parse(LOOP % 3))
+    zoo.write("steps.py", PLUGIN)
+    zoo.manifest("""
+        zoo.plugins = ["steps.py"]
+        models.endless.source.path = "endless.onnx"
+        models.stalled = { source.path = "short.onnx", steps = ["stall"] }
+        models.sound.source.path = "short.onnx"
+    """)
+    run = zoo.fails("--continue", "-n", "3", env={"ZOOMAKE_TIMEOUT": "4"})
+    assert "onnxruntime did not finish in 4 s on the source model" in run.tasks["check:endless:onnx"]["reason"]
+    assert (
+        "step 1 (stall) left a model on which onnxruntime did not finish" in run.tasks["check:stalled:onnx"]["reason"]
+    )
+    assert run.tasks["build:sound:onnx"]["status"] == "ran"

@@ -1,0 +1,84 @@
+"""The tail that append_nms writes is checked against a NumPy reference, and that against TFLite's own results."""
+
+import json
+
+import numpy as np
+import pytest
+
+from pipeline.checks.nms_reference import detect
+from pipeline.steps.append_nms import append_nms
+from pipeline.steps.rename import rename
+from pipeline.steps.set_outputs import set_outputs
+from tests.checks.chains import HARMLESS, check, edit, failure, real
+from tests.helpers import apply_step, corpus
+
+SCALES = {"y_scale": 10, "x_scale": 10, "h_scale": 5, "w_scale": 5}
+
+
+def miswritten(**wrong):
+    """Writes the tail for other settings than those that it reports."""
+
+    def write(model):
+        honest = append_nms(type(model).FromString(model.SerializeToString()))
+        append_nms(model, **wrong)
+        return honest
+
+    return edit(write)
+
+
+@pytest.mark.parametrize("case", ["fast", "regular", "fast_strict", "regular_strict", "fast_100", "regular_100"])
+def test_the_reference_gives_the_results_of_tflite(case):
+    cases = np.load(corpus("models/ssd-postprocess-cases.npz"))
+    tflite = json.loads(str(cases["options"]))[case]
+    options = SCALES | {
+        "max_detections": tflite["max_detections"],
+        "max_classes_per_detection": 1,
+        "iou_threshold": tflite["nms_iou_threshold"],
+        "score_threshold": tflite["nms_score_threshold"],
+        "background_label_id": 0,
+        "per_class": case.startswith("regular"),
+    }
+    found = detect(cases["box_encodings"], cases["class_scores"], cases["anchors"], options).outputs
+    assert found["num_detections"].ravel().tolist() == cases[f"{case}_count"].ravel().tolist()
+    for part in ("boxes", "scores", "classes"):
+        ours = found[f"nmsed_{part}"]
+        np.testing.assert_allclose(ours, cases[f"{case}_{part}"].reshape(ours.shape), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"iou_threshold": 0.95},
+        {"score_threshold": 0.5},
+        {"h_scale": 5.1},
+        {"background_label_id": -1},
+        {"per_class": True},
+    ],
+    ids=str,
+)
+def test_a_wrong_tail_is_stopped(tmp_path, wrong):
+    error = failure(tmp_path, real("ssd"), HARMLESS, miswritten(**wrong), HARMLESS)
+    assert error.what.startswith("step 2 (planted) wrote a tail that disagrees with the NumPy reference")
+
+
+def test_a_sound_tail_is_followed_through_later_steps(tmp_path):
+    record = check(tmp_path, real("ssd"), append_nms, (rename, {"names": {"nmsed_boxes": "found"}}))
+    assert record["verdict"] in ("identical", "close")
+    assert {"found", "num_detections", "nmsed_scores", "nmsed_classes"} == {row["name"] for row in record["outputs"]}
+    assert "agrees with a NumPy reference" in record["notes"][0]
+
+
+@pytest.mark.parametrize(("kind", "node"), [("tflite_trt", "TFLiteNMS_TRT"), ("efficient_trt", "EfficientNMS_TRT")])
+def test_a_plug_in_is_said_not_to_have_run(tmp_path, kind, node):
+    record = check(tmp_path, real("ssd"), (append_nms, {"kind": kind, "max_detections": 4}), HARMLESS)
+    [note] = record["notes"]
+    assert record["verdict"] == "identical"
+    assert node in note and "was not run" in note
+    assert {"concat", "convert_scores"} <= {row["name"] for row in record["outputs"]}
+
+
+def test_a_tensor_from_inside_the_tail_is_unverified(tmp_path):
+    inner = next(node.output[0] for node in apply_step(append_nms, real("ssd")).graph.node if node.op_type == "Exp")
+    record = check(tmp_path, real("ssd"), append_nms, (set_outputs, {"outputs": (inner,), "keep": True}))
+    assert record["verdict"] == "unverified"
+    assert "inside the NMS tail" in record["reason"]
