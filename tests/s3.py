@@ -96,6 +96,8 @@ def _seaweed(folder):
         for (key, secret), actions in ((WRITER, ["Admin", "Read", "List", "Write"]), (READER, ["Read", "List"]))
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+    # SeaweedFS makes a bucket's volumes seven at a time. In its first 15 s it stalls after one, and writes wait.
+    (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
     ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
     flags = ports | {
         "dir": folder,

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from pipeline.engine.dispatch import evidence_file
 from pipeline.engine.ledger import RESULTS, TASKS, Ledger, blobs
+from pipeline.engine.restore import downloads
 from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
-from pipeline.manifest.model import HubSource, Model, UrlSource
 from pipeline.plan import Job
-from pipeline.store.files import BLOB_SUFFIX, blob_name, read_json
+from pipeline.store.files import BLOB_SUFFIX, read_json
 
 
 def clean(ledger: Ledger, jobs: Iterable[Job], delete: Callable[[str], None], *, dry_run: bool) -> None:
     """Call `delete` for each file of these jobs, and for the blobs that only they or no job needed."""
     cleaned = dict.fromkeys(jobs)
-    needed: dict[str, set[str]] = {job.folder: downloads(job.model) for job in cleaned}
+    needed = {job.folder: set(map(os.path.basename, downloads(job.model))) for job in cleaned}
     for job in ledger.zoo.jobs.values():
         if job not in cleaned and job.folder in needed:
             needed[job.folder].update(current_blobs(ledger, job))
@@ -37,16 +37,6 @@ def clean(ledger: Ledger, jobs: Iterable[Job], delete: Callable[[str], None], *,
     for path in paths:
         ledger.zoo.hashes.forget(path)
     remove_empty_folders(paths)
-
-
-def downloads(model: Model) -> set[str]:
-    """The names of the blobs that the model's source pins."""
-    source = model.source
-    return (
-        set(map(blob_name, [source.sha256, *source.data.values()]))
-        if isinstance(source, UrlSource | HubSource)
-        else set()
-    )
 
 
 def current_blobs(ledger: Ledger, job: Job) -> list[str]:

@@ -1,0 +1,136 @@
+"""How two builds of one artifact differ, and why, as far as their index entries tell."""
+
+import difflib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.jobs.orders import ARTIFACT_FILE
+from pipeline.nightly.indexes import Entry
+
+_LONGEST_VALUE = 120
+_DERIVED_FROM_THE_SOURCE = ("skeleton_sha256", "operators")
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    subject: str
+    old: str | None
+    """None if the subject was added."""
+    new: str | None
+
+    def __str__(self) -> str:
+        if self.old is None or self.new is None:
+            value = self.old or self.new
+            return f"{self.subject} was {'added' if self.old is None else 'removed'}" + (f": {value}" if value else "")
+        return f"{self.subject} changed from {self.old} to {self.new}"
+
+
+def differing_files(old: Entry, new: Entry) -> list[str]:
+    return sorted({name for name, _ in old["files"].items() ^ new["files"].items()})
+
+
+def first_divergence(old: Entry, new: Entry) -> int | None:
+    """The first of `new`'s stages with other bytes: 0 is the source, and n is step n. None if they all agree."""
+    before, after = _stage_hashes(old), _stage_hashes(new)
+    return next((at for at, stage in enumerate(after) if before[at : at + 1] != [stage]), None)
+
+
+def declared_causes(old: Entry, new: Entry) -> list[str]:
+    """What differs in how the two were made."""
+    sources = ({k: v for k, v in e["source"].items() if k not in _DERIVED_FROM_THE_SOURCE} for e in (old, new))
+    causes = [
+        *differences("the source's {}", *sources),
+        *_step_differences(old["steps"], new["steps"]),
+        *differences("the {}", *({key: entry[key] for key in ("backend", "license")} for entry in (old, new))),
+        *differences("option {}", old["options"], new["options"]),
+        *differences("library {}", old["libraries"], new["libraries"]),
+    ]
+    return list(map(str, causes))
+
+
+def causes(old: Entry, new: Entry) -> list[str]:
+    """Why the files differ: what was declared otherwise, and any stage that gave other bytes for no such reason."""
+    found, stage, files = declared_causes(old, new), first_divergence(old, new), differing_files(old, new)
+    if stage and _recipe(old["steps"][:stage]) == _recipe(new["steps"][:stage]):
+        found.append(
+            f"step {stage} ({new['steps'][stage - 1]['use']}) gave other bytes from the same input and parameters: "
+            "its code, a library or a file that it reads changed, or it is not reproducible"
+        )
+    if files == [ARTIFACT_FILE]:
+        return [*found, f"only {ARTIFACT_FILE} differs; the model's files are the same"]
+    if files and not found:
+        return [f"{', '.join(files)} came out otherwise from the same steps: external_data or zoomake itself changed"]
+    return found
+
+
+def effects(old: Entry, new: Entry) -> list[Difference]:
+    """What a user of the artifact would notice, size apart."""
+    found = [*_interface("input", old["inputs"], new["inputs"]), *_interface("output", old["outputs"], new["outputs"])]
+    found += differences("opset {}", old["opsets"], new["opsets"])
+    return [*found, *differences("the {} verdict", old["verdicts"], new["verdicts"])]
+
+
+def operator_counts(old: Entry, new: Entry) -> dict[str, list[Any]]:
+    """The old and new number of each operator whose number changed."""
+    counts = {name: [e["operators"].get(name, 0) for e in (old, new)] for name in old["operators"] | new["operators"]}
+    return {name: pair for name, pair in sorted(counts.items()) if pair[0] != pair[1]}
+
+
+def differences(subject: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Difference]:
+    """`subject` has a "{}" for the key."""
+    for key in {**old, **new}:
+        if key not in old or key not in new or old[key] != new[key]:
+            before, after = (_text(key, table[key]) if key in table else None for table in (old, new))
+            yield Difference(key.join(subject.rsplit("{}", 1)), before, after)
+
+
+def _stage_hashes(entry: Entry) -> list[object]:
+    source = entry["source"]
+    return [[source.get("sha256"), source.get("skeleton_sha256")], *(step["sha256"] for step in entry["steps"])]
+
+
+def _recipe(steps: list[Entry]) -> list[object]:
+    return [[step["use"], step["parameters"]] for step in steps]
+
+
+def _step_differences(old: list[Entry], new: list[Entry]) -> Iterator[Difference]:
+    def label(steps: list[Entry], at: int) -> str:
+        return f"step {at + 1} ({steps[at]['use']})"
+
+    before, after = ([json.dumps(step, sort_keys=True) for step in _recipe(steps)] for steps in (old, new))
+    for tag, start, end, new_start, new_end in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
+        if tag == "equal":
+            continue
+        gone = list(range(start, end))
+        for at in range(new_start, new_end):
+            twin = next((candidate for candidate in gone if old[candidate]["use"] == new[at]["use"]), None)
+            if twin is None:
+                yield Difference(label(new, at), None, "")
+            else:
+                gone.remove(twin)
+                subject = f"parameter {{}} of {label(new, at)}"
+                yield from differences(subject, old[twin]["parameters"], new[at]["parameters"])
+        yield from (Difference(label(old, at), "", None) for at in gone)
+
+
+def _interface(role: str, old: list[Entry], new: list[Entry]) -> Iterator[Difference]:
+    before, after = ({value["name"]: _signature(value) for value in values} for values in (old, new))
+    yield from differences(f'{role} "{{}}"', before, after)
+    orders = [name for name in before if name in after], [name for name in after if name in before]
+    if orders[0] != orders[1]:
+        yield Difference(f"the order of the {role}s", *map(", ".join, orders))
+
+
+def _signature(value: Entry) -> str:
+    shape = value.get("shape")
+    axes = ", ".join("?" if axis is None else str(axis) for axis in shape) if isinstance(shape, list) else None
+    return str(value["type"]) + ("" if axes is None else f"[{axes}]")
+
+
+def _text(key: str, value: object) -> str:
+    text = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    if key == "sha256":
+        return text[:12]
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

@@ -1,0 +1,77 @@
+"""Trimming a shared cache: what was used longest ago goes first, and a record before its files."""
+
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from pipeline.engine.results import SHA256
+from pipeline.errors import BuildError
+from pipeline.store.cache import MAX_RECORD_BYTES, ROOT, Record, file_entry, record_entry
+from pipeline.store.storage import TEMPORARY_NAME, Storage, local_folder, open_storage
+
+_DAY = 86_400
+_AGES = {"s": 1, "m": 60, "h": 3600, "d": _DAY, "w": 7 * _DAY, "": _DAY}
+_SIZES = {"": 1, "b": 1} | {
+    prefix + ending: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for ending, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+_AMOUNT = re.compile(r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*([a-z]*)\s*", re.ASCII)
+_REQUESTS_AT_ONCE = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Trimmed:
+    removed: dict[str, int]
+    """Each entry with its size."""
+    bytes_left: int
+
+
+def parse_age(text: str) -> float:
+    """In seconds. A bare number is days."""
+    return _amount(text, _AGES, "age", "12h, 30d or 8w")
+
+
+def parse_size(text: str) -> float:
+    return _amount(text, _SIZES, "size", "500MB, 20GB or 1TiB")
+
+
+def trim(location: str, max_age: float | None, max_size: float | None, *, dry_run: bool) -> Trimmed:
+    """Safe beside running builds: one that misses an entry makes it again. Files that are not ours do not count."""
+    if (folder := local_folder(location)) and not folder.is_dir():
+        raise BuildError(f"there is no cache at {folder}", fix="check the path")
+    storage, now = open_storage(location), time.time()
+    stored = storage.listing(ROOT)
+    hashes = {name: found.group() for name in stored if (found := SHA256.search(name))}
+    records = {name: key for name, key in hashes.items() if name == record_entry(key)}
+    used = {name: stored[name].modified for name, key in hashes.items() if name in (file_entry(key), record_entry(key))}
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        for name, files in zip(records, pool.map(lambda key: _files_of(storage, key), records.values()), strict=True):
+            for file in filter(used.__contains__, files):
+                used[file] = max(used[file], used[name])
+    removed = {
+        name: entry.size
+        for name, entry in stored.items()
+        if TEMPORARY_NAME.fullmatch(name.rpartition("/")[2]) and now - entry.modified > _DAY  # its writer is long dead
+    }
+    left = sum(stored[name].size for name in used)
+    for name in sorted(used, key=lambda name: (used[name], name not in records, name)):
+        if (max_age is not None and now - used[name] > max_age) or (max_size is not None and left > max_size):
+            removed[name] = stored[name].size
+            left -= stored[name].size
+    for name in () if dry_run else removed:
+        storage.delete(name)
+    return Trimmed(removed, left)
+
+
+def _files_of(storage: Storage, key: str) -> list[str]:
+    record = Record.decode(key, storage.read(record_entry(key), MAX_RECORD_BYTES) or b"")
+    return list(map(file_entry, record.files)) if record else []
+
+
+def _amount(text: str, units: dict[str, int], kind: str, examples: str) -> float:
+    found = _AMOUNT.fullmatch(text.lower())
+    if not found or found[2] not in units:
+        raise BuildError(f'"{text}" is no {kind}', where=f"--max-{kind}", fix=f"write it like {examples}")
+    return float(found[1]) * units[found[2]]
