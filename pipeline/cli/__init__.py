@@ -9,6 +9,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from pipeline import __version__
 from pipeline.errors import BuildError, from_os_error, unknown
@@ -59,6 +60,11 @@ def _run(words: list[str]) -> int:
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)
     command = importlib.import_module(f"{__name__}.{name}")
+    status: int = command.run(parser_of(name, command).parse_intermixed_args(rest))
+    return status
+
+
+def parser_of(name: str, command: ModuleType) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"zoomake {name}",
         description=command.__doc__,
@@ -66,8 +72,7 @@ def _run(words: list[str]) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     command.add_arguments(parser)
-    status: int = command.run(parser.parse_intermixed_args(rest))
-    return status
+    return parser
 
 
 def _overview() -> argparse.ArgumentParser:

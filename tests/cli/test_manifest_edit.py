@@ -1,0 +1,57 @@
+"""A hash is renewed in place, however the source is laid out."""
+
+import difflib
+import re
+
+import pytest
+import tomli
+
+from pipeline.workbench.manifest_edit import set_source_keys
+
+OLD, NEW = "a" * 64, "b" * 64
+TWIN = f'# twin\n[models.twin]\nsource = {{ url = "http://h/m.onnx", sha256 = "{OLD}" }}\n'
+LAYOUTS = {
+    "inline": '[models.m]\nsource = { url = "http://h/m.onnx"<, sha256 = "OLD"> }  # why\n',
+    "table": '[models.m.source]  # why\nurl = "http://h/m.onnx"\n<sha256   = "OLD"\n>\n# next\n[models.m.verify]\n',
+    "dotted": '[models.m]\nsource.url = "http://h/m.onnx"  # why\nlicense = "MIT"\n<source.sha256 = "OLD"\n>',
+    "lines": '[models.m]\nsource = {\n  # why\n  url = "http://h/m.onnx",  # here\n<  sha256 = "OLD",\n>}\n',
+    "apart": '[models.m]\ntags = []\n[zoo]  # why\n[models.m.source]\nurl = "http://h/m.onnx"\n<sha256 = "OLD"\n>',
+    "nested": '[models]\nm = { source = { url = "http://h/m.onnx"<, sha256 = "OLD"> } }  # why\n',
+    "all dotted": '[models]\nm.source.url = "http://h/m.onnx"\n<m.source.sha256 = "OLD"\n># why\nm.tags = []\n',
+    "mixed ends": '[models.m.source]\r\nurl = "http://h/m.onnx"\n<sha256 = "OLD"\r\n># why\n',
+}
+
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def edited(text, keys):
+        (tmp_path / "models.toml").write_bytes(text.encode())
+        set_source_keys("m", keys)
+        return (tmp_path / "models.toml").read_bytes().decode()
+
+    return edited
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_only_the_hash_changes(edit, layout):
+    text = re.sub("[<>]", "", LAYOUTS[layout]) + TWIN
+    assert edit(text.replace("OLD", OLD), {"sha256": NEW}) == text.replace("OLD", NEW)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_missing_keys_are_only_inserted(edit, layout):
+    before = re.sub("(?s)<.*>", "", LAYOUTS[layout]) + TWIN
+    keys = {"sha256": NEW, "data": {"m.onnx_data": OLD}}
+    after = edit(before, keys)
+    assert tomli.loads(after)["models"]["m"]["source"] == {"url": "http://h/m.onnx", **keys}
+    changes = difflib.SequenceMatcher(None, before.replace(" ", ""), after.replace(" ", ""), autojunk=False)
+    assert {kind for kind, *_ in changes.get_opcodes()} == {"equal", "insert"}
+
+
+def test_weight_files_follow_the_model(edit):
+    before = f'[models.m.source]\nurl = "http://h/m"\n[models.m.source.data]\nkept = "{OLD}"  # why\ngone = "{OLD}"\n'
+    after = edit(before, {"data": {"kept": NEW, "new": NEW}})
+    assert tomli.loads(after)["models"]["m"]["source"]["data"] == {"kept": NEW, "new": NEW}
+    assert f'kept = "{NEW}"  # why' in after

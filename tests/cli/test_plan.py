@@ -1,0 +1,75 @@
+"""`zoomake plan`, with the build that follows it as the oracle."""
+
+import pytest
+
+from tests.cli.commands import refusal, reported, snapshot
+from tests.zoo import dense_model
+
+MANIFEST = """
+[zoo]
+default = ["a", "own_task"]
+plugins = ["mine.py"]
+[models.a]
+source.path = "a.onnx"
+verify = false
+steps = [{ use = "label", text = "one" }]
+[models.b]
+source.path = "b.onnx"
+tags = ["late"]
+"""
+PLUGIN = """
+import onnx
+from pipeline import step
+
+@step
+def label(model: onnx.ModelProto, *, text: str):
+    model.doc_string = text
+"""
+CHAIN = ["fetch:a", "step:a:1-label", "check:a:onnx", "build:a:onnx"]
+
+
+@pytest.fixture
+def zoo(zoo):
+    zoo.manifest(MANIFEST)
+    zoo.write("mine.py", PLUGIN)
+    zoo.write("dodo.py", "from pipeline.tasks import *\ndef task_own_task(): return {'actions': []}\n")
+    zoo.save("a.onnx", dense_model())
+    return zoo
+
+
+def plan(zoo, *words):
+    before = snapshot(zoo.root)
+    rows = reported(zoo, "plan", *words)["tasks"]
+    assert snapshot(zoo.root) == before
+    return {row["name"]: row for row in rows}
+
+
+def actions(rows):
+    return {name: row["action"] for name, row in rows.items()}
+
+
+def test_it_foresees_each_build_and_writes_nothing(zoo):
+    assert actions(plan(zoo)) == dict.fromkeys(CHAIN, "run")
+    assert zoo.doit().with_status("ran") == CHAIN
+    assert zoo.zoomake("plan").stdout == "nothing to do\n"
+
+    zoo.edit("models.toml", '"one"', '"two"')
+    rows = plan(zoo)
+    assert actions(rows) == dict(zip(CHAIN[1:], ["run", "maybe", "maybe"], strict=True))
+    assert rows[CHAIN[1]]["reason"] == zoo.doit().tasks[CHAIN[1]]["reason"] == 'parameter "text" changed'
+
+    zoo.edit("models.toml", '"two"', '"one"')
+    assert actions(plan(zoo)) == dict.fromkeys(CHAIN[1:], "restore")
+    assert zoo.doit().with_status("restored") == CHAIN[1:]
+
+    zoo.doit("forget", "build:a")
+    assert actions(plan(zoo)) == dict.fromkeys(CHAIN, "run")
+    assert zoo.doit().with_status("ran") == CHAIN
+
+
+def test_it_takes_models_tags_and_tasks(zoo):
+    late = plan(zoo, "tag:late")
+    assert list(late) == ["fetch:b", "check:b:onnx", "build:b:onnx"]
+    assert (late["fetch:b"]["action"], late["fetch:b"]["reason"]) == ("fail", "the file b.onnx is missing")
+    assert list(plan(zoo, "fetch", "b")) == ["fetch:a", *late]
+    assert 'did you mean "tag:late"' in refusal(zoo, "plan", "tag:lat")
