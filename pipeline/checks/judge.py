@@ -190,6 +190,14 @@ class Judge:
             survey = layers.survey(links, feeds, faults, tolerance, lost=gap.lost_number)
         except (Refused, ChildDied):
             survey = layers.Survey(None, frozenset())
+        calibrated = any(link.stage.facts.get("calibrated") for link in links)
+        if survey.first and calibrated and not (gap.lost_number or self.override or self._chain.verify.inputs):
+            self.unstable = True
+            self.reasons.append(
+                f'after {_labels(links)}, "{name}" {gap.fault}. Made-up inputs may leave the calibrated ranges; '
+                "give real ones as inputs in verify"
+            )
+            return
         if first := survey.first or survey.first_lost:
             what = f'changed the results: the first tensor that differs, "{first.tensor}", {first.gap.fault}'
             details = [f"{first.node} writes it"]

@@ -13,7 +13,7 @@ import numpy as np
 from pipeline.checks import flow
 from pipeline.checks.link import Link, trace
 from pipeline.checks.snapshot import Snapshot, Values
-from pipeline.checks.tolerance import EXACT, FP16, Gap, Grade, Tolerance, is_float, measure
+from pipeline.checks.tolerance import EXACT, FP16, INT8, INT8_LAYER, Gap, Grade, Tolerance, is_float, measure
 from pipeline.graph import names, walk
 from pipeline.graph.weights import Array
 from pipeline.runtime.refusal import Refused
@@ -73,7 +73,8 @@ def _findings(
     after: Snapshot, origins: Mapping[str, str], expected: Values, actual: Values, tolerance: Tolerance
 ) -> Iterator[Finding]:
     for name, origin in origins.items():
-        if (gap := measure(expected[origin], actual[name], tolerance)).fault:
+        own = INT8_LAYER if tolerance == INT8 and name not in after.outputs else tolerance
+        if (gap := measure(expected[origin], actual[name], own)).fault:
             yield Finding(name, walk.label(after.producers[name]), gap)
 
 

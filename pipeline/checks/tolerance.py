@@ -1,7 +1,7 @@
 """How far two results may lie apart, and how far they do."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from pipeline.graph.weights import Array
 
 _SMALLEST_SLICE = 32
-_SMALLEST_SCALE = 1e-3  # of the tensor's largest value
 _HUGE = 1e30
 
 
@@ -23,6 +22,8 @@ class Grade:
     floor: float
     """An absolute error that is always allowed."""
     name: str
+    smallest_scale: float = 1e-3
+    """As a fraction of the tensor's largest value."""
 
 
 EXACT = Grade(0, 0, 0, "no change")
@@ -31,6 +32,8 @@ OTHER_RUNTIME = Grade(2e-3, 5e-4, 1e-6, "another runtime's rounding")
 FP16 = Grade(0.05, 0.005, 1e-6, "FP16")
 BF16 = Grade(0.25, 0.04, 1e-6, "BF16")
 INT8 = Grade(0.6, 0.1, 1e-6, "INT8")
+INT8_LAYER = replace(INT8, smallest_scale=0.25)
+"""For inner tensors: a quantizer has one step size for a whole tensor, however modest some of its channels are."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,7 @@ def _measure_numbers(expected: Array, actual: Array, tolerance: Tolerance) -> Ga
 
 def _allowed(sizes: Array, tolerance: Tolerance) -> Array:
     if isinstance(tolerance, Grade):
-        allowed = tolerance.peak * _scales(sizes) + tolerance.floor
+        allowed = tolerance.peak * _scales(sizes, tolerance.smallest_scale) + tolerance.floor
     elif tolerance.atol is None:
         allowed = (tolerance.rtol or 0) * np.maximum(sizes, sizes.mean())
     else:
@@ -135,7 +138,7 @@ def _allowed(sizes: Array, tolerance: Tolerance) -> Array:
     return np.broadcast_to(np.minimum(allowed, np.finfo(sizes.dtype).max), sizes.shape)
 
 
-def _scales(sizes: Array) -> Array:
+def _scales(sizes: Array, smallest: float) -> Array:
     """For each element, the largest value of the most modest slice through it.
 
     One tensor may hold boxes in pixels next to scores below 1, and the boxes' scale would hide any error in the scores.
@@ -146,7 +149,7 @@ def _scales(sizes: Array) -> Array:
         if length > 1 and sizes.size // length >= _SMALLEST_SLICE:
             others = tuple(other for other in range(sizes.ndim) if other != axis)
             scales = np.minimum(scales, sizes.max(axis=others, keepdims=True))
-    result: Array = np.maximum(scales, largest * _SMALLEST_SCALE)
+    result: Array = np.maximum(scales, largest * smallest)
     return result
 
 
