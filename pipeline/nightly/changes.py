@@ -9,7 +9,7 @@ from pipeline.nightly.comparison import causes, differing_files, effects, operat
 from pipeline.nightly.indexes import Entry, Index
 from pipeline.report.terminal import size_text
 
-# What starts emphasis, code, a link or a formula. An underscore inside a word does not, and step names are full of them.
+# What starts emphasis, code, a link or a formula. An underscore inside a word, as in a step's name, does not.
 _MARKUP = re.compile(r"[\\`*|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(|(?<=www)\.|:(?=//)")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"})
 

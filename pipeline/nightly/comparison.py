@@ -45,7 +45,8 @@ def declared_causes(old: Entry, new: Entry) -> list[str]:
         *_step_differences(old["steps"], new["steps"]),
         *differences("the {}", *({key: entry[key] for key in ("backend", "license")} for entry in (old, new))),
         *differences("option {}", old["options"], new["options"]),
-        *differences("library {}", old["libraries"], new["libraries"]),
+        # A library comes and goes with the step that uses it.
+        *(found for found in differences("library {}", old["libraries"], new["libraries"]) if found.old and found.new),
     ]
     return list(map(str, causes))
 

@@ -1,0 +1,138 @@
+import itertools
+import json
+import shutil
+
+import pytest
+
+from pipeline.errors import BuildError
+from pipeline.nightly.publish import publish
+from pipeline.store.folder import Folder
+from pipeline.store.storage import open_storage
+from tests.nightly.zoos import BREAK_SECOND, checkout, contents, sha256, write_pair
+from tests.s3 import READER, use_endpoint
+from tests.zoo import Zoo
+
+pytest_plugins = ["tests.s3"]
+
+BOTH = ["first/onnx", "second/onnx"]
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """One zoo on two days. Its first model changes."""
+    monday = write_pair(Zoo(tmp_path_factory.mktemp("publish") / "monday"))
+    tuesday = checkout(monday, "tuesday")
+    tuesday.edit("models.toml", '"out"', '"logits"')
+    monday.doit()
+    tuesday.doit()
+    return monday, tuesday
+
+
+@pytest.fixture
+def copy(built, zoo, monkeypatch):
+    """Tuesday's dist/ alone, in the current folder."""
+    shutil.copytree(built[1].root / "dist", zoo.root / "dist")
+    monkeypatch.chdir(zoo.root)
+    return zoo
+
+
+def release(zoo, destination):
+    return json.loads(zoo.zoomake("publish", destination, "--json").stdout)
+
+
+def read_as_a_client(location):
+    """The index's entries, once every file that it names was found whole."""
+    storage = open_storage(str(location))
+    entries = json.loads(storage.read("index.json", 1 << 20))["artifacts"]
+    for entry in entries:
+        assert entry["path"] == f"{entry['model']}/{entry['target']}/{entry['files']['artifact.json']}"
+        assert "model.onnx" in entry["files"] and storage.size(f"{entry['path']}/checks.json")
+        for name, expected in entry["files"].items():
+            assert sha256(storage.read(f"{entry['path']}/{name}", 1 << 20)) == expected
+    return entries
+
+
+def test_only_what_is_new_is_sent_and_only_the_index_is_replaced(built, location):
+    monday, tuesday = built
+    storage = open_storage(location)
+    assert release(monday, location)["sent"] == BOTH
+    old, before = read_as_a_client(location), storage.listing("first") | storage.listing("second")
+    assert release(monday, location)["bytes_sent"] == 0
+    assert "1 changed; 1 unchanged" in tuesday.zoomake("changes", f"{location}/index.json").stdout
+    second = release(tuesday, location)
+    assert (second["sent"], second["present"]) == (BOTH[:1], BOTH[1:])
+    new, after = read_as_a_client(location), storage.listing("first") | storage.listing("second")
+    assert new[0]["path"] != old[0]["path"] and new[1] == old[1]
+    assert before.items() < after.items() and (len(before), len(after)) == (6, 9)
+    assert "No changes" in tuesday.zoomake("changes", location).stdout
+
+
+def test_a_run_that_stops_at_any_write_leaves_the_last_release_whole(built, copy, tmp_path, monkeypatch):
+    release(built[0], tmp_path / "monday")
+    old, replacing = read_as_a_client(tmp_path / "monday"), Folder._replacing
+    for allowed in range(4):  # three files, then the index
+        destination, writes = shutil.copytree(tmp_path / "monday", tmp_path / str(allowed)), itertools.count()
+
+        def until_interrupted(folder, name, allowed=allowed, writes=writes):
+            if next(writes) == allowed:
+                raise KeyboardInterrupt
+            return replacing(folder, name)
+
+        monkeypatch.setattr(Folder, "_replacing", until_interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            publish(str(destination), pytest.fail)
+        assert read_as_a_client(destination) == old
+        publish(str(destination), pytest.fail)
+        assert read_as_a_client(destination) != old and next(writes) == 5
+
+
+def test_a_model_that_broke_on_an_empty_runner_stays_published_as_stale(built, tmp_path):
+    release(built[0], tmp_path)
+    runner = checkout(built[0], "runner")
+    runner.edit(*BREAK_SECOND)
+    runner.fails("--continue")
+    assert release(runner, tmp_path)["kept"] == ["second/onnx"]
+    assert [entry["stale"] for entry in read_as_a_client(tmp_path)] == [False, True]
+    runner.manifest((runner.root / "models.toml").read_text().partition("[models.second]")[0])
+    runner.doit()
+    assert release(runner, tmp_path)["dropped"] == ["second/onnx"]
+    assert len(read_as_a_client(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "artifact.json"])
+def test_a_file_that_changed_after_the_build_is_never_published(built, copy, tmp_path, name):
+    release(built[0], tmp_path / "releases")
+    old, path = read_as_a_client(tmp_path / "releases"), copy.root / "dist/first/onnx" / name
+    path.write_bytes(path.read_bytes()[::-1])
+    with pytest.raises(BuildError, match=f"first/onnx/{name} does not have the hash"):
+        publish("../releases", pytest.fail)
+    path.unlink()
+    with pytest.raises(BuildError, match="is missing"):
+        publish("../releases", pytest.fail)
+    assert read_as_a_client(tmp_path / "releases") == old
+
+
+def test_a_published_file_that_was_cut_short_is_sent_again(copy, tmp_path):
+    publish("../releases", pytest.fail)
+    next(tmp_path.glob("releases/first/onnx/*/model.onnx")).write_bytes(b"cut")
+    warnings = []
+    assert publish("../releases", warnings.append).sent == ["first/onnx"]
+    assert len(read_as_a_client(tmp_path / "releases")) == 2 and "damaged" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("destination", "message"),
+    [("dist", "lies in dist/"), ("build/x", "lies in build/"), ("", "is empty"), ("site", "is not replaced")],
+)
+def test_a_destination_that_would_lose_something_is_refused(copy, destination, message):
+    copy.write("site/index.json", '{"pages": []}')
+    before = contents(copy.root)
+    with pytest.raises(BuildError, match=message):
+        publish(destination, pytest.fail)
+    assert contents(copy.root) == before
+
+
+def test_credentials_that_may_not_write_fail_the_command(built, s3, monkeypatch):
+    use_endpoint(monkeypatch, s3.endpoint, READER)
+    run = built[0].zoomake("publish", s3.url, check=False)
+    assert run.returncode == 2 and "credentials" in run.stderr and s3.names() == []

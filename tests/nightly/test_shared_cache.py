@@ -1,0 +1,146 @@
+"""Real builds in separate folders that share only a cache."""
+
+import io
+import zipfile
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+from pipeline.store.cache import file_entry
+from pipeline.store.storage import open_storage
+from tests.helpers import parse
+from tests.nightly.zoos import checkout, contents, served, sha256, write_pair
+from tests.s3 import use_endpoint
+from tests.server import dead_address
+from tests.zoo import dense_model
+
+pytest_plugins = ["tests.s3"]
+
+WEIGHT = np.random.default_rng(0).standard_normal((512, 512), dtype=np.float32)
+MANIFEST = """
+[models.m]
+source = %s
+steps = [{ use = "set_metadata", values = { team = "vision" } }, { use = "rename", names = { y = "out" } }]
+targets.onnxruntime.steps = [{ use = "duplicate_output", output = "out" }]
+targets.fixed = { backend = "onnx", steps = [{ use = "set_input_shapes", dims = { batch = 1 } }] }
+"""
+
+
+@pytest.fixture
+def download(zoo, origin):
+    """The bytes of the zoo's one source."""
+    model = parse("g (float[batch, 512] x) => (float[batch, 512] y) { y = MatMul(x, w) }")
+    model.graph.initializer.append(numpy_helper.from_array(WEIGHT, "w"))
+    zoo.manifest(MANIFEST % served(origin, model.SerializeToString()))
+    return model.SerializeToString()
+
+
+def restored_all(run):
+    return bool(run.tasks) and run.with_status("restored") == list(run.tasks)
+
+
+def test_an_empty_folder_runs_nothing_and_downloads_nothing(zoo, origin, download, location):
+    env = {"ZOOMAKE_CACHE": location}
+    first = zoo.doit("-n", 2, env=env)
+    assert first.with_status("ran") == list(first.tasks) and len(origin.requests) == 1
+    runner = checkout(zoo, "runner")
+    second = runner.doit(env=env)
+    assert restored_all(second) and "warning" not in first.output + second.output
+    assert len(origin.requests) == 1
+    assert contents(runner.root / "dist") == contents(zoo.root / "dist")
+    assert len(runner.sums().splitlines()) == 4
+    # Four steps and two artifacts have these weights.
+    stored = sum(entry.size for entry in open_storage(location).listing("v1").values())
+    assert WEIGHT.nbytes < stored < 1.05 * WEIGHT.nbytes
+
+
+@pytest.mark.parametrize("kind", ["files", "jobs"])
+def test_damaged_entries_are_reported_rebuilt_and_replaced(zoo, download, location, kind):
+    env, storage = {"ZOOMAKE_CACHE": location}, open_storage(location)
+    zoo.doit(env=env)
+    for name, entry in storage.listing(f"v1/{kind}").items():
+        data = bytearray(storage.read(name, entry.size))
+        data[len(data) // 2] ^= 1
+        storage.write(name, bytes(data))
+    victim = checkout(zoo, "victim")
+    run = victim.doit(env=env)
+    assert "damaged entry" in run.stderr and len(run.with_status("ran", "step")) == 4
+    assert victim.sums() == zoo.sums()
+    for line in victim.sums().splitlines():
+        assert sha256((victim.root / "dist" / line[66:]).read_bytes()) == line[:64]
+    healed = checkout(zoo, "later").doit(env=env)
+    assert restored_all(healed) and "damaged" not in healed.output
+
+
+def test_an_evicted_file_is_made_again(zoo, origin, download, tmp_path):
+    env = {"ZOOMAKE_CACHE": str(tmp_path / "cache")}
+    zoo.doit(env=env)
+    (tmp_path / "cache" / file_entry(sha256(download))).unlink()
+    runner = checkout(zoo, "runner")
+    assert runner.doit(env=env).with_status("ran") == ["fetch:m"]
+    assert len(origin.requests) == 2 and runner.sums() == zoo.sums()
+    assert (tmp_path / "cache" / file_entry(sha256(download))).read_bytes() == download
+
+
+def test_a_read_only_run_restores_and_adds_nothing(zoo, download, location):
+    zoo.doit(env={"ZOOMAKE_CACHE": location})
+    before = open_storage(location).listing("v1")
+    branch = checkout(zoo, "branch")
+    branch.edit("models.toml", "batch = 1", "batch = 2")
+    run = branch.doit(env={"ZOOMAKE_CACHE": location, "ZOOMAKE_CACHE_READONLY": "1"})
+    assert run.with_status("ran") == ["step:m:fixed:1-set_input_shapes", "check:m:fixed", "build:m:fixed"]
+    assert open_storage(location).listing("v1") == before
+
+
+@pytest.mark.parametrize("kind", ["folder", "s3"])
+def test_an_unreachable_cache_is_one_warning(zoo, kind, monkeypatch):
+    with dead_address() as address:
+        use_endpoint(monkeypatch, address)
+        location = "s3://bucket/cache" if kind == "s3" else "first.onnx/cache"
+        run = write_pair(zoo).doit(env={"ZOOMAKE_CACHE": location})
+    assert run.with_status("ran") == list(run.tasks)
+    assert run.output.count("warning") == 1 and location in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("library", "checked_again"),
+    [("onnxruntime", ["check:m:onnx", "check:m:opencv"]), ("opencv_python_headless", ["check:m:opencv"])],
+)
+def test_a_check_is_reused_only_under_the_same_runtime_version(zoo, tmp_path, library, checked_again):
+    pytest.importorskip("cv2")
+    zoo.save("m.onnx", dense_model())
+    zoo.manifest("""
+        [zoo]
+        cache = "../cache"
+        [models.m]
+        source = { path = "m.onnx" }
+        steps = [{ use = "rename", names = { y = "out" } }]
+        targets = { onnx = {}, opencv = {} }
+    """)
+    zoo.doit()
+    upgraded = checkout(zoo, "upgraded")
+    upgraded.write(f"../site/{library}-99.0.dist-info/METADATA", f"Name: {library}\nVersion: 99.0\n")
+    run = upgraded.doit(env={"PYTHONPATH": str(tmp_path / "site")})
+    assert run.with_status("ran", "check") == checked_again and not run.with_status("ran", "step")
+    assert restored_all(checkout(zoo, "same").doit())
+
+
+def test_builds_at_once_fill_one_cache_with_an_archive_and_a_warm_folders_results(zoo, origin, tmp_path):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as packed:
+        packed.writestr("one.onnx", dense_model(1).SerializeToString())
+        packed.writestr("two.onnx", dense_model(2).SerializeToString())
+    source = served(origin, archive.getvalue(), "/m.zip").replace(" }", ', member = "one.onnx" }')
+    zoo.manifest(MANIFEST % source)
+    zoo.doit()
+    env, zoos = {"ZOOMAKE_CACHE": str(tmp_path / "cache")}, [zoo, checkout(zoo, "a"), checkout(zoo, "b")]
+    started = [each.start(env=env) for each in zoos]
+    assert not any("warning" in each.finish(process).output for each, process in zip(zoos, started, strict=True))
+    assert len({each.sums() for each in zoos}) == 1
+    origin.requests.clear()
+    late = checkout(zoo, "late")
+    assert restored_all(late.doit(env=env))
+    late.edit("models.toml", "one.onnx", "two.onnx")
+    assert "fetch:m" in late.doit(env=env).with_status("ran")
+    assert origin.requests == []

@@ -1,0 +1,46 @@
+"""Small zoos, and the copies of them that other machines would check out."""
+
+import hashlib
+import shutil
+
+from tests.zoo import Zoo, dense_model
+
+PAIR = """
+[models.first]
+source = { path = "first.onnx" }
+verify = false
+steps = [{ use = "rename", names = { y = "out" } }]
+
+[models.second]
+source = { path = "second.onnx" }
+verify = false
+steps = [{ use = "duplicate_output", output = "y" }]
+"""
+BREAK_SECOND = ("models.toml", 'output = "y"', 'output = "absent"')
+
+
+def sha256(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+def write_pair(zoo):
+    zoo.save("first.onnx", dense_model(1))
+    zoo.save("second.onnx", dense_model(2))
+    zoo.manifest(PAIR)
+    return zoo
+
+
+def served(origin, data, path="/m.onnx"):
+    """A source, as TOML."""
+    return f'{{ url = "{origin.serve(path, data)}", sha256 = "{sha256(data)}" }}'
+
+
+def checkout(zoo, name):
+    """The zoo's sources in a new folder."""
+    built = shutil.ignore_patterns("build", "dist", ".doit*", "__pycache__")
+    return Zoo(shutil.copytree(zoo.root, zoo.root.with_name(name), ignore=built))
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
