@@ -117,7 +117,9 @@ def value_range(
         return _SAMPLE_RATE, _SAMPLE_RATE
     if words & {"len", "lens", "length", "lengths", "size", "sizes", "shape"}:
         return guess.length, guess.length
-    return (0, 9) if guess.step and math.prod(sizes[name]) > 1 else (int(not sizes[name]), 1)
+    if math.prod(sizes[name]) == 1:  # often a count, as TopK's is, and some runtimes refuse a count of 0
+        return int(guess.values == "usual" or not sizes[name]), 1
+    return (0, 9) if guess.step else (0, 1)
 
 
 def _is_image(sizes: list[int]) -> bool:

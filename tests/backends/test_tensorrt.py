@@ -18,7 +18,10 @@ logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
 builder = trt.Builder(logger)
 network = builder.create_network(0)
 parser = trt.OnnxParser(network, logger)
-print("parsed" if parser.parse_from_file(sys.argv[1]) else f"{parser.get_error(0).node_name()} {parser.get_error(0).desc()}")
+if parser.parse_from_file(sys.argv[1]):
+    print("parsed")
+else:
+    print(parser.get_error(0).node_name(), parser.get_error(0).desc())
 """
 
 
@@ -56,10 +59,10 @@ def test_the_real_parser_refuses_the_cast_of_the_real_detector(tmp_path):
         ("(float[2] x) => (float[2] y) { b = Cast<to = 2>(x)  y = Cast<to = 1>(b) }", "uint8"),
         ("(int16[2] x) => (float[2] y) { y = Cast<to = 1>(x) }", "type"),
         ("(int64[2] x) => (int64[2] y) { y = Add(x, x) }", None),
-        ("(float[1, 1, 8] x) => (float[1, 1, 6] y) { y = MaxPool<kernel_shape = [2], dilations = [2]>(x) }", "restriction"),
+        ("(float[1,1,8] x) => (float[1,1,6] y) { y = MaxPool<kernel_shape=[2], dilations=[2]>(x) }", "restriction"),
         ("(float[2, 2] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }", "restriction"),
     ],
-)  # fmt: skip
+)
 def test_the_rules_and_the_real_builder_agree(tmp_path, graph, rule):
     model = with_domains(f"g {graph}")
     assert [each[0] for each in broken(model, "tensorrt")] == ([rule] if rule else [])

@@ -132,9 +132,9 @@ def short_window(op_type):
     return detour(
         op_type,
         f"{_constant('time', 2)}; {_constant('last', 31)}; sizes = Shape(x); length = Gather(sizes, time);"
-        "ones = ConstantOfShape<value = float[1] {1}>(length); found = NonZero(ones); steps = Squeeze<axes = [0]>(found);"
-        "many = Cast<to = 1>(steps); most = Cast<to = 1>(last); cut = Min(many, most); index = Cast<to = 7>(cut);"
-        "y = Gather<axis = 2>(x, index)",
+        "ones = ConstantOfShape<value = float[1] {1}>(length); found = NonZero(ones);"
+        "steps = Squeeze<axes = [0]>(found); many = Cast<to = 1>(steps); most = Cast<to = 1>(last);"
+        "cut = Min(many, most); index = Cast<to = 7>(cut); y = Gather<axis = 2>(x, index)",
     )
 
 

@@ -62,6 +62,11 @@ def test_indices_reach_every_row_of_their_table_and_no_further(tmp_path):
     assert set(np.load(evidence(tmp_path))["ids"].flat) == {0, 1, 2, 3, 4}
 
 
+def test_a_lone_integer_is_not_zero(tmp_path):
+    model = parse("g (float[1, n] x, int64[1] k) => (float[1, m] y, int64[1, m] i) { y, i = TopK(x, k) }")
+    assert '"k" int64 [1], all 1' in check(tmp_path, model, HARMLESS)["inputs"]
+
+
 def test_a_flag_is_tried_both_ways(tmp_path):
     text = """g (float[200] x, bool flag) => (float[200] y) { y = If(flag) <
         then_branch = t () => (float[200] a) { a = %s(x) }, else_branch = e () => (float[200] b) { b = %s(x) }> }"""
