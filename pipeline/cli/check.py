@@ -65,4 +65,6 @@ def _lines(file: Path, found: "Cure", toml: str) -> Iterator[str]:
     yield from (f"  note: {note}" for note in review.notes)
     if toml:
         yield from ["", "# For models.toml:", *toml.rstrip("\n").split("\n")]
-    yield from (f"# {remark}" for remark in found.remarks)
+        yield from (f"# {remark}" for remark in found.remarks)
+    else:
+        yield from (f"  {failure}" for failure in found.failures)

@@ -76,6 +76,6 @@ def _advance(bench: Bench, draft: Draft, review: Callable[[Draft], Review], foun
     return None
 
 
-def _parts(entry: StepEntry) -> tuple[str, dict[str, object]]:
-    given = {"use": entry} if isinstance(entry, str) else dict(entry)
+def _parts(entry: StepEntry) -> tuple[str, dict[str, Any]]:
+    given: dict[str, Any] = {"use": entry} if isinstance(entry, str) else dict(entry)
     return given.pop("use"), given

@@ -61,10 +61,14 @@ def _type_text(schema: Schema) -> str:
     if "prefixItems" in schema:
         return f"[{', '.join(map(_type_text, schema['prefixItems']))}]"
     if schema.get("type") == "array":
-        return f"list of {_type_text(schema['items'])}"
+        return f"list of {_inner_text(schema['items'])}"
     if schema.get("type") == "object":
-        return f"table of {_type_text(schema['additionalProperties'])}"
+        return f"table of {_inner_text(schema['additionalProperties'])}"
     return "path" if schema.get("format") == "path" else str(schema.get("type", "any value"))
+
+
+def _inner_text(schema: Schema) -> str:
+    return f"({_type_text(schema)})" if "anyOf" in schema or "enum" in schema else _type_text(schema)
 
 
 def _prose(line: str) -> str:

@@ -116,7 +116,7 @@ def _loose(text: str, schema: Schema) -> Any:
             sizes = items.get("type") != "string" and _SIZES.fullmatch(inner)
             pieces = inner.split("x") if sizes else _split(inner)
             expected = dict(enumerate(schema.get("prefixItems", ())))
-            return [_read(piece, expected.get(index, items)) for index, piece in enumerate(pieces)]
+            return [_read(piece, expected.get(index) or items) for index, piece in enumerate(pieces)]
         case "object":
             return _table(text, _entries(schema))
     return next(iter(_literal(text)), text)

@@ -71,6 +71,7 @@ def test_a_script_is_a_step_too(zoo):
         (["rename", "nams.x=z"], 'did you mean "names"'),
         (["set_outputs", "outputs=hh"], 'did you mean "h"'),
         (["set_opset", "version=new"], "expected a whole number"),
+        (["mine", "--plugin", "gone.py"], 'no plug-in file "gone.py"'),
         (["to_fp32"], "rewrote nothing"),
     ],
 )

@@ -50,6 +50,7 @@ def test_odd_names_stay_text(zoo):
     [
         (["inspect", "gone.onnx"], "gone.onnx does not exist"),
         (["inspect", "dodo.py"], "dodo.py is not an ONNX model"),
+        (["inspect", "caf\udce9.onnx"], "not in the locale's encoding"),
         (["check", ".", "-b", "onnx"], "is a folder"),
         (["check", SAMPLES / "mask.onnxtxt", "-b", "tensorrt", "versio=10"], 'did you mean "version"'),
         (["diff", SAMPLES / "mask.onnxtxt", "dodo.py"], "dodo.py is not an ONNX model"),
