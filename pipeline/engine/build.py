@@ -3,43 +3,32 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
 
 from pipeline.engine.code import Inputs
-from pipeline.engine.dispatch import Dispatcher
+from pipeline.engine.dispatch import Dispatcher, evidence_file
 from pipeline.engine.keys import key_of
 from pipeline.engine.ledger import TASKS, Ledger, Standing, as_build_error
-from pipeline.engine.restore import Restorer, open_cache
+from pipeline.engine.outcome import FRESH, Delivery, Outcome
+from pipeline.engine.restore import Restorer
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError
 from pipeline.jobs.orders import Result
 from pipeline.plan import BUILD, Job
 from pipeline.process import ChildBug, ChildDied
+from pipeline.store.cache import SharedCache
 from pipeline.store.hashes import stamp
-
-Status = Literal["ran", "fresh", "restored", "failed", "blocked"]
-
-
-@dataclass(slots=True)
-class Outcome:
-    status: Status
-    reason: str
-    seconds: float = 0.0
-    warnings: list[str] = field(default_factory=list)
-    error: BuildError | None = None
-
-
-FRESH = Outcome("fresh", "up to date")
 
 
 class Build:
     """`assess` is called for a job once those before it are done; `perform` may then be called from any thread."""
 
-    def __init__(self, zoo: Zoo, warn: Callable[[str], None]) -> None:
+    def __init__(self, zoo: Zoo, cache: SharedCache | None) -> None:
         self.zoo = zoo
+        self.cache = cache
+        self.delivery: Callable[[Job], Delivery | None] = lambda job: None
+        """Waits for a job that another machine is doing."""
         self.ledger = Ledger(zoo)
-        self.restorer = Restorer(self.ledger, open_cache(zoo.manifest.cache, warn))
+        self.restorer = Restorer(self.ledger, cache)
         self.outcomes: dict[str, Outcome] = {}
         self._dispatcher = Dispatcher(self.ledger, self.restorer)
         self._standings: dict[str, Standing] = {}
@@ -66,7 +55,7 @@ class Build:
             self.ledger.mark(job, again="it failed last time", failed=error.summary)
             with contextlib.suppress(OSError):
                 self.zoo.journal.flush()
-        outcome.seconds = time.perf_counter() - started
+        outcome.seconds = outcome.seconds or time.perf_counter() - started
         self.outcomes[job.name] = outcome
         return outcome
 
@@ -97,14 +86,30 @@ class Build:
         forced = bool(last.get("forced"))
         if job.kind in ("fetch", "step"):
             self._retire(job.name, job.output)
-        known = None if forced else self.restorer.restore(job, key)
-        result = known
-        if result is None or job.kind == "emit":
-            result = self._dispatcher.run(job, inputs, forced=forced, download=bool(last.get("download")))
-        outcome = Outcome("restored" if result == known else "ran", standing.reason, warnings=_warnings(result))
+        delivery = self.delivery(job)
+        if delivery and (result := self._accept(job, key, delivery)):
+            outcome = delivery.outcome
+            outcome.reason = f'{standing.reason} (on worker "{delivery.worker}")'
+        else:
+            result = known = None if forced else self.restorer.restore(job, key)
+            if result is None or job.kind == "emit":
+                result = self._dispatcher.run(job, inputs, forced=forced, download=bool(last.get("download")))
+            outcome = Outcome("restored" if result == known else "ran", standing.reason, warnings=_warnings(result))
+            if delivery and not known:
+                outcome.warnings.append("it ran here: the worker's result is for other inputs, or not in the cache")
         self.ledger.results[job.name] = result
         self._keep(job, key, inputs, outcome)
         return outcome
+
+    def _accept(self, job: Job, key: str, delivery: Delivery) -> Result | None:
+        """The delivered result, with its files in place, if it is the one that would come out here."""
+        if delivery.evidence:
+            self.restorer.bring(evidence_file(job), delivery.evidence)
+        if error := delivery.outcome.error:
+            error.details.append(f'on worker "{delivery.worker}"')
+            raise error
+        usable = delivery.key == key and delivery.result and self.restorer.bring_all(job, delivery.result)
+        return delivery.result if usable else None
 
     def _keep(self, job: Job, key: str, inputs: Inputs, outcome: Outcome) -> None:
         if edited := next((path for path, before in inputs.stamps.items() if stamp(path) != before), None):

@@ -103,6 +103,10 @@ class Code:
         found = {name: self._version(name) for name in distributions}
         return {LIBRARY + name: version for name, version in found.items() if version != NOT_INSTALLED}
 
+    def libraries_asked(self) -> list[str]:
+        """Every library that a job has so far been found to depend on, installed or not."""
+        return sorted(self._versions)
+
     def _of_reach(self, reach: Reach) -> Inputs:
         inputs = Inputs(self._beyond(reach))
         for file in sorted(reach.files):
@@ -131,10 +135,7 @@ class Code:
 
     def _version(self, distribution: str) -> str:
         if distribution not in self._versions:
-            try:
-                self._versions[distribution] = importlib.metadata.version(distribution)
-            except importlib.metadata.PackageNotFoundError:
-                self._versions[distribution] = NOT_INSTALLED
+            self._versions[distribution] = version_of(distribution)
         return self._versions[distribution]
 
     def _suppliers(self, module: str, folder: str) -> Sequence[str]:
@@ -149,6 +150,13 @@ class Code:
             )
         suppliers: list[str] = self._journal.tables["suppliers"][key]
         return suppliers
+
+
+def version_of(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return NOT_INSTALLED
 
 
 def portable(path: str) -> str:

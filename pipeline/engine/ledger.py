@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.engine.code import Inputs
 from pipeline.engine.keys import Keys, explain
+from pipeline.engine.workers import Stopped
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, from_os_error
 from pipeline.jobs.orders import Result
@@ -64,6 +65,8 @@ class Ledger:
         except (BuildError, OSError, ChildDied) as failure:
             error = as_build_error(failure)
             return Standing(error.what, error=error)
+        except Stopped:  # a new source is read by a worker, and an interrupted run has none left
+            return Standing("its source changed", error=BuildError("the run was interrupted"))
         if not reason:
             self.results[job.name] = self._by_key[self._tasks[job.name]["key"]]
         return Standing(reason, inputs)

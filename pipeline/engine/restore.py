@@ -46,10 +46,10 @@ class Restorer:
     def restore(self, job: Job, key: str) -> Result | None:
         """The known result for `key`, with its files back in place. An artifact's are for the caller to write."""
         local = self._ledger.recorded(key)
-        if local and self._bring_all(job, local):
+        if local and self.bring_all(job, local):
             return local
-        shared = self._shared_result(job, key)
-        return shared if shared and shared != local and self._bring_all(job, shared) else None
+        shared = self.shared_result(job, key)
+        return shared if shared and shared != local and self.bring_all(job, shared) else None
 
     def bring(self, path: str, sha256: str) -> bool:
         """Make the file at `path` have this hash, if those bytes are to be had."""
@@ -85,7 +85,7 @@ class Restorer:
             if self._cache.put(last["key"], result, at_hand | _stored_files(job, result), pinned.values()):
                 self._ledger.mark(job, shared=self._cache.identity)
 
-    def _shared_result(self, job: Job, key: str) -> Result | None:
+    def shared_result(self, job: Job, key: str) -> Result | None:
         if not self._cache or (result := self._cache.get_result(key)) is None:
             return None
         if field := misfit(job.kind, result):
@@ -93,7 +93,7 @@ class Restorer:
             return None
         return result
 
-    def _bring_all(self, job: Job, result: Result) -> bool:
+    def bring_all(self, job: Job, result: Result) -> bool:
         return all(self.bring(path, sha256) for path, sha256 in _stored_files(job, result).items())
 
     def _copy_local(self, sha256: str, destination: Path) -> bool:

@@ -1,11 +1,12 @@
 """Writing a skeleton out as a complete model, streaming its weights into place."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
 from onnx import numpy_helper
 
+from pipeline import progress
 from pipeline.errors import BuildError
 from pipeline.graph import tensor_refs, walk, wire
 from pipeline.graph.wire import PROTOBUF_LIMIT, FileRange, Piece
@@ -94,11 +95,11 @@ def _large_bytes(tensor: onnx.TensorProto) -> bytes | None:
     return data if len(data) == tensor_refs.byte_size(tensor) else None
 
 
-def _stream(pieces: Iterable[Piece], path: Path) -> str:
-    with HashingWriter(path) as writer:
+def _stream(pieces: Sequence[Piece], path: Path) -> str:
+    with HashingWriter(path) as writer, progress.bar(path.name, sum(map(len, pieces))) as advance:
         for piece in pieces:
             if isinstance(piece, FileRange):
-                writer.copy(piece.path, piece.offset, piece.length)
+                writer.copy(piece.path, piece.offset, piece.length, advance)
             else:
                 writer.write(piece)
         return writer.finish()

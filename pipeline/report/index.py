@@ -1,4 +1,4 @@
-"""`dist/index.json` and `dist/SHA256SUMS`: what `dist/` holds, all of it, and whether each artifact is up to date."""
+"""The index, the sums and the page: what `dist/` holds, all of it, and whether each artifact is up to date."""
 
 import json
 import os
@@ -9,11 +9,17 @@ from typing import Any
 from pipeline.engine.ledger import Ledger
 from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.plan import DIST, Job
+from pipeline.report.overview import arrange
+from pipeline.report.page import render_page
 from pipeline.store.files import hash_bytes, json_bytes, read_json, write_atomically
 
 FORMAT = 1
-INDEX, SUMS = f"{DIST}/index.json", f"{DIST}/SHA256SUMS"
-INDEX_FILES = (INDEX, SUMS)
+INDEX, SUMS, PAGE = f"{DIST}/index.json", f"{DIST}/SHA256SUMS", f"{DIST}/index.html"
+INDEX_FILES = (INDEX, SUMS, PAGE)
+
+_CHECKS = ("equivalence", "backend")
+_ARTIFACT_FIELDS = {"files": dict, "source": dict, "steps": list, "inputs": list, "outputs": list, "bytes": int}
+_STEP_FIELDS = {"parameters": dict, "operators": dict, "changed": list, "declined": list, "warnings": list}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +43,7 @@ def survey(ledger: Ledger) -> Survey:
 
 
 def refresh_index(ledger: Ledger) -> Survey:
-    """Bring the index and the sums up to date, unless nothing that they tell has changed."""
+    """Bring the index, the sums and the page up to date, unless nothing that they tell has changed."""
     found, hashes, journal = survey(ledger), ledger.zoo.hashes, ledger.zoo.journal
     documents = [hashes.of(f"{folder}/{name}") for folder in found.stale for name in (ARTIFACT_FILE, CHECKS_FILE)]
     state = hash_bytes(
@@ -53,20 +59,40 @@ def refresh_index(ledger: Ledger) -> Survey:
 
 
 def _render(found: Survey, ledger: Ledger) -> dict[str, bytes]:
-    artifacts = list(filter(None, (_entry(folder, reason, ledger) for folder, reason in found.stale.items())))
+    artifacts, checks_by_path = [], {}
+    for folder, reason in found.stale.items():
+        artifact, checks = read_json(Path(folder, ARTIFACT_FILE)), read_json(Path(folder, CHECKS_FILE))
+        if _is_readable(artifact):
+            checks = {name: part if isinstance(part := checks.get(name), dict) else {} for name in _CHECKS}
+            artifacts.append(_entry(folder, reason, artifact, checks, ledger))
+            checks_by_path[artifacts[-1]["path"]] = checks
     index = {"format": FORMAT, "artifacts": artifacts, "failures": found.failures}
     sums = [f"{sha256}  {entry['path']}/{name}\n" for entry in artifacts for name, sha256 in entry["files"].items()]
-    return {SUMS: "".join(sums).encode(), INDEX: json_bytes(index)}
+    page = render_page(arrange(artifacts, checks_by_path, found.failures))
+    return {SUMS: "".join(sums).encode(), INDEX: json_bytes(index), PAGE: page}
 
 
-def _entry(folder: str, reason: str, ledger: Ledger) -> dict[str, Any] | None:
-    artifact, checks = read_json(Path(folder, ARTIFACT_FILE)), read_json(Path(folder, CHECKS_FILE))
-    if not isinstance(artifact.get("files"), dict):
-        return None
+def _is_readable(artifact: dict[str, Any]) -> bool:
+    """False for an artifact.json that was spoilt, and that this run was not asked to mend."""
+    return (
+        _fits(artifact, _ARTIFACT_FIELDS)
+        and _fits(artifact["source"], {"operators": dict, "sha256": str})
+        and all(_fits(step, _STEP_FIELDS) for step in artifact["steps"])
+        and all(_fits(value, {"shape": list | None}) for value in artifact["inputs"] + artifact["outputs"])
+    )
+
+
+def _fits(table: object, fields: dict[str, Any]) -> bool:
+    return isinstance(table, dict) and all(isinstance(table.get(name, ...), kind) for name, kind in fields.items())
+
+
+def _entry(
+    folder: str, reason: str, artifact: dict[str, Any], checks: dict[str, Any], ledger: Ledger
+) -> dict[str, Any]:
     _, model, target = folder.split("/")
     files = artifact["files"] | {ARTIFACT_FILE: ledger.zoo.hashes.of(f"{folder}/{ARTIFACT_FILE}")}
     head = {"model": model, "target": target, "backend": artifact.get("backend"), "path": f"{model}/{target}"}
-    verdicts = {name: checks.get(name, {}).get("verdict") for name in ("equivalence", "backend")}
+    verdicts = {name: part.get("verdict") for name, part in checks.items()}
     rest = {name: value for name, value in artifact.items() if name not in ("format", "files", *head)}
     status = {"stale": bool(reason), "stale_reason": reason, "verdicts": verdicts}
     return head | status | {"files": dict(sorted(files.items()))} | rest

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from pipeline.engine.build import Outcome
+from pipeline.engine.outcome import Outcome
 from pipeline.plan import BUILD, Job
 from pipeline.store.files import write_atomically
 

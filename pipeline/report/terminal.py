@@ -8,25 +8,18 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from pipeline.engine.build import Outcome
+from pipeline.engine.outcome import Outcome
 from pipeline.errors import BuildError
 from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.plan import Job
 from pipeline.report.index import INDEX, Survey
+from pipeline.report.sizes import size_text
 from pipeline.store.files import read_json
 
 _WIDEST_NAME = 56
 _MOST_ROWS = 40
 _COLOURS = {"ran": 32, "restored": 36, "failed": 31, "error": 31, "stale": 31, "warning": 33, "unverified": 33}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def size_text(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.95 or unit == "GB":
-            break
-        count /= 1000
-    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[list[str]]:
@@ -100,17 +93,11 @@ def _row(job: Job, outcome: Outcome, survey: Survey) -> list[str]:
     size = read_json(Path(job.output, ARTIFACT_FILE)).get("bytes", 0)
     checks = read_json(Path(job.output, CHECKS_FILE))
     equivalence, stale = checks.get("equivalence", {}), survey.stale[job.output]
-    note = (
-        f"stale: {stale}"
-        if stale
-        else equivalence.get("reason", "")
-        if equivalence.get("verdict") == "unverified"
-        else ""
-    )
+    note = equivalence.get("reason", "") if equivalence.get("verdict") == "unverified" else ""
     return [
         job.output,
         size_text(size),
         equivalence.get("verdict", "-"),
         checks.get("backend", {}).get("verdict", "-"),
-        note,
+        f"stale: {stale}" if stale else note,
     ]

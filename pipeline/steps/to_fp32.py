@@ -11,6 +11,7 @@ from pipeline.declare import Report, step
 from pipeline.errors import Declined
 from pipeline.graph import operators, tensor_refs, walk
 from pipeline.graph.weights import read_array, write_array
+from pipeline.progress import tracked
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type"}
@@ -36,7 +37,7 @@ def to_fp32(model: onnx.ModelProto) -> Report:
     types = [value.type for body in holders for value in _declarations(body)]
     types += [declared for attribute in attributes for declared in (attribute.tp, *attribute.type_protos)]
     counts = {
-        "tensor": sum(map(_widen_tensor, walk.tensors(model)))
+        "tensor": sum(map(_widen_tensor, tracked(list(walk.tensors(model)), "to_fp32", tensor_refs.byte_size)))
         + sum(map(_widen_in_place, _other_tensors(holders, attributes))),
         "declared type": sum(map(_widen_type, types)),
         "type attribute": sum(map(_widen_attribute, naming)),

@@ -6,11 +6,13 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
 from typing import Any
+
+from pipeline import progress
 
 BLOB_SUFFIX = ".blob"
 CHUNK_BYTES = 4 << 20
@@ -76,9 +78,13 @@ class HashingWriter:
         if not isinstance(data, bytes):
             self._wait()  # the caller may change a view's memory as soon as we return
 
-    def copy(self, source: Path, offset: int = 0, length: int | None = None) -> None:
+    def copy(
+        self, source: Path, offset: int = 0, length: int | None = None, advance: Callable[[int], object] = int
+    ) -> None:
+        """`advance` is told the size of each chunk."""
         for chunk in read_chunks(source, offset, length):
             self.write(chunk)
+            advance(len(chunk))
 
     def flush(self) -> None:
         self._file.flush()
@@ -123,8 +129,8 @@ def write_atomically(path: Path, data: bytes) -> str:
 
 def copy_hashing(source: Path, destination: Path) -> str:
     """Copy a file, and return the sha256 of the bytes that were copied."""
-    with HashingWriter(destination) as writer:
-        writer.copy(source)
+    with HashingWriter(destination) as writer, progress.bar(source.name[:40], source.stat().st_size) as advance:
+        writer.copy(source, advance=advance)
         return writer.finish()
 
 

@@ -9,7 +9,7 @@ from doit.exceptions import TaskFailed
 from doit.task import Task
 
 from pipeline.backends.catalog import BACKENDS
-from pipeline.engine.build import Outcome
+from pipeline.engine.outcome import Outcome
 from pipeline.engine.zoo import Zoo
 from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.manifest.conform import map_paths

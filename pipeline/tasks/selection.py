@@ -10,7 +10,7 @@ from doit.task import Task
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest.document import place
-from pipeline.plan import BUILD, DIST
+from pipeline.plan import BUILD, DIST, Job
 from pipeline.tasks.definitions import files_named_by
 
 _OUR_PREFIXES = ("build:", "fetch:", "tag:", "step:", "check:", f"{DIST}/", f"{BUILD}/")
@@ -58,6 +58,10 @@ class Selector:
                 _add_edges(
                     self._tasks[job.name], (self._maker(n) for n in named if reads_results or n.startswith(inside))
                 )
+
+    def reads_other_tasks(self, job: Job) -> bool:
+        """Whether the job needs a task other than the job before it."""
+        return len(self._tasks[job.name].task_dep) > bool(job.parent)
 
     def closure(self, names: Iterable[str], within: Callable[[str], bool] = lambda name: True) -> set[str]:
         """The tasks named, and all that they need. Only the needs of tasks that are `within` are followed."""

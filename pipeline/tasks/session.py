@@ -1,18 +1,21 @@
 """What each of doit's commands means for a zoo."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.engine.build import Build
 from pipeline.engine.clean import clean
+from pipeline.engine.restore import open_cache
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import unknown
 from pipeline.plan import DIST, Job
 from pipeline.report.index import refresh_index
 from pipeline.report.last_run import write_last_run
 from pipeline.report.terminal import Terminal
+from pipeline.settings import is_on
 from pipeline.tasks.definitions import groups_of
 from pipeline.tasks.freshness import Freshness
 from pipeline.tasks.reporter import Reporter
@@ -27,7 +30,7 @@ class Session:
         """`command` is doit's object for the command being run."""
         self.command = command
         self.zoo = zoo
-        self.build = Build(zoo, Terminal(sys.stderr).warning)
+        self.build = Build(zoo, open_cache(zoo.manifest.cache, Terminal(sys.stderr).warning))
         self.groups = groups_of(zoo)
         self._indexed = 0
 
@@ -67,7 +70,8 @@ class Session:
         build.retire_dropped_steps()
         stop = "the run was interrupted"
         try:
-            status = doits_own(**options)
+            with self._cluster(wanted, selector):
+                status = doits_own(**options)
             stop = "the run stopped at another task's failure" if status else "it is ignored, or needs a task that is"
             return status
         finally:
@@ -77,6 +81,23 @@ class Session:
                 self._report(
                     wanted, stop, reporters[0].terminal if reporters and options["outfile"] is sys.stdout else None
                 )
+
+    @contextlib.contextmanager
+    def _cluster(self, wanted: list[Job], selector: Selector) -> Iterator[None]:
+        """Let a cluster work on the models meanwhile, if there is one. Those that read other tasks' files stay here."""
+        address, warn = os.environ.get("ZOOMAKE_CLUSTER", "").strip(), Terminal(sys.stderr).warning
+        if address and is_on("ZOOMAKE_OFFLINE"):
+            warn("ZOOMAKE_OFFLINE is set, so this run does not use the cluster")
+        if not address or is_on("ZOOMAKE_OFFLINE"):
+            yield
+            return
+        from pipeline.cluster.client import Cluster
+
+        staying = {job.model.name for job in wanted if selector.reads_other_tasks(job)}
+        with contextlib.closing(Cluster(address, self.build, warn)) as cluster:
+            cluster.send([job for job in wanted if job.model.name not in staying])
+            self.build.delivery = cluster.delivery
+            yield
 
     def _report(self, wanted: list[Job], stop: str, terminal: Terminal | None) -> None:
         build = self.build

@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from pipeline.graph import operators
+from pipeline.graph import operators, tensor_refs
 from pipeline.graph.names import FreshNames
 from pipeline.graph.weights import read_array, write_array
+from pipeline.progress import tracked
 from pipeline.steps.to_fp16.choice import MEASURING
 from pipeline.steps.to_fp16.wiring import Body, Op, Tensor
 
@@ -24,9 +25,9 @@ class Rewrite:
     def _body(self, body: Body, outer: ChainMap[Tensor, str], half_outputs: bool) -> None:
         """`outer` names, for each tensor that has one already, its copy in the other type."""
         proto, copies = body.proto, outer.new_child()
-        for tensor in body.weights:
-            if tensor.half and tensor.weight is not None:
-                _narrow(tensor.weight)
+        weights = [tensor.weight for tensor in body.weights if tensor.half and tensor.weight is not None]
+        for weight in tracked(weights, "to_fp16", tensor_refs.byte_size):
+            _narrow(weight)
         leaving = _leaving_in_other_type(body, half_outputs)
         nodes: list[onnx.NodeProto] = []
         for op in body.ops:

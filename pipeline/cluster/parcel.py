@@ -1,0 +1,99 @@
+"""What a worker needs in order to build one model with no disk in common, and how it is packed and unpacked."""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.engine.keys import Keys
+from pipeline.engine.ledger import Ledger
+from pipeline.errors import BuildError
+from pipeline.manifest.model import Manifest
+from pipeline.plan import Job
+from pipeline.store.cache import SharedCache
+from pipeline.store.files import hash_file
+
+# Which files and libraries a job reads does not depend on the results before it.
+_ANY_RESULT = {"sha256": "", "samples": [], "facts": {}, "renamed": {}}
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    manifest: Manifest
+    """With the one model."""
+    jobs: list[str]
+    forced: list[str]
+    files: dict[str, str]
+    """The user's files, by the paths that the manifest gives, with their hashes. A folder has none."""
+    programs: list[str]
+    """Those of the files that may be executed."""
+
+
+def pack(ledger: Ledger, jobs: Sequence[Job]) -> Parcel:
+    """`jobs` are those of one model."""
+    zoo = ledger.zoo
+    keys = Keys(zoo, defaultdict(lambda: _ANY_RESULT))
+    read = [*map(zoo.code.of_file, zoo.manifest.plugins), *map(keys.inputs, jobs)]
+    files = {path: zoo.hashes.of(path) for inputs in read for path in inputs.stamps}
+    return Parcel(
+        manifest=dataclasses.replace(zoo.manifest, models=(jobs[0].model,)),
+        jobs=[job.name for job in jobs],
+        forced=[job.name for job in jobs if ledger.last(job.name).get("forced")],
+        files=files,
+        programs=[path for path, sha256 in files.items() if sha256 and os.access(path, os.X_OK)],
+    )
+
+
+def unpack(parcel: Parcel, home: Path, cache: SharedCache) -> Manifest:
+    """Lay the files out below `home`. Returns the manifest for them, whose root is the folder to work in."""
+    relative = [path for path in parcel.files if not os.path.isabs(path)]
+    root = home.joinpath("zoo", *["below"] * max((Path(path).parts.count("..") for path in relative), default=0))
+    root.mkdir(parents=True)
+    places = {path: root / path for path in relative}
+    absolute = {path: sha256 for path, sha256 in parcel.files.items() if os.path.isabs(path)}
+    # An interpreter works only where it is installed, so a program that the worker has too is left there.
+    moved = {
+        path: home.joinpath("absolute", *Path(path).parts[1:])
+        for path, sha256 in absolute.items()
+        if not (path in parcel.programs and _is_installed_program(path, sha256))
+    }
+    for path, place in (places | moved).items():
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if not parcel.files[path]:
+            place.mkdir(exist_ok=True)
+        elif not cache.get_file(parcel.files[path], place):
+            raise BuildError(
+                f"the worker did not find {path} in the shared cache",
+                fix="let the workers reach the same cache; where it has another path for them, set their ZOOMAKE_CACHE",
+            )
+        elif path in parcel.programs:
+            place.chmod(0o755)
+
+    def relocate(text: str) -> str:
+        option, equals, value = text.partition("=")
+        return str(moved[text]) if text in moved else f"{option}{equals}{moved[value]}" if value in moved else text
+
+    manifest: Manifest = _map_texts(parcel.manifest, relocate)
+    return dataclasses.replace(manifest, root=root)
+
+
+def _is_installed_program(path: str, sha256: str) -> bool:
+    return os.path.basename(os.path.dirname(path)) in ("bin", "Scripts") and (
+        os.path.isfile(path) and hash_file(path) == sha256
+    )
+
+
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return type(value)(_map_texts(item, change) for item in value)
+    if isinstance(value, Mapping):
+        return {key: _map_texts(item, change) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: _map_texts(getattr(value, field.name), change) for field in dataclasses.fields(value)}
+        return dataclasses.replace(value, **fields)
+    return value

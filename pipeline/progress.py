@@ -1,0 +1,30 @@
+"""Progress bars for work on many bytes. They show only on a terminal."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+_SMALLEST_BYTES = 128 << 20  # less is done before a bar could be read, and tqdm is slow to import
+
+
+@contextlib.contextmanager
+def bar(label: str, total: int) -> Iterator[Callable[[int], object]]:
+    """Gives a function to call with each count of bytes done."""
+    if total < _SMALLEST_BYTES or not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=label, total=total, unit="B", unit_scale=True, leave=False) as shown:
+        yield shown.update
+
+
+def tracked(items: Sequence[Item], label: str, size: Callable[[Item], int]) -> Iterator[Item]:
+    sizes = list(map(size, items))
+    with bar(label, sum(sizes)) as advance:
+        for item, count in zip(items, sizes, strict=True):
+            yield item
+            advance(count)
