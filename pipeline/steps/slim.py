@@ -14,7 +14,7 @@ from pipeline.graph.liveness import keep_only
 _SMALLEST_FOLD_LIMIT = 1 << 20
 
 
-@step(changes="rounding", weights=False)
+@step(changes="rounding", weights=False, cleanup=False)
 def slim(model: onnx.ModelProto) -> Report:
     """Simplify the graph with onnxslim, which needs the `slim` extra.
 
@@ -30,6 +30,8 @@ def slim(model: onnx.ModelProto) -> Report:
         import onnxslim  # noqa: F401 (the import also makes its version part of the step's key)
     except ImportError:
         raise missing_extra("the step slim", "slim") from None
+    if not walk.opset(model):
+        return Report(declined=["the model: it has no standard operators"])
     operators.raise_ir_version(model, operators.OVERRIDABLE_FROM_IR)
     before = sum(1 for _ in walk.nodes(model))
     loan = Loan(model)

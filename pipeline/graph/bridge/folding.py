@@ -120,7 +120,7 @@ def inline_decided_branches(graph: gs.Graph) -> None:
     for node in graph.nodes:
         condition = constant_value(node.inputs[0]) if is_op(node, "If") and node.outputs else None
         branch = None if condition is None else node.attrs["then_branch" if condition.item() else "else_branch"]
-        if not isinstance(branch, gs.Graph):
+        if not isinstance(branch, gs.Graph) or not all(map(_is_tensor, branch.outputs)):
             nodes.append(node)
             continue
         results = list(node.outputs)
@@ -130,6 +130,11 @@ def inline_decided_branches(graph: gs.Graph) -> None:
         for value, result in zip(branch.outputs, results, strict=True):
             nodes.append(gs.Node("Identity", inputs=[value], outputs=[result]))
     graph.nodes = nodes
+
+
+def _is_tensor(value: gs.Tensor) -> bool:
+    """An If gives sequences and optionals in earlier opsets than an Identity takes them."""
+    return getattr(value, "type", "tensor_type") == "tensor_type"
 
 
 def _is_ready(node: gs.Node, pending: set[int]) -> bool:

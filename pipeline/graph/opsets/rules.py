@@ -7,7 +7,7 @@ import onnx
 from onnx import helper
 
 from pipeline.errors import Declined
-from pipeline.graph import operators, walk
+from pipeline.graph import declared, operators, walk
 from pipeline.graph.opsets.site import Site, default_of
 
 Nodes = list[onnx.NodeProto]
@@ -50,6 +50,10 @@ def _refusal(reason: str) -> Rule:
     return refuse
 
 
+def _undilated(site: Site) -> Nodes:
+    return [site.edited(dilations=None)] if set(site.attribute("dilations") or ()) == {1} else _only_extended(site)
+
+
 def _constant_as_tensor(site: Site) -> Nodes:
     (attribute,) = site.node.attribute
     if attribute.name == "value" or (tensor := operators.constant_tensor(attribute)) is None:
@@ -80,9 +84,11 @@ def _split_by_sizes(site: Site) -> Nodes:
     """Only `num_outputs` lets the last part be smaller."""
     if site.input(1):
         return [site.edited(num_outputs=None)]
-    size, count = site.shape()[site.attribute("axis")], len(site.node.output)
-    if not isinstance(size, int):
-        raise Declined("that takes the size of the axis that it splits; fix it with set_input_shapes first")
+    shape, count = declared.shape(site.type()), len(site.node.output)
+    size = shape[site.attribute("axis")] if shape else None
+    if not isinstance(size, int):  # a runtime refuses an uneven split, so no result can be wrong
+        site.scope.warnings.append(f"{walk.label(site.node)} now takes only sizes that divide by {count}")
+        return [site.edited(num_outputs=None)]
     part = -(-size // count)
     sizes = site.constant("sizes", np.array([part] * (count - 1) + [size - part * (count - 1)], np.int64))
     return [sizes, site.edited([site.input(0), sizes.output[0]], num_outputs=None)]
@@ -172,6 +178,7 @@ def _grid_sample_in_two_dimensions(site: Site) -> Nodes:
 
 
 _RULES: dict[tuple[str, int, int], Rule] = {
+    ("AveragePool", 19, 18): _undilated,
     ("BatchNormalization", 14, 13): _only_extended,
     ("BatchNormalization", 15, 14): _only_extended,
     ("Clip", 10, 11): _clip_by_inputs,
@@ -179,7 +186,7 @@ _RULES: dict[tuple[str, int, int], Rule] = {
     ("GridSample", 20, 19): _grid_sample_in_two_dimensions,
     ("Hardmax", 13, 12): _softmax_over_last_axes,
     ("LogSoftmax", 13, 12): _softmax_over_last_axes,
-    ("LpPool", 18, 17): _only_extended,
+    ("LpPool", 18, 17): _undilated,
     ("Pad", 10, 11): _pad_by_inputs,
     ("Pow", 12, 11): _only_extended,
     ("Pow", 15, 14): _only_extended,

@@ -35,6 +35,7 @@ def fold_constants(model: onnx.ModelProto, *, max_bytes: int | None = None, free
     removable = liveness.live_names(model)
     if model.ir_version >= 4:
         _freeze(model.graph, freeze_inputs, report)
+        removable -= {value.name for value in model.graph.input}  # callers may feed one that is no longer read
 
     folded, too_large, failed = Counter[str](), Counter[str](), Counter[str]()
     functions = operators.functions_by_id(model)

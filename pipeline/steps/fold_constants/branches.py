@@ -1,6 +1,7 @@
 """Replacing an If whose condition is known with the nodes of its branch."""
 
 from collections import Counter
+from functools import cached_property
 
 import onnx
 from onnx import helper
@@ -18,14 +19,23 @@ class Namespace:
         self.readers.update(value.name for graph in graphs for value in graph.output)
         self.invented: set[str] = set()
         self._view, self._graphs = view, graphs
-        self._fresh: names.FreshNames | None = None
         self._tensors: Counter[str] = Counter()
         self._nodes: Counter[str] = Counter()
 
+    @cached_property
+    def _fresh(self) -> names.FreshNames:
+        return names.FreshNames(self._view)
+
+    def invent(self, like: str) -> str:
+        """A new name for a tensor that has a reader."""
+        name = self._fresh.take(like)
+        self.invented.add(name)
+        self.readers[name] += 1
+        return name
+
     def merge(self, node: onnx.NodeProto, branch: onnx.GraphProto) -> onnx.GraphProto:
         """A copy of `branch` whose nodes can stand in the place of the If `node`."""
-        if self._fresh is None:
-            self._fresh = names.FreshNames(self._view)
+        if not self._tensors:
             self._tensors.update(name for graph in self._graphs for name in names.defined(graph))
             self._nodes.update(inner.name for graph in self._graphs for inner in graph.node)
         weights = [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in branch.initializer]

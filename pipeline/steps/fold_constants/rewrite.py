@@ -27,7 +27,8 @@ class Rewrite:
         return isinstance(swept.body, onnx.GraphProto) and (swept is self._root or not self._lists_weights)
 
     def _fits_constant_node(self, value: Value) -> bool:
-        return self._opset >= _ANY_CONSTANT_FROM or value.element in _EARLY_CONSTANTS
+        """A model of machine-learning operators alone imports no opset with a Constant."""
+        return self._opset >= _ANY_CONSTANT_FROM or (self._opset > 0 and value.element in _EARLY_CONSTANTS)
 
     def _mark(self, swept: Swept) -> None:
         for value in swept.outputs:

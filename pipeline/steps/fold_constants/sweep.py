@@ -70,6 +70,9 @@ class Sweep:
                 hints.update({value.name: value.type for value in adopted})
                 self._nodes(merged.node, swept, scope, hints)
                 continue
+            if kind == "Range" and (squeezed := self._with_scalar_bounds(visit)):
+                self._nodes(squeezed, swept, scope, hints)
+                continue
             visit.outputs = [Value(name, onnx.TypeProto()) if name else None for name in node.output]
             if node.attribute and (graphs := list(walk.subgraphs(node))):
                 self._control_flow(visit, graphs, scope)
@@ -88,6 +91,17 @@ class Sweep:
                     value.type = without_shape(hints[value.name])
                 scope[value.name] = value
             swept.visits.append(visit)
+
+    def _with_scalar_bounds(self, visit: Visit) -> list[onnx.NodeProto]:
+        """Runtimes take a list of one for a bound of Range. ONNX's check refuses it once the bounds are constants."""
+        lists = [at for at, value in enumerate(visit.read) if declared.shape(value.type) == [1]]
+        if not lists or not all(value.is_constant for value in visit.read):
+            return []
+        node = onnx.NodeProto()
+        node.CopyFrom(visit.node)
+        for at in lists:
+            node.input[at] = self.namespace.invent(f"{node.input[at]}_scalar")
+        return [*(helper.make_node("Squeeze", [visit.node.input[at]], [node.input[at]]) for at in lists), node]
 
     def _taken_branch(self, visit: Visit) -> onnx.GraphProto | None:
         if any(value.pending for value in visit.read):

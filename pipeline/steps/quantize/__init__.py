@@ -40,9 +40,12 @@ def quantize(
     DequantizeLinear pairs that TensorRT and OpenVINO read, and covers ConvTranspose too. `calibration` is an `.npz`
     with an array of real data for each input name: one sample, or many along an extra first axis.
 
-    `per_channel` gives each output channel of a weight its own scale, which is more accurate. `keep_nodes` lists nodes
-    to leave in FP32, by name or glob; an unnamed node goes by its first output. Nodes that share their weights stay
-    FP32 too. The opset rises if it is below 11, or below 13 for static quantization.
+    `per_channel` gives each output channel of a weight its own scale, which is more accurate; a dynamic Conv has no
+    such form. `keep_nodes` lists nodes to leave in FP32, by name or glob; an unnamed node goes by its first output.
+    Nodes that share their weights stay FP32 too. The opset rises if it is below 11, or below 13 with `calibration`.
+
+    INT8 errors add up from layer to layer, so the verdict is often `unverified`: measure the accuracy on real data.
+    With `calibration`, also give real `inputs` in `verify`, since made-up ones may leave the calibrated ranges.
     """
     is_kept = choose_nodes(model, keep_nodes)
     samples = _samples(calibration, model.graph) if calibration else []
@@ -54,6 +57,7 @@ def quantize(
         return report
 
     report.changed.append(f"quantized {_counted(choice.nodes)}")
+    report.facts = {"calibrated": True} if samples else {}
     chosen = {node.output[0] for node in choice.nodes}
     if walk.opset(model) < (needed := _STATIC_OPSET if samples else _DYNAMIC_OPSET):
         report.changed.append(f"raised the opset from {walk.opset(model)} to {needed}")

@@ -13,6 +13,8 @@ from pipeline.steps.to_fp16.choice import OUT_OF_RANGE, Survey, choose
 from pipeline.steps.to_fp16.rewrite import Rewrite
 from pipeline.steps.to_fp16.wiring import UNCHANGED, Op, Tensor, Wiring
 
+_OPSET_FOR_CASTS = 13
+
 
 @step(changes="precision", weights=False, must_match=True, cleanup=False)
 def to_fp16(
@@ -47,12 +49,23 @@ def to_fp16(
         return report
 
     casts = sum(Rewrite(root, half_outputs=not keep_io and root is wiring.main).casts for root in roots)
+    if casts:
+        _import_standard_operators(model)
     report.changed = [f"narrowed {narrowed} nodes and {sum(t.half for t in weights)} weights, with {casts} new Casts"]
     if carriers := sum(op.reason == OUT_OF_RANGE for op in ops):
         constants = _some(survey.unfit) or "some constants"
         report.warnings.append(f"FP16 cannot hold {constants}, so {carriers} nodes stay FP32")
     report.warnings += _interface_warnings(wiring, keep_io)
     return report
+
+
+def _import_standard_operators(model: onnx.ModelProto) -> None:
+    """A model or function that only calls functions, or other domains' operators, has had no need of them."""
+    owners: list[onnx.ModelProto | onnx.FunctionProto] = [model, *model.functions]
+    version = max(map(walk.opset, owners)) or _OPSET_FOR_CASTS
+    for owner, root in zip(owners, walk.roots(model), strict=True):
+        if not walk.opset(owner) and any(walk.is_standard(node) for body in walk.nested(root) for node in body.node):
+            owner.opset_import.add(domain="", version=version)
 
 
 def _reasons(ops: Sequence[Op]) -> list[str]:

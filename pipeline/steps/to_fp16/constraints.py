@@ -49,7 +49,7 @@ def solve(schema: OpSchema, inputs: tuple[int | None, ...], outputs: tuple[int |
     half -= {read[at] for at in size_operands(schema.name) if at < len(read)}
     if schema.name not in _RETYPED_BY_ATTRIBUTE and half - present:
         half = set()  # an attribute or a sequence decides that result's type
-    if schema.name in _NEVER or any(given is not None and not found for found, given in operands):
+    if schema.domain or schema.name in _NEVER or any(given is not None and not found for found, given in operands):
         half = half & set(written) if schema.name == "Cast" else set()
 
     def positions(variables: list[str], given: Sequence[int | None]) -> frozenset[int]:

@@ -6,9 +6,9 @@ import pytest
 
 from pipeline.errors import BuildError
 from pipeline.graph.bridge import as_graph
-from tests.graph.bridge.editing import edited, names, operators, weights, with_functions, with_weights
+from tests.graph.bridge.editing import edited, operators, weights, with_functions, with_weights
 from tests.helpers import parse, run
-from tests.node_cases import node_cases
+from tests.node_cases import assert_folded_alike, runnable_cases
 
 X = np.arange(24, dtype=np.float32).reshape(6, 4)
 
@@ -23,14 +23,23 @@ def folded(model, **options):
         ("g (float[6, 4] x) => (int64[1] y) { y = Shape<start = 1>(x) }", []),
         ("g (float[n, 4] x) => (int64 y) <int64 i = {-1}> { s = Shape(x)  y = Gather(s, i) }", []),
         ("g (float[n, 4] x) => (int64 y) <int64 i = {0}> { s = Shape(x)  y = Gather(s, i) }", ["Shape", "Gather"]),
-        ("g (float[n, 4] x) => (int64[1] y) <int64[1] a = {1}, int64[1] b = {9}> { s = Shape(x) y = Slice(s, a, b) }", []),
-        ("g (float[n, 4] x) => (int64[2] y) <float[1, 4] traced> { traced = Relu(x)  y = Shape(traced) }", ["Relu", "Shape"]),
+        (
+            "g (float[n, 4] x) => (int64[1] y) <int64[1] a = {1}, int64[1] b = {9}> { s = Shape(x) y = Slice(s, a, b) }",
+            [],
+        ),
+        (
+            "g (float[n, 4] x) => (int64[2] y) <float[1, 4] traced> { traced = Relu(x)  y = Shape(traced) }",
+            ["Relu", "Shape"],
+        ),
         (
             """g (float[n, 4] x) => (int64[2] y) <float half = {0.5}, int64[2] s> {
                 s = Shape(x)  f = Cast<to = 1>(s)  h = Mul(f, half)  y = Cast<to = 7>(h) }""",
             ["Shape", "Cast", "Mul", "Cast"],
         ),
-        ("g (float[6, 4] x) => (float[6, 4] y) { h = Constant<value_float = 0.5>()  q = Mul(h, h)  y = Mul(x, q) }", ["Mul"]),
+        (
+            "g (float[6, 4] x) => (float[6, 4] y) { h = Constant<value_float = 0.5>()  q = Mul(h, h)  y = Mul(x, q) }",
+            ["Mul"],
+        ),
         (
             """g (float[6, 4] x) => (float[6, 4] y) <bool c = {0}> {
                 y = If(c) <then_branch = t () => (float[6, 4] a) { a = Abs(x) },
@@ -38,7 +47,7 @@ def folded(model, **options):
             ["Mul", "Identity"],
         ),
     ],
-)  # fmt: skip
+)
 def test_results_stay_the_same(text, left):
     model = parse(text)
     result = folded(model)
@@ -93,26 +102,13 @@ def test_a_long_chain_on_one_shared_constant_is_folded():
     assert weights(result.graph) == {"t1200": 1201}
 
 
-def frozen(case):
-    """The case's model with its inputs as weights, or None if onnxruntime cannot run that."""
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    try:
-        with_weights(model, **dict(zip(names(model.graph.input), case.data_sets[0][0], strict=True)))
-        model.graph.ClearField("input")
-        model.ir_version = max(model.ir_version, 4)
-        return model, run(model, {})
-    except Exception:
-        return None
-
-
 def test_folding_onnxs_node_tests_changes_no_result():
-    cases = [case for case in node_cases() if "bernoulli" not in case.name and "training_dropout" not in case.name]
-    runnable = {case.name: found for case in cases[::3] if (found := frozen(case))}
-    emptied = 0
-    for name, (model, expected) in runnable.items():
+    cases, emptied = runnable_cases(frozen=True)[::3], 0
+    for name, original, _, expected in cases:
+        model = onnx.ModelProto.FromString(original.SerializeToString())
         with as_graph(model) as view:
             view.graph.fold_constants().cleanup()
         onnx.checker.check_model(model, full_check=True)
-        np.testing.assert_equal(run(model, {}), expected, err_msg=name)
+        assert_folded_alike(name, original, run(model, {}), expected)
         emptied += not model.graph.node
-    assert emptied > 0.8 * len(runnable) > 200
+    assert emptied > 0.8 * len(cases) > 200
