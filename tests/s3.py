@@ -37,6 +37,8 @@ def aws_environment(endpoint, keys=WRITER):
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "BOTO_CONFIG": os.devnull,
+        "FSSPEC_CONFIG_DIR": os.devnull,
         "NO_PROXY": "127.0.0.1",
         "no_proxy": "127.0.0.1",
     }
@@ -77,7 +79,8 @@ def s3_server():
         with pytest.MonkeyPatch.context() as patch:
             use_endpoint(patch, endpoint)
             once = {"retries": {"total_max_attempts": 1}}
-            files = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=once)
+            access = {"endpoint_url": endpoint, "key": WRITER[0], "secret": WRITER[1]}
+            files = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=once, **access)
             _await_writable(files, process, Path(folder, "log"))
         yield endpoint, files
 
@@ -96,8 +99,6 @@ def _seaweed(folder):
         for (key, secret), actions in ((WRITER, ["Admin", "Read", "List", "Write"]), (READER, ["Read", "List"]))
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
-    # SeaweedFS makes a bucket's volumes seven at a time. In its first 15 s it stalls after one, and writes wait.
-    (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
     ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
     flags = ports | {
         "dir": folder,
@@ -138,7 +139,9 @@ def _await_writable(files, process, log):
         try:
             with contextlib.suppress(FileExistsError):
                 files.mkdir(_BUCKET)
-            files.pipe_file(f"{_BUCKET}/ready", bytes(100_000))  # large enough to need a volume
+            # The first write makes a volume. SeaweedFS then holds back every other until it is 15 s old.
+            for _ in range(2):
+                files.pipe_file(f"{_BUCKET}/ready", bytes(100_000))
             return
         except Exception as error:
             if process.poll() is not None or time.monotonic() > deadline:

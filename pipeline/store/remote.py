@@ -66,9 +66,16 @@ class Remote:
         return {}
 
     def read(self, name: str, most: int) -> bytes | None:
-        if (size := self.size(name)) is not None:
-            with self._asking(missing_ok=True):
+        # A build reads a record for each job, so S3 is not asked for the size first. Its ranges may overshoot.
+        if (size := most if self._protocol in _S3 else self.size(name)) is None:
+            return None
+        with self._asking(missing_ok=True):
+            try:
                 return bytes(self._files.cat_file(self._path(name), end=min(size, most))) if size else b""
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) or self.size(name) != 0:  # an empty file has no range
+                    raise
+                return b""
         return None
 
     def download(self, name: str, destination: Path) -> str | None:

@@ -155,7 +155,8 @@ def test_random_mixtures_of_constants_and_inputs_keep_their_results(data, batch,
         tensors.append(f"t{index}")
     model = parse(f"""g (float[{batch}, 4] x, float[2, 4] v) => (float[2, 4] y)
         <float zero = {{0}}, int64 two = {{2}}, float[2, 4] v = {{1, 1, 1, 1, 1, 1, 1, 1}},
-         float[2, 4] w = {{0.5, -1.5, 2.25, 0, 1, -0.1, 0.7, -3}}> {{ {" ".join(lines)}  y = Add(x, {tensors[-1]}) }}""")
+         float[2, 4] w = {{0.5, -1.5, 2.25, 0, 1, -0.1, 0.7, -3}}>
+        {{ {" ".join(lines)}  y = Add(x, {tensors[-1]}) }}""")
     result = apply_step(fold_constants, model, max_bytes=max_bytes)
     for feeds in ({"x": X[:2] / 8}, {"x": X[2:4] / -9, "v": X[4:] / -20}):
         assert_same(run(result, feeds), run(model, feeds))

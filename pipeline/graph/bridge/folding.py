@@ -134,7 +134,7 @@ def inline_decided_branches(graph: gs.Graph) -> None:
 
 def _is_tensor(value: gs.Tensor) -> bool:
     """An If gives sequences and optionals in earlier opsets than an Identity takes them."""
-    return getattr(value, "type", "tensor_type") == "tensor_type"
+    return vars(value).get("type") in (None, "tensor_type")
 
 
 def _is_ready(node: gs.Node, pending: set[int]) -> bool:

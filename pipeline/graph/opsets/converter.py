@@ -34,10 +34,10 @@ def _question(site: Site) -> onnx.ModelProto:
     node = graph.node.add(op_type=site.node.op_type)
     for attribute in site.node.attribute:
         name = attribute.name
-        if attribute.ref_attr_name and name in site.new.attributes:
-            if default_of(site.old, name) == default_of(site.new, name):
-                continue  # it means the same on both sides, whatever its value
-        site.attribute(name)
+        lasts = name in site.new.attributes and default_of(site.old, name) == default_of(site.new, name)
+        if attribute.ref_attr_name and lasts:
+            continue  # it means the same on both sides, whatever its value
+        site.attribute(name)  # declines any other that a function's callers set
         node.attribute.append(attribute)
     node.input.extend(name and f"in{at}" for at, name in enumerate(site.node.input))
     while node.input and not node.input[-1]:

@@ -24,7 +24,8 @@ def folded(model, **options):
         ("g (float[n, 4] x) => (int64 y) <int64 i = {-1}> { s = Shape(x)  y = Gather(s, i) }", []),
         ("g (float[n, 4] x) => (int64 y) <int64 i = {0}> { s = Shape(x)  y = Gather(s, i) }", ["Shape", "Gather"]),
         (
-            "g (float[n, 4] x) => (int64[1] y) <int64[1] a = {1}, int64[1] b = {9}> { s = Shape(x) y = Slice(s, a, b) }",
+            "g (float[n, 4] x) => (int64[1] y) <int64[1] a = {1}, int64[1] b = {9}> "
+            "{ s = Shape(x)  y = Slice(s, a, b) }",
             [],
         ),
         (
