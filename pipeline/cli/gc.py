@@ -14,7 +14,7 @@ from pipeline.errors import BuildError
 from pipeline.manifest.document import FILE_NAME
 from pipeline.nightly.sweep import sweep
 from pipeline.nightly.trim import parse_age, parse_size, trim
-from pipeline.report.terminal import size_text
+from pipeline.report.sizes import size_text
 from pipeline.settings import is_on
 from pipeline.store.storage import shown
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from pipeline.cli.output import add_json_option, report, table, warn
 from pipeline.nightly.publish import publish
-from pipeline.report.terminal import size_text
+from pipeline.report.sizes import size_text
 from pipeline.store.storage import shown
 
 EXAMPLE = """

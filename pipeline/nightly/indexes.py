@@ -105,7 +105,7 @@ def _shaped(value: Any, shape: Any, at: str) -> Any:
         if isinstance(value, str) and shape.fullmatch(value):
             return value
         raise ValueError(f"{at} is malformed")
-    kind = shape if isinstance(shape, type) else type(shape)
+    kind: Any = shape if isinstance(shape, type) else type(shape)
     value = kind() if value is None else value
     if not isinstance(value, kind) or (kind is int and not 0 <= value < 1 << 63):
         raise ValueError(f"{at} is malformed")

@@ -41,8 +41,8 @@ def set_input_shapes(
     watched = [name for node in reshapes for name in (node.input[0], *node.output)]
     found = inference.infer_types(model, [value.name for value in outputs] + watched)
     for value in outputs:
-        if (shape := declared.shape(found[value.name])) is not None and value.type.HasField("tensor_type"):
-            declared.set_shape(value.type, shape)
+        if (axes := declared.shape(found[value.name])) is not None and value.type.HasField("tensor_type"):
+            declared.set_shape(value.type, axes)
         elif declared.has_rank(found[value.name]):
             value.type.CopyFrom(found[value.name])
 

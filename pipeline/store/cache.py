@@ -90,7 +90,7 @@ class SharedCache:
         entry, incoming = file_entry(sha256), aside(destination)
         destination.parent.mkdir(parents=True, exist_ok=True)
         try:
-            found = self._read(lambda storage: storage.download(entry, incoming))
+            found: str | None = self._read(lambda storage: storage.download(entry, incoming))
             if found == sha256:
                 os.replace(incoming, destination)
                 self._whole.add(entry)

@@ -93,7 +93,8 @@ def test_a_thousand_models_keep_a_narrow_grid_and_can_be_filtered(built, tmp_pat
         """const rows = texts("#grid tbody th").length, filter = all("#filter")[0];
         filter.value = "M777 identical";
         filter.dispatchEvent(new Event("input"));
-        return [rows, all("#grid thead th").length, texts("#grid tbody th"), texts("#grid .chip"), texts(".model h3")];""",
+        const columns = all("#grid thead th").length;
+        return [rows, columns, texts("#grid tbody th"), texts("#grid .chip"), texts(".model h3")];""",
     )
     assert seen == [1000, 9, ["m777"], ["t27: identical · rules-only"], ["m777"]]
 

@@ -8,8 +8,9 @@ import termios
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+from onnx import numpy_helper
 
+from tests.helpers import parse
 from tests.server import Server
 from tests.zoo import dense_model
 
@@ -63,10 +64,8 @@ def test_a_name_cannot_steer_the_terminal(zoo):
 
 
 def test_a_terminal_gets_bars_for_downloads_and_conversions(zoo):
-    model = dense_model()
-    model.graph.node.add(op_type="Add", input=["big", "big"], output=["sum"])
+    model = parse("g (float16[1, 32] x) => (float16[1, n] y) { y = MatMul(x, big) }")
     model.graph.initializer.append(numpy_helper.from_array(np.ones((32, 1 << 21), np.float16), "big"))
-    model.graph.output.append(helper.make_tensor_value_info("sum", TensorProto.FLOAT16, (32, 1 << 21)))
     data = model.SerializeToString()
     with Server() as server:
         source = f'url = "{server.serve("/big.onnx", data)}", sha256 = "{hashlib.sha256(data).hexdigest()}"'
