@@ -1,0 +1,112 @@
+"""The manifests of docs/recipes.md, built by the real doit from real exports, against results from outside ONNX."""
+
+import numpy as np
+import onnx
+import pytest
+import tomli
+import tomlkit
+
+from tests.helpers import REPOSITORY, corpus, run
+from tests.pages import blocks_of
+from tests.steps.test_cases import mentioned
+from tests.steps.wired_graphs import run_as_declared, values_of
+
+HEAD = "dfl/Transpose dfl/Softmax dfl/conv/Conv dfl/Reshape_1 Slice Slice_1 Sub Add_1 Sub_1 Concat_4 Mul_2 Sigmoid"
+TF2ONNX_NAMES = {
+    "concat": "concat_prequant",
+    "convert_scores": "convert_scores_prequant_relu_TFL_RELU__38:0",
+    "anchors": "anchors_dequant__99",
+}
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return np.load(corpus("models/reference-outputs.npz"))
+
+
+def build(zoo, name, source, **changed):
+    """Returns each target's model, and its equivalence verdict."""
+    manifests = [tomli.loads(b.text) for b in blocks_of(REPOSITORY / "docs/recipes.md") if b.language == "toml"]
+    (model,) = [manifest["models"][name] for manifest in manifests if name in manifest["models"]]
+    zoo.manifest(tomlkit.dumps({"models": {name: model | {"source": {"path": str(source)}} | changed}}))
+    zoo.doit()
+    entries = zoo.json("dist/index.json")["artifacts"]
+    models = {entry["target"]: zoo.model(f"dist/{entry['path']}/model.onnx") for entry in entries}
+    return models, {entry["verdicts"]["equivalence"] for entry in entries}
+
+
+def image(reference, name):
+    return reference[f"{name}_input"].astype(np.float32) / 255
+
+
+@pytest.mark.parametrize("file", ["faster-rcnn-uint8", "faster-rcnn-uint8-slice"])
+def test_faster_rcnn_has_no_uint8_and_the_same_detections(zoo, reference, file):
+    source = corpus(f"models/{file}.onnx")
+    models, verdicts = build(zoo, "fasterrcnn12", source, verify={"shapes": {"image": [3, 96, 128]}})
+    assert verdicts == {"identical"}
+    assert "UINT8" not in set(mentioned(onnx.shape_inference.infer_shapes(models["tensorrt"])))
+    feeds = {"image": image(reference, "faster_rcnn")}
+    before, after = run(source, feeds), run(models["tensorrt"], feeds)
+    for name, tolerance in (("boxes", 2e-3), ("labels", 0), ("scores", 1e-4)):
+        np.testing.assert_array_equal(after[name], before[name], strict=True)
+        np.testing.assert_allclose(after[name], reference[f"faster_rcnn_{name}"], rtol=0, atol=tolerance)
+
+
+def test_the_yolo_variants_differ_only_in_their_outputs(zoo, reference):
+    source = onnx.load(corpus("models/yolo11n.onnx"))
+    models, verdicts = build(zoo, "yolo11n", corpus("models/yolo11n.onnx"))
+    outputs = {target: [value.name for value in model.graph.output] for target, model in models.items()}
+    inner = outputs["first"][1:]
+    assert verdicts == {"identical"} and len(set(inner)) == 7
+    assert outputs == {
+        "alone": ["output0"],
+        "first": ["output0", *inner],
+        "last": [*inner, "output0"],
+        "twice": ["output0", "output0_identity"],
+        "head": [*(f"/model.23/{node}_output_0" for node in HEAD.split()), "output0"],
+    }
+    feeds = {"images": image(reference, "yolo11n")}
+    expected = values_of(source, feeds, [*inner, *outputs["head"]])
+    for target, model in models.items():
+        assert model.graph.node[:320] == source.graph.node[:] and len(model.graph.node) == 320 + (target == "twice")
+        for name, array in run_as_declared(model, feeds).items():
+            np.testing.assert_array_equal(array, expected[name.removesuffix("_identity")], strict=True)
+    np.testing.assert_allclose(expected["output0"][:, :4], reference["yolo11n_output"][:, :4], rtol=0, atol=0.02)
+    np.testing.assert_allclose(expected["output0"][:, 4:], reference["yolo11n_output"][:, 4:], rtol=0, atol=2e-4)
+
+
+def test_yolo_depth_loses_its_log_and_nothing_is_left_dead(zoo, reference):
+    models, verdicts = build(zoo, "depth", corpus("models/yolo-depth.onnx"))
+    graph = models["ax637"].graph
+    assert verdicts == {"close"} and len(graph.node) == 327 and "Log" not in {node.op_type for node in graph.node}
+    assert {tensor.name for tensor in graph.initializer} <= {name for node in graph.node for name in node.input}
+    depth = run(models["ax637"], {"images": image(reference, "yolo_depth")})["output0"]
+    np.testing.assert_allclose(depth, reference["yolo_depth_output"], rtol=5e-4)
+
+
+def test_jasper_takes_three_or_four_axes_in_opencv(zoo, reference):
+    cv2 = pytest.importorskip("cv2")
+    models, verdicts = build(zoo, "jasper", corpus("models/jasper-fp16.onnx"))
+    assert verdicts == {"close"} and "FLOAT16" not in set(mentioned(models["opencv"]))
+    features = reference["jasper_input"].astype(np.float32)
+    for fed in (features, features[..., None]):
+        network = cv2.dnn.readNetFromONNX(str(zoo.root / "dist/jasper/opencv/model.onnx"))
+        network.setInput(fed)
+        np.testing.assert_allclose(network.forward(), reference["jasper_output"], rtol=0, atol=1e-4)
+
+
+def test_the_ssd_detects_what_tflite_does(zoo):
+    recorded, exported = np.load(corpus("models/ssd-postprocess-cases.npz")), corpus("models/ssd-mobilenet-v1.onnx")
+    model = onnx.load(exported)
+    for names in (listed for node in model.graph.node for listed in (node.input, node.output)):
+        names[:] = [TF2ONNX_NAMES.get(name, name) for name in names]
+    for tensor in model.graph.initializer:
+        tensor.name = TF2ONNX_NAMES.get(tensor.name, tensor.name)
+    models, verdicts = build(zoo, "ssd", zoo.save("ssd.onnx", model))
+    assert verdicts <= {"identical", "close"}
+    assert models["tensorrt"].graph.node[-1].op_type == "EfficientNMS_TRT"
+    assert models["tflite_plugin"].graph.node[-1].op_type == "TFLiteNMS_TRT"
+    for photo, pixels in enumerate(recorded["input"]):
+        found = run(models["onnxruntime"], {"normalized_input_image_tensor": pixels[None]})
+        for part in ("boxes", "scores", "classes"):
+            np.testing.assert_allclose(found[f"nmsed_{part}"][0], recorded[f"fast_{part}"][photo], rtol=0, atol=1e-4)
