@@ -1,0 +1,1 @@
+"""zoomake beside its alternatives. `./doit bench` runs them."""
