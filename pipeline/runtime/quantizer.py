@@ -39,6 +39,8 @@ def quantize(
             reader = SimpleNamespace(get_next=lambda: next(remaining, None))
             quantization.quantize_static(given, written, reader, extra_options=dict(_STATIC_OPTIONS), **options)
         else:
+            # An x86 without VNNI adds pairs of products in 16 bits, which full-range weights in every channel overflow.
+            options["reduce_range"] = per_channel
             quantization.quantize_dynamic(given, written, extra_options={"EnableSubgraph": True}, **options)
     except (OSError, MemoryError):
         raise

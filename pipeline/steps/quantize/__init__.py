@@ -41,8 +41,10 @@ def quantize(
     with an array of real data for each input name: one sample, or many along an extra first axis.
 
     `per_channel` gives each output channel of a weight its own scale, which is more accurate; a dynamic Conv has no
-    such form. `keep_nodes` lists nodes to leave in FP32, by name or glob; an unnamed node goes by its first output.
-    Nodes that share their weights stay FP32 too. The opset rises if it is below 11, or below 13 with `calibration`.
+    such form. Dynamic weights then use 7 of their 8 bits, since a CPU without VNNI would saturate on all 8.
+
+    `keep_nodes` lists nodes to leave in FP32, by name or glob; an unnamed node goes by its first output. Nodes that
+    share their weights stay FP32 too. The opset rises if it is below 11, or below 13 with `calibration`.
 
     INT8 errors add up from layer to layer, so the verdict is often `unverified`: measure the accuracy on real data.
     With `calibration`, also give real `inputs` in `verify`, since made-up ones may leave the calibrated ranges.
