@@ -1,6 +1,7 @@
 """What there is to do: the manifest as jobs, each from files to files. Paths are relative to the zoo."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -13,6 +14,8 @@ STATE = f"{BUILD}/.state"
 SCRATCH = f"{STATE}/scratch"
 
 Kind = Literal["fetch", "step", "check", "emit"]
+Groups = dict[str, tuple[str, list[str]]]
+"""Each task that only gathers others, with its description and its members."""
 
 
 @dataclass(slots=True, eq=False)
@@ -49,6 +52,26 @@ class Job:
 def plan_jobs(manifest: Manifest) -> dict[str, Job]:
     """The jobs by name, each after the one that it needs."""
     return {job.name: job for model in manifest.models for job in _jobs_of(model)}
+
+
+def groups_of(manifest: Manifest) -> Groups:
+    models = manifest.models
+    groups = {
+        "build": ("Build every model", [f"build:{model.name}" for model in models]),
+        "fetch": ("Get every model's source, and build nothing", [f"fetch:{model.name}" for model in models]),
+    }
+    tagged = defaultdict(list)
+    for model in models:
+        targets = [target.name for target in model.targets]
+        groups[f"build:{model.name}"] = (
+            f"Build {model.name}: {', '.join(targets)}",
+            [f"build:{model.name}:{t}" for t in targets],
+        )
+        for tag in model.tags:
+            tagged[tag].append(f"build:{model.name}")
+    return groups | {
+        f"tag:{tag}": (f"Build the models tagged {tag} ({len(members)})", members) for tag, members in tagged.items()
+    }
 
 
 def _jobs_of(model: Model) -> Iterator[Job]:

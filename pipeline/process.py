@@ -5,6 +5,7 @@ as soon as its parent does.
 """
 
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -115,9 +116,12 @@ def serve(preload: Sequence[str]) -> None:
     os.dup2(2, 1)
     pending: queue.SimpleQueue[tuple[str, bytes]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, pending), daemon=True).start()
+    gc.disable()  # imports make many objects and free few
     for module in preload:
         with contextlib.suppress(Exception):  # the call that needs the module reports the failure
             importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
     while True:
         answer = _answer(*pending.get())
         sys.stdout.flush()

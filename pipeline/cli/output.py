@@ -24,11 +24,9 @@ def print_json(document: object) -> None:
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    """Names come from models, so what could steer the terminal, or what it cannot show, is escaped."""
-    encoding = sys.stdout.encoding or "utf-8"
+    terminal = Terminal(sys.stdout)
     for line in lines:
-        shown = line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
-        print(shown.encode(encoding, "backslashreplace").decode(encoding))
+        terminal.say(line)
 
 
 def warn(warnings: Iterable[str]) -> None:

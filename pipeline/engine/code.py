@@ -18,7 +18,7 @@ NOT_INSTALLED = "not installed"
 
 _FILES = ("graph", "store/files.py", "store/text.py")
 _EDITING = (*_FILES, "runner/edit.py", "runner/signature.py", "declare.py")
-_SHIPPING = (*_FILES, "backends", "runtime", "jobs/emit.py")
+_SHIPPING = (*_FILES, "backends", "runtime", "jobs/emit.py", "jobs/stage.py")
 _OWN_CODE = {
     "fetch": (*_EDITING, "jobs/fetch.py"),
     "step": (*_EDITING, "runner", "jobs/step.py"),

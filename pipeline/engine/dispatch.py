@@ -43,14 +43,19 @@ class Dispatcher:
     def _fetch(self, job: Job, download: bool) -> Result:
         source, hashes = job.model.source, self._zoo.hashes
         present: dict[str, str] = {}
+        hashed: dict[str, tuple[str, str]] = {}
         pinned: list[str] = []
         if isinstance(source, PathSource):
-            local = {os.path.normpath(path): hashes.of(path) for path in self._ledger.keys.local_files(source)}
-            present = {path: sha256 for path, sha256 in local.items() if hashes.of(_blob(job, sha256)) == sha256}
+            for path in self._ledger.keys.local_files(source):
+                stamp, sha256 = hashes.stamped(path)
+                if hashes.of(_blob(job, sha256)) == sha256:
+                    present[os.path.normpath(path)] = sha256
+                elif hashes.vouched(path, stamp):
+                    hashed[os.path.normpath(path)] = stamp, sha256
         elif isinstance(source, UrlSource | HubSource):
             pinned = list(filter(None, [source.sha256, *source.data.values()]))
             present = {pin: pin for pin in pinned if not download and self._restorer.bring(_blob(job, pin), pin)}
-        result = self._call("fetch:fetch", job, FetchOrder(source, job.output, present, _scratch(job)))
+        result = self._call("fetch:fetch", job, FetchOrder(source, job.output, present, _scratch(job), hashed))
         if pinned:
             hashes.note(_blob(job, pinned[0]), pinned[0])  # an archive is no output, but another model may want it
         return result
@@ -66,9 +71,8 @@ class Dispatcher:
     def _check(self, job: Job) -> Result:
         assert job.target
         chain = self._chain(job, job.target.verify) if job.target.verify else None
-        return self._call(
-            "check:check", job, CheckOrder(self._cargo(job), chain, self._zoo.manifest.require_verified, _scratch(job))
-        )
+        strict, alone = self._zoo.manifest.require_verified, self._zoo.workers.one_at_a_time
+        return self._call("check:check", job, CheckOrder(self._cargo(job), chain, strict, _scratch(job), alone))
 
     def _emit(self, job: Job, in_place: dict[str, str] | None) -> Result:
         assert job.parent

@@ -14,6 +14,8 @@ class Stopped(Exception):
 
 class Workers:
     def __init__(self) -> None:
+        self.one_at_a_time = False
+        """Set by a caller that never has two jobs in progress, so that one worker does them all."""
         self._all: list[Child] = []
         self._idle: list[Child] = []
         self._warmed: set[Child] = set()

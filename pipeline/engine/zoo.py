@@ -14,7 +14,7 @@ from pipeline.engine.code import Code
 from pipeline.engine.workers import Workers
 from pipeline.errors import from_os_error
 from pipeline.manifest.document import read_document
-from pipeline.manifest.load import Vocabulary, load_manifest, step_names
+from pipeline.manifest.load import Vocabulary, load_manifest, local_paths, step_names
 from pipeline.manifest.model import Manifest, StepUse
 from pipeline.plan import SCRATCH, STATE, plan_jobs
 from pipeline.store.files import remove
@@ -45,7 +45,8 @@ class Zoo:
 
     def _read_manifest(self) -> Manifest:
         document = read_document(Path())
-        self._describe_steps(step_names(document), document.get("zoo", {}).get("plugins", ()))
+        with self.hashes.meanwhile(local_paths(document)):  # describing may have to wait for a worker to start
+            self._describe_steps(step_names(document), document.get("zoo", {}).get("plugins", ()))
         # The unused steps matter only as the nearest names to a misspelt one.
         names = [*built_in_names(), *self.steps]
         schemas = {name: self.steps[name].schema if name in self.steps else {} for name in names}
@@ -57,11 +58,11 @@ class Zoo:
 
 
 @contextlib.contextmanager
-def open_zoo(*, writable: bool, manifest: Manifest | None = None) -> Iterator[Zoo]:
+def open_zoo(*, writable: bool, manifest: Manifest | None = None, workers: Workers | None = None) -> Iterator[Zoo]:
     """A zoo that is `writable` is locked meanwhile. Any other leaves the folder as it finds it."""
     with contextlib.ExitStack() as stack:
         try:
-            workers = stack.enter_context(contextlib.closing(Workers()))
+            workers = stack.enter_context(contextlib.closing(workers or Workers()))
             if not JOURNAL.exists():
                 workers.start_one()
             if writable:

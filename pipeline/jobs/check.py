@@ -6,8 +6,8 @@ from pathlib import Path
 from pipeline.backends import drive
 from pipeline.backends.catalog import BACKENDS, MODEL_FILE
 from pipeline.errors import BuildError
-from pipeline.jobs.emit import shipment_of, write_stage
 from pipeline.jobs.orders import CheckOrder, Result
+from pipeline.jobs.stage import shipment_of, write_ahead, write_stage
 from pipeline.store.files import remove
 
 
@@ -17,9 +17,11 @@ def check(order: CheckOrder) -> Result:
     if error := review.error():
         raise error
     backend = {"verdict": "rules-only", "name": shipment.backend} | review.record()
-    if order.chain is None:
-        return {"equivalence": {"verdict": "skipped"}, "backend": backend, "checked": None}
     stage = Path(order.stage)
+    if order.chain is None:
+        if order.emits_here:
+            write_ahead(shipment, stage)
+        return {"equivalence": {"verdict": "skipped"}, "backend": backend, "checked": None}
     artifact = stage / MODEL_FILE if BACKENDS[shipment.backend].ships_onnx else shipment.skeleton
     try:
         with ThreadPoolExecutor(1) as writer:

@@ -11,8 +11,8 @@ from pipeline.backends import drive
 from pipeline.backends.shipment import Shipment
 from pipeline.errors import BuildError
 from pipeline.graph.interface import describe
-from pipeline.graph.reader import read_skeleton
-from pipeline.jobs.orders import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, Cargo, EmitOrder, Result
+from pipeline.jobs.orders import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, EmitOrder, Result
+from pipeline.jobs.stage import shipment_of, write_stage, written_ahead
 from pipeline.store.files import hash_bytes, json_bytes, remove, replace_folder, sync_file
 
 
@@ -41,26 +41,15 @@ def emit(order: EmitOrder) -> Result:
     return {"payload": files, "documents": {name: hash_bytes(content) for name, content in documents.items()}}
 
 
-def shipment_of(cargo: Cargo) -> Shipment:
-    skeleton, original = Path(cargo.skeleton), Path(cargo.original) if cargo.original else None
-    model = read_skeleton(skeleton)
-    return Shipment(cargo.backend, model, skeleton, original, cargo.options, cargo.allow, cargo.external_data)
-
-
-def write_stage(shipment: Shipment, stage: Path) -> dict[str, str]:
-    remove(stage)
-    stage.mkdir(parents=True)
-    return dict(sorted(drive.write_artifact(shipment, stage).items()))
-
-
 def _payload(order: EmitOrder, shipment: Shipment, stage: Path) -> Mapping[str, str]:
+    ahead = written_ahead(stage)
     if order.in_place:
         remove(stage)
         stage.mkdir(parents=True)
         return order.in_place
     if order.checked and stage.is_dir():
         return order.checked
-    files = write_stage(shipment, stage)
+    files = ahead or write_stage(shipment, stage)
     if order.checked and files != order.checked:
         raise BuildError(
             "the artifact came out with other bytes than those that were checked",

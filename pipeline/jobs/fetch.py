@@ -1,7 +1,7 @@
 """The fetch job: from any kind of source to blobs and a skeleton in the model's build folder."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from pipeline.graph import tensor_refs
@@ -12,7 +12,8 @@ from pipeline.jobs.orders import FetchOrder, Result
 from pipeline.manifest.model import CommandSource, PathSource
 from pipeline.runner.edit import save_skeleton
 from pipeline.sources.command import run_command
-from pipeline.store.files import aside, blob_name, copy_hashing, hash_file, remove
+from pipeline.store.files import aside, blob_name, copy_hashing, copy_plainly, hash_file, remove
+from pipeline.store.hashes import stamp
 
 _EXPORTED = "the command's output"
 
@@ -22,7 +23,7 @@ def fetch(order: FetchOrder) -> Result:
     folder = output.parent
     folder.mkdir(parents=True, exist_ok=True)
     if isinstance(source, PathSource):
-        return _import_file(Path(source.path), source.path, output, lambda file: _copy(file, folder, order.present))
+        return _import_file(Path(source.path), source.path, output, lambda file: _bring(file, folder, order))
     if isinstance(source, CommandSource):
         try:
             exported = run_command(source.command, Path(order.scratch))
@@ -59,14 +60,27 @@ def _import(blob: Path, name: str, data_blob: Callable[[str], Path], output: Pat
     }
 
 
-def _copy(file: Path, folder: Path, present: Mapping[str, str]) -> Path:
-    if known := present.get(os.path.normpath(file)):
-        return folder / blob_name(known)
+def _bring(file: Path, folder: Path, order: FetchOrder) -> Path:
+    name, incoming = os.path.normpath(file), aside(folder / "incoming")
+    if name in order.present:
+        return folder / blob_name(order.present[name])
+    if name in order.hashed:
+        before, sha256 = order.hashed[name]
+        try:
+            copy_plainly(file, incoming)
+            if stamp(name) == before:
+                return incoming.replace(folder / blob_name(sha256))
+        finally:
+            incoming.unlink(missing_ok=True)
+    return _copy(file, folder)
+
+
+def _copy(file: Path, folder: Path) -> Path:
     incoming = aside(folder / "incoming")
     return incoming.replace(folder / blob_name(copy_hashing(file, incoming)))
 
 
 def _move(file: Path, folder: Path) -> Path:
     if file.is_symlink() or file.stat().st_nlink > 1:  # onnx refuses weights behind either kind of link
-        return _copy(file, folder, {})
+        return _copy(file, folder)
     return file.replace(folder / blob_name(hash_file(file)))

@@ -1,7 +1,7 @@
 """What a worker is told. Paths are relative to the zoo, which is the worker's current folder."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.checks.chain import Chain
@@ -21,6 +21,8 @@ class FetchOrder:
     present: Mapping[str, str]
     """Blobs known to lie whole beside the output: a pinned hash, or a local file's path, to its sha256."""
     scratch: str
+    hashed: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """Local files that were hashed already, each with its stamp and the sha256 that it has under that stamp."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,8 @@ class CheckOrder:
     require_verified: bool
     stage: str
     """Where the artifact is written to be checked, and left for the emit job."""
+    emits_here: bool
+    """Whether the emit job will come to the same worker."""
 
 
 @dataclass(frozen=True, slots=True)

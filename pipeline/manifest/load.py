@@ -51,6 +51,12 @@ def step_names(document: Table) -> set[str]:
     return {_step_name(entry) for owner in _step_owners(document) for entry in owner.get("steps", ())}
 
 
+def local_paths(document: Table) -> Iterator[str]:
+    """The files that its sources seem to name."""
+    sources = (model["source"] for model in document.get("models", {}).values())
+    return (source["path"] for source in sources if isinstance(source.get("path"), str))
+
+
 def load_manifest(root: Path, document: Table, vocabulary: Vocabulary) -> Manifest:
     zoo, models = document.get("zoo", {}), document.get("models", {})
     check_names("model", models, place(["models"]), RESERVED_NAMES)

@@ -1,7 +1,6 @@
 """What a build prints: a line for each job that did something, and a closing table of artifacts."""
 
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -19,7 +18,6 @@ from pipeline.store.files import read_json
 _WIDEST_NAME = 56
 _MOST_ROWS = 40
 _COLOURS = {"ran": 32, "restored": 36, "failed": 31, "error": 31, "stale": 31, "warning": 33, "unverified": 33}
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[list[str]]:
@@ -42,6 +40,9 @@ class Terminal:
             self.warning(f"{name}: {warning}")
         if outcome.error:
             self.error(outcome.error)
+
+    def say(self, line: str) -> None:
+        self._write(_plain(line, keep=""))
 
     def warning(self, text: str) -> None:
         self._write(f"{self._paint('warning')}: {_plain(text)}")
@@ -82,9 +83,9 @@ class Terminal:
         self._stream.flush()
 
 
-def _plain(text: str) -> str:
+def _plain(text: str, keep: str = "\n\t") -> str:
     """Names come from models, and must not steer the terminal."""
-    return _CONTROL.sub(lambda found: repr(found.group())[1:-1], text)
+    return text if text.isprintable() else "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def _row(job: Job, outcome: Outcome, survey: Survey) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import mmap
 import os
 import shutil
 import sys
@@ -45,7 +46,7 @@ def read_chunks(path: Path, offset: int = 0, length: int | None = None) -> Itera
         while left > 0:
             chunk = file.read(min(left, CHUNK_BYTES))
             if not chunk:
-                raise OSError(0, "the file ends too early", str(path))
+                raise _cut_short(path)
             left -= len(chunk)
             yield chunk
 
@@ -56,7 +57,10 @@ def aside(path: Path) -> Path:
 
 
 class HashingWriter:
-    """Writes a new file and hashes it on the way, on a second thread where that pays. A failure removes the file."""
+    """Writes a new file and hashes it on the way. A failure removes the file.
+
+    Past its first bytes it fills two buffers in turn, and a second thread hashes one while the other is filled.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -65,32 +69,44 @@ class HashingWriter:
         self._digest = hashlib.sha256()
         self._thread: ThreadPoolExecutor | None = None
         self._hashing: Future[None] | None = None
+        self._buffers: list[memoryview] = []
+        self._filled = 0
 
     def write(self, data: bytes | memoryview) -> None:
-        self._wait()
-        if len(data) < _THREADED_HASH_BYTES:
+        if self._stays_small(len(data)):
             self._digest.update(data)
-        else:
-            self._thread = self._thread or ThreadPoolExecutor(1)
-            self._hashing = self._thread.submit(self._digest.update, data)
-        self._file.write(data)
-        self.size += len(data)
-        if not isinstance(data, bytes):
-            self._wait()  # the caller may change a view's memory as soon as we return
+            self.size += self._file.write(data)
+            return
+        rest = memoryview(data)
+        while rest:
+            room = self._room(len(rest))
+            room[:], rest = rest[: len(room)], rest[len(room) :]
+            self._took(len(room))
 
     def copy(
         self, source: Path, offset: int = 0, length: int | None = None, advance: Callable[[int], object] = int
     ) -> None:
-        """`advance` is told the size of each chunk."""
-        for chunk in read_chunks(source, offset, length):
-            self.write(chunk)
-            advance(len(chunk))
+        """`advance` is told each count of bytes."""
+        left = source.stat().st_size - offset if length is None else length
+        if self._stays_small(left):
+            self.write(b"".join(read_chunks(source, offset, left)))
+            return
+        with open(source, "rb", buffering=0) as file:
+            file.seek(offset)
+            while left > 0:
+                if not (count := file.readinto(self._room(left))):
+                    raise _cut_short(source)
+                self._took(count)
+                advance(count)
+                left -= count
 
     def flush(self) -> None:
+        self._drain()
         self._file.flush()
 
     def finish(self) -> str:
         """Close the file and return its sha256."""
+        self._drain()
         self._file.close()
         self._stop_thread()
         return self._digest.hexdigest()
@@ -101,10 +117,32 @@ class HashingWriter:
         self._stop_thread()
         self.path.unlink(missing_ok=True)
 
-    def _wait(self) -> None:
-        if self._hashing:
-            self._hashing.result()
-            self._hashing = None
+    def _stays_small(self, more: int) -> bool:
+        return not self._buffers and self.size + more < _THREADED_HASH_BYTES
+
+    def _room(self, wanted: int) -> memoryview:
+        self._buffers = self._buffers or [memoryview(mmap.mmap(-1, CHUNK_BYTES)) for _ in range(2)]
+        return self._buffers[0][self._filled : self._filled + wanted]
+
+    def _took(self, count: int) -> None:
+        self._filled += count
+        self.size += count
+        if self._filled == CHUNK_BYTES:
+            self._drain()
+
+    def _drain(self) -> None:
+        if not self._filled:
+            return
+        chunk, self._filled = self._buffers[0][: self._filled], 0
+        self._thread = self._thread or ThreadPoolExecutor(1)
+        earlier, self._hashing = self._hashing, self._thread.submit(self._digest.update, chunk)
+        self._file.write(chunk)
+        if sys.platform == "linux":  # this starts the disk's work, so that a later sync has little left to wait for
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self.size - len(chunk), len(chunk), os.POSIX_FADV_DONTNEED)
+        if earlier:
+            earlier.result()
+        self._buffers.reverse()
 
     def _stop_thread(self) -> None:
         if self._thread:
@@ -116,6 +154,10 @@ class HashingWriter:
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if error:
             self.discard()
+
+
+def _cut_short(path: Path) -> OSError:
+    return OSError(0, "the file ends too early", str(path))
 
 
 def write_atomically(path: Path, data: bytes) -> str:
@@ -132,6 +174,23 @@ def copy_hashing(source: Path, destination: Path) -> str:
     with HashingWriter(destination) as writer, progress.bar(source.name[:40], source.stat().st_size) as advance:
         writer.copy(source, advance=advance)
         return writer.finish()
+
+
+def copy_plainly(source: Path, destination: Path) -> None:
+    """Copy inside the kernel where it can. Some file systems then share the bytes."""
+    size = source.stat().st_size
+    if sys.platform == "linux" and size >= CHUNK_BYTES:
+        with (
+            open(source, "rb") as reader,
+            open(destination, "wb") as writer,
+            progress.bar(source.name[:40], size) as done,
+        ):
+            with contextlib.suppress(OSError):  # a fault that is not the kernel's refusal comes again below
+                while count := os.copy_file_range(reader.fileno(), writer.fileno(), 16 * CHUNK_BYTES):
+                    done(count)
+            if os.fstat(writer.fileno()).st_size == size:
+                return
+    shutil.copyfile(source, destination)
 
 
 def sync_file(path: Path) -> None:

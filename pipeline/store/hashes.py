@@ -1,8 +1,12 @@
 """The hashes of files, worked out again only when a file's size, times or inode changed."""
 
+import contextlib
+import itertools
 import os
+import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from pipeline.store.files import hash_file
 from pipeline.store.journal import Journal
@@ -26,6 +30,7 @@ class FileHashes:
         self._journal = journal
         self._known: dict[str, list[str]] = journal.tables[_TABLE]
         self._paths_by_hash: dict[str, list[str]] | None = None
+        self._turns: dict[str, threading.Lock] = {}
 
     def of(self, path: str) -> str:
         """The file's sha256, or nothing if it is missing."""
@@ -39,12 +44,29 @@ class FileHashes:
             return before, known[1]
         if not before or not os.path.isfile(path):
             return before, ""
-        changed_at = int(before.partition(" ")[0])
-        settled = time.time_ns() - changed_at > (_FINE_TICK_NS if changed_at % 10**9 else _COARSE_TICK_NS)
-        sha256 = hash_file(path)
-        if settled and stamp(path) == before:
-            self._remember(path, before, sha256)
-        return before, sha256
+        with self._turns.setdefault(path, threading.Lock()):
+            return before, self.vouched(path, before) or self._hash(path, before)
+
+    def vouched(self, path: str, current: str) -> str:
+        """The hash that the file has for as long as it has the stamp `current`, if that is known."""
+        known, sha256 = self._known.get(path, ("", ""))
+        return sha256 if known == current else ""
+
+    @contextlib.contextmanager
+    def meanwhile(self, paths: Iterable[str]) -> Iterator[None]:
+        """Use the wait inside this block to hash files that will be asked for."""
+        over = threading.Event()
+
+        def work() -> None:
+            for path in itertools.takewhile(lambda _: not over.is_set(), paths):
+                with contextlib.suppress(OSError, ValueError):  # whoever needs the file reports that
+                    self.stamped(path)
+
+        threading.Thread(target=work, daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
 
     def note(self, path: str, sha256: str) -> None:
         """Take the hash of a file that this build has just written on trust."""
@@ -64,6 +86,14 @@ class FileHashes:
                 paths_by_hash[known].append(path)
             self._paths_by_hash = paths_by_hash
         return next((path for path in self._paths_by_hash.get(sha256, ()) if self.of(path) == sha256), "")
+
+    def _hash(self, path: str, before: str) -> str:
+        changed_at = int(before.partition(" ")[0])
+        settled = time.time_ns() - changed_at > (_FINE_TICK_NS if changed_at % 10**9 else _COARSE_TICK_NS)
+        sha256 = hash_file(path)
+        if settled and stamp(path) == before:
+            self._remember(path, before, sha256)
+        return sha256
 
     def _remember(self, path: str, current: str, sha256: str) -> None:
         self._journal.put(_TABLE, path, [current, sha256])

@@ -1,6 +1,5 @@
 """The jobs of a zoo as doit tasks, with the groups that people type."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from pipeline.engine.zoo import Zoo
 from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.manifest.conform import map_paths
 from pipeline.manifest.model import CommandSource, PathSource
-from pipeline.plan import Job
+from pipeline.plan import Groups, Job
 from pipeline.report.index import INDEX_FILES
 
 _UNCAPTURED = {"capture": False}
@@ -35,30 +34,7 @@ class JobAction(BaseAction):  # type: ignore[misc]
         return TaskFailed(f"error: {error}") if error else None
 
 
-def groups_of(zoo: Zoo) -> dict[str, tuple[str, list[str]]]:
-    """Each task that only gathers others, with its description and its members."""
-    models = zoo.manifest.models
-    groups = {
-        "build": ("Build every model", [f"build:{model.name}" for model in models]),
-        "fetch": ("Get every model's source, and build nothing", [f"fetch:{model.name}" for model in models]),
-    }
-    tagged = defaultdict(list)
-    for model in models:
-        targets = [target.name for target in model.targets]
-        groups[f"build:{model.name}"] = (
-            f"Build {model.name}: {', '.join(targets)}",
-            [f"build:{model.name}:{t}" for t in targets],
-        )
-        for tag in model.tags:
-            tagged[tag].append(f"build:{model.name}")
-    return groups | {
-        f"tag:{tag}": (f"Build the models tagged {tag} ({len(members)})", members) for tag, members in tagged.items()
-    }
-
-
-def define_tasks(
-    zoo: Zoo, groups: dict[str, tuple[str, list[str]]], perform: Callable[[Job], Outcome]
-) -> Iterator[Task]:
+def define_tasks(zoo: Zoo, groups: Groups, perform: Callable[[Job], Outcome]) -> Iterator[Task]:
     for name, (description, members) in groups.items():
         yield Task(name, None, task_dep=members, doc=description, targets=INDEX_FILES if name == "build" else ())
     for job in zoo.jobs.values():

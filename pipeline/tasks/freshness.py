@@ -7,7 +7,7 @@ still serves the user's own tasks.
 from collections.abc import Callable
 from typing import Any
 
-from doit.dependency import DependencyStatus
+from doit.dependency import DependencyStatus, SqliteDB
 from doit.task import Task
 
 
@@ -26,6 +26,12 @@ class Freshness:
         self._is_ours = is_ours
         self._reason = reason
         self._before_theirs = before_theirs
+        self._in_database = _task_names(theirs.backend)
+
+    def status_is_ignore(self, task: Task) -> bool:
+        if self._in_database is not None and task.name not in self._in_database:
+            return False
+        return bool(self._theirs.status_is_ignore(task))
 
     def get_status(self, task: Task, tasks: dict[str, Task], get_log: bool = False) -> DependencyStatus:
         if not self._is_ours(task.name):
@@ -49,3 +55,10 @@ class Freshness:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._theirs, name)
+
+
+def _task_names(database: Any) -> set[str] | None:
+    """All at once, where that can be had. A query for each task takes a tenth of a run with nothing to do."""
+    if not isinstance(database, SqliteDB):
+        return None
+    return {row["task_id"] for row in database._conn.execute("select task_id from doit")}

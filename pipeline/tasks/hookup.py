@@ -17,6 +17,7 @@ from typing import Any
 from doit.cmd_base import DoitCmdBase
 from doit.task import Task
 
+from pipeline.engine.workers import Workers
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError, from_os_error
 from pipeline.report.last_run import write_last_run
@@ -26,9 +27,10 @@ from pipeline.tasks.session import Session
 
 _REFUSED, _INTERRUPTED = 3, 130
 _WRITING_COMMANDS = ("run", "clean", "forget")
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
-def attach() -> list[Task]:
+def attach(workers: Workers) -> list[Task]:
     """Open the zoo for the command that is loading its tasks, and return them."""
     command = _running_command()
     name = command.get_name() if command else ""
@@ -37,9 +39,12 @@ def attach() -> list[Task]:
         until_loaded.push(stack)
         gc.disable()  # loading makes many objects and frees few
         stack.callback(gc.enable)
-        session = Session(command, stack.enter_context(open_zoo(writable=name in _WRITING_COMMANDS)))
+        zoo = stack.enter_context(open_zoo(writable=name in _WRITING_COMMANDS, workers=workers))
+        session = Session(command, zoo)
         tasks = list(define_tasks(session.zoo, session.groups, session.build.perform))
         gc.freeze()
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         gc.enable()
         if hasattr(command, "_execute") and name != "help":
             until_loaded.pop_all()

@@ -10,7 +10,7 @@ from doit.task import Task
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest.document import place
-from pipeline.plan import BUILD, DIST, Job
+from pipeline.plan import BUILD, DIST, Groups, Job
 from pipeline.tasks.definitions import files_named_by
 
 _OUR_PREFIXES = ("build:", "fetch:", "tag:", "step:", "check:", f"{DIST}/", f"{BUILD}/")
@@ -41,10 +41,26 @@ class Selector:
         resolved: list[str] = []
         for position, word in enumerate(words):
             task = self._tasks.get(word)
-            if task and (task.params or task.creator_params or task.pos_arg):
-                return [*resolved, *words[position:]]  # what follows may be that task's own arguments
+            if _takes_arguments(task):
+                return [*resolved, *words[position:]]
             resolved.append(word if task else self._resolve(word))
         return resolved
+
+    def depth_first(self, words: Sequence[str], groups: Groups) -> list[str]:
+        """The selection with each group's members ahead of it. doit would else take one step of every model in turn.
+
+        A model's checks come before its artifacts, which are being written meanwhile.
+        """
+        ordered: list[str] = []
+        for position, word in enumerate(words):
+            if _takes_arguments(self._tasks.get(word)):
+                return [*ordered, *words[position:]]
+            if word in groups:
+                members = groups[word][1]
+                ordered += [job.parent.name for job in map(self._zoo.jobs.get, members) if job and job.parent]
+                ordered += self.depth_first(members, groups)
+            ordered.append(word)
+        return ordered
 
     def link_files(self) -> None:
         """Order tasks by the files that they read, however a path is spelt."""
@@ -123,6 +139,11 @@ class Selector:
             return unknown("target", target, (target.name for target in models[model].targets), _COMMAND_LINE)
         files = "/" in word
         return unknown("file" if files else "task", word, self._makers if files else self._tasks, _COMMAND_LINE)
+
+
+def _takes_arguments(task: Task | None) -> bool:
+    """The words after such a task may be its own."""
+    return bool(task and (task.params or task.creator_params or task.pos_arg))
 
 
 def _add_edges(task: Task, makers: Iterable[str]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,12 +12,12 @@ from pipeline.engine.clean import clean
 from pipeline.engine.restore import open_cache
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import unknown
-from pipeline.plan import DIST, Job
+from pipeline.plan import DIST, Job, groups_of
 from pipeline.report.index import refresh_index
 from pipeline.report.last_run import write_last_run
+from pipeline.report.page import load_template
 from pipeline.report.terminal import Terminal
 from pipeline.settings import is_on
-from pipeline.tasks.definitions import groups_of
 from pipeline.tasks.freshness import Freshness
 from pipeline.tasks.reporter import Reporter
 from pipeline.tasks.selection import Selector
@@ -31,8 +32,9 @@ class Session:
         self.command = command
         self.zoo = zoo
         self.build = Build(zoo, open_cache(zoo.manifest.cache, Terminal(sys.stderr).warning))
-        self.groups = groups_of(zoo)
+        self.groups = groups_of(zoo.manifest)
         self._indexed = 0
+        self._page_loader = threading.Thread(target=load_template)
 
     def execute(self, doits_own: Execute, options: Options) -> Any:
         """Do the command, with `doits_own` for doit's part of it."""
@@ -61,8 +63,11 @@ class Session:
         )
         if options["always"]:
             self._force(wanted, selector, "it was asked for with --always-execute")
+        if not options["single"]:
+            command.sel_tasks = selector.depth_first(command.sel_tasks, self.groups)
         # Threads only wait for our worker processes, whose death they survive. doit's own processes would hang.
         options["par_type"] = "thread"
+        self.zoo.workers.one_at_a_time = options["num_process"] <= 1
         reporters: list[Reporter] = []
         if options["reporter"] == "console":
             options["reporter"] = self._reporter_class(reporters)
@@ -108,6 +113,8 @@ class Session:
         try:
             write_last_run(outcomes)
         finally:
+            if self._page_loader.ident:
+                self._page_loader.join()
             survey = refresh_index(build.ledger)
         if terminal:
             terminal.summary(outcomes, survey)
@@ -180,7 +187,10 @@ class Session:
         return name in self.zoo.jobs or name in self.groups
 
     def _assess(self, name: str) -> str:
-        return "" if name in self.groups else self.build.assess(self.zoo.jobs[name])
+        reason = "" if name in self.groups else self.build.assess(self.zoo.jobs[name])
+        if reason and not self._page_loader.ident:
+            self._page_loader.start()  # this process only waits while a job runs
+        return reason
 
     def _peek(self, name: str) -> str:
         if name in self.groups:

@@ -1,7 +1,6 @@
 """What a build would do with each job, told from the records alone."""
 
 import fnmatch
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +11,7 @@ from pipeline.engine.ledger import Ledger, outputs
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import unknown
 from pipeline.jobs.orders import Result
-from pipeline.plan import Job
+from pipeline.plan import Job, groups_of
 
 Action = Literal["fresh", "run", "restore", "maybe", "fail"]
 
@@ -73,10 +72,9 @@ def _matching(named: dict[str, list[Job]], word: str) -> list[str]:
 
 
 def _jobs_by_task(zoo: Zoo) -> dict[str, list[Job]]:
-    named: dict[str, list[Job]] = defaultdict(list, build=[], fetch=[])
-    for job in zoo.jobs.values():
-        model = job.model
-        groups = {"fetch": ["fetch"], "emit": ["build", f"build:{model.name}", *(f"tag:{tag}" for tag in model.tags)]}
-        for task in (job.name, *groups.get(job.kind, ())):
-            named[task].append(job)
-    return named
+    groups = groups_of(zoo.manifest)
+
+    def jobs_of(task: str) -> list[Job]:
+        return [job for member in groups[task][1] for job in jobs_of(member)] if task in groups else [zoo.jobs[task]]
+
+    return {task: jobs_of(task) for task in (*groups, *zoo.jobs)}

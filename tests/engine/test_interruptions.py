@@ -69,7 +69,8 @@ def wait_until(condition):
 def start_and_pause(zoo):
     zoo.write("hold", "")
     zoo.write("paused", "")
-    process = zoo.start(start_new_session=True)
+    # A shell's background job ignores SIGINT, and so would its children.
+    process = zoo.start(start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     wait_until((zoo.root / "paused").read_text)
     return process
 
