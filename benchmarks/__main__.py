@@ -18,7 +18,7 @@ _BENCHMARKS = {
     "minilm": (minilm.compare, 7),
     "weights": (large.compare, 3),
     "models": (many.beside_doit, 3),
-    "more-models": (many.more_models, 3),
+    "more-models": (many.more_models, 2),
     "more-nodes": (many.more_nodes, 3),
 }
 
@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./doit bench --", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(_BENCHMARKS)} (default: all)")
     parser.add_argument("--peers", action="store_true", help="first install Snakemake, DVC and Olive (several GB)")
-    parser.add_argument("--rounds", type=int, help="how many runs of each count (default: 7 for minilm, else 3)")
+    parser.add_argument("--rounds", type=int, help="how many runs of each count (default: 2 to 7)")
     parser.add_argument("--folder", type=Path, default=_REPOSITORY / ".bench", help="where to work; needs 20 GB")
     arguments = parser.parse_args()
     if unknown := sorted(set(arguments.names) - set(_BENCHMARKS)):

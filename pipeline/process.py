@@ -124,8 +124,10 @@ def serve(preload: Sequence[str]) -> None:
     gc.enable()
     while True:
         answer = _answer(*pending.get())
-        sys.stdout.flush()
-        _send(answers, answer)
+        with contextlib.suppress(OSError):  # nobody reads it any longer
+            sys.stdout.flush()
+        with contextlib.suppress(BrokenPipeError):  # the parent is gone, which the listener is about to see
+            _send(answers, answer)
 
 
 def _listen(requests: IO[bytes], pending: "queue.SimpleQueue[tuple[str, bytes]]") -> None:

@@ -33,6 +33,8 @@ class StepInfo:
     schema: Schema
     changes: Changes
     help: str
+    path_schema: Schema
+    """`schema` if a parameter can name a file, and else empty, which spares searching the values for one."""
 
 
 def built_in_names() -> list[str]:
@@ -47,7 +49,7 @@ class Catalog:
 
     def describe(self, built_in: Collection[str], plugins: Sequence[str]) -> dict[str, StepInfo]:
         """`command`, the named built-in steps, and every step of the plug-ins."""
-        steps = {"command": StepInfo("command", "", COMMAND_STEP, "nothing", _COMMAND_HELP)}
+        steps = {"command": StepInfo("command", "", COMMAND_STEP, "nothing", _COMMAND_HELP, COMMAND_STEP)}
         keys = {name: self._key(self._code.of_built_in(name)) for name in sorted(built_in)}
         if unread := [name for name, key in keys.items() if self._recall(name, key) is None]:
             for name, found in self._workers.call("pipeline.runner.plugins:describe_built_in", unread).items():
@@ -104,4 +106,6 @@ class Catalog:
 
 
 def _info(name: str, plugin: str, found: dict[str, Any]) -> StepInfo:
-    return StepInfo(name, plugin, found["schema"], found["changes"], found["help"])
+    schema = found["schema"]
+    path_schema = schema if '"format": "path"' in json.dumps(schema) else {}
+    return StepInfo(name, plugin, schema, found["changes"], found["help"], path_schema)

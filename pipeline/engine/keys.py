@@ -23,7 +23,7 @@ INPUT = "its input"
 PROVENANCE = "its description in artifact.json"
 VERDICTS = "the result of its checks"
 
-_ENCODE = json.JSONEncoder(separators=(",", ":"), default=str).encode
+_ENCODE = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode
 _LONGEST_PART = 64
 _SCANNED_BYTES = 1 << 20
 _LOCATION = re.compile(b"\0*".join(bytes([letter]) for letter in b"location"))
@@ -107,7 +107,7 @@ class Keys:
             self._add_command(inputs, step.parameters["run"], step.parameters["deps"])
             return
         info = self._zoo.steps[step.use]
-        self._add_values(inputs, "parameter", step.parameters, info.schema)
+        self._add_values(inputs, "parameter", step.parameters, info.path_schema)
         inputs.add(self._zoo.code.of_file(info.plugin) if info.plugin else self._zoo.code.of_built_in(step.use))
 
     def _add_cargo(self, inputs: Inputs, job: Job, target: Target) -> None:

@@ -51,7 +51,7 @@ def without_folder(argument: str) -> str:
 
 
 def _step(zoo: Zoo, step: StepUse, result: Result) -> dict[str, Any]:
-    parameters = _values(step.parameters, zoo.steps[step.use].schema)
+    parameters = _values(step.parameters, zoo.steps[step.use].path_schema)
     if step.use == "command":
         parameters["run"] = _arguments(step.parameters["run"])
     told = {name: result[name] for name in _TOLD_OF_A_STEP}
@@ -91,6 +91,8 @@ def _values(values: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, A
 
 
 def _strict_json(value: object) -> object:
+    if isinstance(value, str | int):
+        return value
     if isinstance(value, dict):
         return {key: _strict_json(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,5 +1,7 @@
 """Writing a skeleton out as a complete model, streaming its weights into place."""
 
+import contextlib
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -97,9 +99,15 @@ def _large_bytes(tensor: onnx.TensorProto) -> bytes | None:
 
 def _stream(pieces: Sequence[Piece], path: Path) -> str:
     with HashingWriter(path) as writer, progress.bar(path.name, sum(map(len, pieces))) as advance:
-        for piece in pieces:
-            if isinstance(piece, FileRange):
-                writer.copy(piece.path, piece.offset, piece.length, advance)
-            else:
-                writer.write(piece)
+        source: io.FileIO | None = None
+        with contextlib.ExitStack() as opened:
+            for piece in pieces:
+                if not isinstance(piece, FileRange):
+                    writer.write(piece)
+                    continue
+                if source is None or source.name != piece.path:
+                    opened.close()  # a model may have a file for each tensor
+                    source = opened.enter_context(io.FileIO(piece.path))
+                source.seek(piece.offset)
+                writer.copy(source, piece.length, advance)
         return writer.finish()

@@ -1,5 +1,6 @@
 """Writing an artifact's files aside, where the check job tries them and the emit job finds them."""
 
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from pipeline.store.files import remove
 Files = dict[str, str]
 
 _WORTH_A_THREAD_BYTES = 8 << 20
+_TURN_SECONDS = 0.0002  # the writer waits this long after each system call while a step runs; Python's 5 ms starve it
 _writers = ThreadPoolExecutor(2)
 _begun: dict[Path, Future[Files]] = {}
 
@@ -35,6 +37,7 @@ def write_ahead(shipment: Shipment, stage: Path) -> None:
     """Begin on a large artifact while other jobs go on. Copying and hashing leave the interpreter to them."""
     needs_runtime = BACKENDS[shipment.backend].writer_libraries(shipment.options)
     if not needs_runtime and sum(map(tensor_refs.byte_size, shipment.model.graph.initializer)) >= _WORTH_A_THREAD_BYTES:
+        sys.setswitchinterval(_TURN_SECONDS)
         # A user's step may change the current folder meanwhile.
         original = shipment.original and shipment.original.absolute()
         anchored = replace(shipment, skeleton=shipment.skeleton.absolute(), original=original)

@@ -64,6 +64,8 @@ def conform(value: Any, schema: Schema, depth: int = 0) -> Any:
 
 def map_paths(value: Any, schema: Schema, convert: Callable[[str], str]) -> Any:
     """A conformed value, with `convert` applied to the parts that name files."""
+    if not schema:
+        return value
     fitting = (
         next((option for option in schema["anyOf"] if _has_type(value, option)), {}) if "anyOf" in schema else schema
     )

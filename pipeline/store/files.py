@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import mmap
 import os
@@ -83,22 +84,19 @@ class HashingWriter:
             room[:], rest = rest[: len(room)], rest[len(room) :]
             self._took(len(room))
 
-    def copy(
-        self, source: Path, offset: int = 0, length: int | None = None, advance: Callable[[int], object] = int
-    ) -> None:
-        """`advance` is told each count of bytes."""
-        left = source.stat().st_size - offset if length is None else length
-        if self._stays_small(left):
-            self.write(b"".join(read_chunks(source, offset, left)))
-            return
-        with open(source, "rb", buffering=0) as file:
-            file.seek(offset)
-            while left > 0:
-                if not (count := file.readinto(self._room(left))):
-                    raise _cut_short(source)
+    def copy(self, source: io.FileIO, length: int, advance: Callable[[int], object]) -> None:
+        """Copy from where `source` stands. `advance` is told each count of bytes."""
+        while length > 0:
+            if self._stays_small(length):
+                count = len(data := source.read(length))
+                self.write(data)
+            else:
+                count = source.readinto(self._room(length))
                 self._took(count)
-                advance(count)
-                left -= count
+            if not count:
+                raise _cut_short(source.name)
+            advance(count)
+            length -= count
 
     def flush(self) -> None:
         self._drain()
@@ -156,7 +154,7 @@ class HashingWriter:
             self.discard()
 
 
-def _cut_short(path: Path) -> OSError:
+def _cut_short(path: object) -> OSError:
     return OSError(0, "the file ends too early", str(path))
 
 
@@ -171,8 +169,10 @@ def write_atomically(path: Path, data: bytes) -> str:
 
 def copy_hashing(source: Path, destination: Path) -> str:
     """Copy a file, and return the sha256 of the bytes that were copied."""
-    with HashingWriter(destination) as writer, progress.bar(source.name[:40], source.stat().st_size) as advance:
-        writer.copy(source, advance=advance)
+    with io.FileIO(source) as file, HashingWriter(destination) as writer:
+        size = os.fstat(file.fileno()).st_size
+        with progress.bar(source.name[:40], size) as advance:
+            writer.copy(file, size, advance)
         return writer.finish()
 
 

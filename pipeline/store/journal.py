@@ -60,11 +60,12 @@ class Journal:
             lines = self._path.read_bytes().split(b"\n")
         except FileNotFoundError:
             lines = []
-        intact = [line[9:] for line in lines if line[:9] == b"%08x " % zlib.crc32(line[9:]) and line[9:]]
-        for entries in json.loads(b"[" + b",".join(intact) + b"]"):
-            self._entries_on_disk += len(entries)
-            for table, key, value in entries:
-                self._apply(table, key, value)
+        views = (memoryview(line) for line in lines if len(line) > 11)
+        intact = [view[10:-1] for view in views if view[:9] == b"%08x " % zlib.crc32(view[9:])]  # without the brackets
+        entries = json.loads(b"[%s]" % b",".join(intact))
+        self._entries_on_disk = len(entries)
+        for table, key, value in entries:
+            self._apply(table, key, value)
         found = self.tables["journal"].get("format", FORMAT)
         if found != FORMAT:
             raise BuildError(

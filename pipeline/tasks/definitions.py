@@ -59,7 +59,7 @@ def files_named_by(zoo: Zoo, job: Job) -> list[str]:
         return path
 
     if job.step:
-        map_paths(job.step.parameters, zoo.steps[job.step.use].schema, collect)
+        map_paths(job.step.parameters, zoo.steps[job.step.use].path_schema, collect)
         named += job.step.parameters["run"] if job.step.use == "command" else ()
     elif job.target:
         map_paths(job.target.options, BACKENDS[job.target.backend].options, collect)

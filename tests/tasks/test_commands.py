@@ -164,3 +164,12 @@ def task_train():
     zoo.edit("models.toml", '"z"', '"other"')
     zoo.doit("-n", "2", "upload")
     assert zoo.model("uploaded/model.onnx").graph.output[0].name == "other"
+
+
+def test_an_ignored_task_stays_ignored_until_it_is_forgotten(zoo):
+    zoo.save("m.onnx", dense_model())
+    zoo.manifest('[models.m]\nsource = { path = "m.onnx" }\nverify = false')
+    zoo.doit("ignore", "build:m:onnx")
+    assert zoo.doit().tasks["build:m:onnx"]["status"] == "blocked"
+    zoo.doit("forget", "build:m:onnx")
+    assert zoo.doit().tasks["build:m:onnx"]["status"] == "ran"
