@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import shutil
 import statistics
 import subprocess
@@ -75,7 +76,9 @@ def run(command: Sequence[str | Path], folder: Path) -> tuple[float, int]:
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         sys.exit(f"error: {' '.join(map(str, command))} failed in {folder}:\n{log.read_text()[-2000:]}")
-    return seconds, max(*sums, usage.ru_maxrss * 1024)
+    # The largest single process may have ended between two looks. The kernel knows it, but starts counting at our size.
+    largest = usage.ru_maxrss * 1024
+    return seconds, max(*sums, largest if largest > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 else 0)
 
 
 def remover(folder: Path, *patterns: str) -> Callable[[], None]:

@@ -27,13 +27,12 @@ def cold(name: str, folder: Path, *options: str) -> Contestant:
 
 
 def require_statuses(folder: Path, expected: set[str]) -> None:
-    rows = (folder / "build/last-run.json").read_text().splitlines()  # one at a time, so that this process stays small
-    found = {json.loads(row.rstrip(","))["status"] for row in rows if '"status"' in row}
+    found = {task["status"] for task in json.loads((folder / "build/last-run.json").read_text())["tasks"]}
     if found != expected:
         sys.exit(f"error: the jobs in {folder} ended as {sorted(found)}, and not as {sorted(expected)}")
 
 
 def script(name: str, folder: Path, *arguments: object) -> None:
-    """Run one of the scripts, untimed. This process imports no onnx: its memory would count as its children's."""
+    """Run one of the scripts, untimed."""
     folder.mkdir(parents=True, exist_ok=True)
     run([sys.executable, SCRIPTS / name, *map(str, arguments)], folder)

@@ -39,10 +39,6 @@ class Backend:
         names = (*([MODEL_FILE] if self.ships_onnx else []), *self.own_files(options))
         return (*names, *(f"{name}.data" for name in names if external_data and name.endswith(".onnx")))
 
-    def with_defaults(self, options: Options) -> dict[str, Any]:
-        schemas = self.options["properties"]
-        return {name: schema["default"] for name, schema in schemas.items() if "default" in schema} | dict(options)
-
 
 def _options(**properties: Mapping[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "additionalProperties": False}

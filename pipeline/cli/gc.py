@@ -13,10 +13,10 @@ from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
 from pipeline.manifest.document import FILE_NAME
 from pipeline.nightly.sweep import sweep
-from pipeline.nightly.trim import parse_age, parse_size, trim
-from pipeline.report.sizes import size_text
+from pipeline.nightly.trim import trim
 from pipeline.settings import is_on
 from pipeline.store.storage import shown
+from pipeline.units import parse_age, parse_size, size_text
 
 EXAMPLE = """
 zoomake gc --dry-run
@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    age = None if arguments.max_age is None else parse_age(arguments.max_age)
-    size = None if arguments.max_size is None else parse_size(arguments.max_size)
+    age = None if arguments.max_age is None else parse_age(arguments.max_age, "--max-age")
+    size = None if arguments.max_size is None else parse_size(arguments.max_size, "--max-size")
     limited, dry_run = age is not None or size is not None, arguments.dry_run
     if arguments.cache is not None and not limited:
         raise BuildError("--cache needs a limit to trim to", fix="add --max-age or --max-size")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.cli.output import add_json_option, report, section, table
-from pipeline.report.sizes import size_text
+from pipeline.units import size_text
 
 EXAMPLE = """
 zoomake inspect model.onnx

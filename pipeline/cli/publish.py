@@ -8,8 +8,8 @@ from dataclasses import asdict
 
 from pipeline.cli.output import add_json_option, report, table, warn
 from pipeline.nightly.publish import publish
-from pipeline.report.sizes import size_text
 from pipeline.store.storage import shown
+from pipeline.units import size_text
 
 EXAMPLE = """
 zoomake publish /srv/models

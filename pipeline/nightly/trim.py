@@ -1,6 +1,5 @@
 """Trimming a shared cache: what was used longest ago goes first, and a record before its files."""
 
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,15 +8,8 @@ from pipeline.engine.results import SHA256
 from pipeline.errors import BuildError
 from pipeline.store.cache import MAX_RECORD_BYTES, ROOT, Record, file_entry, record_entry
 from pipeline.store.storage import TEMPORARY_NAME, Storage, local_folder, open_storage
+from pipeline.units import DAY
 
-_DAY = 86_400
-_AGES = {"s": 1, "m": 60, "h": 3600, "d": _DAY, "w": 7 * _DAY, "": _DAY}
-_SIZES = {"": 1, "b": 1} | {
-    prefix + ending: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for ending, base in (("", 1000), ("b", 1000), ("ib", 1024))
-}
-_AMOUNT = re.compile(r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*([a-z]*)\s*", re.ASCII)
 _REQUESTS_AT_ONCE = 8
 
 
@@ -26,15 +18,6 @@ class Trimmed:
     removed: dict[str, int]
     """Each entry with its size."""
     bytes_left: int
-
-
-def parse_age(text: str) -> float:
-    """In seconds. A bare number is days."""
-    return _amount(text, _AGES, "age", "12h, 30d or 8w")
-
-
-def parse_size(text: str) -> float:
-    return _amount(text, _SIZES, "size", "500MB, 20GB or 1TiB")
 
 
 def trim(location: str, max_age: float | None, max_size: float | None, *, dry_run: bool) -> Trimmed:
@@ -53,7 +36,7 @@ def trim(location: str, max_age: float | None, max_size: float | None, *, dry_ru
     removed = {
         name: entry.size
         for name, entry in stored.items()
-        if TEMPORARY_NAME.fullmatch(name.rpartition("/")[2]) and now - entry.modified > _DAY  # its writer is long dead
+        if TEMPORARY_NAME.fullmatch(name.rpartition("/")[2]) and now - entry.modified > DAY  # its writer is long dead
     }
     left = sum(stored[name].size for name in used)
     for name in sorted(used, key=lambda name: (used[name], name not in records, name)):
@@ -68,10 +51,3 @@ def trim(location: str, max_age: float | None, max_size: float | None, *, dry_ru
 def _files_of(storage: Storage, key: str) -> list[str]:
     record = Record.decode(key, storage.read(record_entry(key), MAX_RECORD_BYTES) or b"")
     return list(map(file_entry, record.files)) if record else []
-
-
-def _amount(text: str, units: dict[str, int], kind: str, examples: str) -> float:
-    found = _AMOUNT.fullmatch(text.lower())
-    if not found or found[2] not in units:
-        raise BuildError(f'"{text}" is no {kind}', where=f"--max-{kind}", fix=f"write it like {examples}")
-    return float(found[1]) * units[found[2]]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.report.overview import OTHER_TARGETS, Overview
-from pipeline.report.sizes import size_text
+from pipeline.units import size_text
 
 if TYPE_CHECKING:
     import jinja2

@@ -12,8 +12,8 @@ from pipeline.errors import BuildError
 from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.plan import Job
 from pipeline.report.index import INDEX, Survey
-from pipeline.report.sizes import size_text
 from pipeline.store.files import read_json
+from pipeline.units import size_text
 
 _WIDEST_NAME = 56
 _MOST_ROWS = 40

@@ -3,7 +3,7 @@
 import ctypes
 from typing import Any
 
-import onnxruntime as ort
+from pipeline.graph.ort_session import open_session
 
 Computed = tuple[int, list[int], bytes | list[bytes]]
 """An element type, a shape, and the raw bytes or the strings."""
@@ -11,14 +11,8 @@ Computed = tuple[int, list[int], bytes | list[bytes]]
 
 def compute(model: bytes) -> list[Computed] | None:
     """The outputs in their order, or None if onnxruntime cannot give them all."""
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False
-    options.intra_op_num_threads = 1  # sums must not depend on the number of cores
-    options.add_session_config_entry("session.disable_prepacking", "1")
     try:
-        session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=0)
+        session = open_session(model)
         return [(value.element_type(), value.shape(), _data(value)) for value in session.run_with_ort_values(None, {})]
     except Exception:  # onnxruntime's errors have no common base
         return None

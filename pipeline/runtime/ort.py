@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 
+from pipeline.graph.ort_session import open_session
 from pipeline.runtime.refusal import Refused
 
 _ALIGNMENT = 64
@@ -53,16 +53,8 @@ def output_types(path: Path) -> dict[str, str]:
 
 
 def _load(path: Path) -> Any:
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False  # a kept session would hold on to its largest run
-    options.intra_op_num_threads = min(os.cpu_count() or 1, _MOST_THREADS)
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # A packed weight is a second copy, and is summed in another order than the same values as an input.
-    options.add_session_config_entry("session.disable_prepacking", "1")
     try:
-        return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"], enable_fallback=0)
+        return open_session(str(path), min(os.cpu_count() or 1, _MOST_THREADS))
     except Exception as error:
         raise _refusal(error, path, loaded=False) from None
 

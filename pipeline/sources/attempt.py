@@ -17,11 +17,12 @@ from tqdm import tqdm
 
 from pipeline.sources import transport
 from pipeline.sources.address import file_name
-from pipeline.sources.limits import Patience, download_limit, readable_size, unpack_limit
+from pipeline.sources.limits import Patience, download_limit, unpack_limit
 from pipeline.sources.partial import Partial
 from pipeline.sources.transport import Failure, Passing
 from pipeline.store.files import CHUNK_BYTES
 from pipeline.store.sniff import describe_stand_in
+from pipeline.units import size_text
 
 _PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _ENCODINGS = {"x-gzip", *urllib3.HTTPResponse.CONTENT_DECODERS}
@@ -123,7 +124,7 @@ def _store(response: requests.Response, partial: Partial, size: int | None, name
     if size is not None:
         limit.check(name, size)
         if size - partial.size > shutil.disk_usage(partial.path.parent).free:
-            raise OSError(errno.ENOSPC, f"{name} takes {readable_size(size)}", str(partial.path.parent))
+            raise OSError(errno.ENOSPC, f"{name} takes {size_text(size)}", str(partial.path.parent))
     bar = tqdm(desc=name, total=size, initial=partial.size, unit="B", unit_scale=True, leave=False, disable=None)
     try:
         with bar, closing(transport.read_body(response, patience)) as chunks:

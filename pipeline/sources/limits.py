@@ -2,16 +2,14 @@
 
 import math
 import os
-import re
 from dataclasses import dataclass
 
 from pipeline.errors import BuildError
+from pipeline.units import DAY, parse_size, size_text
 
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
-_MAX_BYTES = 64 << 30
-_ALWAYS_UNPACKED_BYTES = 1 << 30
+_MAX_BYTES = 64 * 10**9
+_ALWAYS_UNPACKED_BYTES = 10**9
 _MAX_UNPACK_RATIO = 100  # real weights shrink by a few times at most
-_MAX_SECONDS = 86_400
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Patience:
             timeout=_number("ZOOMAKE_DOWNLOAD_TIMEOUT", 15, lowest=0.01),
             retries=int(_number("ZOOMAKE_DOWNLOAD_RETRIES", 4)),
             backoff=_number("ZOOMAKE_DOWNLOAD_BACKOFF", 0.25),
-            min_speed=_size("ZOOMAKE_DOWNLOAD_MIN_SPEED", 1 << 10),
+            min_speed=_size("ZOOMAKE_DOWNLOAD_MIN_SPEED", 1000),
         )
 
 
@@ -42,9 +40,9 @@ class SizeLimit:
     def check(self, name: str, size: int) -> None:
         if size > self.most:
             raise BuildError(
-                f"{name} is past the {self.activity} limit of {readable_size(self.most)}",
-                details=[f"it takes {readable_size(size)} or more"],
-                fix=f"if you trust the file, raise the limit with {self.variable}, in bytes or like 100G",
+                f"{name} is past the {self.activity} limit of {size_text(self.most)}",
+                details=[f"it takes {size_text(size)} or more"],
+                fix=f"if you trust the file, raise the limit with {self.variable}, in bytes or like 100GB",
             )
 
 
@@ -59,27 +57,17 @@ def unpack_limit(packed_bytes: int) -> SizeLimit:
     return SizeLimit("unpack", variable, _size(variable, default))
 
 
-def readable_size(size: int) -> str:
-    for unit in "tgmk":
-        if size >= _UNITS[unit]:
-            return f"{size / _UNITS[unit]:.4g} {unit.upper()}iB"
-    return f"{size} bytes"
-
-
 def _number(variable: str, default: float, lowest: float = 0) -> float:
     text = os.environ.get(variable, "").strip()
     try:
         value = float(text or default)
     except ValueError:
         value = math.nan
-    if not lowest <= value <= _MAX_SECONDS:
-        raise BuildError(f'{variable} is "{text}"', fix=f"set it to a number from {lowest} to {_MAX_SECONDS}")
+    if not lowest <= value <= DAY:
+        raise BuildError(f'{variable} is "{text}"', fix=f"set it to a number from {lowest} to {DAY}")
     return value
 
 
 def _size(variable: str, default: int) -> int:
     text = os.environ.get(variable, "").strip()
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *([kmgt]?)(?:i?b)?", text.lower() or str(default))
-    if not match:
-        raise BuildError(f'{variable} is "{text}", which is no size', fix="set it in bytes, or like 500M or 100G")
-    return int(float(match[1]) * _UNITS[match[2]])
+    return int(parse_size(text, variable)) if text else default

@@ -28,15 +28,20 @@ def with_input(name):
     return model
 
 
+def with_defaults(backend, options):
+    schemas = BACKENDS[backend].options["properties"]
+    return {name: schema["default"] for name, schema in schemas.items() if "default" in schema} | options
+
+
 def shipment(folder, model, backend, allow=(), external_data=None, **options):
     skeleton, _ = store_source(model, Path(tempfile.mkdtemp(dir=folder)))
-    options = BACKENDS[backend].with_defaults(options)
+    options = with_defaults(backend, options)
     return Shipment(backend, read_skeleton(skeleton), skeleton, None, options, tuple(allow), external_data)
 
 
 def review(model, backend, allow=(), external_data=None, **options):
     """The rules get no folder of weights, so reading one would fail."""
-    options = BACKENDS[backend].with_defaults(options)
+    options = with_defaults(backend, options)
     return drive.review(Shipment(backend, model, Path("absent/m.onnx"), None, options, tuple(allow), external_data))
 
 

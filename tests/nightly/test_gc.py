@@ -6,8 +6,7 @@ import time
 import onnx
 import pytest
 
-from pipeline.errors import BuildError
-from pipeline.nightly.trim import parse_age, parse_size, trim
+from pipeline.nightly.trim import trim
 from pipeline.store.cache import SharedCache, file_entry, record_entry
 from pipeline.store.storage import open_storage, temporary_name
 from tests.nightly.zoos import PAIR, checkout, contents, served, sha256, write_pair
@@ -155,11 +154,3 @@ def test_a_trim_that_cannot_be_meant_is_refused(zoo, cache):
         run = zoo.zoomake("gc", *arguments, env=env, check=False)
         assert run.returncode == 2 and message in run.stderr
     assert contents(cache) == before and not (zoo.root / "build").exists()
-
-
-def test_amounts_are_read_as_people_write_them():
-    assert list(map(parse_size, ["10", "1.5 GB", "2g", "1MiB"])) == [10, 1.5e9, 2e9, 1 << 20]
-    assert list(map(parse_age, ["30", "12h", "2W"])) == [30 * DAY, DAY / 2, 14 * DAY]
-    for text in ("", "-1", "nan", "1e3", "5 parsecs", "1,5GB"):
-        with pytest.raises(BuildError, match="is no size"):
-            parse_size(text)

@@ -125,7 +125,7 @@ def test_the_unpack_limit_can_be_changed(tmp_path, monkeypatch, kind):
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
-@pytest.mark.parametrize(("kind", "message"), [(tarfile.REGTYPE, "limit of 1 GiB"), (tarfile.XHDTYPE, "too large")])
+@pytest.mark.parametrize(("kind", "message"), [(tarfile.REGTYPE, "limit of 1.0 GB"), (tarfile.XHDTYPE, "too large")])
 def test_a_declared_size_is_refused_from_the_header_alone(tmp_path, compress, kind, message):
     entry = tarfile.TarInfo("m.onnx")
     entry.type, entry.size = kind, 1 << 50

@@ -215,7 +215,7 @@ def test_the_size_limit_holds_and_a_mirror_may_still_deliver(server, refusal, ar
     monkeypatch.setenv("ZOOMAKE_MAX_DOWNLOAD_BYTES", "50k")
     url = server.serve("/m", reply)
     text = refusal(url)
-    assert "download limit of 50 KiB" in text
+    assert "download limit of 50.0 kB" in text
     assert "ZOOMAKE_MAX_DOWNLOAD_BYTES" in text
     assert (len(server.requests), os.listdir(tmp_path)) == (1, [])
     arrives(url, server.serve("/small", b"small"), sha256=sha(b"small"), data=b"small")
@@ -223,7 +223,7 @@ def test_the_size_limit_holds_and_a_mirror_may_still_deliver(server, refusal, ar
 
 def test_a_declared_size_is_refused_before_the_body(server, refusal, monkeypatch):
     url = server.serve("/m", Reply(DATA, headers={"Content-Length": 1 << 60}, stall=0))
-    assert "download limit of 64 GiB" in refusal(url)
+    assert "download limit of 64.0 GB" in refusal(url)
     monkeypatch.setenv("ZOOMAKE_MAX_DOWNLOAD_BYTES", str(1 << 61))
     assert "no space left" in refusal(url)
 
@@ -241,7 +241,8 @@ def test_offline_asks_nobody(server, refusal, arrives, monkeypatch):
 @pytest.mark.parametrize("variable", ["ZOOMAKE_DOWNLOAD_TIMEOUT", "ZOOMAKE_MAX_DOWNLOAD_BYTES"])
 def test_a_bad_setting_is_named(server, refusal, monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
-    assert f'{variable} is "{value}"' in refusal(server.serve("/m", DATA))
+    text = refusal(server.serve("/m", DATA))
+    assert variable in text and f'"{value}"' in text
 
 
 @pytest.mark.parametrize("terminal", [True, False])

@@ -5,77 +5,19 @@ import onnx
 import pytest
 
 from pipeline.errors import BuildError
-from pipeline.graph.interface import count_operators, describe
+from pipeline.graph.interface import count_operators
 from pipeline.steps.append_nms import append_nms
-from tests.helpers import REPOSITORY, apply_reporting, apply_step, corpus, parse, run
-from tests.tflite_kernel import detect
-
-OUTPUTS = ["num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes"]
-KINDS = ["onnx", "tflite_trt", "efficient_trt"]
-SCALES = {"y_scale": 10.0, "x_scale": 10.0, "h_scale": 5.0, "w_scale": 5.0}
-
-
-def detector(boxes="1, 12, 4", scores="1, 12, 3", anchors="12, 4", element="float", opset=13):
-    """A model that is fed the three tensors, and has an old tail."""
-    inputs = f"{element}[{boxes}] concat, {element}[{scores}] convert_scores, {element}[{anchors}] anchors"
-    return parse(f"g ({inputs}) => ({element}[{scores}] old) {{ old = Softsign(convert_scores) }}", opset=opset)
-
-
-def random_head(rng, batch, count, width, ties=False):
-    """Boxes that crowd each other. With `ties`, scores are eighths and so meet each other and the threshold."""
-    scores = rng.random((batch, count, width), np.float32)
-    return {
-        "concat": rng.standard_normal((batch, count, 4), np.float32),
-        "convert_scores": np.round(scores * 8) / 8 if ties else scores,
-        "anchors": np.float32(np.hstack([rng.uniform(0.3, 0.7, (count, 2)), rng.uniform(0.1, 0.5, (count, 2))])),
-    }
-
-
-def kernel_results(feeds, **parameters):
-    given = {"max_detections": 10, "max_classes_per_detection": 1, "iou_threshold": 0.6, "score_threshold": 0.1}
-    given |= {"background_label_id": 0, "per_class": False, **SCALES, **parameters}
-    scores = feeds["convert_scores"].reshape(feeds["convert_scores"].shape[:3])
-    batch, count, width = scores.shape
-    background = given["background_label_id"]
-    if background > 0:  # the kernel wants that column first
-        scores = scores[:, :, [background, *np.delete(np.arange(width), background)]]
-    options = {key: given[key] for key in (*SCALES, "max_detections", "max_classes_per_detection")} | {
-        "nms_iou_threshold": given["iou_threshold"],
-        "nms_score_threshold": given["score_threshold"],
-        "use_regular_nms": given["per_class"],
-        "num_classes": width - (background >= 0),
-    }
-    heads = (feeds["concat"].reshape(batch, count, 4), scores, np.broadcast_to(feeds["anchors"], (batch, count, 4)))
-    images = [detect(*head, **options) for head in zip(*heads, strict=True)]
-    return {name: np.stack([image[name] for image in images]) for name in OUTPUTS}
-
-
-def assert_same_detections(actual, expected, score_tolerance=0):
-    assert list(actual) == OUTPUTS
-    for name, tolerance in zip(OUTPUTS, (0, 1e-5, score_tolerance, 0), strict=True):
-        np.testing.assert_allclose(actual[name], expected[name], rtol=0, atol=tolerance, err_msg=name, strict=True)
-
-
-def interface(model):
-    return [(value["type"], value["shape"]) for value in describe(model)["outputs"]]
-
-
-def plugin_of(model):
-    node = model.graph.node[-1]
-    assert (node.domain, list(node.output)) == ("trt.plugins", OUTPUTS)
-    assert [entry.version for entry in model.opset_import if entry.domain == "trt.plugins"] == [1]
-    return node, {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
-def plugin_inputs(model, feeds):
-    """What the plug-in node would be given."""
-    cut = onnx.ModelProto()
-    cut.CopyFrom(model)
-    names = list(cut.graph.node.pop().input)
-    del cut.graph.output[:]
-    cut.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    results = run(cut, feeds)
-    return [results[name] for name in names]
+from tests.helpers import REPOSITORY, apply_reporting, apply_step, corpus, run
+from tests.steps.detectors import (
+    KINDS,
+    OUTPUTS,
+    SCALES,
+    assert_same_detections,
+    detector,
+    interface,
+    kernel_results,
+    random_head,
+)
 
 
 @pytest.mark.parametrize("per_class", [False, True])
@@ -171,14 +113,6 @@ def test_the_real_ssd_matches_the_recorded_kernel(case):
         assert_same_detections(results, {name: rows[:1] for name, rows in expected.items()}, score_tolerance=1e-4)
 
 
-def test_the_real_ssd_keeps_only_its_network_before_the_plugin():
-    model = apply_step(append_nms, corpus("models/ssd-mobilenet-v1.onnx"), kind="tflite_trt")
-    assert len(model.graph.node) == 113 + 2
-    assert plugin_of(model)[1]["numClasses"] == 91
-    image = {"normalized_input_image_tensor": np.zeros((1, 300, 300, 3), np.uint8)}
-    assert [array.shape for array in plugin_inputs(model, image)] == [(1, 1917, 1, 4), (1, 1917, 91), (1, 1917, 4)]
-
-
 def test_the_sample_detects_on_noise_as_the_kernel_does():
     source = onnx.parser.parse_model((REPOSITORY / "pipeline/samples/ssd.onnxtxt").read_text())
     image = {"image": np.random.default_rng(0).random((1, 3, 8, 8), np.float32)}
@@ -203,63 +137,6 @@ def test_outputs_have_the_batch_of_the_graph(kind, rows, classes, batch):
     ]
     assert "Softsign" not in count_operators(model)
     assert any("ignores max_classes_per_detection" in line for line in report.warnings) == (kind != "onnx")
-
-
-def test_tflite_plugin_has_its_eleven_attributes_in_the_right_types():
-    model, report = apply_reporting(append_nms, detector(), kind="tflite_trt", y_scale=8, iou_threshold=0.5)
-    node, attributes = plugin_of(model)
-    ints = {"maxClassesPerDetection": 1, "keepTopK": 10, "backgroundLabelId": 0, "numClasses": 3, "scoreBits": 16}
-    floats = {"iouThreshold": 0.5, "scoreThreshold": 0.1, "yScale": 8, "xScale": 10, "hScale": 5, "wScale": 5}
-    assert (node.op_type, report.warnings) == ("TFLiteNMS_TRT", [])
-    assert attributes == pytest.approx(ints | floats)
-    types = {name: type(value) for name, value in attributes.items()}
-    assert types == dict.fromkeys(ints, int) | dict.fromkeys(floats, float)
-
-
-@pytest.mark.parametrize("batch", ["3", "B", "?"])
-@pytest.mark.parametrize("anchor_axes", [(12, 4), (1, 12, 4), (3, 12, 4)])
-def test_tflite_plugin_gets_anchors_for_each_image(batch, anchor_axes):
-    source = detector(f"{batch}, 12, 4", f"{batch}, 12, 3", str(anchor_axes)[1:-1], opset=9)
-    feeds = random_head(np.random.default_rng(0), 3, 12, 3)
-    expected = np.broadcast_to(feeds["anchors"], (3, 12, 4))
-    feeds["anchors"] = np.broadcast_to(feeds["anchors"], anchor_axes).copy()
-    anchors = plugin_inputs(apply_step(append_nms, source, kind="tflite_trt"), feeds)[2]
-    np.testing.assert_array_equal(anchors, expected, strict=True)
-
-
-@pytest.mark.parametrize("per_class", [False, True])
-def test_efficient_plugin_gets_encodings_that_decode_to_the_kernels_boxes(per_class):
-    parameters = {"y_scale": 2, "x_scale": 3, "h_scale": 4, "w_scale": 6, "per_class": per_class}
-    model = apply_step(append_nms, detector(boxes="1, 12, 1, 4"), kind="efficient_trt", **parameters)
-    node, attributes = plugin_of(model)
-    assert node.op_type == "EfficientNMS_TRT"
-    assert [type(attributes.pop(name)) for name in ("score_threshold", "iou_threshold")] == [float, float]
-    assert attributes == {
-        "max_output_boxes": 10,
-        "background_class": 0,
-        "score_activation": 0,
-        "box_coding": 1,
-        "class_agnostic": int(not per_class),
-    }
-
-    feeds = random_head(np.random.default_rng(0), 1, 12, 3)
-    encodings, scores, anchors = plugin_inputs(model, feeds | {"concat": feeds["concat"][:, :, None]})
-    best = scores[0, :, 1:].max(axis=1).argmax()
-    encoding, anchor = encodings[0, best], anchors[0, best]
-    centre, size = encoding[:2] * anchor[2:] + anchor[:2], np.exp(encoding[2:]) * anchor[2:]
-    expected = kernel_results(feeds, **parameters)["nmsed_boxes"][0, 0]
-    np.testing.assert_allclose([*(centre - size / 2), *(centre + size / 2)], expected, atol=1e-6)
-
-
-@pytest.mark.parametrize("kind", KINDS[1:])
-def test_plugins_work_in_fp16_where_the_network_does(kind):
-    source = detector(element="float16")
-    source.graph.input[2].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    model = apply_step(append_nms, source, kind=kind)
-    feeds = random_head(np.random.default_rng(0), 1, 12, 3)
-    feeds |= {name: np.float16(feeds[name]) for name in ("concat", "convert_scores")}
-    assert {array.dtype.name for array in plugin_inputs(model, feeds)} == {"float16"}
-    assert interface(model)[1] == ("float16", [1, 10, 4])
 
 
 @pytest.mark.parametrize("first", KINDS)

@@ -1,11 +1,13 @@
 """Running a function as a user's graphsurgeon step."""
 
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from onnx import numpy_helper
 
 from pipeline import step
 from tests.helpers import apply_step
+from tests.zoo import dense_model
 
 
 def edited(model, edit, **settings):
@@ -44,3 +46,12 @@ def names(items):
 
 def attribute(node, name):
     return onnx.helper.get_node_attr_value(node, name)
+
+
+def scale_in_place(tensor):
+    tensor.values *= 2
+
+
+X = np.random.default_rng(1).standard_normal((2, 32), dtype=np.float32)
+W = weights(dense_model().graph)["w"]
+PAIR = np.float32([1, -2])

@@ -1,0 +1,39 @@
+"""Sizes and ages as people read and write them."""
+
+import re
+from collections.abc import Mapping
+
+from pipeline.errors import BuildError
+
+DAY = 86_400
+_AGES = {"s": 1, "m": 60, "h": 3600, "d": DAY, "w": 7 * DAY, "": DAY}
+_SIZES = {"": 1, "b": 1} | {
+    prefix + ending: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for ending, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+_AMOUNT = re.compile(r"\s*(\d{1,20}(?:\.\d{1,15})?)\s*([a-z]*)\s*", re.ASCII)
+
+
+def size_text(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95 or unit == "GB":
+            break
+        count /= 1000
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def parse_size(text: str, where: str) -> float:
+    return _amount(text, _SIZES, "size", "500MB, 20GB or 1TiB", where)
+
+
+def parse_age(text: str, where: str) -> float:
+    """In seconds. A bare number is days."""
+    return _amount(text, _AGES, "age", "12h, 30d or 8w", where)
+
+
+def _amount(text: str, units: Mapping[str, int], kind: str, examples: str, where: str) -> float:
+    found = _AMOUNT.fullmatch(text.lower())
+    if not found or found[2] not in units:
+        raise BuildError(f'"{text}" is no {kind}', where=where, fix=f"write it like {examples}")
+    return float(found[1]) * units[found[2]]

@@ -1,0 +1,56 @@
+"""Small detectors, and what TFLite's kernel makes of their heads."""
+
+import numpy as np
+
+from pipeline.graph.interface import describe
+from tests.helpers import parse
+from tests.tflite_kernel import detect
+
+OUTPUTS = ["num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes"]
+KINDS = ["onnx", "tflite_trt", "efficient_trt"]
+SCALES = {"y_scale": 10.0, "x_scale": 10.0, "h_scale": 5.0, "w_scale": 5.0}
+
+
+def detector(boxes="1, 12, 4", scores="1, 12, 3", anchors="12, 4", element="float", opset=13):
+    """A model that is fed the three tensors, and has an old tail."""
+    inputs = f"{element}[{boxes}] concat, {element}[{scores}] convert_scores, {element}[{anchors}] anchors"
+    return parse(f"g ({inputs}) => ({element}[{scores}] old) {{ old = Softsign(convert_scores) }}", opset=opset)
+
+
+def random_head(rng, batch, count, width, ties=False):
+    """Boxes that crowd each other. With `ties`, scores are eighths and so meet each other and the threshold."""
+    scores = rng.random((batch, count, width), np.float32)
+    return {
+        "concat": rng.standard_normal((batch, count, 4), np.float32),
+        "convert_scores": np.round(scores * 8) / 8 if ties else scores,
+        "anchors": np.float32(np.hstack([rng.uniform(0.3, 0.7, (count, 2)), rng.uniform(0.1, 0.5, (count, 2))])),
+    }
+
+
+def kernel_results(feeds, **parameters):
+    given = {"max_detections": 10, "max_classes_per_detection": 1, "iou_threshold": 0.6, "score_threshold": 0.1}
+    given |= {"background_label_id": 0, "per_class": False, **SCALES, **parameters}
+    scores = feeds["convert_scores"].reshape(feeds["convert_scores"].shape[:3])
+    batch, count, width = scores.shape
+    background = given["background_label_id"]
+    if background > 0:  # the kernel wants that column first
+        scores = scores[:, :, [background, *np.delete(np.arange(width), background)]]
+    options = {key: given[key] for key in (*SCALES, "max_detections", "max_classes_per_detection")} | {
+        "nms_iou_threshold": given["iou_threshold"],
+        "nms_score_threshold": given["score_threshold"],
+        "use_regular_nms": given["per_class"],
+        "num_classes": width - (background >= 0),
+    }
+    heads = (feeds["concat"].reshape(batch, count, 4), scores, np.broadcast_to(feeds["anchors"], (batch, count, 4)))
+    images = [detect(*head, **options) for head in zip(*heads, strict=True)]
+    return {name: np.stack([image[name] for image in images]) for name in OUTPUTS}
+
+
+def assert_same_detections(actual, expected, score_tolerance=0):
+    assert list(actual) == OUTPUTS
+    for name, tolerance in zip(OUTPUTS, (0, 1e-5, score_tolerance, 0), strict=True):
+        np.testing.assert_allclose(actual[name], expected[name], rtol=0, atol=tolerance, err_msg=name, strict=True)
+
+
+def interface(model):
+    return [(value["type"], value["shape"]) for value in describe(model)["outputs"]]
