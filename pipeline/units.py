@@ -23,17 +23,17 @@ def size_text(count: float) -> str:
     return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
-def parse_size(text: str, where: str) -> float:
-    return _amount(text, _SIZES, "size", "500MB, 20GB or 1TiB", where)
+def parse_size(text: str, setting: str) -> float:
+    return _amount(text, _SIZES, "size", "500MB, 20GB or 1TiB", setting)
 
 
-def parse_age(text: str, where: str) -> float:
+def parse_age(text: str, setting: str) -> float:
     """In seconds. A bare number is days."""
-    return _amount(text, _AGES, "age", "12h, 30d or 8w", where)
+    return _amount(text, _AGES, "age", "12h, 30d or 8w", setting)
 
 
-def _amount(text: str, units: Mapping[str, int], kind: str, examples: str, where: str) -> float:
+def _amount(text: str, units: Mapping[str, int], kind: str, examples: str, setting: str) -> float:
     found = _AMOUNT.fullmatch(text.lower())
     if not found or found[2] not in units:
-        raise BuildError(f'"{text}" is no {kind}', where=where, fix=f"write it like {examples}")
+        raise BuildError(f'{setting} is "{text}", which is no {kind}', fix=f"write it like {examples}")
     return float(found[1]) * units[found[2]]

@@ -11,7 +11,7 @@ def test_amounts_are_read_as_people_write_them():
 
 @pytest.mark.parametrize("text", ["", "-1", "1e9", "nan", "1,5GB", "5 parsecs", "9" * 400])
 def test_anything_else_is_refused_with_its_place(text):
-    with pytest.raises(BuildError, match=r"(?s)is no size.*--max-size"):
+    with pytest.raises(BuildError, match=r"--max-size is .* no size"):
         parse_size(text, "--max-size")
 
 

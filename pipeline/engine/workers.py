@@ -22,9 +22,13 @@ class Workers:
         self._closed = False
         self._lock = threading.Lock()
 
+    @property
+    def started(self) -> bool:
+        return bool(self._all)
+
     def start_one(self) -> None:
         """Let a first worker import its libraries while the plan is being made."""
-        if not self._all:
+        if not self.started:
             self._idle.append(self._take())
 
     def call(self, function: str, *arguments: object, runtime_soon: bool = False) -> Any:

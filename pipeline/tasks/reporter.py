@@ -11,11 +11,12 @@ from pipeline.report.terminal import Terminal
 
 
 class Reporter(ConsoleReporter):  # type: ignore[misc]
-    def __init__(self, stream: TextIO, options: dict[str, Any], build: Build, groups: set[str]) -> None:
+    _build: Build
+    _groups: set[str]
+
+    def __init__(self, stream: TextIO, options: dict[str, Any]) -> None:
         super().__init__(stream, options)
-        self.terminal = Terminal(stream, build.zoo.jobs)
-        self._build = build
-        self._groups = groups
+        self._terminal = Terminal(stream, self._build.zoo.jobs)
 
     def execute_task(self, task: Task) -> None:
         if task.name not in self._build.zoo.jobs:
@@ -26,10 +27,15 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
 
     def add_success(self, task: Task) -> None:
         if outcome := self._build.outcomes.get(task.name):
-            self.terminal.task(task.name, outcome)
+            self._terminal.task(task.name, outcome)
 
     def add_failure(self, task: Task, fail: BaseFail) -> None:
         if task.name not in self._build.zoo.jobs and task.name not in self._groups:
             super().add_failure(task, fail)
         elif not isinstance(fail, UnmetDependency):
             self.add_success(task)
+
+
+def reporter_for(build: Build, groups: set[str]) -> type:
+    """doit takes a class, and makes the reporter itself."""
+    return type("ZooReporter", (Reporter,), {"_build": build, "_groups": groups})

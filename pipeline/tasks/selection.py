@@ -66,14 +66,10 @@ class Selector:
         """Order tasks by the files that they read, however a path is spelt."""
         for task in self._theirs:
             _add_edges(task, map(self._maker, sorted(task.file_dep)))
-        reads_results = any(task.targets for task in self._theirs)
+        anywhere = any(task.targets for task in self._theirs)
         for job in self._zoo.jobs.values():
-            if reads_results or job.kind == "fetch":
-                named = files_named_by(self._zoo, job)
-                inside = (DIST + os.sep, BUILD + os.sep, DIST + "/", BUILD + "/")
-                _add_edges(
-                    self._tasks[job.name], (self._maker(n) for n in named if reads_results or n.startswith(inside))
-                )
+            if named := [name for name in files_named_by(self._zoo, job) if anywhere or DIST in name or BUILD in name]:
+                _add_edges(self._tasks[job.name], map(self._maker, named))
 
     def reads_other_tasks(self, job: Job) -> bool:
         """Whether the job needs a task other than the job before it."""

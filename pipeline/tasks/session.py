@@ -19,7 +19,7 @@ from pipeline.report.page import load_template
 from pipeline.report.terminal import Terminal
 from pipeline.settings import is_on
 from pipeline.tasks.freshness import Freshness
-from pipeline.tasks.reporter import Reporter
+from pipeline.tasks.reporter import reporter_for
 from pipeline.tasks.selection import Selector
 
 Execute = Callable[..., Any]
@@ -63,29 +63,41 @@ class Session:
         )
         if options["always"]:
             self._force(wanted, selector, "it was asked for with --always-execute")
-        if not options["single"]:
-            command.sel_tasks = selector.depth_first(command.sel_tasks, self.groups)
-        # Threads only wait for our worker processes, whose death they survive. doit's own processes would hang.
-        options["par_type"] = "thread"
-        self.zoo.workers.one_at_a_time = options["num_process"] <= 1
-        reporters: list[Reporter] = []
-        if options["reporter"] == "console":
-            options["reporter"] = self._reporter_class(reporters)
-        command.dep_manager = Freshness(command.dep_manager, self._is_ours, self._assess, self._index_if_changed)
+        if self.zoo.workers.started:
+            self._prepare_page()
+        console = options["reporter"] == "console"
+        terminal = Terminal(sys.stdout) if console and options["outfile"] is sys.stdout else None
         build.retire_dropped_steps()
         stop = "the run was interrupted"
         try:
-            with self._cluster(wanted, selector):
-                status = doits_own(**options)
+            idle = terminal and not options["single"] and self._all_fresh(wanted, selector)
+            status = 0 if idle else self._let_doit_run(doits_own, options, wanted, selector)
             stop = "the run stopped at another task's failure" if status else "it is ignored, or needs a task that is"
             return status
         finally:
             if stop == "the run was interrupted":
                 self.zoo.workers.close()
             if wanted or build.outcomes:
-                self._report(
-                    wanted, stop, reporters[0].terminal if reporters and options["outfile"] is sys.stdout else None
-                )
+                self._report(wanted, stop, terminal)
+
+    def _let_doit_run(self, doits_own: Execute, options: Options, wanted: list[Job], selector: Selector) -> Any:
+        command = self.command
+        if not options["single"]:
+            command.sel_tasks = selector.depth_first(command.sel_tasks, self.groups)
+        # Threads only wait for our worker processes, whose death they survive. doit's own processes would hang.
+        options["par_type"] = "thread"
+        self.zoo.workers.one_at_a_time = options["num_process"] <= 1
+        if options["reporter"] == "console":
+            options["reporter"] = reporter_for(self.build, set(self.groups))
+        command.dep_manager = Freshness(command.dep_manager, self._is_ours, self._assess, self._index_if_changed)
+        with self._cluster(wanted, selector):
+            return doits_own(**options)
+
+    def _all_fresh(self, wanted: list[Job], selector: Selector) -> bool:
+        """If so, doit need not walk its graph. Only jobs that no other task can affect may be judged so early."""
+        if not all(map(self._is_ours, self.command.sel_tasks)) or any(map(selector.reads_other_tasks, wanted)):
+            return False
+        return bool(wanted) and not any(map(self.build.assess, wanted))
 
     @contextlib.contextmanager
     def _cluster(self, wanted: list[Job], selector: Selector) -> Iterator[None]:
@@ -170,16 +182,6 @@ class Session:
         for job in jobs:
             self.build.ledger.mark(job, again=reason, forced=True, download=job.name in named)
 
-    def _reporter_class(self, made: list[Reporter]) -> type:
-        build, groups = self.build, set(self.groups)
-
-        class ZooReporter(Reporter):
-            def __init__(self, stream: Any, options: Options) -> None:
-                super().__init__(stream, options, build, groups)
-                made.append(self)
-
-        return ZooReporter
-
     def _jobs(self, names: set[str]) -> list[Job]:
         return [job for name, job in self.zoo.jobs.items() if name in names]
 
@@ -187,10 +189,14 @@ class Session:
         return name in self.zoo.jobs or name in self.groups
 
     def _assess(self, name: str) -> str:
-        reason = "" if name in self.groups else self.build.assess(self.zoo.jobs[name])
-        if reason and not self._page_loader.ident:
-            self._page_loader.start()  # this process only waits while a job runs
+        settled = name in self.groups or name in self.build.outcomes
+        if reason := "" if settled else self.build.assess(self.zoo.jobs[name]):
+            self._prepare_page()
         return reason
+
+    def _prepare_page(self) -> None:
+        if not self._page_loader.ident:
+            self._page_loader.start()  # this process only waits while a job runs
 
     def _peek(self, name: str) -> str:
         if name in self.groups:

@@ -241,8 +241,7 @@ def test_offline_asks_nobody(server, refusal, arrives, monkeypatch):
 @pytest.mark.parametrize("variable", ["ZOOMAKE_DOWNLOAD_TIMEOUT", "ZOOMAKE_MAX_DOWNLOAD_BYTES"])
 def test_a_bad_setting_is_named(server, refusal, monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
-    text = refusal(server.serve("/m", DATA))
-    assert variable in text and f'"{value}"' in text
+    assert f'{variable} is "{value}"' in refusal(server.serve("/m", DATA))
 
 
 @pytest.mark.parametrize("terminal", [True, False])

@@ -173,3 +173,32 @@ def test_an_ignored_task_stays_ignored_until_it_is_forgotten(zoo):
     assert zoo.doit().tasks["build:m:onnx"]["status"] == "blocked"
     zoo.doit("forget", "build:m:onnx")
     assert zoo.doit().tasks["build:m:onnx"]["status"] == "ran"
+
+
+def test_a_step_that_reads_another_models_artifact_runs_after_it(zoo):
+    zoo.save("m.onnx", dense_model(0))
+    zoo.save("donor.onnx", dense_model(1))
+    zoo.manifest("""
+        [models.m]
+        source = { path = "m.onnx" }
+        verify = false
+        steps = [{ use = "command", run = ["cp", "./dist/donor/onnx/model.onnx", "{output}"] }]
+        [models.donor]
+        source = { path = "donor.onnx" }
+        verify = false
+    """)
+    for seed in (1, 2):
+        zoo.save("donor.onnx", dense_model(seed))
+        zoo.doit("build:m")
+        assert zoo.model("dist/m/onnx/model.onnx").graph == dense_model(seed).graph
+    assert zoo.doit().did_nothing
+
+
+def test_a_dropped_step_is_retired_even_when_nothing_else_is_to_do(zoo):
+    zoo.save("m.onnx", dense_model())
+    kept = '[models.m]\nsource = { path = "m.onnx" }\nverify = false\ntargets.onnx = {}\n'
+    zoo.manifest(kept + 'targets.onnxruntime.steps = [{ use = "rename", names = { y = "z" } }]')
+    zoo.doit()
+    zoo.manifest(kept)
+    assert zoo.doit().did_nothing and not (zoo.root / "build/m/onnxruntime.1-rename.onnx").exists()
+    assert [entry["stale"] for entry in zoo.json("dist/index.json")["artifacts"]] == [False, True]
