@@ -53,6 +53,9 @@ class Terminal:
     def summary(self, outcomes: Sequence[tuple[Job, Outcome]], survey: Survey) -> None:
         counts = Counter(outcome.status for _, outcome in outcomes)
         emits = [(job, outcome) for job, outcome in outcomes if job.kind == "emit"]
+        if not outcomes:
+            self._write("nothing to do: models.toml declares no model; `zoomake add` appends one")
+            return
         if counts["fresh"] == len(outcomes):
             number, noun = (len(emits), "artifact") if emits else (len(outcomes), "task")
             self._write(f"nothing to do: {number} {noun}{' is' if number == 1 else 's are'} up to date")

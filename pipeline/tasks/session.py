@@ -77,7 +77,7 @@ class Session:
         finally:
             if stop == "the run was interrupted":
                 self.zoo.workers.close()
-            if wanted or build.outcomes:
+            if wanted or build.outcomes or "build" in command.sel_tasks:
                 self._report(wanted, stop, terminal)
 
     def _let_doit_run(self, doits_own: Execute, options: Options, wanted: list[Job], selector: Selector) -> Any:

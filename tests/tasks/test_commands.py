@@ -202,3 +202,12 @@ def test_a_dropped_step_is_retired_even_when_nothing_else_is_to_do(zoo):
     zoo.manifest(kept)
     assert zoo.doit().did_nothing and not (zoo.root / "build/m/onnxruntime.1-rename.onnx").exists()
     assert [entry["stale"] for entry in zoo.json("dist/index.json")["artifacts"]] == [False, True]
+
+
+def test_an_emptied_manifest_is_told_and_its_artifacts_are_stale(zoo):
+    zoo.save("m.onnx", dense_model())
+    zoo.manifest('[models.m]\nsource = { path = "m.onnx" }\nverify = false')
+    zoo.doit()
+    zoo.manifest("")
+    assert "declares no model" in zoo.doit().stdout
+    assert [entry["stale"] for entry in zoo.json("dist/index.json")["artifacts"]] == [True]
