@@ -68,7 +68,7 @@ def missing_extra(user: str, extra: str) -> BuildError:
 
 
 def install_hint(extra: str) -> str:
-    return f'run pip install ".[{extra}]" in a clone of zoomake'
+    return f'run pip install ".[{extra}]" -c constraints.txt in a clone of zoomake'
 
 
 def from_os_error(error: OSError) -> BuildError:

@@ -50,7 +50,7 @@ def apply_rules(shipment: Shipment, review: Review) -> None:
     if not shipment.options.get("calibration") and (missing := pulsar2.own_archives(shipment, config)):
         review.warnings.append(
             f"there is no calibration set, and Pulsar2 needs one: set the option calibration to an .npz of real "
-            f"inputs, or put {shortened(missing)} (.npy files of such inputs) beside the model"
+            f"inputs, or supply {shortened(missing)} (.npy files of such inputs) where you run pulsar2.sh"
         )
     review.notes.append(operators.citation)
 

@@ -57,7 +57,13 @@ def deploy_hint(shipment: Shipment) -> str:
 
 
 def _run(path: Path, trial: "Trial | None", which: str) -> dict[str, Any]:
-    version, outputs = loading.call(_NAME, "ort_deployed:run", path, trial.feeds if trial else [])
+    try:
+        version, outputs = loading.call(_NAME, "ort_deployed:run", path, trial.feeds if trial else [])
+    except Refused as refusal:
+        if trial and not which:  # the equivalence check has just run this file
+            refusal.details.append("the same file runs with onnxruntime's graph optimizer off")
+            refusal.fix = refusal.fix or "try the target without each of its steps, to find what trips the optimizer"
+        raise
     return loading.judged(trial, outputs, f"{_NAME} {version} with its default options{which}", unrun="built")
 
 

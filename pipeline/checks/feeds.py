@@ -99,7 +99,9 @@ class Feeder:
                 yield feeds
 
     def advice(self) -> str:
-        return verify_advice(self._inputs, self._sizes(GUESSES[1]))
+        advice = verify_advice(self._inputs, self._sizes(GUESSES[1]))
+        fixes_sizes = any(link.stage.use == "set_input_shapes" for link in self._route.links)
+        return f"see that set_input_shapes gives sizes that the model takes; {advice}" if fixes_sizes else advice
 
     def _sizes(self, guess: Guess) -> dict[str, list[int]]:
         return guessing.choose_sizes(self._shapes, self._dims, guess)

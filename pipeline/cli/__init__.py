@@ -60,6 +60,8 @@ def _run(words: list[str]) -> int:
         return 0
     name, *rest = words
     _refuse_undecodable(rest)
+    if name in ("build", "fetch", "clean", "list"):
+        raise BuildError(f'"{name}" is doit\'s work', fix=f"run `doit {name}`")
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)
     command = importlib.import_module(f"{__name__}.{name}")

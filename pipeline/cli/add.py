@@ -4,6 +4,7 @@ A download gets its hash pinned, and is kept for the build. The rest of the mani
 """
 
 import argparse
+import re
 import shlex
 from dataclasses import asdict
 from pathlib import Path
@@ -13,7 +14,7 @@ from pipeline.cli.output import add_json_option, report, warn
 from pipeline.engine.zoo import Zoo, open_zoo
 from pipeline.errors import BuildError
 from pipeline.manifest.document import FILE_NAME
-from pipeline.manifest.formats import FORMATS
+from pipeline.manifest.formats import FORMATS, hide_address
 from pipeline.manifest.load import RESERVED_NAMES
 from pipeline.manifest.model import PathSource, UrlSource
 from pipeline.manifest.names import check_names
@@ -77,6 +78,10 @@ def _source(word: str, member: str) -> UrlSource | PathSource:
         return UrlSource(FORMATS["uri"](word), member=member and FORMATS["inner-name"](member))
     if member:
         raise BuildError("--member is for an archive that is downloaded", fix="unpack it, and add the model's file")
+    if re.match(r"(localhost|[\w-]+(\.[\w-]+)+)(:\d+)?/", word) and not Path(word.partition("/")[0]).exists():
+        raise BuildError(
+            f"{hide_address(word)} is no file", fix="if it is an address, begin it with https:// or http://"
+        )
     path = FORMATS["path"](word)
     is_inside = Path(path).is_relative_to(Path.cwd())
     return PathSource(Path(path).relative_to(Path.cwd()).as_posix() if is_inside else path)

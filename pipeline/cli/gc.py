@@ -26,8 +26,14 @@ zoomake gc --max-age 30d --max-size 50GB
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="say what would go, and remove nothing")
-    parser.add_argument("--max-age", metavar="AGE", help="drop cache entries unused for this long: 12h, 30d, 8w")
-    parser.add_argument("--max-size", metavar="SIZE", help="drop the longest unused until the cache fits: 500MB, 20GB")
+    parser.add_argument(
+        "--max-age", metavar="AGE", help="drop cache entries unused for this long: 12h, 30d, 8w; plain numbers are days"
+    )
+    parser.add_argument(
+        "--max-size",
+        metavar="SIZE",
+        help="drop the longest unused until the cache fits: 500MB, 20GB; plain numbers are bytes",
+    )
     parser.add_argument("--cache", metavar="LOCATION", help="trim only this cache, and leave any zoo alone")
     add_json_option(parser)
 

@@ -128,7 +128,9 @@ class Build:
 
 
 def _warnings(result: Result) -> list[str]:
-    return [*result.get("warnings", ()), *result.get("backend", {}).get("warnings", ())]
+    equivalence = result.get("equivalence", {})
+    unverified = [f"unverified: {equivalence.get('reason')}"] if equivalence.get("verdict") == "unverified" else []
+    return [*result.get("warnings", ()), *unverified, *result.get("backend", {}).get("warnings", ())]
 
 
 def _bug(failure: ChildBug) -> BuildError:

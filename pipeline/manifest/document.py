@@ -1,5 +1,6 @@
 """Reading `models.toml` into checked tables, and naming places in it."""
 
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -41,7 +42,9 @@ def read_document(root: Path) -> dict[str, Any]:
     _refuse_undecodable(root.absolute())
     if not (root / FILE_NAME).is_file():
         namesakes = sorted(path.name for path in root.iterdir() if _NAMESAKE.fullmatch(path.name) and path.is_file())
-        fix = f'rename "{namesakes[0]}" to it' if namesakes else "run `zoomake init` to make one"
+        above = next((folder for folder in root.absolute().parents if os.path.isfile(folder / FILE_NAME)), None)
+        fix = f"go to the zoo in {above}, or " * bool(above) + "run `zoomake init` to make one"
+        fix = f'rename "{namesakes[0]}" to it' if namesakes else fix
         raise BuildError(f"there is no {FILE_NAME} in this folder", fix=fix)
     return parse_document(read_text(root / FILE_NAME, FILE_NAME, MAX_BYTES))
 

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pipeline.engine.ledger import Ledger
+from pipeline.engine.zoo import JOURNAL, open_zoo
 from pipeline.errors import BuildError
 from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.nightly.indexes import INDEX_NAME, MAX_BYTES, Entry, Index, parse_index, read_index
 from pipeline.plan import BUILD, DIST
-from pipeline.report.index import FORMAT, INDEX
+from pipeline.report.index import FORMAT, INDEX, survey
 from pipeline.store.files import hash_file, json_bytes
 from pipeline.store.storage import Altered, Storage, local_folder, open_storage, shown
 
@@ -34,7 +36,11 @@ def publish(destination: str, warn: Callable[[str], None]) -> Release:
     before = storage.read(INDEX_NAME, MAX_BYTES + 1)
     last = Index() if before is None else _last_release(before, destination)
     entries = {}
+    behind = _behind_the_manifest(warn)
     for name, entry in index.artifacts.items():
+        if reason := entry["stale_reason"] or behind.get(f"{DIST}/{name}"):
+            warn(f"{name} is published as stale: {reason}")
+            entry = entry | {"stale": True, "stale_reason": reason}
         entries[name] = entry | {"path": _send(storage, name, entry, release, warn)}
     for name, entry in last.artifacts.items():
         if name not in entries and name in index.failures:
@@ -49,6 +55,18 @@ def publish(destination: str, warn: Callable[[str], None]) -> Release:
     if after != before:
         storage.write(INDEX_NAME, after)
     return release
+
+
+def _behind_the_manifest(warn: Callable[[str], None]) -> dict[str, str]:
+    """The index knows nothing of edits since the last build. A `dist/` that was built elsewhere cannot be judged."""
+    if not JOURNAL.exists():
+        return {}
+    try:
+        with open_zoo(writable=False) as zoo:
+            return survey(Ledger(zoo)).stale
+    except BuildError as error:
+        warn(f"whether {DIST}/ is up to date cannot be told: {error.what}")
+        return {}
 
 
 def _refuse_own_folders(destination: str) -> None:

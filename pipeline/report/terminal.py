@@ -2,6 +2,7 @@
 
 import os
 import sys
+import textwrap
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from pipeline.store.files import read_json
 from pipeline.units import size_text
 
 _WIDEST_NAME = 56
+_WIDEST_REMARK = 100
 _MOST_ROWS = 40
 _COLOURS = {"ran": 32, "restored": 36, "failed": 31, "error": 31, "stale": 31, "warning": 33, "unverified": 33}
 
@@ -34,7 +36,7 @@ class Terminal:
         self._coloured = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
     def task(self, name: str, outcome: Outcome) -> None:
-        reason = outcome.error.what.splitlines()[0] if outcome.error else outcome.reason
+        reason = _brief(outcome.error.what) if outcome.error else outcome.reason
         self._line(f"{outcome.status:<8}", f"{name:<{self._width}}", f"{outcome.seconds:6.2f}s", reason)
         for warning in outcome.warnings:
             self.warning(f"{name}: {warning}")
@@ -91,17 +93,22 @@ def _plain(text: str, keep: str = "\n\t") -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
+def _brief(text: str) -> str:
+    """The start of what is told in full elsewhere."""
+    return textwrap.shorten(text, _WIDEST_REMARK, placeholder=" ...")
+
+
 def _row(job: Job, outcome: Outcome, survey: Survey) -> list[str]:
     if job.output not in survey.stale:
         return [job.output, "-", "-", "-", f"not built: {outcome.reason}" if outcome.status == "blocked" else "failed"]
     size = read_json(Path(job.output, ARTIFACT_FILE)).get("bytes", 0)
     checks = read_json(Path(job.output, CHECKS_FILE))
     equivalence, stale = checks.get("equivalence", {}), survey.stale[job.output]
-    note = equivalence.get("reason", "") if equivalence.get("verdict") == "unverified" else ""
+    remarks = [equivalence["reason"]] if "reason" in equivalence else equivalence.get("notes", [])
     return [
         job.output,
         size_text(size),
         equivalence.get("verdict", "-"),
         checks.get("backend", {}).get("verdict", "-"),
-        f"stale: {stale}" if stale else note,
+        f"stale: {stale}" if stale else _brief("; ".join(remarks)),
     ]

@@ -123,6 +123,9 @@ class Selector:
         prefix, _, rest = word.partition(":")
         model, _, target = rest.partition(":")
         models = {model.name: model for model in self._zoo.manifest.models}
+        if word.startswith("-"):
+            fix = "put options before the task names, as in `doit -n 2 --continue build`"
+            return BuildError(f'the option "{word}" follows a task', where=_COMMAND_LINE, fix=fix)
         if "*" in word:
             return BuildError(f'"{word}" matches no task', where=_COMMAND_LINE, fix="see `doit list`")
         if word in models:

@@ -73,7 +73,8 @@ class Session:
             idle = terminal and not options["single"] and self._all_fresh(wanted, selector)
             status = 0 if idle else self._let_doit_run(doits_own, options, wanted, selector)
             stop = "the run stopped at another task's failure" if status else "it is ignored, or needs a task that is"
-            return status
+            # With --continue, doit counts a task that a failure blocked as a graver error.
+            return 1 if status and any(outcome.error for outcome in build.outcomes.values()) else status
         finally:
             if stop == "the run was interrupted":
                 self.zoo.workers.close()

@@ -33,7 +33,10 @@ def measure_drift(first: Path, second: Path, verify: Verify) -> dict[str, Any]:
             feeds, expected = _run_first(route, Feeder(chain, route), first)
             carried, running = [only(route.carry(values, 0, 1), link.after.inputs) for values in expected], second
             if missing := [name for name in link.after.inputs if name not in carried[0]]:
-                raise BuildError(f"{first} has no input to match {quoted(missing)} of {second}", fix="leave out --run")
+                raise BuildError(
+                    f"{first} has no input with a name and a shape to match {quoted(missing)} of {second}",
+                    fix="leave out --run",
+                )
             actual = link.after.run(carried, list(pairs))
         except ChildDied as death:
             raise BuildError(f"onnxruntime {death} on {running}", fix=_ADVICE) from None

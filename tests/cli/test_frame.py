@@ -6,6 +6,8 @@ import shlex
 import pytest
 
 from pipeline.cli import COMMANDS, main, parser_of
+from tests.cli.commands import refusal
+from tests.zoo import Zoo
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -29,3 +31,10 @@ def test_a_mistyped_command_gets_the_nearest(zoo):
     run = zoo.zoomake("inspet", check=False)
     assert run.returncode == 2
     assert 'did you mean "inspect"' in run.stderr
+
+
+def test_a_near_miss_gets_its_own_hint(zoo):
+    zoo.manifest("")
+    assert "run `doit build`" in refusal(zoo, "build")
+    assert "begin it with https://" in refusal(zoo, "add", "127.0.0.1:1/m.onnx")
+    assert f"go to the zoo in {zoo.root}" in refusal(Zoo(zoo.root / "below"), "plan")

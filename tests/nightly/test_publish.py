@@ -136,3 +136,14 @@ def test_credentials_that_may_not_write_fail_the_command(built, s3, monkeypatch)
     use_endpoint(monkeypatch, s3.endpoint, READER)
     run = built[0].zoomake("publish", s3.url, check=False)
     assert run.returncode == 2 and "credentials" in run.stderr and s3.names() == []
+
+
+def test_an_artifact_that_is_behind_the_manifest_is_published_as_stale(zoo):
+    write_pair(zoo).doit()
+    zoo.edit("models.toml", '"out"', '"logits"')
+    warning = zoo.zoomake("publish", "../releases").stderr
+    assert "first/onnx is published as stale" in warning and "second" not in warning
+    assert [entry["stale"] for entry in read_as_a_client(zoo.root / "../releases")] == [True, False]
+    zoo.doit()
+    assert not zoo.zoomake("publish", "../releases").stderr
+    assert [entry["stale"] for entry in read_as_a_client(zoo.root / "../releases")] == [False, False]

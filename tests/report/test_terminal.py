@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from tests.helpers import parse
+from tests.helpers import REPOSITORY, parse
 from tests.server import Server
 from tests.zoo import dense_model
 
@@ -73,3 +73,18 @@ def test_a_terminal_gets_bars_for_downloads_and_conversions(zoo):
         shown = on_a_terminal(zoo)
     for label in ("big.onnx", "to_fp16", "to_fp32", "model.onnx"):
         assert f"{label}:   0%|" in shown
+
+
+def test_what_was_not_checked_is_said(zoo):
+    zoo.write("ssd.onnxtxt", (REPOSITORY / "pipeline/samples/ssd.onnxtxt").read_bytes())
+    zoo.manifest("""
+        [models.ssd]
+        source = { path = "ssd.onnxtxt" }
+        targets.onnx.steps = [{ use = "append_nms", kind = "efficient_trt" }]
+        [models.m]
+        source = { path = "m.onnx" }
+        steps = [{ use = "command", run = ["cp", "{input}", "{output}"], changes = "results" }]
+    """)
+    tasks, table = zoo.doit().stdout.split("\n\n")
+    assert "warning: check:m:onnx: unverified: step 1 (command) declares that it changes the results" in tasks
+    assert "EfficientNMS_TRT" in table and "was not run" in table

@@ -211,3 +211,9 @@ def test_an_emptied_manifest_is_told_and_its_artifacts_are_stale(zoo):
     zoo.manifest("")
     assert "declares no model" in zoo.doit().stdout
     assert [entry["stale"] for entry in zoo.json("dist/index.json")["artifacts"]] == [True]
+
+
+def test_a_failure_exits_1_with_continue_too_and_a_late_option_is_named(zoo):
+    zoo.manifest('[models.m]\nsource = { path = "absent.onnx" }')
+    assert [zoo.fails(*options).returncode for options in ([], ["--continue"])] == [1, 1]
+    assert "put options before the task names" in zoo.fails("build:m", "--continue").stderr

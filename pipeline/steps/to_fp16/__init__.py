@@ -51,7 +51,8 @@ def to_fp16(
     casts = sum(Rewrite(root, half_outputs=not keep_io and root is wiring.main).casts for root in roots)
     if casts:
         _import_standard_operators(model)
-    report.changed = [f"narrowed {narrowed} nodes and {sum(t.half for t in weights)} weights, with {casts} new Casts"]
+    halved = sum(tensor.half for tensor in weights)
+    report.changed = [f"narrowed {narrowed} nodes and {halved} initializers, with {casts} new Casts"]
     if carriers := sum(op.reason == OUT_OF_RANGE for op in ops):
         constants = _some(survey.unfit) or "some constants"
         report.warnings.append(f"FP16 cannot hold {constants}, so {carriers} nodes stay FP32")
