@@ -6,6 +6,8 @@ from typing import Any
 from pipeline.process import Child, ChildDied
 
 _PRELOAD = ["pipeline.jobs.fetch", "pipeline.jobs.step"]
+# Half of a worker's start, and neither onnx nor numpy, which a run with nothing to do must not import.
+_LIGHT_PRELOAD = ["pipeline.jobs.orders", "pipeline.store.files", "importlib.metadata", "google.protobuf.json_format"]
 
 
 class Stopped(Exception):
@@ -26,14 +28,14 @@ class Workers:
     def started(self) -> bool:
         return bool(self._all)
 
-    def start_one(self) -> None:
+    def start_one(self, *, on_a_guess: bool = False) -> None:
         """Let a first worker import its libraries while the plan is being made."""
         if not self.started:
-            self._idle.append(self._take())
+            self._idle.append(self._take(_LIGHT_PRELOAD if on_a_guess else _PRELOAD))
 
     def call(self, function: str, *arguments: object, runtime_soon: bool = False) -> Any:
         """Run `function` in a worker. With `runtime_soon` that worker starts its runtime process meanwhile."""
-        worker = self._take()
+        worker = self._take(_PRELOAD)
         try:
             if runtime_soon and worker not in self._warmed:
                 self._warmed.add(worker)
@@ -54,12 +56,12 @@ class Workers:
         for worker in list(self._idle):
             worker.close()
 
-    def _take(self) -> Child:
+    def _take(self, preload: list[str]) -> Child:
         with self._lock:
             if self._closed:
                 raise Stopped
             if self._idle:
                 return self._idle.pop()
-            self._all.append(worker := Child(_PRELOAD))
+            self._all.append(worker := Child(preload))
             worker.start()
             return worker

@@ -16,16 +16,13 @@ DOIT_CONFIG: dict[str, Any] = {"backend": "sqlite3", "dep_file": ".doit.db.sqlit
 
 def task_zoomake() -> Iterator[Task]:
     workers = Workers()
-    if _is_work_likely():
-        workers.start_one()
+    last_run = _modified("build/last-run.json")
+    if _modified("models.toml") > last_run:
+        workers.start_one(on_a_guess=bool(last_run))
     from pipeline.tasks.hookup import attach  # only now, so that the worker imports its libraries meanwhile
 
     yield from attach(workers)
 
 
-def _is_work_likely() -> bool:
-    """A guess, which decides nothing but when the first worker starts."""
-    try:
-        return os.stat("models.toml").st_mtime_ns > os.stat("build/last-run.json").st_mtime_ns
-    except OSError:
-        return True
+def _modified(path: str) -> float:
+    return os.path.getmtime(path) if os.path.exists(path) else 0
