@@ -2,7 +2,11 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from pipeline.wording import quoted
 
 
 class BuildError(Exception):
@@ -50,7 +54,7 @@ def nearest(name: str, candidates: Iterable[str]) -> list[str]:
     return [by_folded[match] for match in dict.fromkeys(close + containing)][:3]
 
 
-def unknown(kind: str, name: str, candidates: Iterable[str], where: str = "") -> BuildError:
+def unknown(kind: str, name: str, candidates: Iterable[str], where: str = "", *, named_by: str = "") -> BuildError:
     """The error for a name that is not among `candidates`, with the nearest ones."""
     names = list(dict.fromkeys(candidates))
     if close := nearest(name, names):
@@ -59,7 +63,19 @@ def unknown(kind: str, name: str, candidates: Iterable[str], where: str = "") ->
         fix = f"use one of {quoted(names[:20])}{', ...' if len(names) > 20 else ''}"
     else:
         fix = f"there is no {kind} to choose from here; remove it"
-    return BuildError(f'unknown {kind} "{name}"', where=where, fix=fix)
+    subject = f"{named_by} names the " if named_by else ""
+    return BuildError(f'{subject}unknown {kind} "{name}"', where=where, fix=fix)
+
+
+def require_known(kind: str, names: Iterable[str], known: Collection[str], where: str = "") -> None:
+    for name in names:
+        if name not in known:
+            raise unknown(kind, name, known, where)
+
+
+def no_file(path: str | Path, fix: str, name: str = "") -> BuildError:
+    """The error for a path at which there is no file. `name` is what to call it instead."""
+    return BuildError(f"{name or path} {'is a folder' if os.path.isdir(path) else 'does not exist'}", fix=fix)
 
 
 def missing_extra(user: str, extra: str) -> BuildError:
@@ -80,7 +96,3 @@ def from_os_error(error: OSError) -> BuildError:
             fix="free some disk space, for instance with `zoomake gc`, and run again; finished work is kept",
         )
     return BuildError(f"{error.strerror or error}{subject}", fix="check the path and its permissions")
-
-
-def quoted(names: Iterable[str], separator: str = ", ") -> str:
-    return separator.join(f'"{name}"' for name in names)

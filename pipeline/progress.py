@@ -11,14 +11,16 @@ _SMALLEST_BYTES = 128 << 20  # less is done before a bar could be read, and tqdm
 
 
 @contextlib.contextmanager
-def bar(label: str, total: int) -> Iterator[Callable[[int], object]]:
-    """Gives a function to call with each count of bytes done."""
-    if total < _SMALLEST_BYTES or not sys.stderr.isatty():
+def bar(
+    label: str, total: int | None, done: int = 0, smallest: int = _SMALLEST_BYTES
+) -> Iterator[Callable[[int], object]]:
+    """Gives a function to call with each count of bytes done. A `total` below `smallest` gets no bar."""
+    if (total or 0) < smallest or not sys.stderr.isatty():
         yield lambda count: None
         return
     from tqdm import tqdm
 
-    with tqdm(desc=label, total=total, unit="B", unit_scale=True, leave=False) as shown:
+    with tqdm(desc=label, total=total, initial=done, unit="B", unit_scale=True, leave=False) as shown:
         yield shown.update
 
 

@@ -14,7 +14,7 @@ from pipeline.graph.ingest import ingest
 from pipeline.graph.weights import weights_in
 from pipeline.graph.writer import write_model
 from pipeline.runner.edit import run_step, save_skeleton
-from pipeline.store.files import blob_name, hash_file
+from pipeline.store.digest import blob_name, hash_file
 
 REPOSITORY = Path(__file__).parent.parent
 

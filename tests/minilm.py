@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tomli
 
-from pipeline.store.files import blob_name
+from pipeline.store.digest import blob_name
 from tests.helpers import REPOSITORY
 
 

@@ -11,11 +11,12 @@ import onnx
 from pipeline.backends import cures, pulsar2, rules, script
 from pipeline.backends.catalog import CALIBRATION_FILE, PULSAR2_SCRIPT
 from pipeline.backends.cures import Cure
-from pipeline.backends.findings import Broken, Review, shortened
+from pipeline.backends.findings import Broken, Review
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import Site, Source, Survey, is_onnx_operator
 from pipeline.backends.tables import table
 from pipeline.graph.interface import element_name
+from pipeline.wording import shortened
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial

@@ -2,7 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+from pipeline.manifest.conform import Schema
+from pipeline.manifest.schema import table
 
 Options = Mapping[str, Any]
 
@@ -19,14 +23,13 @@ def _nothing(options: Options) -> tuple[str, ...]:
     return ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Backend:
     name: str
     summary: str
     module: str
     """Its implementation, in this package."""
-    options: Mapping[str, Any]
-    """A JSON Schema."""
+    option_schemas: dict[str, Schema]
     own_files: Callable[[Options], tuple[str, ...]] = _nothing
     writer_libraries: Callable[[Options], tuple[str, ...]] = _nothing
     """The distributions, beyond onnx, whose versions shape the artifact's bytes."""
@@ -34,14 +37,14 @@ class Backend:
     """The distributions whose presence or version decides the real check."""
     ships_onnx: bool = True
 
+    @cached_property
+    def options(self) -> Schema:
+        return table(self.option_schemas, title=f"{self.name} option")
+
     def files(self, options: Options, external_data: bool | None) -> tuple[str, ...]:
         """The files that are certain to be in the artifact."""
         names = (*([MODEL_FILE] if self.ships_onnx else []), *self.own_files(options))
         return (*names, *(f"{name}.data" for name in names if external_data and name.endswith(".onnx")))
-
-
-def _options(**properties: Mapping[str, Any]) -> dict[str, Any]:
-    return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
 def _flag(description: str) -> dict[str, Any]:
@@ -62,14 +65,14 @@ def _axera(name: str) -> Backend:
         name,
         f"Axera {name.upper()}: the model with its Pulsar2 config, build command and calibration archive",
         "axera",
-        _options(
-            calibration={
+        {
+            "calibration": {
                 "type": "string",
                 "format": "path",
                 "description": "An .npz of preprocessed samples, by the names of the artifact's inputs",
             },
-            config={"type": "object", "default": {}, "description": "A table merged into Pulsar2's config"},
-        ),
+            "config": {"type": "object", "default": {}, "description": "A table merged into Pulsar2's config"},
+        },
         own_files=lambda options: (
             PULSAR2_CONFIG,
             PULSAR2_SCRIPT,
@@ -79,23 +82,23 @@ def _axera(name: str) -> Backend:
     )
 
 
-_ONNXRUNTIME = ("onnxruntime", "onnxruntime-gpu")
+ONNXRUNTIME = ("onnxruntime", "onnxruntime-gpu")
 _ALL = (
-    Backend("onnx", "A checked ONNX file, with no rules", "plain", _options()),
+    Backend("onnx", "A checked ONNX file, with no rules", "plain", {}),
     Backend(
         "onnxruntime",
         "ONNX Runtime: loaded with its default options, and run",
         "ort",
-        _options(optimize=_flag(f"Also write {OPTIMIZED_FILE}, the graph after the portable optimizations")),
+        {"optimize": _flag(f"Also write {OPTIMIZED_FILE}, the graph after the portable optimizations")},
         own_files=lambda options: (OPTIMIZED_FILE,) if options.get("optimize") else (),
-        writer_libraries=lambda options: _ONNXRUNTIME if options.get("optimize") else (),
-        loader_libraries=_ONNXRUNTIME,
+        writer_libraries=lambda options: ONNXRUNTIME if options.get("optimize") else (),
+        loader_libraries=ONNXRUNTIME,
     ),
     Backend(
         "opencv",
         "OpenCV DNN: a single file, run with forward()",
         "opencv",
-        _options(),
+        {},
         loader_libraries=(
             "opencv-python-headless",
             "opencv-python",
@@ -109,7 +112,7 @@ _ALL = (
         "openvino",
         "OpenVINO: model.xml and model.bin, run on the CPU",
         "openvino_ir",
-        _options(fp16=_flag("Store the weights as FP16")),
+        {"fp16": _flag("Store the weights as FP16")},
         own_files=lambda options: OPENVINO_FILES,
         writer_libraries=lambda options: ("openvino",),
         loader_libraries=("openvino",),
@@ -119,18 +122,18 @@ _ALL = (
         "tensorrt",
         "TensorRT: the model with its trtexec command, parsed and built by TensorRT-RTX",
         "tensorrt",
-        _options(
-            version={"type": "integer", "enum": [10, 11], "default": 11, "description": "TensorRT's major version"},
-            min_shapes=_shapes("smallest"),
-            opt_shapes=_shapes("usual"),
-            max_shapes=_shapes("largest"),
-            plugins={
+        {
+            "version": {"type": "integer", "enum": [10, 11], "default": 11, "description": "TensorRT's major version"},
+            "min_shapes": _shapes("smallest"),
+            "opt_shapes": _shapes("usual"),
+            "max_shapes": _shapes("largest"),
+            "plugins": {
                 "type": "array",
                 "items": {"type": "string"},
                 "default": [],
                 "description": "The paths of plug-in libraries on the machine that runs trtexec",
             },
-        ),
+        },
         own_files=lambda options: (TRTEXEC_SCRIPT,),
         loader_libraries=(
             "tensorrt-rtx-cu13-bindings",

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import onnx
 
-from pipeline.backends.findings import StepEntry
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import Site, Source, inlined
 from pipeline.checks.guess import Guess, choose_sizes
 from pipeline.graph import declared
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.graph.weights import weights_in
+from pipeline.manifest.model import StepEntry
 
 if TYPE_CHECKING:
     from pipeline.declare import Report

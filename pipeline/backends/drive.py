@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import onnx
 
 from pipeline.backends.catalog import BACKENDS
-from pipeline.backends.findings import Review, toml_value
+from pipeline.backends.findings import Review
 from pipeline.backends.shipment import Shipment
 from pipeline.errors import unknown
 from pipeline.graph.interface import count_operators
+from pipeline.manifest.writing import toml_value
 from pipeline.runtime.refusal import Refused
 
 if TYPE_CHECKING:

@@ -1,16 +1,13 @@
 """What a backend's rules found in a model, and how that is told."""
 
-import json
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.errors import BuildError
+from pipeline.manifest.model import StepEntry
+from pipeline.manifest.writing import toml_value
+from pipeline.wording import shortened
 
-StepEntry = str | Mapping[str, Any]
-"""A step as a manifest lists it."""
-
-_NAMES_SHOWN = 4
 _NODES_RECORDED = 20
 
 
@@ -84,21 +81,3 @@ class Review:
 
     def record(self) -> dict[str, Any]:
         return {"warnings": self.warnings, "notes": self.notes, "allowed": [each.record() for each in self.allowed]}
-
-
-def shortened(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + rest
-
-
-def toml_value(value: object) -> str:
-    """A value as the user would type it in the manifest."""
-    if isinstance(value, Mapping):
-        return "{ " + ", ".join(f"{_toml_key(key)} = {toml_value(item)}" for key, item in value.items()) + " }"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(toml_value, value))}]"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _toml_key(key: str) -> str:
-    return key if key.isascii() and key.isidentifier() else toml_value(key)

@@ -7,13 +7,14 @@ import onnx
 
 from pipeline.backends import cures, loading, rules
 from pipeline.backends.catalog import MODEL_FILE
-from pipeline.backends.findings import Broken, Review, shortened
+from pipeline.backends.findings import Broken, Review
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import inlined, is_onnx_operator
 from pipeline.backends.tables import table
 from pipeline.graph import tensor_refs, walk
 from pipeline.graph.interface import fed_inputs, type_name
 from pipeline.graph.wire import PROTOBUF_LIMIT
+from pipeline.wording import shortened
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial

@@ -10,7 +10,7 @@ from pipeline.backends.shipment import Shipment
 from pipeline.backends.tables import table
 from pipeline.errors import missing_extra
 from pipeline.runtime.refusal import Refused
-from pipeline.store.files import hash_file
+from pipeline.store.digest import hash_file
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial

@@ -10,6 +10,7 @@ from pipeline.backends.shipment import Shipment
 from pipeline.errors import BuildError, unknown
 from pipeline.graph import declared
 from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.wording import shape_text
 
 _KEYS = ("min_shapes", "opt_shapes", "max_shapes")
 _LARGEST_SIZE = 2**31 - 1
@@ -28,8 +29,7 @@ def read_profile(shipment: Shipment) -> dict[str, Range]:
     for key, shapes in zip(_KEYS, given, strict=True):
         for name, shape in shapes.items():
             if name not in inputs:
-                error = unknown("input", name, inputs)
-                raise BuildError(f"{key} names the {error.what}", fix=error.fix)
+                raise unknown("input", name, inputs, named_by=key)
             _check_fit(key, inputs[name], shape)
     profile = {
         name: _complete(name, *(shapes.get(name) for shapes in given))
@@ -48,11 +48,11 @@ def _check_fit(key: str, value: onnx.ValueInfoProto, shape: list[int]) -> None:
         return
     if len(own) != len(shape):
         raise BuildError(
-            f"{what}, but that input has {len(own)} axes, {declared.shape_text(own)}", fix="give a size for each axis"
+            f"{what}, but that input has {len(own)} axes, {shape_text(own)}", fix="give a size for each axis"
         )
     if any(isinstance(axis, int) and axis != size for axis, size in zip(own, shape, strict=True)):
         raise BuildError(
-            f"{what}, but that input is {declared.shape_text(own)}",
+            f"{what}, but that input is {shape_text(own)}",
             fix="keep the sizes of the fixed axes, or free them with set_input_shapes",
         )
 

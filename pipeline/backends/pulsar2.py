@@ -14,7 +14,8 @@ from pipeline.errors import BuildError, unknown
 from pipeline.graph.interface import fed_inputs
 from pipeline.graph.npz_inputs import read_samples
 from pipeline.graph.weights import Array
-from pipeline.store.files import hash_file, json_bytes, write_atomically
+from pipeline.store.digest import hash_file, write_atomically
+from pipeline.store.files import json_bytes
 
 _NPU_MODES = {"ax637": ("NPU1",), "ax620e": ("NPU1", "NPU2"), "ax650": ("NPU1", "NPU2", "NPU3")}
 _ALL_SAMPLES = -1
@@ -118,8 +119,7 @@ def _check(shipment: Shipment, merged: Mapping[str, Any]) -> None:
     ):
         for entry in _entries(table, key):
             if (name := str(entry.get("tensor_name", _EVERY_TENSOR))) not in (_EVERY_TENSOR, *known):
-                error = unknown(kind, name, known)
-                raise BuildError(f"{key} in the option config names the {error.what}", fix=error.fix)
+                raise unknown(kind, name, known, named_by=f"{key} in the option config")
 
 
 def _entries(table: Any, key: str) -> list[Mapping[str, Any]]:

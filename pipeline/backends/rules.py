@@ -7,11 +7,12 @@ import onnx
 
 from pipeline.backends import cures, limits
 from pipeline.backends.cures import REPLACE, Cure
-from pipeline.backends.findings import Broken, Review, shortened
+from pipeline.backends.findings import Broken, Review
 from pipeline.backends.survey import Site, Survey, inlined, is_onnx_operator, operator_nodes
 from pipeline.backends.tables import Table
-from pipeline.graph import declared, walk
+from pipeline.graph import walk
 from pipeline.graph.interface import shape_of
+from pipeline.wording import shape_text, shortened
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -106,7 +107,7 @@ def check_limits(review: Review, survey: Survey, table: Table, runtime: str) -> 
 
 def input_label(value: onnx.ValueInfoProto) -> str:
     shape = shape_of(value)
-    return f'input "{value.name}" {"of unknown rank" if shape is None else declared.shape_text(shape)}'
+    return f'input "{value.name}" {"of unknown rank" if shape is None else shape_text(shape)}'
 
 
 def element_types(model: onnx.ModelProto) -> set[int]:

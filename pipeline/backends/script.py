@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.errors import BuildError
-from pipeline.store.files import write_atomically
+from pipeline.store.digest import write_atomically
 
 
 def command_text(arguments: Sequence[str]) -> str:

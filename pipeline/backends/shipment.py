@@ -9,7 +9,7 @@ import onnx
 
 from pipeline.backends.catalog import MODEL_FILE
 from pipeline.graph.writer import write_model
-from pipeline.store.files import copy_hashing
+from pipeline.store.digest import copy_hashing
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,14 +8,15 @@ from onnx import TensorProto
 from pipeline.backends import cures, loading, rtx, rules, script
 from pipeline.backends.catalog import MODEL_FILE, TRTEXEC_SCRIPT
 from pipeline.backends.cures import REPLACE, Cure
-from pipeline.backends.findings import Review, shortened, toml_value
+from pipeline.backends.findings import Review
 from pipeline.backends.profile import read_profile
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import Site, Source, Survey, is_onnx_operator
 from pipeline.backends.tables import table
 from pipeline.backends.tensorrt_types import check_types
-from pipeline.errors import quoted
 from pipeline.graph import walk
+from pipeline.manifest.writing import toml_value
+from pipeline.wording import quoted, shortened
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial

@@ -4,11 +4,12 @@ from onnx import TensorProto
 
 from pipeline.backends import cures, rules
 from pipeline.backends.cures import Cure
-from pipeline.backends.findings import Broken, Review, shortened
+from pipeline.backends.findings import Broken, Review
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import Site, Survey, Value, is_onnx_operator
 from pipeline.backends.tables import Table
 from pipeline.graph.interface import element_name, fed_inputs, type_name
+from pipeline.wording import shortened
 
 _MISSING = {
     TensorProto.INT16,

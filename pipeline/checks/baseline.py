@@ -15,7 +15,7 @@ from pipeline.errors import BuildError
 from pipeline.graph.weights import Array
 from pipeline.process import ChildDied
 from pipeline.runtime.refusal import Refused
-from pipeline.store.files import hash_bytes
+from pipeline.store.digest import hash_bytes
 
 _REMEMBERED_RUNS = 2  # one at each size
 _recent: dict[str, list[Values]] = {}

@@ -13,7 +13,7 @@ from pipeline.checks.link import Link
 from pipeline.checks.tolerance import ROUNDING
 from pipeline.graph import names, tensor_refs, walk
 from pipeline.graph.weights import Array
-from pipeline.graph.wire import FileRange
+from pipeline.store.files import read_chunks
 
 _PRECISION: dict[int, float] = {
     onnx.TensorProto.DOUBLE: 2**-20,
@@ -121,7 +121,5 @@ def _pieces(tensor: onnx.TensorProto, folder: Path) -> Iterator[Array]:
         yield from (values[start : start + _PIECE_VALUES] for start in range(0, values.size, _PIECE_VALUES))
         return
     span, dtype = tensor_refs.range_of(tensor, folder), onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    piece = _PIECE_VALUES * dtype.itemsize
-    for start in range(0, span.length, piece):
-        data = tensor_refs.read_range(FileRange(span.path, span.offset + start, min(piece, span.length - start)))
+    for data in read_chunks(span.path, span.offset, span.length, _PIECE_VALUES * dtype.itemsize):
         yield np.frombuffer(data, dtype).astype(np.float32, copy=False)

@@ -16,9 +16,9 @@ from pipeline.checks.route import Route
 from pipeline.checks.snapshot import only
 from pipeline.checks.tolerance import EXACT, Gap, measure
 from pipeline.checks.trial import Leeway, Trial, row
-from pipeline.errors import quoted
 from pipeline.graph import walk
 from pipeline.graph.interface import shape_of
+from pipeline.wording import some_quoted
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,15 @@ def _note_unseen(route: Route, judge: Judge, feeder: Feeder, reasons: list[str],
     missed = [] if reasons else [name for name in compared if name not in judge.totals]
     of_tail = [name for name in missed if trace(route.links, name) is None]  # any other new tensor gave a reason
     if exposed := [name for name in of_tail if name in artifact.outputs]:
-        reasons.append(f"{quoted(exposed[:5])} lies inside the NMS tail, and the source has nothing to compare it with")
+        reasons.append(
+            f"{some_quoted(exposed)} lies inside the NMS tail, and the source has nothing to compare it with"
+        )
     if random := [name for name in compared if name in artifact.random or (name in missed and name not in of_tail)]:
-        reasons.append(f"{quoted(random[:5])} depends on a random operator, so the source differs from itself")
+        reasons.append(f"{some_quoted(random)} depends on a random operator, so the source differs from itself")
     if compared and worth(samples, compared) == Worth.VOID:
         reasons.append(f"the outputs are all empty or NaN on these inputs, which proves nothing; {feeder.advice()}")
     elif void := [name for name in compared if worth(samples, [name]) == Worth.VOID]:
-        notes.append(f"{quoted(void[:5])} held no numbers on these inputs")
+        notes.append(f"{some_quoted(void)} held no numbers on these inputs")
 
 
 def _freed_axes(route: Route) -> list[str]:

@@ -19,12 +19,11 @@ from pipeline.checks.route import Route, dtype_of
 from pipeline.checks.sizes import Shape, fits, overlay
 from pipeline.checks.snapshot import Snapshot, Values
 from pipeline.checks.tolerance import is_float
-from pipeline.errors import BuildError
-from pipeline.graph import names
-from pipeline.graph.declared import shape_text
+from pipeline.errors import BuildError, require_known
 from pipeline.graph.interface import shape_of, type_name
 from pipeline.graph.npz_inputs import read_samples
 from pipeline.graph.weights import Array
+from pipeline.wording import counted, shape_text
 
 MOST_SAMPLES = 32
 MOST_VALUES = 1 << 29
@@ -60,9 +59,9 @@ class Feeder:
         self._inputs = route.source.inputs
         self._notes: list[str] = []
         for key in (verify.shapes, verify.ranges, verify.values):
-            names.require("input in verify", key, self._inputs)
+            require_known("input in verify", key, self._inputs)
         declared = [shape_of(value) or [] for value in self._inputs.values()]
-        names.require("symbolic axis in verify", verify.dims, {a: 0 for s in declared for a in s if isinstance(a, str)})
+        require_known("symbolic axis in verify", verify.dims, {a: 0 for s in declared for a in s if isinstance(a, str)})
         self._fixed = {name: self._fixed_value(name, value) for name, value in verify.values.items()}
         self._shapes = {name: self._shape(name) for name in self._inputs}
         self._dims = {**verify.dims, **self._implied_dims(), **route.dims}
@@ -122,7 +121,7 @@ class Feeder:
             }
             for each in usable[:MOST_SAMPLES]
         ]
-        return Feeds(chosen, f"{_count(len(chosen))} from {origin}", self._notes) if chosen else None
+        return Feeds(chosen, f"{counted(len(chosen), 'sample')} from {origin}", self._notes) if chosen else None
 
     def _read_test_set(self, files: tuple[Path, ...]) -> Values | None:
         try:
@@ -161,7 +160,9 @@ class Feeder:
                     sample[name] = self._snap(name, drawn)
             shape = "" if dtype is None else f" {sizes[name]}"
             parts.append(f'"{name}" {type_name(value.type)}{shape}{_spread_text(spread)}')
-        text = f"{_count(len(samples))} drawn with seed {self._chain.seed}: {'; '.join(parts) or 'no inputs'}"
+        text = (
+            f"{counted(len(samples), 'sample')} drawn with seed {self._chain.seed}: {'; '.join(parts) or 'no inputs'}"
+        )
         return Feeds(samples, text, self._notes, guess)
 
     def _distribution(self, name: str, sizes: dict[str, list[int]], guess: Guess) -> tuple[np.dtype[Any] | None, Any]:
@@ -258,10 +259,6 @@ def improvise(snapshot: Snapshot, shapes: dict[str, Shape | None], known: Values
             spread = guessing.value_range(snapshot, name, dtype, sizes, guess)
             feed[name] = guessing.draw(rng, dtype, sizes[name], spread)
     return feed
-
-
-def _count(samples: int) -> str:
-    return f"{samples} sample{'s' * (samples != 1)}"
 
 
 def _spread_text(spread: Any) -> str:

@@ -18,9 +18,10 @@ from pipeline.checks.nms_tail import check_tail
 from pipeline.checks.route import Route
 from pipeline.checks.snapshot import Values, only
 from pipeline.checks.tolerance import EXACT, FP16, Gap, Override, Tolerance, measure, worst
-from pipeline.errors import BuildError, quoted
+from pipeline.errors import BuildError
 from pipeline.process import ChildDied
 from pipeline.runtime.refusal import Refused
+from pipeline.wording import some_quoted
 
 _FIX = (
     'correct the step; if the change is meant, declare it with changes = "..." or allow it with rtol and atol in verify'
@@ -146,12 +147,12 @@ class Judge:
                 self.reasons.append(f"onnxruntime cannot run the model of {label}, so its tail was not checked")
         elif untraced:
             self.reasons.append(
-                f"{label} brought in {quoted(untraced[:5])}, which the source has nothing to compare with"
+                f"{label} brought in {some_quoted(untraced)}, which the source has nothing to compare with"
             )
         elif point.improvised and link is self._route.links[self.point.index]:
             self.reasons.append("a step added or changed an input in a way that cannot be followed from the source's")
         elif not link.chooses_outputs and (dropped := link.dropped_outputs()):
-            self.notes.append(f"{label} removed the output {quoted(dropped[:5])}")
+            self.notes.append(f"{label} removed the output {some_quoted(dropped)}")
 
     def _check_tail(self, link: Link) -> None:
         index = self.point.index

@@ -9,9 +9,9 @@ from pipeline.checks.chain import Stage
 from pipeline.checks.sizes import Shape
 from pipeline.checks.snapshot import Snapshot
 from pipeline.checks.tolerance import EXACT, INT8, ROUNDING, Grade
-from pipeline.errors import quoted
 from pipeline.graph import walk
 from pipeline.graph.interface import shape_of, type_name
+from pipeline.wording import some_quoted
 
 NMS_OUTPUTS = ("num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes")
 _KINDS = ("float", "int")
@@ -73,7 +73,7 @@ class Link:
         if self.chooses_outputs or len(origins) > len(self.before.outputs) or set(origins) - self.before.outputs.keys():
             return ""
         if dropped := self.dropped_outputs():
-            return f"dropped the output {quoted(dropped[:5])}"
+            return f"dropped the output {some_quoted(dropped)}"
         for place, (old, origin) in enumerate(zip(self.before.outputs, dict.fromkeys(origins), strict=True), 1):
             if origin != old:
                 return f'swapped outputs: "{origin}" stands in place {place}, instead of "{old}"'

@@ -12,7 +12,7 @@ from pipeline.checks.link import Link
 from pipeline.checks.sizes import Shape
 from pipeline.checks.snapshot import Snapshot, Values
 from pipeline.graph.interface import shape_of, type_name
-from pipeline.store.files import hash_bytes
+from pipeline.store.digest import hash_bytes
 
 NMS_INPUTS = ("boxes", "scores", "anchors")
 _MOST_WITNESSES = 16

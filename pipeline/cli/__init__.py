@@ -7,14 +7,13 @@ A subcommand is the module of its name, imported only when it is run. Its docstr
 import argparse
 import importlib
 import os
-import re
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 
 from pipeline import __version__
 from pipeline.errors import BuildError, from_os_error, unknown
-from pipeline.manifest.formats import hide_address
+from pipeline.manifest.formats import hide_address, require_decoded
 from pipeline.report.terminal import Terminal
 
 COMMANDS = {
@@ -59,7 +58,8 @@ def _run(words: list[str]) -> int:
         overview.print_help()
         return 0
     name, *rest = words
-    _refuse_undecodable(rest)
+    for word in rest:
+        require_decoded(word, f"the argument {hide_address(word)}", "file")
     if name in ("build", "fetch", "clean", "list"):
         raise BuildError(f'"{name}" is doit\'s work', fix=f"run `doit {name}`")
     if name not in COMMANDS:
@@ -78,16 +78,6 @@ def parser_of(name: str, command: ModuleType) -> argparse.ArgumentParser:
     )
     command.add_arguments(parser)
     return parser
-
-
-def _refuse_undecodable(words: list[str]) -> None:
-    """Python marks the bytes that it cannot decode with surrogates, which neither a model nor a manifest can hold."""
-    for word in words:
-        if re.search("[\ud800-\udfff]", word):
-            raise BuildError(
-                f"the argument {hide_address(word)} is not in the locale's encoding, {sys.getfilesystemencoding()}",
-                fix="set PYTHONUTF8=1, or rename the file",
-            )
 
 
 def _overview() -> argparse.ArgumentParser:

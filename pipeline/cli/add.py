@@ -16,7 +16,7 @@ from pipeline.errors import BuildError
 from pipeline.manifest.document import FILE_NAME
 from pipeline.manifest.formats import FORMATS, hide_address
 from pipeline.manifest.load import RESERVED_NAMES
-from pipeline.manifest.model import PathSource, UrlSource
+from pipeline.manifest.model import PathSource, UrlSource, pins_of
 from pipeline.manifest.names import check_names
 from pipeline.sources.address import file_name, public_url
 
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     from pipeline.workbench.cure import cure
     from pipeline.workbench.entry import entry_text, name_for
     from pipeline.workbench.manifest_edit import append_entry
-    from pipeline.workbench.pinning import hashes_of, keep_downloads, pinned
+    from pipeline.workbench.pinning import keep_downloads, pinned
 
     source = _source(arguments.source, arguments.member)
     file = source.path if isinstance(source, PathSource) else source.member or file_name(source.url)
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         bench = zoo_bench()
         if isinstance(source, UrlSource):
             source = pinned(source, bench.folder)
-            draft = bench.load(source, hashes_of(source))
+            draft = bench.load(source, pins_of(source))
         else:
             draft = bench.load_file(Path(source.path))
         cures = {backend: cure(bench, draft, backend, {}) for backend in arguments.backend or ()}

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pipeline.backends.catalog import BACKENDS
 from pipeline.cli.options import BACKEND_HELP, backend_named
 from pipeline.cli.output import add_json_option, report
 
@@ -29,11 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from pipeline.workbench.bench import open_bench
-    from pipeline.workbench.cure import cure, options_schema
+    from pipeline.workbench.cure import cure
     from pipeline.workbench.entry import name_for, target_text
     from pipeline.workbench.typed import from_words
 
-    options = from_words(arguments.options, options_schema(arguments.backend))
+    options = from_words(arguments.options, BACKENDS[arguments.backend].options)
     with open_bench() as bench:
         draft = bench.load_file(arguments.file)
         found = cure(bench, draft, arguments.backend, options)

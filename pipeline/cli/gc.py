@@ -8,13 +8,13 @@ import os
 
 from pipeline.cli.output import add_json_option, report, table
 from pipeline.engine.ledger import Ledger
-from pipeline.engine.restore import cache_location
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
 from pipeline.manifest.document import FILE_NAME
 from pipeline.nightly.sweep import sweep
 from pipeline.nightly.trim import trim
 from pipeline.settings import is_on
+from pipeline.store.cache import cache_location
 from pipeline.store.storage import shown
 from pipeline.units import parse_age, parse_size, size_text
 

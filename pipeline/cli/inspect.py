@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.cli.output import add_json_option, report, section, table
 from pipeline.units import size_text
+from pipeline.wording import shape_text
 
 EXAMPLE = """
 zoomake inspect model.onnx
@@ -75,8 +76,7 @@ def _found_lines(found: dict[str, list[dict[str, Any]]]) -> list[str]:
 
 
 def _typed(value: dict[str, Any]) -> list[str]:
-    shape = value["shape"]
-    return [value["name"], value["type"], "" if shape is None else _listed(["?" if n is None else n for n in shape])]
+    return [value["name"], value["type"], shape_text(value["shape"])]
 
 
 def _listed(items: list[object]) -> str:

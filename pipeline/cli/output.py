@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from pipeline.report.terminal import Terminal, aligned
+from pipeline.wording import readable
 
 
 def add_json_option(parser: "argparse._ActionsContainer") -> None:
@@ -20,7 +21,7 @@ def report(arguments: argparse.Namespace, document: dict[str, object], lines: It
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(document, indent=2, default=_as_text))
+    print(json.dumps(document, indent=2, default=readable))
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -41,8 +42,3 @@ def section(title: str, rows: Sequence[Sequence[object]]) -> list[str]:
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
     return ["  ".join(cells).rstrip() for cells in aligned([[str(cell) for cell in row] for row in rows])]
-
-
-def _as_text(value: object) -> str:
-    """Protobuf hands over text that is not UTF-8 as bytes."""
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

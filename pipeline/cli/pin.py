@@ -8,7 +8,7 @@ import argparse
 from pipeline.cli.output import add_json_option, report
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError, unknown
-from pipeline.manifest.model import HubSource, UrlSource
+from pipeline.manifest.model import HubSource, UrlSource, pins_of
 
 EXAMPLE = """
 zoomake pin detector
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from pipeline.workbench.bench import zoo_bench
     from pipeline.workbench.manifest_edit import set_source_keys
-    from pipeline.workbench.pinning import hashes_of, keep_downloads, pinned
+    from pipeline.workbench.pinning import keep_downloads, pinned
 
     name = arguments.model
     with open_zoo(writable=True) as zoo:
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise BuildError(f'"{name}" is no download, so it has no hash to pin', fix="run `doit`, which sees changes")
         bench = zoo_bench()
         new = pinned(old, bench.folder)
-        bench.load(new, hashes_of(new))  # what is no whole model gets no pin
+        bench.load(new, pins_of(new))  # what is no whole model gets no pin
         keep_downloads(new, bench.folder, name)
         if new != old:
             set_source_keys(name, {"sha256": new.sha256} | ({"data": new.data} if new.data != old.data else {}))

@@ -14,7 +14,7 @@ from pipeline.errors import BuildError
 from pipeline.manifest.model import Manifest
 from pipeline.plan import Job
 from pipeline.store.cache import SharedCache
-from pipeline.store.files import hash_file
+from pipeline.store.digest import hash_file
 
 # Which files and libraries a job reads does not depend on the results before it.
 _ANY_RESULT = {"sha256": "", "samples": [], "facts": {}, "renamed": {}}

@@ -4,9 +4,10 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 
-from pipeline.engine.code import PACKAGE, files_below, version_of
+from pipeline.engine.code import PACKAGE, version_of
 from pipeline.errors import BuildError
-from pipeline.store.files import hash_bytes, hash_file
+from pipeline.store.digest import hash_bytes, hash_file
+from pipeline.store.files import files_below
 
 Software = Mapping[str, str]
 

@@ -15,7 +15,7 @@ from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
 from pipeline.plan import Job
 from pipeline.process import Child
-from pipeline.store.cache import SharedCache
+from pipeline.store.cache import SharedCache, cache_location
 
 Deliveries = dict[str, Delivery]
 
@@ -40,7 +40,7 @@ def build_in(home: Path, parcel: Parcel, cache: str, worker: str) -> Deliveries:
     def warn(text: str) -> None:
         print(f"warning: {text}", file=sys.stderr)
 
-    location = os.environ.get("ZOOMAKE_CACHE", "").strip() or cache
+    location = cache_location(cache) or cache
     shared = SharedCache(location, writable=True, warn=warn)
     manifest = unpack(parcel, home, shared)
     os.chdir(manifest.root)

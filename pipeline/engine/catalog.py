@@ -9,13 +9,14 @@ from typing import Any
 from pipeline.declare import Changes
 from pipeline.engine.code import PACKAGE, Code, Inputs
 from pipeline.engine.workers import Workers
-from pipeline.errors import BuildError, nearest, quoted
+from pipeline.errors import BuildError, nearest
 from pipeline.manifest.conform import Schema
 from pipeline.manifest.document import place
 from pipeline.manifest.schema import COMMAND_STEP
 from pipeline.process import ChildDied
-from pipeline.store.files import hash_bytes
+from pipeline.store.digest import hash_bytes
 from pipeline.store.journal import Journal
+from pipeline.wording import quoted
 
 _TABLE = "steps"
 _COMMAND_HELP = """Run an existing script as a step.

@@ -10,7 +10,8 @@ from pipeline.engine.ledger import RESULTS, TASKS, Ledger, blobs
 from pipeline.engine.restore import downloads
 from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.plan import Job
-from pipeline.store.files import BLOB_SUFFIX, read_json
+from pipeline.store.digest import BLOB_SUFFIX
+from pipeline.store.files import read_json
 
 
 def clean(ledger: Ledger, jobs: Iterable[Job], delete: Callable[[str], None], *, dry_run: bool) -> None:

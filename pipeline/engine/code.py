@@ -2,13 +2,15 @@
 
 import importlib.metadata
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pipeline.backends.catalog import ONNXRUNTIME
 from pipeline.engine.imports import OWN_PACKAGE, ImportScanner, Reach
 from pipeline.runner.places import import_folders
-from pipeline.store.files import hash_bytes
+from pipeline.store.digest import hash_bytes
+from pipeline.store.files import files_below
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
 
@@ -16,15 +18,15 @@ PACKAGE = str(Path(__file__).parent.parent)
 LIBRARY = "library "
 NOT_INSTALLED = "not installed"
 
-_FILES = ("graph", "store/files.py", "store/text.py")
+_FILES = ("graph", "store/digest.py", "store/files.py", "store/text.py", "wording.py")
 _EDITING = (*_FILES, "runner/edit.py", "runner/signature.py", "declare.py")
-_SHIPPING = (*_FILES, "backends", "runtime", "jobs/emit.py", "jobs/stage.py")
+_SHIPPING = (*_FILES, "manifest/writing.py", "backends", "runtime", "jobs/emit.py", "jobs/stage.py")
 _OWN_CODE = {
     "fetch": (*_EDITING, "jobs/fetch.py"),
-    "step": (*_EDITING, "runner", "jobs/step.py"),
+    "step": (*_EDITING, "runner", "manifest/schema.py", "jobs/step.py"),
     "check": (*_SHIPPING, "checks", "jobs/check.py"),
     "emit": _SHIPPING,
-    "report": ("report",),
+    "report": ("report", "units.py", "wording.py"),
 }
 _LIBRARIES = {
     "fetch": ("onnx", "protobuf"),
@@ -34,7 +36,6 @@ _LIBRARIES = {
     "report": (),
 }
 _DISTRIBUTIONS = {"onnx_graphsurgeon": ["onnx-graphsurgeon"], "google": ["protobuf"]}
-ONNXRUNTIME = ("onnxruntime", "onnxruntime-gpu")
 
 
 @dataclass(slots=True)
@@ -168,15 +169,6 @@ def add_file_part(parts: dict[str, str], role: str, path: str, sha256: str) -> N
     name = f"{role} {portable(path)}"
     # Two absolute paths can share a file name.
     parts[name] = sha256 if parts.get(name, sha256) == sha256 else f"{parts[name]} {sha256}"
-
-
-def files_below(path: str) -> Iterator[str]:
-    """The file, or every file in the folder, in a fixed order."""
-    if not os.path.isdir(path):
-        yield path
-    for folder, subfolders, names in os.walk(path):
-        subfolders[:] = sorted(set(subfolders) - {"__pycache__", ".git"})
-        yield from (os.path.join(folder, name) for name in sorted(names))
 
 
 def _own_place(module: str) -> str:

@@ -14,7 +14,7 @@ from pipeline.jobs.orders import Cargo, CheckOrder, EmitOrder, FetchOrder, Resul
 from pipeline.manifest.model import HubSource, PathSource, UrlSource, Verify
 from pipeline.plan import SCRATCH, Job
 from pipeline.settings import is_on
-from pipeline.store.files import blob_name, hash_bytes
+from pipeline.store.digest import blob_name, hash_bytes
 
 
 class Dispatcher:

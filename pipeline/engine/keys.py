@@ -7,17 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.backends.catalog import BACKENDS
-from pipeline.engine.code import LIBRARY, ONNXRUNTIME, Inputs, add_file_part, files_below, portable
+from pipeline.backends.catalog import BACKENDS, ONNXRUNTIME
+from pipeline.engine.code import LIBRARY, Inputs, add_file_part, portable
 from pipeline.engine.origin import describe_origin, without_folder
 from pipeline.engine.zoo import Zoo
-from pipeline.errors import BuildError
+from pipeline.errors import BuildError, no_file
 from pipeline.jobs.orders import Result
 from pipeline.manifest.conform import Schema, map_paths
+from pipeline.manifest.formats import possible_paths
 from pipeline.manifest.model import CommandSource, HubSource, PathSource, Source, StepUse, Target, Verify
 from pipeline.plan import Job
 from pipeline.runner.places import is_installed
-from pipeline.store.files import hash_bytes
+from pipeline.store.digest import hash_bytes
+from pipeline.store.files import files_below
 
 INPUT = "its input"
 PROVENANCE = "its description in artifact.json"
@@ -84,7 +86,7 @@ class Keys:
             plain = os.path.getsize(source.path) < _SCANNED_BYTES and not _LOCATION.search(
                 Path(source.path).read_bytes()
             )
-            known = [] if plain else self._zoo.workers.call("pipeline.jobs.fetch:external_locations", source.path)
+            known = [] if plain else self._zoo.workers.call("pipeline.graph.reader:external_locations", source.path)
             if self._zoo.hashes.of(source.path) == sha256:
                 self._zoo.journal.put("locations", sha256, known)
         return [source.path, *(os.path.join(os.path.dirname(source.path), location) for location in known)]
@@ -164,9 +166,7 @@ class Keys:
             inputs.parts[f'{role} "{name}"'] = _part(value)
 
     def _add_command(self, inputs: Inputs, arguments: Sequence[str], deps: Sequence[str]) -> None:
-        named = [
-            name for argument in arguments for name in {argument, argument.partition("=")[2]} if os.path.isfile(name)
-        ]
+        named = [name for argument in arguments for name in possible_paths(argument) if os.path.isfile(name)]
         # A file's content counts, and not the folder that it is in.
         shown = [a if not any(a.endswith(name) for name in named) else without_folder(a) for a in arguments]
         inputs.parts["the command"] = _part(shown)
@@ -197,11 +197,7 @@ def _part(value: object) -> str:
 
 
 def _missing(path: str) -> BuildError:
-    if os.path.isdir(path):
-        return BuildError(f"{path} is a folder", fix="name the file inside it")
-    return BuildError(
-        f"the file {path} is missing", fix="put it there, or correct the path, which is relative to the manifest"
-    )
+    return no_file(path, "put the file there, or correct the path, which is relative to the manifest")
 
 
 def _verify_settings(verify: Verify) -> list[object]:

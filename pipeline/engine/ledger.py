@@ -12,7 +12,7 @@ from pipeline.errors import BuildError, from_os_error
 from pipeline.jobs.orders import Result
 from pipeline.plan import Job
 from pipeline.process import ChildDied
-from pipeline.store.files import BLOB_SUFFIX
+from pipeline.store.digest import BLOB_SUFFIX
 
 TASKS, RESULTS = "tasks", "results"
 

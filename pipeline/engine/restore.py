@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 from pipeline.engine.ledger import Ledger, outputs
@@ -11,22 +10,9 @@ from pipeline.engine.results import misfit
 from pipeline.jobs.orders import Result
 from pipeline.manifest.model import HubSource, Model, UrlSource
 from pipeline.plan import BUILD, Job
-from pipeline.settings import is_on
 from pipeline.store.cache import SharedCache
-from pipeline.store.files import aside, blob_name, copy_hashing
-
-NO_CACHE = "off"
-
-
-def open_cache(declared: str, warn: Callable[[str], None]) -> SharedCache | None:
-    """The cache that the environment names, or else the manifest."""
-    location = cache_location(declared)
-    return SharedCache(location, writable=not is_on("ZOOMAKE_CACHE_READONLY"), warn=warn) if location else None
-
-
-def cache_location(declared: str) -> str:
-    location = os.environ.get("ZOOMAKE_CACHE", "").strip() or declared
-    return "" if location == NO_CACHE else location
+from pipeline.store.digest import blob_name, copy_hashing
+from pipeline.store.files import aside
 
 
 def downloads(model: Model) -> dict[str, str]:

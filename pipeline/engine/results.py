@@ -5,12 +5,10 @@ from collections.abc import Callable
 
 from pipeline.jobs.orders import Result
 from pipeline.plan import Kind
-from pipeline.store.files import BLOB_SUFFIX
+from pipeline.store.digest import BLOB_NAME, SHA256
 
 Test = Callable[[object], bool]
 
-SHA256 = re.compile("[0-9a-f]{64}")
-BLOB_NAME = re.compile(SHA256.pattern + re.escape(BLOB_SUFFIX))
 FILE_NAME = re.compile(r"(?!\.\.?\Z)[^/\\:\x00-\x1f]+")
 
 

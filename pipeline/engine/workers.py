@@ -7,7 +7,7 @@ from pipeline.process import Child, ChildDied
 
 _PRELOAD = ["pipeline.jobs.fetch", "pipeline.jobs.step"]
 # Half of a worker's start, and neither onnx nor numpy, which a run with nothing to do must not import.
-_LIGHT_PRELOAD = ["pipeline.jobs.orders", "pipeline.store.files", "importlib.metadata", "google.protobuf.json_format"]
+_LIGHT_PRELOAD = ["pipeline.jobs.orders", "pipeline.store.digest", "importlib.metadata", "google.protobuf.json_format"]
 
 
 class Stopped(Exception):

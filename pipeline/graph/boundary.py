@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping
 import onnx
 
 from pipeline.declare import Report
-from pipeline.errors import BuildError, quoted
+from pipeline.errors import BuildError
 from pipeline.graph import declared
 from pipeline.graph.inference import infer_types
 from pipeline.graph.interface import shape_of
 from pipeline.graph.names import drop_records, weight_names
 from pipeline.graph.trial_run import Call, observe
-
-_MOST_NAMES_SHOWN = 5
+from pipeline.wording import some_quoted
 
 
 def describe_tensors(
@@ -42,11 +41,13 @@ def ranked_types(model: onnx.ModelProto, tensors: list[str], report: Report, cal
             types.update(observe(model, rankless, call))
         except BuildError as failure:
             raise BuildError(
-                f"cannot tell the type and rank of {_listed(rankless)}",
+                f"cannot tell the type and rank of {some_quoted(rankless)}",
                 details=[f"shape inference does not find them, and a trial run failed: {failure.summary}"],
                 fix="fix the input sizes with set_input_shapes first, or record the tensor in the model's value_info",
             ) from None
-        report.warnings.append(f"shape inference finds no rank for {_listed(rankless)}; it is taken from one trial run")
+        report.warnings.append(
+            f"shape inference finds no rank for {some_quoted(rankless)}; it is taken from one trial run"
+        )
     return types
 
 
@@ -75,9 +76,4 @@ def _correct_records(graph: onnx.GraphProto, inferred: Mapping[str, onnx.TypePro
     inner = [value for subgraph in declared.subgraphs(graph) for value in (*subgraph.value_info, *subgraph.output)]
     for value in (*graph.value_info, *inner):  # these come from the same trace
         declared.forget_sizes(value.type)
-    report.warnings.append(f"the shapes recorded for {_listed(list(false))} contradict the inputs, and are replaced")
-
-
-def _listed(tensors: list[str]) -> str:
-    more = len(tensors) - _MOST_NAMES_SHOWN
-    return quoted(tensors[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    report.warnings.append(f"the shapes recorded for {some_quoted(false)} contradict the inputs, and are replaced")

@@ -1,6 +1,6 @@
 """The types that a graph declares for its tensors, and how far their sizes can be believed."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import onnx
 
@@ -139,10 +139,6 @@ def parse_shape(written: Sequence[int | str], what: str) -> list[Dimension]:
                 fix="give a size without quotes, a symbolic name, or -1 for a free axis",
             )
     return [None if axis == -1 else axis for axis in written]
-
-
-def shape_text(shape: Iterable[Dimension]) -> str:
-    return f"[{', '.join('?' if axis is None else str(axis) for axis in shape)}]"
 
 
 def recorded_types(graph: onnx.GraphProto, only: Container[str] | None = None) -> dict[str, onnx.TypeProto]:

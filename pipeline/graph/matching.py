@@ -7,13 +7,13 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from pipeline.declare import Report
-from pipeline.errors import Declined, unknown
+from pipeline.errors import Declined, require_known
 from pipeline.graph.bridge.lookup import handle, is_op, is_standard, label, literal, writer
 from pipeline.graph.bridge.ordering import graphs_in
 from pipeline.graph.bridge.values import onnx_type, type_string
 from pipeline.graph.operators import schema
+from pipeline.wording import abridged
 
-_MOST_LINES = 20
 _NUMBERS = {type_string(number): number for number in onnx.TensorProto.DataType.values()}
 
 
@@ -42,9 +42,7 @@ def rewrite_each(
     found = [(owner, node) for owner in all_graphs(graph) for node in owner.nodes if is_op(node, op)]
     if only:
         known, wanted = dict.fromkeys(handle(node) for _, node in found), set(only)
-        for name in only:
-            if name not in known:
-                raise unknown(f"{op} node", name, known)
+        require_known(f"{op} node", only, known)
         found = [(owner, node) for owner, node in found if handle(node) in wanted]
     changed, declined = [], []
     for owner, node in found:
@@ -58,10 +56,6 @@ def rewrite_each(
         else:
             changed.append(f"rewrote {name}")
     return Report(changed=abridged(changed), declined=abridged(declined))
-
-
-def abridged(lines: list[str]) -> list[str]:
-    return lines if len(lines) <= _MOST_LINES else [*lines[:_MOST_LINES], f"and {len(lines) - _MOST_LINES} more"]
 
 
 def stated_type(tensor: gs.Tensor, opset: int) -> int | list[gs.Tensor]:

@@ -52,12 +52,6 @@ def upstream(graph: onnx.GraphProto, names: Iterable[str], stop: Iterable[str] =
     return [nodes[index] for index in sorted(needed)]
 
 
-def require(kind: str, names: Iterable[str], known: Mapping[str, object]) -> None:
-    for name in names:
-        if name not in known:
-            raise unknown(kind, name, known)
-
-
 def select(graph: onnx.GraphProto, entries: Iterable[str]) -> list[str]:
     """The tensors that `entries` stand for, each once. An entry is a name, a glob, or `node:` and either of those."""
     tensors = defined(graph)

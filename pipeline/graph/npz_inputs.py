@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from pipeline.errors import BuildError, quoted, unknown
+from pipeline.errors import BuildError, no_file, unknown
 from pipeline.graph.interface import Dimension, element_name, shape_of, type_name
 from pipeline.graph.weights import Array
+from pipeline.wording import quoted, shape_text
 
 _HOW_TO_SAVE = "write it with numpy.savez(file, **arrays), one array for each input name"
 
@@ -25,8 +26,7 @@ def read_samples(path: Path, inputs: Sequence[onnx.ValueInfoProto]) -> list[dict
     names = [value.name for value in inputs]
     for name in arrays:
         if name not in names:
-            error = unknown("input", name, [other for other in names if other not in arrays] or names)
-            raise BuildError(f"{path.name} holds an array for the {error.what}", fix=error.fix)
+            raise unknown("input", name, [other for other in names if other not in arrays] or names, named_by=path.name)
     if missing := [name for name in names if name not in arrays]:
         raise BuildError(f"{path.name} has no array for input {quoted(missing)}", fix=_HOW_TO_SAVE)
     samples = {value.name: _split(_cast(arrays.pop(value.name), value, path), value, path) for value in inputs}
@@ -42,7 +42,7 @@ def read_samples(path: Path, inputs: Sequence[onnx.ValueInfoProto]) -> list[dict
 
 def _read_arrays(path: Path) -> dict[str, Array]:
     if not path.is_file():
-        raise BuildError(f"{path.name} is a folder" if path.is_dir() else f"{path} does not exist", fix=_HOW_TO_SAVE)
+        raise no_file(path, _HOW_TO_SAVE)
     if not zipfile.is_zipfile(path):
         raise BuildError(f"{path.name} is not an .npz file, or is cut short", fix=_HOW_TO_SAVE)
     try:
@@ -92,9 +92,8 @@ def _split(array: Array, value: onnx.ValueInfoProto, path: Path) -> list[Array]:
         batch = shape[0] if shape else None
         if isinstance(batch, int) and batch and len(array) % batch == 0 and _fits(array.shape[1:], shape[1:]):
             return np.split(array, len(array) // batch)
-    declared = ", ".join("?" if size is None else str(size) for size in shape)
     raise BuildError(
-        f'"{value.name}" in {path.name} has shape {list(array.shape)}, and that input takes [{declared}]',
+        f'"{value.name}" in {path.name} has shape {list(array.shape)}, and that input takes {shape_text(shape)}',
         fix="save one sample in the input's shape, or a stack of them along an extra first axis",
     )
 

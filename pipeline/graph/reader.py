@@ -9,9 +9,10 @@ import onnx
 import onnx.parser
 from google.protobuf.message import DecodeError
 
-from pipeline.errors import BuildError
+from pipeline.errors import BuildError, no_file
 from pipeline.graph import tensor_refs, walk, wire
 from pipeline.graph.side_tensors import side_tensors
+from pipeline.store.files import first_bytes
 from pipeline.store.relative import leaves_folder, plain_name
 from pipeline.store.sniff import describe_impostor, describe_stand_in
 from pipeline.store.text import read_text
@@ -29,7 +30,7 @@ def read_model(path: Path, *, name: str = "") -> onnx.ModelProto:
     """
     name = name or str(path)
     if not path.is_file():
-        raise BuildError(f"{name} is a folder" if path.is_dir() else f"{name} does not exist", fix="name a model file")
+        raise no_file(path, "name a model file", name)
     model = _read_text(path, name) if name.lower().endswith(TEXT_SUFFIX) else _read_binary(path, name)
     if not model.ir_version or not model.HasField("graph"):
         raise _not_a_model(path, name, "it holds no graph")
@@ -47,6 +48,13 @@ def external_tensors(model: onnx.ModelProto, path: Path) -> list[onnx.TensorProt
     """The tensors of the model just read from `path` whose bytes lie in other files."""
     lazy = filter(tensor_refs.is_lazy, chain(walk.tensors(model), side_tensors(model)))
     return [tensor for tensor in lazy if tensor_refs.location(tensor) != path.name]
+
+
+def external_locations(path: str | Path, name: str = "") -> list[str]:
+    """The files beside a model that hold its weights."""
+    path, name = Path(path), name or str(path)
+    tensors = external_tensors(read_model(path, name=name), path)
+    return sorted({safe_location(tensor_refs.location(tensor), name) for tensor in tensors})
 
 
 def data_file(model_path: Path, location: str, name: str = "") -> Path:
@@ -85,9 +93,8 @@ def _outside(location: str, name: str) -> BuildError:
 def _read_text(path: Path, name: str) -> onnx.ModelProto:
     if found := describe_stand_in(path):
         raise _not_a_model(path, name, *found)
-    with open(path, "rb") as file:
-        if file.read(1) == _FIRST_BYTE:
-            raise BuildError(f"{name} is a binary model, not ONNX text", fix='give it the suffix ".onnx"')
+    if first_bytes(path, 1) == _FIRST_BYTE:
+        raise BuildError(f"{name} is a binary model, not ONNX text", fix='give it the suffix ".onnx"')
     try:
         return onnx.parser.parse_model(read_text(path, name, MAX_TEXT_BYTES))
     except (onnx.parser.ParseError, DecodeError, ValueError, IndexError) as error:

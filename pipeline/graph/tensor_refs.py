@@ -8,6 +8,7 @@ import onnx
 
 from pipeline.errors import BuildError
 from pipeline.graph.wire import FileRange
+from pipeline.store.files import read_chunks
 
 LARGE_BYTES = 1024
 # Shape inference reads lists of sizes and indices, and cannot follow a reference.
@@ -81,12 +82,7 @@ def clear_data(tensor: onnx.TensorProto) -> None:
 
 
 def read_range(span: FileRange) -> bytes:
-    with open(span.path, "rb") as file:
-        file.seek(span.offset)
-        data = file.read(span.length)
-    if len(data) != span.length:
-        raise OSError(0, "the file ends before its weights do", str(span.path))
-    return data
+    return b"".join(read_chunks(span.path, span.offset, span.length, chunk_bytes=span.length))
 
 
 def _entries(tensor: onnx.TensorProto) -> dict[str, str]:

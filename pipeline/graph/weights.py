@@ -4,7 +4,6 @@ A skeleton's large tensors lie in files of its own folder that are named by thei
 stay where they are, and new bytes go to one new file.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +21,8 @@ from pipeline.graph.ingest import locate_external
 from pipeline.graph.reader import data_file, read_model
 from pipeline.graph.side_tensors import embed_side_tensors, side_tensors
 from pipeline.graph.wire import FileRange
-from pipeline.store.files import BLOB_SUFFIX, HashingWriter, aside, blob_name, read_chunks
+from pipeline.store.digest import BLOB_SUFFIX, HashingWriter, keep_as_blob
+from pipeline.store.files import aside, read_chunks
 
 Array = npt.NDArray[Any]
 
@@ -69,8 +69,7 @@ class WeightStore:
                 lazy.append(tensor)
         locations = [entry for tensor in lazy for entry in tensor.external_data if entry.key == "location"]
         if self._new and (fresh := [entry for entry in locations if entry.value == self._new_path.name]):
-            name = blob_name(self._new.finish())
-            os.replace(self._new_path, self.folder / name)
+            name = keep_as_blob(self._new_path, self._new.finish()).name
             self._new = None
             for entry in fresh:
                 entry.value = name

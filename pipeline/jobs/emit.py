@@ -1,7 +1,6 @@
 """The emit job: an artifact is put together aside, and enters `dist/` in one step."""
 
 import errno
-import json
 import os
 import shutil
 from collections.abc import Mapping
@@ -13,7 +12,8 @@ from pipeline.errors import BuildError
 from pipeline.graph.interface import describe
 from pipeline.jobs.orders import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, EmitOrder, Result
 from pipeline.jobs.stage import shipment_of, write_stage, written_ahead
-from pipeline.store.files import hash_bytes, json_bytes, remove, replace_folder, sync_file
+from pipeline.store.digest import hash_bytes
+from pipeline.store.files import aside, install_files, json_bytes, read_json, remove, replace_folder, sync_file
 
 
 def emit(order: EmitOrder) -> Result:
@@ -66,7 +66,7 @@ def _install(stage: Path, destination: Path, whole: bool) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        nearby = destination.with_name(f".{destination.name}.part")  # dist/ is on another file system
+        nearby = aside(destination)  # dist/ is on another file system
         remove(nearby)
         try:
             _move(Path(shutil.copytree(stage, nearby, symlinks=True)), destination, whole)
@@ -75,22 +75,20 @@ def _install(stage: Path, destination: Path, whole: bool) -> None:
 
 
 def _move(stage: Path, destination: Path, whole: bool) -> None:
-    names = os.listdir(stage)
-    for name in names:
-        sync_file(stage / name)
-    if whole:
-        replace_folder(stage, destination)
-    else:
-        for name in names:
-            os.replace(stage / name, destination / name)
+    if not whole:
+        install_files({file: destination / file.name for file in stage.iterdir()})
+        return
+    for file in stage.iterdir():
+        sync_file(file)
+    replace_folder(stage, destination)
 
 
 def _keep_foreign_files(destination: Path, stage: Path) -> None:
     """What the user put beside the last artifact is not ours to delete."""
-    try:
-        ours = {*json.loads((destination / ARTIFACT_FILE).read_bytes())["files"], *os.listdir(stage)}
-    except (OSError, ValueError, KeyError, TypeError):
+    listed = read_json(destination / ARTIFACT_FILE).get("files")
+    if not isinstance(listed, dict):
         return
+    ours = {*listed, *os.listdir(stage)}
     for entry in destination.iterdir():
         if entry.name in ours:
             continue

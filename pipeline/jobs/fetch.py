@@ -4,15 +4,15 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from pipeline.graph import tensor_refs
 from pipeline.graph.ingest import ingest
-from pipeline.graph.reader import TEXT_SUFFIX, data_file, external_tensors, read_model, safe_location
+from pipeline.graph.reader import TEXT_SUFFIX, data_file
 from pipeline.graph.weights import weights_in
 from pipeline.jobs.orders import FetchOrder, Result
 from pipeline.manifest.model import CommandSource, PathSource
 from pipeline.runner.edit import save_skeleton
 from pipeline.sources.command import run_command
-from pipeline.store.files import aside, blob_name, copy_hashing, copy_plainly, hash_file, remove
+from pipeline.store.digest import blob_name, copy_hashing, hash_file, keep_as_blob
+from pipeline.store.files import aside, copy_plainly, remove
 from pipeline.store.hashes import stamp
 
 _EXPORTED = "the command's output"
@@ -30,17 +30,11 @@ def fetch(order: FetchOrder) -> Result:
             return _import_file(exported, _EXPORTED, output, lambda file: _move(file, folder))
         finally:
             remove(Path(order.scratch))
-    from pipeline.sources.remote import obtain  # requests is slow to import
+    from pipeline.sources.remote import obtain  # only a download needs the libraries for archives
 
     obtained = obtain(source, folder, set(order.present.values()))
     result = _import(obtained.model, obtained.name, obtained.data_blob, output)
     return result | {"samples": [[blob.name for blob in sample] for sample in obtained.samples]}
-
-
-def external_locations(path: str) -> list[str]:
-    """The files beside a local model that hold its weights."""
-    tensors = external_tensors(read_model(Path(path)), Path(path))
-    return sorted({safe_location(tensor_refs.location(tensor), path) for tensor in tensors})
 
 
 def _import_file(path: Path, name: str, output: Path, store: Callable[[Path], Path]) -> Result:
@@ -69,7 +63,7 @@ def _bring(file: Path, folder: Path, order: FetchOrder) -> Path:
         try:
             copy_plainly(file, incoming)
             if stamp(name) == before:
-                return incoming.replace(folder / blob_name(sha256))
+                return keep_as_blob(incoming, sha256)
         finally:
             incoming.unlink(missing_ok=True)
     return _copy(file, folder)
@@ -77,10 +71,10 @@ def _bring(file: Path, folder: Path, order: FetchOrder) -> Path:
 
 def _copy(file: Path, folder: Path) -> Path:
     incoming = aside(folder / "incoming")
-    return incoming.replace(folder / blob_name(copy_hashing(file, incoming)))
+    return keep_as_blob(incoming, copy_hashing(file, incoming))
 
 
 def _move(file: Path, folder: Path) -> Path:
     if file.is_symlink() or file.stat().st_nlink > 1:  # onnx refuses weights behind either kind of link
         return _copy(file, folder)
-    return file.replace(folder / blob_name(hash_file(file)))
+    return keep_as_blob(file, hash_file(file), folder)

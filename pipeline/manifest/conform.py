@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pipeline.errors import BuildError, quoted, unknown
+from pipeline.errors import BuildError, unknown
 from pipeline.manifest.formats import FORMATS, hide_address, shown
+from pipeline.wording import quoted
 
 Schema = Mapping[str, Any]
 

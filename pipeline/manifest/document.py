@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import tomli
 from pipeline.errors import BuildError
 from pipeline.manifest import schema
 from pipeline.manifest.conform import MAX_DEPTH, TOO_DEEP, TOO_LARGE, Mismatch, Schema, conform
+from pipeline.manifest.formats import require_decoded
 from pipeline.store.text import read_text
 
 FILE_NAME = "models.toml"
@@ -39,7 +39,7 @@ _LONG_KEY = re.compile(
 
 def read_document(root: Path) -> dict[str, Any]:
     """The manifest in `root`, checked in all but its steps, sources and backends."""
-    _refuse_undecodable(root.absolute())
+    require_decoded(str(root.absolute()), f"the name of the folder {root.absolute()}", "folder")
     if not (root / FILE_NAME).is_file():
         namesakes = sorted(path.name for path in root.iterdir() if _NAMESAKE.fullmatch(path.name) and path.is_file())
         above = next((folder for folder in root.absolute().parents if os.path.isfile(folder / FILE_NAME)), None)
@@ -80,15 +80,6 @@ def place(keys: Keys) -> str:
             "".join(f" (entry {key + 1})" if isinstance(key, int) else f".{key}" for key in rest[:8]).lstrip(". ")
         )
     return ", ".join(words)
-
-
-def _refuse_undecodable(folder: Path) -> None:
-    """Python marks the bytes of a name that it cannot decode with surrogates, and onnx takes no such path."""
-    if re.search("[\ud800-\udfff]", str(folder)):
-        raise BuildError(
-            f"the name of the folder {folder} is not in the locale's encoding, {sys.getfilesystemencoding()}",
-            fix="set PYTHONUTF8=1, or rename the folder",
-        )
 
 
 def _parse_toml(text: str) -> dict[str, Any]:

@@ -9,8 +9,10 @@ import sys
 import unicodedata
 from collections.abc import Callable
 
-from pipeline.errors import BuildError, quoted
+from pipeline.errors import BuildError
+from pipeline.store.digest import SHA256
 from pipeline.store.relative import leaves_folder, plain_name
+from pipeline.wording import quoted
 
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _LONGEST_SHOWN = 80
@@ -36,6 +38,20 @@ def require_encodable(name: str, where: str = "") -> None:
             where=where,
             fix="set PYTHONUTF8=1, or use a UTF-8 locale",
         ) from None
+
+
+def require_decoded(text: str, subject: str, rename: str) -> None:
+    """Python marks bytes that it cannot decode with surrogates, which neither onnx nor a manifest takes."""
+    if re.search("[\ud800-\udfff]", text):
+        raise BuildError(
+            f"{subject} is not in the locale's encoding, {sys.getfilesystemencoding()}",
+            fix=f"set PYTHONUTF8=1, or rename the {rename}",
+        )
+
+
+def possible_paths(argument: str) -> list[str]:
+    """What may name a file in a command's argument: all of it, or the value of an `--option=value`."""
+    return list(filter(None, [argument, argument.partition("=")[2]]))
 
 
 def inner_name(text: str) -> str:
@@ -73,7 +89,7 @@ def _file_name(text: str, instead_of_address: str) -> str:
 
 def _hash(text: str) -> str:
     sha256 = text.strip().lower().removeprefix("sha256:").strip()
-    if sha256 and not re.fullmatch(r"[0-9a-f]{64}", sha256):
+    if sha256 and not SHA256.fullmatch(sha256):
         raise BuildError(
             f"{shown(text)} is no sha256, which has 64 hexadecimal digits",
             fix="leave it empty, and the download prints the real one",

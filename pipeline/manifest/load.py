@@ -3,12 +3,12 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import BuildError, quoted, unknown
+from pipeline.errors import BuildError, unknown
 from pipeline.manifest import schema
 from pipeline.manifest.conform import Schema
 from pipeline.manifest.document import Keys, checked, place
@@ -20,12 +20,14 @@ from pipeline.manifest.model import (
     Model,
     PathSource,
     Source,
+    StepEntry,
     StepUse,
     Target,
     UrlSource,
     Verify,
 )
 from pipeline.manifest.names import check_names
+from pipeline.wording import quoted
 
 Table = dict[str, Any]
 
@@ -48,7 +50,7 @@ class Vocabulary:
 
 def step_names(document: Table) -> set[str]:
     """Every step that the manifest uses."""
-    return {_step_name(entry) for owner in _step_owners(document) for entry in owner.get("steps", ())}
+    return {step_parts(entry)[0] for owner in _step_owners(document) for entry in owner.get("steps", ())}
 
 
 def local_paths(document: Table) -> Iterator[str]:
@@ -70,14 +72,21 @@ def load_manifest(root: Path, document: Table, vocabulary: Vocabulary) -> Manife
     )
 
 
+def step_parts(entry: StepEntry) -> tuple[str, Table]:
+    """A step's name, and the parameters that it is given."""
+    given: Table = {"use": entry} if isinstance(entry, str) else dict(entry)
+    return str(given.pop("use", "")), given
+
+
+def require_output(arguments: Sequence[str], where: str = "") -> None:
+    if not any("{output}" in argument for argument in arguments):
+        raise BuildError("the command is not told where to write", where=where, fix='add "{output}" to its arguments')
+
+
 def _step_owners(document: Table) -> Iterator[Table]:
     for model in document.get("models", {}).values():
         yield model
         yield from model.get("targets", {}).values()
-
-
-def _step_name(entry: str | Table) -> str:
-    return entry if isinstance(entry, str) else str(entry.get("use", ""))
 
 
 def _model(name: str, table: Table, vocabulary: Vocabulary) -> Model:
@@ -107,7 +116,6 @@ def _target(name: str, table: Table, model_verify: bool | Table, keys: Keys, voc
         if "backend" not in table:
             error.details.append('a target without `backend = "..."` uses the backend of its own name')
         raise error
-    options = {**vocabulary.backends[backend], "title": f"{backend} option"}
     return Target(
         name=name,
         backend=backend,
@@ -115,7 +123,7 @@ def _target(name: str, table: Table, model_verify: bool | Table, keys: Keys, voc
         verify=_verify(model_verify, table.get("verify"), keys),
         allow=tuple(table.get("allow", ())),
         external_data=table.get("external_data"),
-        options=checked(table.get("options", {}), options, [*keys, "options"]),
+        options=checked(table.get("options", {}), vocabulary.backends[backend], [*keys, "options"]),
     )
 
 
@@ -138,13 +146,12 @@ def _steps(owner: Table, keys: Keys, vocabulary: Vocabulary) -> tuple[StepUse, .
 
 
 def _step(entry: str | Table, keys: Keys, vocabulary: Vocabulary) -> StepUse:
-    use, where = _step_name(entry), place(keys)
+    (use, given), where = step_parts(entry), place(keys)
     if not use:
         raise BuildError("the step has no name", where=where, fix='add use = "<the step\'s name>"')
     if use not in vocabulary.steps:
         raise unknown("step", use, vocabulary.steps, where)
-    given = {} if isinstance(entry, str) else {key: value for key, value in entry.items() if key != "use"}
-    parameters = checked(given, {**vocabulary.steps[use], "title": f"{use} parameter"}, keys)
+    parameters = checked(given, schema.of_parameters(use, vocabulary.steps[use]), keys)
     if use == "command":
         parameters["run"] = _arguments(parameters["run"], [*keys, "run"])
     return StepUse(use, parameters, where)
@@ -179,10 +186,7 @@ def _data(files: Table, keys: Keys) -> dict[str, str]:
 
 
 def _arguments(arguments: list[str], keys: Keys) -> list[str]:
-    if not any("{output}" in argument for argument in arguments):
-        raise BuildError(
-            "the command is not told where to write", where=place(keys), fix='add "{output}" to its arguments'
-        )
+    require_output(arguments, place(keys))
     if any("\0" in argument for argument in arguments):
         raise BuildError("an argument holds a NUL character", where=place(keys), fix="remove it")
     for argument in arguments:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+StepEntry = str | Mapping[str, Any]
+"""A step as a manifest lists it."""
+
 
 @dataclass(frozen=True, slots=True)
 class UrlSource:
@@ -38,6 +41,12 @@ class CommandSource:
 
 
 Source = UrlSource | HubSource | PathSource | CommandSource
+
+
+def pins_of(source: Source) -> list[str]:
+    """The hashes that a download must have, the model's own first."""
+    pins = [source.sha256, *source.data.values()] if isinstance(source, UrlSource | HubSource) else []
+    return list(dict.fromkeys(filter(None, pins)))
 
 
 @dataclass(frozen=True, slots=True)

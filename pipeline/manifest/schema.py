@@ -19,6 +19,11 @@ def table(properties: dict[str, Schema], *required: str, **more: Any) -> Schema:
     return closed | more
 
 
+def of_parameters(step: str, parameters: Schema) -> Schema:
+    """A step's schema, with the words that errors use for its keys."""
+    return {**parameters, "title": f"{step} parameter"}
+
+
 def _text(description: str, form: str = "") -> Schema:
     return {"type": "string", "description": description} | ({"format": form} if form else {})
 

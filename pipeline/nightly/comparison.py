@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.jobs.orders import ARTIFACT_FILE
 from pipeline.nightly.indexes import Entry
+from pipeline.wording import shape_text
 
 _LONGEST_VALUE = 120
 _DERIVED_FROM_THE_SOURCE = ("skeleton_sha256", "operators")
@@ -126,8 +127,7 @@ def _interface(role: str, old: list[Entry], new: list[Entry]) -> Iterator[Differ
 
 def _signature(value: Entry) -> str:
     shape = value.get("shape")
-    axes = ", ".join("?" if axis is None else str(axis) for axis in shape) if isinstance(shape, list) else None
-    return str(value["type"]) + ("" if axes is None else f"[{axes}]")
+    return str(value["type"]) + shape_text(shape if isinstance(shape, list) else None)
 
 
 def _text(key: str, value: object) -> str:

@@ -6,9 +6,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.engine.results import FILE_NAME, SHA256
+from pipeline.engine.results import FILE_NAME
 from pipeline.errors import BuildError
 from pipeline.report.index import FORMAT, INDEX
+from pipeline.store.digest import SHA256
 from pipeline.store.storage import local_folder, open_storage, shown
 
 Entry = dict[str, Any]

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.manifest.document import read_document
+from pipeline.manifest.formats import possible_paths
 
 
 def mentioned_paths() -> set[str]:
     """Each is normalised and has forward slashes. Most are no paths at all."""
-    texts = {text for whole in _texts(read_document(Path())) for text in (whole, whole.partition("=")[2]) if text}
+    texts = {text for whole in _texts(read_document(Path())) for text in possible_paths(whole)}
     return {os.path.normpath(text.strip().replace("\\", "/")).replace(os.sep, "/") for text in texts}
 
 

@@ -11,7 +11,8 @@ from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.nightly.indexes import INDEX_NAME, MAX_BYTES, Entry, Index, parse_index, read_index
 from pipeline.plan import BUILD, DIST
 from pipeline.report.index import FORMAT, INDEX, survey
-from pipeline.store.files import hash_file, json_bytes
+from pipeline.store.digest import hash_file
+from pipeline.store.files import json_bytes
 from pipeline.store.storage import Altered, Storage, local_folder, open_storage, shown
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Literal
 
 from pipeline.engine.zoo import open_zoo
-from pipeline.errors import BuildError, unknown
+from pipeline.errors import BuildError, require_known
 from pipeline.nightly.comparison import declared_causes, differing_files, first_divergence
 from pipeline.nightly.indexes import Entry, Index, find_index, read_index
 from pipeline.nightly.twin import build_twin, lend_downloads, make_twin
 from pipeline.plan import DIST, Job
 from pipeline.report.index import INDEX
-from pipeline.store.files import hash_file
+from pipeline.store.digest import hash_file
 from pipeline.store.storage import shown
 
 
@@ -49,8 +49,7 @@ def _chosen(index: Index, models: Sequence[str], location: str) -> dict[str, Ent
     known = dict.fromkeys(entry["model"] for entry in index.artifacts.values())
     if not known:
         raise BuildError(f"{shown(location)} lists no artifact to compare with", fix="run `doit` first")
-    if stranger := next((model for model in models if model not in known), None):
-        raise unknown("model", stranger, known, shown(location))
+    require_known("model", models, known, shown(location))
     return {name: entry for name, entry in index.artifacts.items() if not models or entry["model"] in models}
 
 

@@ -10,12 +10,12 @@ from pipeline.engine.clean import artifact_files, current_blobs, remove_empty_fo
 from pipeline.engine.dispatch import evidence_file
 from pipeline.engine.ledger import RESULTS, TASKS, Ledger
 from pipeline.engine.restore import downloads
-from pipeline.engine.results import BLOB_NAME, SHA256
 from pipeline.jobs.orders import ARTIFACT_FILE, ARTIFACT_FORMAT
 from pipeline.nightly.mentions import mentioned_paths
 from pipeline.plan import BUILD, DIST
 from pipeline.report.index import refresh_index
-from pipeline.store.files import BLOB_SUFFIX, aside, read_json
+from pipeline.store.digest import BLOB_NAME, BLOB_SUFFIX, SHA256
+from pipeline.store.files import aside, read_json, subfolders
 
 # What a killed job leaves: a download, a blob, a step file or its weights on the way, and a trial's model.
 _UNFINISHED = re.compile(rf"\.({SHA256.pattern}(\.blob)?|incoming|.+\.onnx(\.weights)?|trial-\w+)\.part")
@@ -112,5 +112,5 @@ def _drop_records(ledger: Ledger) -> None:
 
 
 def _folders(parent: str) -> list[str]:
-    names = sorted(os.listdir(parent)) if os.path.isdir(parent) else []
-    return [path for name in names if os.path.isdir(path := f"{parent}/{name}") and not os.path.islink(path)]
+    """What lies behind a link is not ours."""
+    return [path for path in subfolders(parent) if not os.path.islink(path)]

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from pipeline.engine.restore import NO_CACHE, cache_location, downloads
+from pipeline.engine.restore import downloads
 from pipeline.manifest.model import Manifest, Model, PathSource
 from pipeline.nightly.mentions import mentioned_paths
 from pipeline.plan import BUILD, DIST, STATE
 from pipeline.report.last_run import LAST_RUN
-from pipeline.store.cache import SharedCache
-from pipeline.store.files import copy_hashing
+from pipeline.store.cache import NO_CACHE, SharedCache, cache_location
+from pipeline.store.digest import copy_hashing
 
 _DODO = "zoomake_reproduce.py"
 _LARGEST_COPY = 1 << 20

@@ -11,7 +11,8 @@ from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.plan import DIST, Job
 from pipeline.report.overview import arrange
 from pipeline.report.page import render_page
-from pipeline.store.files import hash_bytes, json_bytes, read_json, write_atomically
+from pipeline.store.digest import hash_bytes, write_atomically
+from pipeline.store.files import json_bytes, read_json, subfolders
 
 FORMAT = 1
 INDEX, SUMS, PAGE = f"{DIST}/index.json", f"{DIST}/SHA256SUMS", f"{DIST}/index.html"
@@ -99,17 +100,8 @@ def _entry(
 
 
 def _artifact_folders() -> list[str]:
-    models = [f"{DIST}/{name}" for name in _visible_folders(DIST)]
-    folders = [f"{model}/{name}" for model in models for name in _visible_folders(model)]
-    return [folder for folder in folders if os.path.isfile(f"{folder}/{ARTIFACT_FILE}")]
-
-
-def _visible_folders(path: str) -> list[str]:
-    try:
-        with os.scandir(path) as entries:
-            return sorted(entry.name for entry in entries if entry.name[0] != "." and entry.is_dir())
-    except FileNotFoundError:
-        return []
+    folders = (folder for model in subfolders(DIST) for folder in subfolders(model))
+    return [folder for folder in folders if "/." not in folder and os.path.isfile(f"{folder}/{ARTIFACT_FILE}")]
 
 
 def _staleness(ledger: Ledger, emit: Job) -> str:

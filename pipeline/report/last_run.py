@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipeline.engine.outcome import Outcome
 from pipeline.plan import BUILD, Job
-from pipeline.store.files import write_atomically
+from pipeline.store.digest import write_atomically
 
 FORMAT = 1
 LAST_RUN = Path(BUILD, "last-run.json")

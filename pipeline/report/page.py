@@ -4,12 +4,12 @@ import base64
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.report.overview import OTHER_TARGETS, Overview
 from pipeline.units import size_text
+from pipeline.wording import shape_text
 
 if TYPE_CHECKING:
     import jinja2
@@ -29,7 +29,7 @@ def load_template() -> "jinja2.Template":
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters |= {"size": size_text, "shape": _shape, "value": _value, "figure": _figure}
+    environment.filters |= {"size": size_text, "shape": shape_text, "value": _value, "figure": _figure}
     return environment.get_template("page.html")
 
 
@@ -41,10 +41,6 @@ def render_page(overview: Overview) -> bytes:
         zoo=overview, other=OTHER_TARGETS, style=style, script=script, script_hash=script_hash
     )
     return page.encode("utf-8", "replace")
-
-
-def _shape(shape: Sequence[object] | None) -> str:
-    return "" if shape is None else f"[{', '.join('?' if axis is None else str(axis) for axis in shape)}]"
 
 
 def _value(value: object) -> str:

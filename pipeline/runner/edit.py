@@ -16,7 +16,9 @@ from pipeline.graph.reader import read_skeleton
 from pipeline.graph.validity import Flaws, find_flaws, new_flaw
 from pipeline.graph.weights import WeightStore, load_weights, weights_in
 from pipeline.runner.signature import arguments_for, takes_graph
-from pipeline.store.files import HashingWriter, aside
+from pipeline.store.digest import HashingWriter
+from pipeline.store.files import aside
+from pipeline.wording import abridged
 
 _MOST_REASONS_SHOWN = 12
 
@@ -117,9 +119,7 @@ def _as_report(step: Step, returned: object, argument: object) -> Report:
 
 
 def _matched_nothing(step: Step, report: Report) -> BuildError:
-    reasons = [f"declined {reason}" for reason in report.declined[:_MOST_REASONS_SHOWN]]
-    if len(report.declined) > len(reasons):
-        reasons.append(f"and {len(report.declined) - len(reasons)} more")
+    reasons = abridged([f"declined {reason}" for reason in report.declined], _MOST_REASONS_SHOWN)
     return BuildError(
         f"{step.name} rewrote nothing",
         details=reasons or ["the model holds nothing that this step applies to"],

@@ -15,6 +15,7 @@ import onnx
 
 from pipeline.declare import Step
 from pipeline.errors import BuildError
+from pipeline.manifest.schema import table
 
 Schema = dict[str, Any]
 
@@ -71,7 +72,7 @@ def parameter_schema(step: Step) -> Schema:
             properties[parameter.name]["default"] = default
     if step.must_match:
         properties["optional"] = _OPTIONAL
-    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+    return dict(table(dict(properties), *required))
 
 
 def arguments_for(step: Step, parameters: Mapping[str, Any]) -> dict[str, Any]:

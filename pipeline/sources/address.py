@@ -1,10 +1,11 @@
 """Web addresses: building them, and showing them without their secrets."""
 
-import os
 import re
 from urllib.parse import quote, unquote
 
-from pipeline.manifest.model import HubSource
+from pipeline.errors import BuildError
+from pipeline.manifest.model import HubSource, UrlSource
+from pipeline.settings import setting
 
 _DEFAULT_HUB = "https://huggingface.co"
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
@@ -24,9 +25,22 @@ def public_url(url: str) -> str:
     return scheme + _split_query(rest)[0]
 
 
+def addresses_of(source: UrlSource | HubSource, data_file: str = "") -> list[str]:
+    """Where the source's model is, or a file beside it."""
+    urls = [hub_url(source, source.file)] if isinstance(source, HubSource) else [source.url, *source.mirrors]
+    return [beside(url, data_file) for url in urls] if data_file else urls
+
+
+def token_for(source: UrlSource | HubSource) -> str:
+    token = setting("HF_TOKEN") if isinstance(source, HubSource) else ""
+    if not re.fullmatch(r"[!-~]*", token):
+        raise BuildError("HF_TOKEN holds a space or a character that no token has", fix="set it to the token alone")
+    return token
+
+
 def hub_url(source: HubSource, file: str) -> str:
     """The address of a file of the source's repository, by its path from the repository's root."""
-    endpoint = os.environ.get("HF_ENDPOINT", "").strip().rstrip("/") or _DEFAULT_HUB
+    endpoint = setting("HF_ENDPOINT").rstrip("/") or _DEFAULT_HUB
     return f"{endpoint}/{quote(source.hf)}/resolve/{quote(source.revision, safe='')}/{quote(file)}"
 
 

@@ -8,8 +8,6 @@ import errno
 import gzip
 import io
 import lzma
-import os
-import re
 import stat
 import tarfile
 import tempfile
@@ -26,18 +24,14 @@ from typing import IO, Any
 
 from pipeline.errors import BuildError, from_os_error
 from pipeline.sources.limits import unpack_limit
-from pipeline.store.files import CHUNK_BYTES, HashingWriter, aside, blob_name
+from pipeline.store.digest import HashingWriter, blob_name, keep_as_blob
+from pipeline.store.files import CHUNK_BYTES, aside
 from pipeline.store.relative import leaves_folder, plain_name
+from pipeline.store.sniff import packing_of
 
 MAX_MEMBERS = 100_000
-_ZIP = rb"PK\x03\x04|PK\x05\x06"
-_PLAIN_TAR = rb"(?s)[^\x08].{256}ustar"  # a model starts with that byte, and no file name does
 _PLAIN_ZIP_MODES = (0, stat.S_IFREG, stat.S_IFIFO)  # the last marks a file that was packed from a pipe
-_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-}
+_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 # zipfile raises RuntimeError for a password, and NotImplementedError, a kind of it, for a method that it lacks.
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, RuntimeError)
 
@@ -47,11 +41,6 @@ class _Member:
     size: int
     is_plain_file: bool
     open: Callable[[], IO[bytes] | None]
-
-
-def is_archive(path: Path) -> bool:
-    head = _head(path)
-    return any(re.match(pattern, head) for pattern in (_ZIP, _PLAIN_TAR, *_DECOMPRESSORS))
 
 
 def member_name(name: str) -> str:
@@ -99,24 +88,22 @@ class Archive:
                 self._limit.check(self.name, writer.size + len(chunk))
                 writer.write(chunk)
             sha256 = writer.finish()
-            blob = self._path.with_name(blob_name(sha256))
-            if sha256 in self._present:
-                writer.discard()
-            else:
-                os.replace(writer.path, blob)
-        return blob
+            if sha256 not in self._present:
+                return keep_as_blob(writer.path, sha256)
+            writer.discard()
+        return self._path.with_name(blob_name(sha256))
 
     def _list(self) -> Iterator[tuple[str, _Member | None]]:
         """Each entry's name, with None for a folder. An entry's content is not touched before the next is asked for."""
-        head = _head(self._path)
-        if re.match(_ZIP, head):
+        packing = packing_of(self._path)
+        if packing == "zip":
             zipped = self._files.enter_context(zipfile.ZipFile(self._path))
             for entry in zipped.infolist():
                 is_plain = stat.S_IFMT(entry.external_attr >> 16) in _PLAIN_ZIP_MODES
                 member = _Member(entry.file_size, is_plain, partial(zipped.open, entry))
                 yield _zipped_name(entry), None if entry.filename.endswith(("/", "\\")) else member
             return
-        decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if re.match(magic, head)), None)
+        decompress = _DECOMPRESSORS.get(packing)
         stream = self._files.enter_context(decompress(self._path) if decompress else self._path.open("rb"))
         copy = self._files.enter_context(tempfile.TemporaryFile(dir=self._path.parent))  # noqa: SIM115
         source: Any = _TarSource(stream, copy if decompress else stream, partial(self._limit.check, self.name))
@@ -168,8 +155,3 @@ def _zipped_name(entry: zipfile.ZipInfo) -> str:
     with suppress(UnicodeError):
         return entry.filename.encode("cp437").decode()
     return entry.filename
-
-
-def _head(path: Path) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(tarfile.BLOCKSIZE)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import requests
 import urllib3
-from tqdm import tqdm
 
+from pipeline import progress
 from pipeline.sources import transport
 from pipeline.sources.address import file_name
 from pipeline.sources.limits import Patience, download_limit, unpack_limit
@@ -125,13 +125,13 @@ def _store(response: requests.Response, partial: Partial, size: int | None, name
         limit.check(name, size)
         if size - partial.size > shutil.disk_usage(partial.path.parent).free:
             raise OSError(errno.ENOSPC, f"{name} takes {size_text(size)}", str(partial.path.parent))
-    bar = tqdm(desc=name, total=size, initial=partial.size, unit="B", unit_scale=True, leave=False, disable=None)
+    bar = progress.bar(name, size, partial.size, smallest=0)
     try:
-        with bar, closing(transport.read_body(response, patience)) as chunks:
+        with bar as advance, closing(transport.read_body(response, patience)) as chunks:
             for chunk in chunks:
                 limit.check(name, partial.size + len(chunk))
                 partial.append(chunk)
-                bar.update(len(chunk))
+                advance(len(chunk))
         if size is not None and partial.size < size:
             raise Passing("the download was cut short")
     except Failure:

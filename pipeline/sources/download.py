@@ -12,7 +12,8 @@ from pipeline.sources.attempt import Address, WrongFile, attempt
 from pipeline.sources.limits import Patience
 from pipeline.sources.partial import Partial
 from pipeline.sources.transport import Failure, Passing, TooSlow
-from pipeline.store.files import BLOB_SUFFIX, aside, hash_bytes
+from pipeline.store.digest import BLOB_SUFFIX, hash_bytes
+from pipeline.store.files import aside
 
 _LONGEST_PAUSE = 30
 

@@ -1,11 +1,10 @@
 """The limits on downloading and unpacking, and the environment variables that change them."""
 
-import math
-import os
 from dataclasses import dataclass
 
 from pipeline.errors import BuildError
-from pipeline.units import DAY, parse_size, size_text
+from pipeline.settings import number_setting, setting
+from pipeline.units import parse_size, size_text
 
 _MAX_BYTES = 64 * 10**9
 _ALWAYS_UNPACKED_BYTES = 10**9
@@ -24,9 +23,9 @@ class Patience:
     @classmethod
     def from_environment(cls) -> "Patience":
         return cls(
-            timeout=_number("ZOOMAKE_DOWNLOAD_TIMEOUT", 15, lowest=0.01),
-            retries=int(_number("ZOOMAKE_DOWNLOAD_RETRIES", 4)),
-            backoff=_number("ZOOMAKE_DOWNLOAD_BACKOFF", 0.25),
+            timeout=number_setting("ZOOMAKE_DOWNLOAD_TIMEOUT", 15, lowest=0.01),
+            retries=int(number_setting("ZOOMAKE_DOWNLOAD_RETRIES", 4)),
+            backoff=number_setting("ZOOMAKE_DOWNLOAD_BACKOFF", 0.25),
             min_speed=_size("ZOOMAKE_DOWNLOAD_MIN_SPEED", 1000),
         )
 
@@ -57,17 +56,6 @@ def unpack_limit(packed_bytes: int) -> SizeLimit:
     return SizeLimit("unpack", variable, _size(variable, default))
 
 
-def _number(variable: str, default: float, lowest: float = 0) -> float:
-    text = os.environ.get(variable, "").strip()
-    try:
-        value = float(text or default)
-    except ValueError:
-        value = math.nan
-    if not lowest <= value <= DAY:
-        raise BuildError(f'{variable} is "{text}"', fix=f"set it to a number from {lowest} to {DAY}")
-    return value
-
-
 def _size(variable: str, default: int) -> int:
-    text = os.environ.get(variable, "").strip()
+    text = setting(variable)
     return int(parse_size(text, variable)) if text else default

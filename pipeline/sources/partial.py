@@ -1,10 +1,10 @@
 """A file on its way to becoming a blob: hashed as it grows, and able to go on where a killed run stopped."""
 
 import hashlib
-import os
 from pathlib import Path
 
-from pipeline.store.files import blob_name, read_chunks
+from pipeline.store.digest import keep_as_blob
+from pipeline.store.files import read_chunks
 
 
 class Partial:
@@ -40,9 +40,7 @@ class Partial:
     def keep(self) -> Path:
         """Give the file its name as a blob."""
         self._file.close()
-        blob = self.path.with_name(blob_name(self.sha256))
-        os.replace(self.path, blob)
-        return blob
+        return keep_as_blob(self.path, self.sha256)
 
     def discard(self) -> None:
         self._file.close()

@@ -17,6 +17,7 @@ import requests
 import urllib3
 from requests.auth import HTTPBasicAuth
 
+from pipeline.background import in_background
 from pipeline.sources.limits import Patience
 
 _MAX_REDIRECTS = 20
@@ -155,23 +156,17 @@ def _send(
     session: requests.Session, url: str, headers: Mapping[str, str], auth: Authorize | None, patience: Patience
 ) -> requests.Response:
     """Ask on another thread, since a socket's time limit bounds neither a name's look-up nor trickling headers."""
-    answer: Future[requests.Response] = Future()
     variables = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
     trusted = next(filter(None, map(os.environ.get, variables)), "")
     if trusted and url.startswith("https:") and not os.path.exists(trusted):
         raise Failure(f"the CA certificates at {trusted} do not exist", f"correct {' or '.join(variables)}")
 
-    def ask() -> None:
-        try:
-            answer.set_result(
-                session.get(
-                    url, headers=headers, auth=auth, stream=True, timeout=patience.timeout, verify=trusted or True
-                )
-            )
-        except Exception as error:
-            answer.set_exception(error)
+    def ask() -> requests.Response:
+        return session.get(
+            url, headers=headers, auth=auth, stream=True, timeout=patience.timeout, verify=trusted or True
+        )
 
-    threading.Thread(target=ask, name=_THREAD_NAME, daemon=True).start()
+    answer = in_background(ask, _THREAD_NAME)
     try:
         return answer.result(2 * patience.timeout)  # to connect, and then to answer
     except _NETWORK_ERRORS as error:

@@ -2,10 +2,11 @@ import onnx
 
 from pipeline import runtime
 from pipeline.declare import Report, step
-from pipeline.errors import BuildError, quoted
+from pipeline.errors import BuildError
 from pipeline.graph import boundary, liveness, names
 from pipeline.graph.interface import fed_inputs
 from pipeline.graph.liveness import keep_only
+from pipeline.wording import quoted
 
 
 @step(weights=False, cleanup=False)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 import onnx
 
 from pipeline.declare import Report, step
-from pipeline.errors import BuildError, quoted
+from pipeline.errors import BuildError, require_known
 from pipeline.graph import declared
-from pipeline.graph.names import defined, drop_records, rename_mentions, require
+from pipeline.graph.names import defined, drop_records, rename_mentions
+from pipeline.wording import quoted
 
 
 @step(weights=False, cleanup=False)
@@ -21,7 +22,7 @@ def rename(model: onnx.ModelProto, *, names: Mapping[str, str]) -> Report:
     existing: dict[str, None] = {}
     for graph in graphs:
         existing.update(defined(graph))
-    require("tensor", names, existing)
+    require_known("tensor", names, existing)
     moves = {old: new for old, new in sorted(names.items()) if old != new}
     _refuse_collisions(moves, existing)
 

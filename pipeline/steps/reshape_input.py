@@ -5,10 +5,11 @@ import numpy as np
 import onnx
 
 from pipeline.declare import Report, step
-from pipeline.errors import BuildError, quoted
+from pipeline.errors import BuildError, require_known
 from pipeline.graph import declared, names, walk
 from pipeline.graph.builder import Builder
 from pipeline.graph.interface import Dimension, fed_inputs, shape_of
+from pipeline.wording import quoted, shape_text
 
 
 @step(weights=False, cleanup=False)
@@ -61,7 +62,7 @@ def _choose(graph: onnx.GraphProto, name: str | None) -> onnx.ValueInfoProto:
                 fix=f"set input to {quoted(inputs, ' or ')}" if inputs else "remove the step",
             )
         name = next(iter(inputs))
-    names.require("input", [name], inputs)
+    require_known("input", [name], inputs)
     if not inputs[name].type.HasField("tensor_type"):
         raise BuildError(f'input "{name}" is not a tensor, so it cannot be reshaped', fix="choose another input")
     return inputs[name]
@@ -80,8 +81,8 @@ def _refuse_misfit(
     result = _result(fed, target)
     if result is None or not declared.could_equal(result, expected):
         raise BuildError(
-            f'reshaping "{name}" from {declared.shape_text(fed)} to {list(target)} '
-            f"does not give the {declared.shape_text(expected)} that its readers expect",
+            f'reshaping "{name}" from {shape_text(fed)} to {list(target)} '
+            f"does not give the {shape_text(expected)} that its readers expect",
             fix="make shape describe the input as the model had it, and declare what callers will feed",
         )
 

@@ -3,9 +3,10 @@ from collections.abc import Mapping
 import onnx
 
 from pipeline.declare import Report, step
-from pipeline.errors import BuildError
-from pipeline.graph import declared, inference, names, walk
+from pipeline.errors import BuildError, require_known
+from pipeline.graph import declared, inference, walk
 from pipeline.graph.interface import Dimension, fed_inputs
+from pipeline.wording import shape_text
 
 Shape = list[Dimension]
 
@@ -46,7 +47,7 @@ def set_input_shapes(
         elif declared.has_rank(found[value.name]):
             value.type.CopyFrom(found[value.name])
 
-    report = Report(changed=[f'"{name}" is now {declared.shape_text(shape)}' for name, shape in changed.items()])
+    report = Report(changed=[f'"{name}" is now {shape_text(shape)}' for name, shape in changed.items()])
     if stuck := [node for node in reshapes if _restores_a_size(found[node.input[0]], found[node.output[0]], resized)]:
         report.warnings.append(
             f"{walk.label(stuck[0])} seems to have an old input size written into it, so the model may fail or mix up "
@@ -64,7 +65,7 @@ def _restores_a_size(data: onnx.TypeProto, result: onnx.TypeProto, resized: set[
 def _new_shapes(
     inputs: Mapping[str, onnx.TypeProto], shapes: Mapping[str, tuple[int | str, ...]], dims: Mapping[str, int]
 ) -> dict[str, Shape]:
-    names.require("input", shapes, inputs)
+    require_known("input", shapes, inputs)
     result = {name: shape for name, tensor in inputs.items() if (shape := declared.shape(tensor)) is not None}
     symbols = {axis: None for shape in result.values() for axis in shape if isinstance(axis, str)}
     for name, wanted in shapes.items():
@@ -72,13 +73,13 @@ def _new_shapes(
             raise BuildError(f'input "{name}" is not a tensor, so it has no shape', fix="leave it out of shapes")
         if name in result and len(wanted) != len(result[name]):
             raise BuildError(
-                f'input "{name}" has {len(result[name])} axes, {declared.shape_text(result[name])}, '
+                f'input "{name}" has {len(result[name])} axes, {shape_text(result[name])}, '
                 f"but shapes gives {len(wanted)}",
                 fix="give one entry for each axis; reshape_input can change an input's rank",
             )
         result[name] = declared.parse_shape(wanted, f'the shape of "{name}"')
         symbols.update({axis: None for axis in wanted if isinstance(axis, str)})
-    names.require("symbolic axis", dims, symbols)
+    require_known("symbolic axis", dims, symbols)
     for symbol, size in dims.items():
         if not 0 <= size <= declared.LARGEST_SIZE:
             raise BuildError(f'dims gives "{symbol}" the size {size}', fix="give a size; shapes can free an axis")

@@ -12,6 +12,7 @@ from pipeline.errors import Declined
 from pipeline.graph import operators, tensor_refs, walk
 from pipeline.graph.weights import read_array, write_array
 from pipeline.progress import tracked
+from pipeline.wording import counted
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type"}
@@ -42,7 +43,7 @@ def to_fp32(model: onnx.ModelProto) -> Report:
         "declared type": sum(map(_widen_type, types)),
         "type attribute": sum(map(_widen_attribute, naming)),
     }
-    report.changed = [f"widened {count} {what}{'s' * (count > 1)}" for what, count in counts.items() if count]
+    report.changed = [f"widened {counted(count, what)}" for what, count in counts.items() if count]
     return report
 
 

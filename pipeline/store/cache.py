@@ -13,13 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.settings import is_on
-from pipeline.store.files import aside, hash_bytes
+from pipeline.settings import is_on, setting
+from pipeline.store.digest import hash_bytes
+from pipeline.store.files import aside
 from pipeline.store.storage import Altered, Storage, StorageError, local_folder, open_storage, shown
 
 FORMAT = 1
 ROOT = f"v{FORMAT}"
 MAX_RECORD_BYTES = 64 << 20
+NO_CACHE = "off"
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,3 +178,14 @@ class SharedCache:
         if self.writable and self._storage:
             with contextlib.suppress(StorageError):  # a writer that may not delete overwrites it instead
                 self._storage.delete(entry)
+
+
+def open_cache(declared: str, warn: Callable[[str], None]) -> SharedCache | None:
+    """The cache that the environment names, or else the manifest."""
+    location = cache_location(declared)
+    return SharedCache(location, writable=not is_on("ZOOMAKE_CACHE_READONLY"), warn=warn) if location else None
+
+
+def cache_location(declared: str) -> str:
+    location = setting("ZOOMAKE_CACHE") or declared
+    return "" if location == NO_CACHE else location

@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipeline.store.files import copy_hashing, sync_file
+from pipeline.store.digest import copy_hashing
+from pipeline.store.files import sync_file
 from pipeline.store.storage import Altered, StorageError, Stored, temporary_name
 
 

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from pipeline.store.files import hash_file
+from pipeline.store.digest import hash_file
 from pipeline.store.journal import Journal
 
 _TABLE = "files"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import BuildError
-from pipeline.store.files import write_atomically
+from pipeline.store.digest import write_atomically
 
 FORMAT = 1
 _ENCODE = json.JSONEncoder(separators=(",", ":")).encode

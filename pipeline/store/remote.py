@@ -2,19 +2,19 @@
 
 import contextlib
 import datetime
-import os
 import posixpath
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from pipeline.errors import install_hint
-from pipeline.store.files import hash_file
+from pipeline.background import in_background
+from pipeline.errors import BuildError, install_hint
+from pipeline.settings import number_setting
+from pipeline.store.digest import hash_file
 from pipeline.store.hashes import stamp
 from pipeline.store.storage import Altered, StorageError, Stored, shown, temporary_name
 
@@ -33,21 +33,14 @@ class Remote:
         self._protocol = url.partition("://")[0].rpartition(":")[2]
         self._query = ""
         connect, seconds = self._connector(), _patience()
-        answer: Future[None] = Future()
 
         def first_contact() -> None:
-            try:
-                self._files, self._root = connect()
-                with contextlib.suppress(FileNotFoundError):
-                    self._files.info(self._path("index.json"))
-                answer.set_result(None)
-            except Exception as error:
-                answer.set_exception(error)
+            self._files, self._root = connect()
+            with contextlib.suppress(FileNotFoundError):
+                self._files.info(self._path("index.json"))
 
-        thread = threading.Thread(target=first_contact, daemon=True)
-        thread.start()
-        thread.join(seconds)
-        if not answer.done():
+        answer = in_background(first_contact)
+        if not wait([answer], seconds).done:
             raise self._error(f"no answer for {seconds:g} s", f"check the address, or allow more time with {_TIMEOUT}")
         with self._asking():
             answer.result()
@@ -186,10 +179,10 @@ def _web_failure(error: FileNotFoundError) -> Exception | None:
 
 
 def _patience() -> float:
-    text = os.environ.get(_TIMEOUT, "").strip() or str(_DEFAULT_SECONDS)
-    if not re.fullmatch(r"\d{1,5}(\.\d+)?", text):
-        raise StorageError(f'{_TIMEOUT} is "{text}"', fix="set it to a number of seconds")
-    return float(text)
+    try:
+        return number_setting(_TIMEOUT, _DEFAULT_SECONDS)
+    except BuildError as error:  # no fault of the storage stops a build
+        raise StorageError(error.what, fix=error.fix) from None
 
 
 def _modified(info: dict[str, Any]) -> float:

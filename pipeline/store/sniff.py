@@ -4,7 +4,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from pipeline.store.files import first_bytes
+
 _HEAD_BYTES = 2048
+_ZIP = rb"PK\x03\x04|PK\x05\x06"
+_PLAIN_TAR = rb"(?s)[^\x08].{256}ustar"  # a model starts with that byte, and no file name does
+_PACKINGS = {"zip": _ZIP, "gzip": rb"\x1f\x8b", "bzip2": rb"BZh\d", "xz": rb"\xfd7zXZ", "tar": _PLAIN_TAR}
 _UNPACK = "unpack it, or give its `url` and name the model inside with `member`"
 _STAND_INS = (
     (rb"\Z", "it is empty", "download or export it again"),
@@ -20,11 +25,17 @@ _STAND_INS = (
     ),
 )
 _OTHER_FORMATS = (
-    (rb"PK\x03\x04", "it is a zip archive or a PyTorch checkpoint", _UNPACK),
-    (rb"(?s)\x1f\x8b|BZh\d|\xfd7zXZ|.{257}ustar", "it is a compressed file or a tar archive", _UNPACK),
+    (_ZIP, "it is a zip archive or a PyTorch checkpoint", _UNPACK),
+    *((pattern, "it is a compressed file or a tar archive", _UNPACK) for pattern in _PACKINGS.values()),
     (rb"(?s).{4}TFL3", "it is a TFLite model", "convert it to ONNX with a `command` source"),
     (rb"(\xef\xbb\xbf)?(\s|#.*+)*+<\s*ir_version", "it is ONNX text", 'give it the suffix ".onnxtxt"'),
 )
+
+
+def packing_of(path: Path) -> str:
+    """One of "zip", "gzip", "bzip2", "xz" and "tar", or nothing for a file that is no archive."""
+    head = first_bytes(path, _HEAD_BYTES)
+    return next((name for name, pattern in _PACKINGS.items() if re.match(pattern, head)), "")
 
 
 def describe_stand_in(path: Path) -> tuple[str, str] | None:
@@ -38,6 +49,5 @@ def describe_impostor(path: Path) -> tuple[str, str] | None:
 
 
 def _recognise(path: Path, kinds: Iterable[tuple[bytes, str, str]]) -> tuple[str, str] | None:
-    with open(path, "rb") as file:
-        head = file.read(_HEAD_BYTES)
+    head = first_bytes(path, _HEAD_BYTES)
     return next(((what, fix) for pattern, what, fix in kinds if re.match(pattern, head)), None)

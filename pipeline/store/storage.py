@@ -79,7 +79,10 @@ def refuse_if_offline(url: str) -> None:
 
 
 def shown(location: str) -> str:
-    """A location as a message may show it: without credentials or a query, however malformed they are."""
+    """A location as a message may show it: without credentials or a query, however malformed they are.
+
+    Unlike a web address, it has no "@" in its path, and its secret may hold a "/".
+    """
     if not (url := _URL.match(location)):
         return location
     before, _, after = url[2].rpartition("@")

@@ -12,6 +12,7 @@ from pipeline.engine.outcome import Outcome
 from pipeline.engine.zoo import Zoo
 from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.manifest.conform import map_paths
+from pipeline.manifest.formats import possible_paths
 from pipeline.manifest.model import CommandSource, PathSource
 from pipeline.plan import Groups, Job
 from pipeline.report.index import INDEX_FILES
@@ -66,7 +67,7 @@ def files_named_by(zoo: Zoo, job: Job) -> list[str]:
         named += [job.target.verify.inputs] if job.target.verify else ()
     elif isinstance(source, PathSource | CommandSource):
         named += [source.path] if isinstance(source, PathSource) else [*source.command, *source.deps]
-    return [name for text in named for name in {text, text.partition("=")[2]} if name]
+    return [name for text in named for name in possible_paths(text)]
 
 
 def _targets(job: Job) -> list[str]:

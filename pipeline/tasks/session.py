@@ -9,7 +9,6 @@ from typing import Any
 
 from pipeline.engine.build import Build
 from pipeline.engine.clean import clean
-from pipeline.engine.restore import open_cache
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import unknown
 from pipeline.plan import DIST, Job, groups_of
@@ -17,7 +16,8 @@ from pipeline.report.index import refresh_index
 from pipeline.report.last_run import write_last_run
 from pipeline.report.page import load_template
 from pipeline.report.terminal import Terminal
-from pipeline.settings import is_on
+from pipeline.settings import is_on, setting
+from pipeline.store.cache import open_cache
 from pipeline.tasks.freshness import Freshness
 from pipeline.tasks.reporter import reporter_for
 from pipeline.tasks.selection import Selector
@@ -103,7 +103,7 @@ class Session:
     @contextlib.contextmanager
     def _cluster(self, wanted: list[Job], selector: Selector) -> Iterator[None]:
         """Let a cluster work on the models meanwhile, if there is one. Those that read other tasks' files stay here."""
-        address, warn = os.environ.get("ZOOMAKE_CLUSTER", "").strip(), Terminal(sys.stderr).warning
+        address, warn = setting("ZOOMAKE_CLUSTER"), Terminal(sys.stderr).warning
         if address and is_on("ZOOMAKE_OFFLINE"):
             warn("ZOOMAKE_OFFLINE is set, so this run does not use the cluster")
         if not address or is_on("ZOOMAKE_OFFLINE"):

@@ -6,11 +6,13 @@ from typing import Any
 
 from pipeline.backends import drive
 from pipeline.backends.catalog import BACKENDS
-from pipeline.backends.findings import Review, StepEntry, toml_value
+from pipeline.backends.findings import Review
 from pipeline.backends.shipment import Shipment
 from pipeline.errors import BuildError
 from pipeline.graph.reader import read_skeleton
-from pipeline.manifest.conform import Schema
+from pipeline.manifest.load import step_parts
+from pipeline.manifest.model import StepEntry
+from pipeline.manifest.writing import toml_value
 from pipeline.workbench.bench import Bench, Draft
 from pipeline.workbench.lookup import find
 from pipeline.workbench.typed import conformed
@@ -32,18 +34,14 @@ class Cure:
     @property
     def remarks(self) -> list[str]:
         """What is left for the user to see to."""
-        fixes_sizes = any(_parts(entry)[0] == "set_input_shapes" for entry in self.steps)
+        fixes_sizes = any(step_parts(entry)[0] == "set_input_shapes" for entry in self.steps)
         guesses = ["the sizes in set_input_shapes are guesses: set those that you will feed"] * fixes_sizes
         uncured = [f"no step cures [{each.rule}] {each.summary}; cure: {each.cure}" for each in self.after.broken]
         return [*guesses, *uncured, *(self.failures if uncured else ())]
 
 
-def options_schema(backend: str) -> Schema:
-    return {**BACKENDS[backend].options, "title": f"{backend} option"}
-
-
 def cure(bench: Bench, draft: Draft, backend: str, options: Mapping[str, Any]) -> Cure:
-    settled = conformed(options, options_schema(backend))
+    settled = conformed(options, BACKENDS[backend].options)
 
     def review(each: Draft) -> Review:
         return drive.review(Shipment(backend, read_skeleton(each.path), each.path, None, settled, (), None))
@@ -60,7 +58,7 @@ def _advance(bench: Bench, draft: Draft, review: Callable[[Draft], Review], foun
     found.failures = []
     advised = [name for name in _ADVISED if any(name in warning for warning in found.after.warnings)]
     for entry in [*found.after.steps, *advised]:
-        name, given = _parts(entry)
+        name, given = step_parts(entry)
         try:
             edited = bench.edit(draft, name, find(name).parameters(given))
         except BuildError as error:
@@ -74,8 +72,3 @@ def _advance(bench: Bench, draft: Draft, review: Callable[[Draft], Review], foun
         found.after = now
         return edited
     return None
-
-
-def _parts(entry: StepEntry) -> tuple[str, dict[str, Any]]:
-    given: dict[str, Any] = {"use": entry} if isinstance(entry, str) else dict(entry)
-    return given.pop("use"), given

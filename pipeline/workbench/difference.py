@@ -8,10 +8,12 @@ from typing import Any
 import onnx
 from onnx import numpy_helper
 
-from pipeline.graph import declared, tensor_refs, walk
+from pipeline.graph import tensor_refs, walk
 from pipeline.graph.interface import element_name, shape_of, type_name
 from pipeline.graph.reader import data_file, read_model
-from pipeline.store.files import hash_bytes, read_chunks
+from pipeline.store.digest import hash_bytes
+from pipeline.store.files import read_chunks
+from pipeline.wording import readable, shape_text
 
 SECTIONS = ("model", "inputs", "outputs", "nodes", "tensors")
 
@@ -110,7 +112,7 @@ class _Inventory:
             part = self._tensor(value) if isinstance(value, onnx.TensorProto) else self._sparse(value)
             return " ".join(part.values())
         if isinstance(value, bytes):
-            return value.decode(errors="backslashreplace")
+            return readable(value)
         return f"{value:.9g}" if isinstance(value, float) else " ".join(str(value).split())
 
     def _sparse(self, sparse: onnx.SparseTensorProto) -> Part:
@@ -148,5 +150,4 @@ def _value_of(attribute: onnx.AttributeProto) -> Any:
 
 
 def _declared_type(value: onnx.ValueInfoProto) -> str:
-    shape = shape_of(value)
-    return type_name(value.type) + ("" if shape is None else f" {declared.shape_text(shape)}")
+    return f"{type_name(value.type)} {shape_text(shape_of(value))}".rstrip()

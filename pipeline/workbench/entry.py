@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from pipeline.backends.findings import StepEntry, toml_value
+from pipeline.manifest.model import StepEntry
 from pipeline.manifest.names import safe_name
+from pipeline.manifest.writing import toml_key, toml_value
 
 _SUFFIXES = re.compile(r"(\.(onnx|onnxtxt|zip|tar|tgz|gz|bz2|xz))+$", re.IGNORECASE)
 
@@ -24,5 +25,5 @@ def target_text(model: str, backend: str, steps: Sequence[StepEntry], options: M
 
 
 def _table_text(path: Sequence[str], keys: Mapping[str, object]) -> str:
-    header = ".".join(key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else toml_value(key) for key in path)
+    header = ".".join(map(toml_key, path))
     return f"[{header}]\n" + "".join(f"{key} = {toml_value(value)}\n" for key, value in keys.items() if value)

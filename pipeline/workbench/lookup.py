@@ -8,9 +8,10 @@ from typing import Any
 
 from pipeline.declare import Changes, Step, declaration
 from pipeline.engine.catalog import built_in_names
-from pipeline.errors import BuildError, unknown
+from pipeline.errors import BuildError, no_file, unknown
 from pipeline.manifest.conform import Schema, map_paths
-from pipeline.manifest.schema import COMMAND_STEP
+from pipeline.manifest.load import require_output
+from pipeline.manifest.schema import COMMAND_STEP, of_parameters
 from pipeline.runner.plugins import BUILT_IN, describe_plugin, find_step
 from pipeline.runner.signature import parameter_schema
 from pipeline.workbench.known_steps import zoo_plugins
@@ -31,7 +32,7 @@ class Found:
 
     @property
     def schema(self) -> Schema:
-        return {**(parameter_schema(self.step) if self.step else COMMAND_STEP), "title": f"{self.name} parameter"}
+        return of_parameters(self.name, parameter_schema(self.step) if self.step else COMMAND_STEP)
 
     def parameters(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The checked values, with their defaults."""
@@ -63,14 +64,13 @@ def find(step: object, plugins: Sequence[str] = ()) -> Found:
 
 def _require_file(path: str) -> str:
     if not os.path.exists(path):
-        raise BuildError(f"the file {path} is missing", fix="correct the path")
+        raise no_file(path, "correct the path")
     return path
 
 
 def _arguments(run: list[str]) -> list[str]:
     """A command that is given in one piece is split as a shell would split it."""
-    if not any("{output}" in argument for argument in run):
-        raise BuildError("the command is not told where to write", fix='add "{output}" to its arguments')
+    require_output(run)
     try:
         return shlex.split(run[0]) if len(run) == 1 else run
     except ValueError as error:

@@ -1,7 +1,6 @@
 """One step on one file. The output takes its name only once it is whole and has passed the check."""
 
 import os
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +8,10 @@ from typing import Any
 
 from pipeline.checks.equivalence import check_equivalence
 from pipeline.errors import BuildError
-from pipeline.graph.reader import TEXT_SUFFIX, read_skeleton
+from pipeline.graph.reader import TEXT_SUFFIX, external_locations, read_skeleton
 from pipeline.graph.writer import write_model
-from pipeline.jobs.fetch import external_locations
 from pipeline.manifest.model import Verify
-from pipeline.store.files import sync_file
+from pipeline.store.files import install_files
 from pipeline.workbench.bench import open_bench
 from pipeline.workbench.lookup import Found
 
@@ -74,7 +72,7 @@ def _destination(output: Path) -> Path:
 def _spare_the_input(source: Path, destination: Path, files: Mapping[str, str]) -> None:
     if source.resolve() == destination:
         return
-    needed = {(source.parent / name).resolve() for name in (source.name, *external_locations(str(source)))}
+    needed = {(source.parent / name).resolve() for name in (source.name, *external_locations(source))}
     for name in files:
         if destination.with_name(name) in needed:
             raise BuildError(f"writing {name} would destroy a part of {source}", fix="give the output another name")
@@ -83,9 +81,4 @@ def _spare_the_input(source: Path, destination: Path, files: Mapping[str, str]) 
 def _install(staged: Path, destination: Path, files: Mapping[str, str]) -> None:
     destination.parent.mkdir(parents=True, exist_ok=True)
     names = sorted(files, key=lambda name: name == destination.name)  # weights come before the model that needs them
-    for name in names:
-        sync_file(staged.with_name(name))
-        if destination.with_name(name).is_file():
-            shutil.copymode(destination.with_name(name), staged.with_name(name))
-    for name in names:
-        os.replace(staged.with_name(name), destination.with_name(name))
+    install_files({staged.with_name(name): destination.with_name(name) for name in names})

@@ -12,6 +12,7 @@ import onnx
 from pipeline.graph import declared, names, tensor_refs, walk
 from pipeline.graph.interface import describe, describe_value, element_name, fed_inputs
 from pipeline.graph.reader import external_tensors
+from pipeline.wording import readable
 
 _LARGEST_SHOWN = 5
 
@@ -24,7 +25,7 @@ def summarize(model: onnx.ModelProto, path: Path) -> dict[str, Any]:
         "bytes": path.stat().st_size,
         "ir_version": model.ir_version,
         "producer": f"{model.producer_name} {model.producer_version}".strip(),
-        "metadata": {_text(entry.key): entry.value for entry in model.metadata_props},
+        "metadata": {readable(entry.key): entry.value for entry in model.metadata_props},
         **interface,
         "overridable_inputs": len(model.graph.input) - len(fed_inputs(model.graph)),
         "nodes": sum(interface["operators"].values()),
@@ -39,7 +40,7 @@ def search(model: onnx.ModelProto, globs: Sequence[str]) -> dict[str, list[dict[
     patterns = [glob if {*"*?["} & {*glob} else f"*{glob}*" for glob in globs]
 
     def matches(name: str) -> bool:
-        return name in globs or any(fnmatch.fnmatchcase(_text(name), pattern) for pattern in patterns)
+        return name in globs or any(fnmatch.fnmatchcase(readable(name), pattern) for pattern in patterns)
 
     nodes, tensors = [], []
     for body in walk.bodies(model):
@@ -80,8 +81,3 @@ def _weights(model: onnx.ModelProto) -> dict[str, Any]:
 
 def _size(tensor: onnx.TensorProto) -> int:
     return tensor_refs.byte_size(tensor) or sum(map(len, tensor.string_data))
-
-
-def _text(name: str | bytes) -> str:
-    """Protobuf hands over text that is not UTF-8 as bytes."""
-    return name if isinstance(name, str) else name.decode(errors="backslashreplace")

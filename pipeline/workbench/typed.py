@@ -11,7 +11,7 @@ from typing import Any
 import tomli
 
 from pipeline.errors import BuildError
-from pipeline.manifest.conform import MAX_DEPTH, Mismatch, Schema, conform
+from pipeline.manifest.conform import MAX_DEPTH, TOO_DEEP, Mismatch, Schema, conform
 from pipeline.manifest.model import Verify
 from pipeline.manifest.schema import MODEL
 
@@ -66,7 +66,7 @@ def verify_settings(values: Mapping[str, object]) -> Verify:
 
 def _plain(value: Any, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
-        raise BuildError(f"values are nested deeper than the limit of {MAX_DEPTH}", fix="flatten them")
+        raise BuildError(TOO_DEEP, fix="flatten them")
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, str | os.PathLike):

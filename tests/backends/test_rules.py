@@ -4,9 +4,9 @@ import onnx
 import pytest
 import tomli
 
-from pipeline.backends.findings import toml_value
 from pipeline.backends.tables import table
 from pipeline.errors import BuildError
+from pipeline.manifest.writing import toml_value
 from tests.backends.shipping import broken, review, with_domains
 
 RULED = ["onnxruntime", "opencv", "openvino", "tensorrt", "ax637", "ax650", "ax620e"]

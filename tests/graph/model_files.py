@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from pipeline.graph.ingest import ingest
 from pipeline.graph.reader import data_file
-from pipeline.store.files import blob_name, hash_file
+from pipeline.store.digest import blob_name, hash_file
 
 NUMERIC_TYPES = sorted(set(helper.get_all_tensor_dtypes()) - {TensorProto.STRING})
 # Field 1000 as a varint, 1001 as bytes, 1002 and 1003 of fixed width, and 1004 as a group that holds a field 9.

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from pipeline.errors import BuildError
 from pipeline.graph import walk
 from pipeline.graph.weights import load_weights, read_array, take_over, weights_in, write_array
-from pipeline.store.files import blob_name, hash_file
+from pipeline.store.digest import blob_name, hash_file
 from tests.graph.model_files import arrays, loaded, models, save_external, scratch, take_in
 
 

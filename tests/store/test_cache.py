@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pipeline.store.cache import SharedCache, file_entry, record_entry
-from pipeline.store.files import hash_bytes
+from pipeline.store.digest import hash_bytes
 from pipeline.store.storage import open_storage
 from tests.s3 import READER, WRITER, use_endpoint
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.store.files import CHUNK_BYTES, HashingWriter, copy_hashing, copy_plainly
+from pipeline.store.digest import HashingWriter, copy_hashing
+from pipeline.store.files import CHUNK_BYTES, copy_plainly
 
 DATA = random.Random(0).randbytes(2 * CHUNK_BYTES + 77)
 sizes = st.sampled_from([0, 1, 5000, (256 << 10) - 1, 256 << 10, CHUNK_BYTES - 1, CHUNK_BYTES, len(DATA) - 9])

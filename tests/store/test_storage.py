@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from pipeline.store.files import hash_bytes
+from pipeline.store.digest import hash_bytes
 from pipeline.store.storage import Altered, StorageError, local_folder, open_storage, shown
 from tests.s3 import use_endpoint
 from tests.server import Reply, Server, dead_address

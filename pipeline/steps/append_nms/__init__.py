@@ -4,7 +4,7 @@ import onnx
 
 from pipeline import runtime
 from pipeline.declare import Report, step
-from pipeline.errors import BuildError
+from pipeline.errors import BuildError, require_known
 from pipeline.graph import boundary, declared, names
 from pipeline.graph.builder import Builder
 from pipeline.steps.append_nms import plugins, standard
@@ -73,7 +73,7 @@ def append_nms(
     )
     graph = model.graph
     tensors = [boxes, scores, anchors]
-    names.require("tensor", tensors, names.defined(graph))
+    require_known("tensor", tensors, names.defined(graph))
     _refuse_taken_outputs(graph, tensors)
     report = Report(facts={"nms": asdict(settings)})
     head = read_head(settings, num_classes, boundary.ranked_types(model, tensors, report, runtime.call))

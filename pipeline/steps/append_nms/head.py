@@ -12,6 +12,7 @@ from pipeline.graph.builder import Builder
 from pipeline.graph.interface import Dimension, type_name
 from pipeline.graph.weights import Array
 from pipeline.steps.append_nms.settings import Settings
+from pipeline.wording import shape_text
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE)
 # A number is a size that the axis must have, and a letter one that the three tensors share.
@@ -38,7 +39,7 @@ class Tensor:
         return name if self.shape[2:] == [width] else builder.add("Reshape", name, integers(0, 0, width))
 
     def __str__(self) -> str:
-        return f'"{self.name}" {declared.shape_text(self.shape)}'
+        return f'"{self.name}" {shape_text(self.shape)}'
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def _sizes(role: str, tensor: Tensor) -> dict[str, Dimension]:
         if len(form) == len(tensor.shape) and all(wanted == size for wanted, size in fixed):
             return {letter: size for letter, size in axes if isinstance(letter, str)}
     raise BuildError(
-        f"the {role} {tensor} do not have the shape {' or '.join(map(declared.shape_text, _FORMS[role]))}",
+        f"the {role} {tensor} do not have the shape {' or '.join(map(shape_text, _FORMS[role]))}",
         fix=f"set {role} to the tensor that holds them, for a batch of B images with N anchors",
     )
 

@@ -1,7 +1,6 @@
 """Computing ahead of time what does not depend on the inputs' values."""
 
 import tempfile
-from collections import Counter
 
 import onnx
 
@@ -13,6 +12,7 @@ from pipeline.steps.fold_constants.catalog import Catalog
 from pipeline.steps.fold_constants.evaluator import Evaluator
 from pipeline.steps.fold_constants.rewrite import Rewrite
 from pipeline.steps.fold_constants.sweep import Sweep
+from pipeline.wording import tally
 
 
 @step(changes="rounding", weights=False, cleanup=False)
@@ -37,25 +37,25 @@ def fold_constants(model: onnx.ModelProto, *, max_bytes: int | None = None, free
         _freeze(model.graph, freeze_inputs, report)
         removable -= {value.name for value in model.graph.input}  # callers may feed one that is no longer read
 
-    folded, too_large, failed = Counter[str](), Counter[str](), Counter[str]()
+    folded, too_large, failed = list[str](), list[str](), list[str]()
     functions = operators.functions_by_id(model)
     with tempfile.TemporaryFile(dir=current_store().folder) as scratch:
         for root in walk.roots(model):
             catalog = Catalog(model, root, functions)
             evaluator = Evaluator(catalog, scratch)
             sweep = Sweep(root, catalog, evaluator, max_bytes, model.ir_version)
-            too_large.update(node.op_type for node in sweep.too_large)
-            failed.update(node.op_type for node in evaluator.failed)
-            folded.update(Rewrite(model, sweep.result, evaluator, catalog.opset).folded)
+            too_large.extend(node.op_type for node in sweep.too_large)
+            failed.extend(node.op_type for node in evaluator.failed)
+            folded.extend(Rewrite(model, sweep.result, evaluator, catalog.opset).folded)
             removable |= sweep.namespace.invented
     liveness.remove_dead(model, only=removable)
 
     if folded:
-        report.changed.append(f"folded {_listed(folded)}")
+        report.changed.append(f"folded {tally(folded)}")
     if too_large:
-        report.declined.append(f"{_listed(too_large)}: too large; see max_bytes")
+        report.declined.append(f"{tally(too_large)}: too large; see max_bytes")
     if failed:
-        report.warnings.append(f"onnxruntime cannot compute {_listed(failed)}, left unfolded")
+        report.warnings.append(f"onnxruntime cannot compute {tally(failed)}, left unfolded")
     return report
 
 
@@ -67,7 +67,3 @@ def _freeze(graph: onnx.GraphProto, wanted: bool, report: Report) -> None:
         report.changed.append(f"froze {count} inputs")
     elif count:
         report.declined.append(f"{count} initializers: they are also inputs; see freeze_inputs")
-
-
-def _listed(counts: Counter[str]) -> str:
-    return ", ".join(f"{count} {kind}" for kind, count in counts.most_common())

@@ -1,7 +1,5 @@
 """Putting the constants that a sweep found in the place of their nodes."""
 
-from collections import Counter
-
 import onnx
 from onnx import TensorProto, helper
 
@@ -15,7 +13,8 @@ _EARLY_CONSTANTS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 
 class Rewrite:
     def __init__(self, model: onnx.ModelProto, root: Swept, evaluator: Evaluator, opset: int) -> None:
-        self.folded: Counter[str] = Counter()
+        self.folded: list[str] = []
+        """The operator of each node that went."""
         self._evaluator, self._opset = evaluator, opset
         self._lists_weights = model.ir_version < 4
         self._root = root
@@ -60,7 +59,7 @@ class Rewrite:
                 nodes.append(visit.node)
                 continue
             if visit.node.op_type != "Constant":
-                self.folded[visit.node.op_type] += 1
+                self.folded.append(visit.node.op_type)
             for value in (value for value in visit.written if value.needed):
                 if self._takes_initializers(swept) and not (value.name in as_nodes and self._fits_constant_node(value)):
                     self._add_initializer(swept, value)
@@ -70,8 +69,7 @@ class Rewrite:
             del body.node[:]
             body.node.extend(nodes)
             body.value_info.extend(swept.adopted)
-            if swept.merged_branches:
-                self.folded["If"] += swept.merged_branches
+            self.folded += ["If"] * swept.merged_branches
         self._correct_declarations(swept)
 
     def _add_initializer(self, swept: Swept, value: Value) -> None:

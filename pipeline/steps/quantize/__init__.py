@@ -18,6 +18,7 @@ from pipeline.graph.npz_inputs import read_samples
 from pipeline.graph.opsets import convert_opset
 from pipeline.graph.weights import Array
 from pipeline.steps.quantize.choice import ASKED, Choice, weights_as_initializers
+from pipeline.wording import tally
 
 _DYNAMIC_OPSET, _STATIC_OPSET = 11, 13
 
@@ -58,7 +59,7 @@ def quantize(
         report.warnings = report.warnings or ["quantize found no node to quantize"]
         return report
 
-    report.changed.append(f"quantized {_counted(choice.nodes)}")
+    report.changed.append(f"quantized {tally(node.op_type for node in choice.nodes)}")
     report.facts = {"calibrated": True} if samples else {}
     chosen = {node.output[0] for node in choice.nodes}
     if walk.opset(model) < (needed := _STATIC_OPSET if samples else _DYNAMIC_OPSET):
@@ -103,8 +104,4 @@ def _single_out(loan: Loan, chosen: set[str], *, static: bool) -> dict[str, str]
 
 
 def _line(reason: str, nodes: list[onnx.NodeProto]) -> str:
-    return f"{_counted(nodes)}: {reason}"
-
-
-def _counted(nodes: list[onnx.NodeProto]) -> str:
-    return ", ".join(f"{count} {kind}" for kind, count in Counter(node.op_type for node in nodes).most_common())
+    return f"{tally(node.op_type for node in nodes)}: {reason}"

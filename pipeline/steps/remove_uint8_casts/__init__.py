@@ -4,9 +4,10 @@ from onnx import TensorProto
 
 from pipeline.declare import Report, step
 from pipeline.graph.bridge.lookup import is_op, label, writer
-from pipeline.graph.matching import abridged, all_graphs, bypass
+from pipeline.graph.matching import all_graphs, bypass
 from pipeline.steps.remove_uint8_casts.flows import Flows
 from pipeline.steps.remove_uint8_casts.regions import Region, casts_of_masks, region_of
+from pipeline.wording import abridged
 
 
 @step(must_match=True)

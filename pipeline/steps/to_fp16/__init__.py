@@ -1,17 +1,18 @@
 """Narrowing a model to half precision."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
 import onnx
 
 from pipeline.declare import Report, step
-from pipeline.errors import Declined, quoted
-from pipeline.graph import names, walk
+from pipeline.errors import Declined, require_known
+from pipeline.graph import walk
 from pipeline.graph.node_choice import choose_nodes
 from pipeline.steps.to_fp16.choice import OUT_OF_RANGE, Survey, choose
 from pipeline.steps.to_fp16.rewrite import Rewrite
 from pipeline.steps.to_fp16.wiring import UNCHANGED, Op, Tensor, Wiring
+from pipeline.wording import some_quoted, tally
 
 _OPSET_FOR_CASTS = 13
 
@@ -33,7 +34,7 @@ def to_fp16(
     if 0 < walk.opset(model) < 6:
         raise Declined(f"opset {walk.opset(model)} is too old; put set_opset before this step")
     if keep_ops:
-        names.require("operator", keep_ops, dict.fromkeys(node.op_type for node in walk.nodes(model)))
+        require_known("operator", keep_ops, dict.fromkeys(node.op_type for node in walk.nodes(model)))
     is_named = choose_nodes(model, keep_nodes)
     wiring = Wiring(model)
     survey = Survey(wiring, lambda node: node.op_type in keep_ops or is_named(node))
@@ -54,7 +55,7 @@ def to_fp16(
     halved = sum(tensor.half for tensor in weights)
     report.changed = [f"narrowed {narrowed} nodes and {halved} initializers, with {casts} new Casts"]
     if carriers := sum(op.reason == OUT_OF_RANGE for op in ops):
-        constants = _some(survey.unfit) or "some constants"
+        constants = some_quoted(survey.unfit) or "some constants"
         report.warnings.append(f"FP16 cannot hold {constants}, so {carriers} nodes stay FP32")
     report.warnings += _interface_warnings(wiring, keep_io)
     return report
@@ -70,14 +71,11 @@ def _import_standard_operators(model: onnx.ModelProto) -> None:
 
 
 def _reasons(ops: Sequence[Op]) -> list[str]:
-    by_reason: dict[str, Counter[str]] = defaultdict(Counter)
+    by_reason = defaultdict(list)
     for op in ops:
         if op.reason:
-            by_reason[op.reason][op.node.op_type] += 1
-    return [
-        f"{', '.join(f'{count} {kind}' for kind, count in kinds.items())}: {reason}"
-        for reason, kinds in by_reason.items()
-    ]
+            by_reason[op.reason].append(op.node.op_type)
+    return [f"{tally(kinds)}: {reason}" for reason, kinds in by_reason.items()]
 
 
 def _interface_warnings(wiring: Wiring, keep_io: bool) -> list[str]:
@@ -88,11 +86,6 @@ def _interface_warnings(wiring: Wiring, keep_io: bool) -> list[str]:
     if keep_io:
         defaults = [tensor.name for tensor in inputs if tensor.weight is not None and not tensor.read_as_float]
         fix = "to narrow them, put fold_constants with freeze_inputs = true first"
-        return [f"the weights {_some(defaults)} are also inputs, so they stay FP32; {fix}"] if defaults else []
+        return [f"the weights {some_quoted(defaults)} are also inputs, so they stay FP32; {fix}"] if defaults else []
     left = inputs + [tensor for tensor in wiring.main.outputs if stays(tensor) and not tensor.fits]
-    return [f"FP16 would not be safe for {_some(t.name for t in left)}, left as FP32"] if left else []
-
-
-def _some(items: Iterable[str]) -> str:
-    listed = list(items)
-    return quoted(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+    return [f"FP16 would not be safe for {some_quoted(t.name for t in left)}, left as FP32"] if left else []
