@@ -12,8 +12,8 @@ from pathlib import Path
 
 from benchmarks import large, many, minilm, peers
 from benchmarks.table import Table
+from benchmarks.zoos import REPOSITORY
 
-_REPOSITORY = Path(__file__).parent.parent
 _BENCHMARKS = {
     "minilm": (minilm.compare, 7),
     "weights": (large.compare, 3),
@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(_BENCHMARKS)} (default: all)")
     parser.add_argument("--peers", action="store_true", help="first install Snakemake, DVC and Olive (several GB)")
     parser.add_argument("--rounds", type=int, help="how many runs of each count (default: 2 to 7)")
-    parser.add_argument("--folder", type=Path, default=_REPOSITORY / ".bench", help="where to work; needs 20 GB")
+    parser.add_argument("--folder", type=Path, default=REPOSITORY / ".bench", help="where to work; needs 20 GB")
     arguments = parser.parse_args()
     if unknown := sorted(set(arguments.names) - set(_BENCHMARKS)):
         parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(_BENCHMARKS)}")
@@ -39,7 +39,7 @@ def main() -> None:
     home = arguments.folder.resolve()
     if arguments.peers:
         peers.install(home / "peers")
-    compileall.compile_dir(_REPOSITORY / "pipeline", quiet=1)
+    compileall.compile_dir(REPOSITORY / "pipeline", quiet=1)
     table = Table()
     for name in arguments.names or _BENCHMARKS:
         print(name, file=sys.stderr)

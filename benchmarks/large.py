@@ -5,20 +5,15 @@ from pathlib import Path
 
 from benchmarks.measure import Contestant, bytes_below, race, remover
 from benchmarks.table import Table
-from benchmarks.zoos import SCRIPTS, cold, script, write_zoo
+from benchmarks.zoos import EDITS, SCRIPTS, cold, script, write_zoo
 
 _LAYERS, _WIDTH = 45, 4096
-_EDITS = [
-    {"use": "set_input_shapes", "dims": {"batch": 1}},
-    {"use": "set_outputs", "outputs": ["y", "t1"]},
-    {"use": "rename", "names": {"y": "result"}},
-]
 
 
 def compare(home: Path, peer_home: Path, rounds: int, table: Table) -> None:
     script("generate.py", home, "weights", _LAYERS, _WIDTH)
     source = {"path": "../large.onnx"}
-    write_zoo(home / "edits", {"large": {"source": source, "verify": False, "steps": _EDITS}})
+    write_zoo(home / "edits", {"large": {"source": source, "verify": False, "steps": EDITS}})
     write_zoo(home / "fp16", {"large": {"source": source, "verify": False, "steps": ["to_fp16"]}})
     edits, narrowing = cold("three edits", home / "edits"), cold("to_fp16", home / "fp16")
     command = [sys.executable, str(SCRIPTS / "copy_once.py"), "large.onnx.data", "copy"]

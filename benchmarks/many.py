@@ -4,15 +4,10 @@ from pathlib import Path
 
 from benchmarks.measure import Contestant, race, remover
 from benchmarks.table import Table
-from benchmarks.zoos import DOIT, cold, require_statuses, script, write_zoo
+from benchmarks.zoos import DOIT, EDITS, cold, require_statuses, script, write_zoo
 
 _MODELS, _NODES, _FEW_NODES = 1000, 10_000, 4
-_STEPS = [
-    {"use": "set_input_shapes", "dims": {"batch": 1}},
-    {"use": "set_outputs", "outputs": ["y", "t1"]},
-    {"use": "rename", "names": {"y": "result"}},
-    {"use": "set_metadata", "values": {"owner": "benchmark"}},
-]
+_STEPS = [*EDITS, {"use": "set_metadata", "values": {"owner": "benchmark"}}]
 _BARE_DODO = """
 def task_copy():
     for model in range({count}):

@@ -14,11 +14,10 @@ import tomli
 from benchmarks import peers
 from benchmarks.measure import Contestant, bytes_below, race, remover, run
 from benchmarks.table import Table
-from benchmarks.zoos import DOIT, SCRIPTS, cold, require_statuses, script, write_zoo
+from benchmarks.zoos import DOIT, REPOSITORY, SCRIPTS, cold, require_statuses, script, write_zoo
 
 Plan = dict[str, list[dict[str, Any]]]
 
-_REPOSITORY = Path(__file__).parent.parent
 _EXPOSED_NODE = "/encoder/layer.4/output/LayerNorm/Add_1"
 _LAST_FILES = ("short.3.onnx", "long.3.onnx")
 
@@ -71,7 +70,7 @@ def _models(plan: Plan, *, verify: bool) -> dict[str, Any]:
 
 
 def _download(folder: Path) -> Path:
-    source = tomli.loads((_REPOSITORY / "models.toml").read_text())["models"]["minilm"]["source"]
+    source = tomli.loads((REPOSITORY / "models.toml").read_text())["models"]["minilm"]["source"]
     write_zoo(folder, {"minilm": {"source": source, "verify": False}})
     run(DOIT, folder)
     return folder / "dist/minilm/onnx/model.onnx"

@@ -11,7 +11,13 @@ import tomlkit
 from benchmarks.measure import Contestant, remover, run
 
 DOIT = [sys.executable, "-m", "doit"]
+REPOSITORY = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "scripts"
+EDITS = [
+    {"use": "set_input_shapes", "dims": {"batch": 1}},
+    {"use": "set_outputs", "outputs": ["y", "t1"]},
+    {"use": "rename", "names": {"y": "result"}},
+]
 
 
 def write_zoo(folder: Path, models: Mapping[str, Any]) -> None:

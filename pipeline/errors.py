@@ -75,7 +75,7 @@ def require_known(kind: str, names: Iterable[str], known: Collection[str], where
 
 def no_file(path: str | Path, fix: str, name: str = "") -> BuildError:
     """The error for a path at which there is no file. `name` is what to call it instead."""
-    return BuildError(f"{name or path} {'is a folder' if os.path.isdir(path) else 'does not exist'}", fix=fix)
+    return BuildError(f"{name or path} {'is a folder' if os.path.isdir(path) else 'is missing'}", fix=fix)
 
 
 def missing_extra(user: str, extra: str) -> BuildError:

@@ -1,17 +1,16 @@
 """What there is to do: the manifest as jobs, each from files to files. Paths are relative to the zoo."""
 
+import fnmatch
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from pipeline.layout import BUILD, DIST
 from pipeline.manifest.document import place
-from pipeline.manifest.model import Manifest, Model, StepUse, Target
-
-BUILD, DIST = "build", "dist"
-STATE = f"{BUILD}/.state"
-SCRATCH = f"{STATE}/scratch"
+from pipeline.manifest.model import Manifest, Model, StepUse, Target, pins_of
+from pipeline.store.digest import blob_name
 
 Kind = Literal["fetch", "step", "check", "emit"]
 Groups = dict[str, tuple[str, list[str]]]
@@ -34,6 +33,16 @@ class Job:
     @property
     def folder(self) -> str:
         return f"{BUILD}/{self.model.name}"
+
+    @property
+    def writes_skeleton(self) -> bool:
+        return self.kind in ("fetch", "step")
+
+    @property
+    def evidence(self) -> str:
+        """Where a check saves the input on which it failed."""
+        assert self.target
+        return evidence_file(self.model.name, self.target.name)
 
     @property
     def where(self) -> str:
@@ -72,6 +81,29 @@ def groups_of(manifest: Manifest) -> Groups:
     return groups | {
         f"tag:{tag}": (f"Build the models tagged {tag} ({len(members)})", members) for tag, members in tagged.items()
     }
+
+
+def matching_tasks(word: str, tasks: Collection[str]) -> list[str]:
+    """As doit reads a word: a task's name, or a pattern with a `*`."""
+    return fnmatch.filter(tasks, word) if "*" in word else [word] * (word in tasks)
+
+
+def task_for(entry: str, tasks: Collection[str]) -> str | None:
+    """The word for doit that a model, a tag or a task stands for, if any task matches it."""
+    return next((word for word in (f"build:{entry}", entry, f"tag:{entry}") if matching_tasks(word, tasks)), None)
+
+
+def blob_file(model: Model, sha256: str) -> str:
+    return f"{BUILD}/{model.name}/{blob_name(sha256)}"
+
+
+def downloads(model: Model) -> dict[str, str]:
+    """The files that the model's source pins, with their hashes."""
+    return {blob_file(model, pin): pin for pin in pins_of(model.source)}
+
+
+def evidence_file(model: str, target: str) -> str:
+    return f"{BUILD}/{model}/{target}.failing-input.npz"
 
 
 def _jobs_of(model: Model) -> Iterator[Job]:

@@ -1,4 +1,4 @@
-"""How messages and reports write lists, counts and shapes."""
+"""How messages and reports write lists, counts, shapes and nodes."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -40,3 +40,8 @@ def shape_text(shape: Iterable[object] | None) -> str:
 def readable(value: object) -> str:
     """Protobuf hands over text that is not UTF-8 as bytes."""
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def node_label(operator: str, name: str, outputs: Sequence[str]) -> str:
+    """How messages name a node: by its name, or else by what it writes."""
+    return f'{operator} "{name}"' if name or not outputs else f'{operator} writing "{outputs[0]}"'

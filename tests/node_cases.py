@@ -9,7 +9,7 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case import node
 
-from tests.helpers import run
+from tests.oracle import run
 
 
 @cache

@@ -1,8 +1,4 @@
-"""A real S3 server, SeaweedFS, on the loopback interface. Each pytest process that needs one starts its own.
-
-A test module gets the `s3` fixture with `pytest_plugins = ["tests.s3"]`. It may import from here too, which pytest
-allows a plug-in that says PYTEST_DONT_REWRITE.
-"""
+"""A real S3 server, SeaweedFS, on the loopback interface. Each pytest process that needs one starts its own."""
 
 import contextlib
 import json

@@ -6,13 +6,14 @@ with Server() as server:
 
 import contextlib
 import gzip
-import hashlib
 import re
 import socket
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from tests.helpers import sha256
 
 _TRICKLE_PAUSE = 0.02
 
@@ -55,7 +56,6 @@ class Server:
     def __init__(self, tls=None):
         """`tls` is an ssl.SSLContext with the server's certificate."""
         self.requests = []
-        self.stalled = threading.Event()
         self._replies = {}
         self._closing = threading.Event()
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -136,7 +136,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _select(self, reply):
         body = gzip.compress(reply.body, mtime=0) if reply.gzip else reply.body
-        tag = f'"{hashlib.sha256(body).hexdigest()[:16]}"'
+        tag = f'"{sha256(body)[:16]}"'
         headers = {"Connection": "close", "ETag": tag, "Content-Encoding": "gzip" if reply.gzip else None}
         asked = re.fullmatch(r"bytes=(\d+)-", self.headers["Range"] or "")
         if reply.status != 200 or not reply.ranges or not asked or self.headers["If-Range"] not in (None, tag):
@@ -151,7 +151,6 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(data)
 
     def _stall(self):
-        self.owner.stalled.set()
         self.owner._closing.wait()
 
     def log_message(self, *arguments):

@@ -8,21 +8,11 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import onnx
-from onnx import numpy_helper
 
-from tests.helpers import REPOSITORY, parse
+from tests.helpers import python_path
 
 DODO = "from pipeline.tasks import *\n"
-
-
-def dense_model(seed=0):
-    """x -> MatMul -> Relu -> y, with a weight that is large enough to be lazy."""
-    model = parse("g (float[batch, 32] x) => (float[batch, 32] y) { [mm] h = MatMul(x, w)  [act] y = Relu(h) }")
-    weight = np.random.default_rng(seed).standard_normal((32, 32), dtype=np.float32)
-    model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
-    return model
 
 
 @dataclass
@@ -43,6 +33,11 @@ class Run:
     @property
     def did_nothing(self):
         return bool(self.tasks) and len(self.with_status("fresh")) == len(self.tasks)
+
+    @property
+    def imported(self):
+        """The modules that any process imported, in a run with PYTHONPROFILEIMPORTTIME."""
+        return {line.rpartition("|")[2].strip() for line in self.stderr.splitlines()}
 
 
 class Zoo:
@@ -78,7 +73,7 @@ class Zoo:
 
     def start(self, *arguments, env=None, module="doit", **options):
         environment = os.environ | (env or {})
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [(env or {}).get("PYTHONPATH"), str(REPOSITORY)]))
+        environment["PYTHONPATH"] = python_path((env or {}).get("PYTHONPATH"))
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         command = [sys.executable, "-m", module, *map(str, arguments)]
         return subprocess.Popen(command, cwd=self.root, env=environment, **pipes | options)

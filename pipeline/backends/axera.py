@@ -15,7 +15,7 @@ from pipeline.backends.findings import Broken, Review
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import Site, Source, Survey, is_onnx_operator
 from pipeline.backends.tables import table
-from pipeline.graph.interface import element_name
+from pipeline.graph.elements import HALVES, element_name, element_types
 from pipeline.wording import shortened
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 RULES = ("opset", "static-shape", "operator", "type")
 
 _LOWEST_OPSET = 11
-_HALVES = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
 _NEEDED_ATTRIBUTES = {"Elu": ("alpha",), "LeakyRelu": ("alpha",), "TopK": ("largest", "sorted")}
 _CURES = {
     "NonMaxSuppression": "run NMS on the host: cut the tail off with set_outputs (prune = true)",
@@ -44,7 +43,7 @@ def apply_rules(shipment: Shipment, review: Review) -> None:
     _check_casts(shipment, survey, review)
     _check_operators(shipment, survey, review, quantized=config.get("model_type") == "QuantONNX")
     rules.check_limits(review, survey, operators, "Pulsar2")
-    if halves := sorted(_HALVES & rules.element_types(shipment.model)):
+    if halves := sorted(element_types(shipment.model).intersection(HALVES)):
         review.warnings.append(f"Pulsar2 documents no {element_name(halves[0])} tensors; to_fp32 widens them")
     if shipment.backend == "ax650":
         _warn_of_omitted_attributes(survey, review)
@@ -87,7 +86,7 @@ def _check_casts(shipment: Shipment, survey: Survey, review: Review) -> None:
     groups = rules.grouped(wrong, lambda site: (site.outputs[0].element, site.source < Source.DATA))
     for (element, foldable), sites in groups.items():
         cure = Cure(f"cast to one of {', '.join(targets)} in a step of your own, or cut that part off")
-        if element in _HALVES:
+        if element in HALVES:
             cure = Cure("to_fp32", ("to_fp32",))
         elif foldable:
             cure = cures.folding(shipment.model, [site.source for site in sites])

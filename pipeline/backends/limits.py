@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from pipeline.backends.survey import Site, Source, Value
-from pipeline.graph import tensor_refs
+from pipeline.graph import operators, tensor_refs
 
 _TEST = re.compile(r"(\w+)(?:\.(\w+))?(=|!=|<=)(.+)")
 _SOURCE_WORDS = {"constant": "a stored constant", "foldable": "computed from constants", "absent": "left out"}
@@ -89,13 +89,9 @@ def _attribute(site: Site, name: str, opset: int) -> Sequence[str | float]:
 @cache
 def _formals(operator: str, opset: int) -> tuple[dict[str, int], dict[str, onnx.AttributeProto]]:
     """The positions of an operator's inputs, and the defaults of its attributes."""
-    try:
-        schema = onnx.defs.get_schema(operator, opset)
-    except onnx.defs.SchemaError:
+    if (schema := operators.schema(operator, "", opset)) is None:
         return {}, {}
-    defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()}
-    positions = {formal.name: position for position, formal in enumerate(schema.inputs)}
-    return positions, {name: default for name, default in defaults.items() if default.type}
+    return {formal.name: at for at, formal in enumerate(schema.inputs)}, operators.attribute_defaults(schema)
 
 
 def _test_in_words(test: str) -> str:

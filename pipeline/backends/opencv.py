@@ -12,7 +12,9 @@ from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import inlined, is_onnx_operator
 from pipeline.backends.tables import table
 from pipeline.graph import tensor_refs, walk
+from pipeline.graph.elements import element_types
 from pipeline.graph.interface import fed_inputs, type_name
+from pipeline.graph.operators import function_calls
 from pipeline.graph.wire import PROTOBUF_LIMIT
 from pipeline.wording import shortened
 
@@ -75,7 +77,7 @@ def _check_types(model: onnx.ModelProto, review: Review) -> None:
         names = tuple(f'"{value.name}" is {type_name(value.type)}' for value in odd)
         cure = "choose other inputs and outputs with extract or set_outputs"
         review.broken.append(Broken("type", "OpenCV takes and gives only tensors of numbers", cure, names))
-    elements = rules.element_types(model)
+    elements = element_types(model)
     if onnx.TensorProto.BFLOAT16 in elements:
         review.broken.append(Broken("type", "OpenCV 4.x cannot read bfloat16 tensors", "to_fp32", steps=["to_fp32"]))
     if onnx.TensorProto.FLOAT16 in elements:
@@ -86,9 +88,7 @@ def _check_types(model: onnx.ModelProto, review: Review) -> None:
 
 
 def _check_functions(model: onnx.ModelProto, review: Review) -> None:
-    functions = {(function.domain, function.name) for function in model.functions}
-    nodes = (node for body in walk.nested(model.graph) for node in body.node) if functions else ()
-    calls = (node for node in nodes if (node.domain, node.op_type) in functions)
+    calls = filter(function_calls(model), walk.nodes_in(model.graph)) if model.functions else ()
     for operator, group in rules.grouped(calls, lambda node: node.op_type).items():
         cure = "export without functions, or call onnx.inliner.inline_local_functions in a step of your own"
         names = tuple(map(walk.label, group))

@@ -50,7 +50,7 @@ def _check_fit(key: str, value: onnx.ValueInfoProto, shape: list[int]) -> None:
         raise BuildError(
             f"{what}, but that input has {len(own)} axes, {shape_text(own)}", fix="give a size for each axis"
         )
-    if any(isinstance(axis, int) and axis != size for axis, size in zip(own, shape, strict=True)):
+    if not declared.could_equal(own, shape):
         raise BuildError(
             f"{what}, but that input is {shape_text(own)}",
             fix="keep the sizes of the fixed axes, or free them with set_input_shapes",

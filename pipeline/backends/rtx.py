@@ -5,7 +5,7 @@ builder is shown the trunk: all that does not depend on such a node, or on one t
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from pipeline.backends import cures, loading
 from pipeline.backends.profile import Range
 from pipeline.backends.survey import Source, Survey, inlined
 from pipeline.backends.tables import table
-from pipeline.graph import declared, inference, names, walk
+from pipeline.graph import dataflow, declared, inference, walk
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.graph.operators import holding
 from pipeline.graph.reader import read_model
 from pipeline.runtime.refusal import Refused
 
@@ -77,14 +79,14 @@ class _Attempt:
 
     def parse_around(self, is_unreadable: Callable[[onnx.NodeProto], bool]) -> None:
         nodes = self._model.graph.node[:]
-        unreadable = [_holds(node, is_unreadable) for node in nodes]
-        if not any(unreadable):
+        skipped = list(filter(holding(self._model, is_unreadable), nodes))
+        if not skipped:
             self._parse(None, nodes)
             return
-        results = [name for node, skip in zip(nodes, unreadable, strict=True) if skip for name in node.output if name]
+        results = [name for node in skipped for name in node.output if name]
         stand_ins = self._described(results, declared.has_rank)
-        lost = set(results) - {value.name for value in stand_ins}
-        kept, _ = _independent([node for node, skip in zip(nodes, unreadable, strict=True) if not skip], lost)
+        lost = dataflow.downstream(self._model.graph, skipped, cut={value.name for value in stand_ins})
+        kept = [node for node in nodes if lost.isdisjoint(node.output)]
         try:
             self._parse(self._part(kept, stand_ins, []), kept)
         except Refused as refusal:
@@ -95,14 +97,18 @@ class _Attempt:
 
     def build_up_to(self, is_gap: Callable[[onnx.NodeProto], bool]) -> None:
         graph = self._model.graph
-        trunk, beyond = _independent(graph.node[:], set(), lambda node: _holds(node, is_gap))
-        wanted = {name for node in beyond for name in names.reads(node)} | {value.name for value in graph.output}
+        lost = dataflow.downstream(graph, filter(holding(self._model, is_gap), graph.node))
+        beyond = [node for node in graph.node if not lost.isdisjoint(node.output)]
+        wanted = {name for node in beyond for name in dataflow.reads(node)} | {value.name for value in graph.output}
+        wanted -= lost
         values = Survey(self._model).main
-        ends = [name for node in trunk for name in node.output if name in wanted and values[name].source == Source.DATA]
+        ends = [
+            name for node in graph.node for name in node.output if name in wanted and values[name].source == Source.DATA
+        ]
         # A quantized or uint8 tensor may be fine inside the model, and still not be fit for an output.
         narrow = (onnx.TensorProto.UNDEFINED, onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
         if outputs := self._described(ends, lambda found: found.tensor_type.elem_type not in narrow):
-            needed = names.upstream(graph, [value.name for value in outputs])
+            needed = dataflow.upstream(graph, [value.name for value in outputs])
             self.build(self._part(needed, [], outputs), needed)
 
     def build(self, part: bytes | None, nodes: Nodes) -> None:
@@ -131,8 +137,8 @@ class _Attempt:
     def _part(self, nodes: Nodes, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]) -> bytes:
         """A model of these nodes, whose large weights stay in the artifact's file."""
         graph = self._model.graph
-        read = {name for node in nodes for name in names.reads(node)}
-        weights = set(names.weight_names(graph))
+        read = {name for node in nodes for name in dataflow.reads(node)}
+        weights = set(walk.weight_names(graph))
         part = onnx.GraphProto(
             name=graph.name,
             node=nodes,
@@ -142,26 +148,9 @@ class _Attempt:
         )
         model = self._model
         whole = onnx.ModelProto(
-            ir_version=max(model.ir_version, 4), opset_import=model.opset_import, functions=model.functions, graph=part
+            ir_version=max(model.ir_version, OVERRIDABLE_FROM_IR),
+            opset_import=model.opset_import,
+            functions=model.functions,
+            graph=part,
         )
         return whole.SerializeToString()
-
-
-def _holds(node: onnx.NodeProto, matches: Callable[[onnx.NodeProto], bool]) -> bool:
-    """Whether the node matches, or any node in its subgraphs."""
-    return matches(node) or any(_holds(inner, matches) for graph in walk.subgraphs(node) for inner in graph.node)
-
-
-def _independent(
-    nodes: Iterable[onnx.NodeProto], lost: set[str], is_lost: Callable[[onnx.NodeProto], bool] = lambda node: False
-) -> tuple[Nodes, Nodes]:
-    """The nodes that depend on no lost tensor or node, and the others."""
-    kept: Nodes = []
-    others: Nodes = []
-    for node in nodes:
-        if is_lost(node) or not lost.isdisjoint(names.reads(node)):
-            others.append(node)
-            lost.update(node.output)
-        else:
-            kept.append(node)
-    return kept, others

@@ -108,13 +108,3 @@ def check_limits(review: Review, survey: Survey, table: Table, runtime: str) -> 
 def input_label(value: onnx.ValueInfoProto) -> str:
     shape = shape_of(value)
     return f'input "{value.name}" {"of unknown rank" if shape is None else shape_text(shape)}'
-
-
-def element_types(model: onnx.ModelProto) -> set[int]:
-    """The element types that the model takes, stores or casts to. Any other tensor gets its type from one of these."""
-    casts = (node for node in walk.nodes(model) if node.op_type == "Cast")
-    return {
-        *(value.type.tensor_type.elem_type for value in model.graph.input),
-        *(tensor.data_type for tensor in walk.tensors(model)),
-        *(attribute.i for node in casts for attribute in node.attribute if attribute.name == "to"),
-    }

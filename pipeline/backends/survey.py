@@ -5,11 +5,14 @@ from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import filterfalse
 
 import onnx
 import onnx.inliner
 
-from pipeline.graph import declared, operators, walk
+from pipeline.graph import operators, records, walk
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.graph.operators import MEASURING
 
 _SIZED_BY_DATA = {"Compress", "Loop", "NonMaxSuppression", "NonZero", "Unique"}
 # The position from which an operator's inputs decide the size of its result.
@@ -37,7 +40,6 @@ class Value:
     sized_by_data: bool = False
     stored: onnx.TensorProto | None = None
     """Its initializer, or the value of its Constant."""
-    producer: "Site | None" = None
     readers: list["Site"] = field(default_factory=list)
     is_output: bool = False
     """Of the main graph."""
@@ -65,15 +67,14 @@ class Site:
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with the bodies of its local functions in place of their calls, as far as ONNX can do that."""
     if model.functions:
-        with contextlib.suppress(*declared.INFERENCE_ERRORS):
+        with contextlib.suppress(*records.INFERENCE_ERRORS):
             return onnx.inliner.inline_local_functions(model)
     return model
 
 
 def operator_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """All nodes but the calls of local functions."""
-    functions = {(function.domain, function.name) for function in model.functions}
-    return (node for node in walk.nodes(model) if not functions or (node.domain, node.op_type) not in functions)
+    return filterfalse(operators.function_calls(model), walk.nodes(model))
 
 
 def is_onnx_operator(node: onnx.NodeProto) -> bool:
@@ -85,13 +86,11 @@ class Survey:
     """The nodes in order, those of a subgraph ahead of the node that holds it."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.model = inlined(model)
-        with contextlib.suppress(*declared.INFERENCE_ERRORS):  # then the declared types are all there is
-            self.model = onnx.shape_inference.infer_shapes(self.model)
+        self.model = records.with_inferred(inlined(model))
         self.opset = walk.opset(self.model)
         self.sites: list[Site] = []
         self.weights: list[Value] = []
-        self._functions = {(function.domain, function.name) for function in self.model.functions}
+        self._is_call = operators.function_calls(self.model)
         self.main = self._visit(self.model.graph, ChainMap())
         """The main graph's tensors by name."""
         for function in self.model.functions:
@@ -100,11 +99,15 @@ class Survey:
             self.main.setdefault(output.name, Value(output.name)).is_output = True
 
     def _visit(self, graph: onnx.GraphProto, outer: ChainMap[str, Value]) -> dict[str, Value]:
-        types = declared.recorded_types(graph)
+        types = records.recorded_types(graph)
         own = {value.name: _value(value.name, value.type) for value in graph.input}
         scope = outer.new_child(own)
         for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
-            source = Source.DEFAULTS if tensor.name in own and self.model.ir_version >= 4 else Source.CONSTANTS
+            source = (
+                Source.DEFAULTS
+                if tensor.name in own and self.model.ir_version >= OVERRIDABLE_FROM_IR
+                else Source.CONSTANTS
+            )
             weight = own[tensor.name] = _value(tensor.name, types[tensor.name])
             weight.source, weight.stored = source, tensor
             self.weights.append(weight)
@@ -115,7 +118,7 @@ class Survey:
             own.update((value.name, value) for value in outputs)
             site = Site(node, node.op_type, inputs, outputs, Source.DATA if subgraphs else _source(node, inputs))
             _connect(site)
-            if (node.domain, node.op_type) not in self._functions:
+            if not self._is_call(node):
                 self.sites.append(site)
         return own
 
@@ -129,7 +132,7 @@ def _value(name: str, known: onnx.TypeProto | None) -> Value:
 
 def _source(node: onnx.NodeProto, inputs: list[Value]) -> Source:
     source = max((value.source for value in inputs), default=Source.CONSTANTS)
-    if node.op_type in ("Shape", "Size") and inputs and not inputs[0].sized_by_data:
+    if node.op_type in MEASURING and inputs and not inputs[0].sized_by_data:
         source = min(source, Source.SHAPES)
     if source < Source.DATA and (node.op_type in operators.RANDOM or not is_onnx_operator(node)):
         return Source.DATA
@@ -146,8 +149,8 @@ def _connect(site: Site) -> None:
     for value in site.inputs:
         value.readers.append(site)
     for value in site.outputs:
-        value.producer, value.source, value.sized_by_data = site, site.source, sized_by_data
+        value.source, value.sized_by_data = site.source, sized_by_data
         if site.operator == "Constant" and site.source == Source.CONSTANTS:
-            value.stored = next(filter(None, map(operators.constant_tensor, site.node.attribute)), None)
+            value.stored = operators.constant_of(site.node)
         elif site.operator == "Cast" and not value.element:  # inference does not reach into a function
-            value.element = next((attribute.i for attribute in site.node.attribute if attribute.name == "to"), 0)
+            value.element = walk.int_attribute(site.node, "to")

@@ -15,6 +15,7 @@ from pipeline.backends.survey import Site, Source, Survey, is_onnx_operator
 from pipeline.backends.tables import table
 from pipeline.backends.tensorrt_types import check_types
 from pipeline.graph import walk
+from pipeline.graph.elements import element_types
 from pipeline.manifest.writing import toml_value
 from pipeline.wording import quoted, shortened
 
@@ -117,7 +118,7 @@ def _warn_of_profile(shipment: Shipment, review: Review) -> None:
 
 def _command(shipment: Shipment) -> list[str]:
     arguments = ["trtexec", f"--onnx={MODEL_FILE}", f"--saveEngine={_PLAN_FILE}", "--skipInference"]
-    if _version(shipment) == 10 and _NARROW & rules.element_types(shipment.model):
+    if _version(shipment) == 10 and _NARROW & element_types(shipment.model):
         arguments.append("--stronglyTyped")  # as 11 always is; --fp16 would also narrow what was kept in FP32
     if profile := read_profile(shipment):
         for position, option in enumerate(("minShapes", "optShapes", "maxShapes")):

@@ -8,7 +8,9 @@ from pipeline.backends.findings import Broken, Review
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import Site, Survey, Value, is_onnx_operator
 from pipeline.backends.tables import Table
-from pipeline.graph.interface import element_name, fed_inputs, type_name
+from pipeline.graph.elements import element_name, element_types
+from pipeline.graph.interface import fed_inputs, type_name
+from pipeline.graph.operators import MEASURING
 from pipeline.wording import shortened
 
 _MISSING = {
@@ -24,7 +26,7 @@ _MISSING = {
 }
 _JUDGED_ELSEWHERE = {*_MISSING, TensorProto.UNDEFINED, TensorProto.UINT8, TensorProto.DOUBLE}
 _CASTS = ("Cast", "CastLike")
-_READS_UINT8 = (*_CASTS, "Shape", "Size")
+_READS_UINT8 = (*_CASTS, *MEASURING)
 _UINT8 = "TensorRT has uint8 only for the model's inputs and outputs"
 _WIDEN = "cast to int32 instead, in a step of your own"
 
@@ -33,7 +35,7 @@ def check_types(shipment: Shipment, review: Review, survey: Survey, table: Table
     _check_uint8(shipment, review, survey)
     _check_missing(review, survey)
     _warn_of_unlisted(review, survey, table)
-    if TensorProto.DOUBLE in rules.element_types(survey.model):
+    if TensorProto.DOUBLE in element_types(survey.model):
         review.warnings.append("the model has float64 tensors, which TensorRT narrows to float32 and clamps")
 
 

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from pipeline.checks.link import Link
 from pipeline.checks.tolerance import ROUNDING
-from pipeline.graph import names, tensor_refs, walk
+from pipeline.graph import dataflow, operators, tensor_refs, walk
 from pipeline.graph.weights import Array
 from pipeline.store.files import read_chunks
 
@@ -40,7 +40,7 @@ def drifted_weight(link: Link, wanted: list[str]) -> str:
     """What is wrong with the first weight that differs although the node that reads it stands where it stood."""
     former = _layers(link.before.model)
     dead = link.after.producers.keys() - {
-        name for node in names.upstream(link.after.model.graph, wanted) for name in node.output
+        name for node in dataflow.upstream(link.after.model.graph, wanted) for name in node.output
     }
     faults = (
         fault
@@ -57,9 +57,7 @@ def _layers(model: onnx.ModelProto) -> dict[Place, Layer]:
 
 
 def _layers_in(body: walk.Body, path: Place, outer: Mapping[str, onnx.TensorProto]) -> Iterator[tuple[Place, Layer]]:
-    own = {tensor.name: tensor for tensor in body.initializer} if isinstance(body, onnx.GraphProto) else {}
-    own |= {node.output[0]: node.attribute[0].t for node in body.node if node.op_type == "Constant" and node.attribute}
-    constants = ChainMap(own, outer)  # type: ignore[arg-type]
+    constants = ChainMap(operators.stored_tensors(body), outer)  # type: ignore[arg-type]
     path = path if isinstance(body, onnx.GraphProto) else (body.domain, body.name, body.overload)
     uncast: dict[str, str] = {}
     writers: dict[str, Place] = {}

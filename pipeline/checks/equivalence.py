@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.checks import flow
 from pipeline.checks.baseline import Worth, run_source, worth
 from pipeline.checks.chain import Chain
 from pipeline.checks.feeds import Feeder
 from pipeline.checks.judge import Judge
-from pipeline.checks.link import trace
+from pipeline.checks.link import coarsest, trace
 from pipeline.checks.route import Route
 from pipeline.checks.snapshot import only
 from pipeline.checks.tolerance import EXACT, Gap, measure
 from pipeline.checks.trial import Leeway, Trial, row
-from pipeline.graph import walk
+from pipeline.graph import dataflow, walk
 from pipeline.graph.interface import shape_of
 from pipeline.wording import some_quoted
 
@@ -111,10 +110,9 @@ def _trial(route: Route, judge: Judge) -> Trial:
     artifact, samples = route.artifact, judge.point.samples
 
     def leeway() -> Leeway:
-        grades = [link.grade for link in route.links if link.stage.changes != "results"]
-        discrete = flow.downstream(artifact.model.graph, artifact.decisions)
+        discrete = dataflow.downstream(artifact.model.graph, artifact.decisions)
         unstable = artifact.outputs.keys() if judge.unstable else artifact.random
-        return Leeway(artifact.arithmetic, max(grades, default=EXACT), frozenset(discrete), frozenset(unstable))
+        return Leeway(artifact.arithmetic, coarsest(route.links), frozenset(discrete), frozenset(unstable))
 
     return Trial(
         feeds=[only(values, artifact.inputs) for values in samples],

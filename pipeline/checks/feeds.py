@@ -15,15 +15,17 @@ from pipeline.checks import guess as guessing
 from pipeline.checks.advice import verify_advice
 from pipeline.checks.chain import Chain
 from pipeline.checks.guess import GUESSES, Guess
-from pipeline.checks.route import Route, dtype_of
-from pipeline.checks.sizes import Shape, fits, overlay
+from pipeline.checks.request import Request
+from pipeline.checks.route import Route
+from pipeline.checks.sizes import Shape, fixed_axes
 from pipeline.checks.snapshot import Snapshot, Values
 from pipeline.checks.tolerance import is_float
-from pipeline.errors import BuildError, require_known
-from pipeline.graph.interface import shape_of, type_name
+from pipeline.graph.declared import could_equal
+from pipeline.graph.elements import dtype_of
+from pipeline.graph.interface import type_name
 from pipeline.graph.npz_inputs import read_samples
 from pipeline.graph.weights import Array
-from pipeline.wording import counted, shape_text
+from pipeline.wording import counted
 
 MOST_SAMPLES = 32
 MOST_VALUES = 1 << 29
@@ -55,18 +57,10 @@ class Feeder:
         """Raises if `verify` does not fit the source."""
         self._chain = chain
         self._route = route
-        self._verify = verify = chain.verify
+        self._verify = chain.verify
         self._inputs = route.source.inputs
-        self._notes: list[str] = []
-        for key in (verify.shapes, verify.ranges, verify.values):
-            require_known("input in verify", key, self._inputs)
-        declared = [shape_of(value) or [] for value in self._inputs.values()]
-        require_known("symbolic axis in verify", verify.dims, {a: 0 for s in declared for a in s if isinstance(a, str)})
-        self._fixed = {name: self._fixed_value(name, value) for name, value in verify.values.items()}
-        self._shapes = {name: self._shape(name) for name in self._inputs}
-        self._dims = {**verify.dims, **self._implied_dims(), **route.dims}
-        for name, (low, high) in verify.ranges.items():
-            self._check_range(name, low, high)
+        self._request = Request(chain.verify, route)
+        self._notes = list(self._request.notes)
 
     def candidates(self) -> Iterator[Feeds]:
         """Ever less likely inputs, for the caller to try until the source runs on one."""
@@ -103,11 +97,11 @@ class Feeder:
         return f"see that set_input_shapes gives sizes that the model takes; {advice}" if fixes_sizes else advice
 
     def _sizes(self, guess: Guess) -> dict[str, list[int]]:
-        return guessing.choose_sizes(self._shapes, self._dims, guess)
+        return guessing.choose_sizes(self._request.shapes, self._request.dims, guess)
 
     def _given(self, samples: list[Values], origin: str) -> Feeds | None:
         shapes = self._route.shapes[0]
-        usable = [each for each in samples if all(fits(each[name].shape, shapes[name]) for name in each)]
+        usable = [each for each in samples if all(could_equal(each[name].shape, shapes[name]) for name in each)]
         if len(usable) < len(samples):
             self._notes.append(
                 f"{len(samples) - len(usable)} of the samples in {origin} lack the sizes that a step fixed"
@@ -116,7 +110,7 @@ class Feeder:
             self._notes.append(f"the first {MOST_SAMPLES} of the {len(usable)} samples in {origin} were used")
         chosen = [
             {
-                name: self._snap(name, self._fill(name, value.shape) if name in self._fixed else value)
+                name: self._snap(name, self._fill(name, value.shape) if name in self._request.fixed else value)
                 for name, value in each.items()
             }
             for each in usable[:MOST_SAMPLES]
@@ -152,7 +146,7 @@ class Feeder:
                 rng = guessing.generator(self._chain.seed, name, index)
                 if dtype is None:
                     sample[name] = guessing.draw_container(rng, value.type, guess)
-                elif name in self._fixed:
+                elif name in self._request.fixed:
                     sample[name] = self._snap(name, self._fill(name, sizes[name]))
                 else:
                     turn = (index % 2, index % 2) if name in flags and spread == (0, 1) else spread
@@ -171,8 +165,8 @@ class Feeder:
         types = self._route.input_types(name)
         # Every file of the chain must be able to take the values, so the narrowest type decides.
         dtype = min(types, key=lambda dtype: (is_float(dtype), dtype.itemsize))
-        if name in self._fixed or dtype.kind == "O":
-            return dtype, "as set in verify" if name in self._fixed else None
+        if name in self._request.fixed or dtype.kind == "O":
+            return dtype, "as set in verify" if name in self._request.fixed else None
         spread = self._verify.ranges.get(name)
         return dtype, tuple(spread) if spread else guessing.value_range(self._route.source, name, dtype, sizes, guess)
 
@@ -186,67 +180,15 @@ class Feeder:
         return value
 
     def _fill(self, name: str, sizes: Any) -> Array:
-        value = self._fixed[name]
+        value = self._request.fixed[name]
         return value if value.ndim else np.full(sizes, value, value.dtype)
-
-    def _fixed_value(self, name: str, written: Any) -> Array:
-        dtype = dtype_of(self._inputs[name])
-        try:
-            with np.errstate(all="ignore"):
-                plain = np.array(written)
-                value = plain.astype(dtype)
-            textual = plain.dtype.kind not in "biuf"
-            if dtype is not None and textual == (dtype.kind == "O") and (is_float(dtype) or (value == plain).all()):
-                return value
-        except (ValueError, TypeError, OverflowError):
-            pass
-        raise BuildError(
-            f'verify.values gives "{name}" a value that is no {type_name(self._inputs[name].type)} tensor',
-            fix="give one value of the input's type, or nested lists of them in its shape",
-        )
-
-    def _shape(self, name: str) -> Shape | None:
-        """The user's shape, but with the sizes that a step fixed."""
-        required, fixed = self._route.shapes[0][name], self._fixed.get(name)
-        listed = fixed is not None and fixed.ndim
-        asked = list(fixed.shape) if fixed is not None and listed else self._verify.shapes.get(name)
-        if asked is None or fits(asked, required):
-            return required if asked is None else list(asked)
-        assert required is not None
-        if listed or not fits(asked, shape_of(self._inputs[name])) or len(asked) != len(required):
-            raise BuildError(
-                f'verify gives "{name}" the shape {asked}, and that input takes {shape_text(required)}',
-                fix="give the source's own rank and fixed sizes",
-            )
-        self._notes.append(f'a step fixed "{name}" to {shape_text(required)}, which wins over verify.shapes')
-        return overlay(list(asked), required)
-
-    def _implied_dims(self) -> dict[str, int]:
-        pairs = [zip(shape_of(v) or [], self._shapes[name] or [], strict=False) for name, v in self._inputs.items()]
-        return {old: new for each in pairs for old, new in each if isinstance(old, str) and isinstance(new, int)}
-
-    def _check_range(self, name: str, low: float, high: float) -> None:
-        dtype = dtype_of(self._inputs[name])
-        if dtype is None or dtype.kind == "O":
-            valid = False
-        elif dtype.kind in "iu":
-            valid = np.iinfo(dtype).min <= low <= high <= min(np.iinfo(dtype).max, 2**63 - 1)
-            valid = valid and math.ceil(low) <= high
-        else:
-            valid = low <= high and math.isfinite(high - low) and (is_float(dtype) or math.ceil(low) <= high)
-        if not valid:
-            kind = type_name(self._inputs[name].type)
-            raise BuildError(
-                f'verify.ranges gives "{name}" [{low:g}, {high:g}], which is no range of {kind}',
-                fix="give the lowest and the highest value, both within the input's type",
-            )
 
 
 def improvise(snapshot: Snapshot, shapes: dict[str, Shape | None], known: Values, seed: int) -> Values:
     """A feed for a file whose inputs do not all follow from the source's."""
     guess = GUESSES[1]
-    fed = [(shapes[name] or [], known[name].shape) for name in shapes if isinstance(known.get(name), np.ndarray)]
-    dims = {axis: size for pair in fed for axis, size in zip(*pair, strict=False) if isinstance(axis, str)}
+    fed = [name for name in shapes if isinstance(known.get(name), np.ndarray)]
+    dims = dict(axis for name in fed for axis in fixed_axes(shapes[name], known[name].shape))
     sizes = guessing.choose_sizes(shapes, dims, guess)
     feed = {}
     for name, value in snapshot.inputs.items():

@@ -13,6 +13,7 @@ import onnx
 from pipeline.checks.sizes import Shape
 from pipeline.checks.snapshot import Snapshot
 from pipeline.checks.tolerance import is_float
+from pipeline.graph import operators, walk
 from pipeline.graph.interface import shape_of
 from pipeline.graph.weights import Array
 
@@ -131,19 +132,17 @@ def _is_image(sizes: list[int]) -> bool:
 def _table_rows(snapshot: Snapshot, name: str) -> int:
     """The number of entries of the smallest table that the input indexes, or 0."""
     graph = snapshot.model.graph
-    tables: dict[str, Shape] = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    tables: dict[str, Shape] = {name: list(tensor.dims) for name, tensor in operators.stored_tensors(graph).items()}
     tables |= {other: shape_of(value) or [] for other, value in snapshot.inputs.items()}
     carriers, rows = {name}, []
     for node in graph.node:
         inputs = node.input[:2]
-        if node.op_type == "Constant" and node.attribute:
-            tables[node.output[0]] = list(node.attribute[0].t.dims)
-        elif node.op_type in ("Cast", "DequantizeLinear") and inputs[0] in tables and inputs[0] not in carriers:
+        if node.op_type in ("Cast", "DequantizeLinear") and inputs[0] in tables and inputs[0] not in carriers:
             tables[node.output[0]] = tables[inputs[0]]
         elif node.op_type in _KEEPS_VALUES and inputs[0] in carriers:
             carriers.add(node.output[0])
         elif node.op_type.startswith("Gather") and inputs[1] in carriers and (table := tables.get(inputs[0])):
-            rows.append(table[next((a.i for a in node.attribute if a.name == "axis"), 0) % len(table)])
+            rows.append(table[walk.int_attribute(node, "axis") % len(table)])
     return min((count for count in rows if isinstance(count, int)), default=0)
 
 

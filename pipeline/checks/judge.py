@@ -9,16 +9,16 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from pipeline.checks import layers
-from pipeline.checks.advice import save_feed
 from pipeline.checks.chain import Chain
 from pipeline.checks.drift import drifted_weight
 from pipeline.checks.feeds import Feeds, improvise
-from pipeline.checks.link import Link, trace
+from pipeline.checks.link import Link, coarsest, trace
 from pipeline.checks.nms_tail import check_tail
 from pipeline.checks.route import Route
 from pipeline.checks.snapshot import Values, only
 from pipeline.checks.tolerance import EXACT, FP16, Gap, Override, Tolerance, measure, worst
 from pipeline.errors import BuildError
+from pipeline.graph.npz_inputs import save_feed
 from pipeline.process import ChildDied
 from pipeline.runtime.refusal import Refused
 from pipeline.wording import some_quoted
@@ -107,8 +107,7 @@ class Judge:
 
     def _span(self, stop: int) -> tuple[list[Link], Tolerance]:
         links = self._route.links[self.point.index : stop]
-        grades = [link.grade for link in links if link.stage.changes != "results"]
-        return links, self.override or max(grades, default=EXACT)
+        return links, self.override or coarsest(links)
 
     def _accept(self, point: Point) -> None:
         start, route = self.point.index, self._route

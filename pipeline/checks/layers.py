@@ -14,7 +14,7 @@ from pipeline.checks import flow
 from pipeline.checks.link import Link, trace
 from pipeline.checks.snapshot import Snapshot, Values
 from pipeline.checks.tolerance import EXACT, FP16, INT8, INT8_LAYER, Gap, Grade, Tolerance, is_float, measure
-from pipeline.graph import names, walk
+from pipeline.graph import dataflow, walk
 from pipeline.graph.weights import Array
 from pipeline.runtime.refusal import Refused
 
@@ -81,7 +81,7 @@ def _findings(
 def _shared(links: Sequence[Link], wanted: Sequence[str]) -> dict[str, str]:
     """The computed tensors of the later file, in order, each with its counterpart in the earlier one."""
     before, after = links[0].before, links[-1].after
-    nodes = names.upstream(after.model.graph, wanted)
+    nodes = dataflow.upstream(after.model.graph, wanted)
     quantized = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
     origins = {}
     for node in nodes:
@@ -111,4 +111,4 @@ def _unsteady(snapshot: Snapshot, pins: Values, tolerance: Tolerance) -> set[str
         coarse = isinstance(tolerance, Grade) and tolerance >= FP16  # then thresholds are rounded too
         loose = snapshot.varying if coarse else snapshot.varying - pins.keys() - snapshot.inputs.keys()
         nodes += flow.decisions(snapshot.model, loose)
-    return flow.downstream(snapshot.model.graph, nodes, pins)
+    return dataflow.downstream(snapshot.model.graph, nodes, pins)

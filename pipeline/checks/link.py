@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from pipeline.checks import flow, sizes
+from pipeline.checks import precision, sizes
 from pipeline.checks.chain import Stage
 from pipeline.checks.sizes import Shape
 from pipeline.checks.snapshot import Snapshot
@@ -13,6 +13,7 @@ from pipeline.graph import walk
 from pipeline.graph.interface import shape_of, type_name
 from pipeline.wording import some_quoted
 
+# The check takes nothing from the step that it judges, not even these names.
 NMS_OUTPUTS = ("num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes")
 _KINDS = ("float", "int")
 
@@ -51,7 +52,7 @@ class Link:
             return self.before.arithmetic
         grade = max(self.before.arithmetic, self.after.arithmetic)
         # With no narrow type in sight, the step may have rounded weights to INT8 and stored them as floats.
-        quantized = flow.narrow_weight_bytes(self.after.model) > flow.narrow_weight_bytes(self.before.model)
+        quantized = precision.narrow_weight_bytes(self.after.model) > precision.narrow_weight_bytes(self.before.model)
         return INT8 if quantized or grade == ROUNDING else grade
 
     def undeclared_retyping(self) -> str:
@@ -144,3 +145,8 @@ def trace(links: Iterable[Link], name: str) -> str | None:
             return None
         name = origin
     return name
+
+
+def coarsest(links: Iterable[Link]) -> Grade:
+    """How far values may move over all of `links`. Nothing is compared across a step that changes the results."""
+    return max((link.grade for link in links if link.stage.changes != "results"), default=EXACT)

@@ -4,13 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
-from pipeline.checks import flow, sizes
+from pipeline.checks import sizes
 from pipeline.checks.chain import Chain, Stage
 from pipeline.checks.link import Link
 from pipeline.checks.sizes import Shape
 from pipeline.checks.snapshot import Snapshot, Values
+from pipeline.graph import dataflow
+from pipeline.graph.declared import could_equal
+from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of, type_name
 from pipeline.store.digest import hash_bytes
 
@@ -115,7 +117,7 @@ class Route:
         if self._last_step:
             discrete = not any("float" in type_name(value.type) for value in source.outputs.values())
             nodes = source.random_nodes + (source.decisions if discrete else [])
-            hidden = flow.downstream(source.model.graph, nodes)
+            hidden = dataflow.downstream(source.model.graph, nodes)
             read = [name for node in nodes for name in node.input[:1] if name not in hidden]
             found[0] = [name for name in dict.fromkeys(read) if name in source.varying][-_MOST_WITNESSES:]
         for index, link in enumerate(self.links[: self._last_step]):
@@ -133,14 +135,8 @@ class Route:
             for name, required in self.shapes[index + 1].items():
                 if (origin := link.origin(name)) is not None and origin in shapes:
                     shapes[origin] = link.shape_before(name, required)
-                    for old, new in zip(declared[origin] or [], shapes[origin] or [], strict=False):
-                        if isinstance(old, str) and isinstance(new, int):
-                            self.dims.setdefault(old, new)
-
-
-def dtype_of(value: onnx.ValueInfoProto) -> np.dtype[Any] | None:
-    element = value.type.tensor_type.elem_type
-    return onnx.helper.tensor_dtype_to_np_dtype(element) if element else None
+                    for axis, size in sizes.fixed_axes(declared[origin], shapes[origin]):
+                        self.dims.setdefault(axis, size)
 
 
 def _reachable(names: list[str], snapshot: Snapshot) -> list[str]:
@@ -152,7 +148,7 @@ def _as_input(value: Any, link: Link, name: str, shape: Shape | None) -> Any:
     dtype = dtype_of(link.after.inputs[name])
     if dtype is None or (dtype.kind == "O") != (value.dtype.kind == "O"):
         return None if dtype is not None or link.after.inputs[name].type.HasField("sequence_type") else value
-    if shape is not None and not sizes.fits(value.shape, shape):
+    if shape is not None and not could_equal(value.shape, shape):
         former = link.before.inputs.get(link.origin(name) or "")
         only_ones = link.stage.use != "reshape_input"
         new_sizes = sizes.reshaped(value.shape, (former and shape_of(former)) or [], shape, only_ones=only_ones)

@@ -2,20 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from pipeline.graph.declared import could_equal
 from pipeline.graph.interface import Dimension
 
 Shape = list[Dimension]
 
 
-def fits(sizes: Sequence[int], shape: Sequence[Dimension] | None) -> bool:
-    return shape is None or _agree(sizes, shape)
-
-
 def overlay(shape: Shape, later: Shape) -> Shape:
     """`shape` with the sizes that `later`, of the same rank, fixes."""
     return [new if isinstance(new, int) else old for old, new in zip(shape, later, strict=True)]
+
+
+def fixed_axes(shape: Sequence[Dimension] | None, later: Sequence[Dimension] | None) -> Iterator[tuple[str, int]]:
+    """Each named axis of `shape` to which `later` gives a size, with that size."""
+    for old, new in zip(shape or (), later or (), strict=False):
+        if isinstance(old, str) and isinstance(new, int):
+            yield old, new
 
 
 def before_reshape(shape: Shape, later: Shape) -> Shape:
@@ -68,17 +72,9 @@ def _without_ones(longer: Shape, shorter: Shape) -> list[int] | None:
     ones = [index for index in reversed(range(len(longer))) if longer[index] == 1]
     for dropped in itertools.combinations(ones, surplus):
         kept = [index for index in range(len(longer)) if index not in dropped]
-        if _agree([longer[index] for index in kept], shorter):
+        if could_equal([longer[index] for index in kept], shorter):
             return kept
     return None
-
-
-def _agree(first: Sequence[Dimension], second: Sequence[Dimension]) -> bool:
-    return len(first) == len(second) and all(
-        one == other
-        for one, other in zip(first, second, strict=True)
-        if isinstance(one, int) and isinstance(other, int)
-    )
 
 
 def _is_static(shape: Shape) -> bool:

@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 
 from pipeline import runtime
-from pipeline.checks import flow
-from pipeline.checks.sizes import fits
+from pipeline.checks import flow, precision
 from pipeline.checks.tolerance import Grade
-from pipeline.graph import declared, liveness, names
+from pipeline.graph import dataflow, declared, fields, liveness, names, walk
+from pipeline.graph.declared import could_equal
+from pipeline.graph.elements import numpy_type, type_from_string
 from pipeline.graph.interface import fed_inputs, shape_of
 
 Values = dict[str, Any]
@@ -44,11 +45,11 @@ class Snapshot:
 
     @cached_property
     def _weights(self) -> set[str]:
-        return set(names.weight_names(self.model.graph))
+        return set(walk.weight_names(self.model.graph))
 
     @cached_property
     def arithmetic(self) -> Grade:
-        return flow.arithmetic(self.model)
+        return precision.arithmetic(self.model)
 
     @cached_property
     def varying(self) -> set[str]:
@@ -64,7 +65,7 @@ class Snapshot:
 
     @cached_property
     def random(self) -> set[str]:
-        return flow.downstream(self.model.graph, self.random_nodes)
+        return dataflow.downstream(self.model.graph, self.random_nodes)
 
     @cached_property
     def foreign_nodes(self) -> list[onnx.NodeProto]:
@@ -73,15 +74,17 @@ class Snapshot:
     @cached_property
     def out_of_reach(self) -> set[str]:
         """The tensors that cannot be computed without a foreign node."""
-        return flow.downstream(self.model.graph, self.foreign_nodes)
+        return dataflow.downstream(self.model.graph, self.foreign_nodes)
 
     @cached_property
     def ends(self) -> list[str]:
         """The last tensors that can be computed: the outputs, or else what goes into the foreign nodes before them."""
         if not self.foreign_nodes:
             return list(self.outputs)
-        live = names.upstream(self.model.graph, self.outputs)
-        reads = [name for node in live if not self.out_of_reach.isdisjoint(node.output) for name in names.reads(node)]
+        live = dataflow.upstream(self.model.graph, self.outputs)
+        reads = [
+            name for node in live if not self.out_of_reach.isdisjoint(node.output) for name in dataflow.reads(node)
+        ]
         return [name for name in dict.fromkeys([*self.outputs, *reads]) if name not in self.out_of_reach]
 
     def run(self, feeds: Sequence[Values], wanted: Sequence[str]) -> list[Values]:
@@ -120,19 +123,22 @@ class Snapshot:
         """The types of those `tensors` that are plain arrays of numbers."""
         with self._saved(self._exposing(tensors, prune=True, resized=True)) as path:
             types: dict[str, str] = runtime.call("ort:output_types", path)
-        plain = {f"tensor({name})": name for name in ("bool", "float16", "double")} | {"tensor(float)": "float32"}
-        plain |= {f"tensor({sign}int{bits})": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
-        return {name: np.dtype(plain[types[name]]) for name in tensors if types[name] in plain}
+        dtypes = {name: numpy_type(type_from_string(types[name])) for name in tensors}
+        return {
+            name: dtype
+            for name, dtype in dtypes.items()
+            if dtype is not None and dtype.isbuiltin == 1 and dtype.kind in "biuf"
+        }
 
     def _is_resized(self, feeds: Sequence[Values]) -> bool:
         """Whether a later step changed a size that this model declares as fixed."""
         arrays = [(name, value) for feed in feeds for name, value in feed.items() if isinstance(value, np.ndarray)]
-        return not all(fits(value.shape, shape_of(self.inputs[name])) for name, value in arrays)
+        return not all(could_equal(value.shape, shape_of(self.inputs[name])) for name, value in arrays)
 
     def _exposing(self, wanted: Sequence[str], *, prune: bool, resized: bool) -> onnx.ModelProto:
         model = onnx.ModelProto.FromString(self._bytes)
         if resized:
-            for graph in (model.graph, *declared.subgraphs(model.graph)):
+            for graph in walk.graphs(model.graph):
                 for value in (*graph.value_info, *graph.output, *fed_inputs(graph)):
                     declared.forget_sizes(value.type)
         _set_outputs(model, wanted, prune=prune)
@@ -151,7 +157,7 @@ def _set_outputs(model: onnx.ModelProto, wanted: Sequence[str], *, prune: bool) 
     chosen, present = dict.fromkeys(wanted), {value.name for value in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in chosen if name not in present)
     if prune:
-        liveness.keep_only(model.graph.output, lambda value: value.name in chosen)
+        fields.keep_only(model.graph.output, lambda value: value.name in chosen)
         liveness.remove_dead(model)
 
 

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from pipeline import __version__
-from pipeline.errors import BuildError, from_os_error, unknown
+from pipeline.errors import BuildError, unknown
 from pipeline.manifest.formats import hide_address, require_decoded
-from pipeline.report.terminal import Terminal
+from pipeline.report.terminal import print_error
 
 COMMANDS = {
     "init": "make a zoo in this folder, with samples that build offline",
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (BuildError, OSError) as error:
-        Terminal(sys.stderr).error(from_os_error(error) if isinstance(error, OSError) else error)
+        print_error(error)
         return _REFUSED
 
 

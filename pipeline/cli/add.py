@@ -10,14 +10,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from pipeline.cli.options import BACKEND_HELP, backend_named
-from pipeline.cli.output import add_json_option, report, warn
+from pipeline.cli.output import add_json_option, report
 from pipeline.engine.zoo import Zoo, open_zoo
 from pipeline.errors import BuildError
-from pipeline.manifest.document import FILE_NAME
+from pipeline.layout import MANIFEST_FILE
 from pipeline.manifest.formats import FORMATS, hide_address
 from pipeline.manifest.load import RESERVED_NAMES
 from pipeline.manifest.model import PathSource, UrlSource, pins_of
 from pipeline.manifest.names import check_names
+from pipeline.report.terminal import warn
 from pipeline.sources.address import file_name, public_url
 
 EXAMPLE = """
@@ -64,12 +65,12 @@ def run(arguments: argparse.Namespace) -> int:
     warnings = [f"{backend}: {remark}" for backend, found in cures.items() for remark in found.remarks]
     if isinstance(source, UrlSource) and public_url(source.url) != source.url:
         keys["url"] = public_url(source.url)
-        warnings.append(f"{FILE_NAME} holds the whole address; if a part of it is secret, do not share the file")
+        warnings.append(f"{MANIFEST_FILE} holds the whole address; if a part of it is secret, do not share the file")
     targets = {backend: {"steps": found.steps, "passes": not found.after.broken} for backend, found in cures.items()}
     shown = entry_text(name, keys, arguments.license, steps).split("\n")
-    lines = [f"added to {FILE_NAME}:", "", *shown, f"`doit {shlex.quote(f'build:{name}')}` builds it"]
+    lines = [f"added to {MANIFEST_FILE}:", "", *shown, f"`doit {shlex.quote(f'build:{name}')}` builds it"]
     report(arguments, {"model": name, "source": keys, "targets": targets, "warnings": warnings}, lines)
-    warn(warnings)
+    warn(*warnings)
     return 0
 
 

@@ -8,7 +8,8 @@ import argparse
 from pathlib import Path
 
 from pipeline.cli.options import add_plugin_option, add_verify_option
-from pipeline.cli.output import add_json_option, report, warn
+from pipeline.cli.output import add_json_option, report
+from pipeline.report.terminal import warn
 
 EXAMPLE = """
 zoomake apply remove_uint8_casts -i model.onnx -o fixed.onnx
@@ -45,6 +46,6 @@ def run(arguments: argparse.Namespace) -> int:
         *(f"declined  {decline}" for decline in applied.declined),
         f"wrote {applied.output}; equivalence: {applied.verdict}{f' ({reason})' if reason else ''}",
     ]
-    warn(applied.warnings)
+    warn(*applied.warnings)
     report(arguments, vars(applied), lines)
     return 0

@@ -6,10 +6,11 @@ An index is named by its file, or by the folder or URL that holds it.
 import argparse
 from dataclasses import asdict
 
-from pipeline.cli.output import add_json_option, report, warn
+from pipeline.cli.output import add_json_option, report
 from pipeline.nightly.changes import compare_indexes, markdown
 from pipeline.nightly.indexes import Index, find_index, read_index
 from pipeline.report.index import INDEX
+from pipeline.report.terminal import warn
 from pipeline.store.storage import shown
 
 EXAMPLE = """
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     old = find_index(arguments.old) if arguments.missing_ok else read_index(arguments.old)
     if old is None:
-        warn([f"there is no index at {shown(arguments.old)}, so every artifact counts as added"])
+        warn(f"there is no index at {shown(arguments.old)}, so every artifact counts as added")
     changes = compare_indexes(old or Index(), read_index(arguments.new))
     report(arguments, asdict(changes), markdown(changes).splitlines())
     return 0

@@ -10,7 +10,7 @@ from pipeline.cli.output import add_json_option, report, table
 from pipeline.engine.ledger import Ledger
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
-from pipeline.manifest.document import FILE_NAME
+from pipeline.layout import MANIFEST_FILE
 from pipeline.nightly.sweep import sweep
 from pipeline.nightly.trim import trim
 from pipeline.settings import is_on
@@ -47,10 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
     removal, freed = ("would remove", "would free") if dry_run else ("removed", "freed")
     document: dict[str, object] = {"dry_run": dry_run}
     lines = []
-    if arguments.cache is not None or (limited and not os.path.exists(FILE_NAME)):
+    if arguments.cache is not None or (limited and not os.path.exists(MANIFEST_FILE)):
         location = _trimmable(cache_location("") if arguments.cache is None else arguments.cache, dry_run)
     else:
-        with open_zoo(writable=not dry_run and os.path.exists(FILE_NAME)) as zoo:
+        with open_zoo(writable=not dry_run and os.path.exists(MANIFEST_FILE)) as zoo:
             location = _trimmable(cache_location(zoo.manifest.cache), dry_run) if limited else ""
             document["removed"] = removed = sweep(Ledger(zoo), dry_run=dry_run)
         lines += table([[removal, path, size_text(count)] for path, count in removed.items()])

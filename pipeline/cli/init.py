@@ -7,8 +7,9 @@ import argparse
 import os
 from pathlib import Path
 
-from pipeline.cli.output import add_json_option, report, table, warn
-from pipeline.manifest.document import FILE_NAME
+from pipeline.cli.output import add_json_option, report, table
+from pipeline.layout import MANIFEST_FILE
+from pipeline.report.terminal import warn
 
 EXAMPLE = """
 zoomake init
@@ -25,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    models = [] if os.path.lexists(FILE_NAME) else sorted(_SAMPLES.glob("*.onnxtxt"))
+    models = [] if os.path.lexists(MANIFEST_FILE) else sorted(_SAMPLES.glob("*.onnxtxt"))
     files = {f"samples/{model.name}": model.read_bytes() for model in models} | {
-        FILE_NAME: (_SAMPLES / FILE_NAME).read_bytes(),
+        MANIFEST_FILE: (_SAMPLES / MANIFEST_FILE).read_bytes(),
         _DODO: f"{_IMPORT}\n".encode(),
         ".gitignore": _IGNORED,
     }
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     lines = table([["kept" if name in kept else "created", name] for name in files])
     report(arguments, {"created": created, "kept": kept}, [*lines, "", "`doit` builds the zoo into dist/"])
     if not (os.path.isfile(_DODO) and b"pipeline.tasks" in Path(_DODO).read_bytes()):
-        warn([f"{_DODO} does not load the zoo's tasks; add this line to it: {_IMPORT}"])
+        warn(f"{_DODO} does not load the zoo's tasks; add this line to it: {_IMPORT}")
     return 0
 
 

@@ -1,10 +1,10 @@
 """Options that several subcommands take."""
 
 import argparse
-import os
 
 from pipeline.backends.catalog import BACKENDS
-from pipeline.errors import BuildError, unknown
+from pipeline.engine.catalog import require_plugin
+from pipeline.errors import unknown
 
 BACKEND_HELP = f"one of {', '.join(BACKENDS)}"
 
@@ -20,7 +20,7 @@ def add_plugin_option(parser: argparse.ArgumentParser) -> None:
         "--plugin",
         action="append",
         default=[],
-        type=_python_file,
+        type=require_plugin,
         metavar="FILE",
         help="a Python file of your own steps (default: the plug-ins of the zoo in this folder)",
     )
@@ -34,9 +34,3 @@ def add_verify_option(parser: "argparse._ActionsContainer") -> None:
         metavar="KEY=VALUE",
         help="a key of the manifest's verify table, such as shapes.image=1,3,224,224 or inputs=real.npz",
     )
-
-
-def _python_file(path: str) -> str:
-    if not (os.path.isfile(path) and path.endswith(".py")):
-        raise BuildError(f'there is no plug-in file "{path}"', fix="give --plugin a .py file")
-    return path

@@ -30,11 +30,6 @@ def print_lines(lines: Iterable[str]) -> None:
         terminal.say(line)
 
 
-def warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        Terminal(sys.stderr).warning(warning)
-
-
 def section(title: str, rows: Sequence[Sequence[object]]) -> list[str]:
     """A titled table, or nothing if it has no rows."""
     return ["", title, *(f"  {line}" for line in table(rows))] if rows else []

@@ -6,8 +6,9 @@ Each artifact goes to DEST/<model>/<target>/<its hash>/, unless it is there alre
 import argparse
 from dataclasses import asdict
 
-from pipeline.cli.output import add_json_option, report, table, warn
+from pipeline.cli.output import add_json_option, report, table
 from pipeline.nightly.publish import publish
+from pipeline.report.terminal import warn
 from pipeline.store.storage import shown
 from pipeline.units import size_text
 
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    release = publish(arguments.destination, lambda text: warn([text]))
+    release = publish(arguments.destination, warn)
     rows = [
         *(["sent", name, ""] for name in release.sent),
         *(["kept", name, "its build failed, so the last release's stays, marked stale"] for name in release.kept),

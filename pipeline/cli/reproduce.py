@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from pipeline.cli.output import add_json_option, report, warn
+from pipeline.cli.output import add_json_option, report
 from pipeline.nightly.reproduce import Finding, reproduce
+from pipeline.report.terminal import warn
 from pipeline.store.files import remove
 
 EXAMPLE = """
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     home = Path(tempfile.mkdtemp(prefix="zoomake-reproduce-"))
     try:
-        findings = reproduce(arguments.index, arguments.model, home, lambda text: warn([text]))
+        findings = reproduce(arguments.index, arguments.model, home, warn)
     finally:
         kept = str(home) if arguments.keep and any(home.iterdir()) else None
         if not kept:

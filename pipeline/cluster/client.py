@@ -10,8 +10,9 @@ from pipeline.cluster.parcel import Parcel, pack
 from pipeline.cluster.software import Software, installed, refuse_strangers
 from pipeline.cluster.worker import Deliveries, build_model
 from pipeline.engine.build import Build
-from pipeline.engine.keys import Keys, key_of
+from pipeline.engine.keys import Keys
 from pipeline.engine.outcome import Delivery
+from pipeline.engine.parts import key_of
 from pipeline.errors import BuildError, missing_extra
 from pipeline.jobs.orders import Result
 from pipeline.plan import Job

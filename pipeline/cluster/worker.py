@@ -2,19 +2,18 @@
 
 import contextlib
 import os
-import sys
 import tempfile
 from pathlib import Path
 
 from pipeline.cluster.parcel import Parcel, unpack
 from pipeline.cluster.software import Software, installed, refuse_strangers
 from pipeline.engine.build import Build
-from pipeline.engine.dispatch import evidence_file
 from pipeline.engine.outcome import Delivery
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
 from pipeline.plan import Job
 from pipeline.process import Child
+from pipeline.report.terminal import warn
 from pipeline.store.cache import SharedCache, cache_location
 
 Deliveries = dict[str, Delivery]
@@ -37,9 +36,6 @@ def build_model(parcel: Parcel, cache: str, software: Software) -> Deliveries | 
 
 
 def build_in(home: Path, parcel: Parcel, cache: str, worker: str) -> Deliveries:
-    def warn(text: str) -> None:
-        print(f"warning: {text}", file=sys.stderr)
-
     location = cache_location(cache) or cache
     shared = SharedCache(location, writable=True, warn=warn)
     manifest = unpack(parcel, home, shared)
@@ -58,8 +54,8 @@ def build_in(home: Path, parcel: Parcel, cache: str, worker: str) -> Deliveries:
 
 def _perform(build: Build, job: Job, cache: SharedCache, worker: str) -> Delivery:
     outcome = build.perform(job)
-    evidence = build.zoo.hashes.of(evidence_file(job)) if job.kind == "check" else ""
+    evidence = build.zoo.hashes.of(job.evidence) if job.kind == "check" else ""
     if evidence:
-        cache.put_files({evidence_file(job): evidence})
+        cache.put_files({job.evidence: evidence})
     key = build.ledger.last(job.name).get("key", "")
     return Delivery(worker, outcome, key, build.ledger.results.get(job.name), evidence)

@@ -4,16 +4,16 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from pipeline.engine.code import Inputs
-from pipeline.engine.dispatch import Dispatcher, evidence_file
-from pipeline.engine.keys import key_of
+from pipeline.engine.dispatch import Dispatcher
 from pipeline.engine.ledger import TASKS, Ledger, Standing, as_build_error
 from pipeline.engine.outcome import FRESH, Delivery, Outcome
+from pipeline.engine.parts import Inputs, key_of
 from pipeline.engine.restore import Restorer
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError
 from pipeline.jobs.orders import Result
-from pipeline.plan import BUILD, Job
+from pipeline.layout import BUILD
+from pipeline.plan import Job
 from pipeline.process import ChildBug, ChildDied
 from pipeline.store.cache import SharedCache
 from pipeline.store.hashes import stamp
@@ -84,7 +84,7 @@ class Build:
             raise standing.error
         key, last = key_of(inputs.parts), self.ledger.last(job.name)
         forced = bool(last.get("forced"))
-        if job.kind in ("fetch", "step"):
+        if job.writes_skeleton:
             self._retire(job.name, job.output)
         delivery = self.delivery(job)
         if delivery and (result := self._accept(job, key, delivery)):
@@ -104,7 +104,7 @@ class Build:
     def _accept(self, job: Job, key: str, delivery: Delivery) -> Result | None:
         """The delivered result, with its files in place, if it is the one that would come out here."""
         if delivery.evidence:
-            self.restorer.bring(evidence_file(job), delivery.evidence)
+            self.restorer.bring(job.evidence, delivery.evidence)
         if error := delivery.outcome.error:
             error.details.append(f'on worker "{delivery.worker}"')
             raise error
@@ -123,7 +123,7 @@ class Build:
         self.zoo.journal.flush()
 
     def _retire(self, name: str, output: str) -> None:
-        previous = self.ledger.recorded(self.ledger.last(name).get("key", ""))
+        previous = self.ledger.last_result(name)
         self.restorer.retire(output, previous["sha256"] if previous else "")
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.declare import Changes
-from pipeline.engine.code import PACKAGE, Code, Inputs
+from pipeline.engine.code import PACKAGE, Code
+from pipeline.engine.parts import Inputs
 from pipeline.engine.workers import Workers
 from pipeline.errors import BuildError, nearest
 from pipeline.manifest.conform import Schema
@@ -42,6 +43,14 @@ def built_in_names() -> list[str]:
     return sorted(name.removesuffix(".py") for name in os.listdir(f"{PACKAGE}/steps") if name[0] not in "_.")
 
 
+def require_plugin(path: str, where: str = "") -> str:
+    if not os.path.isfile(path) or not path.endswith(".py"):
+        close = nearest(path, (name for name in os.listdir() if name.endswith(".py")))
+        fix = f"did you mean {quoted(close[:1])}?" if close else "name a .py file, relative to this folder"
+        raise BuildError(f'there is no plug-in file "{path}"', where=where, fix=fix)
+    return path
+
+
 class Catalog:
     def __init__(self, journal: Journal, code: Code, workers: Workers) -> None:
         self._journal = journal
@@ -70,10 +79,7 @@ class Catalog:
 
     def _steps_of(self, plugin: str) -> dict[str, Any]:
         where = place(["zoo", "plugins"])
-        if not os.path.isfile(plugin) or not plugin.endswith(".py"):
-            close = nearest(plugin, (name for name in os.listdir() if name.endswith(".py")))
-            fix = f"did you mean {quoted(close[:1])}?" if close else "name a .py file, relative to the manifest"
-            raise BuildError(f'there is no plug-in file "{plugin}"', where=where, fix=fix)
+        require_plugin(plugin, where)
         key = self._key(self._code.of_file(plugin))
         steps: dict[str, Any] | None = self._recall(plugin, key)
         if steps is None:

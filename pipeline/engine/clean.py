@@ -5,11 +5,9 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from pipeline.engine.dispatch import evidence_file
 from pipeline.engine.ledger import RESULTS, TASKS, Ledger, blobs
-from pipeline.engine.restore import downloads
 from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
-from pipeline.plan import Job
+from pipeline.plan import Job, downloads
 from pipeline.store.digest import BLOB_SUFFIX
 from pipeline.store.files import read_json
 
@@ -41,7 +39,7 @@ def clean(ledger: Ledger, jobs: Iterable[Job], delete: Callable[[str], None], *,
 
 
 def current_blobs(ledger: Ledger, job: Job) -> list[str]:
-    result = ledger.recorded(ledger.last(job.name).get("key", "")) if job.kind in ("fetch", "step") else None
+    result = ledger.last_result(job.name) if job.writes_skeleton else None
     return blobs(result) if result else []
 
 
@@ -62,4 +60,4 @@ def remove_empty_folders(paths: Iterable[str]) -> None:
 def _files_of(job: Job) -> list[str]:
     if job.kind == "emit":
         return artifact_files(job.output)
-    return [evidence_file(job) if job.kind == "check" else job.output]
+    return [job.evidence if job.kind == "check" else job.output]

@@ -3,11 +3,11 @@
 import importlib.metadata
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.backends.catalog import ONNXRUNTIME
 from pipeline.engine.imports import OWN_PACKAGE, ImportScanner, Reach
+from pipeline.engine.parts import LIBRARY, Inputs, add_file_part
 from pipeline.runner.places import import_folders
 from pipeline.store.digest import hash_bytes
 from pipeline.store.files import files_below
@@ -15,7 +15,6 @@ from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
 
 PACKAGE = str(Path(__file__).parent.parent)
-LIBRARY = "library "
 NOT_INSTALLED = "not installed"
 
 _FILES = ("graph", "store/digest.py", "store/files.py", "store/text.py", "wording.py")
@@ -36,19 +35,6 @@ _LIBRARIES = {
     "report": (),
 }
 _DISTRIBUTIONS = {"onnx_graphsurgeon": ["onnx-graphsurgeon"], "google": ["protobuf"]}
-
-
-@dataclass(slots=True)
-class Inputs:
-    """Everything that a job's result depends on, by name."""
-
-    parts: dict[str, str] = field(default_factory=dict)
-    stamps: dict[str, str] = field(default_factory=dict)
-    """The user's files as they were when hashed, to notice an edit made while the job runs."""
-
-    def add(self, other: "Inputs") -> None:
-        self.parts.update(other.parts)
-        self.stamps.update(other.stamps)
 
 
 class Code:
@@ -158,17 +144,6 @@ def version_of(distribution: str) -> str:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return NOT_INSTALLED
-
-
-def portable(path: str) -> str:
-    """A path without what ties it to this machine."""
-    return os.path.basename(path.rstrip("/")) if os.path.isabs(path) else path.replace(os.sep, "/")
-
-
-def add_file_part(parts: dict[str, str], role: str, path: str, sha256: str) -> None:
-    name = f"{role} {portable(path)}"
-    # Two absolute paths can share a file name.
-    parts[name] = sha256 if parts.get(name, sha256) == sha256 else f"{parts[name]} {sha256}"
 
 
 def _own_place(module: str) -> str:

@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.checks.chain import Chain, Stage
-from pipeline.engine.code import Inputs
 from pipeline.engine.keys import PROVENANCE, VERDICTS
 from pipeline.engine.ledger import Ledger, outputs
 from pipeline.engine.origin import describe_origin
+from pipeline.engine.parts import Inputs
 from pipeline.engine.restore import Restorer
 from pipeline.jobs.orders import Cargo, CheckOrder, EmitOrder, FetchOrder, Result, StepOrder
-from pipeline.manifest.model import HubSource, PathSource, UrlSource, Verify
-from pipeline.plan import SCRATCH, Job
+from pipeline.layout import SCRATCH
+from pipeline.manifest.model import PathSource, Verify
+from pipeline.plan import Job, blob_file, downloads
 from pipeline.settings import is_on
-from pipeline.store.digest import blob_name, hash_bytes
+from pipeline.store.digest import hash_bytes
 
 
 class Dispatcher:
@@ -44,20 +45,19 @@ class Dispatcher:
         source, hashes = job.model.source, self._zoo.hashes
         present: dict[str, str] = {}
         hashed: dict[str, tuple[str, str]] = {}
-        pinned: list[str] = []
+        pinned = downloads(job.model)
         if isinstance(source, PathSource):
             for path in self._ledger.keys.local_files(source):
                 stamp, sha256 = hashes.stamped(path)
-                if hashes.of(_blob(job, sha256)) == sha256:
+                if hashes.of(blob_file(job.model, sha256)) == sha256:
                     present[os.path.normpath(path)] = sha256
                 elif hashes.vouched(path, stamp):
                     hashed[os.path.normpath(path)] = stamp, sha256
-        elif isinstance(source, UrlSource | HubSource):
-            pinned = list(filter(None, [source.sha256, *source.data.values()]))
-            present = {pin: pin for pin in pinned if not download and self._restorer.bring(_blob(job, pin), pin)}
+        elif not download:
+            present = {pin: pin for path, pin in pinned.items() if self._restorer.bring(path, pin)}
         result = self._call("fetch:fetch", job, FetchOrder(source, job.output, present, _scratch(job), hashed))
         if pinned:
-            hashes.note(_blob(job, pinned[0]), pinned[0])  # an archive is no output, but another model may want it
+            hashes.note(*next(iter(pinned.items())))  # an archive is no output, but another model may want it
         return result
 
     def _step(self, job: Job) -> Result:
@@ -86,7 +86,7 @@ class Dispatcher:
     def _in_place(self, job: Job, inputs: Inputs) -> dict[str, str] | None:
         """The artifact's present files, if only the documents beside them are out of date."""
         last = self._ledger.last(job.name)
-        result = self._ledger.recorded(last.get("key", ""))
+        result = self._ledger.last_result(job.name)
         ignored = {PROVENANCE: "", VERDICTS: ""}
         if not result or last["parts"] | ignored != inputs.parts | ignored:
             return None
@@ -109,7 +109,7 @@ class Dispatcher:
             stages=tuple(map(self._stage, steps)),
             verify=verify,
             samples=tuple(tuple(Path(check.folder, name) for name in sample) for sample in source["samples"]),
-            evidence=Path(evidence_file(check)),
+            evidence=Path(check.evidence),
         )
 
     def _stage(self, job: Job) -> Stage:
@@ -121,15 +121,6 @@ class Dispatcher:
         verified = any(target.verify for target in job.model.targets)
         result: Result = self._zoo.workers.call(f"pipeline.jobs.{function}", order, runtime_soon=verified)
         return result
-
-
-def evidence_file(check: Job) -> str:
-    assert check.target
-    return f"{check.folder}/{check.target.name}.failing-input.npz"
-
-
-def _blob(job: Job, sha256: str) -> str:
-    return f"{job.folder}/{blob_name(sha256)}"
 
 
 def _scratch(job: Job) -> str:

@@ -1,6 +1,5 @@
-"""What each job depends on. One list of parts both decides a rebuild and explains it."""
+"""Listing the parts that each kind of job depends on."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.backends.catalog import BACKENDS, ONNXRUNTIME
-from pipeline.engine.code import LIBRARY, Inputs, add_file_part, portable
 from pipeline.engine.origin import describe_origin, without_folder
+from pipeline.engine.parts import LIBRARY, Inputs, add_file_part, part_of, portable
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, no_file
 from pipeline.jobs.orders import Result
@@ -18,35 +17,14 @@ from pipeline.manifest.formats import possible_paths
 from pipeline.manifest.model import CommandSource, HubSource, PathSource, Source, StepUse, Target, Verify
 from pipeline.plan import Job
 from pipeline.runner.places import is_installed
-from pipeline.store.digest import hash_bytes
 from pipeline.store.files import files_below
 
 INPUT = "its input"
 PROVENANCE = "its description in artifact.json"
 VERDICTS = "the result of its checks"
 
-_ENCODE = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode
-_LONGEST_PART = 64
 _SCANNED_BYTES = 1 << 20
 _LOCATION = re.compile(b"\0*".join(bytes([letter]) for letter in b"location"))
-
-
-def key_of(parts: Mapping[str, str]) -> str:
-    return hash_bytes(_ENCODE(sorted(parts.items())).encode())
-
-
-def explain(before: Mapping[str, str], now: Mapping[str, str]) -> str:
-    """Why a job that last ran with the parts `before` is out of date."""
-    reasons = []
-    for name in {**now, **before}:
-        old, new = before.get(name), now.get(name)
-        if old == new:
-            continue
-        if old is None or new is None:
-            reasons.append(f"{name} was {'added' if old is None else 'removed'}")
-        else:
-            reasons.append(f"{name} changed" + (f" from {old} to {new}" if name.startswith(LIBRARY) else ""))
-    return "; ".join(reasons[:3]) + (f"; and {len(reasons) - 3} more changes" if len(reasons) > 3 else "")
 
 
 class Keys:
@@ -72,8 +50,8 @@ class Keys:
             self._add_check(inputs, job)
         else:
             assert job.parent
-            inputs.parts[PROVENANCE] = _part(describe_origin(self._zoo, job, self._results, self.libraries))
-            inputs.parts[VERDICTS] = _part(self._results[job.parent.name])
+            inputs.parts[PROVENANCE] = part_of(describe_origin(self._zoo, job, self._results, self.libraries))
+            inputs.parts[VERDICTS] = part_of(self._results[job.parent.name])
         return inputs
 
     def local_files(self, source: PathSource) -> list[str]:
@@ -127,7 +105,7 @@ class Keys:
     def _add_check(self, inputs: Inputs, job: Job) -> None:
         assert job.target
         verify = job.target.verify
-        inputs.parts |= {"allow": _part(job.target.allow), "verify": _part(verify and _verify_settings(verify))}
+        inputs.parts |= {"allow": part_of(job.target.allow), "verify": part_of(verify and _verify_settings(verify))}
         if verify is None:
             return
         if verify.inputs:
@@ -135,8 +113,8 @@ class Keys:
         chain = job.chain()[:-1]
         source = self._results[chain[0].name]
         inputs.parts |= {
-            "the source": _part([source["sha256"], source["samples"]]),
-            "what its steps declare": _part(list(self._declared(chain))),
+            "the source": part_of([source["sha256"], source["samples"]]),
+            "what its steps declare": part_of(list(self._declared(chain))),
             "require_verified": str(self._zoo.manifest.require_verified),
         }
         inputs.parts |= self._zoo.code.versions([*ONNXRUNTIME, *BACKENDS[job.target.backend].loader_libraries])
@@ -163,13 +141,13 @@ class Keys:
             return portable(path)
 
         for name, value in map_paths(values, schema, track).items():
-            inputs.parts[f'{role} "{name}"'] = _part(value)
+            inputs.parts[f'{role} "{name}"'] = part_of(value)
 
     def _add_command(self, inputs: Inputs, arguments: Sequence[str], deps: Sequence[str]) -> None:
         named = [name for argument in arguments for name in possible_paths(argument) if os.path.isfile(name)]
         # A file's content counts, and not the folder that it is in.
         shown = [a if not any(a.endswith(name) for name in named) else without_folder(a) for a in arguments]
-        inputs.parts["the command"] = _part(shown)
+        inputs.parts["the command"] = part_of(shown)
         for path in sorted({*named, *deps}):
             if path.endswith(".py") and os.path.isfile(path) and not is_installed(path):
                 inputs.add(self._zoo.code.of_file(path))
@@ -187,13 +165,8 @@ class Keys:
             for file in files_below(path):
                 inputs.stamps[file], file_hash = self._zoo.hashes.stamped(file)
                 listing.append([Path(file).relative_to(path).as_posix(), file_hash])
-            sha256 = _part(listing)
+            sha256 = part_of(listing)
         add_file_part(inputs.parts, "file", path, sha256)
-
-
-def _part(value: object) -> str:
-    text = _ENCODE(value)
-    return text if len(text) <= _LONGEST_PART else hash_bytes(text.encode())
 
 
 def _missing(path: str) -> BuildError:

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.engine.code import Inputs
-from pipeline.engine.keys import Keys, explain
+from pipeline.engine.keys import Keys
+from pipeline.engine.parts import Inputs, explain
 from pipeline.engine.workers import Stopped
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, from_os_error
@@ -78,6 +78,9 @@ class Ledger:
     def recorded(self, key: str) -> Result | None:
         return self._by_key.get(key)
 
+    def last_result(self, name: str) -> Result | None:
+        return self.recorded(self.last(name).get("key", ""))
+
     def record(self, job: Job, key: str, inputs: Inputs, result: Result) -> None:
         self.zoo.journal.put(RESULTS, key, result)
         self.zoo.journal.put(TASKS, job.name, {"key": key, "parts": inputs.parts, "output": job.output})
@@ -103,7 +106,7 @@ class Ledger:
             return explain(last["parts"], inputs.parts)
         if "again" in last:
             return str(last["again"])
-        result = self._by_key.get(last.get("key", ""))
+        result = self.last_result(job.name)
         return self.damage(outputs(job, result)) if result else "not built before"
 
 

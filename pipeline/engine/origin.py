@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.backends.catalog import BACKENDS
-from pipeline.engine.code import LIBRARY, portable
+from pipeline.engine.parts import LIBRARY, portable
 from pipeline.engine.zoo import Zoo
 from pipeline.jobs.orders import Result
 from pipeline.manifest.conform import map_paths

@@ -8,18 +8,10 @@ from pathlib import Path
 from pipeline.engine.ledger import Ledger, outputs
 from pipeline.engine.results import misfit
 from pipeline.jobs.orders import Result
-from pipeline.manifest.model import HubSource, Model, UrlSource
-from pipeline.plan import BUILD, Job
+from pipeline.plan import Job, downloads
 from pipeline.store.cache import SharedCache
 from pipeline.store.digest import blob_name, copy_hashing
 from pipeline.store.files import aside
-
-
-def downloads(model: Model) -> dict[str, str]:
-    """The files that the model's source pins, by their paths in `build/`."""
-    source = model.source
-    pins = [source.sha256, *source.data.values()] if isinstance(source, UrlSource | HubSource) else []
-    return {f"{BUILD}/{model.name}/{blob_name(pin)}": pin for pin in pins if pin}
 
 
 class Restorer:

@@ -1,8 +1,10 @@
 """The worker processes that do the jobs: one for each job in progress, kept for the next."""
 
+import os
 import threading
 from typing import Any
 
+from pipeline.layout import JOURNAL, LAST_RUN, MANIFEST_FILE
 from pipeline.process import Child, ChildDied
 
 _PRELOAD = ["pipeline.jobs.fetch", "pipeline.jobs.step"]
@@ -28,10 +30,15 @@ class Workers:
     def started(self) -> bool:
         return bool(self._all)
 
-    def start_one(self, *, on_a_guess: bool = False) -> None:
-        """Let a first worker import its libraries while the plan is being made."""
-        if not self.started:
-            self._idle.append(self._take(_LIGHT_PRELOAD if on_a_guess else _PRELOAD))
+    @classmethod
+    def for_this_zoo(cls) -> "Workers":
+        """If there is likely to be work, a first worker imports its libraries while the plan is being made."""
+        workers = cls()
+        if not os.path.exists(JOURNAL):
+            workers._idle.append(workers._take(_PRELOAD))
+        elif _modified(MANIFEST_FILE) > _modified(LAST_RUN):
+            workers._idle.append(workers._take(_LIGHT_PRELOAD))
+        return workers
 
     def call(self, function: str, *arguments: object, runtime_soon: bool = False) -> Any:
         """Run `function` in a worker. With `runtime_soon` that worker starts its runtime process meanwhile."""
@@ -65,3 +72,7 @@ class Workers:
             self._all.append(worker := Child(preload))
             worker.start()
             return worker
+
+
+def _modified(path: str) -> float:
+    return os.path.getmtime(path) if os.path.exists(path) else 0

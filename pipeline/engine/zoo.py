@@ -13,16 +13,15 @@ from pipeline.engine.catalog import Catalog, StepInfo, built_in_names
 from pipeline.engine.code import Code
 from pipeline.engine.workers import Workers
 from pipeline.errors import from_os_error
+from pipeline.layout import JOURNAL, SCRATCH, STATE
 from pipeline.manifest.document import read_document
 from pipeline.manifest.load import Vocabulary, load_manifest, local_paths, step_names
 from pipeline.manifest.model import Manifest, StepUse
-from pipeline.plan import SCRATCH, STATE, plan_jobs
+from pipeline.plan import plan_jobs
 from pipeline.store.files import remove
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
 from pipeline.store.lock import build_lock
-
-JOURNAL = Path(STATE, "journal")
 
 
 class Zoo:
@@ -62,14 +61,12 @@ def open_zoo(*, writable: bool, manifest: Manifest | None = None, workers: Worke
     """A zoo that is `writable` is locked meanwhile. Any other leaves the folder as it finds it."""
     with contextlib.ExitStack() as stack:
         try:
-            workers = stack.enter_context(contextlib.closing(workers or Workers()))
-            if not JOURNAL.exists():
-                workers.start_one()
+            workers = stack.enter_context(contextlib.closing(workers or Workers.for_this_zoo()))
             if writable:
                 stack.enter_context(build_lock(Path(STATE)))
                 stack.callback(remove, Path(SCRATCH))
                 remove(Path(SCRATCH))
-            journal = stack.enter_context(contextlib.closing(Journal(JOURNAL, writable=writable)))
+            journal = stack.enter_context(contextlib.closing(Journal(Path(JOURNAL), writable=writable)))
             stack.callback(workers.close)
             zoo = Zoo(journal, workers, manifest)
         except OSError as error:

@@ -6,11 +6,13 @@ import onnx
 
 from pipeline.declare import Report
 from pipeline.errors import BuildError
-from pipeline.graph import declared
+from pipeline.graph import declared, records, walk
+from pipeline.graph.fields import replace_all
 from pipeline.graph.inference import infer_types
 from pipeline.graph.interface import shape_of
-from pipeline.graph.names import drop_records, weight_names
+from pipeline.graph.records import drop_records
 from pipeline.graph.trial_run import Call, observe
+from pipeline.graph.walk import weight_names
 from pipeline.wording import some_quoted
 
 
@@ -57,9 +59,7 @@ def replace_outputs(graph: onnx.GraphProto, outputs: list[onnx.ValueInfoProto]) 
     former = {value.name: value for value in graph.output if value.name not in described}
     drop_records(graph, {value.name for value in outputs} | former.keys())
     graph.value_info.extend(former.values())
-    count = len(graph.output)
-    graph.output.extend(outputs)
-    del graph.output[:count]
+    replace_all(graph.output, outputs)
 
 
 def _correct_records(graph: onnx.GraphProto, inferred: Mapping[str, onnx.TypeProto], report: Report) -> None:
@@ -73,7 +73,8 @@ def _correct_records(graph: onnx.GraphProto, inferred: Mapping[str, onnx.TypePro
     for value in filter(is_false, graph.output):
         value.type.CopyFrom(inferred[value.name])
     drop_records(graph, false)
-    inner = [value for subgraph in declared.subgraphs(graph) for value in (*subgraph.value_info, *subgraph.output)]
-    for value in (*graph.value_info, *inner):  # these come from the same trace
+    for value in graph.value_info:  # these come from the same trace
         declared.forget_sizes(value.type)
+    for subgraph in walk.graphs(graph)[1:]:
+        records.forget_recorded_sizes(subgraph)
     report.warnings.append(f"the shapes recorded for {some_quoted(false)} contradict the inputs, and are replaced")

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from pipeline.graph import walk
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.graph.names import FreshNames
 from pipeline.graph.weights import Array, write_array
 
@@ -57,7 +58,7 @@ class Builder:
         if not walk.opset(model):
             model.opset_import.add(domain="", version=self.opset)
         graph.initializer.extend(self._constants.values())
-        if model.ir_version < 4:  # which wants every initializer among the inputs
+        if model.ir_version < OVERRIDABLE_FROM_IR:  # which wants every initializer among the inputs
             describe = onnx.helper.make_tensor_value_info
             graph.input.extend(describe(t.name, t.data_type, t.dims[:]) for t in self._constants.values())
 

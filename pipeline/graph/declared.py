@@ -1,19 +1,17 @@
-"""The types that a graph declares for its tensors, and how far their sizes can be believed."""
+"""One tensor's declared type: reading it, comparing it with another, and editing it."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
+from copy import deepcopy
 
 import onnx
 
 from pipeline.errors import BuildError
-from pipeline.graph import walk
-from pipeline.graph.interface import Dimension, fed_inputs, shape_of
-from pipeline.graph.liveness import keep_only
+from pipeline.graph.interface import Dimension, shape_of
 
 Axis = onnx.TensorShapeProto.Dimension
 
 LARGEST_SIZE = 2**63 - 1
 LARGEST_RANK = 64
-INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 
 def innermost(declared: onnx.TypeProto) -> onnx.TypeProto:
@@ -68,8 +66,16 @@ def could_equal(first: Sequence[Dimension] | None, second: Sequence[Dimension] |
     """Whether one tensor could have both shapes. None stands for an unknown rank."""
     if first is None or second is None:
         return True
-    sizes = [(a, b) for a, b in zip(first, second, strict=False) if isinstance(a, int) and isinstance(b, int)]
-    return len(first) == len(second) and all(a == b for a, b in sizes)
+    return len(first) == len(second) and all(
+        one == other
+        for one, other in zip(first, second, strict=True)
+        if isinstance(one, int) and isinstance(other, int)
+    )
+
+
+def fixed_sizes(shape: Iterable[Dimension]) -> list[Dimension]:
+    """The shape without its symbolic names."""
+    return [size if isinstance(size, int) else None for size in shape]
 
 
 def merged(known: onnx.TypeProto, other: onnx.TypeProto) -> onnx.TypeProto:
@@ -78,8 +84,7 @@ def merged(known: onnx.TypeProto, other: onnx.TypeProto) -> onnx.TypeProto:
         return other if has_rank(other) or not known.tensor_type.elem_type else known
     if not has_rank(other) or contradicts(known, other):
         return known
-    result = onnx.TypeProto()
-    result.CopyFrom(known)
+    result = deepcopy(known)
     for axis, offer in zip(axes(result), axes(other), strict=True):
         if not axis.dim_param and not is_fixed(axis) and (offer.dim_param or is_fixed(offer)):
             set_axis(axis, offer.dim_param or offer.dim_value)
@@ -139,63 +144,3 @@ def parse_shape(written: Sequence[int | str], what: str) -> list[Dimension]:
                 fix="give a size without quotes, a symbolic name, or -1 for a free axis",
             )
     return [None if axis == -1 else axis for axis in written]
-
-
-def recorded_types(graph: onnx.GraphProto, only: Container[str] | None = None) -> dict[str, onnx.TypeProto]:
-    """The type that the graph records for each of its tensors, or for `only` these."""
-    make = onnx.helper.make_tensor_type_proto
-    types = {v.name: v.type for v in (*graph.value_info, *graph.output) if only is None or v.name in only}
-    types.update({t.name: make(t.data_type, t.dims[:]) for t in graph.initializer if only is None or t.name in only})
-    types.update({t.values.name: make(t.values.data_type, t.dims[:]) for t in graph.sparse_initializer})
-    return types | {value.name: value.type for value in graph.input}
-
-
-def hints(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
-    """Copies of what `value_info` and the outputs say, less the sizes that look like leftovers of a trace."""
-    dynamic = not all(is_static(value.type) for value in fed_inputs(graph))
-    found: dict[str, onnx.TypeProto] = {}
-    for value in graph.value_info:
-        earlier = found.get(value.name, onnx.TypeProto())
-        if has_rank(earlier) and not has_rank(value.type):
-            continue
-        hint = found[value.name] = _plain_copy(value.type)
-        if (dynamic and is_static(hint)) or (has_rank(earlier) and earlier != hint):
-            forget_sizes(hint)
-    return found | {value.name: _plain_copy(value.type) for value in graph.output if has_rank(value.type)}
-
-
-def _plain_copy(declared: onnx.TypeProto) -> onnx.TypeProto:
-    copy = onnx.TypeProto()
-    copy.CopyFrom(declared)
-    for axis in axes(copy):
-        if axis.dim_value < 0:
-            axis.ClearField("value")
-    return copy
-
-
-def drop_inferable(model: onnx.ModelProto, body: walk.Body) -> None:
-    """Remove the entries of `value_info` that inference can make again."""
-    if body.value_info:
-        if opaque := opaque_outputs(model, body):
-            keep_only(body.value_info, lambda value: value.name in opaque)
-        else:
-            del body.value_info[:]
-
-
-def opaque_outputs(model: onnx.ModelProto, graph: walk.Body) -> set[str]:
-    """The tensors whose types are known only by declaration, because ONNX does not know their operator."""
-    functions = {(function.domain, function.name) for function in model.functions}
-    kinds = {(node.domain, node.op_type) for node in graph.node}
-    opaque = {kind for kind in kinds - functions if not _is_inferred(*kind)}
-    if not opaque:
-        return set()
-    return {name for node in graph.node if (node.domain, node.op_type) in opaque for name in node.output}
-
-
-def _is_inferred(domain: str, op_type: str) -> bool:
-    return onnx.defs.has(op_type, "" if domain == "ai.onnx" else domain)
-
-
-def subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """Every graph inside `graph`, at any depth."""
-    return (body for body in walk.nested(graph) if body is not graph and isinstance(body, onnx.GraphProto))

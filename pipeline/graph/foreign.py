@@ -2,14 +2,15 @@
 
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 
 import onnx
 
 from pipeline.errors import BuildError
-from pipeline.graph import declared, names, walk
-from pipeline.graph.liveness import keep_only
+from pipeline.graph import dataflow, records, walk
+from pipeline.graph.fields import keep_only, replace_all
+from pipeline.graph.initializers import withhold_defaults
 from pipeline.graph.weights import current_store, take_over
 from pipeline.graph.writer import write_model
 from pipeline.process import ChildDied
@@ -32,8 +33,7 @@ class Loan:
         """Pass a node of the copy off as an operator that nobody knows, and which also reads `anchor`."""
         if not self._hidden:
             self.copy.opset_import.add(domain=_DOMAIN, version=1)
-        original = onnx.NodeProto()
-        original.CopyFrom(node)
+        original = deepcopy(node)
         node.Clear()
         node.domain, node.op_type, node.name = _DOMAIN, f"Node{len(self._hidden)}", original.name
         node.input.extend([*original.input, *filter(None, [anchor])])
@@ -56,14 +56,13 @@ class Loan:
         graph.value_info.extend(result.graph.value_info)
         for body in walk.nested(graph):
             _sort(body)
-            declared.drop_inferable(self._model, body)
+            records.drop_inferable(self._model, body)
         lacking = {node.domain for node in walk.nodes(self._model)} - {e.domain for e in self._model.opset_import}
         added = [entry for entry in result.opset_import if entry.domain in lacking]
         self._model.opset_import.extend(sorted(added, key=lambda entry: entry.domain))
 
     def _result(self, library: str, tool: Tool) -> onnx.ModelProto:
-        result = onnx.ModelProto()
-        result.CopyFrom(self._model)  # so that the weights that come back unchanged are not stored again
+        result = deepcopy(self._model)  # so that the weights that come back unchanged are not stored again
         store = current_store()
         with tempfile.TemporaryDirectory(prefix=".", suffix=".part", dir=store.folder) as name:
             given, written = Path(name, "given.onnx").absolute(), Path(name, "written.onnx").absolute()
@@ -86,25 +85,20 @@ class Loan:
 
 def _with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy whose shapes follow from its inputs. A library would believe those that are left over from a trace."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    inputs = {value.name for value in copy.graph.input}
-    defaults = [tensor for tensor in model.graph.initializer if tensor.name in inputs]
-    keep_only(copy.graph.initializer, lambda tensor: tensor.name not in inputs)
-    for graph in (copy.graph, *declared.subgraphs(copy.graph)):
-        declared.drop_inferable(copy, graph)
-        for value in (*graph.value_info, *graph.output):
-            declared.forget_sizes(value.type)
-    with suppress(*declared.INFERENCE_ERRORS):
-        copy = onnx.shape_inference.infer_shapes(copy)
+    copy = deepcopy(model)
+    defaults = withhold_defaults(copy.graph, copy.graph.input)
+    for graph in walk.graphs(copy.graph):
+        records.drop_inferable(copy, graph)
+        records.forget_recorded_sizes(graph)
+    copy = records.with_inferred(copy)
     copy.graph.initializer.extend(defaults)
     return copy
 
 
 def _restore_notes(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
-    noted = (node for body in walk.nested(before) for node in body.node if node.doc_string or node.metadata_props)
+    noted = (node for node in walk.nodes_in(before) if node.doc_string or node.metadata_props)
     originals = {(node.op_type, *node.output): node for node in noted}
-    for node in (node for body in walk.nested(after) for node in body.node) if originals else ():
+    for node in walk.nodes_in(after) if originals else ():
         if original := originals.get((node.op_type, *node.output)):
             del node.metadata_props[:]
             node.MergeFrom(onnx.NodeProto(metadata_props=original.metadata_props))
@@ -115,17 +109,9 @@ def _restore_notes(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
 def _sort(body: walk.Body) -> None:
     """Put each node after those that it reads from. onnxruntime's own sort overlooks what subgraphs read."""
     nodes = body.node[:]
-    writer = {name: at for at, node in enumerate(nodes) for name in node.output}
-    order: dict[int, None] = {}
-    entered: set[int] = set()
-    pending = list(reversed(range(len(nodes))))
-    while pending:
-        if pending[-1] in entered:
-            order.setdefault(pending.pop())
-        else:
-            entered.add(pending[-1])
-            sources = (writer[name] for name in names.reads(nodes[pending[-1]]) if name in writer)
-            pending += sorted(set(sources) - entered, reverse=True)
-    if list(order) != sorted(order):
-        del body.node[:]
-        body.node.extend(nodes[at] for at in order)
+    writers = {name: at for at, node in enumerate(nodes) for name in node.output}
+
+    def sources(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        return [nodes[at] for at in sorted({writers[name] for name in dataflow.reads(node) if name in writers})]
+
+    replace_all(body.node, dataflow.in_order(nodes, sources, walk.label))

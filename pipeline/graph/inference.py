@@ -5,12 +5,12 @@ where inference finds nothing, and only while no record contradicts inference.
 """
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from copy import deepcopy
 
 import onnx
 
-from pipeline.graph import declared, names
-from pipeline.graph.liveness import keep_only
+from pipeline.graph import dataflow, declared, records, walk
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, withhold_defaults
 from pipeline.graph.refinement import Refinement
 
 _UNNAMED = "\x01"
@@ -30,9 +30,8 @@ def infer_types(
     symbols = {
         axis.dim_param for value in (*bare.graph.input, *bare.graph.value_info) for axis in declared.axes(value.type)
     }
-    with suppress(*declared.INFERENCE_ERRORS):  # of a flawed model, what it declares is all that we know
-        bare = onnx.shape_inference.infer_shapes(bare, data_prop=True)
-    types = declared.recorded_types(bare.graph, only=wanted)
+    bare = records.with_inferred(bare, data_prop=True)
+    types = records.recorded_types(bare.graph, only=wanted)
     for found in types.values():
         declared.forget_symbols(found, symbols)
     if vague := [name for name in tensors if name not in types or not declared.is_complete(types[name])]:
@@ -50,40 +49,38 @@ def _refined(
     inferred: onnx.ModelProto, original: onnx.GraphProto, vague: list[str], symbols: set[str]
 ) -> dict[str, onnx.TypeProto]:
     main = inferred.graph
-    for graph in (main, *declared.subgraphs(main)):
+    for graph in walk.graphs(main):
         for value in (*graph.value_info, *graph.output):
             declared.forget_symbols(value.type, symbols)
-    types = declared.recorded_types(main)
-    Refinement(inferred, main, types).sweep(names.upstream(main, vague), _credible_hints(original, types))
+    types = records.recorded_types(main)
+    Refinement(inferred, main, types).sweep(dataflow.upstream(main, vague), _credible_hints(original, types))
     return types
 
 
 def _without_recorded_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy that declares only its inputs and the results of operators that ONNX does not know."""
-    bare = onnx.ModelProto()
-    bare.CopyFrom(model)
+    bare = deepcopy(model)
     main = bare.graph
-    opaque = declared.opaque_outputs(model, main)
-    hints = declared.hints(model.graph) if opaque else {}
+    opaque = records.opaque_outputs(model, main)
+    hints = records.hints(model.graph) if opaque else {}
     del main.value_info[:], main.output[:]
-    if model.ir_version >= 4:  # ONNX would believe the default of an input that callers can override
-        inputs = {value.name for value in main.input if declared.has_rank(value.type)}
-        keep_only(main.initializer, lambda tensor: tensor.name not in inputs)
+    if model.ir_version >= OVERRIDABLE_FROM_IR:
+        withhold_defaults(main, (value for value in main.input if declared.has_rank(value.type)))
     for name in sorted(opaque & hints.keys()):
         main.value_info.add(name=name, type=hints[name])
     for index, value in enumerate(main.input):
         for position, axis in enumerate(declared.axes(value.type)):
             if not axis.dim_param and not declared.is_fixed(axis):
                 axis.dim_param = f"{_UNNAMED}{index}.{position}"
-    for graph in declared.subgraphs(main):
-        declared.drop_inferable(model, graph)
+    for graph in walk.graphs(main)[1:]:
+        records.drop_inferable(model, graph)
         for value in graph.output:
             declared.forget_sizes(value.type)
     return bare
 
 
 def _credible_hints(graph: onnx.GraphProto, inferred: Mapping[str, onnx.TypeProto]) -> dict[str, onnx.TypeProto]:
-    hints = declared.hints(graph)
+    hints = records.hints(graph)
     if any(name in inferred and declared.contradicts(inferred[name], hint) for name, hint in hints.items()):
         outputs = {value.name for value in graph.output}
         for name, hint in hints.items():

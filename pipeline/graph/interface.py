@@ -6,6 +6,7 @@ from typing import Any
 import onnx
 
 from pipeline.graph import walk
+from pipeline.graph.elements import element_name
 
 Dimension = int | str | None
 """A size, a symbolic name, or an unnamed dynamic axis."""
@@ -13,7 +14,7 @@ Dimension = int | str | None
 
 def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     """The inputs that a caller must supply: those without an initializer."""
-    weights = {tensor.name for tensor in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
+    weights = set(walk.weight_names(graph))
     return [value for value in graph.input if value.name not in weights]
 
 
@@ -26,14 +27,6 @@ def shape_of(value: onnx.ValueInfoProto) -> list[Dimension] | None:
         axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
         for axis in tensor.shape.dim
     ]
-
-
-def element_name(data_type: int) -> str:
-    """An element type as NumPy users know it, such as "float32"."""
-    if data_type not in onnx.TensorProto.DataType.values():
-        return f"type {data_type}"
-    name = onnx.TensorProto.DataType.Name(data_type).lower()
-    return {"float": "float32", "double": "float64"}.get(name, name)
 
 
 def type_name(declared: onnx.TypeProto) -> str:
@@ -56,8 +49,7 @@ def describe_value(value: onnx.ValueInfoProto) -> dict[str, Any]:
 
 
 def count_operators(model: onnx.ModelProto) -> dict[str, int]:
-    names = (node.op_type if walk.is_standard(node) else f"{node.domain}.{node.op_type}" for node in walk.nodes(model))
-    return dict(sorted(Counter(names).items()))
+    return dict(sorted(Counter(map(walk.operator_name, walk.nodes(model))).items()))
 
 
 def describe(model: onnx.ModelProto) -> dict[str, Any]:

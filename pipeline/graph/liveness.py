@@ -1,13 +1,12 @@
 """Finding and removing the nodes, weights and functions that no output depends on."""
 
-from collections.abc import Callable, Iterator, MutableSequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator
 
 import onnx
 
 from pipeline.graph import walk
-
-Item = TypeVar("Item")
+from pipeline.graph.fields import keep_only
+from pipeline.graph.initializers import drop_weights
 
 
 def live_names(model: onnx.ModelProto) -> set[str]:
@@ -34,24 +33,13 @@ def remove_dead(model: onnx.ModelProto, only: set[str] | None = None) -> None:
         keep_only(model.functions, lambda function: _function_id(function.domain, function.name) in called)
 
 
-def keep_only(items: MutableSequence[Item], wanted: Callable[[Item], bool]) -> None:
-    """Filter a repeated field in place, in linear time and without copying the items that stay."""
-    verdicts = [wanted(item) for item in items]
-    if all(verdicts):
-        return
-    held = list(items)  # an item keeps its identity only while something refers to it
-    unwanted = {id(item) for item, verdict in zip(held, verdicts, strict=True) if not verdict}
-    items.sort(key=lambda item: id(item) in unwanted)  # type: ignore[attr-defined]
-    del items[sum(verdicts) :]
-
-
 def _trace(body: walk.Body, live: set[str], removable: Callable[[str], bool] | None) -> set[str]:
     """Add the body's live tensors to `live`, sweep it if asked, and return what it reads from outer graphs."""
     nodes = list(body.node)
     outputs = [[name for name in node.output if name] for node in nodes]
     producer = {name: index for index, names in enumerate(outputs) for name in names}
     needed: set[str] = set()
-    pending = [value if isinstance(value, str) else value.name for value in body.output]
+    pending = walk.output_names(body)
     if removable:
         pending += [name for names in outputs if not any(map(removable, names)) for name in names]
     visited: set[int] = set()
@@ -68,9 +56,9 @@ def _trace(body: walk.Body, live: set[str], removable: Callable[[str], bool] | N
             for subgraph in walk.subgraphs(node):
                 pending += _trace(subgraph, live, removable)
     live |= needed
-    local = {*producer, *(value if isinstance(value, str) else value.name for value in body.input)}
+    local = {*producer, *walk.input_names(body)}
     if isinstance(body, onnx.GraphProto):
-        local.update(_weight_names(body))
+        local.update(walk.weight_names(body))
     if removable:
         gone = {name for name, index in producer.items() if index not in visited}
         keep_only(body.node, lambda node: not any(name in gone for name in node.output))
@@ -82,17 +70,11 @@ def _trace(body: walk.Body, live: set[str], removable: Callable[[str], bool] | N
 
 
 def _sweep_weights(graph: onnx.GraphProto, is_dead: Callable[[str], bool]) -> set[str]:
-    gone = set(filter(is_dead, _weight_names(graph)))
+    gone = set(filter(is_dead, walk.weight_names(graph)))
     if gone:
-        keep_only(graph.initializer, lambda tensor: tensor.name not in gone)
-        keep_only(graph.sparse_initializer, lambda tensor: tensor.values.name not in gone)
+        drop_weights(graph, gone)
         keep_only(graph.input, lambda value: value.name not in gone)
     return gone
-
-
-def _weight_names(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from (tensor.name for tensor in graph.initializer)
-    yield from (tensor.values.name for tensor in graph.sparse_initializer)
 
 
 def _called(model: onnx.ModelProto, is_root: Callable[[str], bool] = lambda name: False) -> Iterator[str]:
@@ -108,8 +90,7 @@ def _called(model: onnx.ModelProto, is_root: Callable[[str], bool] = lambda name
                 pending += uncalled.pop(name)
                 yield name
         else:
-            bodies = walk.nested(pending.pop())
-            calls += {_function_id(node.domain, node.op_type) for body in bodies for node in body.node}
+            calls += {_function_id(node.domain, node.op_type) for node in walk.nodes_in(pending.pop())}
 
 
 def _function_id(domain: str, name: str) -> str:

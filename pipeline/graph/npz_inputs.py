@@ -1,15 +1,17 @@
-"""Reading real inputs for a model from an `.npz` file."""
+"""Inputs for a model in an `.npz` file."""
 
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from pipeline.errors import BuildError, no_file, unknown
-from pipeline.graph.interface import Dimension, element_name, shape_of, type_name
+from pipeline.graph.declared import could_equal
+from pipeline.graph.elements import element_name
+from pipeline.graph.interface import shape_of, type_name
 from pipeline.graph.weights import Array
 from pipeline.wording import quoted, shape_text
 
@@ -84,13 +86,13 @@ def _cast(array: Array, value: onnx.ValueInfoProto, path: Path) -> Array:
 
 def _split(array: Array, value: onnx.ValueInfoProto, path: Path) -> list[Array]:
     shape = shape_of(value)
-    if shape is None or _fits(array.shape, shape):
+    if shape is None or could_equal(array.shape, shape):
         return [array]
     if array.ndim and len(array):
-        if _fits(array.shape[1:], shape):
+        if could_equal(array.shape[1:], shape):
             return [array[index, ...] for index in range(len(array))]
         batch = shape[0] if shape else None
-        if isinstance(batch, int) and batch and len(array) % batch == 0 and _fits(array.shape[1:], shape[1:]):
+        if isinstance(batch, int) and batch and len(array) % batch == 0 and could_equal(array.shape[1:], shape[1:]):
             return np.split(array, len(array) // batch)
     raise BuildError(
         f'"{value.name}" in {path.name} has shape {list(array.shape)}, and that input takes {shape_text(shape)}',
@@ -98,7 +100,12 @@ def _split(array: Array, value: onnx.ValueInfoProto, path: Path) -> list[Array]:
     )
 
 
-def _fits(sizes: Sequence[int], shape: Sequence[Dimension]) -> bool:
-    return len(sizes) == len(shape) and all(
-        size == axis for size, axis in zip(sizes, shape, strict=True) if isinstance(axis, int)
-    )
+def save_feed(feed: Mapping[str, object], path: Path) -> None:
+    """Write the tensors of a feed so that `read_samples` can read them."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w") as archive:  # numpy.savez would take an input named "file" for its own parameter
+        for name, value in feed.items():
+            if isinstance(value, np.ndarray):
+                portable = {"O": str, "V": np.float32}.get(value.dtype.kind, value.dtype)
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, value.astype(portable), allow_pickle=False)

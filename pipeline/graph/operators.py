@@ -1,5 +1,6 @@
 """What a node means: the schema or the local function behind it, and which of its inputs are constants."""
 
+from collections.abc import Callable
 from functools import cache
 
 import onnx
@@ -7,16 +8,21 @@ from onnx import helper
 from onnx.defs import OpSchema
 
 from pipeline.graph import walk
-from pipeline.graph.interface import fed_inputs
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 
 FunctionId = tuple[str, str, str]
 
-OVERRIDABLE_FROM_IR = 4
-"""From this IR version on, a caller can override an initializer that is also an input."""
 RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
-_PLAIN_VALUES = {"float": onnx.TensorProto.FLOAT, "int": onnx.TensorProto.INT64, "string": onnx.TensorProto.STRING}
+MEASURING = ("Shape", "Size")
+"""Operators that read their input's shape, and none of its values."""
+LITERAL_TYPES = {
+    f"value_{kind}{plural}": onnx.TensorProto.DataType.Value(name)
+    for kind, name in (("float", "FLOAT"), ("int", "INT64"), ("string", "STRING"))
+    for plural in ("", "s")
+}
+"""The element type that a Constant gives, by the attribute that holds its plain values."""
 
 
 def functions_by_id(model: onnx.ModelProto) -> dict[FunctionId, onnx.FunctionProto]:
@@ -28,19 +34,48 @@ def called_id(node: onnx.NodeProto) -> FunctionId:
     return node.domain, node.op_type, node.overload
 
 
+def function_calls(model: onnx.ModelProto) -> Callable[[onnx.NodeProto], bool]:
+    """A test for the nodes that call one of the model's functions."""
+    functions = functions_by_id(model)
+    return lambda node: bool(functions) and called_id(node) in functions
+
+
+def holding(model: onnx.ModelProto, test: Callable[[onnx.NodeProto], bool]) -> Callable[[onnx.NodeProto], bool]:
+    """A test for the nodes that pass `test`, or hold one that does in a subgraph or a function."""
+    functions = functions_by_id(model)
+    verdicts: dict[FunctionId, bool] = {}
+
+    def holds(node: onnx.NodeProto) -> bool:
+        if functions and (key := called_id(node)) in functions:
+            if key not in verdicts:
+                verdicts[key] = False
+                verdicts[key] = any(map(holds, functions[key].node))
+            return verdicts[key]
+        return test(node) or any(holds(inner) for subgraph in walk.subgraphs(node) for inner in subgraph.node)
+
+    return holds
+
+
 def versions(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     """The opset version by domain, with the standard one under both of its names."""
     return {entry.domain: entry.version for entry in owner.opset_import} | dict.fromkeys(
-        ("", "ai.onnx"), walk.opset(owner)
+        walk.STANDARD_DOMAINS, walk.opset(owner)
     )
 
 
 @cache
 def schema(op_type: str, domain: str, version: int) -> OpSchema | None:
     try:
-        return onnx.defs.get_schema(op_type, version, "" if domain == "ai.onnx" else domain)
+        return onnx.defs.get_schema(op_type, version, walk.plain_domain(domain))
     except onnx.defs.SchemaError:
         return None
+
+
+@cache
+def attribute_defaults(known: OpSchema) -> dict[str, onnx.AttributeProto]:
+    return {
+        name: attribute.default_value for name, attribute in known.attributes.items() if attribute.default_value.type
+    }
 
 
 def constant_tensor(attribute: onnx.AttributeProto) -> onnx.TensorProto | None:
@@ -49,7 +84,7 @@ def constant_tensor(attribute: onnx.AttributeProto) -> onnx.TensorProto | None:
         return None
     if attribute.name == "value":
         return attribute.t
-    data_type = _PLAIN_VALUES.get(attribute.name.removeprefix("value_").removesuffix("s"))
+    data_type = LITERAL_TYPES.get(attribute.name)
     if data_type is None:
         return None
     value = helper.get_attribute_value(attribute)
@@ -59,33 +94,23 @@ def constant_tensor(attribute: onnx.AttributeProto) -> onnx.TensorProto | None:
     return tensor
 
 
+def constant_of(node: onnx.NodeProto) -> onnx.TensorProto | None:
+    """The same for a node, which may be no Constant at all."""
+    is_constant = node.op_type == "Constant" and walk.is_standard(node) and node.attribute and node.output
+    return constant_tensor(node.attribute[0]) if is_constant else None
+
+
 def constants(body: walk.Body, ir_version: int) -> dict[str, onnx.TensorProto | None]:
     """Every tensor that the body defines, with its value if that is fixed."""
-    found: dict[str, onnx.TensorProto | None] = dict.fromkeys(name for node in body.node for name in node.output[:])
-    given = dict.fromkeys(value if isinstance(value, str) else value.name for value in body.input)
-    weights = {tensor.name: tensor for tensor in body.initializer} if isinstance(body, onnx.GraphProto) else {}
-    found |= weights | given if ir_version >= OVERRIDABLE_FROM_IR else given | weights
+    written: dict[str, onnx.TensorProto | None] = dict.fromkeys(name for node in body.node for name in node.output[:])
+    given, stored = dict.fromkeys(walk.input_names(body)), stored_tensors(body)
+    return written | stored | given if ir_version >= OVERRIDABLE_FROM_IR else written | given | stored
+
+
+def stored_tensors(body: walk.Body) -> dict[str, onnx.TensorProto]:
+    """The body's dense initializers, overridable or not, and the values of its Constant nodes."""
+    found = {tensor.name: tensor for tensor in body.initializer} if isinstance(body, onnx.GraphProto) else {}
     for node in body.node:
-        if node.op_type == "Constant" and walk.is_standard(node) and node.attribute:
-            found[node.output[0]] = constant_tensor(node.attribute[0])
+        if (tensor := constant_of(node)) is not None:
+            found[node.output[0]] = tensor
     return found
-
-
-def raise_ir_version(model: onnx.ModelProto, version: int) -> None:
-    """Make the IR version at least `version`. Weights that were constants stay so, by leaving the lists of inputs."""
-    if model.ir_version < OVERRIDABLE_FROM_IR <= version:
-        for graph in walk.nested(model.graph):
-            assert isinstance(graph, onnx.GraphProto)
-            fed = fed_inputs(graph)
-            del graph.input[:]
-            graph.input.extend(fed)
-    model.ir_version = max(model.ir_version, version)
-
-
-def graph_view(body: walk.Body) -> onnx.GraphProto:
-    """The body itself if it is a graph, and else a copy of the function's names and nodes in a graph."""
-    if isinstance(body, onnx.GraphProto):
-        return body
-    inputs = [onnx.ValueInfoProto(name=name) for name in body.input]
-    outputs = [onnx.ValueInfoProto(name=name) for name in body.output]
-    return onnx.GraphProto(node=body.node, input=inputs, output=outputs, value_info=body.value_info)

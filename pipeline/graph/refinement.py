@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping, MutableMapping
 
 import onnx
 
-from pipeline.graph import declared, names, shape_arithmetic, walk
+from pipeline.graph import dataflow, declared, operators, records, shape_arithmetic, walk
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.graph.interface import Dimension
 from pipeline.graph.weights import Array
 
@@ -29,11 +30,11 @@ class Refinement:
         outer: "Refinement | None" = None,
     ) -> None:
         self._model = model
-        self._opsets = {entry.domain: entry.version for entry in model.opset_import} | {"": walk.opset(model)}
+        self._opsets = operators.versions(model)
         self._types = types
         self._values: MutableMapping[str, Array] = ChainMap({}, outer._values) if outer else {}
         self._improved: set[str] = outer._improved if outer else set()
-        overridable = {value.name for value in graph.input} if model.ir_version >= 4 else set()
+        overridable = {value.name for value in graph.input} if model.ir_version >= OVERRIDABLE_FROM_IR else set()
         for tensor in graph.initializer:
             if tensor.name not in overridable and (value := shape_arithmetic.small_value(tensor)) is not None:
                 self._values[tensor.name] = value
@@ -62,7 +63,7 @@ class Refinement:
         if standard == "If":
             self._enter_branches(node)
             return
-        reads = names.reads(node)
+        reads = dataflow.reads(node)
         if standard in _INFERRED_AS or not self._improved.isdisjoint(reads):
             for name, found in self._infer_alone(node, reads).items():
                 self._learn(name, found)
@@ -71,20 +72,22 @@ class Refinement:
             self._learn(node.output[0], onnx.helper.make_tensor_type_proto(element, shape))
 
     def _infer_alone(self, node: onnx.NodeProto, reads: list[str]) -> dict[str, onnx.TypeProto]:
-        domain = "" if walk.is_standard(node) else node.domain
+        domain = walk.plain_domain(node.domain)
         operator = node.op_type if domain else _INFERRED_AS.get(node.op_type, node.op_type)
+        if (schema := operators.schema(operator, domain, self._opsets.get(domain, 1))) is None:
+            return {}
         known = {name: self._values[name] for name in reads if name in self._values}
         data = {n: onnx.numpy_helper.from_array(v) for n, v in known.items() if not shape_arithmetic.is_partial(v)}
         try:
             found = onnx.shape_inference.infer_node_outputs(
-                onnx.defs.get_schema(operator, self._opsets.get(domain, 1), domain),
+                schema,
                 node,
                 {name: self._type(name) for name in reads},
                 data,
                 opset_imports=self._model.opset_import[:],
                 ir_version=self._model.ir_version,
             )
-        except (onnx.defs.SchemaError, *declared.INFERENCE_ERRORS):
+        except records.INFERENCE_ERRORS:
             return {}
         if vague := [result for result in found.values() if not declared.is_static(result)]:
             symbols = {axis.dim_param for name in reads for axis in declared.axes(self._type(name))}
@@ -109,7 +112,7 @@ class Refinement:
             branches.pop("else_branch" if condition.item() else "then_branch", None)
         results = []
         for branch in branches.values():
-            inner = Refinement(self._model, branch, ChainMap(declared.recorded_types(branch), self._types), self)
+            inner = Refinement(self._model, branch, ChainMap(records.recorded_types(branch), self._types), self)
             inner.sweep(branch.node, {})
             results.append([inner._type(value.name) for value in branch.output])
         for name, *alternatives in zip(node.output, *results, strict=False):

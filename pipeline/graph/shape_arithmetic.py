@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from pipeline.graph import tensor_refs, walk
+from pipeline.graph import operators, tensor_refs, walk
 from pipeline.graph.interface import Dimension
 from pipeline.graph.weights import Array
 
@@ -35,6 +35,8 @@ def is_partial(array: Array) -> bool:
 
 def evaluate(node: onnx.NodeProto, inputs: Sequence[Array | None]) -> Array | None:
     """What the node computes, if it is one of shape arithmetic. None stands for an omitted input."""
+    if (tensor := operators.constant_of(node)) is not None:
+        return small_value(tensor)
     rule = _MOVES.get(node.op_type) or _SUMS.get(node.op_type)
     if rule is None or not walk.is_standard(node):
         return None
@@ -62,14 +64,6 @@ def _settled(result: Any) -> Array | None:
     if is_partial(array) and all(isinstance(item, int) for item in array.flat):
         return array.astype(np.int64)
     return array
-
-
-def _constant(**attribute: Any) -> Array | None:
-    ((kind, value),) = attribute.items()
-    if kind == "value":
-        return small_value(value)
-    types = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
-    return np.array(value, types[kind])
 
 
 def _cast(data: Array, to: int, **_: object) -> Array | None:
@@ -126,7 +120,6 @@ _SUMS: dict[str, _Rule] = {
     "Add": lambda left, right: left + right,
     "And": lambda left, right: left & right,
     "Ceil": np.ceil,
-    "Constant": _constant,
     "ConstantOfShape": _fill,
     "Div": _divide,
     "Equal": lambda left, right: left == right,

@@ -1,6 +1,7 @@
 """Lazy tensors: ordinary external-data references to a range of a file beside the model."""
 
 import math
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -28,7 +29,11 @@ def element_bits(data_type: int) -> int:
 
 def byte_size(tensor: onnx.TensorProto) -> int:
     """The size that the tensor's type and shape call for."""
-    return (math.prod(tensor.dims) * element_bits(tensor.data_type) + 7) // 8
+    return packed_size(tensor.dims, tensor.data_type)
+
+
+def packed_size(sizes: Iterable[int], data_type: int) -> int:
+    return (math.prod(sizes) * element_bits(data_type) + 7) // 8
 
 
 def is_large(tensor: onnx.TensorProto) -> bool:

@@ -1,9 +1,14 @@
-"""Running a model once on made-up inputs, to see the types and ranks that shape inference cannot find."""
+"""Running a model once on made-up inputs, to see the types and ranks that shape inference cannot find.
+
+Any input that runs will do. The checks need telling ones, and their guesses must be free to change without changing
+what a step writes.
+"""
 
 import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +32,7 @@ _MOST_ELEMENTS = 1 << 24
 
 def observe(model: onnx.ModelProto, tensors: list[str], call: Call) -> dict[str, onnx.TypeProto]:
     """The element type and rank of each tensor. Raises `BuildError` with the first reason if no trial input runs."""
-    trial = onnx.ModelProto()
-    trial.CopyFrom(model)
+    trial = deepcopy(model)
     del trial.graph.output[:]
     trial.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors)
     liveness.remove_dead(trial)

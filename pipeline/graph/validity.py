@@ -6,6 +6,8 @@ from pathlib import Path
 
 import onnx
 
+from pipeline.graph.records import INFERENCE_ERRORS
+
 _FAILED_OPERATOR = re.compile(r"\(op_type:\s*(\w+)")
 _STRUCTURE, _INFERENCE = "structure", "inference"
 
@@ -18,7 +20,7 @@ def find_flaws(path: Path) -> Flaws:
         onnx.checker.check_model(path, full_check=True)
     except onnx.shape_inference.InferenceError as error:
         return {_INFERENCE: _message(error, path)}
-    except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+    except INFERENCE_ERRORS as error:
         return {_STRUCTURE: _message(error, path), **_inference_flaws(path)}
     return {}
 
@@ -39,7 +41,7 @@ def new_flaw(before: Flaws, after: Flaws) -> str:
 def _inference_flaws(path: Path) -> Flaws:
     try:
         onnx.shape_inference.infer_shapes(path.read_bytes(), check_type=True, strict_mode=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+    except INFERENCE_ERRORS as error:
         return {_INFERENCE: _message(error, path)}
     return {}
 

@@ -4,11 +4,15 @@ from collections.abc import Iterator
 
 import onnx
 
+from pipeline.graph import walk
+from pipeline.wording import node_label
+
 Body = onnx.GraphProto | onnx.FunctionProto
 """Anything that holds nodes."""
 
 _GRAPH, _GRAPHS = onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS
 _TENSOR, _TENSORS = onnx.AttributeProto.TENSOR, onnx.AttributeProto.TENSORS
+STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -29,6 +33,11 @@ def nested(body: Body) -> Iterator[Body]:
                 yield from nested(subgraph)
 
 
+def graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """`nested`, for a body that is no function."""
+    return [body for body in nested(graph) if isinstance(body, onnx.GraphProto)]
+
+
 def roots(model: onnx.ModelProto) -> list[Body]:
     """The bodies that see no outer tensors: the main graph and the functions."""
     return [model.graph, *model.functions]
@@ -40,9 +49,15 @@ def bodies(model: onnx.ModelProto) -> Iterator[Body]:
         yield from nested(root)
 
 
+def nodes_in(body: Body) -> Iterator[onnx.NodeProto]:
+    """The body's nodes, and those of every graph inside it."""
+    for inner in nested(body):
+        yield from inner.node
+
+
 def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    for body in bodies(model):
-        yield from body.node
+    for root in roots(model):
+        yield from nodes_in(root)
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -81,16 +96,53 @@ def sparse_tensors(model: onnx.ModelProto) -> Iterator[onnx.SparseTensorProto]:
 
 def is_standard(node: onnx.NodeProto) -> bool:
     """Whether the node is one of ONNX's own operators, and not a function or a vendor's namesake."""
-    return node.domain in ("", "ai.onnx")
+    return node.domain in STANDARD_DOMAINS
+
+
+def plain_domain(domain: str | None) -> str:
+    return "" if domain is None or domain in STANDARD_DOMAINS else domain
+
+
+def operator_name(node: onnx.NodeProto) -> str:
+    """With its domain, unless it is standard."""
+    return str(node.op_type) if is_standard(node) else f"{node.domain}.{node.op_type}"
+
+
+def int_attribute(node: onnx.NodeProto, name: str) -> int:
+    """0 if it is absent."""
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)
 
 
 def opset(model: onnx.ModelProto | onnx.FunctionProto) -> int:
     """The version of the standard operator set, or 0 if it is not imported."""
-    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+    return next((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), 0)
 
 
 def label(node: onnx.NodeProto) -> str:
-    """How messages name a node: by its name, or else by what it writes."""
-    if node.name or not node.output:
-        return f'{node.op_type} "{node.name}"'
-    return f'{node.op_type} writing "{node.output[0]}"'
+    return node_label(node.op_type, node.name, node.output)
+
+
+def weight_names(graph: onnx.GraphProto) -> list[str]:
+    return [tensor.name for tensor in graph.initializer] + [tensor.values.name for tensor in graph.sparse_initializer]
+
+
+def input_names(body: Body) -> list[str]:
+    return [value if isinstance(value, str) else value.name for value in body.input]
+
+
+def output_names(body: Body) -> list[str]:
+    return [value if isinstance(value, str) else value.name for value in body.output]
+
+
+def declarations(body: Body) -> list[onnx.ValueInfoProto]:
+    """A function's inputs and outputs have no types."""
+    return [*body.value_info, *([*body.input, *body.output] if isinstance(body, onnx.GraphProto) else [])]
+
+
+def graph_view(body: walk.Body) -> onnx.GraphProto:
+    """The body itself if it is a graph, and else a copy of the function's names and nodes in a graph."""
+    if isinstance(body, onnx.GraphProto):
+        return body
+    inputs = [onnx.ValueInfoProto(name=name) for name in body.input]
+    outputs = [onnx.ValueInfoProto(name=name) for name in body.output]
+    return onnx.GraphProto(node=body.node, input=inputs, output=outputs, value_info=body.value_info)

@@ -120,11 +120,16 @@ def current_store() -> WeightStore:
     return _current.get()
 
 
+def read_bytes(tensor: onnx.TensorProto) -> bytes:
+    """Those of a lazy tensor."""
+    return tensor_refs.read_range(current_store().remember(tensor))
+
+
 def read_array(tensor: onnx.TensorProto) -> Array:
     """The values of any tensor, lazy or not. Treat the array as read-only."""
     if not tensor_refs.is_lazy(tensor):
         return numpy_helper.to_array(tensor)
-    data = tensor_refs.read_range(current_store().remember(tensor))
+    data = read_bytes(tensor)
     if tensor_refs.element_bits(tensor.data_type) % 8:
         return numpy_helper.to_array(onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data))
     return np.frombuffer(data, onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tuple(tensor.dims))
@@ -148,9 +153,8 @@ def write_array(tensor: onnx.TensorProto, array: Array) -> None:
 
 def load_weights(model: onnx.ModelProto) -> None:
     """Read every lazy tensor into `model`."""
-    for tensor in walk.tensors(model):
-        if tensor_refs.is_lazy(tensor):
-            tensor_refs.embed(tensor, tensor_refs.read_range(current_store().remember(tensor)))
+    for tensor in filter(tensor_refs.is_lazy, walk.tensors(model)):
+        tensor_refs.embed(tensor, read_bytes(tensor))
 
 
 def take_over(model: onnx.ModelProto, path: Path, name: str = "") -> None:

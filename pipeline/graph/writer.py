@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 
 import onnx
@@ -58,8 +59,7 @@ def _single_file(model: onnx.ModelProto, folder: Path) -> list[Piece]:
 
 
 def _with_data_file(model: onnx.ModelProto, folder: Path, data_name: str) -> tuple[onnx.ModelProto, list[Piece]]:
-    skeleton = onnx.ModelProto()
-    skeleton.CopyFrom(model)
+    skeleton = deepcopy(model)
     pieces: list[Piece] = []
     offsets: dict[Piece, int] = {}
     size = 0

@@ -17,6 +17,7 @@ Files = dict[str, str]
 
 _WORTH_A_THREAD_BYTES = 8 << 20
 _TURN_SECONDS = 0.0002  # the writer waits this long after each system call while a step runs; Python's 5 ms starve it
+_USUAL_TURN_SECONDS = sys.getswitchinterval()
 _writers = ThreadPoolExecutor(2)
 _begun: dict[Path, Future[Files]] = {}
 
@@ -46,5 +47,9 @@ def write_ahead(shipment: Shipment, stage: Path) -> None:
 
 def written_ahead(stage: Path) -> Files | None:
     """Wait for what `write_ahead` began. After a failure it gives nothing: writing again tells what is wrong."""
-    writing = _begun.pop(stage, None)
-    return None if writing is None or writing.exception() else writing.result()
+    if (writing := _begun.pop(stage, None)) is None:
+        return None
+    files = None if writing.exception() else writing.result()
+    if not _begun:
+        sys.setswitchinterval(_USUAL_TURN_SECONDS)
+    return files

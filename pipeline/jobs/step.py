@@ -1,13 +1,12 @@
 """The step job: one edit, from a step file to the next."""
 
-import contextlib
 import json
 import os
 from pathlib import Path
 
 from pipeline.jobs.orders import Result, StepOrder
 from pipeline.runner.edit import edit_file, run_step
-from pipeline.runner.plugins import find_step, user_code
+from pipeline.runner.plugins import find_step, users_step
 from pipeline.runner.script import run_script
 from pipeline.store.files import remove
 
@@ -26,7 +25,7 @@ def run(order: StepOrder) -> Result:
         finally:
             remove(scratch)
     elif order.plugin:
-        with user_code(f'step "{order.use}"'), contextlib.chdir("."):
+        with users_step(order.use):
             saved, report = run_step(find_step(order.use, order.plugin), order.parameters, source, output, order.flaws)
     else:
         saved, report = run_step(find_step(order.use, ""), order.parameters, source, output, order.flaws)

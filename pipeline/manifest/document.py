@@ -9,12 +9,12 @@ from typing import Any
 import tomli
 
 from pipeline.errors import BuildError
+from pipeline.layout import MANIFEST_FILE
 from pipeline.manifest import schema
 from pipeline.manifest.conform import MAX_DEPTH, TOO_DEEP, TOO_LARGE, Mismatch, Schema, conform
 from pipeline.manifest.formats import require_decoded
 from pipeline.store.text import read_text
 
-FILE_NAME = "models.toml"
 MAX_BYTES = 16 << 20
 
 Keys = Sequence[str | int]
@@ -40,13 +40,13 @@ _LONG_KEY = re.compile(
 def read_document(root: Path) -> dict[str, Any]:
     """The manifest in `root`, checked in all but its steps, sources and backends."""
     require_decoded(str(root.absolute()), f"the name of the folder {root.absolute()}", "folder")
-    if not (root / FILE_NAME).is_file():
+    if not (root / MANIFEST_FILE).is_file():
         namesakes = sorted(path.name for path in root.iterdir() if _NAMESAKE.fullmatch(path.name) and path.is_file())
-        above = next((folder for folder in root.absolute().parents if os.path.isfile(folder / FILE_NAME)), None)
+        above = next((folder for folder in root.absolute().parents if os.path.isfile(folder / MANIFEST_FILE)), None)
         fix = f"go to the zoo in {above}, or " * bool(above) + "run `zoomake init` to make one"
         fix = f'rename "{namesakes[0]}" to it' if namesakes else fix
-        raise BuildError(f"there is no {FILE_NAME} in this folder", fix=fix)
-    return parse_document(read_text(root / FILE_NAME, FILE_NAME, MAX_BYTES))
+        raise BuildError(f"there is no {MANIFEST_FILE} in this folder", fix=fix)
+    return parse_document(read_text(root / MANIFEST_FILE, MANIFEST_FILE, MAX_BYTES))
 
 
 def parse_document(text: str) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def checked(value: Any, expected: Schema, keys: Keys) -> Any:
 
 def place(keys: Keys) -> str:
     """A place in the user's words, such as: models.toml, model "m", target "t", step 2, names."""
-    words, rest = [FILE_NAME], list(keys)
+    words, rest = [MANIFEST_FILE], list(keys)
     for container, word in _NAMED_BY.items():
         if len(rest) > 1 and rest[0] == container:
             words.append(f'{word} "{rest[1]}"')
@@ -83,7 +83,7 @@ def place(keys: Keys) -> str:
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
-    too_deep = BuildError(TOO_DEEP, where=FILE_NAME, fix="flatten them")
+    too_deep = BuildError(TOO_DEEP, where=MANIFEST_FILE, fix="flatten them")
     if _LONG_KEY.search(text):
         raise too_deep
     try:
@@ -92,14 +92,14 @@ def _parse_toml(text: str) -> dict[str, Any]:
         line = error.doc.split("\n")[error.lineno - 1]
         fixes = (fix for pattern, fix in _SLIPS if re.search(pattern, line))
         raise BuildError(
-            f"{FILE_NAME} is not valid TOML: {error.msg}",
-            where=f"{FILE_NAME}, line {error.lineno}, column {error.colno}",
+            f"{MANIFEST_FILE} is not valid TOML: {error.msg}",
+            where=f"{MANIFEST_FILE}, line {error.lineno}, column {error.colno}",
             fix=next(fixes, "correct the TOML syntax there"),
         ) from None
     except RecursionError:
         raise too_deep from None
     except ValueError:  # Python converts no more than some thousands of digits
-        raise BuildError(TOO_LARGE, where=FILE_NAME, fix="give a smaller one") from None
+        raise BuildError(TOO_LARGE, where=MANIFEST_FILE, fix="give a smaller one") from None
 
 
 def _refuse_later_format(zoo: object) -> None:

@@ -6,10 +6,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.engine.results import FILE_NAME
 from pipeline.errors import BuildError
 from pipeline.report.index import FORMAT, INDEX
-from pipeline.store.digest import SHA256
+from pipeline.store.forms import FILE_NAME, FILES, formed
 from pipeline.store.storage import local_folder, open_storage, shown
 
 Entry = dict[str, Any]
@@ -20,7 +19,7 @@ MAX_BYTES = 256 << 20
 _URL_OF_A_FILE = re.compile(r"(.*)/([^/?]+\.json)(\?.*)?", re.DOTALL)
 _VALUE = {"name": str, "type": str}
 # A pattern is a text that must be there. Whatever else is absent counts as empty.
-_SHAPE = {
+_FORM = {
     "artifacts": [
         {
             "model": FILE_NAME,
@@ -29,7 +28,7 @@ _SHAPE = {
             "stale": bool,
             "stale_reason": str,
             "verdicts": dict,
-            "files": {FILE_NAME: SHA256},
+            "files": FILES,
             "license": str,
             "source": dict,
             "steps": [{"use": str, "parameters": dict, "sha256": str}],
@@ -86,7 +85,7 @@ def parse_index(data: bytes, location: str) -> Index:
                 what = f"the index has format {found}, which a later zoomake wrote"
                 raise BuildError(what, where=shown(location), fix="upgrade zoomake")
             raise ValueError(f'its "format" is not {FORMAT}')
-        document = _shaped(document, _SHAPE, "")
+        document = formed(document, _FORM, fill=True)
     except (ValueError, RecursionError) as error:
         raise BuildError(
             f"this is no index of zoomake's: {error}",
@@ -98,22 +97,3 @@ def parse_index(data: bytes, location: str) -> Index:
 
 def name_of(entry: Entry) -> str:
     return f"{entry['model']}/{entry['target']}"
-
-
-def _shaped(value: Any, shape: Any, at: str) -> Any:
-    """The value, with what it lacks filled in."""
-    if isinstance(shape, re.Pattern):
-        if isinstance(value, str) and shape.fullmatch(value):
-            return value
-        raise ValueError(f"{at} is malformed")
-    kind: Any = shape if isinstance(shape, type) else type(shape)
-    value = kind() if value is None else value
-    if not isinstance(value, kind) or (kind is int and not 0 <= value < 1 << 63):
-        raise ValueError(f"{at} is malformed")
-    if isinstance(shape, list):
-        return [_shaped(item, shape[0], f"{at}[{number}]") for number, item in enumerate(value)]
-    if not isinstance(shape, dict):
-        return value
-    if FILE_NAME in shape:
-        return {_shaped(name, FILE_NAME, at): _shaped(item, shape[FILE_NAME], at) for name, item in value.items()}
-    return value | {key: _shaped(value.get(key), inner, f"{at}.{key}".lstrip(".")) for key, inner in shape.items()}

@@ -1,16 +1,18 @@
 """Sending `dist/` to a place where readers never meet half a release."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.engine.ledger import Ledger
-from pipeline.engine.zoo import JOURNAL, open_zoo
+from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
 from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.layout import BUILD, DIST, JOURNAL
 from pipeline.nightly.indexes import INDEX_NAME, MAX_BYTES, Entry, Index, parse_index, read_index
-from pipeline.plan import BUILD, DIST
-from pipeline.report.index import FORMAT, INDEX, survey
+from pipeline.report.index import FORMAT, INDEX
+from pipeline.report.survey import survey
 from pipeline.store.digest import hash_file
 from pipeline.store.files import json_bytes
 from pipeline.store.storage import Altered, Storage, local_folder, open_storage, shown
@@ -60,7 +62,7 @@ def publish(destination: str, warn: Callable[[str], None]) -> Release:
 
 def _behind_the_manifest(warn: Callable[[str], None]) -> dict[str, str]:
     """The index knows nothing of edits since the last build. A `dist/` that was built elsewhere cannot be judged."""
-    if not JOURNAL.exists():
+    if not os.path.exists(JOURNAL):
         return {}
     try:
         with open_zoo(writable=False) as zoo:

@@ -7,19 +7,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.engine.clean import artifact_files, current_blobs, remove_empty_folders
-from pipeline.engine.dispatch import evidence_file
 from pipeline.engine.ledger import RESULTS, TASKS, Ledger
-from pipeline.engine.restore import downloads
 from pipeline.jobs.orders import ARTIFACT_FILE, ARTIFACT_FORMAT
+from pipeline.layout import BUILD, DIST
 from pipeline.nightly.mentions import mentioned_paths
-from pipeline.plan import BUILD, DIST
+from pipeline.plan import downloads, evidence_file
 from pipeline.report.index import refresh_index
 from pipeline.store.digest import BLOB_NAME, BLOB_SUFFIX, SHA256
 from pipeline.store.files import aside, read_json, subfolders
 
 # What a killed job leaves: a download, a blob, a step file or its weights on the way, and a trial's model.
 _UNFINISHED = re.compile(rf"\.({SHA256.pattern}(\.blob)?|incoming|.+\.onnx(\.weights)?|trial-\w+)\.part")
-_EVIDENCE = ".failing-input.npz"
 
 
 def sweep(ledger: Ledger, *, dry_run: bool) -> dict[str, int]:
@@ -64,14 +62,14 @@ def _dropped_artifacts(ledger: Ledger) -> Iterator[str]:
 
 def _dropped_outputs(ledger: Ledger) -> Iterator[str]:
     jobs = ledger.zoo.jobs
-    current = {evidence_file(job) if job.kind == "check" else job.output for job in jobs.values()}
+    current = {job.evidence if job.kind == "check" else job.output for job in jobs.values()}
     for name in [name for name in ledger.zoo.journal.tables[TASKS] if name not in jobs]:
         kind, _, rest = name.partition(":")
         path = ledger.last(name).get("output", "")
         if kind == "check":
-            yield f"{BUILD}/{rest.replace(':', '/')}{_EVIDENCE}"
+            yield evidence_file(*rest.split(":"))
         elif kind in ("fetch", "step") and path not in current:
-            result = ledger.recorded(ledger.last(name).get("key", ""))
+            result = ledger.last_result(name)
             if result and ledger.zoo.hashes.of(path) == result["sha256"]:
                 yield path
 
@@ -83,7 +81,7 @@ def _loose_files(ledger: Ledger) -> Iterator[str]:
     unknown = set()
     for job in zoo.jobs.values():
         needed[job.folder].update(current_blobs(ledger, job))
-        unrecorded = job.kind in ("fetch", "step") and not ledger.recorded(ledger.last(job.name).get("key", ""))
+        unrecorded = job.writes_skeleton and not ledger.last_result(job.name)
         if unrecorded and os.path.exists(job.output):
             unknown.add(job.folder)
     pinned = {path: pin for model in zoo.manifest.models for path, pin in downloads(model).items()}

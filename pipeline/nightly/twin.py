@@ -8,11 +8,10 @@ import sys
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from pipeline.engine.restore import downloads
+from pipeline.layout import BUILD, DIST, LAST_RUN, STATE
 from pipeline.manifest.model import Manifest, Model, PathSource
 from pipeline.nightly.mentions import mentioned_paths
-from pipeline.plan import BUILD, DIST, STATE
-from pipeline.report.last_run import LAST_RUN
+from pipeline.plan import downloads
 from pipeline.store.cache import NO_CACHE, SharedCache, cache_location
 from pipeline.store.digest import copy_hashing
 
@@ -34,7 +33,7 @@ def make_twin(manifest: Manifest, home: Path) -> Path:
     records = [name for name in os.listdir() if name.startswith(".doit.db")]
     _mirror(root, twin, {BUILD, DIST, "__pycache__", _DODO, *records}, linked)
     # The user's own tasks may have left sources in build/.
-    ours = {Path(STATE).name, LAST_RUN.name, *(model.name for model in manifest.models)}
+    ours = {Path(STATE).name, Path(LAST_RUN).name, *(model.name for model in manifest.models)}
     _mirror(root / BUILD, twin / BUILD, ours, linked)
     return twin
 

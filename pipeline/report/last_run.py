@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pipeline.engine.outcome import Outcome
-from pipeline.plan import BUILD, Job
+from pipeline.layout import LAST_RUN
+from pipeline.plan import Job
 from pipeline.store.digest import write_atomically
 
 FORMAT = 1
-LAST_RUN = Path(BUILD, "last-run.json")
 
 _TEXT = json.encoder.encode_basestring_ascii
 
@@ -22,4 +22,4 @@ def write_last_run(outcomes: Iterable[tuple[Job, Outcome]], error: str = "") -> 
         for job, outcome in outcomes
     )
     refusal = f'  "error": {_TEXT(error)},\n' if error else ""
-    write_atomically(LAST_RUN, f'{{\n  "format": {FORMAT},\n{refusal}  "tasks": [\n{rows}\n  ]\n}}\n'.encode())
+    write_atomically(Path(LAST_RUN), f'{{\n  "format": {FORMAT},\n{refusal}  "tasks": [\n{rows}\n  ]\n}}\n'.encode())

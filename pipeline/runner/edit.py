@@ -1,8 +1,8 @@
 """One edit, from a skeleton file to a checked skeleton file."""
 
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -109,13 +109,19 @@ def _call(step: Step, model: onnx.ModelProto, arguments: Mapping[str, Any]) -> R
 
 def _as_report(step: Step, returned: object, argument: object) -> Report:
     if isinstance(returned, Report):
-        return returned
+        return replace(returned, **{name: _lines(vars(returned)[name]) for name in ("changed", "declined", "warnings")})
     if returned is not argument and isinstance(returned, type(argument) | onnx.ModelProto):
         raise BuildError(
             f"{step.name} returned a new model, which would be lost",
             fix="edit the first argument in place, for instance with model.CopyFrom(result)",
         )
     return Report()
+
+
+def _lines(told: object) -> Any:
+    """A step may give one line where the index and the cache expect a list."""
+    items = told if isinstance(told, Iterable) and not isinstance(told, str) else filter(None, [told])
+    return list(map(str, items))
 
 
 def _matched_nothing(step: Step, report: Report) -> BuildError:

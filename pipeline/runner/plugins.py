@@ -8,7 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from functools import cache
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -60,6 +60,13 @@ def user_code(what: str) -> Iterator[None]:
             details=places,
             fix="install that package where zoomake is installed" if missing else "correct the plug-in's code",
         ) from None
+
+
+@contextmanager
+def users_step(name: str) -> Iterator[None]:
+    """The same around a step, which may also change the current folder."""
+    with user_code(f'step "{name}"'), chdir("."):
+        yield
 
 
 def _is_users(file: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from pipeline.runtime.libraries import refusal
+from pipeline.runtime.refusal import refusal
 
 
 def run(path: Path, feeds: Sequence[Mapping[str, Any]], outputs: list[str]) -> tuple[str, list[dict[str, Any]]]:

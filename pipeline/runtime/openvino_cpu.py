@@ -6,7 +6,7 @@ from typing import Any
 
 import openvino as ov
 
-from pipeline.runtime.libraries import refusal
+from pipeline.runtime.refusal import refusal
 
 _VERSION = ov.get_version().partition("-")[0]
 

@@ -2,18 +2,17 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline.graph.ort_session import open_session
-from pipeline.runtime.refusal import Refused
+from pipeline.runtime.refusal import Refused, refusal
 
 _ALIGNMENT = 64
 _MOST_THREADS = 8
-_LONGEST_MESSAGE = 500
 _LACKS_OPERATOR = re.compile(
     r"NOT_IMPLEMENTED|is not a registered function/op|Could not find an implementation|Kernel not found"
     r"|official released onnx opset|Unsupported model IR version"
@@ -34,16 +33,21 @@ def run(
     if keep_as and keep_as not in _kept:
         _kept.clear()
         _kept[keep_as] = _load(path)
-    session = _kept[keep_as] if keep_as else _load(path)
+    return run_session(_kept[keep_as] if keep_as else _load(path), path, map(_aligned, feeds), outputs)
+
+
+def run_session(
+    session: Any, path: Path, feeds: Iterable[Mapping[str, Any]], outputs: Sequence[str] | None = None
+) -> list[dict[str, Any]]:
     names = list(dict.fromkeys(outputs or (output.name for output in session.get_outputs())))
     results: list[dict[str, Any]] = []
     try:
         for feed in feeds:
-            results.append(dict(zip(names, session.run(names, _aligned(feed)), strict=True)))
+            results.append(dict(zip(names, session.run(names, feed), strict=True)))
     except Exception as error:  # onnxruntime's errors have no common base
-        refusal = _refusal(error, path, loaded=True)
-        refusal.sample = len(results)
-        raise refusal from None
+        failure = ort_refusal(error, path, loaded=True)
+        failure.sample = len(results)
+        raise failure from None
     return results
 
 
@@ -56,7 +60,7 @@ def _load(path: Path) -> Any:
     try:
         return open_session(str(path), min(os.cpu_count() or 1, _MOST_THREADS))
     except Exception as error:
-        raise _refusal(error, path, loaded=False) from None
+        raise ort_refusal(error, path, loaded=False) from None
 
 
 def _aligned(feed: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,10 +75,7 @@ def _aligned(feed: Mapping[str, Any]) -> dict[str, Any]:
     return placed
 
 
-def _refusal(error: Exception, path: Path, *, loaded: bool) -> Refused:
-    message = _SOURCE_PLACE.sub("", _STATUS.sub("", str(error))).replace(f"{path.parent}{os.sep}", "")
-    words = " ".join(message.split())[:_LONGEST_MESSAGE]
-    refusal = Refused(f"onnxruntime cannot {'run' if loaded else 'load'} the model", details=[words])
-    refusal.loaded = loaded
-    refusal.lacks_operator = bool(_LACKS_OPERATOR.search(str(error)))
-    return refusal
+def ort_refusal(error: Exception, path: Path, *, loaded: bool) -> Refused:
+    what = f"onnxruntime cannot {'run' if loaded else 'load'} the model"
+    message = _SOURCE_PLACE.sub("", _STATUS.sub("", str(error)))
+    return refusal(what, message, path, loaded=loaded, lacks_operator=bool(_LACKS_OPERATOR.search(str(error))))

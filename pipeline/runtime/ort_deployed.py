@@ -6,17 +6,12 @@ from typing import Any
 
 import onnxruntime as ort
 
-from pipeline.runtime.ort import _refusal
+from pipeline.runtime.ort import ort_refusal, run_session
 
 
 def run(path: Path, feeds: Sequence[Mapping[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
     """onnxruntime's version, and the outputs by name for each feed."""
-    session = _load(path, ort.SessionOptions())
-    names = [output.name for output in session.get_outputs()]
-    try:
-        return ort.__version__, [dict(zip(names, session.run(names, feed), strict=True)) for feed in feeds]
-    except Exception as error:  # onnxruntime's errors have no common base
-        raise _refusal(error, path, loaded=True) from None
+    return ort.__version__, run_session(_load(path, ort.SessionOptions()), path, feeds)
 
 
 def optimize(path: Path, destination: Path, data_name: str) -> None:
@@ -33,4 +28,4 @@ def _load(path: Path, options: Any) -> Any:
     try:
         return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"], enable_fallback=0)
     except Exception as error:
-        raise _refusal(error, path, loaded=False) from None
+        raise ort_refusal(error, path, loaded=False) from None

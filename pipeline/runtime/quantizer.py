@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxruntime import quantization
 
-from pipeline.runtime.libraries import refusal
+from pipeline.runtime.refusal import refusing
 
 _STATIC_OPTIONS = {
     # TensorRT takes only zero points of 0, and biases in FP32.
@@ -33,7 +33,11 @@ def quantize(
         "per_channel": per_channel,
         "use_external_data_format": external,
     }
-    try:
+    fix = (
+        "see that the model runs on the calibration samples, or " * bool(samples)
+        + "list the node at fault in keep_nodes"
+    )
+    with refusing("onnxruntime's quantizer fails on this model", given, fix):
         if samples:
             remaining = iter(samples)
             reader = SimpleNamespace(get_next=lambda: next(remaining, None))
@@ -42,11 +46,3 @@ def quantize(
             # An x86 without VNNI adds pairs of products in 16 bits, which full-range weights in every channel overflow.
             options["reduce_range"] = per_channel
             quantization.quantize_dynamic(given, written, extra_options={"EnableSubgraph": True}, **options)
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # its errors have no common base
-        failure = refusal("onnxruntime's quantizer fails on this model", f"{type(error).__name__}: {error}", given)
-        failure.fix = "list the node at fault in keep_nodes"
-        if samples:
-            failure.fix = f"see that the model runs on the calibration samples, or {failure.fix}"
-        raise failure from None

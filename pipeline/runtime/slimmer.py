@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from pipeline.runtime.libraries import refusal
+from pipeline.runtime.refusal import refusing
 
 
 def slim(given: Path, written: Path, external: bool, largest_fold: int) -> None:
@@ -13,12 +13,6 @@ def slim(given: Path, written: Path, external: bool, largest_fold: int) -> None:
         del os.environ[variable]  # they would change the result, and are no part of the step's key
     import onnxslim
 
-    try:
+    with refusing("onnxslim fails on this model", given, "use fold_constants in place of slim"):
         result = onnxslim.slim(onnx.load(given), size_threshold=largest_fold)
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # its errors have no common base
-        failure = refusal("onnxslim fails on this model", f"{type(error).__name__}: {error}", given)
-        failure.fix = "use fold_constants in place of slim"
-        raise failure from None
     onnx.save(result, written, save_as_external_data=external, location=f"{written.name}.data")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tensorrt_rtx_bindings as trt
 
-from pipeline.runtime.libraries import refusal
+from pipeline.runtime.refusal import refusal
 
 _NAME = f"TensorRT-RTX {trt.__version__}"
 _ERRORS_SHOWN = 3

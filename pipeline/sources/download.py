@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.errors import BuildError, from_os_error
@@ -12,21 +11,16 @@ from pipeline.sources.attempt import Address, WrongFile, attempt
 from pipeline.sources.limits import Patience
 from pipeline.sources.partial import Partial
 from pipeline.sources.transport import Failure, Passing, TooSlow
-from pipeline.store.digest import BLOB_SUFFIX, hash_bytes
+from pipeline.store.digest import hash_bytes
 from pipeline.store.files import aside
 
 _LONGEST_PAUSE = 30
 
 
-@dataclass(frozen=True)
-class Downloaded:
-    blob: Path
-    sha256: str
+def download(urls: Sequence[str], folder: Path, sha256: str = "", *, token: str = "") -> str:
+    """Fetch the file that each of `urls` names, as a blob in `folder`, and return its hash.
 
-
-def download(urls: Sequence[str], folder: Path, sha256: str = "", *, token: str = "") -> Downloaded:
-    """Fetch the file that each of `urls` names. With no `sha256`, any whole file but a pointer or a page will do.
-
+    With no `sha256`, any whole file but a pointer or a page will do.
     `token` is sent as a bearer token to the origin of the first address, and nowhere else.
     """
     name = file_name(urls[0])
@@ -48,7 +42,7 @@ def download(urls: Sequence[str], folder: Path, sha256: str = "", *, token: str 
             path.unlink()  # on a full disk, the build needs the room to record how it ended
         raise from_os_error(error) from None
     if blob:
-        return Downloaded(blob, blob.name.removesuffix(BLOB_SUFFIX))
+        return blob.stem
     if not sha256:
         path.unlink(missing_ok=True)
     raise _undelivered(name, addresses, sha256)

@@ -63,7 +63,7 @@ def _download_all(source: UrlSource | HubSource, folder: Path, present: set[str]
         if sha256 not in present:
             from pipeline.sources.download import download  # importing requests takes longer than a small build
 
-            sha256 = download(addresses_of(source, location), folder, sha256, token=token_for(source)).sha256
+            sha256 = download(addresses_of(source, location), folder, sha256, token=token_for(source))
             present.add(sha256)
         return sha256
 

@@ -3,7 +3,7 @@ import onnx
 from pipeline import runtime
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError, require_known
-from pipeline.graph import boundary, names
+from pipeline.graph import boundary, dataflow
 from pipeline.graph.builder import Builder
 
 
@@ -16,7 +16,7 @@ def duplicate_output(model: onnx.ModelProto, *, output: str, name: str | None = 
     """
     graph = model.graph
     name = f"{output}_identity" if name is None else name
-    require_known("tensor", [output], names.defined(graph))
+    require_known("tensor", [output], dataflow.defined(graph))
     builder = Builder(model, name)
     if not name or builder.names.is_tensor(name):
         raise BuildError(f'the copy of "{output}" cannot be called "{name}"', fix="set name to one that no tensor has")

@@ -3,9 +3,10 @@ import onnx
 from pipeline import runtime
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError
-from pipeline.graph import boundary, liveness, names
+from pipeline.graph import boundary, dataflow, liveness, names, records, selection
+from pipeline.graph.fields import keep_only, replace_all
+from pipeline.graph.initializers import drop_weights
 from pipeline.graph.interface import fed_inputs
-from pipeline.graph.liveness import keep_only
 from pipeline.wording import quoted
 
 
@@ -20,10 +21,10 @@ def extract(model: onnx.ModelProto, *, inputs: tuple[str, ...] = (), outputs: tu
     """
     graph = model.graph
     own_inputs = [value.name for value in fed_inputs(graph)]
-    sources = names.select(graph, inputs) if inputs else own_inputs
-    results = names.select(graph, outputs) if outputs else [value.name for value in graph.output]
-    nodes = names.upstream(graph, results, stop=sources)
-    needed = {*results, *(name for node in nodes for name in names.reads(node))}
+    sources = selection.select(graph, inputs) if inputs else own_inputs
+    results = selection.select(graph, outputs) if outputs else [value.name for value in graph.output]
+    nodes = dataflow.upstream(graph, results, stop=sources)
+    needed = {*results, *(name for node in nodes for name in dataflow.reads(node))}
     given = set(sources)
     if missing := [name for name in own_inputs if name in needed and name not in given]:
         raise _incomplete_cut(missing, nodes, results)
@@ -45,7 +46,7 @@ def extract(model: onnx.ModelProto, *, inputs: tuple[str, ...] = (), outputs: tu
 def _incomplete_cut(missing: list[str], nodes: list[onnx.NodeProto], results: list[str]) -> BuildError:
     origins = {name: [name] for name in missing}
     for node in nodes:
-        if reached := next((origins[name] for name in names.reads(node) if name in origins), None):
+        if reached := next((origins[name] for name in dataflow.reads(node) if name in origins), None):
             origins.update({name: [*reached[:3], name] for name in node.output if name})
     path = next(origins[name] for name in results if name in origins)
     return BuildError(
@@ -58,12 +59,9 @@ def _incomplete_cut(missing: list[str], nodes: list[onnx.NodeProto], results: li
 def _replace_inputs(graph: onnx.GraphProto, inputs: list[onnx.ValueInfoProto], former: set[str]) -> None:
     fed = {value.name for value in inputs}
     overridable = [value for value in graph.input if value.name not in former and value.name not in fed]
-    count = len(graph.input)
-    graph.input.extend(inputs + overridable)
-    del graph.input[:count]
-    keep_only(graph.initializer, lambda tensor: tensor.name not in fed)
-    keep_only(graph.sparse_initializer, lambda tensor: tensor.values.name not in fed)
-    names.drop_records(graph, fed)
+    replace_all(graph.input, inputs + overridable)
+    drop_weights(graph, fed)
+    records.drop_records(graph, fed)
 
 
 def _drop_producers(graph: onnx.GraphProto, fed: set[str]) -> None:

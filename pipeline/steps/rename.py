@@ -5,8 +5,10 @@ import onnx
 
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError, require_known
-from pipeline.graph import declared
-from pipeline.graph.names import defined, drop_records, rename_mentions
+from pipeline.graph import walk
+from pipeline.graph.dataflow import defined
+from pipeline.graph.names import rename_mentions
+from pipeline.graph.records import drop_records
 from pipeline.wording import quoted
 
 
@@ -18,7 +20,7 @@ def rename(model: onnx.ModelProto, *, names: Mapping[str, str]) -> Report:
     renamed tensor follow it, and a subgraph's own tensors can be renamed too. A new name that another tensor keeps is
     an error. Nodes keep their names.
     """
-    graphs = [model.graph, *declared.subgraphs(model.graph)]
+    graphs = walk.graphs(model.graph)
     existing: dict[str, None] = {}
     for graph in graphs:
         existing.update(defined(graph))

@@ -4,7 +4,7 @@ import onnx
 
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError, require_known
-from pipeline.graph import declared, inference, walk
+from pipeline.graph import declared, inference, records, walk
 from pipeline.graph.interface import Dimension, fed_inputs
 from pipeline.wording import shape_text
 
@@ -98,11 +98,8 @@ def _revise_declarations(model: onnx.ModelProto, pairs: list[tuple[Dimension, Di
     successors = {symbol: fate.pop() if len(fate) == 1 else None for symbol, fate in fates.items()}
     main = model.graph
     for body in walk.bodies(model):
-        declared.drop_inferable(model, body)
-        values = body.value_info[:]
-        if isinstance(body, onnx.GraphProto):
-            values += body.output if body is main else [*body.input, *body.output]
-        for value in values:
+        records.drop_inferable(model, body)
+        for value in [*main.value_info, *main.output] if body is main else walk.declarations(body):
             for axis in declared.axes(value.type):
                 if axis.dim_param in successors:
                     declared.set_axis(axis, successors[axis.dim_param])

@@ -3,7 +3,7 @@ from collections.abc import Mapping
 import onnx
 
 from pipeline.declare import Report, step
-from pipeline.graph.liveness import keep_only
+from pipeline.graph.fields import keep_only
 
 
 @step(weights=False, cleanup=False)

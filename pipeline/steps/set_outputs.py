@@ -3,7 +3,7 @@ import onnx
 from pipeline import runtime
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError
-from pipeline.graph import boundary, liveness, names
+from pipeline.graph import boundary, liveness, selection
 
 
 @step(weights=False, cleanup=False)
@@ -17,7 +17,7 @@ def set_outputs(model: onnx.ModelProto, *, outputs: tuple[str, ...], keep: bool 
     """
     graph = model.graph
     before = [value.name for value in graph.output]
-    chosen = list(dict.fromkeys((before if keep else []) + names.select(graph, outputs)))
+    chosen = list(dict.fromkeys((before if keep else []) + selection.select(graph, outputs)))
     if not chosen:
         raise BuildError("set_outputs would leave the model without outputs", fix="name at least one in outputs")
 

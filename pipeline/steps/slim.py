@@ -8,10 +8,9 @@ from pipeline import runtime
 from pipeline.declare import Report, step
 from pipeline.errors import missing_extra
 from pipeline.graph import names, operators, tensor_refs, walk
+from pipeline.graph.foldable import GROWTH_BYTES
 from pipeline.graph.foreign import Loan
-from pipeline.graph.liveness import keep_only
-
-_SMALLEST_FOLD_LIMIT = 1 << 20
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version, withhold_defaults
 
 
 @step(changes="rounding", weights=False, cleanup=False)
@@ -32,12 +31,12 @@ def slim(model: onnx.ModelProto) -> Report:
         raise missing_extra("the step slim", "slim") from None
     if not walk.opset(model):
         return Report(declined=["the model: it has no standard operators"])
-    operators.raise_ir_version(model, operators.OVERRIDABLE_FROM_IR)
+    raise_ir_version(model, OVERRIDABLE_FROM_IR)
     before = sum(1 for _ in walk.nodes(model))
     loan = Loan(model)
-    overridable = _withhold_defaults(loan.copy.graph)
+    overridable = len(withhold_defaults(loan.copy.graph, loan.copy.graph.input))
     _hide_misread_nodes(loan)
-    limit = max([_SMALLEST_FOLD_LIMIT, *map(tensor_refs.byte_size, walk.tensors(model))])
+    limit = max([GROWTH_BYTES, *map(tensor_refs.byte_size, walk.tensors(model))])
     loan.rewrite("onnxslim", lambda *files: runtime.call("slimmer:slim", *files, limit))
 
     report = Report()
@@ -49,13 +48,6 @@ def slim(model: onnx.ModelProto) -> Report:
             "put fold_constants with freeze_inputs = true first"
         )
     return report
-
-
-def _withhold_defaults(graph: onnx.GraphProto) -> int:
-    """onnxslim would take the default of an input for a constant. Returns how many there are."""
-    inputs, count = {value.name for value in graph.input}, len(graph.initializer)
-    keep_only(graph.initializer, lambda tensor: tensor.name not in inputs)
-    return count - len(graph.initializer)
 
 
 def _hide_misread_nodes(loan: Loan) -> None:

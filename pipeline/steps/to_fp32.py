@@ -10,11 +10,11 @@ from onnx import TensorProto
 from pipeline.declare import Report, step
 from pipeline.errors import Declined
 from pipeline.graph import operators, tensor_refs, walk
+from pipeline.graph.elements import HALVES
 from pipeline.graph.weights import read_array, write_array
 from pipeline.progress import tracked
 from pipeline.wording import counted
 
-_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type"}
 _KNOWN_DOMAINS = ("", "ai.onnx", "ai.onnx.preview", "com.microsoft")
 _TYPE, _NUMBER = "type", "number"
@@ -35,7 +35,7 @@ def to_fp32(model: onnx.ModelProto) -> Report:
 
     defaults = [attribute for function in model.functions for attribute in function.attribute_proto]
     attributes = [attribute for body in holders for node in body.node for attribute in node.attribute] + defaults
-    types = [value.type for body in holders for value in _declarations(body)]
+    types = [value.type for body in holders for value in walk.declarations(body)]
     types += [declared for attribute in attributes for declared in (attribute.tp, *attribute.type_protos)]
     counts = {
         "tensor": sum(map(_widen_tensor, tracked(list(walk.tensors(model)), "to_fp32", tensor_refs.byte_size)))
@@ -48,7 +48,7 @@ def to_fp32(model: onnx.ModelProto) -> Report:
 
 
 def _refuse_bit_casts(model: onnx.ModelProto) -> None:
-    sixteen_bits = (*_HALVES, TensorProto.INT16, TensorProto.UINT16)
+    sixteen_bits = (*HALVES, TensorProto.INT16, TensorProto.UINT16)
     for node in walk.nodes(model):
         if node.op_type == "BitCast" and walk.is_standard(node) and any(a.i in sixteen_bits for a in node.attribute):
             raise Declined(f"{walk.label(node)} reinterprets 16 bits, and FLOAT has 32")
@@ -59,10 +59,6 @@ def _default_graphs(model: onnx.ModelProto) -> Iterator[walk.Body]:
         for attribute in function.attribute_proto:
             for graph in (attribute.g, *attribute.graphs):
                 yield from walk.nested(graph)
-
-
-def _declarations(body: walk.Body) -> list[onnx.ValueInfoProto]:
-    return [*body.value_info, *([*body.input, *body.output] if isinstance(body, onnx.GraphProto) else [])]
 
 
 def _other_tensors(holders: list[walk.Body], attributes: list[onnx.AttributeProto]) -> Iterator[TensorProto]:
@@ -85,7 +81,7 @@ def _type_attributes(model: onnx.ModelProto, holders: list[walk.Body], report: R
             if _TYPE in _roles(node, attribute, roles):
                 found.append((attribute, _roles(node, attribute, roles), walk.label(node)))
             elif (
-                attribute.i in _HALVES and attribute.name in _TYPE_ATTRIBUTES and operators.called_id(node) not in roles
+                attribute.i in HALVES and attribute.name in _TYPE_ATTRIBUTES and operators.called_id(node) not in roles
             ):
                 report.warnings.append(f'{walk.label(node)} is a vendor\'s operator, so its "{attribute.name}" stays')
     for key, function in operators.functions_by_id(model).items():
@@ -93,7 +89,7 @@ def _type_attributes(model: onnx.ModelProto, holders: list[walk.Body], report: R
             if _TYPE in roles[key][default.name]:
                 found.append((default, roles[key][default.name], f'function "{function.name}"'))
     for attribute, uses, owner in found:
-        if _NUMBER in uses and attribute.i in _HALVES:
+        if _NUMBER in uses and attribute.i in HALVES:
             raise Declined(f'"{attribute.name}" of {owner} serves both as a type and as a number')
     return [attribute for attribute, _, _ in found]
 
@@ -108,7 +104,7 @@ def _parameter_roles(model: onnx.ModelProto) -> _Roles:
     def visit(key: operators.FunctionId) -> None:
         if key in functions and key not in roles:
             roles[key] = defaultdict(set)
-            for node in (node for body in walk.nested(functions[key]) for node in body.node):
+            for node in walk.nodes_in(functions[key]):
                 visit(operators.called_id(node))
                 for attribute in node.attribute:
                     if attribute.ref_attr_name:
@@ -126,14 +122,14 @@ def _roles(node: onnx.NodeProto, attribute: onnx.AttributeProto, roles: _Roles) 
 
 
 def _widen_tensor(tensor: TensorProto) -> bool:
-    if tensor.data_type not in _HALVES:
+    if tensor.data_type not in HALVES:
         return False
     write_array(tensor, read_array(tensor).astype(np.float32))
     return True
 
 
 def _widen_in_place(tensor: TensorProto) -> bool:
-    if tensor.data_type not in _HALVES:
+    if tensor.data_type not in HALVES:
         return False
     tensor_refs.embed(tensor, read_array(tensor).astype("<f4").tobytes())
     tensor.data_type = TensorProto.FLOAT
@@ -146,14 +142,14 @@ def _widen_type(declared: onnx.TypeProto) -> bool:
         return _widen_type(declared.map_type.value_type)
     if kind in ("sequence_type", "optional_type"):
         return _widen_type(getattr(declared, kind).elem_type)
-    if kind in ("tensor_type", "sparse_tensor_type") and getattr(declared, kind).elem_type in _HALVES:
+    if kind in ("tensor_type", "sparse_tensor_type") and getattr(declared, kind).elem_type in HALVES:
         getattr(declared, kind).elem_type = TensorProto.FLOAT
         return True
     return False
 
 
 def _widen_attribute(attribute: onnx.AttributeProto) -> bool:
-    if attribute.i in _HALVES:
+    if attribute.i in HALVES:
         attribute.i = TensorProto.FLOAT
     elif attribute.s == b"FLOAT16":  # before opset 6, Cast spells its type out
         attribute.s = b"FLOAT"

@@ -11,9 +11,6 @@ from pipeline.backends.catalog import BACKENDS
 from pipeline.engine.outcome import Outcome
 from pipeline.engine.zoo import Zoo
 from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
-from pipeline.manifest.conform import map_paths
-from pipeline.manifest.formats import possible_paths
-from pipeline.manifest.model import CommandSource, PathSource
 from pipeline.plan import Groups, Job
 from pipeline.report.index import INDEX_FILES
 
@@ -48,26 +45,6 @@ def define_tasks(zoo: Zoo, groups: Groups, perform: Callable[[Job], Outcome]) ->
             doc=_description(job),
             io=_UNCAPTURED,
         )
-
-
-def files_named_by(zoo: Zoo, job: Job) -> list[str]:
-    """What the manifest gives a job that may be a file, and so may be the target of another task."""
-    source = job.model.source
-    named: list[str] = []
-
-    def collect(path: str) -> str:
-        named.append(path)
-        return path
-
-    if job.step:
-        map_paths(job.step.parameters, zoo.steps[job.step.use].path_schema, collect)
-        named += job.step.parameters["run"] if job.step.use == "command" else ()
-    elif job.target:
-        map_paths(job.target.options, BACKENDS[job.target.backend].options, collect)
-        named += [job.target.verify.inputs] if job.target.verify else ()
-    elif isinstance(source, PathSource | CommandSource):
-        named += [source.path] if isinstance(source, PathSource) else [*source.command, *source.deps]
-    return [name for text in named for name in possible_paths(text)]
 
 
 def _targets(job: Job) -> list[str]:

@@ -19,14 +19,14 @@ from doit.task import Task
 
 from pipeline.engine.workers import Workers
 from pipeline.engine.zoo import open_zoo
-from pipeline.errors import BuildError, from_os_error
+from pipeline.errors import BuildError
 from pipeline.report.last_run import write_last_run
-from pipeline.report.terminal import Terminal
+from pipeline.report.terminal import print_error
+from pipeline.tasks import commands
 from pipeline.tasks.definitions import define_tasks
 from pipeline.tasks.session import Session
 
 _REFUSED, _INTERRUPTED = 3, 130
-_WRITING_COMMANDS = ("run", "clean", "forget")
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
@@ -39,7 +39,7 @@ def attach(workers: Workers) -> list[Task]:
         until_loaded.push(stack)
         gc.disable()  # loading makes many objects and frees few
         stack.callback(gc.enable)
-        zoo = stack.enter_context(open_zoo(writable=name in _WRITING_COMMANDS, workers=workers))
+        zoo = stack.enter_context(open_zoo(writable=name in commands.WRITING_COMMANDS, workers=workers))
         session = Session(command, zoo)
         tasks = list(define_tasks(session.zoo, session.groups, session.build.perform))
         gc.freeze()
@@ -58,7 +58,7 @@ def _wrap(command: Any, session: Session, stack: contextlib.ExitStack) -> None:
     @functools.wraps(doits_own)  # doit picks the options to pass by the signature
     def execute(**options: Any) -> Any:
         with _endings(command.get_name()), stack:
-            return session.execute(doits_own, options)
+            return commands.execute(session, doits_own, options)
 
     command._execute = execute
 
@@ -74,10 +74,10 @@ def _endings(command: str) -> Iterator[None]:
         print("interrupted; the next run goes on from the last finished job", file=sys.stderr)
         raise SystemExit(_INTERRUPTED) from None
     except OSError as failure:
-        Terminal(sys.stderr).error(from_os_error(failure))
+        print_error(failure)
         raise SystemExit(_REFUSED) from None
     except BuildError as error:
-        Terminal(sys.stderr).error(error)
+        print_error(error)
         if command == "run":
             with contextlib.suppress(OSError):
                 write_last_run([], error.summary)

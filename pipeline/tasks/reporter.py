@@ -1,4 +1,4 @@
-"""doit's console reporter, leaving zoomake's own tasks to the terminal view."""
+"""doit's console reporter, leaving zoomake's own tasks to the build's log."""
 
 from typing import Any, TextIO
 
@@ -7,7 +7,7 @@ from doit.reporter import ConsoleReporter
 from doit.task import Task
 
 from pipeline.engine.build import Build
-from pipeline.report.terminal import Terminal
+from pipeline.report.build_log import BuildLog
 
 
 class Reporter(ConsoleReporter):  # type: ignore[misc]
@@ -16,7 +16,7 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
 
     def __init__(self, stream: TextIO, options: dict[str, Any]) -> None:
         super().__init__(stream, options)
-        self._terminal = Terminal(stream, self._build.zoo.jobs)
+        self._log = BuildLog(stream, self._build.zoo.jobs)
 
     def execute_task(self, task: Task) -> None:
         if task.name not in self._build.zoo.jobs:
@@ -27,7 +27,7 @@ class Reporter(ConsoleReporter):  # type: ignore[misc]
 
     def add_success(self, task: Task) -> None:
         if outcome := self._build.outcomes.get(task.name):
-            self._terminal.task(task.name, outcome)
+            self._log.task(task.name, outcome)
 
     def add_failure(self, task: Task, fail: BaseFail) -> None:
         if task.name not in self._build.zoo.jobs and task.name not in self._groups:

@@ -1,7 +1,5 @@
-"""Which tasks a command line, or the manifest's `default`, asks for; and the edges that files imply between tasks."""
+"""Which tasks a command line, or the manifest's `default`, asks for, and which those need."""
 
-import fnmatch
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from doit import doit_cmd
@@ -9,9 +7,10 @@ from doit.task import Task
 
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, unknown
+from pipeline.layout import BUILD, DIST
 from pipeline.manifest.document import place
-from pipeline.plan import BUILD, DIST, Groups, Job
-from pipeline.tasks.definitions import files_named_by
+from pipeline.plan import Groups, Job, matching_tasks, task_for
+from pipeline.tasks.files import Makers
 
 _OUR_PREFIXES = ("build:", "fetch:", "tag:", "step:", "check:", f"{DIST}/", f"{BUILD}/")
 _COMMAND_LINE = "the command line"
@@ -22,7 +21,8 @@ class Selector:
         self._zoo = zoo
         self._tasks = tasks
         self._theirs = [task for task in tasks.values() if not is_ours(task.name)]
-        self._makers: dict[str, str] = {}
+        self._makers = Makers(tasks)
+        self._makers.link(zoo, self._theirs)
 
     def default(self) -> list[str]:
         """What a bare `doit` builds."""
@@ -62,15 +62,6 @@ class Selector:
             ordered.append(word)
         return ordered
 
-    def link_files(self) -> None:
-        """Order tasks by the files that they read, however a path is spelt."""
-        for task in self._theirs:
-            _add_edges(task, map(self._maker, sorted(task.file_dep)))
-        anywhere = any(task.targets for task in self._theirs)
-        for job in self._zoo.jobs.values():
-            if named := [name for name in files_named_by(self._zoo, job) if anywhere or DIST in name or BUILD in name]:
-                _add_edges(self._tasks[job.name], map(self._maker, named))
-
     def reads_other_tasks(self, job: Job) -> bool:
         """Whether the job needs a task other than the job before it."""
         return len(self._tasks[job.name].task_dep) > bool(job.parent)
@@ -78,7 +69,7 @@ class Selector:
     def closure(self, names: Iterable[str], within: Callable[[str], bool] = lambda name: True) -> set[str]:
         """The tasks named, and all that they need. Only the needs of tasks that are `within` are followed."""
         found: set[str] = set()
-        pending = [match for name in names for match in self._matching(name)]
+        pending = [match for name in names for match in matching_tasks(name, self._tasks)]
         while pending:
             name = pending.pop()
             if name not in found:
@@ -86,35 +77,18 @@ class Selector:
                 pending += self._tasks[name].task_dep if within(name) and name in self._tasks else ()
         return found
 
-    def _matching(self, word: str) -> list[str]:
-        if "*" in word:
-            return fnmatch.filter(self._tasks, word)
-        return [word] if word in self._tasks else []
-
     def _resolve(self, word: str) -> str:
-        if self._matching(word):
+        if matching_tasks(word, self._tasks):
             return word
-        if maker := self._maker(word):
+        if maker := self._makers.of(word):
             return maker
         if not word.startswith(_OUR_PREFIXES) and any(task.loader for task in self._theirs):
             return word  # it may name a task that is yet to be created
         raise self._mistyped(word)
 
-    def _maker(self, path: str) -> str:
-        """The task that makes a file or an artifact's folder, if any does."""
-        if not self._makers:
-            self._makers = {_plain(target): task.name for task in self._tasks.values() for target in task.targets}
-        plain = _plain(path) if path and "\0" not in path else ""
-        parts = plain.split("/")
-        # Whether an artifact has a data file can depend on its size, which no plan knows.
-        is_artifact = parts[0] == DIST and (len(parts) in (2, 3) or parts[3:] == ["model.onnx.data"])
-        artifact = ":".join(["build", *parts[1:3]]) if is_artifact else ""
-        return self._makers.get(plain) or (artifact if artifact in self._tasks else "")
-
     def _default_entry(self, entry: str) -> str:
-        for name in (f"build:{entry}", entry, f"tag:{entry}"):
-            if self._matching(name):
-                return name
+        if word := task_for(entry, self._tasks):
+            return word
         models = [model.name for model in self._zoo.manifest.models]
         others = [name for name, task in self._tasks.items() if not task.subtask_of]
         raise unknown("model, tag or task", entry, [*models, *others], place(["zoo", "default"]))
@@ -137,20 +111,9 @@ class Selector:
         if prefix in ("build", "check") and target:
             return unknown("target", target, (target.name for target in models[model].targets), _COMMAND_LINE)
         files = "/" in word
-        return unknown("file" if files else "task", word, self._makers if files else self._tasks, _COMMAND_LINE)
+        return unknown("file" if files else "task", word, self._makers.by_file if files else self._tasks, _COMMAND_LINE)
 
 
 def _takes_arguments(task: Task | None) -> bool:
     """The words after such a task may be its own."""
     return bool(task and (task.params or task.creator_params or task.pos_arg))
-
-
-def _add_edges(task: Task, makers: Iterable[str]) -> None:
-    task.task_dep += [
-        maker for maker in dict.fromkeys(makers) if maker and maker != task.name and maker not in task.task_dep
-    ]
-
-
-def _plain(path: str) -> str:
-    path = path.replace("\\", "/")
-    return (os.path.relpath(path) if os.path.isabs(path) else os.path.normpath(path)).replace(os.sep, "/")

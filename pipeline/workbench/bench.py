@@ -16,10 +16,10 @@ from pipeline.graph.reader import read_model
 from pipeline.jobs import step as step_job
 from pipeline.jobs.fetch import fetch
 from pipeline.jobs.orders import FetchOrder, Result, StepOrder
+from pipeline.layout import SCRATCH
 from pipeline.manifest.model import HubSource, PathSource, UrlSource, Verify
-from pipeline.plan import SCRATCH
 from pipeline.runner.edit import run_step
-from pipeline.runner.plugins import user_code
+from pipeline.runner.plugins import users_step
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Bench:
         if isinstance(step, str):
             order = StepOrder(step, "", parameters, str(draft.path), str(path), flaws, f"{path}.scratch")
             return Draft(path, step_job.run(order))
-        with user_code(f'step "{step.name}"'), contextlib.chdir("."):
+        with users_step(step.name):
             saved, report = run_step(step, parameters, draft.path, path, flaws)
         return Draft(path, vars(saved) | vars(report))
 

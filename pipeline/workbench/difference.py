@@ -9,7 +9,8 @@ import onnx
 from onnx import numpy_helper
 
 from pipeline.graph import tensor_refs, walk
-from pipeline.graph.interface import element_name, shape_of, type_name
+from pipeline.graph.elements import element_name
+from pipeline.graph.interface import shape_of, type_name
 from pipeline.graph.reader import data_file, read_model
 from pipeline.store.digest import hash_bytes
 from pipeline.store.files import read_chunks
@@ -86,7 +87,7 @@ class _Inventory:
         for node in body.node:
             name = scope + (str(node.name) if node.name else walk.label(node))
             part = {
-                "operator": str(node.op_type) if walk.is_standard(node) else f"{node.domain}.{node.op_type}",
+                "operator": walk.operator_name(node),
                 "overload": str(node.overload),
                 "inputs": f"[{', '.join(map(str, node.input))}]",
                 "outputs": f"[{', '.join(map(str, node.output))}]",

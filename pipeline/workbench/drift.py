@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks.feeds import Feeder, Feeds
+from pipeline.checks.baseline import run_source
+from pipeline.checks.feeds import Feeder
 from pipeline.checks.route import Route
-from pipeline.checks.snapshot import Values, only
+from pipeline.checks.snapshot import only
 from pipeline.checks.tolerance import EXACT, arrays_in, measure, worst
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Verify
@@ -26,39 +27,30 @@ def measure_drift(first: Path, second: Path, verify: Verify) -> dict[str, Any]:
         drafts = bench.load_file(first), bench.load_file(second)
         chain = bench.chain(*drafts, str(second), "precision", verify)
         route = Route(chain, drafts[1].path)
-        link, running = route.links[0], first
+        link = route.links[0]
         pairs = {name: old for name in link.after.outputs if (old := link.origin(name)) in route.fetched[0]}
         if not pairs:
             raise BuildError("the two models have no output in common that can be run", fix="leave out --run")
+        baseline = run_source(route, Feeder(chain, route))
+        if isinstance(baseline, str):
+            raise BuildError(f"{first} runs on none of the inputs that were tried", details=[baseline], fix=_ADVICE)
+        expected = baseline.samples
+        carried = [only(route.carry(values, 0, 1), link.after.inputs) for values in expected]
+        if missing := [name for name in link.after.inputs if any(name not in feed for feed in carried)]:
+            raise BuildError(
+                f"{first} has no input with a name and a shape to match {quoted(missing)} of {second}",
+                fix="leave out --run",
+            )
         try:
-            feeds, expected = _run_first(route, Feeder(chain, route), first)
-            carried, running = [only(route.carry(values, 0, 1), link.after.inputs) for values in expected], second
-            if missing := [name for name in link.after.inputs if name not in carried[0]]:
-                raise BuildError(
-                    f"{first} has no input with a name and a shape to match {quoted(missing)} of {second}",
-                    fix="leave out --run",
-                )
             actual = link.after.run(carried, list(pairs))
         except ChildDied as death:
-            raise BuildError(f"onnxruntime {death} on {running}", fix=_ADVICE) from None
+            raise BuildError(f"onnxruntime {death} on {second}", fix=_ADVICE) from None
         except Refused as refusal:
-            raise refusal.at(str(running)) from None
+            raise refusal.at(str(second)) from None
     rows = [
         _row(name, [each[old] for each in expected], [each[name] for each in actual]) for name, old in pairs.items()
     ]
-    return {"inputs": feeds.description, "outputs": rows}
-
-
-def _run_first(route: Route, feeder: Feeder, path: Path) -> tuple[Feeds, list[Values]]:
-    reasons: list[str] = []
-    for feeds in feeder.candidates():
-        try:
-            return feeds, route.source.run(feeds.samples, route.fetched[0])
-        except Refused as refusal:
-            if not refusal.loaded:
-                raise
-            reasons = reasons or [f"fed {feeds.description}", *refusal.details]
-    raise BuildError(f"{path} runs on none of the inputs that were tried", details=reasons, fix=_ADVICE)
+    return {"inputs": baseline.feeds.description, "outputs": rows}
 
 
 def _row(name: str, expected: list[Any], actual: list[Any]) -> dict[str, Any]:

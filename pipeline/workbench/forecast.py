@@ -1,17 +1,15 @@
 """What a build would do with each job, told from the records alone."""
 
-import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.engine.code import Inputs
-from pipeline.engine.keys import key_of
 from pipeline.engine.ledger import Ledger, outputs
+from pipeline.engine.parts import Inputs, key_of
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import unknown
 from pipeline.jobs.orders import Result
-from pipeline.plan import Job, groups_of
+from pipeline.plan import Job, groups_of, matching_tasks, task_for
 
 Action = Literal["fresh", "run", "restore", "maybe", "fail"]
 
@@ -59,16 +57,11 @@ def _chosen(zoo: Zoo, words: Sequence[str]) -> list[Job]:
     default = zoo.manifest.default
     wanted: set[Job] = set()
     for word in words or (["build"] if default is None else default):
-        spellings = (f"build:{word}", word, f"tag:{word}")
-        tasks = next(filter(None, (_matching(named, spelling) for spelling in spellings)), [])
+        tasks = matching_tasks(task_for(word, named) or "", named)
         if words and not tasks:  # the default may name one of the user's own tasks
             raise unknown("model, tag or task", word, [*(model.name for model in zoo.manifest.models), *named])
         wanted.update(needed for task in tasks for job in named[task] for needed in job.chain())
     return [job for job in zoo.jobs.values() if job in wanted]
-
-
-def _matching(named: dict[str, list[Job]], word: str) -> list[str]:
-    return fnmatch.filter(named, word) if "*" in word else [word] * (word in named)
 
 
 def _jobs_by_task(zoo: Zoo) -> dict[str, list[Job]]:

@@ -8,15 +8,15 @@ from pathlib import Path
 from pipeline.engine.catalog import Catalog, StepInfo, built_in_names
 from pipeline.engine.code import Code
 from pipeline.engine.workers import Workers
-from pipeline.engine.zoo import JOURNAL
-from pipeline.manifest.document import FILE_NAME, read_document
+from pipeline.layout import JOURNAL, MANIFEST_FILE
+from pipeline.manifest.document import read_document
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
 
 
 def known_steps(plugins: Sequence[str]) -> dict[str, StepInfo]:
     """The built-in steps in alphabetical order, then those of `plugins`, or else of the zoo's own."""
-    journal = Journal(JOURNAL, writable=False)
+    journal = Journal(Path(JOURNAL), writable=False)
     with contextlib.closing(Workers()) as workers:
         catalog = Catalog(journal, Code(journal, FileHashes(journal)), workers)
         steps = catalog.describe(built_in_names(), plugins or zoo_plugins())
@@ -25,5 +25,5 @@ def known_steps(plugins: Sequence[str]) -> dict[str, StepInfo]:
 
 def zoo_plugins() -> list[str]:
     """The plug-in files of the zoo in this folder, if there is one."""
-    document = read_document(Path()) if os.path.isfile(FILE_NAME) else {}
+    document = read_document(Path()) if os.path.isfile(MANIFEST_FILE) else {}
     return list(dict.fromkeys(document.get("zoo", {}).get("plugins", ())))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.declare import Changes, Step, declaration
-from pipeline.engine.catalog import built_in_names
+from pipeline.engine.catalog import built_in_names, require_plugin
 from pipeline.errors import BuildError, no_file, unknown
 from pipeline.manifest.conform import Schema, map_paths
 from pipeline.manifest.load import require_output
@@ -56,7 +56,7 @@ def find(step: object, plugins: Sequence[str] = ()) -> Found:
     if step in names:
         return Found(step, None if step == "command" else find_step(step, ""))
     for plugin in plugins or zoo_plugins():
-        names += describe_plugin(_require_file(plugin))
+        names += describe_plugin(require_plugin(plugin))
         if step in names:
             return Found(step, find_step(step, plugin))
     raise unknown("step", step, names)

@@ -10,7 +10,8 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from pipeline.errors import BuildError
-from pipeline.manifest.document import FILE_NAME, MAX_BYTES, parse_document
+from pipeline.layout import MANIFEST_FILE
+from pipeline.manifest.document import MAX_BYTES, parse_document
 from pipeline.manifest.writing import toml_pairs, toml_value
 from pipeline.store.files import aside, install_files
 from pipeline.store.text import read_text, saved_like
@@ -23,7 +24,7 @@ def append_entry(entry: str) -> None:
         parse_document(new := old + gap + entry)
     except BuildError as error:
         raise BuildError(
-            f"the entry cannot be appended to {FILE_NAME}",
+            f"the entry cannot be appended to {MANIFEST_FILE}",
             details=[error.what],
             fix="write the models as [models.NAME] tables, and not inside models = { ... }",
         ) from None
@@ -42,7 +43,7 @@ def set_source_keys(model: str, keys: Mapping[str, Any]) -> None:
             raise ValueError("the edit changed something else")
     except (TOMLKitError, ValueError) as error:
         raise BuildError(
-            f"{FILE_NAME} is laid out in a way that cannot be edited safely: {error}",
+            f"{MANIFEST_FILE} is laid out in a way that cannot be edited safely: {error}",
             fix=f'put this in the source of "{model}" yourself: {toml_pairs(keys)}',
         ) from None
     _write(old, new)
@@ -63,13 +64,13 @@ def _sorted(value: object) -> object:
 
 
 def _read() -> str:
-    return read_text(Path(FILE_NAME), FILE_NAME, MAX_BYTES)
+    return read_text(Path(MANIFEST_FILE), MANIFEST_FILE, MAX_BYTES)
 
 
 def _write(old: str, new: str) -> None:
-    path = Path(FILE_NAME).resolve()
+    path = Path(MANIFEST_FILE).resolve()
     if not os.access(path, os.W_OK):
-        raise BuildError(f"{FILE_NAME} is read-only", fix="make it writable")
+        raise BuildError(f"{MANIFEST_FILE} is read-only", fix="make it writable")
     try:
         aside(path).write_bytes(saved_like(path.read_bytes(), old, new))
         install_files({aside(path): path})

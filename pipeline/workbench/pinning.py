@@ -1,19 +1,18 @@
 """Downloading a source in order to learn its hashes."""
 
 import contextlib
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from pipeline.errors import BuildError
 from pipeline.graph.reader import external_locations
+from pipeline.layout import BUILD
 from pipeline.manifest.model import HubSource, UrlSource, pins_of
-from pipeline.plan import BUILD
 from pipeline.sources.address import addresses_of, token_for
 from pipeline.sources.download import download
 from pipeline.sources.remote import obtain
-from pipeline.store.digest import blob_name
+from pipeline.store.digest import blob_name, keep_as_blob
 
 Remote = TypeVar("Remote", bound=UrlSource | HubSource)
 
@@ -22,7 +21,7 @@ def pinned(source: Remote, folder: Path) -> Remote:
     """The source with the hashes of what it serves now, external weights included. The files are left in `folder`."""
 
     def served(data_file: str = "") -> str:
-        return download(addresses_of(source, data_file), folder, token=token_for(source)).sha256
+        return download(addresses_of(source, data_file), folder, token=token_for(source))
 
     sha256, data = served(), {}
     obtained = obtain(replace(source, sha256=sha256, data={}), folder, {sha256})
@@ -37,5 +36,5 @@ def pinned(source: Remote, folder: Path) -> Remote:
 def keep_downloads(source: UrlSource | HubSource, folder: Path, model: str) -> None:
     """Move the files to where the model's build looks for them, so that it need not download them again."""
     Path(BUILD, model).mkdir(parents=True, exist_ok=True)
-    for name in map(blob_name, pins_of(source)):
-        os.replace(folder / name, Path(BUILD, model, name))
+    for pin in pins_of(source):
+        keep_as_blob(folder / blob_name(pin), pin, Path(BUILD, model))

@@ -9,8 +9,9 @@ from typing import Any
 
 import onnx
 
-from pipeline.graph import declared, names, tensor_refs, walk
-from pipeline.graph.interface import describe, describe_value, element_name, fed_inputs
+from pipeline.graph import dataflow, records, tensor_refs, walk
+from pipeline.graph.elements import element_name
+from pipeline.graph.interface import describe, describe_value, fed_inputs
 from pipeline.graph.reader import external_tensors
 from pipeline.wording import readable
 
@@ -51,10 +52,10 @@ def search(model: onnx.ModelProto, globs: Sequence[str]) -> dict[str, list[dict[
             if node.name and matches(node.name)
         ]
         graph = body if isinstance(body, onnx.GraphProto) else onnx.GraphProto(node=body.node)
-        found = dict.fromkeys(filter(matches, names.defined(graph)))
-        types = declared.recorded_types(graph, found)
+        found = dict.fromkeys(filter(matches, dataflow.defined(graph)))
+        types = records.recorded_types(graph, found)
         writers = {name: walk.label(node) for node in graph.node for name in node.output if name in found}
-        weights = set(names.weight_names(graph))
+        weights = set(walk.weight_names(graph))
         for name in found:
             told = describe_value(onnx.ValueInfoProto(type=types.get(name)))
             origin = writers.get(name) or ("a weight" if name in weights else "an input")

@@ -5,25 +5,20 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import onnx
-
 from pipeline.backends import drive
 from pipeline.backends.catalog import BACKENDS
 from pipeline.backends.shipment import Shipment
 from pipeline.checks.tolerance import ROUNDING
 from pipeline.checks.trial import Leeway, Trial
 from pipeline.graph.reader import read_skeleton
-from tests.helpers import run, store_source
-
-
-def with_domains(text, *domains, opset=17):
-    imports = "".join(f', "{domain}" : 1' for domain in domains)
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}{imports}]>\n{text}')
+from tests.models import parse
+from tests.oracle import run
+from tests.runner import store_source
 
 
 def with_input(name):
     """name, of shape [batch, 4] -> Relu -> y"""
-    model = with_domains("g (float[batch, 4] x) => (float[batch, 4] y) { y = Relu(x) }")
+    model = parse("g (float[batch, 4] x) => (float[batch, 4] y) { y = Relu(x) }")
     model.graph.input[0].name = model.graph.node[0].input[0] = name
     return model
 

@@ -10,12 +10,13 @@ import pytest
 from pipeline.errors import BuildError
 from pipeline.steps.fold_constants import fold_constants
 from pipeline.steps.set_input_shapes import set_input_shapes
-from tests.backends.shipping import arguments_of, broken, review, shipment, with_domains, with_input, written
-from tests.checks.chains import real
-from tests.helpers import apply_step
+from tests.backends.shipping import arguments_of, broken, review, shipment, with_input, written
+from tests.models import parse
+from tests.real_models import real
+from tests.runner import apply_step
 
 CHIPS = ["ax637", "ax650", "ax620e"]
-PAIR = with_domains("g (float[1, 4] a, float[1, 4] b) => (float[1, 4] y) { y = Add(a, b) }")
+PAIR = parse("g (float[1, 4] a, float[1, 4] b) => (float[1, 4] y) { y = Add(a, b) }")
 
 
 def calibrated(folder, model, arrays, **options):
@@ -47,7 +48,7 @@ def test_the_command_names_the_chip(tmp_path, chip):
 
 
 def test_the_offered_steps_cure_dynamic_axes_and_shape_arithmetic():
-    model = with_domains("g (float[n, 4] x) => (float[n, 4] y) { s = Shape(x)  r = Relu(x)  y = Reshape(r, s) }")
+    model = parse("g (float[n, 4] x) => (float[n, 4] y) { s = Shape(x)  r = Relu(x)  y = Reshape(r, s) }")
     assert review(model, "ax637").steps == [{"use": "set_input_shapes", "dims": {"n": 1}}, "fold_constants"]
     assert broken(apply_step(fold_constants, apply_step(set_input_shapes, model, dims={"n": 1})), "ax637") == []
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from pipeline.backends.catalog import BACKENDS
-from tests.zoo import Zoo, dense_model
+from tests.models import dense_model
+from tests.zoo import Zoo
 
 TARGETS = {
     "onnx": ("{}", "rules-only", ["model.onnx"]),

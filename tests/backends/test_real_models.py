@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.helpers import corpus
+from tests.real_models import corpus
 from tests.zoo import Zoo
 
 

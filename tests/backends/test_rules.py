@@ -7,16 +7,17 @@ import tomli
 from pipeline.backends.tables import table
 from pipeline.errors import BuildError
 from pipeline.manifest.writing import toml_value
-from tests.backends.shipping import broken, review, with_domains
+from tests.backends.shipping import broken, review
+from tests.models import parse
 
 RULED = ["onnxruntime", "opencv", "openvino", "tensorrt", "ax637", "ax650", "ax620e"]
-MANY_FAULTS = with_domains(
+MANY_FAULTS = parse(
     """g (float[n, 4] x) => (float[n, 4] y) {
         [first] a = Log(x)  [second] b = Log(a)  [flip] y = Reciprocal(b)
     }""",
     opset=9,
 )
-BRANCHED = with_domains(
+BRANCHED = parse(
     """g (float[2] x, bool c) => (float[2] y) {
         y = If(c) <
             then_branch = t () => (float[2] a) {
@@ -28,7 +29,7 @@ BRANCHED = with_domains(
             else_branch = e () => (float[2] b) { b = Relu(x) }
         >
     }""",
-    "mine",
+    domains=["mine"],
 )
 
 
@@ -40,10 +41,10 @@ def test_rules_look_into_nested_subgraphs(backend):
 
 @pytest.mark.parametrize("backend", RULED)
 def test_rules_look_into_functions(backend):
-    model = with_domains(
+    model = parse(
         """g (float[2] x) => (float[2] y) { y = local.Wrap(x) }
         <domain: "local", opset_import: ["mine" : 1]> Wrap (a) => (b) { b = mine.Odd(a) }""",
-        *("local", "mine"),
+        domains=["local", "mine"],
     )
     assert ("operator", "Odd", []) in broken(model, backend)
 
@@ -114,7 +115,7 @@ def test_each_table_states_its_source_and_version(backend):
     ],
 )
 def test_an_opset_out_of_range_points_to_the_nearest(backend, options, opset, cured):
-    model = with_domains("g (float[2] x) => (float[2] y) { y = Relu(x) }", opset=opset)
+    model = parse("g (float[2] x) => (float[2] y) { y = Relu(x) }", opset=opset)
     assert broken(model, backend, **options) == [("opset", "", [{"use": "set_opset", "version": cured}])]
     model.opset_import[0].CopyFrom(onnx.helper.make_opsetid("", cured))
     assert broken(model, backend, **options) == []

@@ -9,10 +9,13 @@ import pytest
 from pipeline.checks.tolerance import FP16, ROUNDING, Override
 from pipeline.checks.trial import Leeway
 from pipeline.errors import BuildError
-from tests.backends.shipping import broken, loaded, review, shipment, trial_of, with_domains, with_input, written
+from pipeline.steps.set_input_shapes import set_input_shapes
+from tests.backends.shipping import broken, loaded, review, shipment, trial_of, with_input, written
 from tests.checks.chains import change_weight
-from tests.helpers import run
-from tests.zoo import dense_model
+from tests.models import dense_model, parse
+from tests.oracle import run
+from tests.real_models import EXPORTS, real
+from tests.runner import apply_step
 
 RUNNING = ["onnxruntime", "opencv", "openvino"]
 FEED = {"x": np.random.default_rng(0).standard_normal((2, 32), np.float32)}
@@ -62,7 +65,7 @@ def test_without_inputs_the_verdict_is_not_ran(tmp_path, backend, verdict):
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "opencv"])
 def test_an_allowed_operator_that_the_runtime_lacks_leaves_rules_only(tmp_path, backend):
-    model = with_domains("g (float[2] x) => (float[2] y) { y = mine.Odd(x) }", "mine")
+    model = parse("g (float[2] x) => (float[2] y) { y = mine.Odd(x) }", domains=["mine"])
     with pytest.raises(BuildError, match="cannot load the model"):
         loaded(shipment(tmp_path, model, backend))
     assert loaded(shipment(tmp_path, model, backend, ["mine.Odd"]))["verdict"] == "rules-only"
@@ -95,7 +98,7 @@ def test_opencv_needs_a_single_file():
 
 
 def test_opencv_warns_of_what_only_version_5_has():
-    model = with_domains("g (float[2] x) => (int64[1, ?] y) { y = NonZero(x) }")
+    model = parse("g (float[2] x) => (int64[1, ?] y) { y = NonZero(x) }")
     assert review(model, "opencv").warnings == ["the model needs OpenCV 5, since 4.x has no NonZero"]
 
 
@@ -107,4 +110,13 @@ def test_opencv_warns_of_what_only_version_5_has():
     ],
 )
 def test_opencv_refuses_the_types_that_it_lacks(graph, steps):
-    assert broken(with_domains(f"g {graph}"), "opencv") == [("type", "", steps)]
+    assert broken(parse(f"g {graph}"), "opencv") == [("type", "", steps)]
+
+
+def test_a_file_that_only_the_optimizer_refuses_is_told_apart(tmp_path):
+    feed = EXPORTS["silero-vad"]
+    shapes = {name: list(feed[name].shape) for name in ("input", "state")}
+    model = apply_step(set_input_shapes, real("silero-vad"), shapes=shapes)
+    with pytest.raises(BuildError) as refusal:
+        loaded(shipment(tmp_path, model, "onnxruntime"), trial_of(model, feed))
+    assert "the same file runs with onnxruntime's graph optimizer off" in refusal.value.details

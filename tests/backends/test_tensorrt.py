@@ -8,9 +8,10 @@ import pytest
 
 from pipeline.errors import BuildError
 from pipeline.steps.remove_uint8_casts import remove_uint8_casts
-from tests.backends.shipping import arguments_of, broken, loaded, review, shipment, with_domains, with_input, written
-from tests.checks.chains import real
-from tests.helpers import apply_step
+from tests.backends.shipping import arguments_of, broken, loaded, review, shipment, with_input, written
+from tests.models import parse
+from tests.real_models import real
+from tests.runner import apply_step
 
 PARSER = """
 import sys, tensorrt_rtx_bindings as trt
@@ -64,7 +65,7 @@ def test_the_real_parser_refuses_the_cast_of_the_real_detector(tmp_path):
     ],
 )
 def test_the_rules_and_the_real_builder_agree(tmp_path, graph, rule):
-    model = with_domains(f"g {graph}")
+    model = parse(f"g {graph}")
     assert [each[0] for each in broken(model, "tensorrt")] == ([rule] if rule else [])
     if rule:
         with pytest.raises(BuildError, match="cannot parse the model"):
@@ -74,7 +75,7 @@ def test_the_rules_and_the_real_builder_agree(tmp_path, graph, rule):
 
 
 def test_the_real_parser_lacks_an_operator_that_the_table_lacks(tmp_path):
-    model = with_domains("g (float[2, 2] x) => (float y) { [det] y = Det(x) }")
+    model = parse("g (float[2, 2] x) => (float y) { [det] y = Det(x) }")
     assert broken(model, "tensorrt") == [("operator", "Det", [])]
     assert parser_says(model, tmp_path).startswith("det ")
 
@@ -130,13 +131,13 @@ def test_version_10_is_told_to_keep_the_models_types(tmp_path, version, flags):
 
 
 def test_an_operator_of_version_11_is_refused_for_10():
-    model = with_domains("g (int64 n) => (float[?] y) { y = HannWindow(n) }")
+    model = parse("g (int64 n) => (float[?] y) { y = HannWindow(n) }")
     assert broken(model, "tensorrt") == []
     assert broken(model, "tensorrt", version=10) == [("operator", "HannWindow", [])]
 
 
 def test_an_unknown_operator_may_come_from_a_plug_in():
-    model = with_domains("g (float[2] x) => (float[2] y) { y = mine.Odd(x) }", "mine")
+    model = parse("g (float[2] x) => (float[2] y) { y = mine.Odd(x) }", domains=["mine"])
     found = review(model, "tensorrt", plugins=["libodd.so"])
     assert not found.broken
     assert "was not checked" in found.warnings[0]

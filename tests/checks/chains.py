@@ -21,18 +21,11 @@ from pipeline.graph.writer import write_model
 from pipeline.manifest.model import Verify
 from pipeline.runner.edit import run_step
 from pipeline.steps.set_metadata import set_metadata
-from tests.helpers import REPOSITORY, corpus, store_source
-from tests.minilm import minilm_path
+from tests.models import parse
+from tests.runner import store_source
 
 HARMLESS = set_metadata, {"values": {"owner": "tests"}}
-
-
-def real(name):
-    """MiniLM, a model of the corpus, or one of the samples."""
-    if name == "minilm":
-        return minilm_path()
-    sample = REPOSITORY / "pipeline" / "samples" / f"{name}.onnxtxt"
-    return onnx.parser.parse_model(sample.read_text()) if sample.exists() else corpus(f"models/{name}.onnx")
+PICKY = parse("g (float[n] x) => (float[7, 11] y) <int64[2] sizes = {7, 11}> { y = Reshape(x, sizes) }")
 
 
 def build(folder, model, *steps, **verify):

@@ -1,17 +1,15 @@
 """The equivalence check as a user meets it, through doit."""
 
-import hashlib
-import io
 import re
-import tarfile
 
 import numpy as np
 from onnx import numpy_helper
 
-from tests.checks.test_inputs import PICKY
-from tests.helpers import parse
+from tests.checks.chains import PICKY
+from tests.helpers import sha256
+from tests.models import dense_model, parse
 from tests.server import Server
-from tests.zoo import dense_model
+from tests.sources.payloads import pack
 
 PLUGIN = '''
     import onnx
@@ -62,7 +60,7 @@ def test_a_mismatch_fails_the_check_and_the_last_good_artifact_stays(zoo):
     saved = re.search(r"the failing input is saved as (\S+\.npz)", reason)[1]
     assert np.load(zoo.root / saved)["x"].shape[1] == 32
     assert zoo.sums() == good
-    assert hashlib.sha256((zoo.root / "dist/dense/onnx/model.onnx").read_bytes()).hexdigest() in good
+    assert sha256((zoo.root / "dist/dense/onnx/model.onnx").read_bytes()) in good
     assert zoo.json("dist/index.json")["artifacts"][0]["stale"]
 
     zoo.edit("models.toml", "steps = [", f'verify.inputs = "{saved}"\nsteps = [')
@@ -103,17 +101,12 @@ def test_the_test_data_of_an_archive_is_used(zoo):
     for number in range(2):
         tensor = numpy_helper.from_array(np.arange(77, dtype=np.float32) + number)
         members[f"picky/test_data_set_{number}/input_0.pb"] = tensor.SerializeToString()
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-        for name, content in members.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+    packed = pack("gz", members)
     with Server() as server:
         zoo.manifest(f"""
             [models.picky.source]
-            url = "{server.serve("/picky.tar.gz", packed.getvalue())}"
-            sha256 = "{hashlib.sha256(packed.getvalue()).hexdigest()}"
+            url = "{server.serve("/picky.tar.gz", packed)}"
+            sha256 = "{sha256(packed)}"
             member = "picky/model.onnx"
         """)
         zoo.doit()

@@ -1,17 +1,15 @@
 """What the source is fed, and what is said when that proves nothing."""
 
 import re
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import tomli
 
-from tests.backends.shipping import with_domains
-from tests.checks.chains import HARMLESS, check, edit, evidence, failure, replaced_by, scale
-from tests.helpers import parse
-from tests.zoo import dense_model
+from tests.checks.chains import HARMLESS, PICKY, check, edit, evidence, failure, replaced_by, scale
+from tests.models import dense_model, parse
 
-PICKY = parse("g (float[n] x) => (float[7, 11] y) <int64[2] sizes = {7, 11}> { y = Reshape(x, sizes) }")
 RARE = parse("""g (float[4] x) => (float[n] y) <float high = {100}> {
     found = Greater(x, high)  y = Compress(x, found)
 }""")
@@ -32,7 +30,7 @@ def test_a_source_that_runs_on_no_guess_is_unverified_until_the_line_is_added(tm
 
 
 def test_the_line_is_valid_whatever_the_input_is_called(tmp_path):
-    model = type(PICKY).FromString(PICKY.SerializeToString())
+    model = deepcopy(PICKY)
     model.graph.input[0].name = model.graph.node[0].input[0] = name = 'a "b":\\0 \x7f😀'
     assert list(advised(check(tmp_path, model))["shapes"]) == [name]
 
@@ -102,7 +100,7 @@ def test_a_random_model_is_unverified_and_its_trunk_is_still_watched(tmp_path):
 
 
 def test_a_custom_operator_is_unverified_and_the_graph_before_it_is_still_watched(tmp_path):
-    model = with_domains("g (float[4] x) => (float[4] y) <float w = {3}> { h = Mul(x, w)  y = mine.Odd(h) }", "mine")
+    model = parse("g (float[4] x) => (float[4] y) <float w = {3}> { h = Mul(x, w)  y = mine.Odd(h) }", domains=["mine"])
     assert "onnxruntime lacks Odd" in check(tmp_path, model, HARMLESS)["reason"]
     assert '"h"' in failure(tmp_path, model, scale("w")).what
 

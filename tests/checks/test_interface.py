@@ -13,7 +13,7 @@ from pipeline.steps.set_input_shapes import set_input_shapes
 from pipeline.steps.set_outputs import set_outputs
 from pipeline.steps.to_fp16 import to_fp16
 from tests.checks.chains import HARMLESS, build, check, edit, failure, judge, replaced_by, scale
-from tests.helpers import parse
+from tests.models import parse
 
 TEXT = """g (float[n, 4, t] x) => (float[n, 4, t] y) <float a = {3}, float b = {5}> {
     first = Mul(x, a)  second = Mul(first, b)  y = Sin(second)

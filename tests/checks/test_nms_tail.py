@@ -1,6 +1,6 @@
 """The tail that append_nms writes is checked against a NumPy reference, and that against TFLite's own results."""
 
-import json
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -9,35 +9,27 @@ from pipeline.checks.nms_reference import detect
 from pipeline.steps.append_nms import append_nms
 from pipeline.steps.rename import rename
 from pipeline.steps.set_outputs import set_outputs
-from tests.checks.chains import HARMLESS, check, edit, failure, real
-from tests.helpers import apply_step, corpus
-
-SCALES = {"y_scale": 10, "x_scale": 10, "h_scale": 5, "w_scale": 5}
+from tests.checks.chains import HARMLESS, check, edit, failure
+from tests.real_models import corpus, real
+from tests.runner import apply_step
+from tests.steps.detectors import RECORDED_CASES, recorded_parameters
 
 
 def miswritten(**wrong):
     """Writes the tail for other settings than those that it reports."""
 
     def write(model):
-        honest = append_nms(type(model).FromString(model.SerializeToString()))
+        honest = append_nms(deepcopy(model))
         append_nms(model, **wrong)
         return honest
 
     return edit(write)
 
 
-@pytest.mark.parametrize("case", ["fast", "regular", "fast_strict", "regular_strict", "fast_100", "regular_100"])
+@pytest.mark.parametrize("case", RECORDED_CASES)
 def test_the_reference_gives_the_results_of_tflite(case):
     cases = np.load(corpus("models/ssd-postprocess-cases.npz"))
-    tflite = json.loads(str(cases["options"]))[case]
-    options = SCALES | {
-        "max_detections": tflite["max_detections"],
-        "max_classes_per_detection": 1,
-        "iou_threshold": tflite["nms_iou_threshold"],
-        "score_threshold": tflite["nms_score_threshold"],
-        "background_label_id": 0,
-        "per_class": case.startswith("regular"),
-    }
+    options = recorded_parameters(cases, case) | {"background_label_id": 0}
     found = detect(cases["box_encodings"], cases["class_scores"], cases["anchors"], options).outputs
     assert found["num_detections"].ravel().tolist() == cases[f"{case}_count"].ravel().tolist()
     for part in ("boxes", "scores", "classes"):

@@ -16,7 +16,8 @@ from pipeline.steps.set_input_shapes import set_input_shapes
 from pipeline.steps.to_fp16 import to_fp16
 from pipeline.steps.to_fp32 import to_fp32
 from tests.checks import faults
-from tests.checks.chains import HARMLESS, edit, evidence, failure, real
+from tests.checks.chains import HARMLESS, edit, evidence, failure
+from tests.real_models import real
 
 YOLO, DEPTH, FACE, SSD = "yolo11n", "yolo-depth", "ultraface-rfb-320", "ssd-mobilenet-v1"
 JASPER, RCNN, VAD, MINILM = "jasper-fp16", "faster-rcnn-uint8", "silero-vad", "minilm"

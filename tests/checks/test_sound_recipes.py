@@ -18,7 +18,8 @@ from pipeline.steps.set_opset import set_opset
 from pipeline.steps.set_outputs import set_outputs
 from pipeline.steps.to_fp16 import to_fp16
 from pipeline.steps.to_fp32 import to_fp32
-from tests.checks.chains import HARMLESS, build, check, judge, real
+from tests.checks.chains import HARMLESS, build, check, judge
+from tests.real_models import real
 
 SEEDS = range(int(os.environ.get("ZOOMAKE_SEEDS", 20)))
 IDENTICAL, CLOSE = {"identical"}, {"identical", "close"}

@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import arrays
 
 from pipeline.checks.tolerance import BF16, EXACT, FP16, INT8, OTHER_RUNTIME, ROUNDING, Override, measure
 from tests.checks.chains import check, failure, scale
-from tests.zoo import dense_model
+from tests.models import dense_model
 
 TOLERANCES = [EXACT, ROUNDING, OTHER_RUNTIME, FP16, BF16, INT8, Override(1e9, 1e9), Override(0.1, None)]
 VALUES = arrays(np.float32, (3, 40), elements=st.floats(-1000, 1000, width=32))

@@ -2,10 +2,6 @@
 
 import json
 
-from tests.helpers import REPOSITORY
-
-SAMPLES = REPOSITORY / "pipeline/samples"
-
 
 def reported(zoo, *arguments, **options):
     return json.loads(zoo.zoomake(*arguments, "--json", **options).stdout)

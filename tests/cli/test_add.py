@@ -1,30 +1,18 @@
 """`zoomake add` and `zoomake pin`, against a server on the loopback interface."""
 
-import hashlib
-import io
-import zipfile
-
 import onnx
 import pytest
 import tomli
 
-from tests.cli.commands import SAMPLES, refusal, reported
-from tests.helpers import corpus, parse
-from tests.server import Reply, Server
-from tests.zoo import dense_model
+from tests.cli.commands import refusal, reported
+from tests.helpers import sha256
+from tests.models import dense_model, parse
+from tests.real_models import SAMPLES, corpus
+from tests.server import Reply
+from tests.sources.payloads import pack
 
 MODEL, OTHER = (dense_model(seed).SerializeToString() for seed in (0, 1))
 OWN = "# my zoo, café\n[zoo]\nformat = 1  # stays\n"
-
-
-@pytest.fixture
-def server():
-    with Server() as running:
-        yield running
-
-
-def sha256(data):
-    return hashlib.sha256(data).hexdigest()
 
 
 def manifest(zoo):
@@ -40,13 +28,6 @@ def split_model(folder, seed=0):
     (folder / "m.data").unlink(missing_ok=True)
     onnx.save(dense_model(seed), folder / "m.onnx", save_as_external_data=True, location="m.data")
     return (folder / "m.onnx").read_bytes(), (folder / "m.data").read_bytes()
-
-
-def zipped(**members):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
 
 
 @pytest.mark.parametrize("real", [True, False], ids=["yolo-depth", "sample"])
@@ -89,7 +70,7 @@ def test_external_weights_and_archives_are_pinned_whole(zoo, server, tmp_path):
     server.serve("/a/m.data", data)
     zoo.manifest("")
     zoo.zoomake("add", server.serve("/a/m.onnx", model))
-    archive = zipped(**{"in/m.onnx": model, "in/m.data": data, "other.onnx": OTHER})
+    archive = pack("zip", {"in/m.onnx": model, "in/m.data": data, "other.onnx": OTHER})
     zoo.zoomake("add", server.serve("/pack.zip", archive), "--member", "in/m.onnx", "--name", "v1.0 é")
     assert source_of(zoo, "m")["data"] == {"m.data": sha256(data)}
     assert "data" not in source_of(zoo, "v1.0 é")
@@ -131,7 +112,7 @@ def test_the_manifest_is_saved_as_it_was(zoo, server, mark, encoding, line_end):
         (Reply(status=404), [], "404"),
         (b"<!DOCTYPE html><html>log in</html>", [], "HTML page"),
         (MODEL[:-2000], [], "not an ONNX model"),
-        (zipped(**{"a.onnx": MODEL, "b.onnx": OTHER}), [], "holds 2 models"),
+        (pack("zip", {"a.onnx": MODEL, "b.onnx": OTHER}), [], "holds 2 models"),
         (MODEL, ["--backend", "tensorr"], 'did you mean "tensorrt"'),
         (MODEL, ["--name", "taken"], "--name"),
         (MODEL, ["--name", "Taken"], "one folder"),

@@ -10,9 +10,10 @@ import pytest
 import pipeline
 from pipeline.workbench.lookup import find
 from pipeline.workbench.typed import from_words
-from tests.cli.commands import SAMPLES, refusal, reported
-from tests.helpers import run
-from tests.zoo import dense_model
+from tests.cli.commands import refusal, reported
+from tests.models import dense_model
+from tests.oracle import run
+from tests.real_models import SAMPLES
 
 WRONG = """
 import onnx

@@ -8,9 +8,9 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from tests.cli.commands import SAMPLES, refusal, reported
-from tests.helpers import corpus, parse
-from tests.zoo import dense_model
+from tests.cli.commands import refusal, reported
+from tests.models import dense_model, parse
+from tests.real_models import SAMPLES, corpus
 
 
 def test_inspect_agrees_with_onnx_on_a_real_model(zoo):
@@ -48,7 +48,7 @@ def test_odd_names_stay_text(zoo):
 @pytest.mark.parametrize(
     ("words", "told"),
     [
-        (["inspect", "gone.onnx"], "gone.onnx does not exist"),
+        (["inspect", "gone.onnx"], "gone.onnx is missing"),
         (["inspect", "dodo.py"], "dodo.py is not an ONNX model"),
         (["inspect", "caf\udce9.onnx"], "not in the locale's encoding"),
         (["check", ".", "-b", "onnx"], "is a folder"),

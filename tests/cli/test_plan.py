@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cli.commands import refusal, reported, snapshot
-from tests.zoo import dense_model
+from tests.models import dense_model
 
 MANIFEST = """
 [zoo]
@@ -70,6 +70,6 @@ def test_it_foresees_each_build_and_writes_nothing(zoo):
 def test_it_takes_models_tags_and_tasks(zoo):
     late = plan(zoo, "tag:late")
     assert list(late) == ["fetch:b", "check:b:onnx", "build:b:onnx"]
-    assert (late["fetch:b"]["action"], late["fetch:b"]["reason"]) == ("fail", "the file b.onnx is missing")
+    assert (late["fetch:b"]["action"], late["fetch:b"]["reason"]) == ("fail", "b.onnx is missing")
     assert list(plan(zoo, "fetch", "b")) == ["fetch:a", *late]
     assert 'did you mean "tag:late"' in refusal(zoo, "plan", "tag:lat")

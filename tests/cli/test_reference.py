@@ -7,8 +7,9 @@ import pytest
 import tomli
 
 from pipeline.engine.catalog import built_in_names
-from tests.cli.commands import SAMPLES, refusal, reported
+from tests.cli.commands import refusal, reported
 from tests.helpers import REPOSITORY
+from tests.real_models import SAMPLES
 from tests.zoo import Zoo
 
 PLUGIN = '''

@@ -4,11 +4,10 @@ import json
 import os
 import subprocess
 import sys
-import time
 
 from distributed import Client
 
-from tests.helpers import REPOSITORY
+from tests.helpers import python_path, wait_until
 
 
 class DaskCluster:
@@ -25,11 +24,8 @@ class DaskCluster:
         self.wait_for_workers()
 
     def wait_for_workers(self):
-        deadline = time.monotonic() + 120
         with Client(self.address, set_as_default=False) as client:
-            while len(client.nthreads()) != len(self.processes) - 1:
-                assert time.monotonic() < deadline
-                time.sleep(0.05)
+            wait_until(lambda: len(client.nthreads()) == len(self.processes) - 1)
 
     def kill(self, name):
         process = self.processes.pop(name)
@@ -43,24 +39,14 @@ class DaskCluster:
     def _start(self, name, *arguments, path=""):
         home = self._folder / name
         home.mkdir(exist_ok=True)
-        command = [
-            sys.executable,
-            "-m",
-            "dask",
-            *arguments,
-            "--host",
-            "127.0.0.1",
-            "--dashboard-address",
-            "127.0.0.1:0",
-        ]
-        search = os.pathsep.join(filter(None, [str(path), str(REPOSITORY)]))
-        environment = os.environ | {"PYTHONPATH": search, "WORKER_NAME": name}
+        loopback = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+        command = [sys.executable, "-m", "dask", *arguments, *loopback]
+        environment = os.environ | {"PYTHONPATH": python_path(path), "WORKER_NAME": name}
+        if name == "second":
+            environment["ZOOMAKE_CACHE"] = "off"  # a worker must deliver to the build's cache all the same
         with open(home / "log", "wb") as log:
             self.processes[name] = subprocess.Popen(command, cwd=home, env=environment, stdout=log, stderr=log)
 
     def _read_address(self, file):
-        deadline = time.monotonic() + 120
-        while not (file.exists() and file.read_text().endswith("}")):
-            assert time.monotonic() < deadline and self.processes["scheduler"].poll() is None
-            time.sleep(0.05)
+        wait_until(lambda: file.exists() and file.read_text().endswith("}"), self.processes["scheduler"])
         return json.loads(file.read_text())["address"]

@@ -1,17 +1,16 @@
 """The same doit command, with a real scheduler and two workers that share no folder with the zoo."""
 
 import contextlib
-import hashlib
-import socket
 import sys
-import time
 
 import onnx
 import pytest
 
 from tests.cluster.dask_cluster import DaskCluster
-from tests.server import Server
-from tests.zoo import DODO, Zoo, dense_model
+from tests.helpers import pretend_version, sha256, wait_until
+from tests.models import dense_model
+from tests.server import Server, dead_address
+from tests.zoo import DODO, Zoo
 
 PLUGIN = """
 import os
@@ -83,7 +82,7 @@ def declare(tmp_path):
         zoo.write("copy_it.py", SCRIPT)
         zoo.write("notes/note.txt", "first")
         zoo.save("m.onnx", dense_model())
-        places = {"url": url, "sha256": hashlib.sha256(download).hexdigest(), "outside": outside}
+        places = {"url": url, "sha256": sha256(download), "outside": outside}
         zoo.manifest('[zoo]\nplugins = ["steps.py"]\n' + models.format(python=sys.executable, **places))
         return zoo
 
@@ -123,9 +122,7 @@ def test_a_worker_that_is_killed_midway_costs_nothing(zoo, declare, running, env
     hold, paused = tmp_path / "outside/hold", tmp_path / "outside/paused"
     hold.touch()
     process = declare(zoo).start(env=env)
-    while not (paused.exists() and (victim := paused.read_text())):
-        assert process.poll() is None, process.communicate()
-        time.sleep(0.01)
+    victim = wait_until(lambda: paused.exists() and paused.read_text(), process)
     running.kill(victim)
     hold.unlink()
     run = zoo.finish(process)
@@ -154,10 +151,7 @@ def test_a_model_that_reads_another_tasks_file_is_built_here(zoo, declare, env):
 
 
 def test_a_worker_with_another_library_version_is_refused_by_name(zoo, declare, running, env, tmp_path):
-    metadata = tmp_path / "old/onnx-1.0.0.dist-info/METADATA"
-    metadata.parent.mkdir(parents=True)
-    metadata.write_text("Metadata-Version: 2.1\nName: onnx\nVersion: 1.0.0\n")
-    running.add_workers("outdated", path=tmp_path / "old")
+    running.add_workers("outdated", path=pretend_version(tmp_path / "old", "onnx", "1.0.0"))
     try:
         run = declare(zoo).fails(env=env)
     finally:
@@ -171,7 +165,6 @@ def test_a_cluster_that_cannot_be_used_is_a_clear_error(zoo, declare, env):
     declare(zoo)
     assert "needs a shared cache" in zoo.fails(env=env | {"ZOOMAKE_CACHE": ""}).stderr
     assert "cannot be reached" in zoo.fails(env=env | {"ZOOMAKE_CLUSTER": "bogus://127.0.0.1:1"}).stderr
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+    with dead_address() as dead:
+        address = dead.replace("http", "tcp")
         assert f"{address} cannot be reached" in zoo.fails(env=env | {"ZOOMAKE_CLUSTER": address}).stderr

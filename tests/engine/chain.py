@@ -2,7 +2,7 @@
 
 import os
 
-from tests.zoo import dense_model
+from tests.models import dense_model
 
 MANIFEST = """
 [zoo]

@@ -1,13 +1,14 @@
 """What `dist/` holds, and that it is the same wherever it is built."""
 
-import hashlib
 import subprocess
 from importlib.metadata import version
 
 import onnx
 
 from tests.engine.chain import ARTIFACT, CHECK, EMIT, build_chain
-from tests.zoo import Zoo, dense_model
+from tests.helpers import sha256
+from tests.models import dense_model
+from tests.zoo import Zoo
 
 THREE_BACKENDS = """
 [zoo]
@@ -31,19 +32,17 @@ def call_out(graph: gs.Graph) -> None:
 """
 
 
-def sha256(path):
-    return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
 def test_an_artifact_tells_where_it_came_from(zoo):
     build_chain(zoo)
     artifact, checks = zoo.json("dist/m/onnx/artifact.json"), zoo.json("dist/m/onnx/checks.json")
-    assert artifact["source"]["path"] == "m.onnx" and artifact["source"]["sha256"] == sha256(zoo.root / "m.onnx")
+    assert artifact["source"]["path"] == "m.onnx" and artifact["source"]["sha256"] == sha256(
+        (zoo.root / "m.onnx").read_bytes()
+    )
     assert [step["use"] for step in artifact["steps"]] == ["set_metadata", "describe", "rename"]
     assert artifact["steps"][1]["parameters"] == {"note": "note.txt", "unused": 0}
     assert artifact["libraries"]["onnx"] == version("onnx")
     assert [value["name"] for value in artifact["inputs"] + artifact["outputs"]] == ["x", "out"]
-    assert artifact["files"] == {"model.onnx": sha256(zoo.root / ARTIFACT)}
+    assert artifact["files"] == {"model.onnx": sha256((zoo.root / ARTIFACT).read_bytes())}
     assert checks["equivalence"]["verdict"] == "identical"
     documents = [artifact, checks, zoo.json("dist/index.json"), zoo.json("build/last-run.json")]
     assert [document["format"] for document in documents] == [1] * 4
@@ -127,3 +126,13 @@ def test_a_users_file_beside_an_artifact_survives_a_rebuild(zoo):
     zoo.doit()
     assert (zoo.root / "dist/m/onnx/model.engine").read_text() == "built on the device"
     assert "engine" not in zoo.sums()
+
+
+def test_a_report_of_one_line_is_recorded_as_a_list(zoo):
+    zoo.save("m.onnx", dense_model())
+    plugin = PLUGIN.replace("import step", "import Report, step").replace("-> None", "-> Report")
+    zoo.write("steps.py", plugin + '    return Report(changed="renamed the graph")\n')
+    zoo.manifest('zoo.plugins = ["steps.py"]\nmodels.m = { source.path = "m.onnx", steps = ["call_out"] }')
+    zoo.doit()
+    assert zoo.json("dist/m/onnx/artifact.json")["steps"][0]["changed"] == ["renamed the graph"]
+    assert len(zoo.json("dist/index.json")["artifacts"]) == 1

@@ -1,6 +1,5 @@
 """Nothing is lost to a kill, a full disk, a second build or a dying worker."""
 
-import hashlib
 import os
 import random
 import resource
@@ -9,9 +8,10 @@ import time
 
 import numpy as np
 import pytest
-from onnx import numpy_helper
 
-from tests.zoo import DODO, Zoo, dense_model
+from tests.helpers import sha256, wait_until
+from tests.models import dense_model, with_weights
+from tests.zoo import DODO, Zoo
 
 PLUGIN = """
 import os
@@ -59,13 +59,6 @@ def paused_chain(label):
     return f'{{ use = "set_metadata", values = {{ version = "{label}" }} }}, {{ use = "pause", label = "{label}" }}'
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
 def start_and_pause(zoo):
     zoo.write("hold", "")
     zoo.write("paused", "")
@@ -83,7 +76,7 @@ def assert_only_whole_artifacts(zoo):
     for folder in zoo.root.glob("dist/*/*"):
         files = zoo.json(folder / "artifact.json")["files"]
         assert set(os.listdir(folder)) == {*files, "artifact.json", "checks.json"}
-        assert {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in files} == files
+        assert {name: sha256((folder / name).read_bytes()) for name in files} == files
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
@@ -142,7 +135,7 @@ def test_kills_at_random_moments_leave_only_whole_artifacts(zoo, tmp_path):
 @pytest.mark.parametrize("room", [0, 300, 5_000, 200_000])
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(zoo, room):
     model = dense_model()
-    model.graph.initializer.append(numpy_helper.from_array(np.arange(100_000, dtype=np.float32), "ballast"))
+    with_weights(model, ballast=np.arange(100_000, dtype=np.float32))
     declare(zoo, m=paused_chain("old"))
     zoo.save("m.onnx", model)
     zoo.doit()

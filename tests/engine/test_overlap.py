@@ -1,7 +1,5 @@
 """Work that is done ahead, or taken on trust, must give what the plain way gives."""
 
-import hashlib
-
 import numpy as np
 import pytest
 from onnx import numpy_helper
@@ -10,8 +8,8 @@ from pipeline.jobs.fetch import fetch
 from pipeline.jobs.orders import FetchOrder
 from pipeline.manifest.model import PathSource
 from pipeline.store.hashes import stamp
-from tests.helpers import parse
-from tests.zoo import dense_model
+from tests.helpers import sha256
+from tests.models import dense_model, parse, with_weights
 
 MANIFEST = """
 [zoo]
@@ -43,7 +41,7 @@ def declare(zoo, step):
     """A model that is large enough for its artifacts to be written while the next step runs."""
     model = parse("g (float[1, 1024] x) => (float[1, 4096] y) { y = MatMul(x, w) }")
     weight = np.random.default_rng(0).random((1024, 4096), np.float32)
-    model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+    with_weights(model, w=weight)
     zoo.save("m.onnx", model)
     zoo.write("my_steps.py", PLUGIN)
     zoo.manifest(MANIFEST.replace("STEP", step))
@@ -56,8 +54,8 @@ def test_artifacts_that_are_written_ahead_equal_those_of_a_parallel_build(zoo, s
     assert len(zoo.doit("--continue", check=step != "die").with_status("ran", "emit")) == built
     sums = zoo.sums()
     for line in sums.splitlines():
-        sha256, name = line.split("  ")
-        assert hashlib.sha256((zoo.root / "dist" / name).read_bytes()).hexdigest() == sha256
+        listed, name = line.split("  ")
+        assert sha256((zoo.root / "dist" / name).read_bytes()) == listed
     written = zoo.model("dist/m/onnxruntime/model.onnx")
     assert written.graph.output[0].name == "z"
     np.testing.assert_array_equal(numpy_helper.to_array(written.graph.initializer[0]), weight)
@@ -80,8 +78,8 @@ def test_each_model_is_finished_before_the_next_begins(zoo):
 
 def test_a_source_that_changed_since_it_was_hashed_is_hashed_again(zoo):
     file = zoo.save("m.onnx", dense_model(0))
-    hashed = {str(file): (stamp(str(file)), hashlib.sha256(file.read_bytes()).hexdigest())}
+    hashed = {str(file): (stamp(str(file)), sha256(file.read_bytes()))}
     zoo.write("new.onnx", dense_model(1).SerializeToString()).replace(file)
     result = fetch(FetchOrder(PathSource(str(file)), str(zoo.root / "build/m/source.onnx"), {}, "", hashed))
-    assert result["model_sha256"] == hashlib.sha256(file.read_bytes()).hexdigest()
+    assert result["model_sha256"] == sha256(file.read_bytes())
     assert sorted(path.name for path in (zoo.root / "build/m").iterdir()) == [result["original"], "source.onnx"]

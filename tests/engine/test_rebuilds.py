@@ -20,8 +20,8 @@ from tests.engine.chain import (
     flip_a_byte,
     overwrite_quietly,
 )
-from tests.helpers import REPOSITORY
-from tests.zoo import dense_model
+from tests.helpers import REPOSITORY, pretend_version
+from tests.models import dense_model
 
 
 @pytest.fixture
@@ -46,9 +46,8 @@ def test_a_touch_a_comment_or_a_spelt_out_default_reruns_nothing(built):
 
 def test_a_run_with_nothing_to_do_imports_neither_onnx_nor_numpy(built):
     run = built.doit(env={"PYTHONPROFILEIMPORTTIME": "1"})
-    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert run.did_nothing and "pipeline.engine.build" in imported
-    assert not imported & {"onnx", "numpy", "requests", "jinja2", "fsspec"}
+    assert run.did_nothing and "pipeline.engine.build" in run.imported
+    assert not run.imported & {"onnx", "numpy", "requests", "jinja2", "fsspec"}
 
 
 def test_a_changed_parameter_reruns_what_follows_and_a_revert_nothing(built):
@@ -115,10 +114,7 @@ def test_an_edit_to_a_built_in_step_reruns_only_its_users(built, tmp_path):
 
 @pytest.mark.parametrize(("library", "task"), [("onnx-graphsurgeon", FIRST), ("onnxruntime", CHECK), ("onnx", FETCH)])
 def test_a_new_library_version_is_noticed(built, tmp_path, library, task):
-    record = tmp_path / f"site/{library.replace('-', '_')}-99.0.dist-info"
-    record.mkdir(parents=True)
-    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {library}\nVersion: 99.0\n")
-    run = built.doit(env={"PYTHONPATH": str(record.parent)})
+    run = built.doit(env={"PYTHONPATH": pretend_version(tmp_path / "site", library, "99.0")})
     assert run.with_status("ran")[0] == task
     assert run.tasks[task]["reason"].startswith(f"library {library} changed from") and "to 99.0" in run.stdout
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 import tempfile
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -125,7 +126,7 @@ def every_tensor(message):
 
 def loaded(model, folder):
     """A copy with all external bytes read in by onnx."""
-    model = onnx.ModelProto.FromString(model.SerializeToString())
+    model = deepcopy(model)
     for tensor in every_tensor(model):
         if tensor.data_location == TensorProto.EXTERNAL:
             onnx.external_data_helper.load_external_data_for_tensor(tensor, str(folder))
@@ -135,7 +136,7 @@ def loaded(model, folder):
 
 def save_external(model, folder, location_of):
     """Save as `m.onnx`, with each raw tensor in the file that `location_of` its index names."""
-    model = onnx.ModelProto.FromString(model.SerializeToString())
+    model = deepcopy(model)
     for index, tensor in enumerate(tensor for tensor in every_tensor(model) if tensor.raw_data):
         path = folder / location_of(index)
         path.parent.mkdir(exist_ok=True)

@@ -8,9 +8,11 @@ import pytest
 from onnx import numpy_helper
 
 from tests.graph.model_files import UNKNOWN_FIELDS, every_tensor, loaded, save_external
-from tests.helpers import corpus, parse, run
+from tests.models import dense_model, parse
+from tests.oracle import run
+from tests.real_models import corpus
 from tests.sources.payloads import PAGE, POINTER
-from tests.zoo import Zoo, dense_model
+from tests.zoo import Zoo
 
 STEPS = """steps = [
     { use = "rename", names = { y = "z" } },

@@ -15,7 +15,8 @@ from pipeline.graph.writer import write_model
 from pipeline.runner.edit import run_step, save_skeleton
 from pipeline.steps.rename import rename
 from tests.graph.model_files import WEIGHT, holding, loaded, save_external, take_in
-from tests.helpers import parse, run
+from tests.models import parse
+from tests.oracle import run
 
 
 def _external(folder, place="initializer", **entries):

@@ -3,8 +3,10 @@ import onnx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.graph.liveness import keep_only, live_names, remove_dead
-from tests.helpers import parse, run
+from pipeline.graph.fields import keep_only
+from pipeline.graph.liveness import live_names, remove_dead
+from tests.models import parse
+from tests.oracle import run
 
 FEEDS = {"x": np.float32([0.5, -2])}
 

@@ -5,7 +5,7 @@ import pytest
 
 from pipeline.errors import BuildError
 from pipeline.graph.npz_inputs import read_samples
-from tests.helpers import parse
+from tests.models import parse
 
 
 def read(folder, signature, **arrays):
@@ -73,5 +73,5 @@ def test_other_files_are_refused(tmp_path):
     for name in ("single.npy", "empty.npz", "photos.zip"):
         with pytest.raises(BuildError, match=f"{name} is not an .npz file"):
             read_samples(tmp_path / name, inputs("float[1] x"))
-    with pytest.raises(BuildError, match="does not exist"):
+    with pytest.raises(BuildError, match="is missing"):
         read_samples(tmp_path / "absent.npz", inputs("float[1] x"))

@@ -10,7 +10,7 @@ from pipeline.graph.reader import read_model
 from pipeline.graph.wire import header
 from pipeline.graph.writer import write_model
 from tests.graph.model_files import UNKNOWN_FIELDS, WEIGHT, every_tensor, holding, loaded, models, scratch, take_in
-from tests.helpers import corpus
+from tests.real_models import corpus
 
 TEXT = (
     '<ir_version: 10, opset_import: ["" : 17]> g (float[N,2] x) => (float[N,2] y) '
@@ -196,7 +196,7 @@ def test_a_foreign_file_is_named(tmp_path, content, named):
 
 
 def test_a_missing_file_and_a_folder_are_named(tmp_path):
-    with pytest.raises(BuildError, match=r"m\.onnx does not exist"):
+    with pytest.raises(BuildError, match=r"m\.onnx is missing"):
         read_model(tmp_path / "m.onnx")
     with pytest.raises(BuildError, match="is a folder"):
         read_model(tmp_path)

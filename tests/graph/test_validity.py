@@ -1,10 +1,10 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
 
 from pipeline.graph.validity import find_flaws, new_flaw
-from tests.helpers import parse, store_source
+from tests.models import parse, with_weights
+from tests.runner import store_source
 
 GOOD = "y = Abs(x) z = Abs(x)"
 BAD_ADD = "y = Add(x, three) z = Abs(x)"
@@ -61,13 +61,13 @@ def test_an_old_flaw_is_not(flaws, before, after):
 def test_a_skeleton_is_checked_by_the_shapes_of_its_lazy_weights(tmp_path):
     for rows, expected in ((40, []), (41, ["inference"])):
         model = parse("g (float[1,40] x) => (float[1,50] y) { y = MatMul(x, w) }")
-        model.graph.initializer.append(numpy_helper.from_array(np.ones((rows, 50), np.float32), "w"))
+        with_weights(model, w=np.ones((rows, 50), np.float32))
         assert list(store_source(model, tmp_path)[1].flaws) == expected
 
 
 def test_a_message_names_no_folder(tmp_path):
     model = parse("g () => (float[500] w) {}")
-    model.graph.initializer.append(numpy_helper.from_array(np.ones(500, np.float32), "w"))
+    with_weights(model, w=np.ones(500, np.float32))
     path, saved = store_source(model, tmp_path)
     (tmp_path / saved.blobs[0]).unlink()
     [message] = find_flaws(path).values()

@@ -5,23 +5,22 @@ import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from pipeline.errors import BuildError
 from pipeline.graph import walk
 from pipeline.graph.weights import load_weights, read_array, take_over, weights_in, write_array
 from pipeline.store.digest import blob_name, hash_file
-from tests.graph.model_files import arrays, loaded, models, save_external, scratch, take_in
-
-
-def with_arrays(*values):
-    weights = [numpy_helper.from_array(array, f"w{index}") for index, array in enumerate(values)]
-    return helper.make_model(helper.make_graph([], "g", [], [], weights))
+from tests.graph.model_files import arrays, holding, loaded, models, save_external, scratch, take_in
 
 
 def stored(model, folder):
     onnx.save(model, folder / "m.onnx")
     return take_in(folder / "m.onnx", folder / "store")[0]
+
+
+def with_arrays(*values):
+    return holding(*(numpy_helper.from_array(array, f"w{index}") for index, array in enumerate(values)))
 
 
 def exactly(array):

@@ -1,4 +1,3 @@
-import hashlib
 import os
 
 import numpy as np
@@ -12,7 +11,9 @@ from pipeline.errors import BuildError
 from pipeline.graph import writer
 from pipeline.graph.writer import write_model
 from tests.graph.model_files import every_tensor, loaded, models, save_external, scratch, take_in
-from tests.helpers import parse, run
+from tests.helpers import sha256
+from tests.models import parse
+from tests.oracle import run
 
 LAYOUTS = {"one file": lambda index: "m.data", "a file each": lambda index: f"weights/{index}"}
 
@@ -38,7 +39,7 @@ def with_plain_bytes(model):
 
 
 def hashes(folder):
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
+    return {path.name: sha256(path.read_bytes()) for path in folder.iterdir()}
 
 
 def adder():

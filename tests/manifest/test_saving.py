@@ -1,17 +1,18 @@
 """However a manifest was saved or typed, the real doit builds the same."""
 
 import codecs
-import hashlib
 import sys
 
 import pytest
 
+from tests.helpers import sha256
 from tests.manifest.manifests import model_with
+from tests.models import dense_model
 from tests.server import Server
-from tests.zoo import Zoo, dense_model
+from tests.zoo import Zoo
 
 MODEL = dense_model().SerializeToString()
-SHA256 = hashlib.sha256(MODEL).hexdigest()
+SHA256 = sha256(MODEL)
 CLEAN = f"""\
 # Modèles
 [models.remote]
@@ -114,6 +115,5 @@ def test_a_locale_without_accents_is_named_as_the_cause(tmp_path, folder, text):
 def test_a_run_with_nothing_to_do_imports_no_heavy_library(built, url):
     built.manifest(CLEAN.replace("URL", url))
     run = built.doit(env={"PYTHONPROFILEIMPORTTIME": "1"})
-    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert "pipeline.manifest.load" in imported
-    assert not imported & {"onnx", "numpy", "requests"}
+    assert "pipeline.manifest.load" in run.imported
+    assert not run.imported & {"onnx", "numpy", "requests"}

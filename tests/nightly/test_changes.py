@@ -6,8 +6,8 @@ import pytest
 from pipeline.errors import BuildError
 from pipeline.nightly.changes import compare_indexes, markdown
 from pipeline.nightly.indexes import parse_index, read_index
+from tests.models import dense_model
 from tests.nightly.zoos import BREAK_SECOND, write_pair
-from tests.zoo import dense_model
 
 A, B = "a" * 64, "b" * 64
 ENTRY = {
@@ -140,9 +140,9 @@ def test_what_is_no_index_is_refused(content, message):
         parse_index(content, "index.json")
 
 
-def test_an_index_is_read_from_the_web(origin):
-    url = origin.serve("/zoo/monday.json", json.dumps({"format": 1, "artifacts": [ENTRY]}).encode())
+def test_an_index_is_read_from_the_web(server):
+    url = server.serve("/zoo/monday.json", json.dumps({"format": 1, "artifacts": [ENTRY]}).encode())
     assert list(read_index(f"{url}?token=hunter2").artifacts) == ["m/t"]
     with pytest.raises(BuildError, match="there is no index") as refusal:
-        read_index(f"{origin.address}/zoo?token=hunter2")
+        read_index(f"{server.address}/zoo?token=hunter2")
     assert "hunter2" not in str(refusal.value)

@@ -9,10 +9,9 @@ import pytest
 from pipeline.nightly.trim import trim
 from pipeline.store.cache import SharedCache, file_entry, record_entry
 from pipeline.store.storage import open_storage, temporary_name
-from tests.nightly.zoos import PAIR, checkout, contents, served, sha256, write_pair
-from tests.zoo import dense_model
-
-pytest_plugins = ["tests.s3"]
+from tests.helpers import sha256
+from tests.models import dense_model
+from tests.nightly.zoos import PAIR, checkout, contents, served, write_pair
 
 DAY = 86_400
 FIRST_ONLY = PAIR.partition("[models.second]")[0]
@@ -22,8 +21,8 @@ def products(zoo):
     return {name for name in contents(zoo.root) if name.startswith(("build/", "dist/")) and "/.state/" not in name}
 
 
-def test_what_is_left_is_what_a_first_build_writes(zoo, origin):
-    download = f"[models.web]\nsource = {served(origin, dense_model(4).SerializeToString())}\nverify = false\n"
+def test_what_is_left_is_what_a_first_build_writes(zoo, server):
+    download = f"[models.web]\nsource = {served(server, dense_model(4).SerializeToString())}\nverify = false\n"
     write_pair(zoo).manifest(PAIR + download + "targets = { onnx = {}, onnxruntime = {} }")
     zoo.doit()
     zoo.manifest(FIRST_ONLY.replace('"out"', '"logits"') + download)
@@ -58,8 +57,8 @@ def test_nothing_that_the_user_wrote_is_removed(zoo):
     assert set(mine) < products(zoo)
 
 
-def test_what_the_manifest_still_reaches_is_kept(zoo, origin):
-    download = f"[models.web]\nsource = {served(origin, dense_model(4).SerializeToString())}\nverify = false\n"
+def test_what_the_manifest_still_reaches_is_kept(zoo, server):
+    download = f"[models.web]\nsource = {served(server, dense_model(4).SerializeToString())}\nverify = false\n"
     write_pair(zoo).manifest('[zoo]\ndefault = ["build"]\n' + PAIR + download)
     zoo.doit()
     zoo.manifest(PAIR.replace('"out"', '"logits"') + download)
@@ -67,7 +66,7 @@ def test_what_the_manifest_still_reaches_is_kept(zoo, origin):
     zoo.manifest(FIRST_ONLY.replace("first.onnx", "./dist/second/onnx/model.onnx") + download.replace("web", "renamed"))
     zoo.zoomake("gc")
     zoo.doit()
-    assert len(origin.requests) == 1
+    assert len(server.requests) == 1
 
 
 def test_without_records_the_weights_of_step_files_stay(zoo):

@@ -8,11 +8,10 @@ from pipeline.errors import BuildError
 from pipeline.nightly.publish import publish
 from pipeline.store.folder import Folder
 from pipeline.store.storage import open_storage
-from tests.nightly.zoos import BREAK_SECOND, checkout, contents, sha256, write_pair
+from tests.helpers import sha256
+from tests.nightly.zoos import BREAK_SECOND, checkout, contents, write_pair
 from tests.s3 import READER, use_endpoint
 from tests.zoo import Zoo
-
-pytest_plugins = ["tests.s3"]
 
 BOTH = ["first/onnx", "second/onnx"]
 

@@ -3,10 +3,10 @@ import json
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
 
+from tests.models import dense_model, with_weights
 from tests.nightly.zoos import BREAK_SECOND, checkout, contents, served, write_pair
-from tests.zoo import DODO, dense_model
+from tests.zoo import DODO
 
 CLOCK = '''
 import time
@@ -43,14 +43,14 @@ def findings(zoo, *arguments, **options):
     return rows
 
 
-def test_a_plug_in_that_writes_the_time_is_named_despite_a_warm_cache(zoo, origin, tmp_path, scratch):
+def test_a_plug_in_that_writes_the_time_is_named_despite_a_warm_cache(zoo, server, tmp_path, scratch):
     zoo.write("clock.py", CLOCK)
     zoo.manifest(f"""
         [zoo]
         plugins = ["clock.py"]
         cache = "{(tmp_path / "cache").as_posix()}"
         [models.m]
-        source = {served(origin, dense_model().SerializeToString())}
+        source = {served(server, dense_model().SerializeToString())}
         steps = [{{ use = "rename", names = {{ y = "out" }} }}]
         targets.onnx = {{}}
         targets.timed = {{ backend = "onnx", steps = ["stamp", {{ use = "duplicate_output", output = "out" }}] }}
@@ -71,7 +71,7 @@ def test_a_plug_in_that_writes_the_time_is_named_despite_a_warm_cache(zoo, origi
     # A folder that never built takes the download, and nothing else, from the cache.
     rows = findings(checkout(zoo, "auditor"), zoo.root / "dist")
     assert rows["m/timed"]["task"] == "step:m:timed:1-stamp"
-    assert len(origin.requests) == 1
+    assert len(server.requests) == 1
 
 
 def test_a_published_index_is_checked_and_a_difference_explained(zoo, tmp_path):
@@ -103,7 +103,7 @@ def test_the_files_in_dist_count_and_not_what_the_index_says_of_them(zoo, scratc
 
 def test_every_kind_of_source_reaches_the_second_folder(zoo):
     large = dense_model()
-    large.graph.initializer.append(numpy_helper.from_array(np.ones(300_000, np.float32), "ballast"))
+    with_weights(large, ballast=np.ones(300_000, np.float32))
     onnx.save(large, zoo.root / "split.onnx", save_as_external_data=True, location="split.data")
     for path in ("../shared/above.onnx", "data/undeclared.onnx", "build/mine.onnx"):
         zoo.save(path, dense_model())

@@ -1,21 +1,16 @@
 """Real builds in separate folders that share only a cache."""
 
-import io
-import zipfile
-
 import numpy as np
 import pytest
-from onnx import numpy_helper
 
 from pipeline.store.cache import file_entry
 from pipeline.store.storage import open_storage
-from tests.helpers import parse
-from tests.nightly.zoos import checkout, contents, served, sha256, write_pair
+from tests.helpers import pretend_version, sha256
+from tests.models import dense_model, parse, with_weights
+from tests.nightly.zoos import checkout, contents, served, write_pair
 from tests.s3 import use_endpoint
 from tests.server import dead_address
-from tests.zoo import dense_model
-
-pytest_plugins = ["tests.s3"]
+from tests.sources.payloads import pack
 
 WEIGHT = np.random.default_rng(0).standard_normal((512, 512), dtype=np.float32)
 MANIFEST = """
@@ -28,11 +23,11 @@ targets.fixed = { backend = "onnx", steps = [{ use = "set_input_shapes", dims = 
 
 
 @pytest.fixture
-def download(zoo, origin):
+def download(zoo, server):
     """The bytes of the zoo's one source."""
     model = parse("g (float[batch, 512] x) => (float[batch, 512] y) { y = MatMul(x, w) }")
-    model.graph.initializer.append(numpy_helper.from_array(WEIGHT, "w"))
-    zoo.manifest(MANIFEST % served(origin, model.SerializeToString()))
+    with_weights(model, w=WEIGHT)
+    zoo.manifest(MANIFEST % served(server, model.SerializeToString()))
     return model.SerializeToString()
 
 
@@ -40,14 +35,14 @@ def restored_all(run):
     return bool(run.tasks) and run.with_status("restored") == list(run.tasks)
 
 
-def test_an_empty_folder_runs_nothing_and_downloads_nothing(zoo, origin, download, location):
+def test_an_empty_folder_runs_nothing_and_downloads_nothing(zoo, server, download, location):
     env = {"ZOOMAKE_CACHE": location}
     first = zoo.doit("-n", 2, env=env)
-    assert first.with_status("ran") == list(first.tasks) and len(origin.requests) == 1
+    assert first.with_status("ran") == list(first.tasks) and len(server.requests) == 1
     runner = checkout(zoo, "runner")
     second = runner.doit(env=env)
     assert restored_all(second) and "warning" not in first.output + second.output
-    assert len(origin.requests) == 1
+    assert len(server.requests) == 1
     assert contents(runner.root / "dist") == contents(zoo.root / "dist")
     assert len(runner.sums().splitlines()) == 4
     # Four steps and two artifacts have these weights.
@@ -73,13 +68,13 @@ def test_damaged_entries_are_reported_rebuilt_and_replaced(zoo, download, locati
     assert restored_all(healed) and "damaged" not in healed.output
 
 
-def test_an_evicted_file_is_made_again(zoo, origin, download, tmp_path):
+def test_an_evicted_file_is_made_again(zoo, server, download, tmp_path):
     env = {"ZOOMAKE_CACHE": str(tmp_path / "cache")}
     zoo.doit(env=env)
     (tmp_path / "cache" / file_entry(sha256(download))).unlink()
     runner = checkout(zoo, "runner")
     assert runner.doit(env=env).with_status("ran") == ["fetch:m"]
-    assert len(origin.requests) == 2 and runner.sums() == zoo.sums()
+    assert len(server.requests) == 2 and runner.sums() == zoo.sums()
     assert (tmp_path / "cache" / file_entry(sha256(download))).read_bytes() == download
 
 
@@ -120,27 +115,25 @@ def test_a_check_is_reused_only_under_the_same_runtime_version(zoo, tmp_path, li
     """)
     zoo.doit()
     upgraded = checkout(zoo, "upgraded")
-    upgraded.write(f"../site/{library}-99.0.dist-info/METADATA", f"Name: {library}\nVersion: 99.0\n")
-    run = upgraded.doit(env={"PYTHONPATH": str(tmp_path / "site")})
+    run = upgraded.doit(env={"PYTHONPATH": pretend_version(tmp_path / "site", library, "99.0")})
     assert run.with_status("ran", "check") == checked_again and not run.with_status("ran", "step")
     assert restored_all(checkout(zoo, "same").doit())
 
 
-def test_builds_at_once_fill_one_cache_with_an_archive_and_a_warm_folders_results(zoo, origin, tmp_path):
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as packed:
-        packed.writestr("one.onnx", dense_model(1).SerializeToString())
-        packed.writestr("two.onnx", dense_model(2).SerializeToString())
-    source = served(origin, archive.getvalue(), "/m.zip").replace(" }", ', member = "one.onnx" }')
+def test_builds_at_once_fill_one_cache_with_an_archive_and_a_warm_folders_results(zoo, server, tmp_path):
+    archive = pack(
+        "zip", {"one.onnx": dense_model(1).SerializeToString(), "two.onnx": dense_model(2).SerializeToString()}
+    )
+    source = served(server, archive, "/m.zip").replace(" }", ', member = "one.onnx" }')
     zoo.manifest(MANIFEST % source)
     zoo.doit()
     env, zoos = {"ZOOMAKE_CACHE": str(tmp_path / "cache")}, [zoo, checkout(zoo, "a"), checkout(zoo, "b")]
     started = [each.start(env=env) for each in zoos]
     assert not any("warning" in each.finish(process).output for each, process in zip(zoos, started, strict=True))
     assert len({each.sums() for each in zoos}) == 1
-    origin.requests.clear()
+    server.requests.clear()
     late = checkout(zoo, "late")
     assert restored_all(late.doit(env=env))
     late.edit("models.toml", "one.onnx", "two.onnx")
     assert "fetch:m" in late.doit(env=env).with_status("ran")
-    assert origin.requests == []
+    assert server.requests == []

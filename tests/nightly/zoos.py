@@ -1,9 +1,10 @@
 """Small zoos, and the copies of them that other machines would check out."""
 
-import hashlib
 import shutil
 
-from tests.zoo import Zoo, dense_model
+from tests.helpers import sha256
+from tests.models import dense_model
+from tests.zoo import Zoo
 
 PAIR = """
 [models.first]
@@ -19,10 +20,6 @@ steps = [{ use = "duplicate_output", output = "y" }]
 BREAK_SECOND = ("models.toml", 'output = "y"', 'output = "absent"')
 
 
-def sha256(data):
-    return hashlib.sha256(data).hexdigest()
-
-
 def write_pair(zoo):
     zoo.save("first.onnx", dense_model(1))
     zoo.save("second.onnx", dense_model(2))
@@ -30,9 +27,9 @@ def write_pair(zoo):
     return zoo
 
 
-def served(origin, data, path="/m.onnx"):
+def served(server, data, path="/m.onnx"):
     """A source, as TOML."""
-    return f'{{ url = "{origin.serve(path, data)}", sha256 = "{sha256(data)}" }}'
+    return f'{{ url = "{server.serve(path, data)}", sha256 = "{sha256(data)}" }}'
 
 
 def checkout(zoo, name):

@@ -6,9 +6,10 @@ import pytest
 
 from pipeline.report.overview import arrange
 from pipeline.report.page import render_page
-from tests.helpers import REPOSITORY
+from tests.models import dense_model
+from tests.real_models import SAMPLES
 from tests.report.browser import probe
-from tests.zoo import Zoo, dense_model
+from tests.zoo import Zoo
 
 HOSTILE = "<script>document.title = 'taken'</script><img src=x onerror=\"document.title = 'taken'\">"
 MANIFEST = f"""
@@ -34,7 +35,7 @@ def built(tmp_path_factory):
     """Three models, of which the last broke after its first build."""
     zoo = Zoo(tmp_path_factory.mktemp("zoo"))
     zoo.save("m.onnx", dense_model())
-    zoo.write("depth.onnxtxt", (REPOSITORY / "pipeline/samples/depth.onnxtxt").read_bytes())
+    zoo.write("depth.onnxtxt", (SAMPLES / "depth.onnxtxt").read_bytes())
     zoo.manifest(MANIFEST)
     zoo.doit()
     zoo.edit("models.toml", '["h"]', '["<b>missing"]')

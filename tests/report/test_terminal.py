@@ -1,18 +1,17 @@
 """What a build prints, on a real terminal and off one."""
 
 import contextlib
-import hashlib
 import os
 import pty
 import termios
 
 import numpy as np
 import pytest
-from onnx import numpy_helper
 
-from tests.helpers import REPOSITORY, parse
+from tests.helpers import sha256
+from tests.models import dense_model, parse, with_weights
+from tests.real_models import SAMPLES
 from tests.server import Server
-from tests.zoo import dense_model
 
 MANIFEST = """
 [models.m]
@@ -65,10 +64,10 @@ def test_a_name_cannot_steer_the_terminal(zoo):
 
 def test_a_terminal_gets_bars_for_downloads_and_conversions(zoo):
     model = parse("g (float16[1, 32] x) => (float16[1, n] y) { y = MatMul(x, big) }")
-    model.graph.initializer.append(numpy_helper.from_array(np.ones((32, 1 << 21), np.float16), "big"))
+    with_weights(model, big=np.ones((32, 1 << 21), np.float16))
     data = model.SerializeToString()
     with Server() as server:
-        source = f'url = "{server.serve("/big.onnx", data)}", sha256 = "{hashlib.sha256(data).hexdigest()}"'
+        source = f'url = "{server.serve("/big.onnx", data)}", sha256 = "{sha256(data)}"'
         zoo.manifest(f'[models.m]\nsource = {{ {source} }}\nsteps = ["to_fp32", "to_fp16"]\nverify = false')
         shown = on_a_terminal(zoo)
     for label in ("big.onnx", "to_fp16", "to_fp32", "model.onnx"):
@@ -76,7 +75,7 @@ def test_a_terminal_gets_bars_for_downloads_and_conversions(zoo):
 
 
 def test_what_was_not_checked_is_said(zoo):
-    zoo.write("ssd.onnxtxt", (REPOSITORY / "pipeline/samples/ssd.onnxtxt").read_bytes())
+    zoo.write("ssd.onnxtxt", (SAMPLES / "ssd.onnxtxt").read_bytes())
     zoo.manifest("""
         [models.ssd]
         source = { path = "ssd.onnxtxt" }

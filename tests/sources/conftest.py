@@ -15,12 +15,6 @@ def quick_and_local(monkeypatch):
 
 
 @pytest.fixture
-def server():
-    with Server() as running:
-        yield running
-
-
-@pytest.fixture
 def other():
     """A second origin."""
     with Server() as running:

@@ -1,6 +1,5 @@
 """What the tests of downloads put on their servers."""
 
-import hashlib
 import io
 import random
 import tarfile
@@ -10,10 +9,7 @@ DATA = b"\x08" + random.Random(0).randbytes(99_999)
 OTHER = b"\x08" + random.Random(1).randbytes(99_999)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"a" * 64 + b"\nsize 12345\n"
 PAGE = b"\n<!DOCTYPE html>\n<html><body>Sign in</body></html>"
-
-
-def sha(data):
-    return hashlib.sha256(data).hexdigest()
+SECRET = "s3cr3t"
 
 
 def pack(kind, members):
@@ -34,3 +30,7 @@ def pack(kind, members):
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
     return packed.getvalue()
+
+
+def with_secrets(url):
+    return url.replace("://", f"://me:{SECRET}@") + f"?key={SECRET}#{SECRET}"

@@ -12,15 +12,16 @@ from pipeline.errors import BuildError
 from pipeline.manifest.model import UrlSource
 from pipeline.sources import archive
 from pipeline.sources.remote import obtain
-from tests.sources.payloads import DATA, OTHER, PAGE, pack, sha
+from tests.helpers import sha256
+from tests.sources.payloads import DATA, OTHER, PAGE, pack
 
 KINDS = ["zip", "tar", "gz", "bz2", "xz"]
 each_family = pytest.mark.parametrize("kind", ["zip", "tar", "gz"])
 
 
 def unpack(folder, packed, member=""):
-    (folder / f"{sha(packed)}.blob").write_bytes(packed)
-    return obtain(UrlSource("http://127.0.0.1/zoo.bin", sha(packed), member=member), folder, {sha(packed)})
+    (folder / f"{sha256(packed)}.blob").write_bytes(packed)
+    return obtain(UrlSource("http://127.0.0.1/zoo.bin", sha256(packed), member=member), folder, {sha256(packed)})
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -32,7 +33,7 @@ def test_the_only_model_comes_with_its_weights_and_samples(tmp_path, kind):
     assert (got.name, got.model.read_bytes(), got.data_blob("w/0").read_bytes()) == ("net.onnx", DATA, OTHER)
     samples = [[path.read_text() for path in inputs] for inputs in got.samples]
     assert samples == [["2.0", "2.9", "2.10"], ["10.0", "10.9", "10.10"]]
-    assert [path.name for path in tmp_path.iterdir()] == [f"{sha(p.read_bytes())}.blob" for p in tmp_path.iterdir()]
+    assert [path.name for path in tmp_path.iterdir()] == [f"{sha256(p.read_bytes())}.blob" for p in tmp_path.iterdir()]
     assert len(os.listdir(tmp_path)) == 9
     with pytest.raises(BuildError, match=r'zoo\.bin has no "m/w/1"'):
         got.data_blob("w/1")

@@ -3,16 +3,15 @@
 import json
 import signal
 import sys
-import time
 
 import onnx
 
 from tests.graph.model_files import save_external
+from tests.helpers import sha256, wait_until
+from tests.models import dense_model
 from tests.server import Reply, dead_address, redirect
-from tests.sources.payloads import OTHER, PAGE, POINTER, pack, sha
-from tests.zoo import dense_model
+from tests.sources.payloads import OTHER, PAGE, POINTER, SECRET, pack, with_secrets
 
-SECRET = "s3cr3t"
 EXPORTER = """
 import sys, onnx
 onnx.save(onnx.load("local/m.onnx"), sys.argv[1], save_as_external_data=len(sys.argv) > 2, location="w")
@@ -50,10 +49,6 @@ def assert_failures(run, causes):
         assert f'model "{name}", source' in run.stderr
 
 
-def with_secrets(url):
-    return url.replace("://", f"://me:{SECRET}@") + f"?key={SECRET}"
-
-
 def test_every_kind_of_source_gives_its_model_and_is_not_fetched_twice(zoo, server, tmp_path):
     graph, weights = model_and_weights(4, tmp_path / "4")
     hub_graph, hub_weights = model_and_weights(5, tmp_path / "5")
@@ -69,12 +64,15 @@ def test_every_kind_of_source_gives_its_model_and_is_not_fetched_twice(zoo, serv
     mirrors = [server.serve("/wrong", OTHER), server.serve("/1", model(1)), server.serve("/unused", model(1))]
     hub = {"hf": "o/r", "file": "onnx/m.onnx", "revision": "v1"}
     cases = {
-        "url": ({"url": server.serve("/0", model(0)), "sha256": sha(model(0))}, model(0)),
-        "mirrors": ({"url": f"{server.address}/gone", "sha256": sha(model(1)), "mirrors": mirrors}, model(1)),
-        "zip": ({"url": server.serve("/2.zip", zipped), "sha256": sha(zipped), "member": "a/m.onnx"}, model(2)),
-        "tar": ({"url": server.serve("/3.tgz", tarred), "sha256": sha(tarred)}, model(3)),
-        "data": ({"url": server.serve("/d/m", graph), "sha256": sha(graph), "data": {"w.bin": sha(weights)}}, model(4)),
-        "hub": (hub | {"sha256": sha(hub_graph), "data": {"w.bin": sha(hub_weights)}}, model(5)),
+        "url": ({"url": server.serve("/0", model(0)), "sha256": sha256(model(0))}, model(0)),
+        "mirrors": ({"url": f"{server.address}/gone", "sha256": sha256(model(1)), "mirrors": mirrors}, model(1)),
+        "zip": ({"url": server.serve("/2.zip", zipped), "sha256": sha256(zipped), "member": "a/m.onnx"}, model(2)),
+        "tar": ({"url": server.serve("/3.tgz", tarred), "sha256": sha256(tarred)}, model(3)),
+        "data": (
+            {"url": server.serve("/d/m", graph), "sha256": sha256(graph), "data": {"w.bin": sha256(weights)}},
+            model(4),
+        ),
+        "hub": (hub | {"sha256": sha256(hub_graph), "data": {"w.bin": sha256(hub_weights)}}, model(5)),
         "path": ({"path": "local/m.onnx"}, model(6)),
         "text": ({"path": "m.onnxtxt"}, onnx.parser.parse_model(text.read_text("utf-16")).SerializeToString()),
         "command": ({"command": ["python", "export.py", "{output}", "external"], "deps": ["local"]}, model(6)),
@@ -101,7 +99,7 @@ def test_a_troubled_download_still_arrives(zoo, server):
         "unmeasured": [Reply(model(5), cut=3000, framing="close"), Reply(model(5), framing="close")],
     }
     urls = {name: server.serve(f"/{name}", *turns) for name, turns in replies.items()}
-    declare(zoo, {name: {"url": url, "sha256": sha(model(seed))} for seed, (name, url) in enumerate(urls.items())})
+    declare(zoo, {name: {"url": url, "sha256": sha256(model(seed))} for seed, (name, url) in enumerate(urls.items())})
     zoo.doit(env={"ZOOMAKE_DOWNLOAD_TIMEOUT": "0.5"})
     assert [shipped(zoo, name) for name in replies] == [model(seed) for seed in range(len(replies))]
     assert server.ranges_asked("/resumed") == server.ranges_asked("/restarted") == [None, "bytes=3000-"]
@@ -109,10 +107,9 @@ def test_a_troubled_download_still_arrives(zoo, server):
 
 def test_a_killed_download_goes_on_where_it_stopped(zoo, server):
     url = server.serve("/m.onnx", Reply(model(0), stall=3000), model(0))
-    declare(zoo, {"m": {"url": url, "sha256": sha(model(0))}})
+    declare(zoo, {"m": {"url": url, "sha256": sha256(model(0))}})
     process = zoo.start()
-    while process.poll() is None and [part.stat().st_size for part in zoo.root.glob("build/m/.*.part")] != [3000]:
-        time.sleep(0.01)
+    wait_until(lambda: [part.stat().st_size for part in zoo.root.glob("build/m/.*.part")] == [3000], process)
     process.kill()
     assert zoo.finish(process, check=False).returncode == -signal.SIGKILL
     zoo.doit()
@@ -121,16 +118,16 @@ def test_a_killed_download_goes_on_where_it_stopped(zoo, server):
 
 def test_a_bad_download_is_named_and_stops_only_its_model(zoo, server, tmp_path):
     def served(name, body, **more):
-        return {"url": server.serve(f"/{name}", body), "sha256": sha(body), **more}
+        return {"url": server.serve(f"/{name}", body), "sha256": sha256(body), **more}
 
     def instead(name, reply):
-        return {"url": server.serve(f"/{name}", reply), "sha256": sha(name.encode())}
+        return {"url": server.serve(f"/{name}", reply), "sha256": sha256(name.encode())}
 
     (tmp_path / "inner").mkdir()
     escaping = save_external(dense_model(), tmp_path / "inner", lambda index: "../private").read_bytes()
     cases = {
-        "unpinned": ({"url": server.serve("/1", model(1))}, f'sha256 = "{sha(model(1))}"'),
-        "wrong": (instead("wrong", model(2)), f'its sha256 is "{sha(model(2))}"'),
+        "unpinned": ({"url": server.serve("/1", model(1))}, f'sha256 = "{sha256(model(1))}"'),
+        "wrong": (instead("wrong", model(2)), f'its sha256 is "{sha256(model(2))}"'),
         "pointer": (instead("pointer", POINTER), "Git LFS pointer"),
         "page": (instead("page", PAGE), "HTML page"),
         "pinned_page": (served("pinned_page", PAGE + b" "), "HTML page"),
@@ -190,7 +187,7 @@ def test_secrets_reach_no_log_no_file_and_no_other_host(zoo, server, other):
             "wrong": {"url": with_secrets(server.serve("/5", OTHER)), "mirrors": [with_secrets(f"{dead}/5")]},
             "gated": {"hf": "o/gated", "file": "m.onnx"},
         }
-        declare(zoo, {name: s | {"sha256": sha(model(seed))} for seed, (name, s) in enumerate(sources.items())})
+        declare(zoo, {name: s | {"sha256": sha256(model(seed))} for seed, (name, s) in enumerate(sources.items())})
         run = zoo.fails("--continue", "-v", "2", env={"HF_ENDPOINT": server.address, "HF_TOKEN": f"hf_{SECRET}"})
     assert_failures(run, {"refused": "HTTP 403", "wrong": "wrong hash", "gated": "HTTP 404"})
     assert server.seen("/o/r/resolve/main/m.onnx")[0].headers["Authorization"] == f"Bearer hf_{SECRET}"

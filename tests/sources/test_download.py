@@ -9,25 +9,27 @@ import pytest
 from pipeline.errors import BuildError
 from pipeline.sources import download as download_module
 from pipeline.sources.download import download
+from tests.helpers import sha256
 from tests.server import Reply, dead_address, redirect
-from tests.sources.payloads import DATA, OTHER, PAGE, POINTER, sha
+from tests.sources.payloads import DATA, OTHER, PAGE, POINTER
+
+PIN = sha256(DATA)
 
 
 @pytest.fixture
 def arrives(tmp_path):
-    def check(*urls, sha256=sha(DATA), data=DATA):  # noqa: B008
-        got = download(urls, tmp_path, sha256)
-        assert (got.sha256, got.blob.read_bytes()) == (sha(data), data)
-        assert os.listdir(tmp_path) == [f"{sha(data)}.blob"]
+    def check(*urls, pin=PIN, data=DATA):
+        assert download(urls, tmp_path, pin) == sha256(data)
+        assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {f"{sha256(data)}.blob": data}
 
     return check
 
 
 @pytest.fixture
 def refusal(tmp_path):
-    def text(*urls, sha256=sha(DATA)):  # noqa: B008
+    def text(*urls, pin=PIN):
         with pytest.raises(BuildError) as caught:
-            download(urls, tmp_path, sha256)
+            download(urls, tmp_path, pin)
         assert not list(tmp_path.glob("*.blob"))
         return str(caught.value)
 
@@ -42,7 +44,7 @@ def pauses(monkeypatch):
     return slept
 
 
-@pytest.mark.parametrize("pinned", [sha(DATA), ""], ids=["pinned", "unpinned"])
+@pytest.mark.parametrize("pinned", [sha256(DATA), ""], ids=["pinned", "unpinned"])
 @pytest.mark.parametrize(
     "replies",
     [
@@ -73,12 +75,12 @@ def pauses(monkeypatch):
     ids=lambda replies: "",
 )
 def test_the_whole_file_arrives_however_it_is_sent(server, arrives, replies, pinned):
-    arrives(server.serve("/m", *replies), sha256=pinned)
+    arrives(server.serve("/m", *replies), pin=pinned)
 
 
-@pytest.mark.parametrize("pinned", [sha(DATA), ""], ids=["pinned", "unpinned"])
+@pytest.mark.parametrize("pinned", [sha256(DATA), ""], ids=["pinned", "unpinned"])
 def test_cuts_cost_no_retries_while_the_file_grows(server, arrives, pinned):
-    arrives(server.serve("/m", Reply(DATA, cut=10_000)), sha256=pinned)
+    arrives(server.serve("/m", Reply(DATA, cut=10_000)), pin=pinned)
     assert server.ranges_asked("/m") == [None, *(f"bytes={n}0000-" for n in range(1, 10))]
 
 
@@ -105,13 +107,13 @@ def test_the_next_run_resumes(server, arrives, refusal):
     ids=["stale", "stale and whole", "too long", "whole"],
 )
 def test_what_a_killed_run_left_is_never_trusted(server, arrives, tmp_path, left, asked):
-    (tmp_path / f".{sha(DATA)}.part").write_bytes(left)
+    (tmp_path / f".{sha256(DATA)}.part").write_bytes(left)
     arrives(server.serve("/m", DATA))
     assert server.ranges_asked("/m") == asked
 
 
 def test_a_stale_part_is_replaced_over_a_connection_that_keeps_breaking(server, arrives, tmp_path):
-    (tmp_path / f".{sha(DATA)}.part").write_bytes(OTHER[:95_000])
+    (tmp_path / f".{sha256(DATA)}.part").write_bytes(OTHER[:95_000])
     arrives(server.serve("/m", Reply(DATA, cut=10_000)))
 
 
@@ -119,7 +121,7 @@ def test_a_stale_part_is_replaced_over_a_connection_that_keeps_breaking(server, 
 def test_a_gzip_file_that_is_labelled_as_an_encoding_stays_packed(server, arrives, pinned):
     packed = gzip.compress(DATA)
     url = server.serve("/m.tar.gz", Reply(packed, headers={"Content-Encoding": "gzip"}))
-    arrives(url, sha256=sha(packed) if pinned else "", data=packed)
+    arrives(url, pin=sha256(packed) if pinned else "", data=packed)
 
 
 def test_pauses_double_and_take_under_four_seconds_in_all(server, refusal, pauses):
@@ -152,7 +154,7 @@ def test_every_address_gets_its_own_line(server, refusal):
         text = refusal(f"{dead}/m", f"{server.address}/gone", server.serve("/m", OTHER))
     assert f"{dead}/m: the connection failed: Connection refused" in text
     assert "/gone: HTTP 404 Not Found" in text
-    assert f'its sha256 is "{sha(OTHER)}"' in text
+    assert f'its sha256 is "{sha256(OTHER)}"' in text
 
 
 @pytest.mark.parametrize(
@@ -162,16 +164,16 @@ def test_every_address_gets_its_own_line(server, refusal):
 )
 def test_a_wrong_hash_prints_both_and_leaves_nothing(server, refusal, tmp_path, reply):
     text = refusal(server.serve("/m", reply))
-    assert f"100000 bytes with sha256 {sha(OTHER)}" in text
-    assert f"expected sha256 {sha(DATA)}" in text
+    assert f"100000 bytes with sha256 {sha256(OTHER)}" in text
+    assert f"expected sha256 {sha256(DATA)}" in text
     assert os.listdir(tmp_path) == []
 
 
-@pytest.mark.parametrize("pinned", [sha(DATA), ""], ids=["wrong", "missing"])
+@pytest.mark.parametrize("pinned", [sha256(DATA), ""], ids=["wrong", "missing"])
 @pytest.mark.parametrize("options", [{}, {"gzip": True}, {"framing": "close"}], ids=str)
 @pytest.mark.parametrize(("body", "named"), [(POINTER, "Git LFS pointer"), (PAGE, "HTML page"), (b"", "empty")])
 def test_a_stand_in_is_named(server, refusal, body, named, options, pinned):
-    assert named in refusal(server.serve("/m", Reply(body, **options)), sha256=pinned)
+    assert named in refusal(server.serve("/m", Reply(body, **options)), pin=pinned)
 
 
 @pytest.mark.parametrize(
@@ -218,7 +220,7 @@ def test_the_size_limit_holds_and_a_mirror_may_still_deliver(server, refusal, ar
     assert "download limit of 50.0 kB" in text
     assert "ZOOMAKE_MAX_DOWNLOAD_BYTES" in text
     assert (len(server.requests), os.listdir(tmp_path)) == (1, [])
-    arrives(url, server.serve("/small", b"small"), sha256=sha(b"small"), data=b"small")
+    arrives(url, server.serve("/small", b"small"), pin=sha256(b"small"), data=b"small")
 
 
 def test_a_declared_size_is_refused_before_the_body(server, refusal, monkeypatch):

@@ -11,14 +11,9 @@ import pytest
 
 from pipeline.errors import BuildError
 from pipeline.sources.download import download
+from tests.helpers import sha256
 from tests.server import Reply, Server, dead_address, redirect
-from tests.sources.payloads import DATA, OTHER, sha
-
-SECRET = "s3cr3t"
-
-
-def with_secrets(url):
-    return url.replace("://", f"://me:{SECRET}@") + f"?key={SECRET}#{SECRET}"
+from tests.sources.payloads import DATA, OTHER, SECRET, with_secrets
 
 
 def basic(pair):
@@ -28,7 +23,7 @@ def basic(pair):
 def test_user_info_and_the_query_reach_their_own_server(server, tmp_path):
     server.serve("/m", redirect("/n"))
     server.serve("/n", Reply(DATA, auth=basic("mé:p@ss/")))
-    download([server.address.replace("://", "://m%C3%A9:p%40ss%2F@") + "/m?key=a%2Fb"], tmp_path, sha(DATA))
+    download([server.address.replace("://", "://m%C3%A9:p%40ss%2F@") + "/m?key=a%2Fb"], tmp_path, sha256(DATA))
     assert [request.target for request in server.requests] == ["/m?key=a%2Fb", "/n"]
 
 
@@ -38,7 +33,7 @@ def test_no_credential_follows_a_redirect_to_another_origin(server, other, tmp_p
     landing = other if elsewhere == "port" else server
     target = landing.serve("/cdn", DATA).replace("127.0.0.1", "127.0.0.1" if elsewhere == "port" else "localhost")
     url = server.serve("/m", redirect(target, **{"Set-Cookie": f"session={SECRET}"}))
-    download([url if token else with_secrets(url)], tmp_path, sha(DATA), token=token)
+    download([url if token else with_secrets(url)], tmp_path, sha256(DATA), token=token)
     assert server.requests[0].headers["Authorization"] == (f"Bearer {token}" if token else basic(f"me:{SECRET}"))
     [landed] = landing.seen("/cdn")
     assert "Authorization" not in landed.headers
@@ -46,7 +41,7 @@ def test_no_credential_follows_a_redirect_to_another_origin(server, other, tmp_p
 
 
 def test_no_credential_reaches_a_mirror(server, other, tmp_path):
-    download([with_secrets(f"{server.address}/gone"), other.serve("/m", DATA)], tmp_path, sha(DATA), token=SECRET)
+    download([with_secrets(f"{server.address}/gone"), other.serve("/m", DATA)], tmp_path, sha256(DATA), token=SECRET)
     assert "Authorization" not in other.requests[0].headers
     assert SECRET not in repr(other.requests)
 
@@ -69,7 +64,7 @@ def test_no_failure_shows_a_secret(server, tmp_path, caplog, capfd, monkeypatch)
         urls = [server.serve(f"/{index}", reply) for index, reply in enumerate(replies)]
         urls += [f"{dead}/m", f"{server.address}/tls".replace("http:", "https:"), "http://127.0.0.1:99999/m"]
         with pytest.raises(BuildError) as caught:
-            download([*map(with_secrets, urls), f"http://me:a/{SECRET}@127.0.0.1/m"], tmp_path, sha(DATA))
+            download([*map(with_secrets, urls), f"http://me:a/{SECRET}@127.0.0.1/m"], tmp_path, sha256(DATA))
     assert len(caught.value.details) == len(urls) + 2
     assert SECRET not in "".join([*traceback.format_exception(caught.value), caplog.text, *capfd.readouterr()])
 
@@ -78,17 +73,17 @@ def test_the_proxy_variables_are_honoured(server, other, tmp_path, monkeypatch):
     url = server.serve("/m", DATA)
     other.serve("/m", DATA)
     monkeypatch.setenv("HTTP_PROXY", other.address)
-    download([url], tmp_path, sha(DATA))
+    download([url], tmp_path, sha256(DATA))
     assert ([request.target for request in other.requests], server.requests) == ([url], [])
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    download([url], tmp_path, sha(DATA))
+    download([url], tmp_path, sha256(DATA))
     assert (len(other.requests), len(server.requests)) == (1, 1)
 
 
 def test_a_dead_proxy_is_named_without_its_password(server, tmp_path, monkeypatch):
     with dead_address() as dead, pytest.raises(BuildError, match="through the proxy") as caught:
         monkeypatch.setenv("HTTP_PROXY", dead.replace("://", f"://me:{SECRET}@"))
-        download([server.serve("/m", DATA)], tmp_path, sha(DATA))
+        download([server.serve("/m", DATA)], tmp_path, sha256(DATA))
     assert SECRET not in str(caught.value)
 
 
@@ -106,15 +101,15 @@ def test_a_certificate_is_checked_against_the_named_authority(tmp_path, monkeypa
     with Server(tls) as server:
         url = server.serve("/m", DATA)
         with pytest.raises(BuildError, match=r"TLS certificate is refused: self.signed"):
-            download([url], tmp_path, sha(DATA))
+            download([url], tmp_path, sha256(DATA))
         for variable in variables:
             monkeypatch.setenv(variable, str(certificate))
-            assert download([url], tmp_path, sha(DATA)).blob.read_bytes() == DATA
+            assert (tmp_path / f"{download([url], tmp_path, sha256(DATA))}.blob").read_bytes() == DATA
             monkeypatch.setenv(variable, str(tmp_path / "missing.pem"))
             with pytest.raises(BuildError, match=r"missing\.pem do not exist"):
-                download([url], tmp_path, sha(DATA))
+                download([url], tmp_path, sha256(DATA))
         monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
         monkeypatch.setenv("ZOOMAKE_DOWNLOAD_TIMEOUT", "0.3")
         monkeypatch.setenv("ZOOMAKE_DOWNLOAD_RETRIES", "0")
         with pytest.raises(BuildError, match="timed out"):
-            download([server.serve("/slow", Reply(trickle="body"))], tmp_path, sha(DATA))
+            download([server.serve("/slow", Reply(trickle="body"))], tmp_path, sha256(DATA))

@@ -1,14 +1,17 @@
 """Small detectors, and what TFLite's kernel makes of their heads."""
 
+import json
+
 import numpy as np
 
 from pipeline.graph.interface import describe
-from tests.helpers import parse
+from tests.models import parse
 from tests.tflite_kernel import detect
 
 OUTPUTS = ["num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes"]
 KINDS = ["onnx", "tflite_trt", "efficient_trt"]
 SCALES = {"y_scale": 10.0, "x_scale": 10.0, "h_scale": 5.0, "w_scale": 5.0}
+RECORDED_CASES = ["fast", "regular", "fast_strict", "regular_strict", "fast_100", "regular_100"]
 
 
 def detector(boxes="1, 12, 4", scores="1, 12, 3", anchors="12, 4", element="float", opset=13):
@@ -54,3 +57,13 @@ def assert_same_detections(actual, expected, score_tolerance=0):
 
 def interface(model):
     return [(value["type"], value["shape"]) for value in describe(model)["outputs"]]
+
+
+def recorded_parameters(recorded, case):
+    """The parameters of append_nms for one of the kernel's recorded runs."""
+    options = json.loads(str(recorded["options"]))[case]
+    return {key: options[key] for key in (*SCALES, "max_detections", "max_classes_per_detection")} | {
+        "iou_threshold": options["nms_iou_threshold"],
+        "score_threshold": options["nms_score_threshold"],
+        "per_class": bool(options.get("use_regular_nms")),
+    }

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import onnx
 import pytest
@@ -7,16 +5,20 @@ import pytest
 from pipeline.errors import BuildError
 from pipeline.graph.interface import count_operators
 from pipeline.steps.append_nms import append_nms
-from tests.helpers import REPOSITORY, apply_reporting, apply_step, corpus, run
+from tests.oracle import run, values_of
+from tests.real_models import corpus, real
+from tests.runner import apply_reporting, apply_step
 from tests.steps.detectors import (
     KINDS,
     OUTPUTS,
+    RECORDED_CASES,
     SCALES,
     assert_same_detections,
     detector,
     interface,
     kernel_results,
     random_head,
+    recorded_parameters,
 )
 
 
@@ -90,15 +92,10 @@ def test_openvino_gives_the_same_detections(per_class, score_threshold, tmp_path
     assert_same_detections({name: results[name] for name in OUTPUTS}, kernel_results(feeds, **parameters))
 
 
-@pytest.mark.parametrize("case", ["fast", "regular", "fast_strict", "regular_strict", "fast_100", "regular_100"])
+@pytest.mark.parametrize("case", RECORDED_CASES)
 def test_the_real_ssd_matches_the_recorded_kernel(case):
     recorded = np.load(corpus("models/ssd-postprocess-cases.npz"))
-    options = json.loads(str(recorded["options"]))[case]
-    parameters = {key: options[key] for key in (*SCALES, "max_detections", "max_classes_per_detection")} | {
-        "iou_threshold": options["nms_iou_threshold"],
-        "score_threshold": options["nms_score_threshold"],
-        "per_class": bool(options.get("use_regular_nms")),
-    }
+    parameters = recorded_parameters(recorded, case)
     columns = (recorded[f"{case}_{part}"] for part in ("count", "boxes", "scores", "classes"))
     expected = dict(zip(OUTPUTS, columns, strict=True))
     expected["num_detections"] = np.int32(expected["num_detections"]).reshape(4, 1)
@@ -114,12 +111,11 @@ def test_the_real_ssd_matches_the_recorded_kernel(case):
 
 
 def test_the_sample_detects_on_noise_as_the_kernel_does():
-    source = onnx.parser.parse_model((REPOSITORY / "pipeline/samples/ssd.onnxtxt").read_text())
+    source = real("ssd")
     image = {"image": np.random.default_rng(0).random((1, 3, 8, 8), np.float32)}
     results = run(apply_step(append_nms, source), image)
-    source.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("concat", "convert_scores", "anchors"))
     assert results["num_detections"] >= 3
-    assert_same_detections(results, kernel_results(run(source, image)))
+    assert_same_detections(results, kernel_results(values_of(source, image, ["concat", "convert_scores", "anchors"])))
 
 
 @pytest.mark.parametrize("batch", [1, 3, "batch", None])

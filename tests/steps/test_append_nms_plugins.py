@@ -1,9 +1,13 @@
+from copy import deepcopy
+
 import numpy as np
 import onnx
 import pytest
 
 from pipeline.steps.append_nms import append_nms
-from tests.helpers import apply_reporting, apply_step, corpus, run
+from tests.oracle import values_of
+from tests.real_models import corpus
+from tests.runner import apply_reporting, apply_step
 from tests.steps.detectors import (
     KINDS,
     OUTPUTS,
@@ -23,13 +27,8 @@ def plugin_of(model):
 
 def plugin_inputs(model, feeds):
     """What the plug-in node would be given."""
-    cut = onnx.ModelProto()
-    cut.CopyFrom(model)
-    names = list(cut.graph.node.pop().input)
-    del cut.graph.output[:]
-    cut.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    results = run(cut, feeds)
-    return [results[name] for name in names]
+    trunk = deepcopy(model)
+    return list(values_of(trunk, feeds, trunk.graph.node.pop().input).values())
 
 
 def test_the_real_ssd_keeps_only_its_network_before_the_plugin():

@@ -9,11 +9,11 @@ import onnx
 import pytest
 
 from pipeline.errors import BuildError
-from tests.helpers import apply_step, parse, run
+from tests.models import mentioned, parse
+from tests.oracle import run
+from tests.runner import apply_step
 
 CASES = tomllib.loads(Path(__file__).with_name("cases.toml").read_text())["case"]
-_TYPE_FIELDS = {"elem_type", "data_type"}
-_TYPE_ATTRIBUTES = {"to", "dtype"}
 
 
 def source_of(case):
@@ -25,20 +25,6 @@ def source_of(case):
 def feeds_of(case, model):
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
     return {name: np.array(v, onnx.helper.tensor_dtype_to_np_dtype(types[name])) for name, v in case["inputs"].items()}
-
-
-def mentioned(message):
-    """Every operator and element type in a protobuf message, at any depth."""
-    if isinstance(message, onnx.AttributeProto) and message.name in _TYPE_ATTRIBUTES:
-        yield onnx.TensorProto.DataType.Name(message.i)
-    for field, value in message.ListFields():
-        if field.name == "op_type":
-            yield value
-        elif field.name in _TYPE_FIELDS and isinstance(value, int):
-            yield onnx.TensorProto.DataType.Name(value)
-        elif field.message_type:
-            for child in value if field.is_repeated else [value]:
-                yield from mentioned(child)
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.minilm import minilm_path
-from tests.steps.wired_graphs import export_path
-from tests.zoo import Zoo, dense_model
+from tests.models import dense_model
+from tests.real_models import minilm_path, real
+from tests.zoo import Zoo
 
 TARGETS = {
     "half": '"to_fp16"',
@@ -29,7 +29,7 @@ def verdicts(zoo, targets):
 
 @pytest.mark.parametrize("name", ["dense", "ultraface-rfb-320", "silero-vad"])
 def test_the_bytes_depend_on_neither_the_folder_nor_the_hash_seed(tmp_path, name):
-    source = dense_model().SerializeToString() if name == "dense" else export_path(name).read_bytes()
+    source = dense_model().SerializeToString() if name == "dense" else real(name).read_bytes()
     shape = {"dense": (8, 32), "ultraface-rfb-320": (2, 3, 240, 320)}.get(name)
     targets = [target for target in TARGETS if shape or target != "static"]
     sums = set()

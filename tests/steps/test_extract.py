@@ -5,16 +5,10 @@ from hypothesis import strategies as st
 
 from pipeline.errors import BuildError
 from pipeline.steps.extract import extract
-from tests.helpers import apply_reporting, apply_step, parse
-from tests.steps.wired_graphs import (
-    assert_same,
-    names_of,
-    record,
-    run_as_declared,
-    shapes_of,
-    values_of,
-    wired_graphs,
-)
+from tests.models import names_of, parse, record, shapes_of
+from tests.oracle import assert_same, run_as_declared, values_of
+from tests.runner import apply_reporting, apply_step
+from tests.steps.wired_graphs import wired_graphs
 
 X = np.float32([[1, -2], [-3, 4]])
 

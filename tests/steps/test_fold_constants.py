@@ -8,15 +8,14 @@ from onnx import numpy_helper
 from pipeline.errors import BuildError
 from pipeline.graph.interface import count_operators
 from pipeline.steps.fold_constants import fold_constants
-from tests.helpers import apply_reporting, apply_step, parse, run
+from tests.models import names_of, operators, parse, record, with_weights
 from tests.node_cases import assert_folded_alike, runnable_cases
-from tests.steps.wired_graphs import EXPORTS, assert_same, export_path, names_of, record, run_as_declared, wired_graphs
+from tests.oracle import assert_same, run, run_as_declared
+from tests.real_models import EXPORTS, real
+from tests.runner import apply_reporting, apply_step
+from tests.steps.wired_graphs import wired_graphs
 
 X = np.arange(24, dtype=np.float32).reshape(6, 4)
-
-
-def kinds(model):
-    return [node.op_type for node in model.graph.node]
 
 
 def folded_alike(model, feeds, **parameters):
@@ -55,7 +54,7 @@ def folded_alike(model, feeds, **parameters):
     ],
 )
 def test_results_stay_the_same(text, left):
-    assert kinds(folded_alike(parse(text), {"x": X})) == left
+    assert operators(folded_alike(parse(text), {"x": X}).graph) == left
 
 
 def test_a_shape_left_over_from_a_trace_is_not_believed():
@@ -78,27 +77,31 @@ def test_random_numbers_overridable_weights_large_fills_and_quantized_weights_st
 
 
 def test_an_unknown_operator_and_lazy_weights_hold_back_nothing_else():
-    model = parse("g () => (float z, float[32, 32] t) <float k = {2}> { a = Neg(k)  z = v.Op(a)  t = Transpose(w) }")
-    model.opset_import.add(domain="v", version=1)
+    model = parse(
+        "g () => (float z, float[32, 32] t) <float k = {2}> { a = Neg(k)  z = v.Op(a)  t = Transpose(w) }",
+        domains=["v"],
+    )
     weight = np.arange(1024, dtype=np.float32).reshape(32, 32)
-    model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+    with_weights(model, w=weight)
     result = apply_step(fold_constants, model)
-    assert kinds(result) == ["Op", "Constant"]
+    assert operators(result.graph) == ["Op", "Constant"]
     assert names_of(result.graph.initializer) == ["a"]
     np.testing.assert_array_equal(numpy_helper.to_array(result.graph.node[1].attribute[0].t), weight.T)
 
 
 def test_a_long_chain_on_one_shared_constant_is_folded():
     chain = " ".join(f"t{index + 1} = Add(t{index}, t0)" for index in range(3000))
-    assert kinds(folded_alike(parse(f"g () => (float t3000) <float t0 = {{1}}> {{ {chain} }}"), {})) == ["Constant"]
+    assert operators(folded_alike(parse(f"g () => (float t3000) <float t0 = {{1}}> {{ {chain} }}"), {}).graph) == [
+        "Constant"
+    ]
 
 
 def test_max_bytes_limits_a_result_and_the_report_says_so():
     model = parse("g () => (float[4] y, float z) <float[4] w = {1, 2, 3, 4}, float k = {2}> { y = Neg(w)  z = Abs(k) }")
     result, report = apply_reporting(fold_constants, model, max_bytes=15)
-    assert kinds(result) == ["Neg", "Constant"]
+    assert operators(result.graph) == ["Neg", "Constant"]
     assert report.declined == ["1 Neg: too large; see max_bytes"]
-    assert kinds(folded_alike(model, {}, max_bytes=16)) == ["Constant", "Constant"]
+    assert operators(folded_alike(model, {}, max_bytes=16).graph) == ["Constant", "Constant"]
     with pytest.raises(BuildError, match="max_bytes is -1"):
         apply_step(fold_constants, model, max_bytes=-1)
 
@@ -106,18 +109,18 @@ def test_max_bytes_limits_a_result_and_the_report_says_so():
 def test_freeze_inputs_makes_an_overridable_weight_constant():
     model = parse("g (float[6, 4] x, float w) => (float[6, 4] y) <float w = {3}> { n = Neg(w)  y = Mul(x, n) }")
     result = folded_alike(model, {"x": X}, freeze_inputs=True)
-    assert (names_of(result.graph.input), kinds(result)) == (["x"], ["Mul"])
+    assert (names_of(result.graph.input), operators(result.graph)) == (["x"], ["Mul"])
 
 
 def test_before_ir_4_a_weight_among_the_inputs_is_constant():
     text = "g (float[6, 4] x, float w) => (float[6, 4] y) <float w = {3}> { n = Neg(w)  y = Mul(x, n) }"
-    assert kinds(folded_alike(parse(text, opset=8, ir=3), {"x": X})) == ["Mul"]
+    assert operators(folded_alike(parse(text, opset=8, ir=3), {"x": X}).graph) == ["Mul"]
 
 
 def test_a_range_whose_bound_turns_out_to_be_a_list_of_one_stays_valid():
     model = parse("""g (float[6, 4] x) => (int64[n] y) <int64 zero = {0}, int64 one = {1}, int64[1] k = {-6}> {
         rows = Abs(k)  y = Range(zero, rows, one) }""")
-    assert kinds(folded_alike(model, {"x": X})) == ["Constant"]
+    assert operators(folded_alike(model, {"x": X}).graph) == ["Constant"]
 
 
 def test_a_folded_cast_rounds_as_onnx_says_where_onnxruntime_may_skip_that():
@@ -176,13 +179,13 @@ def test_no_result_of_onnxs_node_tests_changes(frozen):
     for name, model, feeds, expected in cases:
         result = apply_step(fold_constants, model)
         assert_folded_alike(name, model, run(result, feeds), expected)
-        emptied += set(kinds(result)) <= {"Constant"}
+        emptied += set(operators(result.graph)) <= {"Constant"}
     assert len(cases) > 1500
     assert emptied > 0.9 * len(cases) or not frozen
 
 
 @pytest.mark.parametrize("name", ["minilm", "silero-vad", "ultraface-rfb-320", "faster-rcnn-uint8"])
 def test_real_exports_shrink_and_keep_their_results(name):
-    model = onnx.load(export_path(name))
+    model = onnx.load(real(name))
     result = folded_alike(model, EXPORTS[name], freeze_inputs=True)
     assert sum(count_operators(result).values()) < sum(count_operators(model).values())

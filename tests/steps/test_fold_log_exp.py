@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from pipeline.errors import BuildError
 from pipeline.steps.fold_log_exp import fold_log_exp
-from tests.helpers import apply_reporting, apply_step, parse, run
-from tests.steps.test_cases import mentioned
+from tests.models import mentioned, parse
+from tests.oracle import run
+from tests.runner import apply_reporting, apply_step
 
 X = np.array([-30, -9, -4, -2.5, -0.3, 0, 0.25, 1, 2.5, 4, 9, 30])
 TYPES = {"float16": (np.float16, 8e-3), "float": (np.float32, 1e-5), "double": (np.float64, 1e-6)}

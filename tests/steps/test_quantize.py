@@ -12,9 +12,11 @@ from pipeline.errors import BuildError
 from pipeline.graph import walk
 from pipeline.graph.interface import count_operators
 from pipeline.steps.quantize import quantize
-from tests.helpers import apply_reporting, apply_step, corpus, parse, run
-from tests.minilm import minilm_path
-from tests.steps.wired_graphs import run_as_declared, wired_graphs
+from tests.models import parse, with_noise
+from tests.oracle import run, run_as_declared
+from tests.real_models import corpus, minilm_path
+from tests.runner import apply_reporting, apply_step
+from tests.steps.wired_graphs import wired_graphs
 
 X = np.random.default_rng(1).standard_normal((8, 4, 6, 6), np.float32)
 SHAPES = {"kernel": (8, 4, 3, 3), "dense": (32, 128), "bias": (32,), "head": (32, 16)}
@@ -27,14 +29,7 @@ def network(opset=17, ir=10, inputs=""):
         opset,
         ir,
     )
-    return with_weights(model, **SHAPES)
-
-
-def with_weights(model, **shapes):
-    rng = np.random.default_rng(0)
-    for name, shape in shapes.items():
-        model.graph.initializer.append(numpy_helper.from_array(rng.standard_normal(shape, np.float32), name))
-    return model
+    return with_noise(model, **SHAPES)
 
 
 def matrices(model, data_type):
@@ -136,7 +131,7 @@ def test_bad_calibration_data_is_refused(tmp_path, arrays, message):
 
 
 def test_samples_that_the_model_cannot_run_on_are_reported(tmp_path):
-    model = with_weights(parse("g (float[n, k] x) => (float[n, 4] y) { y = MatMul(x, w) }"), w=(8, 4))
+    model = with_noise(parse("g (float[n, k] x) => (float[n, 4] y) { y = MatMul(x, w) }"), w=(8, 4))
     np.savez(tmp_path / "data.npz", x=np.ones((2, 5)))
     with pytest.raises(BuildError, match=r"(?s)quantizer fails.*runs on the calibration samples"):
         apply_step(quantize, model, calibration=str(tmp_path / "data.npz"))
@@ -148,7 +143,7 @@ def test_a_weight_that_branches_read_from_outside(node, outer):
     model = parse(f"""g (float[3, 16] x, bool flag) => (float[3, 16] y) {{
         b = If(flag) <then_branch = t () => (float[3, 16] t) {{ t = {node} }},
             else_branch = e () => (float[3, 16] e) {{ n = Neg(x)  e = MatMul(n, w) }}>  y = {outer} }}""")
-    result = apply_step(quantize, with_weights(model, w=(16, 16)))
+    result = apply_step(quantize, with_noise(model, w=(16, 16)))
     assert "MatMul" not in count_operators(result)
     for flag in (True, False):
         assert 0 < error(result, model, {"x": X.reshape(-1, 16)[:3], "flag": np.array(flag)}) < 0.04

@@ -6,10 +6,11 @@ import pytest
 import tomli
 import tomlkit
 
-from tests.helpers import REPOSITORY, corpus, run
+from tests.helpers import REPOSITORY
+from tests.models import mentioned
+from tests.oracle import run, run_as_declared, values_of
 from tests.pages import blocks_of
-from tests.steps.test_cases import mentioned
-from tests.steps.wired_graphs import run_as_declared, values_of
+from tests.real_models import corpus
 
 HEAD = "dfl/Transpose dfl/Softmax dfl/conv/Conv dfl/Reshape_1 Slice Slice_1 Sub Add_1 Sub_1 Concat_4 Mul_2 Sigmoid"
 TF2ONNX_NAMES = {

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from pipeline.errors import BuildError
 from pipeline.steps.remove_uint8_casts import remove_uint8_casts
-from tests.helpers import apply_reporting, apply_step, run
-from tests.steps.test_cases import mentioned
+from tests.models import mentioned
+from tests.oracle import run
+from tests.runner import apply_reporting, apply_step
 
 # Each writes the UINT8 tensor {y}, of the shape [4, 4], from two earlier ones.
 _MOVES = [

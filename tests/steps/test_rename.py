@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 
 from pipeline.errors import BuildError
 from pipeline.steps.rename import rename
-from tests.helpers import apply_reporting, apply_step, parse, run
-from tests.steps.wired_graphs import assert_same, names_of, record, run_as_declared, wired_graphs
+from tests.models import names_of, parse, record
+from tests.oracle import assert_same, run, run_as_declared
+from tests.runner import apply_reporting, apply_step
+from tests.steps.wired_graphs import wired_graphs
 
 X = np.float32([1, -2])
 BRANCHES = """g (float[2] x, bool c) => (float[2] y) {

@@ -5,8 +5,10 @@ from hypothesis import strategies as st
 
 from pipeline.errors import BuildError
 from pipeline.steps.reshape_input import reshape_input
-from tests.helpers import apply_reporting, apply_step, parse, run
-from tests.steps.wired_graphs import WIDTH, assert_same, record, run_as_declared, shapes_of, wired_graphs
+from tests.models import operators, parse, record, shapes_of
+from tests.oracle import assert_same, run, run_as_declared
+from tests.runner import apply_reporting, apply_step
+from tests.steps.wired_graphs import WIDTH, wired_graphs
 
 X = np.arange(12, dtype=np.float32).reshape(2, 2, 3)
 
@@ -48,7 +50,7 @@ def test_an_initializer_among_the_inputs_does_not_count_as_one(ir):
 
 def test_new_names_collide_with_nothing():
     twice = apply_step(reshape_input, apply_step(reshape_input, square(), shape=[0, 2, -1]), shape=[0, 0, -1])
-    assert [node.op_type for node in twice.graph.node] == ["Reshape", "Reshape", "Mul", "Add"]
+    assert operators(twice.graph) == ["Reshape", "Reshape", "Mul", "Add"]
     assert_same(run_as_declared(twice, {"audio": X}), {"y": X * X + X})
 
 

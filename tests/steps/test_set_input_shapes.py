@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 
 from pipeline.errors import BuildError
 from pipeline.steps.set_input_shapes import set_input_shapes
-from tests.helpers import apply_reporting, apply_step, parse, run
-from tests.steps.wired_graphs import WIDTH, assert_same, names_of, record, run_as_declared, shapes_of, wired_graphs
+from tests.models import names_of, parse, record, shapes_of
+from tests.oracle import assert_same, run, run_as_declared
+from tests.runner import apply_reporting, apply_step
+from tests.steps.wired_graphs import WIDTH, wired_graphs
 
 
 def pair(x="batch, time", mask="batch, time", y="batch, both"):
@@ -59,8 +61,7 @@ def test_the_records_of_subgraphs_are_revised():
 
 @pytest.mark.parametrize(("shape", "expected"), [([2, 3], [2, 7]), ([2, 4], [None, None])])
 def test_what_an_unknown_operator_declares_holds_until_a_fixed_size_changes(shape, expected):
-    source = parse("g (float[n, 3] x) => (float[n, 7] y) { a = vendor.Magic(x)  y = Relu(a) }")
-    source.opset_import.add(domain="vendor", version=1)
+    source = parse("g (float[n, 3] x) => (float[n, 7] y) { a = vendor.Magic(x)  y = Relu(a) }", domains=["vendor"])
     result = apply_step(set_input_shapes, record(source, a=["n", 7]), shapes={"x": shape})
     assert interface(result)["y"][1] == expected[1]
     assert interface(result)["y"][0] == 2

@@ -1,6 +1,9 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
 from pipeline.steps.set_metadata import set_metadata
-from tests.helpers import apply_reporting, apply_step
-from tests.zoo import dense_model
+from tests.models import dense_model
+from tests.runner import apply_reporting, apply_step
 
 
 def labelled(*entries):
@@ -35,3 +38,13 @@ def test_a_key_that_was_listed_twice_is_listed_once():
 def test_no_change_is_no_error():
     result, report = apply_reporting(set_metadata, labelled(("task", "a")), values={"task": "a"})
     assert (report.changed, len(result.metadata_props)) == ([], 1)
+
+
+TABLES = st.dictionaries(st.sampled_from(["task", "Task", "größe", "a b"]), st.text(max_size=3))
+
+
+@given(TABLES, TABLES)
+def test_any_table_is_merged_as_a_dict_would_be(present, values):
+    result, report = apply_reporting(set_metadata, labelled(*present.items()), values=values)
+    assert sorted((entry.key, entry.value) for entry in result.metadata_props) == sorted((present | values).items())
+    assert len(report.changed) == len(values.items() - present.items())

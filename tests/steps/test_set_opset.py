@@ -7,9 +7,12 @@ from hypothesis import strategies as st
 from pipeline.errors import BuildError
 from pipeline.graph import walk
 from pipeline.steps.set_opset import set_opset
-from tests.helpers import apply_reporting, apply_step, parse, run
+from tests.models import names_of, parse
 from tests.node_cases import runnable_cases
-from tests.steps.wired_graphs import EXPORTS, assert_same, export_path, names_of, run_as_declared, wired_graphs
+from tests.oracle import assert_same, run, run_as_declared
+from tests.real_models import EXPORTS, real
+from tests.runner import apply_reporting, apply_step
+from tests.steps.wired_graphs import wired_graphs
 
 X = np.random.default_rng(0).standard_normal((1, 2, 5, 7), np.float32)
 
@@ -121,4 +124,4 @@ def test_onnxs_node_tests_keep_their_results_or_are_refused_with_a_reason(versio
     [("minilm", 18), ("silero-vad", 21), ("ultraface-rfb-320", 17), ("faster-rcnn-uint8", 18), ("yolo11n", 13)],
 )
 def test_real_exports_keep_their_results(name, version):
-    converted_alike(onnx.load(export_path(name)), version, EXPORTS[name])
+    converted_alike(onnx.load(real(name)), version, EXPORTS[name])

@@ -6,16 +6,10 @@ from hypothesis import strategies as st
 
 from pipeline.errors import BuildError
 from pipeline.steps.set_outputs import set_outputs
-from tests.helpers import apply_reporting, apply_step, parse
-from tests.steps.wired_graphs import (
-    assert_same,
-    names_of,
-    record,
-    run_as_declared,
-    shapes_of,
-    values_of,
-    wired_graphs,
-)
+from tests.models import names_of, operators, parse, record, shapes_of
+from tests.oracle import assert_same, run_as_declared, values_of
+from tests.runner import apply_reporting, apply_step
+from tests.steps.wired_graphs import wired_graphs
 
 X = np.float32([[1, -2], [3, 4], [-5, 6]])
 
@@ -28,12 +22,6 @@ def head(batch="batch", recorded=None):
         ["/head/TopK"] best, place = TopK(logits, k)
         y = Neg(best) }}"""
     )
-
-
-def with_vendor_node(graph):
-    model = parse(graph)
-    model.opset_import.add(domain="vendor", version=1)
-    return model
 
 
 @pytest.mark.parametrize(
@@ -83,7 +71,7 @@ def test_prune_removes_nodes_and_weights_but_no_input_that_callers_feed(ir):
         a = Relu(x)  b = Mul(a, w)  y = Add(b, z) }"""
     result = apply_step(set_outputs, record(parse(text, 8, ir), b=[2]), outputs=["a"], prune=True)
     graph = result.graph
-    assert ([node.op_type for node in graph.node], names_of(graph.input)) == (["Relu"], ["x", "z"])
+    assert (operators(graph), names_of(graph.input)) == (["Relu"], ["x", "z"])
     assert not graph.initializer and not graph.value_info
 
 
@@ -104,21 +92,23 @@ def test_records_that_contradict_the_input_are_corrected_and_not_blamed_on_the_s
 
 
 def test_a_former_output_of_an_unknown_operator_can_become_one_again():
-    source = with_vendor_node("g (float[2] x) => (int32[5] y) { a = Relu(x)  y = vendor.Magic(a) }")
+    source = parse("g (float[2] x) => (int32[5] y) { a = Relu(x)  y = vendor.Magic(a) }", domains=["vendor"])
     result = apply_step(set_outputs, apply_step(set_outputs, source, outputs=["a"]), outputs=["y"])
     assert result.graph.output == source.graph.output
 
 
 def test_a_trial_run_finds_the_rank_behind_an_operator_of_onnxruntime():
-    source = parse("g (float[batch, 2] x) => (float[batch, 2] y) { a = com.microsoft.Gelu(x)  y = Neg(a) }")
-    source.opset_import.add(domain="com.microsoft", version=1)
+    source = parse(
+        "g (float[batch, 2] x) => (float[batch, 2] y) { a = com.microsoft.Gelu(x)  y = Neg(a) }",
+        domains=["com.microsoft"],
+    )
     result, report = apply_reporting(set_outputs, source, outputs=["a"])
     assert run_as_declared(result, {"x": X})["a"].shape == (3, 2)
     assert report.warnings == ['shape inference finds no rank for "a"; it is taken from one trial run']
 
 
 def test_a_tensor_of_no_known_type_is_refused():
-    source = with_vendor_node("g (float[2] x) => (float[2] y) { a = vendor.Magic(x)  y = Neg(a) }")
+    source = parse("g (float[2] x) => (float[2] y) { a = vendor.Magic(x)  y = Neg(a) }", domains=["vendor"])
     with pytest.raises(BuildError, match=r'(?s)cannot tell the type and rank of "a".*value_info'):
         apply_step(set_outputs, source, outputs=["a"])
 

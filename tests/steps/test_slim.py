@@ -8,8 +8,11 @@ from hypothesis import given, settings
 from pipeline.errors import BuildError
 from pipeline.graph.interface import count_operators
 from pipeline.steps.slim import slim
-from tests.helpers import apply_reporting, apply_step, parse, run
-from tests.steps.wired_graphs import EXPORTS, assert_same, export_path, record, run_as_declared, wired_graphs
+from tests.models import parse, record
+from tests.oracle import assert_same, run, run_as_declared
+from tests.real_models import EXPORTS, real
+from tests.runner import apply_reporting, apply_step
+from tests.steps.wired_graphs import wired_graphs
 
 X = np.random.default_rng(0).standard_normal((3, 2, 4), np.float32)
 CONV_NORM = """g (float[n, 2, 4] x, float unread) => (float[n, 2, 4] y)
@@ -87,7 +90,7 @@ def test_random_graphs_keep_their_results_and_their_interface(wired):
 
 @pytest.mark.parametrize("name", ["minilm", "silero-vad", "ultraface-rfb-320"])
 def test_real_exports_shrink_and_keep_their_results(name):
-    model = onnx.load(export_path(name))
+    model = onnx.load(real(name))
     result = apply_step(slim, model)
     assert sum(count_operators(result).values()) < 0.8 * sum(count_operators(model).values())
     assert_same(run(result, EXPORTS[name]), run(model, EXPORTS[name]))

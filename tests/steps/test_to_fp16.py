@@ -12,10 +12,13 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from pipeline.errors import BuildError
 from pipeline.graph import walk
 from pipeline.steps.to_fp16 import to_fp16
-from tests.helpers import REPOSITORY, apply_reporting, apply_step, parse, run, store_source
-from tests.minilm import minilm_path
+from tests.helpers import REPOSITORY
+from tests.models import operators, parse
 from tests.node_cases import runnable_cases
-from tests.steps.wired_graphs import EXPORTS, run_as_declared, wired_graphs
+from tests.oracle import run, run_as_declared
+from tests.real_models import EXPORTS, minilm_path
+from tests.runner import apply_reporting, apply_step, store_source
+from tests.steps.wired_graphs import wired_graphs
 
 FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 X = np.float32([[0.5, -1, 2, 0.25]])
@@ -36,13 +39,13 @@ def narrowed_alike(model, feeds, **parameters):
 
 def test_the_interface_stays_fp32_behind_casts():
     result = narrowed_alike(parse(TWO_LAYERS), {"x": X})
-    assert [node.op_type for node in result.graph.node] == ["Cast", "Mul", "Add", "Cast"]
+    assert operators(result.graph) == ["Cast", "Mul", "Add", "Cast"]
     assert weight_types(result) == {"a": HALF, "b": HALF}
 
 
 def test_without_keep_io_there_is_no_cast():
     result = apply_step(to_fp16, parse(TWO_LAYERS), keep_io=False)
-    assert [node.op_type for node in result.graph.node] == ["Mul", "Add"]
+    assert operators(result.graph) == ["Mul", "Add"]
     assert run_as_declared(result, {"x": np.float16(X)})["y"].dtype == np.float16
 
 

@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import numpy as np
 import onnx
 import pytest
@@ -6,8 +8,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 from pipeline.errors import BuildError
 from pipeline.steps.to_fp32 import to_fp32
-from tests.helpers import apply_reporting, apply_step, corpus, parse, run
-from tests.steps.wired_graphs import assert_same, run_as_declared, wired_graphs
+from tests.models import parse
+from tests.oracle import assert_same, run, run_as_declared
+from tests.real_models import corpus
+from tests.runner import apply_reporting, apply_step
+from tests.steps.wired_graphs import wired_graphs
 
 HALVES = [TensorProto.FLOAT16, TensorProto.BFLOAT16]
 # 16 is BFLOAT16's number and 10 is FLOAT16's, so a careless step would change the sizes too.
@@ -59,8 +64,7 @@ def test_a_sparse_constant_is_widened():
 
 
 def test_a_vendors_attribute_stays_with_a_warning():
-    model = parse("g (float16[2] x) => (float16[2] y) { [own] y = vendor.Op<to = 10>(x) }")
-    model.opset_import.add(domain="vendor", version=1)
+    model = parse("g (float16[2] x) => (float16[2] y) { [own] y = vendor.Op<to = 10>(x) }", domains=["vendor"])
     result, report = apply_reporting(to_fp32, model)
     assert result.graph.node == model.graph.node
     assert report.warnings == ['Op "own" is a vendor\'s operator, so its "to" stays']
@@ -90,7 +94,7 @@ def test_a_random_graph_in_half_precision_widens_to_its_fp32_twin(wired):
 
 
 def _without(model, weights):
-    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    copy = deepcopy(model)
     for tensor in weights:
         copy.graph.initializer.remove(tensor)
     return copy

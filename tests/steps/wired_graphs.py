@@ -1,4 +1,4 @@
-"""Models for the tests of the steps that edit an interface: random wiring, awkward records, and real exports."""
+"""Random models with subgraphs, a function, dead nodes and a lazy weight."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,6 @@ import numpy as np
 import onnx
 from hypothesis import strategies as st
 from onnx import numpy_helper
-
-from tests.helpers import corpus, run
-from tests.minilm import minilm_path
 
 WIDTH = 16  # a square weight of this width is large enough to be lazy
 _HEADER = '<ir_version: 10, opset_import: ["" : 17, "local" : 1]>\n'
@@ -66,75 +63,3 @@ def wired_graphs(draw):
     onnx.checker.check_model(model, full_check=True)
     feeds = {name: rng.standard_normal((3, WIDTH), np.float32) for name in "xz"}
     return Wired(model, feeds | {"flag": np.array(draw(st.booleans()))}, tensors[2:])
-
-
-def record(model, **shapes):
-    """Add float entries to the model's value_info."""
-    for name, shape in shapes.items():
-        model.graph.value_info.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
-    return model
-
-
-def names_of(values):
-    return [value.name for value in values]
-
-
-def shapes_of(values):
-    """Declared shapes by name, with None for an unnamed free axis."""
-    return {
-        value.name: [getattr(axis, axis.WhichOneof("value") or "", None) for axis in value.type.tensor_type.shape.dim]
-        for value in values
-    }
-
-
-def values_of(model, feeds, tensors):
-    """What onnxruntime computes for any tensors, without the help of a step."""
-    opened = onnx.ModelProto()
-    opened.CopyFrom(model)
-    del opened.graph.output[:]
-    opened.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(tensors))
-    return run(opened, feeds)
-
-
-def run_as_declared(model, feeds):
-    """The outputs, once the model has passed the full check and each has shown the type and shape that it declares."""
-    onnx.checker.check_model(model, full_check=True)
-    results = run(model, feeds)
-    arrays, symbols = feeds | results, {}
-    for value in (*model.graph.input, *model.graph.output):
-        if (array := arrays.get(value.name)) is not None:
-            assert value.type.tensor_type.elem_type == onnx.helper.np_dtype_to_tensor_dtype(array.dtype), value.name
-            for axis, size in zip(shapes_of([value])[value.name], array.shape, strict=True):
-                assert size == (symbols.setdefault(axis, size) if isinstance(axis, str) else axis) or axis is None, (
-                    value
-                )
-    return results
-
-
-def assert_same(actual, expected):
-    assert list(actual) == list(expected)
-    for name, array in expected.items():
-        np.testing.assert_allclose(actual[name], array, rtol=1e-4, atol=1e-5, err_msg=name, strict=True)
-
-
-def _noise(*shape, dtype=np.float32):
-    return np.random.default_rng(0).random(shape).astype(dtype)
-
-
-_TOKENS = np.int64([[101, 7592, 2088, 102, 0], [101, 2748, 102, 0, 0]])
-EXPORTS = {
-    "minilm": {"input_ids": _TOKENS, "attention_mask": np.int64(_TOKENS > 0), "token_type_ids": _TOKENS * 0},
-    "silero-vad": {"input": _noise(3, 576), "state": _noise(2, 3, 128), "sr": np.array(16000)},
-    "ultraface-rfb-320": {"input": _noise(1, 3, 240, 320)},
-    "faster-rcnn-uint8": {"image": _noise(3, 96, 128)},
-    "faster-rcnn-uint8-slice": {"image": _noise(3, 96, 128)},
-    "jasper-fp16": {"input__0": _noise(2, 64, 51, dtype=np.float16)},
-    "ssd-mobilenet-v1": {"normalized_input_image_tensor": np.uint8(_noise(1, 300, 300, 3) * 255)},
-    "yolo11n": {"images": _noise(1, 3, 320, 320)},
-    "yolo-depth": {"images": _noise(1, 3, 256, 256)},
-}
-"""Inputs for each real export."""
-
-
-def export_path(name):
-    return minilm_path() if name == "minilm" else corpus(f"models/{name}.onnx")

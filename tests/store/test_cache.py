@@ -7,17 +7,10 @@ from pipeline.store.digest import hash_bytes
 from pipeline.store.storage import open_storage
 from tests.s3 import READER, WRITER, use_endpoint
 
-pytest_plugins = ["tests.s3"]
-
 KEY, OTHER_KEY = hash_bytes(b"job"), hash_bytes(b"other job")
 DATA = bytes(range(256)) * 400
 SHA256 = hash_bytes(DATA)
 RESULT = {"z": 1.5, "a": ["é", None]}
-
-
-@pytest.fixture(params=["folder", "s3"])
-def location(request, tmp_path):
-    return request.getfixturevalue("s3").url if request.param == "s3" else str(tmp_path / "cache")
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import hashlib
 import io
 import os
 import random
@@ -9,6 +8,7 @@ from hypothesis import strategies as st
 
 from pipeline.store.digest import HashingWriter, copy_hashing
 from pipeline.store.files import CHUNK_BYTES, copy_plainly
+from tests.helpers import sha256
 
 DATA = random.Random(0).randbytes(2 * CHUNK_BYTES + 77)
 sizes = st.sampled_from([0, 1, 5000, (256 << 10) - 1, 256 << 10, CHUNK_BYTES - 1, CHUNK_BYTES, len(DATA) - 9])
@@ -44,7 +44,7 @@ def test_any_mixture_of_writes_and_copies_gives_its_bytes_and_their_hash(source,
                 writer.flush()
                 assert path.read_bytes() == expected
             assert writer.size == len(expected)
-        assert writer.finish() == hashlib.sha256(expected).hexdigest()
+        assert writer.finish() == sha256(expected)
     assert path.read_bytes() == expected
 
 
@@ -65,7 +65,7 @@ def test_a_copy_is_whole_also_where_the_kernel_gives_up_midway(source, tmp_path,
         os.write(writer, os.read(reader, 1000))
         raise OSError(18, "Invalid cross-device link")
 
-    assert copy_hashing(source, tmp_path / "hashed") == hashlib.sha256(DATA).hexdigest()
+    assert copy_hashing(source, tmp_path / "hashed") == sha256(DATA)
     copy_plainly(source, tmp_path / "kernel")
     monkeypatch.setattr(os, "copy_file_range", give_up, raising=False)
     copy_plainly(source, tmp_path / "plain")

@@ -9,8 +9,6 @@ from pipeline.store.storage import Altered, StorageError, local_folder, open_sto
 from tests.s3 import use_endpoint
 from tests.server import Reply, Server, dead_address
 
-pytest_plugins = ["tests.s3"]
-
 DATA = bytes(range(256)) * 50
 
 

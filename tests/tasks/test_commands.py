@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.zoo import DODO, dense_model
+from tests.models import dense_model
+from tests.zoo import DODO
 
 EXPORTER = """
 import shutil, sys

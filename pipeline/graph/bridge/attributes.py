@@ -13,7 +13,8 @@ from onnx_graphsurgeon.util import misc
 
 from pipeline.errors import BuildError
 from pipeline.graph.bridge.origins import Stored, TensorOrigin
-from pipeline.graph.bridge.values import as_text, export_constant, is_sparse, lazy_values, named_part, onnx_type
+from pipeline.graph.bridge.values import as_text, export_constant, is_sparse, lazy_values, named_part
+from pipeline.graph.elements import onnx_type
 
 GraphWriter = Callable[[gs.Graph, onnx.GraphProto], None]
 

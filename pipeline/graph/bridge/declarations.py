@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from pipeline.errors import BuildError
 from pipeline.graph import declared
 from pipeline.graph.bridge.origins import Shape, TensorOrigin, origin_of
-from pipeline.graph.bridge.values import numpy_type, onnx_type
+from pipeline.graph.elements import numpy_type, onnx_type
 
 _UNDECLARED = TensorOrigin("", None)
 _WRAPPERS = ("sequence_type", "optional_type")
@@ -72,9 +72,8 @@ def _shape_of(tensor: gs.Tensor) -> Shape | None:
 
 
 def _tensor_part(type_: onnx.TypeProto) -> Any:
-    while (kind := type_.WhichOneof("value")) in _WRAPPERS:
-        type_ = getattr(type_, str(kind)).elem_type
-    return getattr(type_, str(kind)) if kind in _TENSORS else None
+    inner = declared.innermost(type_)
+    return getattr(inner, kind) if (kind := inner.WhichOneof("value") or "") in _TENSORS else None
 
 
 def _size(axis: onnx.TensorShapeProto.Dimension) -> int | str | None:

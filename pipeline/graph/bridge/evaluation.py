@@ -5,17 +5,16 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from pipeline.graph.bridge.exporting import export_model
-from pipeline.graph.bridge.values import onnx_type, type_string
+from pipeline.graph.elements import onnx_type, type_string
+from pipeline.graph.foldable import BATCH_IR_VERSION
 from pipeline.graph.ort_session import open_session
 from pipeline.graph.weights import Array, load_weights
-
-_IR_VERSION = 10
 
 
 def evaluate(nodes: list[gs.Node], opset: int) -> dict[int, Array]:
     """The nodes' results by the identity of their tensors, less those that are no tensors of a type that NumPy has."""
     outputs = [tensor for node in nodes for tensor in node.outputs if tensor.name]
-    model, _ = export_model(gs.Graph(nodes, [], outputs, opset=opset), onnx.ModelProto(ir_version=_IR_VERSION))
+    model, _ = export_model(gs.Graph(nodes, [], outputs, opset=opset), onnx.ModelProto(ir_version=BATCH_IR_VERSION))
     for value in model.graph.output:
         value.ClearField("type")  # a recorded shape may be a leftover of tracing
     load_weights(model)

@@ -12,9 +12,10 @@ from pipeline.graph.bridge.attributes import is_untouched, write_attribute
 from pipeline.graph.bridge.declarations import declare
 from pipeline.graph.bridge.lookup import label
 from pipeline.graph.bridge.opsets import write_opsets
-from pipeline.graph.bridge.origins import FIRST_IR_WITH_CONSTANTS, origin_of
+from pipeline.graph.bridge.origins import origin_of
 from pipeline.graph.bridge.scopes import Scope, lay_out
 from pipeline.graph.bridge.values import export_constant, is_sparse, named_part
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.graph.operators import schema
 
 _FIRST_IR_WITH_FUNCTIONS = 8
@@ -28,12 +29,12 @@ def export_model(graph: gs.Graph, source: onnx.ModelProto) -> tuple[onnx.ModelPr
     _start_from(source, model, ("graph", "functions"))
     _assign(model, producer_name=graph.producer_name, producer_version=graph.producer_version)
     _assign(model, ir_version=graph.ir_version or source.ir_version)
-    lists_weights = model.ir_version < FIRST_IR_WITH_CONSTANTS
+    lists_weights = model.ir_version < OVERRIDABLE_FROM_IR
     functions = list({id(function): function for function in graph.functions}.values())
     if len(functions) > len(source.functions):
         model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
     # An old IR's list of initializers would make them all overridable in a newer one.
-    unlists_weights = source.ir_version < FIRST_IR_WITH_CONSTANTS <= model.ir_version
+    unlists_weights = source.ir_version < OVERRIDABLE_FROM_IR <= model.ir_version
     lists_weights &= not unlists_weights
     roots = [lay_out(graph, hoist_constants=lists_weights), *map(lay_out, functions)]
     writer = _Writer(graph.opset, lists_weights, unlists_weights)

@@ -17,13 +17,11 @@ from pipeline.graph.bridge.lookup import constant_value, is_op, is_standard, lab
 from pipeline.graph.bridge.ordering import graphs_in, reads, sorted_nodes, subgraphs_of
 from pipeline.graph.bridge.origins import is_overridable, origin_of
 from pipeline.graph.bridge.values import is_sparse
-from pipeline.graph.operators import RANDOM
+from pipeline.graph.foldable import BATCH_NODES, GROWTH_BYTES, NEVER_FOLDED, compute_by_halves
 from pipeline.graph.weights import Array
 
-_NEVER_FOLDED = RANDOM | {"Dropout", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+_NEVER_FOLDED = NEVER_FOLDED | {"Dropout", "DynamicQuantizeLinear"}
 _EXPANDING = ("ConstantOfShape", "Expand", "Range", "Tile")
-_MOST_EXPANDED_BYTES = 1 << 20
-_BATCH_NODES = 500
 
 
 @dataclass(frozen=True)
@@ -46,10 +44,10 @@ class Folder:
             elif _is_ready(node, pending) and self._may_fold(node):
                 batch.append(node)
                 pending.update(map(id, node.outputs))
-            if len(batch) == _BATCH_NODES:
-                self._compute(batch)
+            if len(batch) == BATCH_NODES:
+                compute_by_halves(batch, _ready_among, self._compute)
                 batch, pending = [], set()
-        self._compute(batch)
+        compute_by_halves(batch, _ready_among, self._compute)
 
     def fold_shapes(self, graph: gs.Graph, static: bool) -> None:
         """Make constants of the declared sizes: a Shape's result, or what a Gather or Slice takes of it.
@@ -61,37 +59,27 @@ class Folder:
             if sizes is not None and all(map(_is_fixed, sizes.flat)) and self._may_fold(node):
                 _settle(node, [sizes.astype(np.int64)])
 
-    def _compute(self, batch: list[gs.Node]) -> None:
-        nodes = []
-        pending: set[int] = set()
-        for node in batch:
-            if _is_ready(node, pending):
-                nodes.append(node)
-                pending.update(map(id, node.outputs))
-        if not nodes:
-            return
+    def _compute(self, nodes: list[gs.Node]) -> bool:
         try:
             results = evaluate(nodes, self.opset)
         except Exception as error:  # onnxruntime's errors share no narrower base
-            if len(nodes) > 1:
-                self._compute(nodes[: len(nodes) // 2])
-                self._compute(nodes[len(nodes) // 2 :])
-            elif not self.error_ok:
-                raise BuildError(
-                    f"onnxruntime cannot compute {label(nodes[0])}",
-                    details=[str(error)],
-                    fix="leave error_ok on, or exclude the node with should_exclude_node",
-                ) from None
-            return
+            if self.error_ok or len(nodes) > 1:
+                return False
+            raise BuildError(
+                f"onnxruntime cannot compute {label(nodes[0])}",
+                details=[str(error)],
+                fix="leave error_ok on, or exclude the node with should_exclude_node",
+            ) from None
         for node in nodes:
             values = [results.get(id(tensor)) for tensor in node.outputs if tensor.name]
             if all(value is not None and self._fits(node, value) for value in values):
                 _settle(node, values)
+        return True
 
     def _fits(self, node: gs.Node, value: Array) -> bool:
         if self.size_threshold is not None:
             return value.nbytes <= self.size_threshold
-        return value.nbytes <= _MOST_EXPANDED_BYTES or (node.op not in _EXPANDING and _is_ready(node, set()))
+        return value.nbytes <= GROWTH_BYTES or (node.op not in _EXPANDING and _is_ready(node, set()))
 
     def _may_fold(self, node: gs.Node) -> bool:
         inner = [other for subgraph in subgraphs_of(node) for graph in graphs_in(subgraph) for other in graph.nodes]
@@ -135,6 +123,16 @@ def inline_decided_branches(graph: gs.Graph) -> None:
 def _is_tensor(value: gs.Tensor) -> bool:
     """An If gives sequences and optionals in earlier opsets than an Identity takes them."""
     return vars(value).get("type") in (None, "tensor_type")
+
+
+def _ready_among(batch: Sequence[gs.Node]) -> list[gs.Node]:
+    nodes = []
+    pending: set[int] = set()
+    for node in batch:
+        if _is_ready(node, pending):
+            nodes.append(node)
+            pending.update(map(id, node.outputs))
+    return nodes
 
 
 def _is_ready(node: gs.Node, pending: set[int]) -> bool:

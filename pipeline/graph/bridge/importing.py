@@ -11,8 +11,9 @@ from pipeline.graph import walk
 from pipeline.graph.bridge.attributes import read_attributes, snapshot
 from pipeline.graph.bridge.declarations import read_declaration
 from pipeline.graph.bridge.objects import Function, Graph, Node
-from pipeline.graph.bridge.origins import FIRST_IR_WITH_CONSTANTS, GraphOrigin, NodeOrigin, Stored, TensorOrigin
+from pipeline.graph.bridge.origins import GraphOrigin, NodeOrigin, Stored, TensorOrigin
 from pipeline.graph.bridge.values import lazy_values, named_part
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 
 
 def import_model(model: onnx.ModelProto) -> gs.Graph:
@@ -31,7 +32,7 @@ class _Importer:
 
     def __init__(self, owner: onnx.ModelProto | onnx.FunctionProto, model: onnx.ModelProto) -> None:
         self._opset = walk.opset(owner) or walk.opset(model) or Graph.DEFAULT_OPSET
-        self._lists_overrides = model.ir_version >= FIRST_IR_WITH_CONSTANTS
+        self._lists_overrides = model.ir_version >= OVERRIDABLE_FROM_IR
         self._settings = {
             "opset": self._opset,
             "import_domains": onnx.ModelProto(opset_import=owner.opset_import).opset_import,

@@ -6,18 +6,14 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from pipeline.graph import walk
 from pipeline.graph.bridge.origins import is_overridable
-from pipeline.graph.bridge.values import numpy_type, peek
+from pipeline.graph.bridge.values import peek
+from pipeline.graph.elements import numpy_type
+from pipeline.graph.operators import LITERAL_TYPES
 from pipeline.graph.weights import Array
+from pipeline.wording import node_label
 
-_LITERAL_TYPES = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-    "value_string": object,
-    "value_strings": object,
-}
 _MOST_CONVERSIONS = 16
 
 
@@ -27,7 +23,7 @@ def is_op(node: gs.Node | None, *ops: str) -> bool:
 
 
 def is_standard(node: gs.Node) -> bool:
-    return node.domain in (None, "", "ai.onnx")
+    return (node.domain or "") in walk.STANDARD_DOMAINS
 
 
 def handle(node: gs.Node) -> str:
@@ -36,8 +32,7 @@ def handle(node: gs.Node) -> str:
 
 
 def label(node: gs.Node) -> str:
-    """How messages name a node."""
-    return f'{node.op} {"" if node.name or not node.outputs else "writing "}"{handle(node)}"'
+    return node_label(node.op, node.name, [tensor.name for tensor in node.outputs])
 
 
 def writer(tensor: gs.Tensor) -> gs.Node | None:
@@ -71,8 +66,8 @@ def literal(node: gs.Node) -> gs.Constant | None:
     for name, value in node.attrs.items():
         if isinstance(value, gs.Constant):
             return value
-        if name in _LITERAL_TYPES and not isinstance(value, gs.Node.AttributeRef):
-            return gs.Constant("", np.array(value, _LITERAL_TYPES[name]))
+        if name in LITERAL_TYPES and not isinstance(value, gs.Node.AttributeRef):
+            return gs.Constant("", np.array(value, numpy_type(LITERAL_TYPES[name])))
     return None
 
 

@@ -9,8 +9,9 @@ import onnx_graphsurgeon as gs
 
 from pipeline.errors import unknown
 from pipeline.graph.bridge import folding, pruning
-from pipeline.graph.bridge.ordering import graphs_in, in_order, reads, sorted_nodes, subgraphs_of
+from pipeline.graph.bridge.ordering import graphs_in, reads, sorted_nodes, subgraphs_of
 from pipeline.graph.bridge.origins import origin_of, unread_in
+from pipeline.graph.dataflow import in_order
 
 _SORT_MODES = ("full", "nodes", "functions")
 _PARTITIONINGS = ("basic", "recursive")

@@ -6,18 +6,21 @@ import onnx
 
 from pipeline.graph import walk
 from pipeline.graph.bridge.scopes import Scope
+from pipeline.graph.fields import replace_all
 
 
 def write_opsets(roots: list[Scope], model: onnx.ModelProto) -> None:
     """`roots` are the main graph's scope, then those of the model's functions."""
     main, *functions = roots
     before = walk.opset(model)
-    versions = {_plain(entry.domain): entry.version for entry in model.opset_import}
+    versions = {walk.plain_domain(entry.domain): entry.version for entry in model.opset_import}
     for function in functions:
-        versions = {_plain(entry.domain): entry.version for entry in function.graph.import_domains or ()} | versions
-    new_domains = {_plain(function.graph.domain) for function in functions if not function.origin}
+        versions = {
+            walk.plain_domain(entry.domain): entry.version for entry in function.graph.import_domains or ()
+        } | versions
+    new_domains = {walk.plain_domain(function.graph.domain) for function in functions if not function.origin}
     _write(main, model, _chosen_opset(main), {"": main.graph.opset} | versions, new_domains)
-    versions |= {_plain(entry.domain): entry.version for entry in model.opset_import}
+    versions |= {walk.plain_domain(entry.domain): entry.version for entry in model.opset_import}
     after = walk.opset(model)
     for function, proto in zip(functions, model.functions, strict=True):
         # The checker wants each operator to have one version throughout a model.
@@ -37,18 +40,13 @@ def _write(
     # gs.export_onnx adds domains to the graph's list in hash order.
     known = {entry.domain: index for index, entry in enumerate(target.opset_import)}
     entries = sorted(root.graph.import_domains or (), key=lambda e: (known.get(e.domain, len(known)), e.domain))
-    del target.opset_import[:]
-    target.opset_import.extend(entries)
+    replace_all(target.opset_import, entries)
     domains = {node.domain for scope in root.nested() for node in scope.nodes}
-    needed = set(map(_plain, domains)) | extra
+    needed = set(map(walk.plain_domain, domains)) | extra
     if opset or (root.constants and isinstance(target, onnx.FunctionProto)):
         needed.add("")
-    for domain in sorted(needed - {_plain(entry.domain) for entry in target.opset_import}):
+    for domain in sorted(needed - {walk.plain_domain(entry.domain) for entry in target.opset_import}):
         target.opset_import.add(domain=domain, version=versions.get(domain, 1))
     for entry in target.opset_import:
-        if opset and not _plain(entry.domain):
+        if opset and not walk.plain_domain(entry.domain):
             entry.version = opset
-
-
-def _plain(domain: str | None) -> str:
-    return "" if domain in (None, "ai.onnx") else str(domain)

@@ -1,14 +1,11 @@
 """Putting nodes after the nodes that they read from, moving as few as possible."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_graphsurgeon as gs
 
-from pipeline.errors import BuildError
 from pipeline.graph.bridge.lookup import label
-
-Item = TypeVar("Item")
+from pipeline.graph.dataflow import in_order
 
 
 def subgraphs_of(node: gs.Node) -> list[gs.Graph]:
@@ -60,37 +57,6 @@ class Producers:
 def sorted_nodes(nodes: Sequence[gs.Node]) -> list[gs.Node]:
     producers = Producers(nodes)
     return in_order(nodes, lambda node: producers.of(reads(node)), label)
-
-
-def in_order(
-    items: Sequence[Item], needs: Callable[[Item], Iterable[Item]], label: Callable[[Item], str]
-) -> list[Item]:
-    """Each item once, after all that it needs. Items that are in order already stay as they are."""
-    ordered: list[Item] = []
-    placed: dict[int, bool] = {}
-    for first in items:
-        if id(first) in placed:
-            continue
-        placed[id(first)] = False
-        stack = [(first, iter(needs(first)))]
-        while stack:
-            item, pending = stack[-1]
-            for needed in pending:
-                state = placed.get(id(needed))
-                if state is None:
-                    placed[id(needed)] = False
-                    stack.append((needed, iter(needs(needed))))
-                    break
-                if not state:
-                    raise BuildError(
-                        f"the graph has a cycle through {label(needed)}",
-                        fix="correct the step: nothing may depend on its own result",
-                    )
-            else:
-                placed[id(item)] = True
-                ordered.append(item)
-                stack.pop()
-    return ordered
 
 
 def stands_for_its_name(tensor: gs.Tensor) -> bool:

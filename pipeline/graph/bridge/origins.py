@@ -8,9 +8,6 @@ import onnx_graphsurgeon as gs
 
 from pipeline.graph.walk import Body
 
-FIRST_IR_WITH_CONSTANTS = 4
-"""Before it every initializer had to be listed as an input; from it on, one that is listed can be overridden."""
-
 Stored = onnx.TensorProto | onnx.SparseTensorProto
 Shape = tuple[int | str | None, ...]
 

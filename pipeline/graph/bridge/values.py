@@ -9,32 +9,10 @@ import onnx_graphsurgeon as gs
 from onnx import numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues, SparseValues
 
-from pipeline.errors import BuildError
 from pipeline.graph import tensor_refs
 from pipeline.graph.bridge.origins import Stored, origin_of
-from pipeline.graph.weights import Array, current_store, read_array, write_array
-
-_DTYPES = {number: onnx.helper.tensor_dtype_to_np_dtype(number) for number in onnx.helper.get_all_tensor_dtypes()}
-
-
-def numpy_type(data_type: int) -> Any:
-    """None for an undefined type, and the number itself for one that NumPy lacks."""
-    return _DTYPES.get(data_type, data_type or None)
-
-
-def onnx_type(dtype: Any) -> int:
-    if isinstance(dtype, int):
-        return dtype
-    try:
-        dtype = np.dtype(dtype)
-        return onnx.TensorProto.STRING if dtype.kind in "OSU" else onnx.helper.np_dtype_to_tensor_dtype(dtype)
-    except (KeyError, TypeError, ValueError):
-        raise BuildError(f"ONNX has no element type {dtype}", fix="use a NumPy type such as np.float32") from None
-
-
-def type_string(data_type: int) -> str:
-    """A tensor type as operator schemas and onnxruntime spell it."""
-    return f"tensor({onnx.TensorProto.DataType.Name(data_type).lower()})"
+from pipeline.graph.elements import numpy_type, onnx_type
+from pipeline.graph.weights import Array, read_array, read_bytes, write_array
 
 
 class StoredValues(LazyValues):  # type: ignore[misc]
@@ -53,7 +31,7 @@ class StoredValues(LazyValues):  # type: ignore[misc]
         complete = type(self.stored)()
         complete.MergeFromString(self.stored.SerializeToString())
         if isinstance(complete, onnx.TensorProto) and tensor_refs.is_lazy(complete):
-            tensor_refs.embed(complete, tensor_refs.read_range(current_store().remember(complete)))
+            tensor_refs.embed(complete, read_bytes(complete))
         return complete
 
     def load(self) -> Array:

@@ -6,13 +6,15 @@ constant from inside a subgraph, and does not say which node it stumbled over.
 
 from collections import ChainMap
 from collections.abc import Iterator
-from contextlib import suppress
+from copy import deepcopy
 
 import onnx
 from onnx import helper
 
 from pipeline.errors import BuildError, Declined
-from pipeline.graph import declared, operators, walk
+from pipeline.graph import operators, records, walk
+from pipeline.graph.fields import replace_all
+from pipeline.graph.initializers import raise_ir_version
 from pipeline.graph.names import FreshNames
 from pipeline.graph.opsets.converter import Converter
 from pipeline.graph.opsets.rules import rule_for
@@ -33,12 +35,12 @@ def convert_opset(model: onnx.ModelProto, version: int) -> tuple[int, list[str]]
     conversion = _Conversion(model.ir_version, version)
     for owner, root, typed in zip(owners, walk.roots(model), walk.roots(_with_types(model)), strict=True):
         if start := walk.opset(owner):
-            scope = Scope(FreshNames(operators.graph_view(root)), ChainMap(), ChainMap(), conversion.warnings)
+            scope = Scope(FreshNames(walk.graph_view(root)), ChainMap(), ChainMap(), conversion.warnings)
             conversion.body(root, typed, scope, start)
         for entry in owner.opset_import:
-            if entry.domain in ("", "ai.onnx"):
+            if entry.domain in walk.STANDARD_DOMAINS:
                 entry.version = version
-    operators.raise_ir_version(model, helper.find_min_ir_version_for([helper.make_opsetid("", version)], True))
+    raise_ir_version(model, helper.find_min_ir_version_for([helper.make_opsetid("", version)], True))
     if was_sound and (errors := _type_errors(model)):
         raise BuildError(
             f"the model's types or shapes are not valid in opset {version}",
@@ -58,7 +60,7 @@ class _Conversion:
     def body(self, body: walk.Body, typed: walk.Body, outer: Scope, start: int) -> None:
         """`typed` is the same body with its types inferred."""
         constants = operators.constants(body, self._ir_version)
-        types = dict.fromkeys(constants, onnx.TypeProto()) | declared.recorded_types(operators.graph_view(typed))
+        types = dict.fromkeys(constants, onnx.TypeProto()) | records.recorded_types(walk.graph_view(typed))
         scope = outer.enter(constants, types)
         nodes: list[onnx.NodeProto] = []
         changed = False
@@ -72,8 +74,7 @@ class _Conversion:
                 changed = True
             nodes += replacement
         if changed:
-            del body.node[:]
-            body.node.extend(nodes)
+            replace_all(body.node, nodes)
 
     def _node(self, node: onnx.NodeProto, scope: Scope, at: int, origin: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
         """What stands for `node`, which is of opset `at`, in the target opset."""
@@ -96,19 +97,15 @@ class _Conversion:
 
 def _with_types(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy whose sizes follow from the inputs alone, since recorded ones may be left over from a trace."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     for body in walk.bodies(copy):
-        for value in [*body.value_info, *(body.output if isinstance(body, onnx.GraphProto) else ())]:
-            declared.forget_sizes(value.type)
-    with suppress(*declared.INFERENCE_ERRORS):
-        return onnx.shape_inference.infer_shapes(copy, data_prop=True)
-    return copy
+        records.forget_recorded_sizes(body)
+    return records.with_inferred(copy, data_prop=True)
 
 
 def _type_errors(model: onnx.ModelProto) -> list[str]:
     try:
         onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-    except declared.INFERENCE_ERRORS as error:
+    except records.INFERENCE_ERRORS as error:
         return str(error).strip().splitlines()[:_MOST_LINES_SHOWN]
     return []

@@ -1,6 +1,7 @@
 """A node at a version where its operator changes, with what is known of its inputs."""
 
 from collections import ChainMap
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -70,8 +71,7 @@ class Site:
 
     def edited(self, inputs: list[str] | None = None, **attributes: Any) -> onnx.NodeProto:
         """A copy of the node with these inputs and attributes. None removes an attribute."""
-        copy = onnx.NodeProto()
-        copy.CopyFrom(self.node)
+        copy = deepcopy(self.node)
         if inputs is not None:
             copy.input[:] = inputs
         del copy.attribute[:]
@@ -89,13 +89,8 @@ class Site:
 
 
 def default_of(schema: OpSchema, name: str) -> Any:
-    default = _defaults(schema).get(name)
-    return helper.get_attribute_value(default) if default and default.type else None
-
-
-@cache
-def _defaults(schema: OpSchema) -> dict[str, onnx.AttributeProto]:
-    return {name: attribute.default_value for name, attribute in schema.attributes.items()}
+    default = operators.attribute_defaults(schema).get(name)
+    return helper.get_attribute_value(default) if default else None
 
 
 @cache

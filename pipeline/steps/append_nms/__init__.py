@@ -5,7 +5,7 @@ import onnx
 from pipeline import runtime
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError, require_known
-from pipeline.graph import boundary, declared, names
+from pipeline.graph import boundary, dataflow, names, records, walk
 from pipeline.graph.builder import Builder
 from pipeline.steps.append_nms import plugins, standard
 from pipeline.steps.append_nms.head import read_head
@@ -73,7 +73,7 @@ def append_nms(
     )
     graph = model.graph
     tensors = [boxes, scores, anchors]
-    require_known("tensor", tensors, names.defined(graph))
+    require_known("tensor", tensors, dataflow.defined(graph))
     _refuse_taken_outputs(graph, tensors)
     report = Report(facts={"nms": asdict(settings)})
     head = read_head(settings, num_classes, boundary.ranked_types(model, tensors, report, runtime.call))
@@ -85,8 +85,8 @@ def append_nms(
     report.renamed = {name: builder.names.take(f"{name}_replaced") for name in OUTPUTS if builder.names.is_tensor(name)}
     moves = report.renamed | {result.name: name for result, name in zip(results, OUTPUTS, strict=True)}
     boundary.replace_outputs(graph, results)
-    for scope in (graph, *declared.subgraphs(graph)):
-        names.drop_records(scope, set(OUTPUTS))
+    for scope in walk.graphs(graph):
+        records.drop_records(scope, set(OUTPUTS))
         names.rename_mentions(scope, moves)
 
     report.changed.append(f"the tail is now {kind} NMS over {head.classes} score columns")

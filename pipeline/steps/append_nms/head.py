@@ -9,12 +9,12 @@ import onnx
 from pipeline.errors import BuildError
 from pipeline.graph import declared
 from pipeline.graph.builder import Builder
+from pipeline.graph.elements import FLOATS
 from pipeline.graph.interface import Dimension, type_name
 from pipeline.graph.weights import Array
 from pipeline.steps.append_nms.settings import Settings
 from pipeline.wording import shape_text
 
-_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE)
 # A number is a size that the axis must have, and a letter one that the three tensors share.
 _FORMS: dict[str, list[list[int | str]]] = {
     "boxes": [["B", "N", 4], ["B", "N", 1, 4]],
@@ -76,7 +76,7 @@ def read_head(settings: Settings, num_classes: int | None, types: Mapping[str, o
 
 def _tensor(role: str, name: str, types: Mapping[str, onnx.TypeProto]) -> Tensor:
     element = types[name].tensor_type.elem_type
-    if element not in _FLOATS:
+    if element not in FLOATS:
         raise BuildError(
             f'the {role} "{name}" are {type_name(types[name])}, and append_nms needs floating-point values',
             fix=f"set {role} to the tensor that holds them dequantized",
@@ -87,10 +87,8 @@ def _tensor(role: str, name: str, types: Mapping[str, onnx.TypeProto]) -> Tensor
 def _sizes(role: str, tensor: Tensor) -> dict[str, Dimension]:
     """What the tensor's shape says of B, N and C."""
     for form in _FORMS[role]:
-        axes = list(zip(form, tensor.shape, strict=False))
-        fixed = [(wanted, size) for wanted, size in axes if isinstance(wanted, int) and isinstance(size, int)]
-        if len(form) == len(tensor.shape) and all(wanted == size for wanted, size in fixed):
-            return {letter: size for letter, size in axes if isinstance(letter, str)}
+        if declared.could_equal(form, tensor.shape):
+            return {letter: size for letter, size in zip(form, tensor.shape, strict=True) if isinstance(letter, str)}
     raise BuildError(
         f"the {role} {tensor} do not have the shape {' or '.join(map(shape_text, _FORMS[role]))}",
         fix=f"set {role} to the tensor that holds them, for a batch of B images with N anchors",

@@ -6,7 +6,8 @@ import onnx
 
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError
-from pipeline.graph import liveness, names, operators, walk
+from pipeline.graph import fields, liveness, operators, walk
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.graph.weights import current_store
 from pipeline.steps.fold_constants.catalog import Catalog
 from pipeline.steps.fold_constants.evaluator import Evaluator
@@ -33,7 +34,7 @@ def fold_constants(model: onnx.ModelProto, *, max_bytes: int | None = None, free
         raise BuildError(f"max_bytes is {max_bytes}", fix="give a size in bytes, or leave it out")
     report = Report()
     removable = liveness.live_names(model)
-    if model.ir_version >= 4:
+    if model.ir_version >= OVERRIDABLE_FROM_IR:
         _freeze(model.graph, freeze_inputs, report)
         removable -= {value.name for value in model.graph.input}  # callers may feed one that is no longer read
 
@@ -60,10 +61,10 @@ def fold_constants(model: onnx.ModelProto, *, max_bytes: int | None = None, free
 
 
 def _freeze(graph: onnx.GraphProto, wanted: bool, report: Report) -> None:
-    weights = set(names.weight_names(graph))
+    weights = set(walk.weight_names(graph))
     count = sum(value.name in weights for value in graph.input)
     if count and wanted:
-        liveness.keep_only(graph.input, lambda value: value.name not in weights)
+        fields.keep_only(graph.input, lambda value: value.name not in weights)
         report.changed.append(f"froze {count} inputs")
     elif count:
         report.declined.append(f"{count} initializers: they are also inputs; see freeze_inputs")

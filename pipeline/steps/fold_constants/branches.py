@@ -6,15 +6,15 @@ from functools import cached_property
 import onnx
 from onnx import helper
 
-from pipeline.graph import names, operators, walk
+from pipeline.graph import dataflow, names, walk
 
 
 class Namespace:
     """How often each name of a graph or function is defined and read, in its subgraphs too."""
 
     def __init__(self, root: walk.Body) -> None:
-        view = operators.graph_view(root)
-        graphs = [operators.graph_view(body) for body in walk.nested(view)]
+        view = walk.graph_view(root)
+        graphs = [walk.graph_view(body) for body in walk.nested(view)]
         self.readers = Counter(name for graph in graphs for node in graph.node for name in node.input[:])
         self.readers.update(value.name for graph in graphs for value in graph.output)
         self.invented: set[str] = set()
@@ -36,11 +36,11 @@ class Namespace:
     def merge(self, node: onnx.NodeProto, branch: onnx.GraphProto) -> onnx.GraphProto:
         """A copy of `branch` whose nodes can stand in the place of the If `node`."""
         if not self._tensors:
-            self._tensors.update(name for graph in self._graphs for name in names.defined(graph))
+            self._tensors.update(name for graph in self._graphs for name in dataflow.defined(graph))
             self._nodes.update(inner.name for graph in self._graphs for inner in graph.node)
         weights = [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in branch.initializer]
         merged = onnx.GraphProto(node=[*weights, *branch.node], output=branch.output, value_info=branch.value_info)
-        own, deeper = names.defined(merged), names.in_subgraphs(merged)
+        own, deeper = dataflow.defined(merged), dataflow.in_subgraphs(merged)
         renamed: dict[str, str] = {}
         for inner, name in zip(merged.output, node.output, strict=True):
             if name and name not in deeper and inner.name in own and inner.name not in renamed:

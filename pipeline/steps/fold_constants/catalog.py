@@ -1,16 +1,18 @@
 """The operators of one graph or function: which may be folded, and what types they give."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from pipeline.graph import declared, operators, shape_arithmetic, tensor_refs, walk
+from pipeline.graph.foldable import NEVER_FOLDED
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.steps.fold_constants.values import INTEGERS, Value, Visit
 
-# A runtime reads the quantization from these two, and a Loop may never end.
-_NEVER = {*operators.RANDOM, "QuantizeLinear", "DequantizeLinear", "DequantizePacked", "Loop"}
+_NEVER = NEVER_FOLDED | {"DequantizePacked", "Loop"}  # a Loop may never end
 _SIZED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot")
 _POOLS = ("MaxPool", "AveragePool", "LpPool")
 _POOLS_CORRECTED_IN = 22
@@ -34,7 +36,7 @@ class Catalog:
         """Whether the node always gives the same results for the same inputs, and is better off as those."""
         if any(attribute.ref_attr_name or attribute.HasField("g") for attribute in node.attribute):
             return False
-        inner = [n for function in self._called([node]) for body in walk.nested(function) for n in body.node]
+        inner = [n for function in self._called([node]) for n in walk.nodes_in(function)]
         return all(map(self._is_plain, [node, *inner]))
 
     def _is_plain(self, node: onnx.NodeProto) -> bool:
@@ -51,11 +53,11 @@ class Catalog:
             if key in self._functions and key not in seen:
                 seen.add(key)
                 yield self._functions[key]
-                pending += [node for body in walk.nested(self._functions[key]) for node in body.node]
+                pending += list(walk.nodes_in(self._functions[key]))
 
     def empty_model(self, nodes: Sequence[onnx.NodeProto]) -> onnx.ModelProto:
         """A model with the opsets and the functions that `nodes` need."""
-        model = onnx.ModelProto(ir_version=max(self._ir_version, 4), functions=self._called(nodes))
+        model = onnx.ModelProto(ir_version=max(self._ir_version, OVERRIDABLE_FROM_IR), functions=self._called(nodes))
         imports = [entry for function in model.functions for entry in function.opset_import] + self._imports
         domains = {"", *(node.domain for node in (*nodes, *walk.nodes(model)))}
         model.opset_import.extend({entry.domain: entry for entry in imports if entry.domain in domains}.values())
@@ -76,7 +78,7 @@ class Catalog:
             if value.tensor is not None and may_give_size(node, value) and _is_at_hand(value)
         }
         if schema and schema.has_type_and_shape_inference_function:
-            if node.op_type in _POOLS and any(a.name == "ceil_mode" and a.i for a in node.attribute):
+            if node.op_type in _POOLS and walk.int_attribute(node, "ceil_mode"):
                 # Earlier schemas count a last window that starts in the padding, and runtimes do not.
                 schema = operators.schema(node.op_type, "", max(self.opset, _POOLS_CORRECTED_IN)) or schema
             found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=self._imports)
@@ -108,17 +110,14 @@ def may_give_size(node: onnx.NodeProto, value: Value) -> bool:
 
 
 def without_shape(given: onnx.TypeProto) -> onnx.TypeProto:
-    bare = inner = onnx.TypeProto()
-    bare.CopyFrom(given)
-    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        inner = getattr(inner, kind).elem_type
-    if kind == "tensor_type":
+    bare = deepcopy(given)
+    if (inner := declared.innermost(bare)).HasField("tensor_type"):
         inner.tensor_type.ClearField("shape")
     return bare
 
 
 def forget_declared_shapes(body: walk.Body) -> None:
-    for value in [*body.value_info, *([*body.input, *body.output] if isinstance(body, onnx.GraphProto) else [])]:
+    for value in walk.declarations(body):
         value.type.CopyFrom(without_shape(value.type))
 
 

@@ -8,14 +8,13 @@ from onnx import TensorProto
 
 from pipeline import runtime
 from pipeline.graph import tensor_refs
+from pipeline.graph.foldable import BATCH_IR_VERSION, BATCH_NODES, compute_by_halves
 from pipeline.graph.weights import current_store, load_weights
 from pipeline.process import ChildDied
 from pipeline.steps.fold_constants.catalog import Catalog
 from pipeline.steps.fold_constants.values import Value, Visit
 
 _BATCH_BYTES = 32 << 20
-_BATCH_NODES = 500
-_IR_VERSION = 10  # the first with every feature of functions
 
 
 class Evaluator:
@@ -36,12 +35,12 @@ class Evaluator:
         for value in {*visit.read, *visit.written} - self._held:
             self._held.add(value)
             self._bytes += value.byte_size() or 0
-        if self._bytes >= _BATCH_BYTES or len(self._queue) >= _BATCH_NODES:
+        if self._bytes >= _BATCH_BYTES or len(self._queue) >= BATCH_NODES:
             self.flush()
 
     def flush(self) -> None:
         queue, self._queue, self._held, self._bytes = self._queue, [], set(), 0
-        self._compute(queue)
+        compute_by_halves(queue, _ready_among, self._compute)
 
     def copy_into(self, tensor: TensorProto, value: Value, *, load: bool) -> None:
         """Make `tensor` the constant `value`. Large bytes go into it with `load`, and else to the weight store."""
@@ -51,15 +50,7 @@ class Evaluator:
             self._scratch.seek(value.parked[0])
             (tensor_refs.embed if load else current_store().put)(tensor, self._scratch.read(value.parked[1]))
 
-    def _compute(self, queue: Sequence[Visit]) -> None:
-        visits = []
-        for visit in queue:
-            if all(value.is_constant for value in visit.read):
-                visits.append(visit)
-            else:
-                _give_up(visit)
-        if not visits:
-            return
+    def _compute(self, visits: list[Visit]) -> bool:
         try:
             results = runtime.call("constants:compute", self._model(visits).SerializeToString())
         except ChildDied:
@@ -67,16 +58,14 @@ class Evaluator:
         if results is not None:
             for value, result in zip((value for visit in visits for value in visit.written), results, strict=True):
                 self._keep(value, *result)
-        elif len(visits) > 1:  # narrow the failure down, so that it costs the others nothing
-            self._compute(visits[: len(visits) // 2])
-            self._compute(visits[len(visits) // 2 :])
-        else:
+        elif len(visits) == 1:
             self.failed.append(visits[0].node)
             _give_up(visits[0])
+        return results is not None
 
     def _model(self, visits: Sequence[Visit]) -> onnx.ModelProto:
         model = self._catalog.empty_model([visit.node for visit in visits])
-        model.ir_version = _IR_VERSION
+        model.ir_version = BATCH_IR_VERSION
         graph = model.graph
         names: dict[Value | None, str] = {None: ""}  # the nodes come from scopes whose names may clash
         for visit in visits:
@@ -106,6 +95,17 @@ class Evaluator:
         else:
             tensor.raw_data = data
         value.become(tensor).pending = False
+
+
+def _ready_among(queue: Sequence[Visit]) -> list[Visit]:
+    """Those that follow a failure are given up."""
+    visits = []
+    for visit in queue:
+        if all(value.is_constant for value in visit.read):
+            visits.append(visit)
+        else:
+            _give_up(visit)
+    return visits
 
 
 def _give_up(visit: Visit) -> None:

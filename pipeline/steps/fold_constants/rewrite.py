@@ -3,7 +3,10 @@
 import onnx
 from onnx import TensorProto, helper
 
-from pipeline.graph import declared, liveness, names, walk
+from pipeline.graph import dataflow, declared, fields, walk
+from pipeline.graph.fields import replace_all
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.graph.interface import shape_of
 from pipeline.steps.fold_constants.evaluator import Evaluator
 from pipeline.steps.fold_constants.values import Swept, Value, Visit
 
@@ -16,7 +19,7 @@ class Rewrite:
         self.folded: list[str] = []
         """The operator of each node that went."""
         self._evaluator, self._opset = evaluator, opset
-        self._lists_weights = model.ir_version < 4
+        self._lists_weights = model.ir_version < OVERRIDABLE_FROM_IR
         self._root = root
         self._going: set[Visit] = set()
         self._mark(root)
@@ -51,7 +54,7 @@ class Rewrite:
         # An initializer is visible from the start, where a subgraph may still use its name; and few runtimes take one
         # for an output.
         graphs = [graph for visit in swept.visits if visit.subgraphs for graph in walk.subgraphs(visit.node)]
-        as_nodes = {name for graph in graphs for name in (*names.defined(graph), *names.in_subgraphs(graph))}
+        as_nodes = {name for graph in graphs for name in (*dataflow.defined(graph), *dataflow.in_subgraphs(graph))}
         as_nodes.update(value.name for value in swept.outputs)
         nodes = []
         for visit in swept.visits:
@@ -66,8 +69,7 @@ class Rewrite:
                 else:
                     nodes.append(visit.node if visit.node.op_type == "Constant" else self._constant_node(value))
         if swept.merged_branches or not self._going.isdisjoint(swept.visits):
-            del body.node[:]
-            body.node.extend(nodes)
+            replace_all(body.node, nodes)
             body.value_info.extend(swept.adopted)
             self.folded += ["If"] * swept.merged_branches
         self._correct_declarations(swept)
@@ -91,18 +93,10 @@ class Rewrite:
         gone = {v.name for visit in swept.visits if visit in self._going for v in visit.written if not v.needed}
 
         def is_stale(value: onnx.ValueInfoProto) -> bool:
-            return value.name in found and _disagree(found[value.name], value.type)
+            return value.name in found and not declared.could_equal(declared.shape(found[value.name]), shape_of(value))
 
-        liveness.keep_only(swept.body.value_info, lambda value: value.name not in gone and not is_stale(value))
+        fields.keep_only(swept.body.value_info, lambda value: value.name not in gone and not is_stale(value))
         if isinstance(swept.body, onnx.GraphProto):
             for value in filter(is_stale, swept.body.output):
                 sizes = declared.shape(found[value.name]) or []
-                declared.set_shape(value.type, [size if isinstance(size, int) else None for size in sizes])
-
-
-def _disagree(found: onnx.TypeProto, claimed: onnx.TypeProto) -> bool:
-    ours, theirs = declared.shape(found), declared.shape(claimed)
-    if ours is None or theirs is None:
-        return False
-    pairs = zip(ours, theirs, strict=False)
-    return len(ours) != len(theirs) or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+                declared.set_shape(value.type, declared.fixed_sizes(sizes))

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterable
+from copy import deepcopy
 from functools import reduce
 from math import prod
 
@@ -9,13 +10,15 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from pipeline.graph import declared, names, operators, shape_arithmetic, walk
+from pipeline.graph import dataflow, declared, operators, records, shape_arithmetic, walk
+from pipeline.graph.foldable import GROWTH_BYTES
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.graph.operators import MEASURING
 from pipeline.steps.fold_constants.branches import Namespace
 from pipeline.steps.fold_constants.catalog import Catalog, may_give_size, without_shape
 from pipeline.steps.fold_constants.evaluator import Evaluator
 from pipeline.steps.fold_constants.values import INTEGERS, Swept, Value, Visit
 
-DEFAULT_GROWTH_BYTES = 1 << 20
 _MOST_INPUT_BYTES = 1 << 30  # a batch travels as one protobuf message
 # On integers these mean the same in every runtime, so they are done here, without a round trip to onnxruntime.
 _ON_INTEGERS = {"Cast", "Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
@@ -43,18 +46,18 @@ class Sweep:
             scope.update({name: Value(name, onnx.TypeProto()) for name in body.input})
         else:
             hints |= {value.name: value.type for value in body.output}
-            scope.update({name: Value(name, onnx.TypeProto()) for name in names.weight_names(body)})
+            scope.update({name: Value(name, onnx.TypeProto()) for name in walk.weight_names(body)})
             for tensor in body.initializer:
                 scope[tensor.name].become(tensor)
             for given in body.input:
-                if not (is_root and self._ir_version < 4 and given.name in scope):
+                if not (is_root and self._ir_version < OVERRIDABLE_FROM_IR and given.name in scope):
                     # A runtime holds a model's inputs to their shapes, but a loop's may change with each turn.
                     scope[given.name] = Value(
                         given.name, _sizes_only(given.type) if is_root else without_shape(given.type)
                     )
         self._nodes(body.node, swept, scope, hints)
         swept.broken &= not is_root
-        swept.outputs = [_find(scope, value if isinstance(value, str) else value.name) for value in body.output]
+        swept.outputs = [_find(scope, name) for name in walk.output_names(body)]
         return swept
 
     def _nodes(self, nodes: Iterable[onnx.NodeProto], swept: Swept, scope: _Scope, hints: _Hints) -> None:
@@ -77,12 +80,12 @@ class Sweep:
             if node.attribute and (graphs := list(walk.subgraphs(node))):
                 self._control_flow(visit, graphs, scope)
             elif kind == "Constant":
-                if node.attribute and (tensor := operators.constant_tensor(node.attribute[0])) is not None:
+                if (tensor := operators.constant_of(node)) is not None:
                     visit.written[0].become(tensor)
             elif visit.written:
                 try:
                     self._infer(visit)
-                except declared.INFERENCE_ERRORS:
+                except records.INFERENCE_ERRORS:
                     swept.broken = True
                 else:
                     self._fold(visit, kind)
@@ -97,8 +100,7 @@ class Sweep:
         lists = [at for at, value in enumerate(visit.read) if declared.shape(value.type) == [1]]
         if not lists or not all(value.is_constant for value in visit.read):
             return []
-        node = onnx.NodeProto()
-        node.CopyFrom(visit.node)
+        node = deepcopy(visit.node)
         for at in lists:
             node.input[at] = self.namespace.invent(f"{node.input[at]}_scalar")
         return [*(helper.make_node("Squeeze", [visit.node.input[at]], [node.input[at]]) for at in lists), node]
@@ -117,7 +119,7 @@ class Sweep:
     def _control_flow(self, visit: Visit, graphs: list[onnx.GraphProto], scope: _Scope) -> None:
         visit.subgraphs = [self._body(graph, scope) for graph in graphs]
         if any(inner.broken for inner in visit.subgraphs):
-            for name in names.reads(visit.node):
+            for name in dataflow.reads(visit.node):
                 _find(scope, name).needed = True
         kind = visit.node.op_type if walk.is_standard(visit.node) else ""
         results = [inner.outputs[kind == "Loop" :] for inner in visit.subgraphs if not inner.broken]
@@ -172,7 +174,7 @@ class Sweep:
         if self._max_bytes is not None:
             return max(sizes) <= self._max_bytes
         freed = sum(value.byte_size() or 0 for value in constants if self.namespace.readers[value.name] == 1)
-        return sum(sizes) <= max(DEFAULT_GROWTH_BYTES, freed)
+        return sum(sizes) <= max(GROWTH_BYTES, freed)
 
 
 def _find(scope: _Scope, name: str) -> Value:
@@ -184,20 +186,20 @@ def _sizes_only(given: onnx.TypeProto) -> onnx.TypeProto:
     shape = declared.shape(given)
     if shape is None:
         return without_shape(given)
-    sizes = [size if isinstance(size, int) else None for size in shape]
+    sizes = declared.fixed_sizes(shape)
     return helper.make_tensor_type_proto(given.tensor_type.elem_type, sizes)
 
 
 def _sizes(visit: Visit, kind: str) -> np.ndarray | None:
     """The node's result if it is shape arithmetic, with None for each size that is not fixed."""
-    if kind in ("Shape", "Size"):
+    if kind in MEASURING:
         shape = declared.shape(visit.read[0].type)
         if shape is None:
             return None
         fixed = [size for size in shape if isinstance(size, int)]
         if kind == "Size":
             return np.array(prod(fixed)) if len(fixed) == len(shape) or 0 in fixed else None
-        return shape_arithmetic.evaluate_shape(visit.node, [size if isinstance(size, int) else None for size in shape])
+        return shape_arithmetic.evaluate_shape(visit.node, declared.fixed_sizes(shape))
     if kind not in _ON_INTEGERS or any(value.integers() is None for value in visit.read):
         return None
     arrays = [value.sizes if value else None for value in visit.inputs]

@@ -1,6 +1,5 @@
 """What is known of each tensor, and the record of a sweep over one graph."""
 
-import math
 from dataclasses import dataclass, field
 
 import onnx
@@ -55,8 +54,7 @@ class Value:
             return None if self.tensor is None else sum(len(text) + 1 for text in self.tensor.string_data)
         if not self.element or not declared.is_static(self.type):
             return None
-        count = math.prod(axis.dim_value for axis in declared.axes(self.type))
-        return (count * tensor_refs.element_bits(self.element) + 7) // 8
+        return tensor_refs.packed_size((axis.dim_value for axis in declared.axes(self.type)), self.element)
 
 
 INTEGERS = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)

@@ -9,13 +9,14 @@ import onnx
 from pipeline import runtime
 from pipeline.declare import Report, step
 from pipeline.errors import BuildError
-from pipeline.graph import operators, walk
+from pipeline.graph import walk
 from pipeline.graph.foreign import Loan
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version
 from pipeline.graph.interface import fed_inputs
 from pipeline.graph.names import FreshNames
-from pipeline.graph.node_choice import choose_nodes
 from pipeline.graph.npz_inputs import read_samples
 from pipeline.graph.opsets import convert_opset
+from pipeline.graph.selection import choose_nodes
 from pipeline.graph.weights import Array
 from pipeline.steps.quantize.choice import ASKED, Choice, weights_as_initializers
 from pipeline.wording import tally
@@ -65,7 +66,7 @@ def quantize(
     if walk.opset(model) < (needed := _STATIC_OPSET if samples else _DYNAMIC_OPSET):
         report.changed.append(f"raised the opset from {walk.opset(model)} to {needed}")
         report.warnings += convert_opset(model, needed)[1]
-    operators.raise_ir_version(model, operators.OVERRIDABLE_FROM_IR)
+    raise_ir_version(model, OVERRIDABLE_FROM_IR)
     weights_as_initializers(model.graph, choice.weights)
     loan = Loan(model)
     nodes = _single_out(loan, chosen, static=bool(samples))
@@ -88,7 +89,7 @@ def _samples(path: Path, graph: onnx.GraphProto) -> list[dict[str, Array]]:
 
 def _single_out(loan: Loan, chosen: set[str], *, static: bool) -> dict[str, str]:
     """Give the nodes that write the `chosen` tensors names of their own. Returns their operators by those names."""
-    nodes = [node for body in walk.nested(loan.copy.graph) for node in body.node]
+    nodes = list(walk.nodes_in(loan.copy.graph))
     uses, fresh = Counter(node.name for node in nodes), FreshNames(loan.copy.graph)
     named = {}
     for node in nodes:

@@ -8,7 +8,8 @@ import onnx
 from onnx import TensorProto
 
 from pipeline.graph import operators, tensor_refs, walk
-from pipeline.graph.liveness import keep_only
+from pipeline.graph.elements import FLOATS
+from pipeline.graph.fields import keep_only
 from pipeline.graph.weights import read_array
 
 ASKED = "keep_nodes"
@@ -27,7 +28,7 @@ class Choice:
         self._defaults = {tensor.name: tensor for tensor in model.graph.initializer}
         self._visit(model.graph, ChainMap(), "")
         for function in model.functions:
-            inside = [node for body in walk.nested(function) for node in body.node]
+            inside = list(walk.nodes_in(function))
             if found := [node for node in inside if node.op_type in _WEIGHT_AT.keys() - {"Gather"}]:
                 self.left["inside a function"] += found
 
@@ -69,8 +70,7 @@ class Choice:
 
 
 def _is_weight(node: onnx.NodeProto, tensor: TensorProto) -> bool:
-    floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
-    if tensor.data_type not in floats or len(tensor.dims) < 2 or 0 in tensor.dims:
+    if tensor.data_type not in FLOATS or len(tensor.dims) < 2 or 0 in tensor.dims:
         return False
     if node.op_type != "Gather":
         return True
@@ -90,8 +90,7 @@ def weights_as_initializers(graph: onnx.GraphProto, names: Container[str]) -> No
     for node in graph.node:
         for inner in walk.subgraphs(node):
             weights_as_initializers(inner, names)
-        is_weight = node.op_type == "Constant" and walk.is_standard(node) and node.output[0] in names
-        if is_weight and (tensor := operators.constant_tensor(node.attribute[0])) is not None:
+        if (tensor := operators.constant_of(node)) is not None and node.output[0] in names:
             graph.initializer.append(tensor)
             graph.initializer[-1].name = node.output[0]
             moved.add(node.output[0])

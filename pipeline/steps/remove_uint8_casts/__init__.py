@@ -1,10 +1,12 @@
+from collections.abc import Iterable
+
 import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from pipeline.declare import Report, step
 from pipeline.graph.bridge.lookup import is_op, label, writer
-from pipeline.graph.matching import all_graphs, bypass
+from pipeline.graph.matching import all_graphs
 from pipeline.steps.remove_uint8_casts.flows import Flows
 from pipeline.steps.remove_uint8_casts.regions import Region, casts_of_masks, region_of
 from pipeline.wording import abridged
@@ -63,7 +65,7 @@ def _make_bool(graph: gs.Graph, regions: list[Region]) -> dict[str, str]:
     for cast in idle.values():
         cast.op, cast.attrs = "Identity", {}
     tensors = [tensor for node in graph.nodes for tensor in node.outputs]
-    replaced = bypass(node for node in idle.values() if id(node.outputs[0]) not in returned)
+    replaced = _bypass(node for node in idle.values() if id(node.outputs[0]) not in returned)
     return {tensor.name: replaced[id(tensor)].name for tensor in tensors if id(tensor) in replaced}
 
 
@@ -78,3 +80,28 @@ def _replace_constants(region: Region) -> None:
 
 def _casts_to(node: gs.Node, data_type: int) -> bool:
     return is_op(node, "Cast") and node.attrs.get("to") == data_type
+
+
+def _bypass(nodes: Iterable[gs.Node]) -> dict[int, gs.Tensor]:
+    """Remove nodes that only pass their first input on. None may write an output of its graph.
+
+    Returns what is read in place of each output, by the output's identity. Unlike assigning to `Node.inputs`,
+    this takes no longer for tensors with many readers.
+    """
+    nodes = list(nodes)
+    replacements = {id(node.outputs[0]): node.inputs[0] for node in nodes}
+    for key in replacements:
+        trail = [key]
+        while id(replacements[trail[-1]]) in replacements:
+            trail.append(id(replacements[trail[-1]]))
+        replacements.update(dict.fromkeys(trail, replacements[trail[-1]]))
+    readers = {id(reader): reader for node in nodes for reader in node.outputs[0].outputs}
+    for reader in readers.values():
+        for index, tensor in enumerate(reader.inputs):
+            if id(tensor) in replacements:
+                list.__setitem__(reader.inputs, index, replacements[id(tensor)])
+                list.append(replacements[id(tensor)].outputs, reader)
+    for node in nodes:
+        list.clear(node.outputs[0].outputs)
+        node.outputs.clear()
+    return replacements

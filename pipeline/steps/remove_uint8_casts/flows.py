@@ -10,6 +10,7 @@ from onnx import TensorProto
 from pipeline.graph.bridge.lookup import is_standard
 from pipeline.graph.bridge.objects import call_key, function_key
 from pipeline.graph.matching import all_graphs
+from pipeline.graph.operators import MEASURING
 
 _FIRST, _ALL = slice(1), slice(None)
 _DATA_AND_FILL = slice(0, 3, 2)
@@ -49,7 +50,7 @@ MOVERS: dict[str, tuple[int, slice]] = {
 Where, DepthToSpace and SpaceToDepth take BOOL in ONNX, but onnxruntime has no such kernel.
 """
 
-_INDIFFERENT = ("NonZero", "SequenceLength", "Shape", "Size")
+_INDIFFERENT = ("NonZero", "SequenceLength", *MEASURING)
 
 
 class Flow(NamedTuple):

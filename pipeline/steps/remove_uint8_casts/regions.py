@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from pipeline.graph.bridge.lookup import constant_value, is_op, label, literal, writer
-from pipeline.graph.matching import stated_type
+from pipeline.graph.bridge.typing_rules import stated_type
 from pipeline.graph.weights import Array
 from pipeline.steps.remove_uint8_casts.flows import Flow, Flows
 

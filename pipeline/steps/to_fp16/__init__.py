@@ -8,9 +8,11 @@ import onnx
 from pipeline.declare import Report, step
 from pipeline.errors import Declined, require_known
 from pipeline.graph import walk
-from pipeline.graph.node_choice import choose_nodes
-from pipeline.steps.to_fp16.choice import OUT_OF_RANGE, Survey, choose
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.graph.selection import choose_nodes
+from pipeline.steps.to_fp16.choice import choose
 from pipeline.steps.to_fp16.rewrite import Rewrite
+from pipeline.steps.to_fp16.survey import OUT_OF_RANGE, Survey
 from pipeline.steps.to_fp16.wiring import UNCHANGED, Op, Tensor, Wiring
 from pipeline.wording import some_quoted, tally
 
@@ -38,7 +40,7 @@ def to_fp16(
     is_named = choose_nodes(model, keep_nodes)
     wiring = Wiring(model)
     survey = Survey(wiring, lambda node: node.op_type in keep_ops or is_named(node))
-    choose(wiring, keep_io=keep_io, inputs_override=model.ir_version >= 4)
+    choose(wiring, keep_io=keep_io, inputs_override=model.ir_version >= OVERRIDABLE_FROM_IR)
 
     roots = [wiring.main, *wiring.functions.values()]
     bodies = [body for root in roots for body in root.nested()]
@@ -66,7 +68,7 @@ def _import_standard_operators(model: onnx.ModelProto) -> None:
     owners: list[onnx.ModelProto | onnx.FunctionProto] = [model, *model.functions]
     version = max(map(walk.opset, owners)) or _OPSET_FOR_CASTS
     for owner, root in zip(owners, walk.roots(model), strict=True):
-        if not walk.opset(owner) and any(walk.is_standard(node) for body in walk.nested(root) for node in body.node):
+        if not walk.opset(owner) and any(walk.is_standard(node) for node in walk.nodes_in(root)):
             owner.opset_import.add(domain="", version=version)
 
 

@@ -8,9 +8,9 @@ from onnx import TensorProto
 from onnx.defs import OpSchema
 
 from pipeline.graph import operators
+from pipeline.graph.elements import type_from_string
 from pipeline.steps.to_fp16.wiring import UNCHANGED, Narrowing
 
-_BY_NAME = {f"tensor({name.lower()})": number for name, number in TensorProto.DataType.items()}
 _RETYPED_BY_ATTRIBUTE = ("Cast", "Constant", "ConstantOfShape")
 # Their schemas allow FLOAT16, but it would change their meaning, or onnxruntime could not load them.
 _NEVER = {"BitCast", "Range", "QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "EyeLike", *operators.RANDOM}
@@ -34,11 +34,11 @@ def solve(schema: OpSchema, inputs: tuple[int | None, ...], outputs: tuple[int |
     """Complete a node's element types, and find which can be FLOAT16. A type is 0 if unknown, and None if omitted."""
     allowed = {constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints}
     read, written = _variables(schema.inputs, len(inputs)), _variables(schema.outputs, len(outputs))
-    bound = {name: _BY_NAME.get(options[0], 0) for name, options in allowed.items() if len(options) == 1}
+    bound = {name: type_from_string(options[0]) for name, options in allowed.items() if len(options) == 1}
     bound |= {name: found for name, found in zip(written + read, outputs + inputs, strict=True) if found and name}
 
     def types(variables: list[str], given: Sequence[int | None]) -> tuple[int, ...]:
-        found = [bound.get(name) or _BY_NAME.get(name) for name in variables]
+        found = [bound.get(name) or type_from_string(name) for name in variables]
         return tuple(0 if known is None else solved or known for solved, known in zip(found, given, strict=True))
 
     input_types, output_types = types(read, inputs), types(written, outputs)

@@ -6,11 +6,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from pipeline.graph import operators, tensor_refs
+from pipeline.graph import operators, tensor_refs, walk
+from pipeline.graph.fields import replace_all
 from pipeline.graph.names import FreshNames
+from pipeline.graph.operators import MEASURING
 from pipeline.graph.weights import read_array, write_array
 from pipeline.progress import tracked
-from pipeline.steps.to_fp16.choice import MEASURING
 from pipeline.steps.to_fp16.wiring import Body, Op, Tensor
 
 
@@ -18,7 +19,7 @@ class Rewrite:
     def __init__(self, root: Body, *, half_outputs: bool) -> None:
         """Rewrite the main graph or a function. `half_outputs` narrows the main graph's outputs."""
         self.casts = 0
-        self._fresh = FreshNames(operators.graph_view(root.proto))
+        self._fresh = FreshNames(walk.graph_view(root.proto))
         self._stored_as: dict[Tensor, str] = {}
         self._body(root, ChainMap(), half_outputs)
 
@@ -43,17 +44,13 @@ class Rewrite:
                     copies[result] = result.name
                     nodes.append(self._cast(result, result.name))
         if len(nodes) > len(body.ops):
-            del proto.node[:]
-            proto.node.extend(nodes)
+            replace_all(proto.node, nodes)
 
         own = [*body.inputs, *body.weights, *(tensor for op in body.ops for tensor in op.outputs if tensor)]
         half = {tensor.name for tensor in own if tensor.half != (tensor in leaving)}
         read = {tensor for op in body.ops for tensor in op.inputs if tensor and tensor.half}
         half |= {tensor.name for tensor in read.difference(own) if tensor not in self._stored_as}
-        for value in [
-            *proto.value_info,
-            *([*proto.input, *proto.output] if isinstance(proto, onnx.GraphProto) else []),
-        ]:
+        for value in walk.declarations(proto):
             if value.name in half and value.type.tensor_type.elem_type == TensorProto.FLOAT:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT16
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import onnx
 from onnx.defs import OpSchema
 
-from pipeline.graph import operators, walk
+from pipeline.graph import operators, records, walk
 
 
 @dataclass(eq=False, slots=True)
@@ -75,10 +75,7 @@ class Wiring:
         self._protos = operators.functions_by_id(model)
         self.functions: dict[operators.FunctionId, Body] = {}
         """The functions that are called, each after those that it calls."""
-        try:
-            inferred = onnx.shape_inference.infer_shapes(model).graph
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            inferred = model.graph
+        inferred = records.with_inferred(model).graph
         self.main = self._body(model.graph, inferred, ChainMap(), operators.versions(model))
 
     def _function(self, key: operators.FunctionId) -> Body | None:
@@ -90,7 +87,7 @@ class Wiring:
         """`typed` is the same body with more of its types declared."""
         body, local = Body(proto), dict[str, Tensor]()
         scope = outer.new_child(local)
-        values = [*typed.value_info, *([*typed.input, *typed.output] if isinstance(typed, onnx.GraphProto) else [])]
+        values = walk.declarations(typed)
         types = {value.name: found for value in values if (found := value.type.tensor_type.elem_type)}
 
         def define(name: str) -> Tensor:
@@ -100,7 +97,7 @@ class Wiring:
         def find(name: str) -> Tensor:
             return local.get(name) or scope.get(name) or define(name)
 
-        body.inputs = [define(value if isinstance(value, str) else value.name) for value in proto.input]
+        body.inputs = [define(name) for name in walk.input_names(proto)]
         if isinstance(proto, onnx.GraphProto):
             for weight in proto.initializer:
                 body.weights.append(local.get(weight.name) or define(weight.name))
@@ -116,5 +113,5 @@ class Wiring:
             kind = node.op_type if schema and walk.is_standard(node) else ""
             callee = None if schema else self._function(operators.called_id(node))
             body.ops.append(Op(node, kind, schema, inputs, outputs, bodies, callee))
-        body.outputs = [find(value if isinstance(value, str) else value.name) for value in proto.output]
+        body.outputs = [find(name) for name in walk.output_names(proto)]
         return body

@@ -6,8 +6,8 @@ import onnx_graphsurgeon as gs
 from onnx import numpy_helper
 
 from pipeline import step
-from tests.helpers import apply_step
-from tests.zoo import dense_model
+from tests.models import dense_model
+from tests.runner import apply_step
 
 
 def edited(model, edit, **settings):
@@ -20,28 +20,8 @@ def edited(model, edit, **settings):
     return apply_step(plugin, model)
 
 
-def with_functions(text, opset=18):
-    """A model whose functions, written after the graph, are in the domain "local"."""
-    imports = f'opset_import: ["" : {opset}, "local" : 1]'
-    text = text.replace("<local", f'<domain: "local", {imports}')
-    return onnx.parser.parse_model(f"<ir_version: 10, {imports}>\n{text}")
-
-
-def with_weights(model, **arrays):
-    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
-    return model
-
-
 def weights(graph):
     return {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-
-
-def operators(graph):
-    return [node.op_type for node in graph.node]
-
-
-def names(items):
-    return [item.name for item in items]
 
 
 def attribute(node, name):

@@ -8,19 +8,9 @@ from onnx import AttributeProto, TensorProto
 from pipeline.errors import BuildError
 from pipeline.graph import walk
 from pipeline.graph.interface import shape_of
-from tests.graph.bridge.editing import (
-    PAIR,
-    W,
-    X,
-    attribute,
-    edited,
-    names,
-    operators,
-    scale_in_place,
-    with_functions,
-)
-from tests.helpers import parse, run
-from tests.zoo import dense_model
+from tests.graph.bridge.editing import PAIR, W, X, attribute, edited, scale_in_place
+from tests.models import dense_model, names_of, operators, parse, with_functions
+from tests.oracle import run
 
 BRANCHES = """g (float[2] x, bool c) => (float[2] y) <float[2] w = {1, 2}> {
     h = Neg(x)
@@ -54,7 +44,7 @@ def test_layers_are_added_and_the_new_output_gets_its_type():
         graph.outputs = [graph.halved(graph.halved(graph.outputs[0]))]
 
     result = edited(edited(dense_model(), extend), extend)
-    assert len(set(names(result.graph.node))) == 6
+    assert len(set(names_of(result.graph.node))) == 6
     assert shape_of(result.graph.output[0]) == ["batch", 32]
     np.testing.assert_allclose(*run(result, {"x": X}).values(), np.maximum(X @ W, 0) / 16, atol=1e-5)
 
@@ -69,7 +59,7 @@ def test_new_nodes_are_sorted_and_namesakes_told_apart():
         graph.nodes[0].inputs[0] = tensor
 
     result = edited(dense_model(), prepend)
-    assert names(result.graph.node) == ["mm_1", "mm_2", "mm", "act"]
+    assert names_of(result.graph.node) == ["mm_1", "mm_2", "mm", "act"]
     assert (result.graph.node[2].input[1], result.graph.node[2].output) == ("w", ["h"])
     np.testing.assert_allclose(run(result, {"x": X})["y"], np.maximum(6 * X @ W, 0), atol=1e-4)
 
@@ -81,7 +71,7 @@ def test_a_weight_becomes_an_input_and_an_input_a_weight():
         graph.inputs = [w.to_variable(np.float32, [32, "width"])]
 
     result = edited(dense_model(), swap)
-    assert (names(result.graph.input), names(result.graph.initializer)) == (["w"], ["x"])
+    assert (names_of(result.graph.input), names_of(result.graph.initializer)) == (["w"], ["x"])
     np.testing.assert_allclose(run(result, {"w": W})["y"], np.maximum(X @ W, 0), atol=1e-5)
 
 
@@ -90,7 +80,7 @@ def test_a_new_weight_is_listed_as_an_input_in_ir_3_even_from_a_branch():
         graph.nodes[1].attrs["then_branch"].outputs = [gs.Constant("fixed", np.float32([7, 8]))]
 
     result = edited(parse(BRANCHES.replace("bool c", "bool c, float[2] w"), opset=8, ir=3), replace)
-    assert names(result.graph.input) == ["x", "c", "w", "fixed"]
+    assert names_of(result.graph.input) == ["x", "c", "w", "fixed"]
     assert branch_results(result) == [[7, 8], [-1, 4]]
 
 
@@ -197,13 +187,13 @@ def test_cleanup_removes_what_was_unused_before_too_but_no_input():
     text = """g (float[2] x, float idle, float fed) => (float[2] y) <float spare = {1}, float fed = {2}> {
         dead = Neg(x)  y = Relu(x) }"""
     result = edited(parse(text), lambda graph: graph.cleanup()).graph
-    assert (operators(result), names(result.input), names(result.initializer)) == (
+    assert (operators(result), names_of(result.input), names_of(result.initializer)) == (
         ["Relu"],
         ["x", "idle", "fed"],
         ["fed"],
     )
     result = edited(parse(text), lambda graph: graph.cleanup(remove_unused_graph_inputs=True)).graph
-    assert (names(result.input), names(result.initializer)) == (["x"], [])
+    assert (names_of(result.input), names_of(result.initializer)) == (["x"], [])
 
 
 def test_cleanup_cuts_at_a_new_input():
@@ -212,7 +202,7 @@ def test_cleanup_cuts_at_a_new_input():
         graph.cleanup()
 
     result = edited(dense_model(), cut).graph
-    assert (operators(result), names(result.input), names(result.initializer)) == (["Relu"], ["h"], [])
+    assert (operators(result), names_of(result.input), names_of(result.initializer)) == (["Relu"], ["h"], [])
 
 
 def test_cleanup_keeps_what_goes_by_position():

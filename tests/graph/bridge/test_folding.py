@@ -1,14 +1,17 @@
 """`graph.fold_constants()` in a user's step makes none of the mistakes of graphsurgeon's own."""
 
+from copy import deepcopy
+
 import numpy as np
 import onnx
 import pytest
 
 from pipeline.errors import BuildError
 from pipeline.graph.bridge import as_graph
-from tests.graph.bridge.editing import edited, operators, weights, with_functions, with_weights
-from tests.helpers import parse, run
+from tests.graph.bridge.editing import edited, weights
+from tests.models import operators, parse, with_functions, with_weights
 from tests.node_cases import assert_folded_alike, runnable_cases
+from tests.oracle import run
 
 X = np.arange(24, dtype=np.float32).reshape(6, 4)
 
@@ -70,9 +73,11 @@ def test_random_numbers_overridable_weights_large_fills_and_quantized_weights_st
 
 
 def test_what_cannot_be_computed_holds_back_nothing_else():
-    model = parse("""g () => (float[n] y, float z, float[32, 32] t) <float k = {2}, int64[1] s = {7}> {
-        a = Neg(k)  y = Reshape(a, s)  z = vendor.Op(a)  t = Transpose(w) }""")
-    model.opset_import.add(domain="vendor", version=1)
+    model = parse(
+        """g () => (float[n] y, float z, float[32, 32] t) <float k = {2}, int64[1] s = {7}> {
+        a = Neg(k)  y = Reshape(a, s)  z = vendor.Op(a)  t = Transpose(w) }""",
+        domains=["vendor"],
+    )
     lazy = np.arange(1024, dtype=np.float32).reshape(32, 32)
     result = folded(with_weights(model, w=lazy))
     assert operators(result.graph) == ["Reshape", "Op"]
@@ -106,7 +111,7 @@ def test_a_long_chain_on_one_shared_constant_is_folded():
 def test_folding_onnxs_node_tests_changes_no_result():
     cases, emptied = runnable_cases(frozen=True)[::3], 0
     for name, original, _, expected in cases:
-        model = onnx.ModelProto.FromString(original.SerializeToString())
+        model = deepcopy(original)
         with as_graph(model) as view:
             view.graph.fold_constants().cleanup()
         onnx.checker.check_model(model, full_check=True)

@@ -9,9 +9,10 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from pipeline.graph import walk
 from pipeline.graph.bridge import as_graph
 from pipeline.graph.matching import all_graphs
-from tests.graph.bridge.editing import edited, with_functions, with_weights
-from tests.helpers import corpus, parse
+from tests.graph.bridge.editing import edited
+from tests.models import parse, with_functions, with_weights
 from tests.node_cases import node_cases
+from tests.real_models import corpus
 
 BRANCHES = """g (float[2] x, bool c) => (float[2] y) <float[2] w = {1, 2}> {
     y = If(c) <then_branch = t () => (float[2] a) { a = Add(x, w) },
@@ -101,10 +102,11 @@ def rare_attributes():
 
 
 def zip_map():
-    model = parse("""g (float[1, 2] x) => (seq(map(int64, float)) y) {
-        y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(x) }""")
-    model.opset_import.add(domain="ai.onnx.ml", version=1)
-    return model
+    return parse(
+        """g (float[1, 2] x) => (seq(map(int64, float)) y) {
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(x) }""",
+        domains=["ai.onnx.ml"],
+    )
 
 
 def doubled_value_info():

@@ -8,9 +8,9 @@ import pytest
 from onnx import TensorProto
 
 from pipeline.graph.interface import shape_of
-from tests.graph.bridge.editing import PAIR, W, X, attribute, edited, scale_in_place, weights, with_weights
-from tests.helpers import parse, run
-from tests.zoo import dense_model
+from tests.graph.bridge.editing import PAIR, W, X, attribute, edited, scale_in_place, weights
+from tests.models import dense_model, parse, with_weights
+from tests.oracle import run
 
 
 def scale_elements(tensor):

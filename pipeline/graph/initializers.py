@@ -1,0 +1,33 @@
+"""Initializers, and what it means for one to be listed among a graph's inputs."""
+
+from collections.abc import Container, Iterable
+
+import onnx
+
+from pipeline.graph import walk
+from pipeline.graph.fields import keep_only, replace_all
+from pipeline.graph.interface import fed_inputs
+
+OVERRIDABLE_FROM_IR = 4
+"""Before it every initializer had to be listed as an input; from it on, one that is listed can be overridden."""
+
+
+def raise_ir_version(model: onnx.ModelProto, version: int) -> None:
+    """Make the IR version at least `version`. Weights that were constants stay so, by leaving the lists of inputs."""
+    if model.ir_version < OVERRIDABLE_FROM_IR <= version:
+        for graph in walk.graphs(model.graph):
+            replace_all(graph.input, fed_inputs(graph))
+    model.ir_version = max(model.ir_version, version)
+
+
+def drop_weights(graph: onnx.GraphProto, names: Container[str]) -> None:
+    keep_only(graph.initializer, lambda tensor: tensor.name not in names)
+    keep_only(graph.sparse_initializer, lambda tensor: tensor.values.name not in names)
+
+
+def withhold_defaults(graph: onnx.GraphProto, inputs: Iterable[onnx.ValueInfoProto]) -> list[onnx.TensorProto]:
+    """Take out and return the initializers of these inputs, which a library would take for constants."""
+    names = {value.name for value in inputs}
+    defaults = [tensor for tensor in graph.initializer if tensor.name in names]
+    keep_only(graph.initializer, lambda tensor: tensor.name not in names)
+    return defaults

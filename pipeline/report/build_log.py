@@ -1,0 +1,80 @@
+"""What a build prints: a line for each job that did something, and a closing table of artifacts."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from pipeline.engine.outcome import Outcome
+from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.plan import Job
+from pipeline.report.index import INDEX
+from pipeline.report.survey import Survey
+from pipeline.report.terminal import Terminal, aligned, print_error
+from pipeline.store.files import read_json
+from pipeline.units import size_text
+from pipeline.wording import counted
+
+_WIDEST_NAME = 56
+_WIDEST_REMARK = 100
+_MOST_ROWS = 40
+
+
+class BuildLog:
+    def __init__(self, stream: TextIO, names: Collection[str] = ()) -> None:
+        """`names` are those of the tasks that may be shown, and set the width of their column."""
+        self._terminal = Terminal(stream)
+        self._width = min(max(map(len, names), default=0), _WIDEST_NAME)
+
+    def task(self, name: str, outcome: Outcome) -> None:
+        reason = _brief(outcome.error.what) if outcome.error else outcome.reason
+        self._terminal.row(f"{outcome.status:<8}", f"{name:<{self._width}}", f"{outcome.seconds:6.2f}s", reason)
+        for warning in outcome.warnings:
+            self._terminal.warning(f"{name}: {warning}")
+        if outcome.error:
+            print_error(outcome.error)
+
+    def summary(self, outcomes: Sequence[tuple[Job, Outcome]], survey: Survey) -> None:
+        counts = Counter(outcome.status for _, outcome in outcomes)
+        emits = [(job, outcome) for job, outcome in outcomes if job.kind == "emit"]
+        if not outcomes:
+            self._terminal.say("nothing to do: models.toml declares no model; `zoomake add` appends one")
+            return
+        if counts["fresh"] == len(outcomes):
+            number, noun = (len(emits), "artifact") if emits else (len(outcomes), "task")
+            self._terminal.say(f"nothing to do: {counted(number, noun)} {'is' if number == 1 else 'are'} up to date")
+            return
+        if len(emits) > _MOST_ROWS:  # what went wrong comes first, then what is new
+            emits.sort(key=lambda pair: ["failed", "blocked", "ran", "restored", "fresh"].index(pair[1].status))
+        if emits:
+            rows = [_row(job, outcome, survey) for job, outcome in emits[:_MOST_ROWS]]
+            self._terminal.say("")
+            for row in aligned([["artifact", "size", "equivalence", "backend", ""], *rows]):
+                self._terminal.row(*row)
+        if len(emits) > _MOST_ROWS:
+            self._terminal.say(f"and {len(emits) - _MOST_ROWS} more, listed in {INDEX}")
+        self._terminal.say(
+            ", ".join(f"{counts[s]} {s}" for s in ("ran", "restored", "fresh", "failed", "blocked") if counts[s])
+        )
+
+
+def _brief(text: str) -> str:
+    """The start of what is told in full elsewhere."""
+    return textwrap.shorten(text, _WIDEST_REMARK, placeholder=" ...")
+
+
+def _row(job: Job, outcome: Outcome, survey: Survey) -> list[str]:
+    if job.output not in survey.stale:
+        return [job.output, "-", "-", "-", f"not built: {outcome.reason}" if outcome.status == "blocked" else "failed"]
+    size = read_json(Path(job.output, ARTIFACT_FILE)).get("bytes", 0)
+    checks = read_json(Path(job.output, CHECKS_FILE))
+    equivalence, stale = checks.get("equivalence", {}), survey.stale[job.output]
+    remarks = [equivalence["reason"]] if "reason" in equivalence else equivalence.get("notes", [])
+    return [
+        job.output,
+        size_text(size),
+        equivalence.get("verdict", "-"),
+        checks.get("backend", {}).get("verdict", "-"),
+        f"stale: {stale}" if stale else _brief("; ".join(remarks)),
+    ]

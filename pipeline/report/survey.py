@@ -1,0 +1,60 @@
+"""What `dist/` holds, all of it, and whether each artifact is up to date."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.engine.ledger import Ledger
+from pipeline.jobs.orders import ARTIFACT_FILE
+from pipeline.layout import DIST
+from pipeline.plan import Job
+from pipeline.store.files import subfolders
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    stale: dict[str, str]
+    """The folder of every artifact, with why it is out of date, if it is."""
+    failures: list[dict[str, Any]]
+    """The targets whose last build failed."""
+
+
+def survey(ledger: Ledger) -> Survey:
+    emits = {job.output: job for job in ledger.zoo.jobs.values() if job.kind == "emit"}
+    failures = {folder: failure for folder, job in emits.items() if (failure := _failure(ledger, job))}
+    stale = {}
+    for folder in _artifact_folders():
+        if folder in failures:
+            stale[folder] = f"{failures[folder]['task']} failed"
+        else:
+            stale[folder] = _staleness(ledger, emits[folder]) if folder in emits else "it is no longer in the manifest"
+    return Survey(stale, list(failures.values()))
+
+
+def _artifact_folders() -> list[str]:
+    folders = (folder for model in subfolders(DIST) for folder in subfolders(model))
+    return [folder for folder in folders if "/." not in folder and os.path.isfile(f"{folder}/{ARTIFACT_FILE}")]
+
+
+def _staleness(ledger: Ledger, emit: Job) -> str:
+    if emit.name not in ledger.results:
+        return ledger.standing(emit).reason
+    return next((last["again"] for job in emit.chain() if "again" in (last := ledger.last(job.name))), "")
+
+
+def _failure(ledger: Ledger, emit: Job) -> dict[str, Any] | None:
+    assert emit.target
+    chain = emit.chain()
+    failed = next((job for job in chain if "failed" in ledger.last(job.name)), None)
+    if failed is None:
+        return None
+    return {
+        "model": emit.model.name,
+        "target": emit.target.name,
+        "backend": emit.target.backend,
+        "task": failed.name,
+        "kind": failed.kind,
+        "reason": ledger.last(failed.name)["failed"],
+        "steps": [job.step.use for job in chain if job.step],
+        "jobs_passed": chain.index(failed),
+    }

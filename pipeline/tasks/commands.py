@@ -1,0 +1,89 @@
+"""What each of doit's commands means for a zoo."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from pipeline.engine.clean import clean
+from pipeline.errors import unknown
+from pipeline.layout import DIST
+from pipeline.report.index import refresh_index
+from pipeline.tasks.freshness import Freshness
+from pipeline.tasks.run import Run
+from pipeline.tasks.session import Execute, Options, Session
+
+
+def execute(session: Session, doits_own: Execute, options: Options) -> Any:
+    command, selector = session.command, session.selector
+    selector.refuse_mistaken_variables()
+    default, name = selector.default(), command.get_name()
+    if name not in WRITING_COMMANDS:
+        return _look(session, doits_own, options)
+    command.sel_tasks = default if command.sel_tasks is None else selector.resolve(command.sel_tasks)
+    if options.get("pos_args"):
+        options["pos_args"] = command.sel_tasks
+    return WRITING_COMMANDS[name](session, doits_own, options)
+
+
+def _look(session: Session, doits_own: Execute, options: Options) -> Any:
+    command, selector = session.command, session.selector
+    if command.get_name() == "info" and options["pos_args"]:
+        options["pos_args"] = selector.resolve(options["pos_args"])
+        if options["pos_args"][0] not in selector.closure(options["pos_args"][:1]):
+            raise unknown("task", options["pos_args"][0], session.groups)
+    command.dep_manager = Freshness(command.dep_manager, session.is_ours, partial(_reason, session), lambda: None)
+    return doits_own(**options)
+
+
+def _reason(session: Session, task: str) -> str:
+    if task in session.groups:
+        return next(filter(None, (_reason(session, member) for member in session.groups[task][1])), "")
+    return session.build.ledger.standing(session.zoo.jobs[task]).reason
+
+
+def _run(session: Session, doits_own: Execute, options: Options) -> Any:
+    return Run(session, options).execute(doits_own)
+
+
+def _clean(session: Session, doits_own: Execute, options: Options) -> Any:
+    command, ledger, dry_run = session.command, session.build.ledger, options["dryrun"]
+
+    def delete(path: str) -> None:
+        command.outstream.write(f"{'would remove' if dry_run else 'removing'} {path}\n")
+        if not dry_run:
+            os.unlink(path)
+
+    everything = options["cleanall"] or (not options["pos_args"] and session.zoo.manifest.default is None)
+    follows = _follows(session, options["cleandep"] or not options["pos_args"])
+    jobs = session.jobs(["build"] if everything else command.sel_tasks, follows)
+    status = doits_own(**options)
+    clean(ledger, jobs, delete, dry_run=dry_run)
+    if not dry_run and os.path.isdir(DIST):
+        refresh_index(ledger)
+    return status
+
+
+def _forget(session: Session, doits_own: Execute, options: Options) -> Any:
+    command = session.command
+    command.sel_tasks = sorted(session.selector.closure(command.sel_tasks, lambda name: False))
+    if options["forget_all"]:
+        command.sel_tasks = ["build"]
+    elif command.sel_default_tasks and options["forget_disable_default"]:
+        return doits_own(**options)
+    follows = _follows(session, options["forget_sub"] or options["forget_all"])
+    session.force(session.jobs(command.sel_tasks, follows), "it was forgotten")
+    session.zoo.journal.flush()
+    return doits_own(**options)
+
+
+def _follows(session: Session, always: bool) -> Callable[[str], bool]:
+    """A group or a target stands for all the jobs that it takes; a step or a check only for itself."""
+    asked = session.command.sel_tasks
+    emits = [job for job in map(session.zoo.jobs.get, asked) if job and job.kind == "emit"]
+    whole = {job.name for emit in emits for job in emit.chain()}
+    spread = any(name in session.groups or "*" in name for name in asked)
+    return lambda name: always or name in whole or (spread and session.is_ours(name))
+
+
+WRITING_COMMANDS = {"run": _run, "clean": _clean, "forget": _forget}

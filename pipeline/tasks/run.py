@@ -1,0 +1,118 @@
+"""`doit run`: the jobs that are asked for, and then the reports, however the run ends."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.report.build_log import BuildLog
+from pipeline.report.index import refresh_index
+from pipeline.report.last_run import write_last_run
+from pipeline.report.page import load_template
+from pipeline.report.terminal import warn
+from pipeline.settings import is_on, setting
+from pipeline.tasks.freshness import Freshness
+from pipeline.tasks.reporter import reporter_for
+from pipeline.tasks.session import Execute, Options, Session
+
+_INTERRUPTED = "the run was interrupted"
+
+
+class Run:
+    def __init__(self, session: Session, options: Options) -> None:
+        self._session, self._options = session, options
+        self._command, self._build, self._selector = session.command, session.build, session.selector
+        self._wanted = session.jobs(
+            self._command.sel_tasks, lambda name: not options["single"] or name in session.groups
+        )
+        self._indexed = 0
+        self._page_loader = threading.Thread(target=load_template)
+
+    def execute(self, doits_own: Execute) -> Any:
+        build, options = self._build, self._options
+        if options["always"]:
+            self._session.force(self._wanted, "it was asked for with --always-execute")
+        if build.zoo.workers.started:
+            self._prepare_page()
+        log = BuildLog(sys.stdout) if options["reporter"] == "console" and options["outfile"] is sys.stdout else None
+        build.retire_dropped_steps()
+        stop = _INTERRUPTED
+        try:
+            status = 0 if log and not options["single"] and self._all_fresh() else self._let_doit_run(doits_own)
+            stop = "the run stopped at another task's failure" if status else "it is ignored, or needs a task that is"
+            # With --continue, doit counts a task that a failure blocked as a graver error.
+            return 1 if status and any(outcome.error for outcome in build.outcomes.values()) else status
+        finally:
+            if stop == _INTERRUPTED:
+                build.zoo.workers.close()
+            if self._wanted or build.outcomes or "build" in self._command.sel_tasks:
+                self._report(stop, log)
+
+    def _all_fresh(self) -> bool:
+        """If so, doit need not walk its graph. Only jobs that no other task can affect may be judged so early."""
+        only_ours = all(map(self._session.is_ours, self._command.sel_tasks))
+        if not only_ours or any(map(self._selector.reads_other_tasks, self._wanted)):
+            return False
+        return bool(self._wanted) and not any(map(self._build.assess, self._wanted))
+
+    def _let_doit_run(self, doits_own: Execute) -> Any:
+        session, command, options = self._session, self._command, self._options
+        if not options["single"]:
+            command.sel_tasks = self._selector.depth_first(command.sel_tasks, session.groups)
+        # Threads only wait for our worker processes, whose death they survive. doit's own processes would hang.
+        options["par_type"] = "thread"
+        session.zoo.workers.one_at_a_time = options["num_process"] <= 1
+        if options["reporter"] == "console":
+            options["reporter"] = reporter_for(self._build, set(session.groups))
+        command.dep_manager = Freshness(command.dep_manager, session.is_ours, self._assess, self._index_if_changed)
+        with self._cluster():
+            return doits_own(**options)
+
+    @contextlib.contextmanager
+    def _cluster(self) -> Iterator[None]:
+        """Let a cluster work on the models meanwhile, if there is one. Those that read other tasks' files stay here."""
+        address = setting("ZOOMAKE_CLUSTER")
+        if address and is_on("ZOOMAKE_OFFLINE"):
+            warn("ZOOMAKE_OFFLINE is set, so this run does not use the cluster")
+        if not address or is_on("ZOOMAKE_OFFLINE"):
+            yield
+            return
+        from pipeline.cluster.client import Cluster
+
+        staying = {job.model.name for job in self._wanted if self._selector.reads_other_tasks(job)}
+        with contextlib.closing(Cluster(address, self._build, warn)) as cluster:
+            cluster.send([job for job in self._wanted if job.model.name not in staying])
+            self._build.delivery = cluster.delivery
+            yield
+
+    def _assess(self, task: str) -> str:
+        settled = task in self._session.groups or task in self._build.outcomes
+        if reason := "" if settled else self._build.assess(self._build.zoo.jobs[task]):
+            self._prepare_page()
+        return reason
+
+    def _prepare_page(self) -> None:
+        if not self._page_loader.ident:
+            self._page_loader.start()  # this process only waits while a job runs
+
+    def _index_if_changed(self) -> None:
+        """The user's own tasks may read the index, so it is not left to the end of the run."""
+        if len(self._build.outcomes) != self._indexed:
+            self._indexed = len(self._build.outcomes)
+            refresh_index(self._build.ledger)
+
+    def _report(self, stop: str, log: BuildLog | None) -> None:
+        build = self._build
+        for job in self._wanted:
+            if job.name not in build.outcomes:
+                build.unreached(job, stop)
+        outcomes = [(job, build.outcomes[name]) for name, job in build.zoo.jobs.items() if name in build.outcomes]
+        try:
+            write_last_run(outcomes)
+        finally:
+            if self._page_loader.ident:
+                self._page_loader.join()
+            survey = refresh_index(build.ledger)
+        if log:
+            log.summary(outcomes, survey)
