@@ -6,3 +6,19 @@ STATE = f"{BUILD}/.state"
 SCRATCH = f"{STATE}/scratch"
 JOURNAL = f"{STATE}/journal"
 LAST_RUN = f"{BUILD}/last-run.json"
+INDEX, SUMS, PAGE = f"{DIST}/index.json", f"{DIST}/SHA256SUMS", f"{DIST}/index.html"
+INDEX_FILES = (INDEX, SUMS, PAGE)
+DATA_SUFFIX = ".data"
+"""What is added to a model file's name for the file of its weights."""
+
+
+def model_folder(model: str) -> str:
+    return f"{BUILD}/{model}"
+
+
+def artifact_folder(model: str, target: str) -> str:
+    return f"{DIST}/{model}/{target}"
+
+
+def evidence_file(model: str, target: str) -> str:
+    return f"{model_folder(model)}/{target}.failing-input.npz"

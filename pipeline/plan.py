@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.layout import BUILD, DIST
+from pipeline.layout import artifact_folder, evidence_file, model_folder
 from pipeline.manifest.document import place
 from pipeline.manifest.model import Manifest, Model, StepUse, Target, pins_of
-from pipeline.store.digest import blob_name
+from pipeline.store.blobs import blob_name
 
 Kind = Literal["fetch", "step", "check", "emit"]
 Groups = dict[str, tuple[str, list[str]]]
@@ -32,7 +32,7 @@ class Job:
 
     @property
     def folder(self) -> str:
-        return f"{BUILD}/{self.model.name}"
+        return model_folder(self.model.name)
 
     @property
     def writes_skeleton(self) -> bool:
@@ -93,8 +93,14 @@ def task_for(entry: str, tasks: Collection[str]) -> str | None:
     return next((word for word in (f"build:{entry}", entry, f"tag:{entry}") if matching_tasks(word, tasks)), None)
 
 
+def task_parts(name: str) -> tuple[str, str, str]:
+    """A task name's prefix, its model, and its target or step. What it lacks is empty."""
+    prefix, model, rest, *_ = *name.split(":", 2), "", ""
+    return prefix, model, rest
+
+
 def blob_file(model: Model, sha256: str) -> str:
-    return f"{BUILD}/{model.name}/{blob_name(sha256)}"
+    return f"{model_folder(model.name)}/{blob_name(sha256)}"
 
 
 def downloads(model: Model) -> dict[str, str]:
@@ -102,13 +108,9 @@ def downloads(model: Model) -> dict[str, str]:
     return {blob_file(model, pin): pin for pin in pins_of(model.source)}
 
 
-def evidence_file(model: str, target: str) -> str:
-    return f"{BUILD}/{model}/{target}.failing-input.npz"
-
-
 def _jobs_of(model: Model) -> Iterator[Job]:
     name = model.name
-    trunk = Job(f"fetch:{name}", "fetch", model, None, f"{BUILD}/{name}/source.onnx")
+    trunk = Job(f"fetch:{name}", "fetch", model, None, f"{model_folder(name)}/source.onnx")
     yield trunk
     for number, step in enumerate(model.steps, 1):
         trunk = _step_job(trunk, step, number, None)
@@ -125,7 +127,9 @@ def _jobs_of(model: Model) -> Iterator[Job]:
             last = shared[same]
         check = Job(f"check:{name}:{target.name}", "check", model, last, "", target=target)
         yield check
-        yield Job(f"build:{name}:{target.name}", "emit", model, check, f"{DIST}/{name}/{target.name}", target=target)
+        yield Job(
+            f"build:{name}:{target.name}", "emit", model, check, artifact_folder(name, target.name), target=target
+        )
 
 
 def _step_job(parent: Job, step: StepUse, number: int, target: Target | None) -> Job:

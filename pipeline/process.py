@@ -27,6 +27,10 @@ class ChildDied(Exception):
     """The child crashed or ran out of time. The message reads on from its name: "was killed by SIGSEGV"."""
 
 
+class ChildTimedOut(ChildDied):
+    """It was stopped at its time limit."""
+
+
 class ChildBug(Exception):
     """The function raised something other than a `BuildError`. The message is the child's traceback."""
 
@@ -73,8 +77,9 @@ class Child:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(5)
             self.close()
-            ending = f"did not finish in {timeout:g} s" if expired.is_set() else describe_exit(process.returncode)
-            raise ChildDied(ending) from None
+            if expired.is_set():
+                raise ChildTimedOut(f"did not finish in {timeout:g} s") from None
+            raise ChildDied(describe_exit(process.returncode)) from None
         except BaseException:
             self.close()  # its answer would be taken for the next call's
             raise

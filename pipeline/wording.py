@@ -1,7 +1,7 @@
-"""How messages and reports write lists, counts, shapes and nodes."""
+"""How messages and reports write lists, counts, shapes, nodes and changes."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 
 def quoted(names: Iterable[str], separator: str = ", ") -> str:
@@ -19,8 +19,8 @@ def shortened(names: Sequence[str], most: int = 4) -> str:
     return " ".join([", ".join(shown[:most]), *shown[most:]])
 
 
-def some_quoted(names: Iterable[str], most: int = 5) -> str:
-    return shortened([quoted([name]) for name in names], most)
+def some_quoted(names: Iterable[str]) -> str:
+    return shortened([quoted([name]) for name in names], 5)
 
 
 def counted(count: int, noun: str) -> str:
@@ -42,6 +42,26 @@ def readable(value: object) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
-def node_label(operator: str, name: str, outputs: Sequence[str]) -> str:
-    """How messages name a node: by its name, or else by what it writes."""
-    return f'{operator} "{name}"' if name or not outputs else f'{operator} writing "{outputs[0]}"'
+def node_handle(name: str, outputs: Iterable[str]) -> str:
+    """What a user calls a node: by its name, or else by the first thing that it writes."""
+    return name or next(filter(None, outputs), "")
+
+
+def node_label(operator: str, name: str, outputs: Iterable[str]) -> str:
+    """How messages name a node."""
+    handle = node_handle(name, outputs)
+    return f'{operator} "{name}"' if handle == name else f'{operator} writing "{handle}"'
+
+
+def change_text(subject: str, old: str | None, new: str | None) -> str:
+    """None is a value that is absent, and an empty one is not shown."""
+    if old is None or new is None:
+        value = old or new
+        return f"{subject} was {'added' if old is None else 'removed'}" + (f": {value}" if value else "")
+    return f"{subject} changed" + (f" from {old} to {new}" if old or new else "")
+
+
+def changed_order(old: Collection[str], new: Collection[str]) -> tuple[str, str] | None:
+    """The names that both have, as each lists them, if that differs."""
+    before, after = [name for name in old if name in new], [name for name in new if name in old]
+    return None if before == after else (", ".join(before), ", ".join(after))

@@ -12,7 +12,8 @@ from pipeline.graph.ingest import ingest
 from pipeline.graph.weights import weights_in
 from pipeline.graph.writer import write_model
 from pipeline.runner.edit import run_step, save_skeleton
-from pipeline.store.digest import hash_file, keep_as_blob
+from pipeline.store.blobs import keep_as_blob
+from pipeline.store.digest import hash_file
 
 
 def store_source(model, folder):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from pipeline.layout import DATA_SUFFIX
 from pipeline.manifest.conform import Schema
 from pipeline.manifest.schema import table
 
@@ -44,7 +45,7 @@ class Backend:
     def files(self, options: Options, external_data: bool | None) -> tuple[str, ...]:
         """The files that are certain to be in the artifact."""
         names = (*([MODEL_FILE] if self.ships_onnx else []), *self.own_files(options))
-        return (*names, *(f"{name}.data" for name in names if external_data and name.endswith(".onnx")))
+        return (*names, *(name + DATA_SUFFIX for name in names if external_data and name.endswith(".onnx")))
 
 
 def _flag(description: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline import runtime
 from pipeline.errors import install_hint
-from pipeline.process import ChildDied
+from pipeline.process import ChildDied, ChildTimedOut
 from pipeline.runtime.refusal import Refused
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ def call(name: str, function: str, *arguments: object) -> Any:
     try:
         return runtime.call(function, *arguments)
     except ChildDied as ending:
-        fix = "set ZOOMAKE_TIMEOUT to more seconds" if "did not finish" in str(ending) else ""
+        fix = "set ZOOMAKE_TIMEOUT to more seconds" if isinstance(ending, ChildTimedOut) else ""
         raise Refused(f"{name} {ending} on this model", fix=fix) from None
 
 

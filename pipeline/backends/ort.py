@@ -9,7 +9,8 @@ from pipeline.backends.findings import Review
 from pipeline.backends.shipment import Shipment
 from pipeline.graph import walk
 from pipeline.graph.reader import read_model
-from pipeline.graph.writer import DATA_SUFFIX, write_model
+from pipeline.graph.writer import write_model
+from pipeline.layout import DATA_SUFFIX
 from pipeline.runtime.refusal import Refused
 from pipeline.store.files import aside, remove
 

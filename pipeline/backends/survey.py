@@ -11,14 +11,19 @@ import onnx
 import onnx.inliner
 
 from pipeline.graph import operators, records, walk
-from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.graph.initializers import settable_inputs
 from pipeline.graph.operators import MEASURING
 
 _SIZED_BY_DATA = {"Compress", "Loop", "NonMaxSuppression", "NonZero", "Unique"}
 # The position from which an operator's inputs decide the size of its result.
-_SIZED_BY_INPUTS = {"ConstantOfShape": 0, "Range": 0, "Resize": 2} | dict.fromkeys(
-    ("Expand", "Reshape", "Slice", "Tile", "TopK"), 1
-)
+_SIZED_BY_INPUTS = {
+    **dict.fromkeys(
+        ("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "MelWeightMatrix", "Range"), 0
+    ),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Expand", "OneHot", "Pad", "Reshape", "Slice"), 1),
+    **dict.fromkeys(("Split", "Squeeze", "STFT", "Tile", "TopK", "Unsqueeze", "Upsample"), 1),
+    **dict.fromkeys(("MaxUnpool", "Resize"), 2),
+}
 
 
 class Source(IntEnum):
@@ -94,20 +99,16 @@ class Survey:
         self.main = self._visit(self.model.graph, ChainMap())
         """The main graph's tensors by name."""
         for function in self.model.functions:
-            self._visit(onnx.GraphProto(node=function.node, value_info=function.value_info), ChainMap())
+            self._visit(walk.graph_view(function), ChainMap())
         for output in self.model.graph.output:
             self.main.setdefault(output.name, Value(output.name)).is_output = True
 
     def _visit(self, graph: onnx.GraphProto, outer: ChainMap[str, Value]) -> dict[str, Value]:
         types = records.recorded_types(graph)
         own = {value.name: _value(value.name, value.type) for value in graph.input}
-        scope = outer.new_child(own)
+        scope, settable = outer.new_child(own), settable_inputs(graph, self.model.ir_version)
         for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
-            source = (
-                Source.DEFAULTS
-                if tensor.name in own and self.model.ir_version >= OVERRIDABLE_FROM_IR
-                else Source.CONSTANTS
-            )
+            source = Source.DEFAULTS if tensor.name in settable else Source.CONSTANTS
             weight = own[tensor.name] = _value(tensor.name, types[tensor.name])
             weight.source, weight.stored = source, tensor
             self.weights.append(weight)
@@ -140,7 +141,8 @@ def _source(node: onnx.NodeProto, inputs: list[Value]) -> Source:
 
 
 def _connect(site: Site) -> None:
-    sizes = site.inputs[_SIZED_BY_INPUTS.get(site.operator, len(site.inputs)) :]
+    first = 1 if site.operator.startswith("Reduce") else _SIZED_BY_INPUTS.get(site.operator, len(site.inputs))
+    sizes = site.inputs[first:]
     sized_by_data = site.source == Source.DATA and (
         site.operator in _SIZED_BY_DATA
         or any(value.sized_by_data for value in site.inputs)

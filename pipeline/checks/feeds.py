@@ -17,8 +17,7 @@ from pipeline.checks.chain import Chain
 from pipeline.checks.guess import GUESSES, Guess
 from pipeline.checks.request import Request
 from pipeline.checks.route import Route
-from pipeline.checks.sizes import Shape, fixed_axes
-from pipeline.checks.snapshot import Snapshot, Values
+from pipeline.checks.snapshot import Values
 from pipeline.checks.tolerance import is_float
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of
@@ -182,25 +181,6 @@ class Feeder:
     def _fill(self, name: str, sizes: Any) -> Array:
         value = self._request.fixed[name]
         return value if value.ndim else np.full(sizes, value, value.dtype)
-
-
-def improvise(snapshot: Snapshot, shapes: dict[str, Shape | None], known: Values, seed: int) -> Values:
-    """A feed for a file whose inputs do not all follow from the source's."""
-    guess = GUESSES[1]
-    fed = [name for name in shapes if isinstance(known.get(name), np.ndarray)]
-    dims = dict(axis for name in fed for axis in fixed_axes(shapes[name], known[name].shape))
-    sizes = guessing.choose_sizes(shapes, dims, guess)
-    feed = {}
-    for name, value in snapshot.inputs.items():
-        rng, dtype = guessing.generator(seed, name, 0), dtype_of(value)
-        if name in known:
-            feed[name] = known[name]
-        elif dtype is None:
-            feed[name] = guessing.draw_container(rng, value.type, guess)
-        else:
-            spread = guessing.value_range(snapshot, name, dtype, sizes, guess)
-            feed[name] = guessing.draw(rng, dtype, sizes[name], spread)
-    return feed
 
 
 def _spread_text(spread: Any) -> str:

@@ -10,10 +10,11 @@ from typing import Any, Literal
 import numpy as np
 import onnx
 
-from pipeline.checks.sizes import Shape
-from pipeline.checks.snapshot import Snapshot
+from pipeline.checks.sizes import Shape, fixed_axes
+from pipeline.checks.snapshot import Snapshot, Values
 from pipeline.checks.tolerance import is_float
 from pipeline.graph import operators, walk
+from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of
 from pipeline.graph.weights import Array
 
@@ -136,7 +137,7 @@ def _table_rows(snapshot: Snapshot, name: str) -> int:
     tables |= {other: shape_of(value) or [] for other, value in snapshot.inputs.items()}
     carriers, rows = {name}, []
     for node in graph.node:
-        inputs = node.input[:2]
+        inputs = [*node.input[:2], "", ""]  # another domain's operator may have a known name, and fewer inputs
         if node.op_type in ("Cast", "DequantizeLinear") and inputs[0] in tables and inputs[0] not in carriers:
             tables[node.output[0]] = tables[inputs[0]]
         elif node.op_type in _KEEPS_VALUES and inputs[0] in carriers:
@@ -177,3 +178,22 @@ def draw_container(rng: np.random.Generator, declared: onnx.TypeProto, guess: Gu
     dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type or onnx.TensorProto.FLOAT)
     sizes = choose_sizes({"": shape_of(onnx.ValueInfoProto(type=declared))}, {}, guess)[""]
     return draw(rng, dtype, sizes, "normal" if is_float(dtype) else (0, 1))
+
+
+def improvise(snapshot: Snapshot, shapes: dict[str, Shape | None], known: Values, seed: int) -> Values:
+    """A feed for a file whose inputs do not all follow from the source's."""
+    guess = GUESSES[1]
+    fed = [name for name in shapes if isinstance(known.get(name), np.ndarray)]
+    dims = dict(axis for name in fed for axis in fixed_axes(shapes[name], known[name].shape))
+    sizes = choose_sizes(shapes, dims, guess)
+    feed = {}
+    for name, value in snapshot.inputs.items():
+        rng, dtype = generator(seed, name, 0), dtype_of(value)
+        if name in known:
+            feed[name] = known[name]
+        elif dtype is None:
+            feed[name] = draw_container(rng, value.type, guess)
+        else:
+            spread = value_range(snapshot, name, dtype, sizes, guess)
+            feed[name] = draw(rng, dtype, sizes[name], spread)
+    return feed

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pipeline.checks import layers
 from pipeline.checks.chain import Chain
 from pipeline.checks.drift import drifted_weight
-from pipeline.checks.feeds import Feeds, improvise
+from pipeline.checks.feeds import Feeds
+from pipeline.checks.guess import improvise
 from pipeline.checks.link import Link, coarsest, trace
 from pipeline.checks.nms_tail import check_tail
 from pipeline.checks.route import Route

@@ -20,7 +20,7 @@ class Detections:
 
 
 def detect(encodings: Array, scores: Array, anchors: Array, options: Mapping[str, Any]) -> Detections:
-    batch, count = (scores.shape[0], scores.shape[1]) if scores.ndim > 2 else (1, scores.shape[0])
+    batch, count = scores.shape[:2]
     encodings = encodings.reshape(batch, count, -1)[..., :4]
     anchors = anchors.reshape(-1, count, 4)
     scores = scores.reshape(batch, count, -1).astype(np.float32)

@@ -47,10 +47,10 @@ def _invented(real: list[Any], link: Link, seed: int) -> Iterator[list[Any]]:
     encodings, scores, anchors = real
     rng = np.random.default_rng(seed)
     boxes = rng.standard_normal(encodings.shape).astype(encodings.dtype)
-    count = scores.shape[1] if scores.ndim > 2 else scores.shape[0]
+    batch, count = scores.shape[:2]
     for candidates in (link.nms["max_detections"] // 2 + 1, link.nms["max_detections"] * _CROWD):
         threshold = link.nms["score_threshold"]
-        invented = np.zeros(scores.shape, scores.dtype).reshape(scores.shape[0] if scores.ndim > 2 else 1, count, -1)
+        invented = np.zeros(scores.shape, scores.dtype).reshape(batch, count, -1)
         for image in invented:
             near = image[rng.integers(max(count - candidates, 0) + 1) :][:candidates]
             near[:] = rng.uniform(0, threshold, near.shape) if threshold > 0 else 0

@@ -12,7 +12,7 @@ import onnx
 from pipeline import runtime
 from pipeline.checks import flow, precision
 from pipeline.checks.tolerance import Grade
-from pipeline.graph import dataflow, declared, fields, liveness, names, walk
+from pipeline.graph import dataflow, declared, liveness, names, operators, walk
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import numpy_type, type_from_string
 from pipeline.graph.interface import fed_inputs, shape_of
@@ -20,7 +20,7 @@ from pipeline.graph.interface import fed_inputs, shape_of
 Values = dict[str, Any]
 """Tensors by name. A sequence is a list, a map is a dict, and an absent optional is None."""
 
-_RANDOM_WORDS = (b"Random", b"Multinomial", b"Bernoulli", b"Dropout")
+_RANDOM_WORDS = [name.encode() for name in (*operators.RANDOM, "Dropout")]
 
 
 class Snapshot:
@@ -113,7 +113,7 @@ class Snapshot:
         for name, value in pins.items():
             element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
             model.graph.input.append(onnx.helper.make_tensor_value_info(stand_ins[name], element, [None] * value.ndim))
-        _set_outputs(model, wanted, prune=True)
+        liveness.expose(model, wanted, prune=True)
         with self._saved(model) as path:
             feed = feed | {stand_ins[name]: value for name, value in pins.items()}
             result: Values = runtime.call("ort:run", path, [feed], wanted)[0]
@@ -141,7 +141,7 @@ class Snapshot:
             for graph in walk.graphs(model.graph):
                 for value in (*graph.value_info, *graph.output, *fed_inputs(graph)):
                     declared.forget_sizes(value.type)
-        _set_outputs(model, wanted, prune=prune)
+        liveness.expose(model, wanted, prune=prune)
         return model
 
     @contextmanager
@@ -151,14 +151,6 @@ class Snapshot:
             yield self._scratch
         finally:
             self._scratch.unlink(missing_ok=True)
-
-
-def _set_outputs(model: onnx.ModelProto, wanted: Sequence[str], *, prune: bool) -> None:
-    chosen, present = dict.fromkeys(wanted), {value.name for value in model.graph.output}
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in chosen if name not in present)
-    if prune:
-        fields.keep_only(model.graph.output, lambda value: value.name in chosen)
-        liveness.remove_dead(model)
 
 
 def only(values: Mapping[str, Any], wanted: Mapping[str, object]) -> Values:

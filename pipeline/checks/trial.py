@@ -7,18 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks.tolerance import (
-    EXACT,
-    FP16,
-    OTHER_RUNTIME,
-    Gap,
-    Grade,
-    Override,
-    Tolerance,
-    is_float,
-    measure,
-    worst,
-)
+from pipeline.checks.tolerance import FP16, OTHER_RUNTIME, Gap, Grade, Override, Tolerance, is_float, measure, worst
 from pipeline.errors import BuildError
 from pipeline.graph.weights import Array
 
@@ -29,11 +18,11 @@ class Leeway:
 
     grade: Grade
     """That of its narrowest arithmetic."""
-    steps: Grade = EXACT
+    steps: Grade
     """That of the steps which lead to it from the source."""
-    discrete: frozenset[str] = frozenset()
+    discrete: frozenset[str]
     """The outputs that follow a decision, such as a threshold or a sort."""
-    unstable: frozenset[str] = frozenset()
+    unstable: frozenset[str]
     """The outputs that are random, or known to move far under rounding."""
 
 
@@ -47,7 +36,7 @@ class Trial:
     """The artifact's results in onnxruntime."""
     leeway: Callable[[], Leeway]
     """Called on demand, since it walks the graph."""
-    override: Override | None = None
+    override: Override | None
 
     def compare(self, outputs: list[dict[str, Array]], runtime: str, *, precision: bool = False) -> dict[str, Any]:
         """Judge what `runtime` computed from `feeds`. `precision` says that it computes or stores in FP16.

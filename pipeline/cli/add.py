@@ -15,9 +15,8 @@ from pipeline.engine.zoo import Zoo, open_zoo
 from pipeline.errors import BuildError
 from pipeline.layout import MANIFEST_FILE
 from pipeline.manifest.formats import FORMATS, hide_address
-from pipeline.manifest.load import RESERVED_NAMES
 from pipeline.manifest.model import PathSource, UrlSource, pins_of
-from pipeline.manifest.names import check_names
+from pipeline.manifest.names import RESERVED_NAMES, check_names
 from pipeline.report.terminal import warn
 from pipeline.sources.address import file_name, public_url
 

@@ -7,9 +7,9 @@ import argparse
 from dataclasses import asdict
 
 from pipeline.cli.output import add_json_option, report
+from pipeline.layout import INDEX
 from pipeline.nightly.changes import compare_indexes, markdown
 from pipeline.nightly.indexes import Index, find_index, read_index
-from pipeline.report.index import INDEX
 from pipeline.report.terminal import warn
 from pipeline.store.storage import shown
 

@@ -2,7 +2,7 @@
 
 run       the job is out of date
 restore   its result is still in build/
-maybe     it runs only if the job before it gives a new result
+maybe     it runs only if a job before it gives a new result
 fail      a file that it needs is missing
 """
 

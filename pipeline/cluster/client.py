@@ -97,7 +97,7 @@ class Cluster:
         results: dict[str, Result] = {}
         keys = Keys(build.zoo, results)
         for job in jobs:
-            if build.ledger.last(job.name).get("forced") or (job.parent and job.parent.name not in results):
+            if build.ledger.is_forced(job) or (job.parent and job.parent.name not in results):
                 return False
             key = key_of(keys.inputs(job).parts)
             if not (result := build.ledger.recorded(key) or build.restorer.shared_result(job, key)):

@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.engine.keys import Keys
 from pipeline.engine.ledger import Ledger
 from pipeline.errors import BuildError
+from pipeline.manifest.formats import possible_paths
 from pipeline.manifest.model import Manifest
 from pipeline.plan import Job
 from pipeline.store.cache import SharedCache
@@ -41,14 +42,14 @@ def pack(ledger: Ledger, jobs: Sequence[Job]) -> Parcel:
     return Parcel(
         manifest=dataclasses.replace(zoo.manifest, models=(jobs[0].model,)),
         jobs=[job.name for job in jobs],
-        forced=[job.name for job in jobs if ledger.last(job.name).get("forced")],
+        forced=[job.name for job in jobs if ledger.is_forced(job)],
         files=files,
         programs=[path for path, sha256 in files.items() if sha256 and os.access(path, os.X_OK)],
     )
 
 
-def unpack(parcel: Parcel, home: Path, cache: SharedCache) -> Manifest:
-    """Lay the files out below `home`. Returns the manifest for them, whose root is the folder to work in."""
+def unpack(parcel: Parcel, home: Path, cache: SharedCache) -> tuple[Path, Manifest]:
+    """Lay the files out below `home`. Returns the folder to work in, and the manifest for it."""
     relative = [path for path in parcel.files if not os.path.isabs(path)]
     root = home.joinpath("zoo", *["below"] * max((Path(path).parts.count("..") for path in relative), default=0))
     root.mkdir(parents=True)
@@ -73,11 +74,10 @@ def unpack(parcel: Parcel, home: Path, cache: SharedCache) -> Manifest:
             place.chmod(0o755)
 
     def relocate(text: str) -> str:
-        option, equals, value = text.partition("=")
-        return str(moved[text]) if text in moved else f"{option}{equals}{moved[value]}" if value in moved else text
+        path = next((path for path in possible_paths(text) if path in moved), None)
+        return f"{text.removesuffix(path)}{moved[path]}" if path else text
 
-    manifest: Manifest = _map_texts(parcel.manifest, relocate)
-    return dataclasses.replace(manifest, root=root)
+    return root, _map_texts(parcel.manifest, relocate)
 
 
 def _is_installed_program(path: str, sha256: str) -> bool:

@@ -38,8 +38,8 @@ def build_model(parcel: Parcel, cache: str, software: Software) -> Deliveries | 
 def build_in(home: Path, parcel: Parcel, cache: str, worker: str) -> Deliveries:
     location = cache_location(cache) or cache
     shared = SharedCache(location, writable=True, warn=warn)
-    manifest = unpack(parcel, home, shared)
-    os.chdir(manifest.root)
+    root, manifest = unpack(parcel, home, shared)
+    os.chdir(root)
     deliveries = {}
     with open_zoo(writable=True, manifest=manifest) as zoo:
         build = Build(zoo, shared)

@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable
 
 from pipeline.engine.dispatch import Dispatcher
-from pipeline.engine.ledger import TASKS, Ledger, Standing, as_build_error
+from pipeline.engine.ledger import TASKS, Ledger, Standing
 from pipeline.engine.outcome import FRESH, Delivery, Outcome
 from pipeline.engine.parts import Inputs, key_of
 from pipeline.engine.restore import Restorer
+from pipeline.engine.workers import as_build_error
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError
 from pipeline.jobs.orders import Result
 from pipeline.layout import BUILD
-from pipeline.plan import Job
+from pipeline.plan import Job, task_parts
 from pipeline.process import ChildBug, ChildDied
 from pipeline.store.cache import SharedCache
 from pipeline.store.hashes import stamp
@@ -73,7 +74,7 @@ class Build:
         in_use = {job.output for job in self.zoo.jobs.values()} if dropped else set()
         for name in dropped:
             output = self.ledger.last(name).get("output", "")
-            if name.startswith("step:") and output.startswith(f"{BUILD}/") and output not in in_use:
+            if task_parts(name)[0] == "step" and output.startswith(f"{BUILD}/") and output not in in_use:
                 self._retire(name, output)
                 self.zoo.journal.put(TASKS, name, None)
 
@@ -83,7 +84,7 @@ class Build:
             assert standing.error
             raise standing.error
         key, last = key_of(inputs.parts), self.ledger.last(job.name)
-        forced = bool(last.get("forced"))
+        forced = self.ledger.is_forced(job)
         if job.writes_skeleton:
             self._retire(job.name, job.output)
         delivery = self.delivery(job)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,19 @@ def require_plugin(path: str, where: str = "") -> str:
     return path
 
 
+def plugin_steps(plugins: Sequence[str], describe: Callable[[str], dict[str, Any]]) -> dict[str, tuple[str, Any]]:
+    """Each step of the plug-ins, with the first that has it and its description. A name may mean only one step."""
+    taken = {"command", *built_in_names()}
+    steps: dict[str, tuple[str, Any]] = {}
+    for plugin in plugins:
+        for name, found in describe(plugin).items():
+            owner, first = steps.setdefault(name, (plugin, found))
+            if name in taken or first["home"] != found["home"]:
+                rivals = f"{'zoomake' if name in taken else owner} and {plugin}"
+                raise BuildError(f'the step "{name}" is defined by both {rivals}', where=plugin, fix="rename yours")
+    return steps
+
+
 class Catalog:
     def __init__(self, journal: Journal, code: Code, workers: Workers) -> None:
         self._journal = journal
@@ -66,16 +79,7 @@ class Catalog:
                 self._journal.put(_TABLE, name, [keys[name], found])
         steps |= {name: _info(name, "", self._recall(name, key)) for name, key in keys.items()}
         self._refuse_rival_modules(plugins)
-        homes = dict.fromkeys(["command", *built_in_names()], ("zoomake", ""))
-        for plugin in plugins:
-            for name, found in self._steps_of(plugin).items():
-                owner, home = homes.setdefault(name, (plugin, found["home"]))
-                if home != found["home"]:
-                    raise BuildError(
-                        f'the step "{name}" is defined by both {owner} and {plugin}', where=plugin, fix="rename yours"
-                    )
-                steps.setdefault(name, _info(name, plugin, found))
-        return steps
+        return steps | {name: _info(name, *found) for name, found in plugin_steps(plugins, self._steps_of).items()}
 
     def _steps_of(self, plugin: str) -> dict[str, Any]:
         where = place(["zoo", "plugins"])

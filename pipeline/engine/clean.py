@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from pipeline.engine.ledger import RESULTS, TASKS, Ledger, blobs
-from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.engine.ledger import RESULTS, TASKS, Ledger
+from pipeline.engine.results import blobs
+from pipeline.jobs.artifact import ARTIFACT_FILE, CHECKS_FILE, read_artifact
 from pipeline.plan import Job, downloads
-from pipeline.store.digest import BLOB_SUFFIX
-from pipeline.store.files import read_json
+from pipeline.store.blobs import BLOB_SUFFIX
 
 
 def clean(ledger: Ledger, jobs: Iterable[Job], delete: Callable[[str], None], *, dry_run: bool) -> None:
@@ -45,7 +45,7 @@ def current_blobs(ledger: Ledger, job: Job) -> list[str]:
 
 def artifact_files(folder: str) -> list[str]:
     """The files that zoomake wrote into an artifact's folder, first artifact.json, which makes it an artifact."""
-    listed = read_json(Path(folder, ARTIFACT_FILE)).get("files", ())
+    listed = read_artifact(folder).get("files", ())
     return [f"{folder}/{name}" for name in (ARTIFACT_FILE, CHECKS_FILE, *listed) if name == os.path.basename(name)]
 
 

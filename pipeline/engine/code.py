@@ -17,9 +17,9 @@ from pipeline.store.journal import Journal
 PACKAGE = str(Path(__file__).parent.parent)
 NOT_INSTALLED = "not installed"
 
-_FILES = ("graph", "store/digest.py", "store/files.py", "store/text.py", "wording.py")
+_FILES = ("graph", "layout.py", "store/blobs.py", "store/digest.py", "store/files.py", "store/text.py", "wording.py")
 _EDITING = (*_FILES, "runner/edit.py", "runner/signature.py", "declare.py")
-_SHIPPING = (*_FILES, "manifest/writing.py", "backends", "runtime", "jobs/emit.py", "jobs/stage.py")
+_SHIPPING = (*_FILES, "manifest/writing.py", "backends", "runtime", "jobs/artifact.py", "jobs/emit.py", "jobs/stage.py")
 _OWN_CODE = {
     "fetch": (*_EDITING, "jobs/fetch.py"),
     "step": (*_EDITING, "runner", "manifest/schema.py", "jobs/step.py"),

@@ -6,10 +6,11 @@ from typing import Any
 
 from pipeline.checks.chain import Chain, Stage
 from pipeline.engine.keys import PROVENANCE, VERDICTS
-from pipeline.engine.ledger import Ledger, outputs
+from pipeline.engine.ledger import Ledger
 from pipeline.engine.origin import describe_origin
 from pipeline.engine.parts import Inputs
 from pipeline.engine.restore import Restorer
+from pipeline.engine.results import outputs
 from pipeline.jobs.orders import Cargo, CheckOrder, EmitOrder, FetchOrder, Result, StepOrder
 from pipeline.layout import SCRATCH
 from pipeline.manifest.model import PathSource, Verify

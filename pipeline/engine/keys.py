@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ class Keys:
             plain = os.path.getsize(source.path) < _SCANNED_BYTES and not _LOCATION.search(
                 Path(source.path).read_bytes()
             )
-            known = [] if plain else self._zoo.workers.call("pipeline.graph.reader:external_locations", source.path)
+            known = [] if plain else self._zoo.workers.call("pipeline.graph.external:external_locations", source.path)
             if self._zoo.hashes.of(source.path) == sha256:
                 self._zoo.journal.put("locations", sha256, known)
         return [source.path, *(os.path.join(os.path.dirname(source.path), location) for location in known)]
@@ -174,5 +175,5 @@ def _missing(path: str) -> BuildError:
 
 
 def _verify_settings(verify: Verify) -> list[object]:
-    tables = (verify.shapes, verify.dims, verify.ranges, verify.values)
-    return [*(sorted(table.items()) for table in tables), portable(verify.inputs), verify.rtol, verify.atol]
+    settings = {each.name: getattr(verify, each.name) for each in fields(verify)} | {"inputs": portable(verify.inputs)}
+    return [sorted(value.items()) if isinstance(value, Mapping) else value for value in settings.values()]

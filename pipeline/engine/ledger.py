@@ -6,13 +6,13 @@ from typing import Any
 
 from pipeline.engine.keys import Keys
 from pipeline.engine.parts import Inputs, explain
-from pipeline.engine.workers import Stopped
+from pipeline.engine.results import outputs
+from pipeline.engine.workers import Stopped, as_build_error
 from pipeline.engine.zoo import Zoo
-from pipeline.errors import BuildError, from_os_error
+from pipeline.errors import BuildError
 from pipeline.jobs.orders import Result
 from pipeline.plan import Job
 from pipeline.process import ChildDied
-from pipeline.store.digest import BLOB_SUFFIX
 
 TASKS, RESULTS = "tasks", "results"
 
@@ -25,25 +25,6 @@ class Standing:
     inputs: Inputs | None = None
     error: BuildError | None = None
     """Why its inputs cannot be worked out, when they are absent."""
-
-
-def outputs(job: Job, result: Result) -> dict[str, str]:
-    """The files that a result consists of, with their hashes. Blobs come before the skeleton that needs them."""
-    if job.kind == "check":
-        return {}
-    if job.kind == "emit":
-        return {f"{job.output}/{name}": sha256 for name, sha256 in (result["payload"] | result["documents"]).items()}
-    return {f"{job.folder}/{name}": name.removesuffix(BLOB_SUFFIX) for name in blobs(result)} | {
-        job.output: result["sha256"]
-    }
-
-
-def blobs(result: Result) -> list[str]:
-    """The names of the blobs that the result of a fetch or a step needs."""
-    if "original" not in result:
-        return list(result["blobs"])
-    samples = [name for sample in result["samples"] for name in sample]
-    return [*result["blobs"], *filter(None, [result["original"]]), *samples]
 
 
 class Ledger:
@@ -74,6 +55,10 @@ class Ledger:
     def last(self, name: str) -> dict[str, Any]:
         """What is known of a job's last run: its `key` and `parts`, its `output`, and any mark on it."""
         return self._tasks.get(name, {})
+
+    def is_forced(self, job: Job) -> bool:
+        """Whether it must really run, so that no known result will do."""
+        return bool(self.last(job.name).get("forced"))
 
     def recorded(self, key: str) -> Result | None:
         return self._by_key.get(key)
@@ -108,12 +93,3 @@ class Ledger:
             return str(last["again"])
         result = self.last_result(job.name)
         return self.damage(outputs(job, result)) if result else "not built before"
-
-
-def as_build_error(failure: BuildError | OSError | ChildDied) -> BuildError:
-    if isinstance(failure, ChildDied):
-        return BuildError(
-            f"the worker process died: it {failure}",
-            fix="look for a step that crashes or exits, or for a lack of memory; the other jobs are unharmed",
-        )
-    return from_os_error(failure) if isinstance(failure, OSError) else failure

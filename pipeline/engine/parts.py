@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pipeline.store.digest import hash_bytes
+from pipeline.wording import change_text
 
 LIBRARY = "library "
 _ENCODE = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode
@@ -50,10 +51,7 @@ def explain(before: Mapping[str, str], now: Mapping[str, str]) -> str:
     reasons = []
     for name in {**now, **before}:
         old, new = before.get(name), now.get(name)
-        if old == new:
-            continue
-        if old is None or new is None:
-            reasons.append(f"{name} was {'added' if old is None else 'removed'}")
-        else:
-            reasons.append(f"{name} changed" + (f" from {old} to {new}" if name.startswith(LIBRARY) else ""))
+        if old != new:
+            shown = (old, new) if name.startswith(LIBRARY) else (old and "", new and "")  # the others are hashes
+            reasons.append(change_text(name, *shown))
     return "; ".join(reasons[:3]) + (f"; and {len(reasons) - 3} more changes" if len(reasons) > 3 else "")

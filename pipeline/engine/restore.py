@@ -5,12 +5,13 @@ import os
 import threading
 from pathlib import Path
 
-from pipeline.engine.ledger import Ledger, outputs
-from pipeline.engine.results import misfit
+from pipeline.engine.ledger import Ledger
+from pipeline.engine.results import misfit, stored_files
 from pipeline.jobs.orders import Result
 from pipeline.plan import Job, downloads
+from pipeline.store.blobs import blob_name
 from pipeline.store.cache import SharedCache
-from pipeline.store.digest import blob_name, copy_hashing
+from pipeline.store.digest import copy_hashing
 from pipeline.store.files import aside
 
 
@@ -60,7 +61,7 @@ class Restorer:
             # An archive is no part of the result, but it spares the origin when the result's key has changed.
             pinned = downloads(job.model) if job.kind == "fetch" else {}
             at_hand = {path: pin for path, pin in pinned.items() if self._hashes.of(path) == pin}
-            if self._cache.put(last["key"], result, at_hand | _stored_files(job, result), pinned.values()):
+            if self._cache.put(last["key"], result, at_hand | stored_files(job, result), pinned.values()):
                 self._ledger.mark(job, shared=self._cache.identity)
 
     def shared_result(self, job: Job, key: str) -> Result | None:
@@ -72,7 +73,7 @@ class Restorer:
         return result
 
     def bring_all(self, job: Job, result: Result) -> bool:
-        return all(self.bring(path, sha256) for path, sha256 in _stored_files(job, result).items())
+        return all(self.bring(path, sha256) for path, sha256 in stored_files(job, result).items())
 
     def _copy_local(self, sha256: str, destination: Path) -> bool:
         retired = str(destination.with_name(blob_name(sha256)))  # a killed run may not have recorded it
@@ -83,8 +84,3 @@ class Restorer:
                 return True
         aside(destination).unlink(missing_ok=True)
         return False
-
-
-def _stored_files(job: Job, result: Result) -> dict[str, str]:
-    """An artifact is never stored: it is written again from its step file, so weights are kept once."""
-    return {} if job.kind == "emit" else outputs(job, result)

@@ -1,11 +1,12 @@
-"""What a job's result must look like before one from the shared cache is used. Names in it become paths."""
+"""A job's result: the files that it consists of, and the form that one from the shared cache must have."""
 
 import re
 from types import NoneType
 
 from pipeline.jobs.orders import Result
-from pipeline.plan import Kind
-from pipeline.store.digest import BLOB_NAME, SHA256
+from pipeline.plan import Job, Kind
+from pipeline.store.blobs import BLOB_NAME, BLOB_SUFFIX
+from pipeline.store.digest import SHA256
 from pipeline.store.forms import FILES, Absent, fits
 
 _SKELETON = {"sha256": SHA256, "blobs": [BLOB_NAME], "flaws": dict, "operators": dict, "warnings": list}
@@ -19,5 +20,29 @@ _FORMS: dict[Kind, dict[str, object]] = {
 
 
 def misfit(kind: Kind, result: Result) -> str:
-    """The first field that is missing or malformed, if any is."""
+    """The first field that is missing or malformed, if any is. Names in a result become paths, so they are strict."""
     return next((name for name, form in _FORMS[kind].items() if not fits(result, {name: form})), "")
+
+
+def outputs(job: Job, result: Result) -> dict[str, str]:
+    """The files that a result consists of, with their hashes. Blobs come before the skeleton that needs them."""
+    if job.kind == "check":
+        return {}
+    if job.kind == "emit":
+        return {f"{job.output}/{name}": sha256 for name, sha256 in (result["payload"] | result["documents"]).items()}
+    return {f"{job.folder}/{name}": name.removesuffix(BLOB_SUFFIX) for name in blobs(result)} | {
+        job.output: result["sha256"]
+    }
+
+
+def blobs(result: Result) -> list[str]:
+    """The names of the blobs that the result of a fetch or a step needs."""
+    if "original" not in result:
+        return list(result["blobs"])
+    samples = [name for sample in result["samples"] for name in sample]
+    return [*result["blobs"], *filter(None, [result["original"]]), *samples]
+
+
+def stored_files(job: Job, result: Result) -> dict[str, str]:
+    """An artifact is never stored: it is written again from its step file, so weights are kept once."""
+    return {} if job.kind == "emit" else outputs(job, result)

@@ -4,6 +4,7 @@ import os
 import threading
 from typing import Any
 
+from pipeline.errors import BuildError, from_os_error
 from pipeline.layout import JOURNAL, LAST_RUN, MANIFEST_FILE
 from pipeline.process import Child, ChildDied
 
@@ -76,3 +77,12 @@ class Workers:
 
 def _modified(path: str) -> float:
     return os.path.getmtime(path) if os.path.exists(path) else 0
+
+
+def as_build_error(failure: BuildError | OSError | ChildDied) -> BuildError:
+    if isinstance(failure, ChildDied):
+        return BuildError(
+            f"the worker process died: it {failure}",
+            fix="look for a step that crashes or exits, or for a lack of memory; the other jobs are unharmed",
+        )
+    return from_os_error(failure) if isinstance(failure, OSError) else failure

@@ -50,7 +50,7 @@ class Zoo:
         names = [*built_in_names(), *self.steps]
         schemas = {name: self.steps[name].schema if name in self.steps else {} for name in names}
         options = {name: backend.options for name, backend in BACKENDS.items()}
-        return load_manifest(Path.cwd(), document, Vocabulary(schemas, options))
+        return load_manifest(document, Vocabulary(schemas, options))
 
     def _describe_steps(self, used: set[str], plugins: Iterable[str]) -> None:
         self.steps = self.catalog.describe(used.intersection(built_in_names()), list(dict.fromkeys(plugins)))

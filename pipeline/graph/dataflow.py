@@ -6,7 +6,7 @@ from typing import TypeVar
 import onnx
 
 from pipeline.errors import BuildError
-from pipeline.graph import dataflow, walk
+from pipeline.graph import walk
 from pipeline.graph.walk import weight_names
 
 Item = TypeVar("Item")
@@ -52,7 +52,7 @@ def downstream(graph: onnx.GraphProto, origins: Iterable[onnx.NodeProto], cut: C
     found = {name for node in origins for name in node.output}
     if found:
         for node in graph.node:
-            if any(name in found and name not in cut for name in dataflow.reads(node)):
+            if any(name in found and name not in cut for name in reads(node)):
                 found.update(node.output)
     return found - {""}
 

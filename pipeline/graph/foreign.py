@@ -86,7 +86,7 @@ class Loan:
 def _with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy whose shapes follow from its inputs. A library would believe those that are left over from a trace."""
     copy = deepcopy(model)
-    defaults = withhold_defaults(copy.graph, copy.graph.input)
+    defaults = withhold_defaults(copy)
     for graph in walk.graphs(copy.graph):
         records.drop_inferable(copy, graph)
         records.forget_recorded_sizes(graph)

@@ -10,7 +10,7 @@ from copy import deepcopy
 import onnx
 
 from pipeline.graph import dataflow, declared, records, walk
-from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, withhold_defaults
+from pipeline.graph.initializers import withhold_defaults
 from pipeline.graph.refinement import Refinement
 
 _UNNAMED = "\x01"
@@ -64,8 +64,7 @@ def _without_recorded_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
     opaque = records.opaque_outputs(model, main)
     hints = records.hints(model.graph) if opaque else {}
     del main.value_info[:], main.output[:]
-    if model.ir_version >= OVERRIDABLE_FROM_IR:
-        withhold_defaults(main, (value for value in main.input if declared.has_rank(value.type)))
+    withhold_defaults(bare, but=(value.name for value in main.input if not declared.has_rank(value.type)))
     for name in sorted(opaque & hints.keys()):
         main.value_info.add(name=name, type=hints[name])
     for index, value in enumerate(main.input):

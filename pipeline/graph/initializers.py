@@ -20,14 +20,21 @@ def raise_ir_version(model: onnx.ModelProto, version: int) -> None:
     model.ir_version = max(model.ir_version, version)
 
 
+def settable_inputs(body: walk.Body, ir_version: int) -> set[str]:
+    """The inputs that a caller can give. An initializer among them is a default, and no constant."""
+    if ir_version < OVERRIDABLE_FROM_IR and isinstance(body, onnx.GraphProto):
+        return {value.name for value in fed_inputs(body)}
+    return set(walk.input_names(body))
+
+
 def drop_weights(graph: onnx.GraphProto, names: Container[str]) -> None:
     keep_only(graph.initializer, lambda tensor: tensor.name not in names)
     keep_only(graph.sparse_initializer, lambda tensor: tensor.values.name not in names)
 
 
-def withhold_defaults(graph: onnx.GraphProto, inputs: Iterable[onnx.ValueInfoProto]) -> list[onnx.TensorProto]:
-    """Take out and return the initializers of these inputs, which a library would take for constants."""
-    names = {value.name for value in inputs}
-    defaults = [tensor for tensor in graph.initializer if tensor.name in names]
-    keep_only(graph.initializer, lambda tensor: tensor.name not in names)
+def withhold_defaults(model: onnx.ModelProto, but: Iterable[str] = ()) -> list[onnx.TensorProto]:
+    """Take out and return the initializers that a caller can override, which a library would take for constants."""
+    names = settable_inputs(model.graph, model.ir_version).difference(but)
+    defaults = [tensor for tensor in model.graph.initializer if tensor.name in names]
+    keep_only(model.graph.initializer, lambda tensor: tensor.name not in names)
     return defaults

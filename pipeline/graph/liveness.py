@@ -1,17 +1,17 @@
 """Finding and removing the nodes, weights and functions that no output depends on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 
 import onnx
 
-from pipeline.graph import walk
+from pipeline.graph import operators, walk
 from pipeline.graph.fields import keep_only
 from pipeline.graph.initializers import drop_weights
 
 
 def live_names(model: onnx.ModelProto) -> set[str]:
     """The tensors, in any graph or function, that some output depends on, and the functions that are called."""
-    names = set(_called(model))
+    names = _called(model)
     for body in walk.roots(model):
         _trace(body, names, None)
     return names
@@ -29,8 +29,17 @@ def remove_dead(model: onnx.ModelProto, only: set[str] | None = None) -> None:
     for body in walk.roots(model):
         _trace(body, set(), removable)
     if model.functions:
-        called = set(_called(model, lambda name: not removable(name)))
-        keep_only(model.functions, lambda function: _function_id(function.domain, function.name) in called)
+        called = _called(model, lambda name: not removable(name))
+        keep_only(model.functions, lambda function: _entry(operators.function_id(function)) in called)
+
+
+def expose(model: onnx.ModelProto, wanted: Iterable[str], *, prune: bool) -> None:
+    """Make these tensors outputs, of no stated type, for a run. With `prune`, nothing else is computed."""
+    chosen, present = dict.fromkeys(wanted), {value.name for value in model.graph.output}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in chosen if name not in present)
+    if prune:
+        keep_only(model.graph.output, lambda value: value.name in chosen)
+        remove_dead(model)
 
 
 def _trace(body: walk.Body, live: set[str], removable: Callable[[str], bool] | None) -> set[str]:
@@ -77,22 +86,14 @@ def _sweep_weights(graph: onnx.GraphProto, is_dead: Callable[[str], bool]) -> se
     return gone
 
 
-def _called(model: onnx.ModelProto, is_root: Callable[[str], bool] = lambda name: False) -> Iterator[str]:
-    uncalled: dict[str, list[onnx.FunctionProto]] = {}
-    for function in model.functions:
-        uncalled.setdefault(_function_id(function.domain, function.name), []).append(function)
-    pending: list[walk.Body] = [model.graph]
-    calls = list(filter(is_root, uncalled))
-    while uncalled and (pending or calls):
-        if calls:
-            name = calls.pop()
-            if name in uncalled:
-                pending += uncalled.pop(name)
-                yield name
-        else:
-            calls += {_function_id(node.domain, node.op_type) for node in walk.nodes_in(pending.pop())}
+def _called(model: onnx.ModelProto, is_root: Callable[[str], bool] = lambda name: False) -> set[str]:
+    functions = operators.functions_by_id(model)
+    roots = {key: function for key, function in functions.items() if is_root(_entry(key))}
+    bodies: list[walk.Body] = [model.graph, *roots.values()]
+    nodes = (node for body in bodies for node in walk.nodes_in(body))
+    return set(map(_entry, roots | operators.called_functions(functions, nodes)))
 
 
-def _function_id(domain: str, name: str) -> str:
+def _entry(function: operators.FunctionId) -> str:
     """A function's entry among tensor names, which no exporter's name will equal."""
-    return f"\0{domain}\0{name}"
+    return f"\0{function}"

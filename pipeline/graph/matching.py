@@ -1,25 +1,18 @@
 """Finding patterns in a `gs.Graph`. A helper that finds no match raises `Declined` with the reason."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import onnx_graphsurgeon as gs
 
 from pipeline.declare import Report
 from pipeline.errors import Declined, require_known
 from pipeline.graph.bridge.lookup import handle, is_op, is_standard, label, writer
-from pipeline.graph.bridge.ordering import graphs_in
-from pipeline.wording import abridged
+from pipeline.graph.bridge.nesting import all_graphs
 
 
-def all_graphs(graph: gs.Graph) -> Iterator[gs.Graph]:
-    """The main graph, the functions, and every graph inside those."""
-    for root in (graph, *graph.functions):
-        yield from graphs_in(root)
-
-
-def producer(node: gs.Node, op: str, index: int = 0) -> gs.Node:
-    """The node that writes input `index` of `node`, which must be an `op`."""
-    source = writer(node.inputs[index]) if index < len(node.inputs) else None
+def producer(node: gs.Node, op: str) -> gs.Node:
+    """The node that writes the first input of `node`, which must be an `op`."""
+    source = writer(node.inputs[0]) if node.inputs else None
     if not is_op(source, op):
         found = "no node" if source is None else label(source) + ("" if is_standard(source) else f" of {source.domain}")
         raise Declined(f"the input of {label(node)} comes from {found}, not from {op}")
@@ -49,4 +42,4 @@ def rewrite_each(
             declined.append(f"{name}: {reason}")
         else:
             changed.append(f"rewrote {name}")
-    return Report(changed=abridged(changed), declined=abridged(declined))
+    return Report(changed=changed, declined=declined)

@@ -1,6 +1,6 @@
 """What a node means: the schema or the local function behind it, and which of its inputs are constants."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
 import onnx
@@ -8,7 +8,7 @@ from onnx import helper
 from onnx.defs import OpSchema
 
 from pipeline.graph import walk
-from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.graph.initializers import settable_inputs
 
 FunctionId = tuple[str, str, str]
 
@@ -25,8 +25,12 @@ LITERAL_TYPES = {
 """The element type that a Constant gives, by the attribute that holds its plain values."""
 
 
+def function_id(function: onnx.FunctionProto) -> FunctionId:
+    return function.domain, function.name, function.overload
+
+
 def functions_by_id(model: onnx.ModelProto) -> dict[FunctionId, onnx.FunctionProto]:
-    return {(function.domain, function.name, function.overload): function for function in model.functions}
+    return {function_id(function): function for function in model.functions}
 
 
 def called_id(node: onnx.NodeProto) -> FunctionId:
@@ -38,6 +42,20 @@ def function_calls(model: onnx.ModelProto) -> Callable[[onnx.NodeProto], bool]:
     """A test for the nodes that call one of the model's functions."""
     functions = functions_by_id(model)
     return lambda node: bool(functions) and called_id(node) in functions
+
+
+def called_functions(
+    functions: Mapping[FunctionId, onnx.FunctionProto], nodes: Iterable[onnx.NodeProto]
+) -> dict[FunctionId, onnx.FunctionProto]:
+    """Those that these nodes call, directly or through others."""
+    called: dict[FunctionId, onnx.FunctionProto] = {}
+    pending = list(nodes) if functions else []
+    while pending:
+        key = called_id(pending.pop())
+        if key in functions and key not in called:
+            called[key] = functions[key]
+            pending += walk.nodes_in(functions[key])
+    return called
 
 
 def holding(model: onnx.ModelProto, test: Callable[[onnx.NodeProto], bool]) -> Callable[[onnx.NodeProto], bool]:
@@ -103,8 +121,7 @@ def constant_of(node: onnx.NodeProto) -> onnx.TensorProto | None:
 def constants(body: walk.Body, ir_version: int) -> dict[str, onnx.TensorProto | None]:
     """Every tensor that the body defines, with its value if that is fixed."""
     written: dict[str, onnx.TensorProto | None] = dict.fromkeys(name for node in body.node for name in node.output[:])
-    given, stored = dict.fromkeys(walk.input_names(body)), stored_tensors(body)
-    return written | stored | given if ir_version >= OVERRIDABLE_FROM_IR else written | given | stored
+    return written | stored_tensors(body) | dict.fromkeys(sorted(settable_inputs(body, ir_version)))
 
 
 def stored_tensors(body: walk.Body) -> dict[str, onnx.TensorProto]:

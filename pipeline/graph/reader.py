@@ -2,7 +2,6 @@
 
 import mmap
 import os
-from itertools import chain
 from pathlib import Path
 
 import onnx
@@ -10,10 +9,8 @@ import onnx.parser
 from google.protobuf.message import DecodeError
 
 from pipeline.errors import BuildError, no_file
-from pipeline.graph import tensor_refs, walk, wire
-from pipeline.graph.side_tensors import side_tensors
+from pipeline.graph import tensor_refs, wire
 from pipeline.store.files import first_bytes
-from pipeline.store.relative import leaves_folder, plain_name
 from pipeline.store.sniff import describe_impostor, describe_stand_in
 from pipeline.store.text import read_text
 
@@ -42,52 +39,6 @@ def read_model(path: Path, *, name: str = "") -> onnx.ModelProto:
 def read_skeleton(path: Path) -> onnx.ModelProto:
     """A file that is known to be a skeleton already, such as a step file."""
     return onnx.ModelProto.FromString(path.read_bytes())
-
-
-def external_tensors(model: onnx.ModelProto, path: Path) -> list[onnx.TensorProto]:
-    """The tensors of the model just read from `path` whose bytes lie in other files."""
-    lazy = filter(tensor_refs.is_lazy, chain(walk.tensors(model), side_tensors(model)))
-    return [tensor for tensor in lazy if tensor_refs.location(tensor) != path.name]
-
-
-def external_locations(path: str | Path, name: str = "") -> list[str]:
-    """The files beside a model that hold its weights."""
-    path, name = Path(path), name or str(path)
-    tensors = external_tensors(read_model(path, name=name), path)
-    return sorted({safe_location(tensor_refs.location(tensor), name) for tensor in tensors})
-
-
-def data_file(model_path: Path, location: str, name: str = "") -> Path:
-    """The file that an external-data location names. It must exist, and must not leave the model's folder."""
-    name = name or str(model_path)
-    found = model_path.parent / safe_location(location, name)
-    # A Hugging Face snapshot links the model and its data into one other folder.
-    homes = (model_path.parent.resolve(), model_path.resolve().parent)
-    # Unlike Path's methods, these two raise nothing on a loop of links or an overlong name.
-    if not any(Path(os.path.realpath(found)).is_relative_to(home) for home in homes):
-        raise _outside(location, name)
-    if not os.path.isfile(found):
-        raise BuildError(
-            f'{name} keeps weights in "{location}", which is missing', fix="put that file beside the model"
-        )
-    return found
-
-
-def safe_location(location: str, name: str) -> str:
-    """An external-data location in its plain form, if it stays inside the folder of the model `name`."""
-    # Protobuf hands over text that is not UTF-8 as bytes.
-    if not isinstance(location, str) or not location:
-        raise BuildError(f"{name} keeps weights in a file, but has no readable name for it", fix="export it again")
-    if leaves_folder(location):
-        raise _outside(location, name)
-    return plain_name(location)
-
-
-def _outside(location: str, name: str) -> BuildError:
-    return BuildError(
-        f'{name} keeps weights in "{location}", which is outside its folder',
-        fix="save the model again, with its external data beside it",
-    )
 
 
 def _read_text(path: Path, name: str) -> onnx.ModelProto:

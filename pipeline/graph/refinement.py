@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, MutableMapping
 import onnx
 
 from pipeline.graph import dataflow, declared, operators, records, shape_arithmetic, walk
-from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.graph.initializers import settable_inputs
 from pipeline.graph.interface import Dimension
 from pipeline.graph.weights import Array
 
@@ -34,7 +34,7 @@ class Refinement:
         self._types = types
         self._values: MutableMapping[str, Array] = ChainMap({}, outer._values) if outer else {}
         self._improved: set[str] = outer._improved if outer else set()
-        overridable = {value.name for value in graph.input} if model.ir_version >= OVERRIDABLE_FROM_IR else set()
+        overridable = settable_inputs(graph, model.ir_version)
         for tensor in graph.initializer:
             if tensor.name not in overridable and (value := shape_arithmetic.small_value(tensor)) is not None:
                 self._values[tensor.name] = value
@@ -99,19 +99,16 @@ class Refinement:
         """The result of a Reshape whose target is known only in part, or only in length."""
         target = self._values.get(node.input[1])
         if target is not None and target.ndim == 1:
-            return [size if not isinstance(size, int) or size > 0 else None for size in target.tolist()]
+            return shape_arithmetic.target_sizes("Reshape", target)
         match declared.shape(self._type(node.input[1])):
             case [int(rank)] if rank <= declared.LARGEST_RANK:
                 return [None] * rank
         return None
 
     def _enter_branches(self, node: onnx.NodeProto) -> None:
-        branches = {attribute.name: attribute.g for attribute in node.attribute if attribute.HasField("g")}
-        condition = self._values.get(node.input[0])
-        if condition is not None and condition.size == 1:
-            branches.pop("else_branch" if condition.item() else "then_branch", None)
+        taken = shape_arithmetic.taken_branch(node, self._values.get(node.input[0]))
         results = []
-        for branch in branches.values():
+        for branch in walk.subgraphs(node) if taken is None else [taken]:
             inner = Refinement(self._model, branch, ChainMap(records.recorded_types(branch), self._types), self)
             inner.sweep(branch.node, {})
             results.append([inner._type(value.name) for value in branch.output])

@@ -9,6 +9,7 @@ import onnx
 from pipeline.errors import BuildError, unknown
 from pipeline.graph import walk
 from pipeline.graph.dataflow import defined, in_subgraphs
+from pipeline.wording import node_handle
 
 _NODE_PREFIX = "node:"
 
@@ -67,4 +68,4 @@ def choose_nodes(model: onnx.ModelProto, entries: Sequence[str]) -> Callable[[on
 
 
 def _handle(node: onnx.NodeProto) -> str:
-    return node.name or next(filter(None, node.output), "")
+    return node_handle(node.name, node.output)

@@ -57,6 +57,20 @@ def evaluate_shape(node: onnx.NodeProto, shape: Sequence[Dimension]) -> Array | 
     return _settled(np.array(shape[bounds.get("start") : bounds.get("end")], object))
 
 
+def taken_branch(node: onnx.NodeProto, condition: Array | None) -> onnx.GraphProto | None:
+    """The branch that an If takes, if its condition is known."""
+    if condition is None or condition.size != 1:
+        return None
+    wanted = "then_branch" if condition.item() else "else_branch"
+    return next((each.g for each in node.attribute if each.name == wanted and each.HasField("g")), None)
+
+
+def target_sizes(operator: str, target: Array) -> list[Dimension]:
+    """What a target shape says of each axis of the result. A Reshape's 0 and -1, and an Expand's 1, say nothing."""
+    least = 2 if operator == "Expand" else 1
+    return [None if isinstance(size, int) and size < least else size for size in target.tolist()]
+
+
 def _settled(result: Any) -> Array | None:
     if result is None or np.size(result) > _MOST_ELEMENTS:
         return None

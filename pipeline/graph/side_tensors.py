@@ -17,9 +17,9 @@ _WALKED_FIELD = {
 }
 
 
-def side_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def side_tensors(model: onnx.ModelProto, *, training: bool = True) -> Iterator[onnx.TensorProto]:
     """Those in sparse tensors, functions' defaults, training graphs, and attributes that state another type."""
-    yield from _within(model.training_info)
+    yield from _within(model.training_info if training else ())
     for body in walk.bodies(model):
         yield from _within(body.sparse_initializer if isinstance(body, onnx.GraphProto) else body.attribute_proto)
         for node in body.node:

@@ -34,8 +34,7 @@ def observe(model: onnx.ModelProto, tensors: list[str], call: Call) -> dict[str,
     """The element type and rank of each tensor. Raises `BuildError` with the first reason if no trial input runs."""
     trial = deepcopy(model)
     del trial.graph.output[:]
-    trial.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors)
-    liveness.remove_dead(trial)
+    liveness.expose(trial, tensors, prune=True)
     handle, name = tempfile.mkstemp(prefix=".trial-", suffix=".part", dir=current_store().folder)  # beside its weights
     try:
         with open(handle, "wb") as file:

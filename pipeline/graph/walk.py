@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import onnx
 
-from pipeline.graph import walk
 from pipeline.wording import node_label
 
 Body = onnx.GraphProto | onnx.FunctionProto
@@ -139,10 +138,11 @@ def declarations(body: Body) -> list[onnx.ValueInfoProto]:
     return [*body.value_info, *([*body.input, *body.output] if isinstance(body, onnx.GraphProto) else [])]
 
 
-def graph_view(body: walk.Body) -> onnx.GraphProto:
+def graph_view(body: Body) -> onnx.GraphProto:
     """The body itself if it is a graph, and else a copy of the function's names and nodes in a graph."""
     if isinstance(body, onnx.GraphProto):
         return body
-    inputs = [onnx.ValueInfoProto(name=name) for name in body.input]
-    outputs = [onnx.ValueInfoProto(name=name) for name in body.output]
+    types = {value.name: value.type for value in body.value_info}
+    inputs = [onnx.ValueInfoProto(name=name, type=types.get(name)) for name in body.input]
+    outputs = [onnx.ValueInfoProto(name=name, type=types.get(name)) for name in body.output]
     return onnx.GraphProto(node=body.node, input=inputs, output=outputs, value_info=body.value_info)

@@ -17,11 +17,12 @@ import onnx
 from onnx import numpy_helper
 
 from pipeline.graph import tensor_refs, walk
-from pipeline.graph.ingest import locate_external
-from pipeline.graph.reader import data_file, read_model
+from pipeline.graph.external import data_file, locate_external
+from pipeline.graph.reader import read_model
 from pipeline.graph.side_tensors import embed_side_tensors, side_tensors
 from pipeline.graph.wire import FileRange
-from pipeline.store.digest import BLOB_SUFFIX, HashingWriter, keep_as_blob
+from pipeline.store.blobs import BLOB_SUFFIX, keep_as_blob
+from pipeline.store.digest import HashingWriter
 from pipeline.store.files import aside, read_chunks
 
 Array = npt.NDArray[Any]
@@ -157,13 +158,13 @@ def load_weights(model: onnx.ModelProto) -> None:
         tensor_refs.embed(tensor, read_bytes(tensor))
 
 
-def take_over(model: onnx.ModelProto, path: Path, name: str = "") -> None:
+def take_over(model: onnx.ModelProto, path: Path, name: str) -> None:
     """Replace `model` with the one that another program wrote to `path`, storing only the weights that differ."""
     store = current_store()
     for tensor in filter(tensor_refs.is_lazy, walk.tensors(model)):
         if tensor_refs.location(tensor).endswith(BLOB_SUFFIX):
             store.remember(tensor)
-    name = name or str(path)
+
     result = read_model(path, name=name)
     external = locate_external(result, path, name, lambda location: data_file(path, location, name))
     kept_inline = {id(tensor): tensor for tensor in side_tensors(result)}

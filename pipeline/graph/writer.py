@@ -13,9 +13,9 @@ from pipeline import progress
 from pipeline.errors import BuildError
 from pipeline.graph import tensor_refs, walk, wire
 from pipeline.graph.wire import PROTOBUF_LIMIT, FileRange, Piece
+from pipeline.layout import DATA_SUFFIX
 from pipeline.store.digest import HashingWriter
 
-DATA_SUFFIX = ".data"
 _PAGE_ALIGNED_FROM = 1 << 20  # runtimes map such tensors instead of reading them
 
 

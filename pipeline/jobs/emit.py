@@ -10,10 +10,11 @@ from pipeline.backends import drive
 from pipeline.backends.shipment import Shipment
 from pipeline.errors import BuildError
 from pipeline.graph.interface import describe
-from pipeline.jobs.orders import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, EmitOrder, Result
+from pipeline.jobs.artifact import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, read_artifact
+from pipeline.jobs.orders import EmitOrder, Result
 from pipeline.jobs.stage import shipment_of, write_stage, written_ahead
 from pipeline.store.digest import hash_bytes
-from pipeline.store.files import aside, install_files, json_bytes, read_json, remove, replace_folder, sync_file
+from pipeline.store.files import aside, install_files, json_bytes, remove, replace_folder, sync_file
 
 
 def emit(order: EmitOrder) -> Result:
@@ -85,10 +86,9 @@ def _move(stage: Path, destination: Path, whole: bool) -> None:
 
 def _keep_foreign_files(destination: Path, stage: Path) -> None:
     """What the user put beside the last artifact is not ours to delete."""
-    listed = read_json(destination / ARTIFACT_FILE).get("files")
-    if not isinstance(listed, dict):
+    if not (last := read_artifact(destination)):
         return
-    ours = {*listed, *os.listdir(stage)}
+    ours = {*last["files"], *os.listdir(stage)}
     for entry in destination.iterdir():
         if entry.name in ours:
             continue

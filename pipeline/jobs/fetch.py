@@ -4,14 +4,16 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from pipeline.graph.external import data_file
 from pipeline.graph.ingest import ingest
-from pipeline.graph.reader import TEXT_SUFFIX, data_file
+from pipeline.graph.reader import TEXT_SUFFIX
 from pipeline.graph.weights import weights_in
 from pipeline.jobs.orders import FetchOrder, Result
 from pipeline.manifest.model import CommandSource, PathSource
 from pipeline.runner.edit import save_skeleton
 from pipeline.sources.command import run_command
-from pipeline.store.digest import blob_name, copy_hashing, hash_file, keep_as_blob
+from pipeline.store.blobs import blob_name, keep_as_blob
+from pipeline.store.digest import copy_hashing, hash_file
 from pipeline.store.files import aside, copy_plainly, remove
 from pipeline.store.hashes import stamp
 

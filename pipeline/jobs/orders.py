@@ -9,10 +9,6 @@ from pipeline.manifest.model import Source
 
 Result = dict[str, Any]
 
-ARTIFACT_FILE = "artifact.json"
-CHECKS_FILE = "checks.json"
-ARTIFACT_FORMAT = 1
-
 
 @dataclass(frozen=True, slots=True)
 class FetchOrder:

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+from pipeline.declare import Step
 from pipeline.jobs.orders import Result, StepOrder
 from pipeline.runner.edit import edit_file, run_step
 from pipeline.runner.plugins import find_step, users_step
@@ -11,9 +12,14 @@ from pipeline.runner.script import run_script
 from pipeline.store.files import remove
 
 
-def run(order: StepOrder) -> Result:
+def run(order: StepOrder, own: Step | None = None) -> Result:
+    """`own` is a user's step that is given as a function, in place of a plug-in file."""
     source, output, scratch = (Path(os.path.abspath(path)) for path in (order.source, order.output, order.scratch))
-    if order.use == "command":
+    if own or order.plugin:
+        with users_step(order.use):
+            step = own or find_step(order.use, order.plugin)
+            saved, report = run_step(step, order.parameters, source, output, order.flaws)
+    elif order.use == "command":
         try:
             saved, report = edit_file(
                 "the command",
@@ -24,9 +30,6 @@ def run(order: StepOrder) -> Result:
             )
         finally:
             remove(scratch)
-    elif order.plugin:
-        with users_step(order.use):
-            saved, report = run_step(find_step(order.use, order.plugin), order.parameters, source, output, order.flaws)
     else:
         saved, report = run_step(find_step(order.use, ""), order.parameters, source, output, order.flaws)
     result: Result = json.loads(json.dumps(vars(saved) | vars(report), default=str))

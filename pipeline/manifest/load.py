@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pipeline.errors import BuildError, unknown
@@ -26,12 +25,11 @@ from pipeline.manifest.model import (
     UrlSource,
     Verify,
 )
-from pipeline.manifest.names import check_names
+from pipeline.manifest.names import RESERVED_NAMES, check_names
 from pipeline.wording import quoted
 
 Table = dict[str, Any]
 
-RESERVED_NAMES = ("index.json", "index.html", "sha256sums", "last-run.json")
 _SOURCE_CLASSES: dict[str, type[Source]] = {
     "url": UrlSource,
     "hf": HubSource,
@@ -59,11 +57,10 @@ def local_paths(document: Table) -> Iterator[str]:
     return (source["path"] for source in sources if isinstance(source.get("path"), str))
 
 
-def load_manifest(root: Path, document: Table, vocabulary: Vocabulary) -> Manifest:
+def load_manifest(document: Table, vocabulary: Vocabulary) -> Manifest:
     zoo, models = document.get("zoo", {}), document.get("models", {})
     check_names("model", models, place(["models"]), RESERVED_NAMES)
     return Manifest(
-        root=root,
         default=tuple(zoo["default"]) if "default" in zoo else None,
         plugins=tuple(zoo.get("plugins", ())),
         require_verified=zoo.get("require_verified", False),

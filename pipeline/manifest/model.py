@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 StepEntry = str | Mapping[str, Any]
@@ -95,7 +94,6 @@ class Model:
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
-    root: Path
     default: tuple[str, ...] | None
     plugins: tuple[str, ...]
     require_verified: bool

@@ -1,13 +1,17 @@
 """Names of models, targets and tags become folders and task names, on any system."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
 
 from pipeline.errors import BuildError
+from pipeline.layout import INDEX_FILES, LAST_RUN
 from pipeline.manifest.formats import require_encodable
 
 MAX_BYTES = 100
+RESERVED_NAMES = [os.path.basename(path).casefold() for path in (*INDEX_FILES, LAST_RUN)]
+"""A model's folders lie beside these files."""
 _FORBIDDEN = re.compile(r'[/\\:*?"<>|=\x00-\x1f\x7f-\x9f\u2028\u2029]|^[-. ]|[. ]$')
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
@@ -35,7 +39,7 @@ def check_names(kind: str, names: Iterable[str], where: str, reserved: Collectio
 def safe_name(text: str) -> str:
     """A name like `text` that is safe."""
     name = re.sub(r"[^\w-]+", "_", text).strip("_-").encode()[: MAX_BYTES - 6].decode(errors="ignore") or "model"
-    return f"{name}_model" if _DEVICES.match(name) or name.lower() == "sha256sums" else name
+    return f"{name}_model" if _DEVICES.match(name) or name.casefold() in RESERVED_NAMES else name
 
 
 def _problem(name: str) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.jobs.orders import ARTIFACT_FILE
+from pipeline.jobs.artifact import ARTIFACT_FILE
 from pipeline.nightly.indexes import Entry
-from pipeline.wording import shape_text
+from pipeline.wording import change_text, changed_order, shape_text
 
 _LONGEST_VALUE = 120
 _DERIVED_FROM_THE_SOURCE = ("skeleton_sha256", "operators")
@@ -22,10 +22,7 @@ class Difference:
     new: str | None
 
     def __str__(self) -> str:
-        if self.old is None or self.new is None:
-            value = self.old or self.new
-            return f"{self.subject} was {'added' if self.old is None else 'removed'}" + (f": {value}" if value else "")
-        return f"{self.subject} changed from {self.old} to {self.new}"
+        return change_text(self.subject, self.old, self.new)
 
 
 def differing_files(old: Entry, new: Entry) -> list[str]:
@@ -120,9 +117,8 @@ def _step_differences(old: list[Entry], new: list[Entry]) -> Iterator[Difference
 def _interface(role: str, old: list[Entry], new: list[Entry]) -> Iterator[Difference]:
     before, after = ({value["name"]: _signature(value) for value in values} for values in (old, new))
     yield from differences(f'{role} "{{}}"', before, after)
-    orders = [name for name in before if name in after], [name for name in after if name in before]
-    if orders[0] != orders[1]:
-        yield Difference(f"the order of the {role}s", *map(", ".join, orders))
+    if orders := changed_order(before, after):
+        yield Difference(f"the order of the {role}s", *orders)
 
 
 def _signature(value: Entry) -> str:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.errors import BuildError
-from pipeline.report.index import FORMAT, INDEX
+from pipeline.layout import INDEX
+from pipeline.report.index import FORMAT
 from pipeline.store.forms import FILE_NAME, FILES, formed
 from pipeline.store.storage import local_folder, open_storage, shown
 

@@ -8,12 +8,11 @@ from typing import Literal
 
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError, require_known
-from pipeline.layout import DIST
+from pipeline.layout import DIST, INDEX
 from pipeline.nightly.comparison import declared_causes, differing_files, first_divergence
 from pipeline.nightly.indexes import Entry, Index, find_index, read_index
 from pipeline.nightly.twin import build_twin, lend_downloads, make_twin
 from pipeline.plan import Job
-from pipeline.report.index import INDEX
 from pipeline.store.digest import hash_file
 from pipeline.store.storage import shown
 

@@ -8,16 +8,17 @@ from pathlib import Path
 
 from pipeline.engine.clean import artifact_files, current_blobs, remove_empty_folders
 from pipeline.engine.ledger import RESULTS, TASKS, Ledger
-from pipeline.jobs.orders import ARTIFACT_FILE, ARTIFACT_FORMAT
-from pipeline.layout import BUILD, DIST
+from pipeline.jobs.artifact import ARTIFACT_FORMAT, read_artifact
+from pipeline.layout import BUILD, DIST, artifact_folder, evidence_file, model_folder
 from pipeline.nightly.mentions import mentioned_paths
-from pipeline.plan import downloads, evidence_file
+from pipeline.plan import downloads, task_parts
 from pipeline.report.index import refresh_index
-from pipeline.store.digest import BLOB_NAME, BLOB_SUFFIX, SHA256
-from pipeline.store.files import aside, read_json, subfolders
+from pipeline.store.blobs import BLOB_NAME, BLOB_SUFFIX
+from pipeline.store.digest import SHA256
+from pipeline.store.files import aside, subfolders
 
 # What a killed job leaves: a download, a blob, a step file or its weights on the way, and a trial's model.
-_UNFINISHED = re.compile(rf"\.({SHA256.pattern}(\.blob)?|incoming|.+\.onnx(\.weights)?|trial-\w+)\.part")
+_UNFINISHED = re.compile(rf"\.({SHA256.pattern}(\.blob|\.decoded)?|incoming|.+\.onnx(\.weights)?|trial-\w+)\.part")
 
 
 def sweep(ledger: Ledger, *, dry_run: bool) -> dict[str, int]:
@@ -51,10 +52,10 @@ def _named_folders(ledger: Ledger) -> set[Path]:
 def _dropped_artifacts(ledger: Ledger) -> Iterator[str]:
     current = {job.output for job in ledger.zoo.jobs.values()}
     for folder in (folder for model in _folders(DIST) for folder in _folders(model) if folder not in current):
-        artifact = read_json(Path(folder, ARTIFACT_FILE))
+        artifact = read_artifact(folder)
         # A user's copy of an artifact names another folder, and a file that they edited has another hash.
-        home = f"{DIST}/{artifact.get('model')}/{artifact.get('target')}"
-        if artifact.get("format") == ARTIFACT_FORMAT and home == folder and isinstance(artifact.get("files"), dict):
+        home = artifact_folder(artifact.get("model", ""), artifact.get("target", ""))
+        if artifact.get("format") == ARTIFACT_FORMAT and home == folder:
             for path in artifact_files(folder):
                 if artifact["files"].get(os.path.basename(path)) in (None, ledger.zoo.hashes.of(path)):
                     yield path
@@ -62,12 +63,12 @@ def _dropped_artifacts(ledger: Ledger) -> Iterator[str]:
 
 def _dropped_outputs(ledger: Ledger) -> Iterator[str]:
     jobs = ledger.zoo.jobs
-    current = {job.evidence if job.kind == "check" else job.output for job in jobs.values()}
+    current = {job.output for job in jobs.values()}
     for name in [name for name in ledger.zoo.journal.tables[TASKS] if name not in jobs]:
-        kind, _, rest = name.partition(":")
+        kind, model, target = task_parts(name)
         path = ledger.last(name).get("output", "")
         if kind == "check":
-            yield evidence_file(*rest.split(":"))
+            yield evidence_file(model, target)
         elif kind in ("fetch", "step") and path not in current:
             result = ledger.last_result(name)
             if result and ledger.zoo.hashes.of(path) == result["sha256"]:
@@ -90,7 +91,7 @@ def _loose_files(ledger: Ledger) -> Iterator[str]:
     spared = {name for pin in awaited for name in (pin + BLOB_SUFFIX, aside(Path(pin)).name)}
     hashed = {path for path in zoo.hashes.known_paths() if path.endswith(BLOB_SUFFIX)}
     ours = {*needed, *map(os.path.dirname, hashed)}
-    ours.update(f"{BUILD}/{name.split(':')[1]}" for name in zoo.journal.tables[TASKS])
+    ours.update(model_folder(task_parts(name)[1]) for name in zoo.journal.tables[TASKS])
     for folder in _folders(BUILD):
         for name in sorted(set(os.listdir(folder)) - spared) if folder in ours else ():
             path = f"{folder}/{name}"

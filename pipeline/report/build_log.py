@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TextIO
 
 from pipeline.engine.outcome import Outcome
-from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.jobs.artifact import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.layout import INDEX
 from pipeline.plan import Job
-from pipeline.report.index import INDEX
 from pipeline.report.survey import Survey
 from pipeline.report.terminal import Terminal, aligned, print_error
 from pipeline.store.files import read_json

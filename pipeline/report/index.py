@@ -6,8 +6,8 @@ from types import NoneType
 from typing import Any
 
 from pipeline.engine.ledger import Ledger
-from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
-from pipeline.layout import DIST
+from pipeline.jobs.artifact import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.layout import DIST, INDEX, INDEX_FILES, PAGE, SUMS
 from pipeline.report.overview import arrange
 from pipeline.report.page import render_page
 from pipeline.report.survey import Survey, survey
@@ -16,8 +16,6 @@ from pipeline.store.files import json_bytes, read_json
 from pipeline.store.forms import fits
 
 FORMAT = 1
-INDEX, SUMS, PAGE = f"{DIST}/index.json", f"{DIST}/SHA256SUMS", f"{DIST}/index.html"
-INDEX_FILES = (INDEX, SUMS, PAGE)
 
 _CHECKS = ("equivalence", "backend")
 _VALUES = [{"shape": (list, NoneType)}]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.engine.ledger import Ledger
-from pipeline.jobs.orders import ARTIFACT_FILE
+from pipeline.jobs.artifact import ARTIFACT_FILE
 from pipeline.layout import DIST
 from pipeline.plan import Job
 from pipeline.store.files import subfolders

@@ -21,6 +21,7 @@ from pipeline.store.files import aside
 from pipeline.wording import abridged
 
 _MOST_REASONS_SHOWN = 12
+_MOST_LINES_KEPT = 100
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,9 @@ def _apply(step: Step, parameters: Mapping[str, Any], model: onnx.ModelProto) ->
         model.ParseFromString(untouched)
     elif step.cleanup:
         liveness.remove_dead(model, only={report.renamed.get(name, name) for name in live_before})
-    return report
+    return replace(
+        report, changed=abridged(report.changed, _MOST_LINES_KEPT), declined=abridged(report.declined, _MOST_LINES_KEPT)
+    )
 
 
 def _call(step: Step, model: onnx.ModelProto, arguments: Mapping[str, Any]) -> Report:

@@ -140,6 +140,8 @@ def _has_form(value: object, annotation: Any) -> bool:
     origin = get_origin(annotation) or annotation
     if origin is Literal:
         return value in get_args(annotation)
+    if isinstance(annotation, enum.EnumMeta):
+        return value in _schema(annotation)["enum"]
     if origin in _SEQUENCES:
         return isinstance(value, list | tuple)
     return isinstance(origin, type) and origin is not Any and isinstance(value, origin)

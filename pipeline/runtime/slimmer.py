@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx
 
+from pipeline.layout import DATA_SUFFIX
 from pipeline.runtime.refusal import refusing
 
 
@@ -15,4 +16,4 @@ def slim(given: Path, written: Path, external: bool, largest_fold: int) -> None:
 
     with refusing("onnxslim fails on this model", given, "use fold_constants in place of slim"):
         result = onnxslim.slim(onnx.load(given), size_threshold=largest_fold)
-    onnx.save(result, written, save_as_external_data=external, location=f"{written.name}.data")
+    onnx.save(result, written, save_as_external_data=external, location=written.name + DATA_SUFFIX)

@@ -27,7 +27,7 @@ def public_url(url: str) -> str:
 
 def addresses_of(source: UrlSource | HubSource, data_file: str = "") -> list[str]:
     """Where the source's model is, or a file beside it."""
-    urls = [hub_url(source, source.file)] if isinstance(source, HubSource) else [source.url, *source.mirrors]
+    urls = [_hub_url(source)] if isinstance(source, HubSource) else [source.url, *source.mirrors]
     return [beside(url, data_file) for url in urls] if data_file else urls
 
 
@@ -38,10 +38,9 @@ def token_for(source: UrlSource | HubSource) -> str:
     return token
 
 
-def hub_url(source: HubSource, file: str) -> str:
-    """The address of a file of the source's repository, by its path from the repository's root."""
+def _hub_url(source: HubSource) -> str:
     endpoint = setting("HF_ENDPOINT").rstrip("/") or _DEFAULT_HUB
-    return f"{endpoint}/{quote(source.hf)}/resolve/{quote(source.revision, safe='')}/{quote(file)}"
+    return f"{endpoint}/{quote(source.hf)}/resolve/{quote(source.revision, safe='')}/{quote(source.file)}"
 
 
 def beside(url: str, name: str) -> str:

@@ -24,7 +24,8 @@ from typing import IO, Any
 
 from pipeline.errors import BuildError, from_os_error
 from pipeline.sources.limits import unpack_limit
-from pipeline.store.digest import HashingWriter, blob_name, keep_as_blob
+from pipeline.store.blobs import blob_name, keep_as_blob
+from pipeline.store.digest import HashingWriter
 from pipeline.store.files import CHUNK_BYTES, aside
 from pipeline.store.relative import leaves_folder, plain_name
 from pipeline.store.sniff import packing_of

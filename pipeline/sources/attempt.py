@@ -142,7 +142,7 @@ def _store(response: requests.Response, partial: Partial, size: int | None, name
 
 def _decode(partial: Partial, encoding: str, name: str, expected: str) -> Path:
     limits = download_limit(), unpack_limit(partial.size)
-    with Partial(partial.path.with_suffix(".decoded")) as decoded:
+    with Partial(partial.path.with_suffix(".decoded.part")) as decoded:
         try:
             for chunk in _decoded_chunks(partial.path, encoding):
                 for limit in limits:

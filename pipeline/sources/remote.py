@@ -11,7 +11,7 @@ from pipeline.manifest.model import HubSource, UrlSource
 from pipeline.manifest.writing import toml_pairs, toml_value
 from pipeline.sources.address import addresses_of, file_name, token_for
 from pipeline.sources.archive import Archive, member_name
-from pipeline.store.digest import blob_name
+from pipeline.store.blobs import blob_name
 from pipeline.store.relative import leaves_folder, plain_name
 from pipeline.store.sniff import describe_impostor, describe_stand_in, packing_of
 from pipeline.wording import abridged, quoted

@@ -34,7 +34,7 @@ def slim(model: onnx.ModelProto) -> Report:
     raise_ir_version(model, OVERRIDABLE_FROM_IR)
     before = sum(1 for _ in walk.nodes(model))
     loan = Loan(model)
-    overridable = len(withhold_defaults(loan.copy.graph, loan.copy.graph.input))
+    overridable = len(withhold_defaults(loan.copy))
     _hide_misread_nodes(loan)
     limit = max([GROWTH_BYTES, *map(tensor_refs.byte_size, walk.tensors(model))])
     loan.rewrite("onnxslim", lambda *files: runtime.call("slimmer:slim", *files, limit))

@@ -11,6 +11,7 @@ from pipeline.declare import Report, step
 from pipeline.errors import Declined
 from pipeline.graph import operators, tensor_refs, walk
 from pipeline.graph.elements import HALVES
+from pipeline.graph.side_tensors import side_tensors
 from pipeline.graph.weights import read_array, write_array
 from pipeline.progress import tracked
 from pipeline.wording import counted
@@ -39,7 +40,7 @@ def to_fp32(model: onnx.ModelProto) -> Report:
     types += [declared for attribute in attributes for declared in (attribute.tp, *attribute.type_protos)]
     counts = {
         "tensor": sum(map(_widen_tensor, tracked(list(walk.tensors(model)), "to_fp32", tensor_refs.byte_size)))
-        + sum(map(_widen_in_place, _other_tensors(holders, attributes))),
+        + sum(map(_widen_in_place, side_tensors(model, training=False))),
         "declared type": sum(map(_widen_type, types)),
         "type attribute": sum(map(_widen_attribute, naming)),
     }
@@ -59,17 +60,6 @@ def _default_graphs(model: onnx.ModelProto) -> Iterator[walk.Body]:
         for attribute in function.attribute_proto:
             for graph in (attribute.g, *attribute.graphs):
                 yield from walk.nested(graph)
-
-
-def _other_tensors(holders: list[walk.Body], attributes: list[onnx.AttributeProto]) -> Iterator[TensorProto]:
-    """Every tensor, with those that the weight store does not keep: sparse ones and the defaults of functions."""
-    for body in holders:
-        if isinstance(body, onnx.GraphProto):
-            yield from body.initializer
-            yield from (sparse.values for sparse in body.sparse_initializer)
-    for attribute in attributes:
-        yield from (attribute.t, *attribute.tensors)
-        yield from (sparse.values for sparse in (attribute.sparse_tensor, *attribute.sparse_tensors))
 
 
 def _type_attributes(model: onnx.ModelProto, holders: list[walk.Body], report: Report) -> list[onnx.AttributeProto]:

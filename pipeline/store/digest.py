@@ -15,20 +15,8 @@ from types import TracebackType
 from pipeline import progress
 from pipeline.store.files import CHUNK_BYTES, aside, cut_short
 
-BLOB_SUFFIX = ".blob"
 _THREADED_HASH_BYTES = 256 << 10
 SHA256 = re.compile("[0-9a-f]{64}")
-BLOB_NAME = re.compile(SHA256.pattern + re.escape(BLOB_SUFFIX))
-
-
-def blob_name(sha256: str) -> str:
-    """The name of a file that is stored by its content."""
-    return sha256 + BLOB_SUFFIX
-
-
-def keep_as_blob(path: Path, sha256: str, folder: Path | None = None) -> Path:
-    """Name a file by its hash, in `folder` or else where it is."""
-    return path.replace((folder or path.parent) / blob_name(sha256))
 
 
 def hash_bytes(data: bytes) -> str:

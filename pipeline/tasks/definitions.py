@@ -7,12 +7,11 @@ from doit.action import BaseAction
 from doit.exceptions import TaskFailed
 from doit.task import Task
 
-from pipeline.backends.catalog import BACKENDS
+from pipeline.engine.links import files_made_by
 from pipeline.engine.outcome import Outcome
 from pipeline.engine.zoo import Zoo
-from pipeline.jobs.orders import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.layout import INDEX_FILES
 from pipeline.plan import Groups, Job
-from pipeline.report.index import INDEX_FILES
 
 _UNCAPTURED = {"capture": False}
 
@@ -40,19 +39,11 @@ def define_tasks(zoo: Zoo, groups: Groups, perform: Callable[[Job], Outcome]) ->
             job.name,
             [JobAction(job, perform)],
             task_dep=[job.parent.name] if job.parent else (),
-            targets=_targets(job),
+            targets=files_made_by(job),
             subtask_of=f"build:{job.model.name}" if job.kind in ("step", "check") else None,
             doc=_description(job),
             io=_UNCAPTURED,
         )
-
-
-def _targets(job: Job) -> list[str]:
-    if job.kind != "emit":
-        return [job.output] if job.output else []
-    assert job.target
-    files = BACKENDS[job.target.backend].files(job.target.options, job.target.external_data)
-    return [f"{job.output}/{name}" for name in (*files, ARTIFACT_FILE, CHECKS_FILE)]
 
 
 def _description(job: Job) -> str:

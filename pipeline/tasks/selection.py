@@ -9,8 +9,8 @@ from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, unknown
 from pipeline.layout import BUILD, DIST
 from pipeline.manifest.document import place
-from pipeline.plan import Groups, Job, matching_tasks, task_for
-from pipeline.tasks.files import Makers
+from pipeline.plan import Groups, Job, matching_tasks, task_for, task_parts
+from pipeline.tasks.files import link_by_files
 
 _OUR_PREFIXES = ("build:", "fetch:", "tag:", "step:", "check:", f"{DIST}/", f"{BUILD}/")
 _COMMAND_LINE = "the command line"
@@ -21,8 +21,7 @@ class Selector:
         self._zoo = zoo
         self._tasks = tasks
         self._theirs = [task for task in tasks.values() if not is_ours(task.name)]
-        self._makers = Makers(tasks)
-        self._makers.link(zoo, self._theirs)
+        self._makers = link_by_files(zoo, tasks, self._theirs)
 
     def default(self) -> list[str]:
         """What a bare `doit` builds."""
@@ -94,8 +93,7 @@ class Selector:
         raise unknown("model, tag or task", entry, [*models, *others], place(["zoo", "default"]))
 
     def _mistyped(self, word: str) -> BuildError:
-        prefix, _, rest = word.partition(":")
-        model, _, target = rest.partition(":")
+        prefix, model, target = task_parts(word)
         models = {model.name: model for model in self._zoo.manifest.models}
         if word.startswith("-"):
             fix = "put options before the task names, as in `doit -n 2 --continue build`"
@@ -104,9 +102,14 @@ class Selector:
             return BuildError(f'"{word}" matches no task', where=_COMMAND_LINE, fix="see `doit list`")
         if word in models:
             return BuildError(f'"{word}" is a model, not a task', where=_COMMAND_LINE, fix=f"run `doit build:{word}`")
-        if prefix == "tag" and rest:
-            return unknown("tag", rest, (tag for model in models.values() for tag in model.tags), _COMMAND_LINE)
-        if prefix in ("build", "fetch", "check") and rest and model not in models:
+        if prefix == "tag" and model:
+            return unknown(
+                "tag",
+                word.removeprefix("tag:"),
+                (tag for model in models.values() for tag in model.tags),
+                _COMMAND_LINE,
+            )
+        if prefix in ("build", "fetch", "check") and (model or target) and model not in models:
             return unknown("model", model, models, _COMMAND_LINE)
         if prefix in ("build", "check") and target:
             return unknown("target", target, (target.name for target in models[model].targets), _COMMAND_LINE)

@@ -1,1 +1,1 @@
-"""Work on single model files, outside any build: looking at them, comparing them, and trying steps and rules."""
+"""What the everyday subcommands do: looking at model files, trying steps and rules, and tending the manifest."""

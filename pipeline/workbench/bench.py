@@ -18,8 +18,6 @@ from pipeline.jobs.fetch import fetch
 from pipeline.jobs.orders import FetchOrder, Result, StepOrder
 from pipeline.layout import SCRATCH
 from pipeline.manifest.model import HubSource, PathSource, UrlSource, Verify
-from pipeline.runner.edit import run_step
-from pipeline.runner.plugins import users_step
 
 
 @dataclass(frozen=True)
@@ -48,13 +46,10 @@ class Bench:
 
     def edit(self, draft: Draft, step: Step | str, parameters: Mapping[str, Any]) -> Draft:
         """Run a step, or the built-in one of that name, with parameters that fit its schema."""
-        path, flaws = self._new_path(), draft.result["flaws"]
-        if isinstance(step, str):
-            order = StepOrder(step, "", parameters, str(draft.path), str(path), flaws, f"{path}.scratch")
-            return Draft(path, step_job.run(order))
-        with users_step(step.name):
-            saved, report = run_step(step, parameters, draft.path, path, flaws)
-        return Draft(path, vars(saved) | vars(report))
+        path = self._new_path()
+        name, own = (step, None) if isinstance(step, str) else (step.name, step)
+        order = StepOrder(name, "", parameters, str(draft.path), str(path), draft.result["flaws"], f"{path}.scratch")
+        return Draft(path, step_job.run(order, own))
 
     def chain(self, before: Draft, after: Draft, name: str, changes: Changes, verify: Verify) -> Chain:
         """What the checks need in order to compare two drafts, which the step `name` leads between."""

@@ -10,11 +10,12 @@ from onnx import numpy_helper
 
 from pipeline.graph import tensor_refs, walk
 from pipeline.graph.elements import element_name
+from pipeline.graph.external import data_file
 from pipeline.graph.interface import shape_of, type_name
-from pipeline.graph.reader import data_file, read_model
+from pipeline.graph.reader import read_model
 from pipeline.store.digest import hash_bytes
 from pipeline.store.files import read_chunks
-from pipeline.wording import readable, shape_text
+from pipeline.wording import changed_order, readable, shape_text
 
 SECTIONS = ("model", "inputs", "outputs", "nodes", "tensors")
 
@@ -29,12 +30,9 @@ def compare_files(first: Path, second: Path) -> dict[str, list[dict[str, Any]]]:
     """For each section, what was removed, added or changed on the way from the first file to the second."""
     old, new = _Inventory(first).parts, _Inventory(second).parts
     for section in ("inputs", "outputs"):
-        orders = [
-            [name for name in side[section] if name in old[section] and name in new[section]] for side in (old, new)
-        ]
-        if orders[0] != orders[1]:
+        if orders := changed_order(old[section], new[section]):
             for side, order in zip((old, new), orders, strict=True):
-                side["model"][f"order of {section}"] = {"value": ", ".join(order)}
+                side["model"][f"order of {section}"] = {"value": order}
     return {section: list(_differences(old[section], new[section])) for section in SECTIONS}
 
 

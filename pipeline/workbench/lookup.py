@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.declare import Changes, Step, declaration
-from pipeline.engine.catalog import built_in_names, require_plugin
+from pipeline.engine.catalog import built_in_names, plugin_steps, require_plugin
 from pipeline.errors import BuildError, no_file, unknown
 from pipeline.manifest.conform import Schema, map_paths
 from pipeline.manifest.load import require_output
@@ -53,13 +53,13 @@ def find(step: object, plugins: Sequence[str] = ()) -> Found:
             f"{getattr(step, '__name__', repr(step))} is no step", fix="give a step's name, or a function with @step"
         )
     names = ["command", *built_in_names()]
-    if step in names:
-        return Found(step, None if step == "command" else find_step(step, ""))
-    for plugin in plugins or zoo_plugins():
-        names += describe_plugin(require_plugin(plugin))
-        if step in names:
-            return Found(step, find_step(step, plugin))
-    raise unknown("step", step, names)
+    searched = plugins or ([] if step in names else zoo_plugins())
+    theirs = plugin_steps(searched, lambda plugin: describe_plugin(require_plugin(plugin)))
+    if step in theirs:
+        return Found(step, find_step(step, theirs[step][0]))
+    if step not in names:
+        raise unknown("step", step, [*names, *theirs])
+    return Found(step, None if step == "command" else find_step(step, ""))
 
 
 def _require_file(path: str) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 
 from pipeline.checks.equivalence import check_equivalence
 from pipeline.errors import BuildError
-from pipeline.graph.reader import TEXT_SUFFIX, external_locations, read_skeleton
+from pipeline.graph.external import external_locations
+from pipeline.graph.reader import TEXT_SUFFIX, read_skeleton
 from pipeline.graph.writer import write_model
 from pipeline.manifest.model import Verify
 from pipeline.store.files import install_files

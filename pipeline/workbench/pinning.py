@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from pipeline.errors import BuildError
-from pipeline.graph.reader import external_locations
-from pipeline.layout import BUILD
+from pipeline.graph.external import external_locations
+from pipeline.layout import model_folder
 from pipeline.manifest.model import HubSource, UrlSource, pins_of
 from pipeline.sources.address import addresses_of, token_for
 from pipeline.sources.download import download
 from pipeline.sources.remote import obtain
-from pipeline.store.digest import blob_name, keep_as_blob
+from pipeline.store.blobs import blob_name, keep_as_blob
 
 Remote = TypeVar("Remote", bound=UrlSource | HubSource)
 
@@ -35,6 +35,7 @@ def pinned(source: Remote, folder: Path) -> Remote:
 
 def keep_downloads(source: UrlSource | HubSource, folder: Path, model: str) -> None:
     """Move the files to where the model's build looks for them, so that it need not download them again."""
-    Path(BUILD, model).mkdir(parents=True, exist_ok=True)
+    home = Path(model_folder(model))
+    home.mkdir(parents=True, exist_ok=True)
     for pin in pins_of(source):
-        keep_as_blob(folder / blob_name(pin), pin, Path(BUILD, model))
+        keep_as_blob(folder / blob_name(pin), pin, home)

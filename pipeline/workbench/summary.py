@@ -11,8 +11,8 @@ import onnx
 
 from pipeline.graph import dataflow, records, tensor_refs, walk
 from pipeline.graph.elements import element_name
+from pipeline.graph.external import external_tensors
 from pipeline.graph.interface import describe, describe_value, fed_inputs
-from pipeline.graph.reader import external_tensors
 from pipeline.wording import readable
 
 _LARGEST_SHOWN = 5
@@ -51,7 +51,7 @@ def search(model: onnx.ModelProto, globs: Sequence[str]) -> dict[str, list[dict[
             for node in body.node
             if node.name and matches(node.name)
         ]
-        graph = body if isinstance(body, onnx.GraphProto) else onnx.GraphProto(node=body.node)
+        graph = walk.graph_view(body)
         found = dict.fromkeys(filter(matches, dataflow.defined(graph)))
         types = records.recorded_types(graph, found)
         writers = {name: walk.label(node) for node in graph.node for name in node.output if name in found}

@@ -8,7 +8,7 @@ from pathlib import Path
 from pipeline.backends import drive
 from pipeline.backends.catalog import BACKENDS
 from pipeline.backends.shipment import Shipment
-from pipeline.checks.tolerance import ROUNDING
+from pipeline.checks.tolerance import EXACT, ROUNDING
 from pipeline.checks.trial import Leeway, Trial
 from pipeline.graph.reader import read_skeleton
 from tests.models import parse
@@ -57,9 +57,9 @@ def loaded(shipped, trial=None):
     return result
 
 
-def trial_of(model, *feeds):
+def trial_of(model, *feeds, steps=EXACT, override=None):
     results = [run(model, feed) for feed in feeds]
-    return Trial(list(feeds), results, results, lambda: Leeway(ROUNDING))
+    return Trial(list(feeds), results, results, lambda: Leeway(ROUNDING, steps, frozenset(), frozenset()), override)
 
 
 def arguments_of(script, program):

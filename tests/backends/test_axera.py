@@ -118,3 +118,17 @@ def test_settings_for_the_default_input_keep_its_archive(tmp_path):
 def test_a_wrong_config_is_refused(config, message):
     with pytest.raises(BuildError, match=message):
         review(PAIR, "ax637", config=config)
+
+
+def test_fold_log_exp_is_offered_for_none_of_many_logs_that_it_declines():
+    model = real("depth")
+    for number in range(150):
+        model.graph.node.add(op_type="Log", input=[model.graph.input[0].name], output=[f"log{number}"])
+    cured, declined = review(model, "ax650").broken
+    assert (cured.steps, len(cured.nodes), declined.steps, len(declined.nodes)) == (["fold_log_exp"], 1, [], 150)
+
+
+@pytest.mark.parametrize("operator", ["Tile", "Pad", "Unsqueeze", "ReduceSum"])
+def test_folding_is_not_offered_for_a_shape_that_the_data_decides(operator):
+    model = parse(f"g (float[2, 3] x, int64[n] p) => (int64[?] y) {{ a = {operator}(x, p)  y = Shape(a) }}")
+    assert "fold_constants" not in review(model, "ax650").steps

@@ -1,13 +1,10 @@
 """The backends that really run the model: onnxruntime, OpenCV and OpenVINO."""
 
-from dataclasses import replace
-
 import numpy as np
 import onnx
 import pytest
 
-from pipeline.checks.tolerance import FP16, ROUNDING, Override
-from pipeline.checks.trial import Leeway
+from pipeline.checks.tolerance import FP16, Override
 from pipeline.errors import BuildError
 from pipeline.steps.set_input_shapes import set_input_shapes
 from tests.backends.shipping import broken, loaded, review, shipment, trial_of, with_input, written
@@ -44,13 +41,13 @@ def test_other_results_fail_and_allow_does_not_accept_them(tmp_path, backend):
 def test_a_runtime_does_not_inherit_the_tolerance_of_a_widening_step(tmp_path):
     model = dense_model()
     change_weight(model, "w", lambda values: values * 1.005)
-    trial = replace(trial_of(dense_model(), FEED), leeway=lambda: Leeway(ROUNDING, steps=FP16))
+    trial = trial_of(dense_model(), FEED, steps=FP16)
     with pytest.raises(BuildError, match="another runtime's rounding"):
         loaded(shipment(tmp_path, model, "opencv"), trial)
 
 
 def test_the_users_tolerance_holds_for_the_runtime_too(tmp_path):
-    trial = replace(trial_of(dense_model(), FEED), override=Override(rtol=0.03, atol=1e-4))
+    trial = trial_of(dense_model(), FEED, override=Override(rtol=0.03, atol=1e-4))
     assert loaded(shipment(tmp_path, off_by_two_percent(), "opencv"), trial)["max_abs_error"] > 0.1
 
 

@@ -142,3 +142,8 @@ def test_a_huge_input_is_not_allocated(tmp_path):
     record = check(tmp_path, dense_model(), dims={"batch": 10**9})
     assert record["verdict"] == "unverified"
     assert "the inputs hold more than" in record["reason"]
+
+
+def test_a_custom_operator_with_a_known_name_is_unverified_and_no_crash(tmp_path):
+    model = parse("g (int64[4] x) => (float[4] y) { a = Cast<to = 1>(x)  y = v.GatherTop(a) }", domains=["v"])
+    assert check(tmp_path, model, HARMLESS)["verdict"] == "unverified"

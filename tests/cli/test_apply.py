@@ -1,5 +1,6 @@
 """`zoomake apply` and `pipeline.apply`."""
 
+import enum
 import sys
 
 import numpy as np
@@ -131,3 +132,21 @@ def test_the_inputs_weights_are_never_overwritten(zoo):
     with pytest.raises(pipeline.BuildError, match="would destroy a part of split"):
         pipeline.apply("rename", "split.onnx", "out.onnx", names={"x": "z"}, external_data=True)
     assert files(zoo) == {"split.onnx", "out.onnx.data"}
+
+
+def test_a_plug_in_step_with_a_built_in_name_is_refused(zoo):
+    zoo.write("mine.py", WRONG.replace("wrong", "rename"))
+    words = ["apply", "rename", "--plugin", "mine.py", "-i", "in.onnx", "-o", "out.onnx", "names.y=z"]
+    assert '"rename" is defined by both zoomake and mine.py' in refusal(zoo, *words)
+
+
+def test_an_enum_in_a_union_arrives_as_its_member(zoo):
+    Mode = enum.Enum("Mode", {"FAST": "fast"})
+    given = []
+
+    @pipeline.step
+    def note(model: onnx.ModelProto, *, first: Mode | None = None, second: int | Mode = 0):
+        given.extend([first, second])
+
+    pipeline.apply(note, "in.onnx", "out.onnx", first="fast", second="fast")
+    assert given == [Mode.FAST, Mode.FAST]

@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 from tests.cli.commands import refusal, reported
-from tests.models import dense_model, parse
+from tests.models import dense_model, parse, with_functions
 from tests.real_models import SAMPLES, corpus
 
 
@@ -34,6 +34,15 @@ def test_inspect_finds_names_by_glob(zoo):
     found = reported(zoo, "inspect", SAMPLES / "detector.onnxtxt", "/head/*/Conv", "box_m?p")
     assert [node["name"] for node in found["nodes"]] == ["/head/box/Conv", "/head/class/Conv"]
     assert [(tensor["name"], tensor["origin"]) for tensor in found["tensors"]] == [("box_map", 'Conv "/head/box/Conv"')]
+
+
+def test_inspect_finds_a_functions_input_and_the_writer_of_a_second_output(zoo):
+    text = "g (float[2] x) => (float[2] y) { y = local.F(x) } <local> F (given) => (made) { a, made = Dropout(given) }"
+    model = with_functions(text)
+    model.functions[0].node[0].output[0] = ""
+    zoo.save("m.onnx", model)
+    found = {each["name"]: each["origin"] for each in reported(zoo, "inspect", "m.onnx", "given", "made")["tensors"]}
+    assert found == {"given": "an input", "made": 'Dropout writing "made"'}
 
 
 def test_odd_names_stay_text(zoo):

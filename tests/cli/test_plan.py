@@ -73,3 +73,20 @@ def test_it_takes_models_tags_and_tasks(zoo):
     assert (late["fetch:b"]["action"], late["fetch:b"]["reason"]) == ("fail", "b.onnx is missing")
     assert list(plan(zoo, "fetch", "b")) == ["fetch:a", *late]
     assert 'did you mean "tag:late"' in refusal(zoo, "plan", "tag:lat")
+
+
+def test_it_follows_a_model_that_reads_another_ones_artifact(zoo):
+    zoo.edit("models.toml", '"b.onnx"', '"dist/a/onnx/model.onnx"')
+    assert set(actions(plan(zoo, "b")).values()) == {"run"}
+    assert list(plan(zoo, "b")) == zoo.doit("build:b").with_status("ran")
+    assert not plan(zoo, "b")
+    zoo.save("a.onnx", dense_model(1))
+    rows = plan(zoo, "b")
+    assert (rows["fetch:b"]["action"], rows["fetch:b"]["reason"]) == ("maybe", "it follows build:a:onnx")
+    assert list(rows) == zoo.doit("build:b").with_status("ran")
+
+
+def test_models_that_read_each_other_are_refused(zoo):
+    zoo.edit("models.toml", '"b.onnx"', '"dist/a/onnx/model.onnx"')
+    zoo.edit("models.toml", '"a.onnx"', '"dist/b/onnx/model.onnx"')
+    assert "these jobs wait for each other" in refusal(zoo, "plan")

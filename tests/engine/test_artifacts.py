@@ -136,3 +136,13 @@ def test_a_report_of_one_line_is_recorded_as_a_list(zoo):
     zoo.doit()
     assert zoo.json("dist/m/onnx/artifact.json")["steps"][0]["changed"] == ["renamed the graph"]
     assert len(zoo.json("dist/index.json")["artifacts"]) == 1
+
+
+def test_an_artifact_whose_list_of_files_is_spoilt_is_cleaned_and_built_again(zoo):
+    build_chain(zoo)
+    sums = zoo.sums()
+    zoo.write("dist/m/onnx/artifact.json", '{"files": null}')
+    zoo.doit("clean")
+    assert not (zoo.root / "dist/m/onnx/artifact.json").exists()
+    zoo.doit()
+    assert zoo.sums() == sums

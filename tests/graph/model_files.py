@@ -12,9 +12,10 @@ import onnx
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
+from pipeline.graph.external import data_file
 from pipeline.graph.ingest import ingest
-from pipeline.graph.reader import data_file
-from pipeline.store.digest import blob_name, hash_file
+from pipeline.store.blobs import blob_name
+from pipeline.store.digest import hash_file
 
 NUMERIC_TYPES = sorted(set(helper.get_all_tensor_dtypes()) - {TensorProto.STRING})
 # Field 1000 as a varint, 1001 as bytes, 1002 and 1003 of fixed width, and 1004 as a group that holds a field 9.

@@ -10,7 +10,8 @@ from onnx import TensorProto, numpy_helper
 from pipeline.errors import BuildError
 from pipeline.graph import walk
 from pipeline.graph.weights import load_weights, read_array, take_over, weights_in, write_array
-from pipeline.store.digest import blob_name, hash_file
+from pipeline.store.blobs import blob_name
+from pipeline.store.digest import hash_file
 from tests.graph.model_files import arrays, holding, loaded, models, save_external, scratch, take_in
 
 
@@ -117,7 +118,7 @@ def test_another_program_s_model_is_taken_over_whole(result, external):
             save_external(result, theirs, lambda index: f"w{index % 2}")
         else:
             onnx.save(result, theirs / "m.onnx")
-        take_over(model, theirs / "m.onnx")
+        take_over(model, theirs / "m.onnx", "m.onnx")
         store.settle(model)
         store.close()
         assert loaded(model, folder / "store").SerializeToString() == result.SerializeToString()
@@ -127,7 +128,7 @@ def test_external_sparse_weights_are_taken_over(tmp_path):
     result, model = with_arrays(), onnx.ModelProto()
     result.graph.sparse_initializer.add(values=numpy_helper.from_array(noise(0).ravel(), "sparse"))
     with weights_in(tmp_path) as store:
-        take_over(model, save_external(result, tmp_path, lambda index: "w"))
+        take_over(model, save_external(result, tmp_path, lambda index: "w"), "m.onnx")
         store.settle(model)
     assert model == result
 
@@ -136,7 +137,7 @@ def test_taking_over_the_same_weights_stores_nothing(tmp_path):
     model = stored(with_arrays(noise(0), noise(1)), tmp_path)
     source = os.listdir(tmp_path / "store")
     with weights_in(tmp_path / "store") as store:
-        take_over(model, save_external(with_arrays(noise(1), noise(0)), tmp_path, lambda index: "w"))
+        take_over(model, save_external(with_arrays(noise(1), noise(0)), tmp_path, lambda index: "w"), "m.onnx")
         assert store.settle(model) == source
     assert all(not tensor.raw_data for tensor in walk.tensors(model))
 
@@ -145,11 +146,11 @@ def test_taking_over_names_a_data_file_that_is_cut_short(tmp_path):
     path = save_external(with_arrays(noise(0)), tmp_path, lambda index: "w")
     os.truncate(tmp_path / "w", 100)
     with weights_in(tmp_path), pytest.raises(BuildError, match='"w" does not hold all of "w0"'):
-        take_over(onnx.ModelProto(), path)
+        take_over(onnx.ModelProto(), path, "m.onnx")
 
 
 def test_taking_over_reads_nothing_outside_the_model_s_folder(tmp_path):
     (tmp_path / "theirs").mkdir()
     path = save_external(with_arrays(noise(0)), tmp_path / "theirs", lambda index: "../private")
     with weights_in(tmp_path), pytest.raises(BuildError, match="outside its folder"):
-        take_over(onnx.ModelProto(), path)
+        take_over(onnx.ModelProto(), path, "m.onnx")

@@ -1,7 +1,6 @@
 """Loading a manifest's text with the real steps and backends, without doit."""
 
 from functools import cache
-from pathlib import Path
 
 from pipeline.backends.catalog import BACKENDS
 from pipeline.manifest.document import parse_document
@@ -22,7 +21,7 @@ def _vocabulary():
 
 
 def load(text):
-    return load_manifest(Path(), parse_document(text), _vocabulary())
+    return load_manifest(parse_document(text), _vocabulary())
 
 
 def model_with(*lines, name="m", source='{ path = "m.onnx" }'):

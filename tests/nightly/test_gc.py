@@ -28,7 +28,8 @@ def test_what_is_left_is_what_a_first_build_writes(zoo, server):
     zoo.manifest(FIRST_ONLY.replace('"out"', '"logits"') + download)
     zoo.save("first.onnx", dense_model(3))
     zoo.doit()
-    zoo.write("build/first/.1-rename.onnx.part", "left by a kill")
+    for name in (".1-rename.onnx.part", f".{'0' * 64}.decoded.part"):
+        zoo.write(f"build/first/{name}", "left by a kill")
     before = contents(zoo.root)
     planned = json.loads(zoo.zoomake("gc", "--dry-run", "--json").stdout)["removed"]
     assert contents(zoo.root) == before

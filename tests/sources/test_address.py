@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from pipeline.manifest.model import HubSource
-from pipeline.sources.address import beside, file_name, hub_url, public_url
+from pipeline.sources.address import addresses_of, beside, file_name, public_url
 
 
 @pytest.mark.parametrize(
@@ -31,10 +31,10 @@ def test_a_public_address_has_no_secret(url, public):
 
 
 def test_a_hub_address_quotes_its_parts_and_honours_the_endpoint(monkeypatch):
-    source = HubSource("org/repo", "unused", "refs/pr/1")
-    assert hub_url(source, "a b/m#.onnx") == "https://huggingface.co/org/repo/resolve/refs%2Fpr%2F1/a%20b/m%23.onnx"
+    source, path = HubSource("org/repo", "a b/m#.onnx", "refs/pr/1"), "org/repo/resolve/refs%2Fpr%2F1/a%20b/m%23.onnx"
+    assert addresses_of(source) == [f"https://huggingface.co/{path}"]
     monkeypatch.setenv("HF_ENDPOINT", " http://hub.test/prefix/ ")
-    assert hub_url(source, "m.onnx") == "http://hub.test/prefix/org/repo/resolve/refs%2Fpr%2F1/m.onnx"
+    assert addresses_of(source) == [f"http://hub.test/prefix/{path}"]
 
 
 def test_a_neighbour_keeps_the_credentials_and_the_query():

@@ -125,3 +125,9 @@ def test_onnxs_node_tests_keep_their_results_or_are_refused_with_a_reason(versio
 )
 def test_real_exports_keep_their_results(name, version):
     converted_alike(onnx.load(real(name)), version, EXPORTS[name])
+
+
+def test_no_size_is_taken_from_a_weight_that_the_caller_can_override():
+    text = """g (float[8] x, int64[2] s) => (float[?, ?] a, float[?, ?] b) <int64[2] s = {2, 4}> {
+        r = Reshape(x, s)  a, b = Split<axis = 1, num_outputs = 2>(r) }"""
+    converted_alike(parse(text, 18), 17, {"x": np.arange(8, dtype=np.float32), "s": np.int64([4, 2])})

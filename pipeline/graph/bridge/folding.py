@@ -14,7 +14,8 @@ import onnx_graphsurgeon as gs
 from pipeline.errors import BuildError
 from pipeline.graph.bridge.evaluation import evaluate
 from pipeline.graph.bridge.lookup import constant_value, is_op, is_standard, label, literal, writer
-from pipeline.graph.bridge.ordering import graphs_in, reads, sorted_nodes, subgraphs_of
+from pipeline.graph.bridge.nesting import graphs_in, reads, subgraphs_of
+from pipeline.graph.bridge.ordering import sorted_nodes
 from pipeline.graph.bridge.origins import is_overridable, origin_of
 from pipeline.graph.bridge.values import is_sparse
 from pipeline.graph.foldable import BATCH_NODES, GROWTH_BYTES, NEVER_FOLDED, compute_by_halves

@@ -12,7 +12,7 @@ from pipeline.graph.bridge.values import peek
 from pipeline.graph.elements import numpy_type
 from pipeline.graph.operators import LITERAL_TYPES
 from pipeline.graph.weights import Array
-from pipeline.wording import node_label
+from pipeline.wording import node_handle, node_label
 
 _MOST_CONVERSIONS = 16
 
@@ -27,8 +27,7 @@ def is_standard(node: gs.Node) -> bool:
 
 
 def handle(node: gs.Node) -> str:
-    """What a user calls a node: by its name, or else by what it writes."""
-    return str(node.name or next((tensor.name for tensor in node.outputs), ""))
+    return node_handle(node.name, (tensor.name for tensor in node.outputs))
 
 
 def label(node: gs.Node) -> str:

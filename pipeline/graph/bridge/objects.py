@@ -9,7 +9,8 @@ import onnx_graphsurgeon as gs
 
 from pipeline.errors import unknown
 from pipeline.graph.bridge import folding, pruning
-from pipeline.graph.bridge.ordering import graphs_in, reads, sorted_nodes, subgraphs_of
+from pipeline.graph.bridge.nesting import graphs_in, reads, subgraphs_of
+from pipeline.graph.bridge.ordering import sorted_nodes
 from pipeline.graph.bridge.origins import origin_of, unread_in
 from pipeline.graph.dataflow import in_order
 

@@ -4,7 +4,8 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from pipeline.graph.bridge.lookup import is_op
-from pipeline.graph.bridge.ordering import Producers, reads
+from pipeline.graph.bridge.nesting import reads
+from pipeline.graph.bridge.ordering import Producers
 from pipeline.graph.bridge.origins import is_overridable, origin_of, unread_in
 from pipeline.graph.operators import schema
 

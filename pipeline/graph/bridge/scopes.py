@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
 
-from pipeline.graph.bridge.ordering import reads, sorted_nodes, stands_for_its_name, subgraphs_of
+from pipeline.graph.bridge.nesting import reads, stands_for_its_name, subgraphs_of
+from pipeline.graph.bridge.ordering import sorted_nodes
 from pipeline.graph.bridge.origins import GraphOrigin, TensorOrigin, origin_of, unread_in
 
 

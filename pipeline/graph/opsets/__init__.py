@@ -14,7 +14,7 @@ from onnx import helper
 from pipeline.errors import BuildError, Declined
 from pipeline.graph import operators, records, walk
 from pipeline.graph.fields import replace_all
-from pipeline.graph.initializers import raise_ir_version
+from pipeline.graph.initializers import raise_ir_version, withhold_defaults
 from pipeline.graph.names import FreshNames
 from pipeline.graph.opsets.converter import Converter
 from pipeline.graph.opsets.rules import rule_for
@@ -98,6 +98,7 @@ class _Conversion:
 def _with_types(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy whose sizes follow from the inputs alone, since recorded ones may be left over from a trace."""
     copy = deepcopy(model)
+    withhold_defaults(copy)
     for body in walk.bodies(copy):
         records.forget_recorded_sizes(body)
     return records.with_inferred(copy, data_prop=True)

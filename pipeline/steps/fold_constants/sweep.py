@@ -12,11 +12,12 @@ from onnx import TensorProto, helper
 
 from pipeline.graph import dataflow, declared, operators, records, shape_arithmetic, walk
 from pipeline.graph.foldable import GROWTH_BYTES
-from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.graph.initializers import settable_inputs
 from pipeline.graph.operators import MEASURING
 from pipeline.steps.fold_constants.branches import Namespace
-from pipeline.steps.fold_constants.catalog import Catalog, may_give_size, without_shape
+from pipeline.steps.fold_constants.catalog import Catalog
 from pipeline.steps.fold_constants.evaluator import Evaluator
+from pipeline.steps.fold_constants.inference import infer, may_give_size, without_shape
 from pipeline.steps.fold_constants.values import INTEGERS, Swept, Value, Visit
 
 _MOST_INPUT_BYTES = 1 << 30  # a batch travels as one protobuf message
@@ -49,8 +50,9 @@ class Sweep:
             scope.update({name: Value(name, onnx.TypeProto()) for name in walk.weight_names(body)})
             for tensor in body.initializer:
                 scope[tensor.name].become(tensor)
+            settable = settable_inputs(body, self._ir_version)
             for given in body.input:
-                if not (is_root and self._ir_version < OVERRIDABLE_FROM_IR and given.name in scope):
+                if given.name in settable or not is_root:
                     # A runtime holds a model's inputs to their shapes, but a loop's may change with each turn.
                     scope[given.name] = Value(
                         given.name, _sizes_only(given.type) if is_root else without_shape(given.type)
@@ -108,11 +110,9 @@ class Sweep:
     def _taken_branch(self, visit: Visit) -> onnx.GraphProto | None:
         if any(value.pending for value in visit.read):
             self._evaluator.flush()
-        condition = visit.read[0].integers() if visit.read else None
-        if condition is None or condition.size != 1 or not self._is_read(visit.node):
+        if not visit.read or not self._is_read(visit.node):
             return None
-        wanted = "then_branch" if condition.item() else "else_branch"
-        branch = next((a.g for a in visit.node.attribute if a.name == wanted and a.HasField("g")), None)
+        branch = shape_arithmetic.taken_branch(visit.node, visit.read[0].integers())
         fits = branch is not None and not branch.sparse_initializer and len(branch.output) == len(visit.node.output)
         return branch if fits else None
 
@@ -131,13 +131,13 @@ class Sweep:
                     value.type = shared if kind == "If" and declared.has_rank(shared) else without_shape(types[0])
 
     def _infer(self, visit: Visit) -> None:
-        found = self._catalog.infer(visit)
+        found = infer(self._catalog, visit)
         waiting = any(value.pending and may_give_size(visit.node, value) for value in visit.read)
         if waiting and not all(
             value.name in found and declared.is_static(found[value.name]) for value in visit.written
         ):
             self._evaluator.flush()
-            found = self._catalog.infer(visit)
+            found = infer(self._catalog, visit)
         for value in visit.written:
             value.type = found.get(value.name, value.type)
 

@@ -6,10 +6,9 @@ from onnx import TensorProto
 
 from pipeline.declare import Report, step
 from pipeline.graph.bridge.lookup import is_op, label, writer
-from pipeline.graph.matching import all_graphs
+from pipeline.graph.bridge.nesting import all_graphs
 from pipeline.steps.remove_uint8_casts.flows import Flows
 from pipeline.steps.remove_uint8_casts.regions import Region, casts_of_masks, region_of
-from pipeline.wording import abridged
 
 
 @step(must_match=True)
@@ -44,7 +43,7 @@ def remove_uint8_casts(graph: gs.Graph) -> Report:
     for cast in casts:
         if id(cast.outputs[0]) not in covered:
             declined.append(f'{label(cast)}: its input "{cast.inputs[0].name}" is not known to be BOOL')
-    return Report(changed=abridged(changed), declined=abridged(declined), renamed=_make_bool(graph, regions))
+    return Report(changed=changed, declined=declined, renamed=_make_bool(graph, regions))
 
 
 def _make_bool(graph: gs.Graph, regions: list[Region]) -> dict[str, str]:

@@ -8,8 +8,8 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from pipeline.graph.bridge.lookup import is_standard
+from pipeline.graph.bridge.nesting import all_graphs
 from pipeline.graph.bridge.objects import call_key, function_key
-from pipeline.graph.matching import all_graphs
 from pipeline.graph.operators import MEASURING
 
 _FIRST, _ALL = slice(1), slice(None)

@@ -11,7 +11,7 @@ from pipeline.graph import operators
 from pipeline.graph.elements import type_from_string
 from pipeline.steps.to_fp16.wiring import UNCHANGED, Narrowing
 
-_RETYPED_BY_ATTRIBUTE = ("Cast", "Constant", "ConstantOfShape")
+RETYPED_BY_ATTRIBUTE = ("Cast", "Constant", "ConstantOfShape")
 # Their schemas allow FLOAT16, but it would change their meaning, or onnxruntime could not load them.
 _NEVER = {"BitCast", "Range", "QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "EyeLike", *operators.RANDOM}
 _SIZES = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (0, 1), "Range": (0, 1, 2), "Tile": (1, 2)}
@@ -47,7 +47,7 @@ def solve(schema: OpSchema, inputs: tuple[int | None, ...], outputs: tuple[int |
     floats = {name for name in allowed if bound.get(name) == TensorProto.FLOAT}
     half = {name for name in floats if "tensor(float16)" in allowed[name]}
     half -= {read[at] for at in size_operands(schema.name) if at < len(read)}
-    if schema.name not in _RETYPED_BY_ATTRIBUTE and half - present:
+    if schema.name not in RETYPED_BY_ATTRIBUTE and half - present:
         half = set()  # an attribute or a sequence decides that result's type
     if schema.domain or schema.name in _NEVER or any(given is not None and not found for found, given in operands):
         half = half & set(written) if schema.name == "Cast" else set()

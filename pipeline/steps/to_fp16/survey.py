@@ -121,7 +121,7 @@ class Survey:
 
     def _from_attributes(self, op: Op, attributes: _Attributes) -> Fact:
         """The type, and for a constant the range, that the node's attributes give its result."""
-        if op.kind not in ("Cast", "Constant", "ConstantOfShape"):
+        if op.kind not in constraints.RETYPED_BY_ATTRIBUTE:
             return _UNKNOWN
         for name, attribute in _bind(op.node, attributes).items():
             if name == "to":

@@ -8,7 +8,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from pipeline.graph import walk
 from pipeline.graph.bridge import as_graph
-from pipeline.graph.matching import all_graphs
+from pipeline.graph.bridge.nesting import all_graphs
 from tests.graph.bridge.editing import edited
 from tests.models import parse, with_functions, with_weights
 from tests.node_cases import node_cases

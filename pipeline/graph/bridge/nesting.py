@@ -1,0 +1,47 @@
+"""The graphs inside a `gs.Graph`, and what they read from outside."""
+
+from collections.abc import Iterator
+
+import onnx_graphsurgeon as gs
+
+
+def subgraphs_of(node: gs.Node) -> list[gs.Graph]:
+    """The graphs in the node's attributes, those in lists too."""
+    found = []
+    for value in node.attrs.values():
+        if isinstance(value, gs.Graph):
+            found.append(value)
+        elif isinstance(value, list | tuple) and value and isinstance(value[0], gs.Graph):
+            found += value
+    return found
+
+
+def graphs_in(graph: gs.Graph) -> Iterator[gs.Graph]:
+    """`graph` and every graph inside it, outer ones first."""
+    yield graph
+    for node in graph.nodes:
+        if node.attrs:
+            for subgraph in subgraphs_of(node):
+                yield from graphs_in(subgraph)
+
+
+def all_graphs(graph: gs.Graph) -> Iterator[gs.Graph]:
+    """The main graph, the functions, and every graph inside those."""
+    for root in (graph, *graph.functions):
+        yield from graphs_in(root)
+
+
+def reads(node: gs.Node) -> list[gs.Tensor]:
+    """The node's inputs, and the constants and outer tensors that its subgraphs read."""
+    tensors: list[gs.Tensor] = node.inputs
+    for subgraph in subgraphs_of(node) if node.attrs else ():
+        written = [*subgraph.inputs, *(tensor for inner in subgraph.nodes for tensor in inner.outputs)]
+        own, names = set(map(id, written)), {tensor.name for tensor in written}
+        read = [*(tensor for inner in subgraph.nodes for tensor in reads(inner)), *subgraph.outputs]
+        tensors = tensors + [t for t in read if id(t) not in own and not (t.name in names and stands_for_its_name(t))]
+    return tensors
+
+
+def stands_for_its_name(tensor: gs.Tensor) -> bool:
+    """A step may refer to a tensor by making another `Variable` of its name."""
+    return isinstance(tensor, gs.Variable) and not tensor.inputs and "origin" not in vars(tensor)
