@@ -10,6 +10,8 @@ INDEX, SUMS, PAGE = f"{DIST}/index.json", f"{DIST}/SHA256SUMS", f"{DIST}/index.h
 INDEX_FILES = (INDEX, SUMS, PAGE)
 DATA_SUFFIX = ".data"
 """What is added to a model file's name for the file of its weights."""
+TRIAL_PREFIX = ".trial-"
+"""Begins the name of a file or folder that a job needs for a moment beside a model's weights."""
 
 
 def model_folder(model: str) -> str:

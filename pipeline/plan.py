@@ -3,7 +3,7 @@
 import fnmatch
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -81,6 +81,16 @@ def groups_of(manifest: Manifest) -> Groups:
     return groups | {
         f"tag:{tag}": (f"Build the models tagged {tag} ({len(members)})", members) for tag, members in tagged.items()
     }
+
+
+def jobs_by_task(manifest: Manifest, jobs: Mapping[str, Job]) -> dict[str, list[Job]]:
+    """Each job by its name, and each group with the jobs that it gathers."""
+    groups = groups_of(manifest)
+
+    def jobs_of(task: str) -> list[Job]:
+        return [job for member in groups[task][1] for job in jobs_of(member)] if task in groups else [jobs[task]]
+
+    return {task: jobs_of(task) for task in (*groups, *jobs)}
 
 
 def matching_tasks(word: str, tasks: Collection[str]) -> list[str]:

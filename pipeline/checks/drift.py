@@ -14,6 +14,7 @@ from pipeline.checks.tolerance import ROUNDING
 from pipeline.graph import dataflow, operators, tensor_refs, walk
 from pipeline.graph.weights import Array
 from pipeline.store.files import read_chunks
+from pipeline.wording import node_handle
 
 _PRECISION: dict[int, float] = {
     onnx.TensorProto.DOUBLE: 2**-20,
@@ -58,7 +59,7 @@ def _layers(model: onnx.ModelProto) -> dict[Place, Layer]:
 
 def _layers_in(body: walk.Body, path: Place, outer: Mapping[str, onnx.TensorProto]) -> Iterator[tuple[Place, Layer]]:
     constants = ChainMap(operators.stored_tensors(body), outer)  # type: ignore[arg-type]
-    path = path if isinstance(body, onnx.GraphProto) else (body.domain, body.name, body.overload)
+    path = path if isinstance(body, onnx.GraphProto) else operators.function_id(body)
     uncast: dict[str, str] = {}
     writers: dict[str, Place] = {}
     readers: dict[str, set[Place]] = defaultdict(set)
@@ -68,7 +69,7 @@ def _layers_in(body: walk.Body, path: Place, outer: Mapping[str, onnx.TensorProt
         if node.op_type == "Cast":
             uncast[node.output[0]] = inputs[0]
         elif node.op_type != "Constant" and node.output:
-            identity = node.op_type, node.name or node.output[0]
+            identity = node.op_type, node_handle(node.name, node.output)
             computing.append((node, identity, inputs))
             writers |= dict.fromkeys(node.output, identity)
             for name in inputs:

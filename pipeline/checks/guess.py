@@ -13,7 +13,7 @@ import onnx
 from pipeline.checks.sizes import Shape, fixed_axes
 from pipeline.checks.snapshot import Snapshot, Values
 from pipeline.checks.tolerance import is_float
-from pipeline.graph import operators, walk
+from pipeline.graph import declared, operators, walk
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of
 from pipeline.graph.weights import Array
@@ -165,18 +165,18 @@ def draw(rng: np.random.Generator, dtype: np.dtype[Any], sizes: list[int], sprea
     return np.asarray(rng.integers(math.ceil(low), math.floor(high), sizes, endpoint=True)).astype(dtype)
 
 
-def draw_container(rng: np.random.Generator, declared: onnx.TypeProto, guess: Guess) -> Any:
+def draw_container(rng: np.random.Generator, kind: onnx.TypeProto, guess: Guess) -> Any:
     """A sequence, a map or an optional."""
-    match declared.WhichOneof("value"):
+    match kind.WhichOneof("value"):
         case "sequence_type":
-            return [draw_container(rng, declared.sequence_type.elem_type, guess) for _ in range(2)]
+            return [draw_container(rng, kind.sequence_type.elem_type, guess) for _ in range(2)]
         case "optional_type":
-            return draw_container(rng, declared.optional_type.elem_type, guess)
+            return draw_container(rng, kind.optional_type.elem_type, guess)
         case "map_type":
-            keys: Iterable[Any] = _WORDS if declared.map_type.key_type == onnx.TensorProto.STRING else range(8)
-            return {key: draw_container(rng, declared.map_type.value_type, guess).item(0) for key in keys}
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type or onnx.TensorProto.FLOAT)
-    sizes = choose_sizes({"": shape_of(onnx.ValueInfoProto(type=declared))}, {}, guess)[""]
+            keys: Iterable[Any] = _WORDS if kind.map_type.key_type == onnx.TensorProto.STRING else range(8)
+            return {key: draw_container(rng, kind.map_type.value_type, guess).item(0) for key in keys}
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type or onnx.TensorProto.FLOAT)
+    sizes = choose_sizes({"": declared.shape(kind)}, {}, guess)[""]
     return draw(rng, dtype, sizes, "normal" if is_float(dtype) else (0, 1))
 
 

@@ -14,6 +14,7 @@ from pipeline.graph import dataflow
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of, type_name
+from pipeline.layout import TRIAL_PREFIX
 from pipeline.store.digest import hash_bytes
 
 NMS_INPUTS = ("boxes", "scores", "anchors")
@@ -24,7 +25,7 @@ class Route:
     """`links[i]` leads from `snapshots[i]` to `snapshots[i + 1]`, and the other lists go with `snapshots`."""
 
     def __init__(self, chain: Chain, artifact: Path) -> None:
-        scratch = chain.source.with_name(f".{hash_bytes(bytes(chain.evidence.absolute()))[:16]}.probe")
+        scratch = chain.source.with_name(f"{TRIAL_PREFIX}{hash_bytes(bytes(chain.evidence.absolute()))[:16]}.part")
         stages = list(chain.stages)
         self.snapshots = [Snapshot(chain.source, scratch, source_sha256=chain.source_sha256)]
         self.snapshots += [Snapshot(stage.path, scratch) for stage in stages]

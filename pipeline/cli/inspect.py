@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.cli.output import add_json_option, report, section, table
 from pipeline.units import size_text
-from pipeline.wording import shape_text
+from pipeline.wording import quoted, shape_text
 
 EXAMPLE = """
 zoomake inspect model.onnx
@@ -32,7 +32,11 @@ def run(arguments: argparse.Namespace) -> int:
     model = read_model(arguments.file)
     if arguments.globs:
         found = search(model, arguments.globs)
-        report(arguments, {**found}, _found_lines(found))
+        report(
+            arguments,
+            {**found},
+            _found_lines(found) or [f"no node or tensor has a name like {quoted(arguments.globs, ' or ')}"],
+        )
     else:
         summary = summarize(model, arguments.file)
         report(arguments, summary, _summary_lines(summary))
@@ -72,7 +76,7 @@ def _found_lines(found: dict[str, list[dict[str, Any]]]) -> list[str]:
         for node in found["nodes"]
     ]
     tensors = [[*_typed(tensor), f"{tensor['origin']} {place(tensor)}"] for tensor in found["tensors"]]
-    return [*section("nodes", nodes), *section("tensors", tensors)][1:] or ["no node or tensor has such a name"]
+    return [*section("nodes", nodes), *section("tensors", tensors)][1:]
 
 
 def _typed(value: dict[str, Any]) -> list[str]:

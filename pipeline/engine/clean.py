@@ -9,7 +9,7 @@ from pipeline.engine.ledger import RESULTS, TASKS, Ledger
 from pipeline.engine.results import blobs
 from pipeline.jobs.artifact import ARTIFACT_FILE, CHECKS_FILE, read_artifact
 from pipeline.plan import Job, downloads
-from pipeline.store.blobs import BLOB_SUFFIX
+from pipeline.store.blobs import BLOB_NAME
 
 
 def clean(ledger: Ledger, jobs: Iterable[Job], delete: Callable[[str], None], *, dry_run: bool) -> None:
@@ -23,7 +23,7 @@ def clean(ledger: Ledger, jobs: Iterable[Job], delete: Callable[[str], None], *,
         f"{folder}/{name}"
         for folder, kept in needed.items()
         for name in (sorted(os.listdir(folder)) if os.path.isdir(folder) else ())
-        if name.endswith(BLOB_SUFFIX) and name not in kept
+        if BLOB_NAME.fullmatch(name) and name not in kept
     ]
     paths = [path for job in cleaned for path in _files_of(job)] + unneeded
     for path in filter(os.path.lexists, paths):

@@ -96,6 +96,8 @@ class Code:
 
     def _of_reach(self, reach: Reach) -> Inputs:
         inputs = Inputs(self._beyond(reach))
+        if "onnx_graphsurgeon" in reach.installed:  # its fold_constants computes in onnxruntime
+            inputs.parts |= self.versions(ONNXRUNTIME)
         for file in sorted(reach.files):
             inputs.stamps[file], sha256 = self._hashes.stamped(file)
             add_file_part(inputs.parts, "code", file, sha256)

@@ -2,9 +2,11 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pipeline.engine.keys import Keys
+from pipeline.engine.links import Links
 from pipeline.engine.parts import Inputs, explain
 from pipeline.engine.results import outputs
 from pipeline.engine.workers import Stopped, as_build_error
@@ -35,6 +37,10 @@ class Ledger:
         self.keys = Keys(zoo, self.results)
         self._tasks: dict[str, dict[str, Any]] = zoo.journal.tables[TASKS]
         self._by_key: dict[str, Result] = zoo.journal.tables[RESULTS]
+
+    @cached_property
+    def links(self) -> Links:
+        return Links(self.zoo)
 
     def standing(self, job: Job) -> Standing:
         if job.parent and job.parent.name not in self.results and (cause := self.standing(job.parent).reason):

@@ -1,17 +1,19 @@
 """Which task makes which file, and so which tasks a job must wait for beside the job before it."""
 
+import graphlib
 import os
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
 from pipeline.backends.catalog import BACKENDS, MODEL_FILE
 from pipeline.engine.zoo import Zoo
+from pipeline.errors import BuildError
 from pipeline.jobs.artifact import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.layout import BUILD, DATA_SUFFIX, DIST
 from pipeline.manifest.conform import map_paths
 from pipeline.manifest.formats import possible_paths
 from pipeline.manifest.model import CommandSource, PathSource
-from pipeline.plan import Job
+from pipeline.plan import Job, jobs_by_task
 
 
 class Makers:
@@ -25,17 +27,56 @@ class Makers:
 
     def of(self, path: str) -> str:
         """The task that makes a file or an artifact's folder, if any does."""
-        plain = _plain(path) if path and "\0" not in path else ""
+        plain = _plain(path)
         parts = plain.split("/")
         # Whether an artifact has a data file can depend on its size, which no plan knows.
         is_artifact = parts[0] == DIST and (len(parts) in (2, 3) or parts[3:] == [MODEL_FILE + DATA_SUFFIX])
         artifact = ":".join(["build", *parts[1:3]]) if is_artifact else ""
         return self.by_file.get(plain) or (artifact if artifact in self._tasks else "")
 
-    def awaited_by(self, zoo: Zoo, job: Job, *, anywhere: bool = False) -> list[str]:
-        """The makers of what the job reads. Files outside build/ and dist/ are looked up only if `anywhere`."""
-        named = [name for name in _files_named_by(zoo, job) if anywhere or DIST in name or BUILD in name]
-        return [maker for maker in map(self.of, named) if maker and maker != job.name]
+
+class Links:
+    """How the zoo's jobs depend on each other's files. Jobs that wait for each other are refused."""
+
+    def __init__(self, zoo: Zoo) -> None:
+        self.named = {job: names for job in zoo.jobs.values() if (names := _files_named_by(zoo, job))}
+        """What the manifest gives each job that may be a file."""
+        self.suppliers: dict[Job, list[Job]] = {}
+        """The jobs whose files a job reads, beside the job before it."""
+        self.unmade: dict[Job, list[str]] = {}
+        """The files in `dist/` that a job reads, and that no job makes."""
+        if ours := [
+            (job, name) for job, names in self.named.items() for name in names if DIST in name or BUILD in name
+        ]:
+            self._link(zoo, ours)
+            self.in_order(self.suppliers)
+
+    def in_order(self, jobs: Iterable[Job]) -> list[Job]:
+        """These jobs and all that they need, each after its needs."""
+        needs: dict[Job, list[Job]] = {}
+        pending = list(jobs)
+        while pending:
+            if (job := pending.pop()) not in needs:
+                needs[job] = [*filter(None, [job.parent]), *self.suppliers.get(job, ())]
+                pending += needs[job]
+        try:
+            return list(graphlib.TopologicalSorter(needs).static_order())
+        except graphlib.CycleError as error:
+            circle = error.args[1]
+            raise BuildError(
+                f"these jobs wait for each other: {' -> '.join(job.name for job in circle)}",
+                where=next(job.where for job in circle if job in self.suppliers),
+                fix="let no model read its own result",
+            ) from None
+
+    def _link(self, zoo: Zoo, reads: list[tuple[Job, str]]) -> None:
+        by_task = jobs_by_task(zoo.manifest, zoo.jobs)
+        makers = Makers(by_task, lambda task: files_made_by(zoo.jobs[task]) if task in zoo.jobs else ())
+        for job, name in reads:
+            if (maker := makers.of(name)) and maker != job.name:
+                self.suppliers.setdefault(job, []).extend(by_task[maker])
+            elif not maker and _plain(name).startswith(f"{DIST}/"):
+                self.unmade.setdefault(job, []).append(_plain(name))
 
 
 def files_made_by(job: Job) -> list[str]:
@@ -47,7 +88,6 @@ def files_made_by(job: Job) -> list[str]:
 
 
 def _files_named_by(zoo: Zoo, job: Job) -> list[str]:
-    """What the manifest gives a job that may be a file, and so may be the target of another task."""
     source = job.model.source
     named: list[str] = []
 
@@ -67,5 +107,7 @@ def _files_named_by(zoo: Zoo, job: Job) -> list[str]:
 
 
 def _plain(path: str) -> str:
+    if not path or "\0" in path:
+        return ""
     path = path.replace("\\", "/")
     return (os.path.relpath(path) if os.path.isabs(path) else os.path.normpath(path)).replace(os.sep, "/")

@@ -144,3 +144,10 @@ def parse_shape(written: Sequence[int | str], what: str) -> list[Dimension]:
                 fix="give a size without quotes, a symbolic name, or -1 for a free axis",
             )
     return [None if axis == -1 else axis for axis in written]
+
+
+def without_shape(given: onnx.TypeProto) -> onnx.TypeProto:
+    bare = deepcopy(given)
+    if (inner := innermost(bare)).HasField("tensor_type"):
+        inner.tensor_type.ClearField("shape")
+    return bare

@@ -6,7 +6,6 @@ from itertools import chain
 from pathlib import Path
 
 import onnx
-import onnx.parser
 
 from pipeline.errors import BuildError
 from pipeline.graph import tensor_refs, walk

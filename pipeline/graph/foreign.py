@@ -13,6 +13,7 @@ from pipeline.graph.fields import keep_only, replace_all
 from pipeline.graph.initializers import withhold_defaults
 from pipeline.graph.weights import current_store, take_over
 from pipeline.graph.writer import write_model
+from pipeline.layout import TRIAL_PREFIX
 from pipeline.process import ChildDied
 
 _DOMAIN = "zoomake.hidden"
@@ -64,7 +65,7 @@ class Loan:
     def _result(self, library: str, tool: Tool) -> onnx.ModelProto:
         result = deepcopy(self._model)  # so that the weights that come back unchanged are not stored again
         store = current_store()
-        with tempfile.TemporaryDirectory(prefix=".", suffix=".part", dir=store.folder) as name:
+        with tempfile.TemporaryDirectory(prefix=TRIAL_PREFIX, suffix=".part", dir=store.folder) as name:
             given, written = Path(name, "given.onnx").absolute(), Path(name, "written.onnx").absolute()
             external = len(write_model(self.copy, store.folder, given)) > 1
             try:

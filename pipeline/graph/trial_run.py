@@ -19,6 +19,7 @@ from pipeline.errors import BuildError
 from pipeline.graph import liveness
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.graph.weights import Array, current_store
+from pipeline.layout import TRIAL_PREFIX
 from pipeline.process import ChildDied
 
 Call = Callable[..., Any]
@@ -35,7 +36,9 @@ def observe(model: onnx.ModelProto, tensors: list[str], call: Call) -> dict[str,
     trial = deepcopy(model)
     del trial.graph.output[:]
     liveness.expose(trial, tensors, prune=True)
-    handle, name = tempfile.mkstemp(prefix=".trial-", suffix=".part", dir=current_store().folder)  # beside its weights
+    handle, name = tempfile.mkstemp(
+        prefix=TRIAL_PREFIX, suffix=".part", dir=current_store().folder
+    )  # beside its weights
     try:
         with open(handle, "wb") as file:
             file.write(trial.SerializeToString())

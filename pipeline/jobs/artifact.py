@@ -4,13 +4,21 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.store.files import read_json
+from pipeline.store.forms import Absent, fits
 
 ARTIFACT_FILE = "artifact.json"
 CHECKS_FILE = "checks.json"
 ARTIFACT_FORMAT = 1
+_CHECK = {"verdict": str, "reason": (str, Absent), "notes": ([str], Absent)}
 
 
 def read_artifact(folder: str | Path) -> dict[str, Any]:
-    """Its artifact.json, or nothing if that is missing or no longer lists its files."""
+    """Its artifact.json, or nothing if that is missing or spoilt."""
     artifact = read_json(Path(folder, ARTIFACT_FILE))
-    return artifact if isinstance(artifact.get("files"), dict) else {}
+    return artifact if fits(artifact, {"files": dict, "bytes": int}) else {}
+
+
+def read_checks(folder: str | Path) -> dict[str, dict[str, Any]]:
+    """The two records of its checks.json. One that is missing or spoilt is empty."""
+    checks = read_json(Path(folder, CHECKS_FILE))
+    return {name: checks[name] if fits(checks.get(name), _CHECK) else {} for name in ("equivalence", "backend")}

@@ -75,9 +75,13 @@ def step_parts(entry: StepEntry) -> tuple[str, Table]:
     return str(given.pop("use", "")), given
 
 
-def require_output(arguments: Sequence[str], where: str = "") -> None:
+def check_arguments(arguments: Sequence[str], where: str = "") -> None:
     if not any("{output}" in argument for argument in arguments):
         raise BuildError("the command is not told where to write", where=where, fix='add "{output}" to its arguments')
+    for argument in arguments:
+        if "\0" in argument:
+            raise BuildError("an argument holds a NUL character", where=where, fix="remove it")
+        require_encodable(argument, where)
 
 
 def _step_owners(document: Table) -> Iterator[Table]:
@@ -183,11 +187,7 @@ def _data(files: Table, keys: Keys) -> dict[str, str]:
 
 
 def _arguments(arguments: list[str], keys: Keys) -> list[str]:
-    require_output(arguments, place(keys))
-    if any("\0" in argument for argument in arguments):
-        raise BuildError("an argument holds a NUL character", where=place(keys), fix="remove it")
-    for argument in arguments:
-        require_encodable(argument, place(keys))
+    check_arguments(arguments, place(keys))
     # A backslash may belong to a pattern, so it is changed only where that reveals a file.
     return [
         forward if (forward := argument.replace("\\", "/")) != argument and os.path.isfile(forward) else argument

@@ -9,16 +9,17 @@ from pathlib import Path
 from pipeline.engine.clean import artifact_files, current_blobs, remove_empty_folders
 from pipeline.engine.ledger import RESULTS, TASKS, Ledger
 from pipeline.jobs.artifact import ARTIFACT_FORMAT, read_artifact
-from pipeline.layout import BUILD, DIST, artifact_folder, evidence_file, model_folder
+from pipeline.layout import BUILD, DIST, TRIAL_PREFIX, artifact_folder, evidence_file, model_folder
 from pipeline.nightly.mentions import mentioned_paths
 from pipeline.plan import downloads, task_parts
 from pipeline.report.index import refresh_index
 from pipeline.store.blobs import BLOB_NAME, BLOB_SUFFIX
 from pipeline.store.digest import SHA256
-from pipeline.store.files import aside, subfolders
+from pipeline.store.files import aside, files_below, subfolders
 
-# What a killed job leaves: a download, a blob, a step file or its weights on the way, and a trial's model.
-_UNFINISHED = re.compile(rf"\.({SHA256.pattern}(\.blob|\.decoded)?|incoming|.+\.onnx(\.weights)?|trial-\w+)\.part")
+# What a killed job leaves: a download, a blob, a step file or its weights on the way, and a trial's files.
+_ON_THE_WAY = rf"\.({SHA256.pattern}(\.blob|\.decoded)?|incoming|.+\.onnx(\.weights)?)"
+_UNFINISHED = re.compile(rf"({_ON_THE_WAY}|{re.escape(TRIAL_PREFIX)}\w+)\.part")
 
 
 def sweep(ledger: Ledger, *, dry_run: bool) -> dict[str, int]:
@@ -97,7 +98,7 @@ def _loose_files(ledger: Ledger) -> Iterator[str]:
             path = f"{folder}/{name}"
             loose = BLOB_NAME.fullmatch(name) and not (folder in unknown or path in pinned or name in needed[folder])
             if _UNFINISHED.fullmatch(name) or (loose and (path in hashed or zoo.hashes.of(path) + BLOB_SUFFIX == name)):
-                yield path
+                yield from [] if os.path.islink(path) else files_below(path)
 
 
 def _drop_records(ledger: Ledger) -> None:

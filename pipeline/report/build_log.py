@@ -3,16 +3,14 @@
 import textwrap
 from collections import Counter
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import TextIO
 
 from pipeline.engine.outcome import Outcome
-from pipeline.jobs.artifact import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.jobs.artifact import read_artifact, read_checks
 from pipeline.layout import INDEX
 from pipeline.plan import Job
 from pipeline.report.survey import Survey
 from pipeline.report.terminal import Terminal, aligned, print_error
-from pipeline.store.files import read_json
 from pipeline.units import size_text
 from pipeline.wording import counted
 
@@ -41,7 +39,7 @@ class BuildLog:
         if not outcomes:
             self._terminal.say("nothing to do: models.toml declares no model; `zoomake add` appends one")
             return
-        if counts["fresh"] == len(outcomes):
+        if counts["fresh"] == len(outcomes) and not any(survey.stale.get(job.output) for job, _ in emits):
             number, noun = (len(emits), "artifact") if emits else (len(outcomes), "task")
             self._terminal.say(f"nothing to do: {counted(number, noun)} {'is' if number == 1 else 'are'} up to date")
             return
@@ -67,14 +65,14 @@ def _brief(text: str) -> str:
 def _row(job: Job, outcome: Outcome, survey: Survey) -> list[str]:
     if job.output not in survey.stale:
         return [job.output, "-", "-", "-", f"not built: {outcome.reason}" if outcome.status == "blocked" else "failed"]
-    size = read_json(Path(job.output, ARTIFACT_FILE)).get("bytes", 0)
-    checks = read_json(Path(job.output, CHECKS_FILE))
-    equivalence, stale = checks.get("equivalence", {}), survey.stale[job.output]
+    size = read_artifact(job.output).get("bytes", 0)
+    checks = read_checks(job.output)
+    equivalence, stale = checks["equivalence"], survey.stale[job.output]
     remarks = [equivalence["reason"]] if "reason" in equivalence else equivalence.get("notes", [])
     return [
         job.output,
         size_text(size),
         equivalence.get("verdict", "-"),
-        checks.get("backend", {}).get("verdict", "-"),
+        checks["backend"].get("verdict", "-"),
         f"stale: {stale}" if stale else _brief("; ".join(remarks)),
     ]

@@ -6,26 +6,23 @@ from types import NoneType
 from typing import Any
 
 from pipeline.engine.ledger import Ledger
-from pipeline.jobs.artifact import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.jobs.artifact import ARTIFACT_FILE, CHECKS_FILE, read_artifact, read_checks
 from pipeline.layout import DIST, INDEX, INDEX_FILES, PAGE, SUMS
 from pipeline.report.overview import arrange
 from pipeline.report.page import render_page
 from pipeline.report.survey import Survey, survey
 from pipeline.store.digest import hash_bytes, write_atomically
-from pipeline.store.files import json_bytes, read_json
+from pipeline.store.files import json_bytes
 from pipeline.store.forms import fits
 
 FORMAT = 1
 
-_CHECKS = ("equivalence", "backend")
 _VALUES = [{"shape": (list, NoneType)}]
 _ARTIFACT = {
-    "files": dict,
     "source": {"operators": dict, "sha256": str},
     "steps": [{"parameters": dict, "operators": dict, "changed": list, "declined": list, "warnings": list}],
     "inputs": _VALUES,
     "outputs": _VALUES,
-    "bytes": int,
 }
 
 
@@ -48,9 +45,8 @@ def refresh_index(ledger: Ledger) -> Survey:
 def _render(found: Survey, ledger: Ledger) -> dict[str, bytes]:
     artifacts, checks_by_path = [], {}
     for folder, reason in found.stale.items():
-        artifact, checks = read_json(Path(folder, ARTIFACT_FILE)), read_json(Path(folder, CHECKS_FILE))
+        artifact, checks = read_artifact(folder), read_checks(folder)
         if fits(artifact, _ARTIFACT):  # else it was spoilt, and this run was not asked to mend it
-            checks = {name: part if isinstance(part := checks.get(name), dict) else {} for name in _CHECKS}
             artifacts.append(_entry(folder, reason, artifact, checks, ledger))
             checks_by_path[artifacts[-1]["path"]] = checks
     index = {"format": FORMAT, "artifacts": artifacts, "failures": found.failures}

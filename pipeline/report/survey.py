@@ -22,12 +22,16 @@ class Survey:
 def survey(ledger: Ledger) -> Survey:
     emits = {job.output: job for job in ledger.zoo.jobs.values() if job.kind == "emit"}
     failures = {folder: failure for folder, job in emits.items() if (failure := _failure(ledger, job))}
+    folders = _artifact_folders()
+    dropped = set(folders).difference(emits)
     stale = {}
-    for folder in _artifact_folders():
-        if folder in failures:
+    for folder in folders:
+        if folder in dropped:
+            stale[folder] = "it is no longer in the manifest"
+        elif folder in failures:
             stale[folder] = f"{failures[folder]['task']} failed"
         else:
-            stale[folder] = _staleness(ledger, emits[folder]) if folder in emits else "it is no longer in the manifest"
+            stale[folder] = _staleness(ledger, emits[folder]) or _inherited(ledger, emits[folder], dropped)
     return Survey(stale, list(failures.values()))
 
 
@@ -36,10 +40,23 @@ def _artifact_folders() -> list[str]:
     return [folder for folder in folders if "/." not in folder and os.path.isfile(f"{folder}/{ARTIFACT_FILE}")]
 
 
-def _staleness(ledger: Ledger, emit: Job) -> str:
-    if emit.name not in ledger.results:
-        return ledger.standing(emit).reason
-    return next((last["again"] for job in emit.chain() if "again" in (last := ledger.last(job.name))), "")
+def _staleness(ledger: Ledger, job: Job) -> str:
+    if job.name not in ledger.results:
+        return ledger.standing(job).reason
+    return next((last["again"] for each in job.chain() if "again" in (last := ledger.last(each.name))), "")
+
+
+def _inherited(ledger: Ledger, emit: Job, dropped: set[str]) -> str:
+    """An artifact that was made from another one's files is only as fresh as that."""
+    links = ledger.links
+    for job in links.in_order([emit]) if links.suppliers or links.unmade else ():
+        for supplier in links.suppliers.get(job, ()):
+            if _staleness(ledger, supplier):
+                return f"it is made from {supplier.output}, which is out of date"
+        for file in links.unmade.get(job, ()):
+            if (folder := "/".join(file.split("/")[:3])) in dropped:
+                return f"it is made from {folder}, which is no longer in the manifest"
+    return ""
 
 
 def _failure(ledger: Ledger, emit: Job) -> dict[str, Any] | None:

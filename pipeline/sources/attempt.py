@@ -90,7 +90,7 @@ def _judge(file: Partial, expected: str) -> None:
     if found := describe_stand_in(file.path):
         raise WrongFile(f"{found[0]}, not the file itself ({facts})", found[1])
     if expected:
-        fix = f'find out why the file differs; if it is the one you want, its sha256 is "{file.sha256}"'
+        fix = f'find out why the file differs; its sha256 is "{file.sha256}", which `zoomake pin MODEL` would accept'
         raise WrongFile(f"wrong hash: it sent {facts}", fix)
 
 

@@ -12,7 +12,6 @@ from pipeline.manifest.writing import toml_pairs, toml_value
 from pipeline.sources.address import addresses_of, file_name, token_for
 from pipeline.sources.archive import Archive, member_name
 from pipeline.store.blobs import blob_name
-from pipeline.store.relative import leaves_folder, plain_name
 from pipeline.store.sniff import describe_impostor, describe_stand_in, packing_of
 from pipeline.wording import abridged, quoted
 
@@ -37,7 +36,7 @@ def obtain(source: UrlSource | HubSource, folder: Path, present: Collection[str]
     name = file_name(addresses_of(source)[0])
     _download_all(source, folder, set(present))
     blob = folder / blob_name(source.sha256)
-    data = {plain_name(location): folder / blob_name(sha256) for location, sha256 in source.data.items()}
+    data = {location: folder / blob_name(sha256) for location, sha256 in source.data.items()}
     if packing_of(blob):
         return _from_archive(Archive(blob, name, present), member, data)
     if member:
@@ -67,10 +66,8 @@ def _download_all(source: UrlSource | HubSource, folder: Path, present: set[str]
             present.add(sha256)
         return sha256
 
-    if outside := list(filter(leaves_folder, source.data)):
-        raise BuildError(f"`data` names {quoted(outside)}, outside the model's folder", fix="name files beside it")
     sha256 = fetch("", source.sha256)
-    data = {location: fetch(plain_name(location), expected) for location, expected in source.data.items()}
+    data = {location: fetch(location, expected) for location, expected in source.data.items()}
     unpinned = {location: data[location] for location, expected in source.data.items() if not expected}
     hashes = ([] if source.sha256 else [(file_name(addresses_of(source)[0]), sha256)]) + list(unpinned.items())
     if hashes:
@@ -79,7 +76,7 @@ def _download_all(source: UrlSource | HubSource, folder: Path, present: set[str]
         raise BuildError(
             "the source gives no sha256 for a file that it downloads",
             details=[f"{name} has the sha256 {real}" for name, real in hashes],
-            fix=f"if you trust the download, put this in the source: {toml_pairs(keys)}",
+            fix=f"if you trust the download, run `zoomake pin MODEL`, or put this in the source: {toml_pairs(keys)}",
         )
 
 

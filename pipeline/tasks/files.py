@@ -4,18 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from doit.task import Task
 
-from pipeline.engine.links import Makers
-from pipeline.engine.zoo import Zoo
+from pipeline.engine.links import Links, Makers
 
 
-def link_by_files(zoo: Zoo, tasks: Mapping[str, Task], theirs: Sequence[Task]) -> Makers:
+def link_by_files(links: Links, tasks: Mapping[str, Task], theirs: Sequence[Task]) -> Makers:
     makers = Makers(tasks, lambda name: tasks[name].targets)
     for task in theirs:
         _add_edges(task, map(makers.of, sorted(task.file_dep)))
-    anywhere = any(task.targets for task in theirs)
-    for job in zoo.jobs.values():
-        if awaited := makers.awaited_by(zoo, job, anywhere=anywhere):
-            _add_edges(tasks[job.name], awaited)
+    # Unless the user's tasks make files, the jobs that read a task's file are known already.
+    for job in links.named if any(task.targets for task in theirs) else (*links.suppliers, *links.unmade):
+        _add_edges(tasks[job.name], map(makers.of, links.named[job]))
     return makers
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from doit import doit_cmd
 from doit.task import Task
 
+from pipeline.engine.links import Links
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, unknown
 from pipeline.layout import BUILD, DIST
@@ -17,11 +18,11 @@ _COMMAND_LINE = "the command line"
 
 
 class Selector:
-    def __init__(self, zoo: Zoo, tasks: Mapping[str, Task], is_ours: Callable[[str], bool]) -> None:
+    def __init__(self, zoo: Zoo, links: Links, tasks: Mapping[str, Task], is_ours: Callable[[str], bool]) -> None:
         self._zoo = zoo
         self._tasks = tasks
         self._theirs = [task for task in tasks.values() if not is_ours(task.name)]
-        self._makers = link_by_files(zoo, tasks, self._theirs)
+        self._makers = link_by_files(links, tasks, self._theirs)
 
     def default(self) -> list[str]:
         """What a bare `doit` builds."""

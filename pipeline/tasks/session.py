@@ -27,7 +27,8 @@ class Session:
     @cached_property
     def selector(self) -> Selector:
         """Only once doit has loaded every task."""
-        return Selector(self.zoo, {task.name: task for task in self.command.task_list}, self.is_ours)
+        tasks = {task.name: task for task in self.command.task_list}
+        return Selector(self.zoo, self.build.ledger.links, tasks, self.is_ours)
 
     def is_ours(self, task: str) -> bool:
         return task in self.zoo.jobs or task in self.groups

@@ -8,9 +8,9 @@ from typing import Any
 
 from pipeline.declare import Changes, Step, declaration
 from pipeline.engine.catalog import built_in_names, plugin_steps, require_plugin
-from pipeline.errors import BuildError, no_file, unknown
+from pipeline.errors import BuildError, nearest, no_file, unknown
 from pipeline.manifest.conform import Schema, map_paths
-from pipeline.manifest.load import require_output
+from pipeline.manifest.load import check_arguments
 from pipeline.manifest.schema import COMMAND_STEP, of_parameters
 from pipeline.runner.plugins import BUILT_IN, describe_plugin, find_step
 from pipeline.runner.signature import parameter_schema
@@ -58,7 +58,9 @@ def find(step: object, plugins: Sequence[str] = ()) -> Found:
     if step in theirs:
         return Found(step, find_step(step, theirs[step][0]))
     if step not in names:
-        raise unknown("step", step, [*names, *theirs])
+        error = unknown("step", step, [*names, *theirs])
+        error.fix += "" if searched or nearest(step, names) else "; for a step of your own, name its plug-in file"
+        raise error
     return Found(step, None if step == "command" else find_step(step, ""))
 
 
@@ -70,7 +72,7 @@ def _require_file(path: str) -> str:
 
 def _arguments(run: list[str]) -> list[str]:
     """A command that is given in one piece is split as a shell would split it."""
-    require_output(run)
+    check_arguments(run)
     try:
         return shlex.split(run[0]) if len(run) == 1 else run
     except ValueError as error:

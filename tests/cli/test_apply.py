@@ -150,3 +150,8 @@ def test_an_enum_in_a_union_arrives_as_its_member(zoo):
 
     pipeline.apply(note, "in.onnx", "out.onnx", first="fast", second="fast")
     assert given == [Mode.FAST, Mode.FAST]
+
+
+def test_a_command_is_vetted_as_in_a_manifest(zoo):
+    with pytest.raises(pipeline.BuildError, match="NUL"):
+        pipeline.apply("command", "in.onnx", "out.onnx", run=["cp", "{input}\0", "{output}"])

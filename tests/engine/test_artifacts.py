@@ -138,11 +138,24 @@ def test_a_report_of_one_line_is_recorded_as_a_list(zoo):
     assert len(zoo.json("dist/index.json")["artifacts"]) == 1
 
 
-def test_an_artifact_whose_list_of_files_is_spoilt_is_cleaned_and_built_again(zoo):
+def test_spoilt_documents_stop_neither_a_failing_build_nor_clean(zoo):
     build_chain(zoo)
-    sums = zoo.sums()
-    zoo.write("dist/m/onnx/artifact.json", '{"files": null}')
+    sums, source = zoo.sums(), (zoo.root / "m.onnx").read_bytes()
+    zoo.write("dist/m/onnx/checks.json", '{"equivalence": null, "backend": {"verdict": 1}}')
+    zoo.write("dist/m/onnx/artifact.json", '{"files": null, "bytes": "many"}')
+    zoo.write("build/m/notes.blob", "mine")
+    zoo.write("m.onnx", "no model")
+    assert "Traceback" not in zoo.fails().output
     zoo.doit("clean")
-    assert not (zoo.root / "dist/m/onnx/artifact.json").exists()
+    assert not (zoo.root / "dist/m/onnx/artifact.json").exists() and (zoo.root / "build/m/notes.blob").exists()
+    zoo.write("m.onnx", source)
     zoo.doit()
     assert zoo.sums() == sums
+
+
+def test_a_graphsurgeon_plug_in_depends_on_the_runtime_that_folds_for_it(zoo):
+    zoo.save("m.onnx", dense_model())
+    zoo.write("steps.py", PLUGIN.replace('graph.name = "edited"', "graph.fold_constants()"))
+    zoo.manifest('zoo.plugins = ["steps.py"]\nmodels.m = { source.path = "m.onnx", steps = ["call_out"] }')
+    zoo.doit()
+    assert zoo.json("dist/m/onnx/artifact.json")["libraries"]["onnxruntime"] == version("onnxruntime")

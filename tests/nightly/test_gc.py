@@ -28,7 +28,7 @@ def test_what_is_left_is_what_a_first_build_writes(zoo, server):
     zoo.manifest(FIRST_ONLY.replace('"out"', '"logits"') + download)
     zoo.save("first.onnx", dense_model(3))
     zoo.doit()
-    for name in (".1-rename.onnx.part", f".{'0' * 64}.decoded.part"):
+    for name in (".1-rename.onnx.part", f".{'0' * 64}.decoded.part", ".trial-qw8kroam.part/given.onnx"):
         zoo.write(f"build/first/{name}", "left by a kill")
     before = contents(zoo.root)
     planned = json.loads(zoo.zoomake("gc", "--dry-run", "--json").stdout)["removed"]

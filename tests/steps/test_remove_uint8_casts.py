@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pipeline.errors import BuildError
 from pipeline.steps.remove_uint8_casts import remove_uint8_casts
-from tests.models import mentioned
+from tests.models import mentioned, parse
 from tests.oracle import run
 from tests.runner import apply_reporting, apply_step
 
@@ -108,3 +108,11 @@ def test_one_mask_is_mended_and_another_declined():
     assert_identical(before, after)
     assert [node.name for node in after.graph.node if node.op_type == "Cast"] == ["summed"]
     assert len(report.changed) == 1 and report.declined[0].startswith('Cast "summed"')
+
+
+def test_every_cast_of_a_declined_region_is_named():
+    model = parse("""g (bool[2] a, bool[2] b) => (float[4] y) {
+        [first] c = Cast<to = 2>(a)  [second] d = Cast<to = 2>(b)
+        e = Concat<axis = 0>(c, d)  f = Add(e, e)  y = Cast<to = 1>(f) }""")
+    _, report = apply_reporting(remove_uint8_casts, model, optional=True)
+    assert [line.partition(":")[0] for line in report.declined] == ['Cast "first"', 'Cast "second"']

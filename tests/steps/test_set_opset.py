@@ -131,3 +131,17 @@ def test_no_size_is_taken_from_a_weight_that_the_caller_can_override():
     text = """g (float[8] x, int64[2] s) => (float[?, ?] a, float[?, ?] b) <int64[2] s = {2, 4}> {
         r = Reshape(x, s)  a, b = Split<axis = 1, num_outputs = 2>(r) }"""
     converted_alike(parse(text, 18), 17, {"x": np.arange(8, dtype=np.float32), "s": np.int64([4, 2])})
+
+
+@pytest.mark.parametrize("records", ["=> (float[2, 3, 4] y) <float[2, 3] r>", "=> (float[2, 3, 4] y, float[2, 3] r)"])
+def test_a_recorded_rank_that_the_graph_contradicts_is_not_believed(records):
+    model = parse(f"g (float[2, 3, 4] x) {records} {{ r = Relu(x)  y = Softmax<axis = 1>(r) }}", 13)
+    converted_alike(model, 12, {"x": np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)})
+
+
+def test_a_recorded_rank_serves_where_inference_finds_none():
+    text = (
+        "g (float[6] x, int64[n] s) => (float[?, ?] y) <float[2, 3] r> { r = Reshape(x, s)  y = Softmax<axis = 1>(r) }"
+    )
+    result = converted_alike(parse(text, 13), 12, {"x": np.arange(6, dtype=np.float32), "s": np.int64([3, 2])})
+    assert len(result.graph.node) == 2

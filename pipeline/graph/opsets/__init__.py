@@ -12,13 +12,14 @@ import onnx
 from onnx import helper
 
 from pipeline.errors import BuildError, Declined
-from pipeline.graph import operators, records, walk
+from pipeline.graph import declared, operators, records, walk
 from pipeline.graph.fields import replace_all
 from pipeline.graph.initializers import raise_ir_version, withhold_defaults
 from pipeline.graph.names import FreshNames
 from pipeline.graph.opsets.converter import Converter
 from pipeline.graph.opsets.rules import rule_for
 from pipeline.graph.opsets.site import Scope, Site
+from pipeline.wording import some_quoted
 
 _MOST_LINES_SHOWN = 4
 
@@ -33,6 +34,7 @@ def convert_opset(model: onnx.ModelProto, version: int) -> tuple[int, list[str]]
         return 0, []
     was_sound = not _type_errors(model)
     conversion = _Conversion(model.ir_version, version)
+    conversion.warnings += [] if was_sound else _correct_ranks(model)
     for owner, root, typed in zip(owners, walk.roots(model), walk.roots(_with_types(model)), strict=True):
         if start := walk.opset(owner):
             scope = Scope(FreshNames(walk.graph_view(root)), ChainMap(), ChainMap(), conversion.warnings)
@@ -93,6 +95,24 @@ class _Conversion:
             ) from None
         for each in replacement:
             yield from self._node(each, scope, crossing.end, origin)
+
+
+def _correct_ranks(model: onnx.ModelProto) -> list[str]:
+    """Many conversions go by a rank, so a recorded one counts only where inference finds none. Returns warnings."""
+    bare = deepcopy(model)
+    withhold_defaults(bare)
+    for graph in walk.graphs(bare.graph):
+        for value in (*graph.value_info, *graph.output):
+            value.type.CopyFrom(declared.without_shape(value.type))
+    corrected = []
+    for graph, inferred in zip(walk.graphs(model.graph), walk.graphs(records.with_inferred(bare).graph), strict=True):
+        found = records.recorded_types(inferred)
+        for value in (*graph.value_info, *graph.output):
+            stated, real = declared.shape(value.type), declared.shape(found[value.name])
+            if stated is not None and real is not None and len(stated) != len(real):
+                declared.set_shape(value.type, [None] * len(real))
+                corrected.append(value.name)
+    return [f"the ranks recorded for {some_quoted(corrected)} were false, and are corrected"] if corrected else []
 
 
 def _with_types(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -1,7 +1,5 @@
 """The types of one node's results. A size found here can become a constant, so only what is certain is told."""
 
-from copy import deepcopy
-
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
@@ -61,16 +59,9 @@ def may_give_size(node: onnx.NodeProto, value: Value) -> bool:
     return value.element in INTEGERS or node.op_type in _SIZED_BY_FLOATS
 
 
-def without_shape(given: onnx.TypeProto) -> onnx.TypeProto:
-    bare = deepcopy(given)
-    if (inner := declared.innermost(bare)).HasField("tensor_type"):
-        inner.tensor_type.ClearField("shape")
-    return bare
-
-
 def forget_declared_shapes(body: walk.Body) -> None:
     for value in walk.declarations(body):
-        value.type.CopyFrom(without_shape(value.type))
+        value.type.CopyFrom(declared.without_shape(value.type))
 
 
 def _is_at_hand(value: Value) -> bool:

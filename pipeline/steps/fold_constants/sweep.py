@@ -17,7 +17,7 @@ from pipeline.graph.operators import MEASURING
 from pipeline.steps.fold_constants.branches import Namespace
 from pipeline.steps.fold_constants.catalog import Catalog
 from pipeline.steps.fold_constants.evaluator import Evaluator
-from pipeline.steps.fold_constants.inference import infer, may_give_size, without_shape
+from pipeline.steps.fold_constants.inference import infer, may_give_size
 from pipeline.steps.fold_constants.values import INTEGERS, Swept, Value, Visit
 
 _MOST_INPUT_BYTES = 1 << 30  # a batch travels as one protobuf message
@@ -55,7 +55,7 @@ class Sweep:
                 if given.name in settable or not is_root:
                     # A runtime holds a model's inputs to their shapes, but a loop's may change with each turn.
                     scope[given.name] = Value(
-                        given.name, _sizes_only(given.type) if is_root else without_shape(given.type)
+                        given.name, _sizes_only(given.type) if is_root else declared.without_shape(given.type)
                     )
         self._nodes(body.node, swept, scope, hints)
         swept.broken &= not is_root
@@ -93,7 +93,7 @@ class Sweep:
                     self._fold(visit, kind)
             for value in visit.written:
                 if not value.type.WhichOneof("value") and value.name in hints:
-                    value.type = without_shape(hints[value.name])
+                    value.type = declared.without_shape(hints[value.name])
                 scope[value.name] = value
             swept.visits.append(visit)
 
@@ -128,7 +128,9 @@ class Sweep:
                 if value and all(option and option.element for option in options):
                     types = [option.type for option in options if option]
                     shared = reduce(declared.common, types)
-                    value.type = shared if kind == "If" and declared.has_rank(shared) else without_shape(types[0])
+                    value.type = (
+                        shared if kind == "If" and declared.has_rank(shared) else declared.without_shape(types[0])
+                    )
 
     def _infer(self, visit: Visit) -> None:
         found = infer(self._catalog, visit)
@@ -185,7 +187,7 @@ def _sizes_only(given: onnx.TypeProto) -> onnx.TypeProto:
     """An input's type with its fixed sizes alone. The shapes inside sequences bind no caller."""
     shape = declared.shape(given)
     if shape is None:
-        return without_shape(given)
+        return declared.without_shape(given)
     sizes = declared.fixed_sizes(shape)
     return helper.make_tensor_type_proto(given.tensor_type.elem_type, sizes)
 

@@ -30,19 +30,17 @@ def remove_uint8_casts(graph: gs.Graph) -> Report:
     mask_casts = casts_of_masks(casts, flows, graph.opset)
     interface = set(map(id, graph.inputs + graph.outputs))
     regions, changed, declined = [], [], []
-    covered: set[int] = set()
+    obstacles: dict[int, str] = {}  # for each tensor of a region; empty where it becomes BOOL
     for cast in casts:
-        if id(cast) in mask_casts and id(cast.outputs[0]) not in covered:
+        if id(cast) in mask_casts and id(cast.outputs[0]) not in obstacles:
             region = region_of(cast.outputs[0], flows, mask_casts, interface)
-            covered.update(map(id, region.tensors))
-            if region.obstacle:
-                declined.append(f"{label(cast)}: {region.obstacle}")
-            else:
+            obstacles |= dict.fromkeys(map(id, region.tensors), region.obstacle)
+            if not region.obstacle:
                 regions.append(region)
                 changed.append(f"kept the mask of {label(cast)} BOOL (UINT8 tensors before: {len(region.tensors)})")
     for cast in casts:
-        if id(cast.outputs[0]) not in covered:
-            declined.append(f'{label(cast)}: its input "{cast.inputs[0].name}" is not known to be BOOL')
+        if reason := obstacles.get(id(cast.outputs[0]), f'its input "{cast.inputs[0].name}" is not known to be BOOL'):
+            declined.append(f"{label(cast)}: {reason}")
     return Report(changed=changed, declined=declined, renamed=_make_bool(graph, regions))
 
 
