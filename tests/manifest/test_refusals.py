@@ -141,6 +141,12 @@ def test_a_name_that_is_unsafe_as_a_folder_is_refused(role, name):
         load(role.replace("{}", name))
 
 
+@pytest.mark.parametrize("location", ["../w", "a/../../w", "/w", "..\\w", "C:w", "//host/w"])
+def test_a_data_name_cannot_leave_the_folder(location):
+    with pytest.raises(BuildError, match="leaves its folder"):
+        load(model_with(source=f"{{ url = 'http://h/m', data = {{ '{location}' = '' }} }}"))
+
+
 @pytest.mark.parametrize(
     "source",
     [
