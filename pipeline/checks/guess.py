@@ -64,7 +64,7 @@ def choose_sizes(shapes: Mapping[str, Shape | None], dims: Mapping[str, int], gu
     bound = dict(dims)
     chosen: dict[str, list[int]] = {}
     for name in sorted(shapes, key=lambda name: -len(shapes[name] or [])):
-        shape: Shape = [None, None] if (declared := shapes[name]) is None else declared
+        shape: Shape = [None, None] if (stated := shapes[name]) is None else stated
         chosen[name], length = [], guess.length
         for index, axis in enumerate(shape):
             size = axis if isinstance(axis, int) else bound.get(axis or "", _usual_size(shape, index, guess))

@@ -30,9 +30,11 @@ def clean(ledger: Ledger, jobs: Iterable[Job], delete: Callable[[str], None], *,
         delete(path)
     if dry_run:
         return
+    keys = {ledger.last(job.name).get("key", "") for job in cleaned}
     for job in cleaned:
-        ledger.zoo.journal.put(RESULTS, ledger.last(job.name).get("key", ""), None)
         ledger.zoo.journal.put(TASKS, job.name, None)
+    for key in keys - ledger.keys_in_use():  # jobs with the same inputs share a result
+        ledger.zoo.journal.put(RESULTS, key, None)
     for path in paths:
         ledger.zoo.hashes.forget(path)
     remove_empty_folders(paths)

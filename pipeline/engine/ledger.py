@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from pipeline.engine.keys import Keys
@@ -32,15 +31,12 @@ class Standing:
 class Ledger:
     def __init__(self, zoo: Zoo) -> None:
         self.zoo = zoo
+        self.links = Links(zoo)
         self.results: dict[str, Result] = {}
         """The results of the jobs that were found fresh or have finished in this run."""
         self.keys = Keys(zoo, self.results)
         self._tasks: dict[str, dict[str, Any]] = zoo.journal.tables[TASKS]
         self._by_key: dict[str, Result] = zoo.journal.tables[RESULTS]
-
-    @cached_property
-    def links(self) -> Links:
-        return Links(self.zoo)
 
     def standing(self, job: Job) -> Standing:
         if job.parent and job.parent.name not in self.results and (cause := self.standing(job.parent).reason):
@@ -71,6 +67,9 @@ class Ledger:
 
     def last_result(self, name: str) -> Result | None:
         return self.recorded(self.last(name).get("key", ""))
+
+    def keys_in_use(self) -> set[str]:
+        return {last["key"] for last in self._tasks.values() if "key" in last}
 
     def record(self, job: Job, key: str, inputs: Inputs, result: Result) -> None:
         self.zoo.journal.put(RESULTS, key, result)

@@ -146,8 +146,13 @@ def parse_shape(written: Sequence[int | str], what: str) -> list[Dimension]:
     return [None if axis == -1 else axis for axis in written]
 
 
+def forget_shape(declared: onnx.TypeProto) -> None:
+    """Keep the element type alone."""
+    if (inner := innermost(declared)).HasField("tensor_type"):
+        inner.tensor_type.ClearField("shape")
+
+
 def without_shape(given: onnx.TypeProto) -> onnx.TypeProto:
     bare = deepcopy(given)
-    if (inner := innermost(bare)).HasField("tensor_type"):
-        inner.tensor_type.ClearField("shape")
+    forget_shape(bare)
     return bare

@@ -106,7 +106,7 @@ def _drop_records(ledger: Ledger) -> None:
     journal = ledger.zoo.journal
     for name in [name for name in journal.tables[TASKS] if name not in ledger.zoo.jobs]:
         journal.put(TASKS, name, None)
-    keys = {last.get("key") for last in journal.tables[TASKS].values()}
+    keys = ledger.keys_in_use()
     for key in [key for key in journal.tables[RESULTS] if key not in keys]:
         journal.put(RESULTS, key, None)
 

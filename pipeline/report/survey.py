@@ -2,6 +2,8 @@
 
 import os
 from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 from pipeline.engine.ledger import Ledger
@@ -53,8 +55,8 @@ def _inherited(ledger: Ledger, emit: Job, dropped: set[str]) -> str:
         for supplier in links.suppliers.get(job, ()):
             if _staleness(ledger, supplier):
                 return f"it is made from {supplier.output}, which is out of date"
-        for file in links.unmade.get(job, ()):
-            if (folder := "/".join(file.split("/")[:3])) in dropped:
+        for path, folder in product(links.unmade.get(job, ()), sorted(dropped)):
+            if Path(path).is_relative_to(folder) or Path(folder).is_relative_to(path):
                 return f"it is made from {folder}, which is no longer in the manifest"
     return ""
 
@@ -62,9 +64,10 @@ def _inherited(ledger: Ledger, emit: Job, dropped: set[str]) -> str:
 def _failure(ledger: Ledger, emit: Job) -> dict[str, Any] | None:
     assert emit.target
     chain = emit.chain()
-    failed = next((job for job in chain if "failed" in ledger.last(job.name)), None)
-    if failed is None:
+    stops = ((job, failed) for job in chain if (failed := _failed_before(ledger, job)))
+    if (stop := next(stops, None)) is None:
         return None
+    reached, failed = stop
     return {
         "model": emit.model.name,
         "target": emit.target.name,
@@ -73,5 +76,12 @@ def _failure(ledger: Ledger, emit: Job) -> dict[str, Any] | None:
         "kind": failed.kind,
         "reason": ledger.last(failed.name)["failed"],
         "steps": [job.step.use for job in chain if job.step],
-        "jobs_passed": chain.index(failed),
+        "jobs_passed": chain.index(reached),
     }
+
+
+def _failed_before(ledger: Ledger, job: Job) -> Job | None:
+    """The job if it failed, or one that failed on the way to a file that it reads."""
+    suppliers = ledger.links.suppliers.get(job)
+    needed = ledger.links.in_order(suppliers) if suppliers else []
+    return next((each for each in (*needed, job) if "failed" in ledger.last(each.name)), None)

@@ -1,13 +1,13 @@
 """What each of doit's commands means for a zoo."""
 
 import os
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from pipeline.engine.clean import clean
 from pipeline.errors import unknown
 from pipeline.layout import DIST
+from pipeline.plan import Job, jobs_by_task, matching_tasks
 from pipeline.report.index import refresh_index
 from pipeline.tasks.freshness import Freshness
 from pipeline.tasks.run import Run
@@ -55,8 +55,8 @@ def _clean(session: Session, doits_own: Execute, options: Options) -> Any:
             os.unlink(path)
 
     everything = options["cleanall"] or (not options["pos_args"] and session.zoo.manifest.default is None)
-    follows = _follows(session, options["cleandep"] or not options["pos_args"])
-    jobs = session.jobs(["build"] if everything else command.sel_tasks, follows)
+    words = ["build"] if everything else command.sel_tasks
+    jobs = _jobs_meant(session, words, options["cleandep"] or not options["pos_args"])
     status = doits_own(**options)
     clean(ledger, jobs, delete, dry_run=dry_run)
     if not dry_run and os.path.isdir(DIST):
@@ -71,19 +71,19 @@ def _forget(session: Session, doits_own: Execute, options: Options) -> Any:
         command.sel_tasks = ["build"]
     elif command.sel_default_tasks and options["forget_disable_default"]:
         return doits_own(**options)
-    follows = _follows(session, options["forget_sub"] or options["forget_all"])
-    session.force(session.jobs(command.sel_tasks, follows), "it was forgotten")
+    session.force(_jobs_meant(session, command.sel_tasks, options["forget_sub"]), "it was forgotten")
     session.zoo.journal.flush()
     return doits_own(**options)
 
 
-def _follows(session: Session, always: bool) -> Callable[[str], bool]:
-    """A group or a target stands for all the jobs that it takes; a step or a check only for itself."""
-    asked = session.command.sel_tasks
-    emits = [job for job in map(session.zoo.jobs.get, asked) if job and job.kind == "emit"]
-    whole = {job.name for emit in emits for job in emit.chain()}
-    spread = any(name in session.groups or "*" in name for name in asked)
-    return lambda name: always or name in whole or (spread and session.is_ours(name))
+def _jobs_meant(session: Session, words: list[str], with_needs: bool) -> list[Job]:
+    """A target stands for its own jobs, and not for the models whose files it reads; any other job for itself."""
+    if with_needs:
+        return session.jobs(words, lambda name: True)
+    by_task = jobs_by_task(session.zoo.manifest, session.zoo.jobs)
+    named = (job for word in words for task in matching_tasks(word, by_task) for job in by_task[task])
+    meant = {each for job in named for each in (job.chain() if job.kind == "emit" else [job])}
+    return [job for job in session.zoo.jobs.values() if job in meant]
 
 
 WRITING_COMMANDS = {"run": _run, "clean": _clean, "forget": _forget}

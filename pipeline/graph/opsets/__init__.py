@@ -103,7 +103,7 @@ def _correct_ranks(model: onnx.ModelProto) -> list[str]:
     withhold_defaults(bare)
     for graph in walk.graphs(bare.graph):
         for value in (*graph.value_info, *graph.output):
-            value.type.CopyFrom(declared.without_shape(value.type))
+            declared.forget_shape(value.type)
     corrected = []
     for graph, inferred in zip(walk.graphs(model.graph), walk.graphs(records.with_inferred(bare).graph), strict=True):
         found = records.recorded_types(inferred)

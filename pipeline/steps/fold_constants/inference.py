@@ -45,7 +45,8 @@ def _infer_through_body(
 ) -> dict[str, onnx.TypeProto]:
     model = catalog.empty_model([node])
     for body in walk.bodies(model):
-        forget_declared_shapes(body)
+        for value in walk.declarations(body):
+            declared.forget_shape(value.type)
     model.graph.node.append(node)
     model.graph.input.extend(onnx.ValueInfoProto(name=name, type=found) for name, found in types.items())
     for name, tensor in data.items():
@@ -57,11 +58,6 @@ def _infer_through_body(
 def may_give_size(node: onnx.NodeProto, value: Value) -> bool:
     """Whether the shape of the node's result may depend on this input's values."""
     return value.element in INTEGERS or node.op_type in _SIZED_BY_FLOATS
-
-
-def forget_declared_shapes(body: walk.Body) -> None:
-    for value in walk.declarations(body):
-        value.type.CopyFrom(declared.without_shape(value.type))
 
 
 def _is_at_hand(value: Value) -> bool:
