@@ -25,7 +25,7 @@ _OWN_CODE = {
     "step": (*_EDITING, "runner", "manifest/schema.py", "jobs/step.py"),
     "check": (*_SHIPPING, "checks", "jobs/check.py"),
     "emit": _SHIPPING,
-    "report": ("report", "units.py", "wording.py"),
+    "report": ("report", "jobs/artifact.py", "units.py", "wording.py"),
 }
 _LIBRARIES = {
     "fetch": ("onnx", "protobuf"),
