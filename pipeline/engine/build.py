@@ -62,7 +62,7 @@ class Build:
 
     def unreached(self, job: Job, otherwise: str) -> None:
         """Settle the outcome of a job that was wanted, but that the run did not come to."""
-        needed = self.ledger.links.in_order([job])
+        needed = self.ledger.links.leading_to(job)
         failed = next((j.name for j in needed if self.outcomes.get(j.name, FRESH).status == "failed"), None)
         if failed or self.ledger.standing(job).reason:
             self.outcomes[job.name] = Outcome("blocked", f"needs {failed}, which failed" if failed else otherwise)

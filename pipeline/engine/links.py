@@ -69,6 +69,11 @@ class Links:
                 fix="let no model read its own result",
             ) from None
 
+    def leading_to(self, job: Job) -> list[Job]:
+        """The same for one job. Most read no other's files, and need no sorting."""
+        chain = job.chain()
+        return chain if self.suppliers.keys().isdisjoint(chain) else self.in_order([job])
+
     def _link(self, zoo: Zoo, reads: list[tuple[Job, str]]) -> None:
         by_task = jobs_by_task(zoo.manifest, zoo.jobs)
         makers = Makers(by_task, lambda task: files_made_by(zoo.jobs[task]) if task in zoo.jobs else ())

@@ -36,9 +36,8 @@ def observe(model: onnx.ModelProto, tensors: list[str], call: Call) -> dict[str,
     trial = deepcopy(model)
     del trial.graph.output[:]
     liveness.expose(trial, tensors, prune=True)
-    handle, name = tempfile.mkstemp(
-        prefix=TRIAL_PREFIX, suffix=".part", dir=current_store().folder
-    )  # beside its weights
+    beside_weights = current_store().folder
+    handle, name = tempfile.mkstemp(prefix=TRIAL_PREFIX, suffix=".part", dir=beside_weights)
     try:
         with open(handle, "wb") as file:
             file.write(trial.SerializeToString())

@@ -25,10 +25,10 @@ def survey(ledger: Ledger) -> Survey:
     emits = {job.output: job for job in ledger.zoo.jobs.values() if job.kind == "emit"}
     failures = {folder: failure for folder, job in emits.items() if (failure := _failure(ledger, job))}
     folders = _artifact_folders()
-    dropped = set(folders).difference(emits)
+    dropped = [folder for folder in folders if folder not in emits]
     stale = {}
     for folder in folders:
-        if folder in dropped:
+        if folder not in emits:
             stale[folder] = "it is no longer in the manifest"
         elif folder in failures:
             stale[folder] = f"{failures[folder]['task']} failed"
@@ -48,14 +48,14 @@ def _staleness(ledger: Ledger, job: Job) -> str:
     return next((last["again"] for each in job.chain() if "again" in (last := ledger.last(each.name))), "")
 
 
-def _inherited(ledger: Ledger, emit: Job, dropped: set[str]) -> str:
+def _inherited(ledger: Ledger, emit: Job, dropped: list[str]) -> str:
     """An artifact that was made from another one's files is only as fresh as that."""
     links = ledger.links
-    for job in links.in_order([emit]) if links.suppliers or links.unmade else ():
+    for job in links.leading_to(emit) if links.suppliers or links.unmade else ():
         for supplier in links.suppliers.get(job, ()):
             if _staleness(ledger, supplier):
                 return f"it is made from {supplier.output}, which is out of date"
-        for path, folder in product(links.unmade.get(job, ()), sorted(dropped)):
+        for path, folder in product(links.unmade.get(job, ()), dropped):
             if Path(path).is_relative_to(folder) or Path(folder).is_relative_to(path):
                 return f"it is made from {folder}, which is no longer in the manifest"
     return ""

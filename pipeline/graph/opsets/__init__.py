@@ -34,7 +34,8 @@ def convert_opset(model: onnx.ModelProto, version: int) -> tuple[int, list[str]]
         return 0, []
     was_sound = not _type_errors(model)
     conversion = _Conversion(model.ir_version, version)
-    conversion.warnings += [] if was_sound else _correct_ranks(model)
+    if not was_sound:
+        conversion.warnings += _correct_ranks(model)
     for owner, root, typed in zip(owners, walk.roots(model), walk.roots(_with_types(model)), strict=True):
         if start := walk.opset(owner):
             scope = Scope(FreshNames(walk.graph_view(root)), ChainMap(), ChainMap(), conversion.warnings)

@@ -30,11 +30,8 @@ class Catalog:
         """Whether the node always gives the same results for the same inputs, and is better off as those."""
         if any(attribute.ref_attr_name or attribute.HasField("g") for attribute in node.attribute):
             return False
-        inner = [
-            n
-            for function in operators.called_functions(self.functions, [node]).values()
-            for n in walk.nodes_in(function)
-        ]
+        called = operators.called_functions(self.functions, [node]).values()
+        inner = [n for function in called for n in walk.nodes_in(function)]
         return all(map(self._is_plain, [node, *inner]))
 
     def _is_plain(self, node: onnx.NodeProto) -> bool:
