@@ -12,7 +12,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 if TYPE_CHECKING:
-    from pipeline.declare import Report, step
+    from pipeline.api import Report, step
     from pipeline.errors import BuildError, Declined
     from pipeline.workbench.api import apply
 
@@ -22,9 +22,9 @@ __all__ = ["BuildError", "Declined", "Report", "apply", "step"]
 _HOMES = {
     "BuildError": "pipeline.errors",
     "Declined": "pipeline.errors",
-    "Report": "pipeline.declare",
+    "Report": "pipeline.api",
     "apply": "pipeline.workbench.api",
-    "step": "pipeline.declare",
+    "step": "pipeline.api",
 }
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from pipeline.wording import quoted
+from pipeline.util.text import quoted
 
 
 class BuildError(Exception):

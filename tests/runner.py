@@ -7,11 +7,11 @@ from pathlib import Path
 import onnx
 import pytest
 
-from pipeline.declare import declaration
-from pipeline.graph.ingest import ingest
-from pipeline.graph.weights import weights_in
-from pipeline.graph.writer import write_model
-from pipeline.runner.edit import run_step, save_skeleton
+from pipeline.api import declaration
+from pipeline.engine.actions.edit import run_step, save_skeleton
+from pipeline.onnx_io.ingest import ingest
+from pipeline.onnx_io.weights import weights_in
+from pipeline.onnx_io.writer import write_model
 from pipeline.store.blobs import keep_as_blob
 from pipeline.store.digest import hash_file
 

@@ -1,7 +1,7 @@
 import pytest
 
 from pipeline.errors import BuildError
-from pipeline.units import parse_age, parse_size, size_text
+from pipeline.util.units import parse_age, parse_size, size_text
 
 
 def test_amounts_are_read_as_people_write_them():

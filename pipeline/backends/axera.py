@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from pipeline.backends import cures, pulsar2, rules, script
-from pipeline.backends.catalog import CALIBRATION_FILE, PULSAR2_SCRIPT
 from pipeline.backends.cures import Cure
 from pipeline.backends.findings import Broken, Review
+from pipeline.backends.registry import CALIBRATION_FILE, PULSAR2_SCRIPT
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import Site, Source, Survey, is_onnx_operator
 from pipeline.backends.tables import table
 from pipeline.graph.elements import HALVES, element_name, element_types
-from pipeline.wording import shortened
+from pipeline.util.text import shortened
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial

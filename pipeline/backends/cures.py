@@ -10,11 +10,11 @@ from pipeline.backends.survey import Site, Source, inlined
 from pipeline.checks.guess import Guess, choose_sizes
 from pipeline.graph import declared
 from pipeline.graph.interface import fed_inputs, shape_of
-from pipeline.graph.weights import weights_in
 from pipeline.manifest.model import StepEntry
+from pipeline.onnx_io.weights import weights_in
 
 if TYPE_CHECKING:
-    from pipeline.declare import Report
+    from pipeline.api import Report
 
 REPLACE = "replace it in a step of your own, or cut it off with set_outputs (prune = true) or extract"
 
@@ -69,7 +69,7 @@ def rehearsed(
     shipment: Shipment, step: Callable[[Any], "Report"], sites: Sequence[Site], does: str, otherwise: str
 ) -> list[tuple[Cure, list[Site]]]:
     """Run a graph step on a copy, so that it is offered only for the nodes that it does not decline."""
-    from pipeline.graph.bridge.importing import import_model
+    from pipeline.graph.surgeon.importing import import_model
 
     with weights_in(shipment.skeleton.parent):
         report = step(import_model(inlined(shipment.model)))

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import onnx
 
-from pipeline.backends.catalog import BACKENDS
 from pipeline.backends.findings import Review
+from pipeline.backends.registry import BACKENDS
 from pipeline.backends.shipment import Shipment
 from pipeline.errors import unknown
 from pipeline.graph.interface import count_operators
-from pipeline.manifest.writing import toml_value
-from pipeline.runtime.refusal import Refused
+from pipeline.runtimes.refusal import Refused
+from pipeline.util.toml_text import toml_value
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial

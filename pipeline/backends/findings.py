@@ -5,8 +5,8 @@ from typing import Any
 
 from pipeline.errors import BuildError
 from pipeline.manifest.model import StepEntry
-from pipeline.manifest.writing import toml_value
-from pipeline.wording import shortened
+from pipeline.util.text import shortened
+from pipeline.util.toml_text import toml_value
 
 _NODES_RECORDED = 20
 

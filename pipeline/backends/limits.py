@@ -13,7 +13,8 @@ import numpy as np
 import onnx
 
 from pipeline.backends.survey import Site, Source, Value
-from pipeline.graph import operators, tensor_refs
+from pipeline.graph import operators
+from pipeline.onnx_io import tensor_refs
 
 _TEST = re.compile(r"(\w+)(?:\.(\w+))?(=|!=|<=)(.+)")
 _SOURCE_WORDS = {"constant": "a stored constant", "foldable": "computed from constants", "absent": "left out"}

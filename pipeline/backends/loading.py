@@ -1,11 +1,13 @@
 """Reaching a backend's real runtime, which may be missing, or may crash or hang."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from pipeline import runtime
+from pipeline import runtimes
 from pipeline.errors import install_hint
-from pipeline.process import ChildDied, ChildTimedOut
-from pipeline.runtime.refusal import Refused
+from pipeline.runtimes.libraries import import_problem
+from pipeline.runtimes.refusal import Refused
+from pipeline.util.process import Arguments, ChildDied, ChildTimedOut, Result
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
@@ -13,10 +15,10 @@ if TYPE_CHECKING:
 _NOT_RUN = "it was not run, because the equivalence check has no inputs and results to compare it on"
 
 
-def call(name: str, function: str, *arguments: object) -> Any:
-    """Run a function of `pipeline.runtime` in the child. The death of the runtime `name` is raised as `Refused`."""
+def call(name: str, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    """Run a function of `pipeline.runtimes` in the child. The death of the runtime `name` is raised as `Refused`."""
     try:
-        return runtime.call(function, *arguments)
+        return runtimes.call(function, *arguments)
     except ChildDied as ending:
         fix = "set ZOOMAKE_TIMEOUT to more seconds" if isinstance(ending, ChildTimedOut) else ""
         raise Refused(f"{name} {ending} on this model", fix=fix) from None
@@ -24,7 +26,7 @@ def call(name: str, function: str, *arguments: object) -> Any:
 
 def without_extra(name: str, module: str, extra: str) -> dict[str, Any] | None:
     """The result of a load that cannot take place, or None if `module` can be imported."""
-    if problem := call(name, "libraries:import_problem", module):
+    if problem := call(name, import_problem, module):
         hint = f'{name} {problem}, so only the rules were applied; for the "{extra}" extra, {install_hint(extra)}'
         return {"verdict": "rules-only", "warnings": [hint]}
     return None

@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from pipeline.backends import cures, loading, rules
-from pipeline.backends.catalog import MODEL_FILE
 from pipeline.backends.findings import Broken, Review
+from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import inlined, is_onnx_operator
 from pipeline.backends.tables import table
-from pipeline.graph import tensor_refs, walk
 from pipeline.graph.elements import element_types
 from pipeline.graph.interface import fed_inputs, type_name
 from pipeline.graph.operators import function_calls
-from pipeline.graph.wire import PROTOBUF_LIMIT
-from pipeline.wording import shortened
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io.wire import PROTOBUF_LIMIT
+from pipeline.runtimes import opencv
+from pipeline.util.text import shortened
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
@@ -43,7 +44,7 @@ def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, A
     if missing := loading.without_extra(_NAME, "cv2", "opencv"):
         return missing
     names = list(dict.fromkeys(value.name for value in shipment.model.graph.output))
-    version, outputs = loading.call(_NAME, "opencv_dnn:run", folder / MODEL_FILE, trial.feeds if trial else [], names)
+    version, outputs = loading.call(_NAME, opencv.run, folder / MODEL_FILE, trial.feeds if trial else [], names)
     return loading.judged(trial, outputs, f"{_NAME} {version}", unrun="parsed")
 
 

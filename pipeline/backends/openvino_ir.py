@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.backends import loading, rules
-from pipeline.backends.catalog import OPENVINO_FILES
 from pipeline.backends.findings import Review
+from pipeline.backends.registry import OPENVINO_FILES
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.tables import table
 from pipeline.errors import missing_extra
-from pipeline.runtime.refusal import Refused
+from pipeline.runtimes import openvino
+from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import hash_file
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def write(shipment: Shipment, folder: Path) -> dict[str, str]:
         raise missing_extra("the openvino backend", "openvino")
     fp16 = bool(shipment.options.get("fp16"))
     try:
-        loading.call(_NAME, "openvino_cpu:convert", shipment.skeleton.absolute(), folder / _XML, fp16)
+        loading.call(_NAME, openvino.convert, shipment.skeleton.absolute(), folder / _XML, fp16)
     except Refused as refusal:
         refusal.fix = refusal.fix or (
             "if it names an operator that it lacks, replace that in a step of your own; "
@@ -67,5 +68,5 @@ def deploy_hint(shipment: Shipment) -> str:
 
 
 def _run(path: Path, trial: "Trial | None", *, precision: bool) -> dict[str, Any]:
-    version, outputs = loading.call(_NAME, "openvino_cpu:run", path, trial.feeds if trial else [])
+    version, outputs = loading.call(_NAME, openvino.run, path, trial.feeds if trial else [])
     return loading.judged(trial, outputs, f"{_NAME} {version}", unrun="built", precision=precision)

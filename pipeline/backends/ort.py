@@ -4,15 +4,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.backends import cures, loading, rules
-from pipeline.backends.catalog import MODEL_FILE, OPTIMIZED_FILE
 from pipeline.backends.findings import Review
+from pipeline.backends.registry import MODEL_FILE, OPTIMIZED_FILE
 from pipeline.backends.shipment import Shipment
-from pipeline.graph import walk
-from pipeline.graph.reader import read_model
-from pipeline.graph.writer import write_model
-from pipeline.layout import DATA_SUFFIX
-from pipeline.runtime.refusal import Refused
+from pipeline.onnx_io import walk
+from pipeline.onnx_io.reader import read_model
+from pipeline.onnx_io.writer import write_model
+from pipeline.runtimes import ort
+from pipeline.runtimes.refusal import Refused
 from pipeline.store.files import aside, remove
+from pipeline.util.paths import DATA_SUFFIX
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
@@ -59,7 +60,7 @@ def deploy_hint(shipment: Shipment) -> str:
 
 def _run(path: Path, trial: "Trial | None", which: str) -> dict[str, Any]:
     try:
-        version, outputs = loading.call(_NAME, "ort_deployed:run", path, trial.feeds if trial else [])
+        version, outputs = loading.call(_NAME, ort.run_deployed, path, trial.feeds if trial else [])
     except Refused as refusal:
         if trial and not which:  # the equivalence check has just run this file
             refusal.details.append("the same file runs with onnxruntime's graph optimizer off")
@@ -73,7 +74,7 @@ def _write_optimized(folder: Path, *, external: bool) -> dict[str, str]:
     draft = aside(folder / OPTIMIZED_FILE)
     draft_data = draft.with_name(draft.name + DATA_SUFFIX)
     try:
-        loading.call(_NAME, "ort_deployed:optimize", folder / MODEL_FILE, draft, draft_data.name)
+        loading.call(_NAME, ort.optimize, folder / MODEL_FILE, draft, draft_data.name)
         model = read_model(draft, name=OPTIMIZED_FILE)
         model.opset_import.sort(key=lambda entry: entry.domain)  # they come out of a hash table
         return write_model(model, folder, folder / OPTIMIZED_FILE, external or None)

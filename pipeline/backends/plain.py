@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.backends.catalog import MODEL_FILE
 from pipeline.backends.findings import Review
+from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.shipment import Shipment
 
 if TYPE_CHECKING:

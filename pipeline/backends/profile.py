@@ -10,7 +10,7 @@ from pipeline.backends.shipment import Shipment
 from pipeline.errors import BuildError, unknown
 from pipeline.graph import declared
 from pipeline.graph.interface import fed_inputs, shape_of
-from pipeline.wording import shape_text
+from pipeline.util.text import shape_text
 
 _KEYS = ("min_shapes", "opt_shapes", "max_shapes")
 _LARGEST_SIZE = 2**31 - 1

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.backends.catalog import CALIBRATION_FILE, MODEL_FILE, PULSAR2_CONFIG
+from pipeline.backends.registry import CALIBRATION_FILE, MODEL_FILE, PULSAR2_CONFIG
 from pipeline.backends.shipment import Shipment
 from pipeline.errors import BuildError, unknown
 from pipeline.graph.interface import fed_inputs
 from pipeline.graph.npz_inputs import read_samples
-from pipeline.graph.weights import Array
+from pipeline.onnx_io.weights import Array
 from pipeline.store.digest import hash_file, write_atomically
 from pipeline.store.files import json_bytes
 

@@ -15,11 +15,13 @@ from pipeline.backends import cures, loading
 from pipeline.backends.profile import Range
 from pipeline.backends.survey import Source, Survey, inlined
 from pipeline.backends.tables import table
-from pipeline.graph import dataflow, declared, inference, walk
+from pipeline.graph import dataflow, declared, inference
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.graph.operators import holding
-from pipeline.graph.reader import read_model
-from pipeline.runtime.refusal import Refused
+from pipeline.onnx_io import walk
+from pipeline.onnx_io.reader import read_model
+from pipeline.runtimes import tensorrt
+from pipeline.runtimes.refusal import Refused
 
 NAME = "TensorRT-RTX"
 
@@ -32,7 +34,7 @@ Nodes = list[onnx.NodeProto]
 
 def check(path: Path, profile: Mapping[str, Range]) -> dict[str, Any]:
     """The verdict is `built` only if all of the model was; the figures count the main graph's nodes."""
-    version = loading.call(NAME, "tensorrt_rtx:version")
+    version = loading.call(NAME, tensorrt.version)
     reads_nonzero = tuple(map(int, version.split(".")[:2])) <= _LAST_TO_READ_NONZERO
     model = inlined(read_model(path))
 
@@ -113,7 +115,7 @@ class _Attempt:
 
     def build(self, part: bytes | None, nodes: Nodes) -> None:
         if all(value.name in self._profile for value in cures.dynamic_inputs(self._model)):
-            obstacle = loading.call(NAME, "tensorrt_rtx:check", self._path, part, self._profile)
+            obstacle = loading.call(NAME, tensorrt.check, self._path, part, self._profile)
         else:
             obstacle = "a dynamic input has no shape profile"
             if not self.parsed:
@@ -126,7 +128,7 @@ class _Attempt:
 
     def _parse(self, part: bytes | None, nodes: Nodes) -> None:
         if nodes or part is None:
-            loading.call(NAME, "tensorrt_rtx:check", self._path, part, None)
+            loading.call(NAME, tensorrt.check, self._path, part, None)
         self.parsed = len(nodes)
 
     def _described(self, tensors: list[str], is_fit: Callable[[onnx.TypeProto], bool]) -> list[onnx.ValueInfoProto]:

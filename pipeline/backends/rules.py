@@ -10,9 +10,9 @@ from pipeline.backends.cures import REPLACE, Cure
 from pipeline.backends.findings import Broken, Review
 from pipeline.backends.survey import Site, Survey, inlined, is_onnx_operator, operator_nodes
 from pipeline.backends.tables import Table
-from pipeline.graph import walk
 from pipeline.graph.interface import shape_of
-from pipeline.wording import shape_text, shortened
+from pipeline.onnx_io import walk
+from pipeline.util.text import shape_text, shortened
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)

@@ -7,8 +7,8 @@ from typing import Any
 
 import onnx
 
-from pipeline.backends.catalog import MODEL_FILE
-from pipeline.graph.writer import write_model
+from pipeline.backends.registry import MODEL_FILE
+from pipeline.onnx_io.writer import write_model
 from pipeline.store.digest import copy_hashing
 
 

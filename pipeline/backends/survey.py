@@ -10,9 +10,10 @@ from itertools import filterfalse
 import onnx
 import onnx.inliner
 
-from pipeline.graph import operators, records, walk
+from pipeline.graph import operators, records
 from pipeline.graph.initializers import settable_inputs
 from pipeline.graph.operators import MEASURING
+from pipeline.onnx_io import walk
 
 _SIZED_BY_DATA = {"Compress", "Loop", "NonMaxSuppression", "NonZero", "Unique"}
 # The position from which an operator's inputs decide the size of its result.

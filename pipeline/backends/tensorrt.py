@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from onnx import TensorProto
 
 from pipeline.backends import cures, loading, rtx, rules, script
-from pipeline.backends.catalog import MODEL_FILE, TRTEXEC_SCRIPT
 from pipeline.backends.cures import REPLACE, Cure
 from pipeline.backends.findings import Review
 from pipeline.backends.profile import read_profile
+from pipeline.backends.registry import MODEL_FILE, TRTEXEC_SCRIPT
 from pipeline.backends.shipment import Shipment
 from pipeline.backends.survey import Site, Source, Survey, is_onnx_operator
 from pipeline.backends.tables import table
 from pipeline.backends.tensorrt_types import check_types
-from pipeline.graph import walk
 from pipeline.graph.elements import element_types
-from pipeline.manifest.writing import toml_value
-from pipeline.wording import quoted, shortened
+from pipeline.onnx_io import walk
+from pipeline.util.text import quoted, shortened
+from pipeline.util.toml_text import toml_value
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial

@@ -11,7 +11,7 @@ from pipeline.backends.tables import Table
 from pipeline.graph.elements import element_name, element_types
 from pipeline.graph.interface import fed_inputs, type_name
 from pipeline.graph.operators import MEASURING
-from pipeline.wording import shortened
+from pipeline.util.text import shortened
 
 _MISSING = {
     TensorProto.INT16,

@@ -8,7 +8,7 @@ import onnx
 from pipeline.checks.tolerance import is_float
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of
-from pipeline.manifest.writing import toml_value
+from pipeline.util.toml_text import toml_value
 
 
 def verify_advice(inputs: Mapping[str, onnx.ValueInfoProto], sizes: Mapping[str, list[int]]) -> str:

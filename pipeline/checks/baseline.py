@@ -12,10 +12,10 @@ from pipeline.checks.route import Route
 from pipeline.checks.snapshot import Values
 from pipeline.checks.tolerance import arrays_in, is_float
 from pipeline.errors import BuildError
-from pipeline.graph.weights import Array
-from pipeline.process import ChildDied
-from pipeline.runtime.refusal import Refused
+from pipeline.onnx_io.weights import Array
+from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import hash_bytes
+from pipeline.util.process import ChildDied
 
 _REMEMBERED_RUNS = 2  # one at each size
 _recent: dict[str, list[Values]] = {}

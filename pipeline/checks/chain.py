@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.declare import Changes
+from pipeline.api import Changes
 from pipeline.manifest.model import Verify
 
 

@@ -11,10 +11,11 @@ from onnx import numpy_helper
 
 from pipeline.checks.link import Link
 from pipeline.checks.tolerance import ROUNDING
-from pipeline.graph import dataflow, operators, tensor_refs, walk
-from pipeline.graph.weights import Array
+from pipeline.graph import dataflow, operators
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io.weights import Array
 from pipeline.store.files import read_chunks
-from pipeline.wording import node_handle
+from pipeline.util.text import node_handle
 
 _PRECISION: dict[int, float] = {
     onnx.TensorProto.DOUBLE: 2**-20,

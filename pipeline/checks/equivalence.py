@@ -15,9 +15,10 @@ from pipeline.checks.route import Route
 from pipeline.checks.snapshot import only
 from pipeline.checks.tolerance import EXACT, Gap, measure
 from pipeline.checks.trial import Leeway, Trial, row
-from pipeline.graph import dataflow, walk
+from pipeline.graph import dataflow
 from pipeline.graph.interface import shape_of
-from pipeline.wording import some_quoted
+from pipeline.onnx_io import walk
+from pipeline.util.text import some_quoted
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import type_name
 from pipeline.graph.npz_inputs import read_samples
-from pipeline.graph.weights import Array
-from pipeline.wording import counted
+from pipeline.onnx_io.weights import Array
+from pipeline.util.text import counted
 
 MOST_SAMPLES = 32
 MOST_VALUES = 1 << 29

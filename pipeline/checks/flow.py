@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection
 import onnx
 from onnx import numpy_helper
 
-from pipeline.graph import dataflow, interface, operators, walk
+from pipeline.graph import dataflow, interface, operators
 from pipeline.graph.elements import element_name
 from pipeline.graph.operators import MEASURING
+from pipeline.onnx_io import walk
 
 _DISCRETE = {
     *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Unique", "Hardmax", "ThresholdedRelu", "Shrink"),

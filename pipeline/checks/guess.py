@@ -13,10 +13,11 @@ import onnx
 from pipeline.checks.sizes import Shape, fixed_axes
 from pipeline.checks.snapshot import Snapshot, Values
 from pipeline.checks.tolerance import is_float
-from pipeline.graph import declared, operators, walk
+from pipeline.graph import declared, operators
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of
-from pipeline.graph.weights import Array
+from pipeline.onnx_io import walk
+from pipeline.onnx_io.weights import Array
 
 _PAST_LENGTH = 4
 _SAMPLE_RATE = 16000

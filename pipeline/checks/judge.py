@@ -20,9 +20,9 @@ from pipeline.checks.snapshot import Values, only
 from pipeline.checks.tolerance import EXACT, FP16, Gap, Override, Tolerance, measure, worst
 from pipeline.errors import BuildError
 from pipeline.graph.npz_inputs import save_feed
-from pipeline.process import ChildDied
-from pipeline.runtime.refusal import Refused
-from pipeline.wording import some_quoted
+from pipeline.runtimes.refusal import Refused
+from pipeline.util.process import ChildDied
+from pipeline.util.text import some_quoted
 
 _FIX = (
     'correct the step; if the change is meant, declare it with changes = "..." or allow it with rtol and atol in verify'

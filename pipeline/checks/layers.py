@@ -14,9 +14,10 @@ from pipeline.checks import flow
 from pipeline.checks.link import Link, trace
 from pipeline.checks.snapshot import Snapshot, Values
 from pipeline.checks.tolerance import EXACT, FP16, INT8, INT8_LAYER, Gap, Grade, Tolerance, is_float, measure
-from pipeline.graph import dataflow, walk
-from pipeline.graph.weights import Array
-from pipeline.runtime.refusal import Refused
+from pipeline.graph import dataflow
+from pipeline.onnx_io import walk
+from pipeline.onnx_io.weights import Array
+from pipeline.runtimes.refusal import Refused
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from pipeline.checks.chain import Stage
 from pipeline.checks.sizes import Shape
 from pipeline.checks.snapshot import Snapshot
 from pipeline.checks.tolerance import EXACT, INT8, ROUNDING, Grade
-from pipeline.graph import walk
 from pipeline.graph.interface import shape_of, type_name
-from pipeline.wording import some_quoted
+from pipeline.onnx_io import walk
+from pipeline.util.text import some_quoted
 
 # The check takes nothing from the step that it judges, not even these names.
 NMS_OUTPUTS = ("num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.graph.weights import Array
+from pipeline.onnx_io.weights import Array
 
 _MOST_PER_CLASS = 100
 _CLOSE_CALL = 1e-5

@@ -3,8 +3,9 @@
 import onnx
 
 from pipeline.checks.tolerance import BF16, FP16, INT8, ROUNDING, Grade
-from pipeline.graph import interface, tensor_refs, walk
+from pipeline.graph import interface
 from pipeline.graph.elements import element_types
+from pipeline.onnx_io import tensor_refs, walk
 
 _NARROW_TYPES = {onnx.TensorProto.FLOAT16: FP16, onnx.TensorProto.BFLOAT16: BF16}
 

@@ -12,9 +12,9 @@ from pipeline.errors import BuildError, require_known
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of, type_name
-from pipeline.graph.weights import Array
 from pipeline.manifest.model import Verify
-from pipeline.wording import shape_text
+from pipeline.onnx_io.weights import Array
+from pipeline.util.text import shape_text
 
 
 class Request:

@@ -14,8 +14,8 @@ from pipeline.graph import dataflow
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of, type_name
-from pipeline.layout import TRIAL_PREFIX
 from pipeline.store.digest import hash_bytes
+from pipeline.util.paths import TRIAL_PREFIX
 
 NMS_INPUTS = ("boxes", "scores", "anchors")
 _MOST_WITNESSES = 16

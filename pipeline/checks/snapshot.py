@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import onnx
 
-from pipeline import runtime
+from pipeline import runtimes
 from pipeline.checks import flow, precision
 from pipeline.checks.tolerance import Grade
-from pipeline.graph import dataflow, declared, liveness, names, operators, walk
+from pipeline.graph import dataflow, declared, liveness, names, operators
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import numpy_type, type_from_string
 from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.onnx_io import walk
+from pipeline.runtimes import ort
 
 Values = dict[str, Any]
 """Tensors by name. A sequence is a list, a map is a dict, and an absent optional is None."""
@@ -96,12 +98,12 @@ class Snapshot:
         keep_as = "" if self.random_nodes else self.sha256
         resized = self._is_resized(feeds)
         if not resized and not self.foreign_nodes and all(name in self.outputs for name in fetched):
-            results = runtime.call("ort:run", self._path, feeds, fetched, keep_as)
+            results = runtimes.call(ort.run, self._path, feeds, fetched, keep_as)
         else:
             # Only the source is cut down, since a step is to blame for breaking any part of the model.
             model = self._exposing(fetched, prune=bool(self.sha256 or self.foreign_nodes), resized=resized)
             with self._saved(model) as path:
-                results = runtime.call("ort:run", path, feeds, fetched, keep_as and repr((keep_as, fetched, resized)))
+                results = runtimes.call(ort.run, path, feeds, fetched, keep_as and repr((keep_as, fetched, resized)))
         return [feed | result for feed, result in zip(feeds, results, strict=True)]
 
     def run_pinned(self, feed: Values, pins: Values, wanted: Sequence[str]) -> Values:
@@ -116,13 +118,13 @@ class Snapshot:
         liveness.expose(model, wanted, prune=True)
         with self._saved(model) as path:
             feed = feed | {stand_ins[name]: value for name, value in pins.items()}
-            result: Values = runtime.call("ort:run", path, [feed], wanted)[0]
+            result: Values = runtimes.call(ort.run, path, [feed], wanted)[0]
         return result
 
     def element_types(self, tensors: Sequence[str]) -> dict[str, np.dtype[Any]]:
         """The types of those `tensors` that are plain arrays of numbers."""
         with self._saved(self._exposing(tensors, prune=True, resized=True)) as path:
-            types: dict[str, str] = runtime.call("ort:output_types", path)
+            types: dict[str, str] = runtimes.call(ort.output_types, path)
         dtypes = {name: numpy_type(type_from_string(types[name])) for name in tensors}
         return {
             name: dtype

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.graph.weights import Array
+from pipeline.onnx_io.weights import Array
 
 _SMALLEST_SLICE = 32
 _HUGE = 1e30

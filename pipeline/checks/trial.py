@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.checks.tolerance import FP16, OTHER_RUNTIME, Gap, Grade, Override, Tolerance, is_float, measure, worst
 from pipeline.errors import BuildError
-from pipeline.graph.weights import Array
+from pipeline.onnx_io.weights import Array
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from pipeline.cli.options import BACKEND_HELP, backend_named
 from pipeline.cli.output import add_json_option, report
 from pipeline.engine.zoo import Zoo, open_zoo
 from pipeline.errors import BuildError
-from pipeline.layout import MANIFEST_FILE
 from pipeline.manifest.formats import FORMATS, hide_address
 from pipeline.manifest.model import PathSource, UrlSource, pins_of
 from pipeline.manifest.names import RESERVED_NAMES, check_names
 from pipeline.report.terminal import warn
 from pipeline.sources.address import file_name, public_url
+from pipeline.util.paths import MANIFEST_FILE
 
 EXAMPLE = """
 zoomake add https://example.org/yolo-depth.onnx --backend ax637

@@ -7,11 +7,11 @@ import argparse
 from dataclasses import asdict
 
 from pipeline.cli.output import add_json_option, report
-from pipeline.layout import INDEX
 from pipeline.nightly.changes import compare_indexes, markdown
 from pipeline.nightly.indexes import Index, find_index, read_index
 from pipeline.report.terminal import warn
 from pipeline.store.storage import shown
+from pipeline.util.paths import INDEX
 
 EXAMPLE = """
 zoomake changes s3://bucket/releases

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.backends.catalog import BACKENDS
+from pipeline.backends.registry import BACKENDS
 from pipeline.cli.options import BACKEND_HELP, backend_named
 from pipeline.cli.output import add_json_option, report
 

@@ -7,16 +7,16 @@ import argparse
 import os
 
 from pipeline.cli.output import add_json_option, report, table
-from pipeline.engine.ledger import Ledger
+from pipeline.engine.freshness import Ledger
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
-from pipeline.layout import MANIFEST_FILE
 from pipeline.nightly.sweep import sweep
 from pipeline.nightly.trim import trim
-from pipeline.settings import is_on
 from pipeline.store.cache import cache_location
 from pipeline.store.storage import shown
-from pipeline.units import parse_age, parse_size, size_text
+from pipeline.util.paths import MANIFEST_FILE
+from pipeline.util.settings import is_on
+from pipeline.util.units import parse_age, parse_size, size_text
 
 EXAMPLE = """
 zoomake gc --dry-run

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 
 from pipeline.cli.output import add_json_option, report, table
-from pipeline.layout import MANIFEST_FILE
 from pipeline.report.terminal import warn
+from pipeline.util.paths import MANIFEST_FILE
 
 EXAMPLE = """
 zoomake init

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.cli.output import add_json_option, report, section, table
-from pipeline.units import size_text
-from pipeline.wording import quoted, shape_text
+from pipeline.util.text import quoted, shape_text
+from pipeline.util.units import size_text
 
 EXAMPLE = """
 zoomake inspect model.onnx
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pipeline.graph.reader import read_model
+    from pipeline.onnx_io.reader import read_model
     from pipeline.workbench.summary import search, summarize
 
     model = read_model(arguments.file)

@@ -2,8 +2,8 @@
 
 import argparse
 
-from pipeline.backends.catalog import BACKENDS
-from pipeline.engine.catalog import require_plugin
+from pipeline.backends.registry import BACKENDS
+from pipeline.engine.step_registry import require_plugin
 from pipeline.errors import unknown
 
 BACKEND_HELP = f"one of {', '.join(BACKENDS)}"

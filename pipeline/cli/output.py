@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from pipeline.report.terminal import Terminal, aligned
-from pipeline.wording import readable
+from pipeline.util.text import readable
 
 
 def add_json_option(parser: "argparse._ActionsContainer") -> None:

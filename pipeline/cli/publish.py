@@ -10,7 +10,7 @@ from pipeline.cli.output import add_json_option, report, table
 from pipeline.nightly.publish import publish
 from pipeline.report.terminal import warn
 from pipeline.store.storage import shown
-from pipeline.units import size_text
+from pipeline.util.units import size_text
 
 EXAMPLE = """
 zoomake publish /srv/models

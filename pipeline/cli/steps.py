@@ -4,7 +4,7 @@ import argparse
 
 from pipeline.cli.options import add_plugin_option
 from pipeline.cli.output import add_json_option, print_lines, report, section, table
-from pipeline.engine.catalog import StepInfo
+from pipeline.engine.step_registry import StepInfo
 from pipeline.errors import unknown
 from pipeline.workbench.known_steps import known_steps
 from pipeline.workbench.reference import markdown, parameter_rows

@@ -13,12 +13,12 @@ from pipeline.engine.build import Build
 from pipeline.engine.keys import Keys
 from pipeline.engine.outcome import Delivery
 from pipeline.engine.parts import key_of
+from pipeline.engine.plan import Job
+from pipeline.engine.requests import Result
 from pipeline.errors import BuildError, missing_extra
-from pipeline.jobs.orders import Result
-from pipeline.plan import Job
-from pipeline.process import ChildDied
 from pipeline.store.cache import SharedCache
 from pipeline.store.storage import shown
+from pipeline.util.process import ChildDied
 
 _SETTING = "ZOOMAKE_CLUSTER"
 _CONNECT_SECONDS = 10

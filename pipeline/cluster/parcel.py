@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.engine.freshness import Ledger
 from pipeline.engine.keys import Keys
-from pipeline.engine.ledger import Ledger
+from pipeline.engine.plan import Job
 from pipeline.errors import BuildError
 from pipeline.manifest.formats import possible_paths
 from pipeline.manifest.model import Manifest
-from pipeline.plan import Job
 from pipeline.store.cache import SharedCache
 from pipeline.store.digest import hash_file
 

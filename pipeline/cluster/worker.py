@@ -9,12 +9,12 @@ from pipeline.cluster.parcel import Parcel, unpack
 from pipeline.cluster.software import Software, installed, refuse_strangers
 from pipeline.engine.build import Build
 from pipeline.engine.outcome import Delivery
+from pipeline.engine.plan import Job
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
-from pipeline.plan import Job
-from pipeline.process import Child
 from pipeline.report.terminal import warn
 from pipeline.store.cache import SharedCache, cache_location
+from pipeline.util.process import Child
 
 Deliveries = dict[str, Delivery]
 
@@ -29,8 +29,7 @@ def build_model(parcel: Parcel, cache: str, software: Software) -> Deliveries | 
         refuse_strangers(software, {name: installed(software)})  # it may have joined after the others were asked
         # A zoo is a current folder, which the threads of a worker cannot each have.
         with tempfile.TemporaryDirectory(dir=worker.local_directory) as home, contextlib.closing(Child()) as child:
-            deliveries: Deliveries = child.call(f"{__name__}:build_in", Path(home), parcel, cache, name)
-            return deliveries
+            return child.call(build_in, Path(home), parcel, cache, name)
     except BuildError as error:
         return error
 

@@ -5,19 +5,19 @@ import time
 from collections.abc import Callable
 
 from pipeline.engine.dispatch import Dispatcher
-from pipeline.engine.ledger import TASKS, Ledger, Standing
+from pipeline.engine.freshness import TASKS, Ledger, Standing
 from pipeline.engine.outcome import FRESH, Delivery, Outcome
 from pipeline.engine.parts import Inputs, key_of
+from pipeline.engine.plan import Job, task_parts
+from pipeline.engine.requests import Result
 from pipeline.engine.restore import Restorer
 from pipeline.engine.workers import as_build_error
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError
-from pipeline.jobs.orders import Result
-from pipeline.layout import BUILD
-from pipeline.plan import Job, task_parts
-from pipeline.process import ChildBug, ChildDied
 from pipeline.store.cache import SharedCache
 from pipeline.store.hashes import stamp
+from pipeline.util.paths import BUILD
+from pipeline.util.process import ChildBug, ChildDied
 
 
 class Build:

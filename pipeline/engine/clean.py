@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from pipeline.engine.ledger import RESULTS, TASKS, Ledger
+from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, read_artifact
+from pipeline.engine.freshness import RESULTS, TASKS, Ledger
+from pipeline.engine.plan import Job, downloads
 from pipeline.engine.results import blobs
-from pipeline.jobs.artifact import ARTIFACT_FILE, CHECKS_FILE, read_artifact
-from pipeline.plan import Job, downloads
 from pipeline.store.blobs import BLOB_NAME
 
 

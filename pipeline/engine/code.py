@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from pipeline.backends.catalog import ONNXRUNTIME
+from pipeline.backends.registry import ONNXRUNTIME
+from pipeline.engine.import_paths import import_folders
 from pipeline.engine.imports import OWN_PACKAGE, ImportScanner, Reach
 from pipeline.engine.parts import LIBRARY, Inputs, add_file_part
-from pipeline.runner.places import import_folders
 from pipeline.store.digest import hash_bytes
 from pipeline.store.files import files_below
 from pipeline.store.hashes import FileHashes
@@ -17,15 +17,15 @@ from pipeline.store.journal import Journal
 PACKAGE = str(Path(__file__).parent.parent)
 NOT_INSTALLED = "not installed"
 
-_FILES = ("graph", "layout.py", "store/blobs.py", "store/digest.py", "store/files.py", "store/text.py", "wording.py")
-_EDITING = (*_FILES, "runner/edit.py", "runner/signature.py", "declare.py")
-_SHIPPING = (*_FILES, "manifest/writing.py", "backends", "runtime", "jobs/artifact.py", "jobs/emit.py", "jobs/stage.py")
+_FILES = ("graph", "onnx_io", "util", "store/blobs.py", "store/digest.py", "store/files.py", "store/text.py")
+_EDITING = (*_FILES, "engine/actions/edit.py", "engine/signature.py", "api.py")
+_SHIPPING = (*_FILES, "backends", "runtimes", "engine/artifact.py", "engine/actions")
 _OWN_CODE = {
-    "fetch": (*_EDITING, "jobs/fetch.py"),
-    "step": (*_EDITING, "runner", "manifest/schema.py", "jobs/step.py"),
-    "check": (*_SHIPPING, "checks", "jobs/check.py"),
+    "fetch": (*_EDITING, "engine/actions/fetch.py"),
+    "step": (*_EDITING, "engine/plugins.py", "manifest/schema.py", "engine/actions/step.py"),
+    "check": (*_SHIPPING, "checks"),
     "emit": _SHIPPING,
-    "report": ("report", "jobs/artifact.py", "units.py", "wording.py"),
+    "report": ("report", "engine/artifact.py", "util"),
 }
 _LIBRARIES = {
     "fetch": ("onnx", "protobuf"),
@@ -112,9 +112,9 @@ class Code:
         parts = {
             f"code of zoomake's {place}": self._digest(place)
             for place in places
-            if place.startswith(("steps", "runtime"))
+            if place.startswith(("steps", "runtimes"))
         }
-        return parts | self.versions([*libraries, *(ONNXRUNTIME if "runtime" in places else ())])
+        return parts | self.versions([*libraries, *(ONNXRUNTIME if "runtimes" in places else ())])
 
     def _digest(self, place: str) -> str:
         if place not in self._digests:

@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.checks.chain import Chain, Stage
+from pipeline.engine.freshness import Ledger
 from pipeline.engine.keys import PROVENANCE, VERDICTS
-from pipeline.engine.ledger import Ledger
-from pipeline.engine.origin import describe_origin
 from pipeline.engine.parts import Inputs
+from pipeline.engine.plan import Job, blob_file, downloads
+from pipeline.engine.provenance import describe_origin
+from pipeline.engine.requests import Cargo, CheckOrder, EmitOrder, FetchOrder, Result, StepOrder
 from pipeline.engine.restore import Restorer
 from pipeline.engine.results import outputs
-from pipeline.jobs.orders import Cargo, CheckOrder, EmitOrder, FetchOrder, Result, StepOrder
-from pipeline.layout import SCRATCH
 from pipeline.manifest.model import PathSource, Verify
-from pipeline.plan import Job, blob_file, downloads
-from pipeline.settings import is_on
 from pipeline.store.digest import hash_bytes
+from pipeline.util.paths import SCRATCH
+from pipeline.util.settings import is_on
 
 
 class Dispatcher:
@@ -56,7 +56,7 @@ class Dispatcher:
                     hashed[os.path.normpath(path)] = stamp, sha256
         elif not download:
             present = {pin: pin for path, pin in pinned.items() if self._restorer.bring(path, pin)}
-        result = self._call("fetch:fetch", job, FetchOrder(source, job.output, present, _scratch(job), hashed))
+        result = self._call(job, FetchOrder(source, job.output, present, _scratch(job), hashed))
         if pinned:
             hashes.note(*next(iter(pinned.items())))  # an archive is no output, but another model may want it
         return result
@@ -67,13 +67,13 @@ class Dispatcher:
         order = StepOrder(
             job.step.use, plugin, job.step.parameters, job.parent.output, job.output, flaws, _scratch(job)
         )
-        return self._call("step:run", job, order)
+        return self._call(job, order)
 
     def _check(self, job: Job) -> Result:
         assert job.target
         chain = self._chain(job, job.target.verify) if job.target.verify else None
         strict, alone = self._zoo.manifest.require_verified, self._zoo.workers.one_at_a_time
-        return self._call("check:check", job, CheckOrder(self._cargo(job), chain, strict, _scratch(job), alone))
+        return self._call(job, CheckOrder(self._cargo(job), chain, strict, _scratch(job), alone))
 
     def _emit(self, job: Job, in_place: dict[str, str] | None) -> Result:
         assert job.parent
@@ -82,7 +82,7 @@ class Dispatcher:
         origin = describe_origin(self._zoo, job, self._results, self._ledger.keys.libraries)
         in_place = in_place if checked in (None, in_place) else None
         order = EmitOrder(self._cargo(job.parent), _scratch(job.parent), job.output, checked, in_place, origin, checks)
-        return self._call("emit:emit", job, order)
+        return self._call(job, order)
 
     def _in_place(self, job: Job, inputs: Inputs) -> dict[str, str] | None:
         """The artifact's present files, if only the documents beside them are out of date."""
@@ -118,9 +118,9 @@ class Dispatcher:
         result, changes = self._results[job.name], self._zoo.changes(job.step)
         return Stage(job.label, job.step.use, Path(job.output), changes, result["renamed"], result["facts"])
 
-    def _call(self, function: str, job: Job, order: object) -> dict[str, Any]:
+    def _call(self, job: Job, order: FetchOrder | StepOrder | CheckOrder | EmitOrder) -> dict[str, Any]:
         verified = any(target.verify for target in job.model.targets)
-        result: Result = self._zoo.workers.call(f"pipeline.jobs.{function}", order, runtime_soon=verified)
+        result: Result = self._zoo.workers.call(order.run, runtime_soon=verified)
         return result
 
 

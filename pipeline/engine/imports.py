@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipeline.runner.places import is_installed
+from pipeline.engine.import_paths import is_installed
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
 

@@ -7,17 +7,17 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from pipeline.backends.catalog import BACKENDS, ONNXRUNTIME
-from pipeline.engine.origin import describe_origin, without_folder
+from pipeline.backends.registry import BACKENDS, ONNXRUNTIME
+from pipeline.engine.import_paths import is_installed
 from pipeline.engine.parts import LIBRARY, Inputs, add_file_part, part_of, portable
+from pipeline.engine.plan import Job
+from pipeline.engine.provenance import describe_origin, without_folder
+from pipeline.engine.requests import Result
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, no_file
-from pipeline.jobs.orders import Result
 from pipeline.manifest.conform import Schema, map_paths
 from pipeline.manifest.formats import possible_paths
 from pipeline.manifest.model import CommandSource, HubSource, PathSource, Source, StepUse, Target, Verify
-from pipeline.plan import Job
-from pipeline.runner.places import is_installed
 from pipeline.store.files import files_below
 
 INPUT = "its input"
@@ -65,7 +65,7 @@ class Keys:
             plain = os.path.getsize(source.path) < _SCANNED_BYTES and not _LOCATION.search(
                 Path(source.path).read_bytes()
             )
-            known = [] if plain else self._zoo.workers.call("pipeline.graph.external:external_locations", source.path)
+            known = [] if plain else self._zoo.workers.call(_external_locations, source.path)
             if self._zoo.hashes.of(source.path) == sha256:
                 self._zoo.journal.put("locations", sha256, known)
         return [source.path, *(os.path.join(os.path.dirname(source.path), location) for location in known)]
@@ -168,6 +168,12 @@ class Keys:
                 listing.append([Path(file).relative_to(path).as_posix(), file_hash])
             sha256 = part_of(listing)
         add_file_part(inputs.parts, "file", path, sha256)
+
+
+def _external_locations(path: str) -> list[str]:
+    from pipeline.onnx_io.external import external_locations  # in the worker, since it imports onnx
+
+    return external_locations(path)
 
 
 def _missing(path: str) -> BuildError:

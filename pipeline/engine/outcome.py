@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pipeline.engine.requests import Result
 from pipeline.errors import BuildError
-from pipeline.jobs.orders import Result
 
 Status = Literal["ran", "fresh", "restored", "failed", "blocked"]
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pipeline.store.digest import hash_bytes
-from pipeline.wording import change_text
+from pipeline.util.text import change_text
 
 LIBRARY = "library "
 _ENCODE = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode

@@ -5,10 +5,10 @@ import os
 import threading
 from pathlib import Path
 
-from pipeline.engine.ledger import Ledger
+from pipeline.engine.freshness import Ledger
+from pipeline.engine.plan import Job, downloads
+from pipeline.engine.requests import Result
 from pipeline.engine.results import misfit, stored_files
-from pipeline.jobs.orders import Result
-from pipeline.plan import Job, downloads
 from pipeline.store.blobs import blob_name
 from pipeline.store.cache import SharedCache
 from pipeline.store.digest import copy_hashing

@@ -3,8 +3,8 @@
 import re
 from types import NoneType
 
-from pipeline.jobs.orders import Result
-from pipeline.plan import Job, Kind
+from pipeline.engine.plan import Job, Kind
+from pipeline.engine.requests import Result
 from pipeline.store.blobs import BLOB_NAME, BLOB_SUFFIX
 from pipeline.store.digest import SHA256
 from pipeline.store.forms import FILES, Absent, fits

@@ -2,15 +2,21 @@
 
 import os
 import threading
-from typing import Any
+from collections.abc import Callable
 
+from pipeline import runtimes
 from pipeline.errors import BuildError, from_os_error
-from pipeline.layout import JOURNAL, LAST_RUN, MANIFEST_FILE
-from pipeline.process import Child, ChildDied
+from pipeline.util.paths import JOURNAL, LAST_RUN, MANIFEST_FILE
+from pipeline.util.process import Arguments, Child, ChildDied, Result
 
-_PRELOAD = ["pipeline.jobs.fetch", "pipeline.jobs.step"]
+_PRELOAD = ["pipeline.engine.actions.fetch", "pipeline.engine.actions.step"]
 # Half of a worker's start, and neither onnx nor numpy, which a run with nothing to do must not import.
-_LIGHT_PRELOAD = ["pipeline.jobs.orders", "pipeline.store.digest", "importlib.metadata", "google.protobuf.json_format"]
+_LIGHT_PRELOAD = [
+    "pipeline.engine.requests",
+    "pipeline.store.digest",
+    "importlib.metadata",
+    "google.protobuf.json_format",
+]
 
 
 class Stopped(Exception):
@@ -41,13 +47,15 @@ class Workers:
             workers._idle.append(workers._take(_LIGHT_PRELOAD))
         return workers
 
-    def call(self, function: str, *arguments: object, runtime_soon: bool = False) -> Any:
+    def call(
+        self, function: Callable[[*Arguments], Result], *arguments: *Arguments, runtime_soon: bool = False
+    ) -> Result:
         """Run `function` in a worker. With `runtime_soon` that worker starts its runtime process meanwhile."""
         worker = self._take(_PRELOAD)
         try:
             if runtime_soon and worker not in self._warmed:
                 self._warmed.add(worker)
-                worker.call("pipeline.runtime:warm_up")
+                worker.call(runtimes.warm_up)
             return worker.call(function, *arguments)
         except ChildDied:
             if self._closed:

@@ -7,21 +7,21 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from pipeline.backends.catalog import BACKENDS
-from pipeline.declare import Changes
-from pipeline.engine.catalog import Catalog, StepInfo, built_in_names
+from pipeline.api import Changes
+from pipeline.backends.registry import BACKENDS
 from pipeline.engine.code import Code
+from pipeline.engine.plan import plan_jobs
+from pipeline.engine.step_registry import Catalog, StepInfo, built_in_names
 from pipeline.engine.workers import Workers
 from pipeline.errors import from_os_error
-from pipeline.layout import JOURNAL, SCRATCH, STATE
 from pipeline.manifest.document import read_document
 from pipeline.manifest.load import Vocabulary, load_manifest, local_paths, step_names
 from pipeline.manifest.model import Manifest, StepUse
-from pipeline.plan import plan_jobs
 from pipeline.store.files import remove
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
 from pipeline.store.lock import build_lock
+from pipeline.util.paths import JOURNAL, SCRATCH, STATE
 
 
 class Zoo:

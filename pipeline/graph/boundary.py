@@ -4,32 +4,31 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
-from pipeline.declare import Report
+from pipeline.api import Report
 from pipeline.errors import BuildError
-from pipeline.graph import declared, records, walk
+from pipeline.graph import declared, records
 from pipeline.graph.fields import replace_all
 from pipeline.graph.inference import infer_types
 from pipeline.graph.interface import shape_of
 from pipeline.graph.records import drop_records
-from pipeline.graph.trial_run import Call, observe
-from pipeline.graph.walk import weight_names
-from pipeline.wording import some_quoted
+from pipeline.graph.trial_run import observe
+from pipeline.onnx_io import walk
+from pipeline.onnx_io.walk import weight_names
+from pipeline.util.text import some_quoted
 
 
-def describe_tensors(
-    model: onnx.ModelProto, tensors: Iterable[str], report: Report, call: Call
-) -> list[onnx.ValueInfoProto]:
+def describe_tensors(model: onnx.ModelProto, tensors: Iterable[str], report: Report) -> list[onnx.ValueInfoProto]:
     """A declaration for each tensor: the one that it has as an input or output, or else a new one."""
     tensors = list(tensors)
     graph = model.graph
     values = {value.name: value for value in (*graph.input, *graph.output) if declared.has_rank(value.type)}
     if missing := [name for name in tensors if name not in values]:
-        for name, found in ranked_types(model, missing, report, call).items():
+        for name, found in ranked_types(model, missing, report).items():
             values[name] = onnx.ValueInfoProto(name=name, type=found)
     return [values[name] for name in tensors]
 
 
-def ranked_types(model: onnx.ModelProto, tensors: list[str], report: Report, call: Call) -> dict[str, onnx.TypeProto]:
+def ranked_types(model: onnx.ModelProto, tensors: list[str], report: Report) -> dict[str, onnx.TypeProto]:
     """Inferred types. Where inference finds no rank, a trial run supplies it, and `report` gets a warning.
 
     Records of the model that inference proves false are corrected, since a true declaration would clash with them.
@@ -40,7 +39,7 @@ def ranked_types(model: onnx.ModelProto, tensors: list[str], report: Report, cal
     types = {name: inferred[name] for name in tensors}
     if rankless := [name for name, found in types.items() if not declared.has_rank(found)]:
         try:
-            types.update(observe(model, rankless, call))
+            types.update(observe(model, rankless))
         except BuildError as failure:
             raise BuildError(
                 f"cannot tell the type and rank of {some_quoted(rankless)}",

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from pipeline.graph import walk
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.graph.names import FreshNames
-from pipeline.graph.weights import Array, write_array
+from pipeline.onnx_io import walk
+from pipeline.onnx_io.weights import Array, write_array
 
 Operand = str | Array | np.generic
 """A tensor's name, or the values of a constant."""

@@ -6,8 +6,8 @@ from typing import TypeVar
 import onnx
 
 from pipeline.errors import BuildError
-from pipeline.graph import walk
-from pipeline.graph.walk import weight_names
+from pipeline.onnx_io import walk
+from pipeline.onnx_io.walk import weight_names
 
 Item = TypeVar("Item")
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from pipeline.errors import BuildError
-from pipeline.graph import walk
+from pipeline.onnx_io import walk
 
 _DTYPES = {number: onnx.helper.tensor_dtype_to_np_dtype(number) for number in onnx.helper.get_all_tensor_dtypes()}
 HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)

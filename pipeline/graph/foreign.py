@@ -8,13 +8,14 @@ from pathlib import Path
 import onnx
 
 from pipeline.errors import BuildError
-from pipeline.graph import dataflow, records, walk
+from pipeline.graph import dataflow, records
 from pipeline.graph.fields import keep_only, replace_all
 from pipeline.graph.initializers import withhold_defaults
-from pipeline.graph.weights import current_store, take_over
-from pipeline.graph.writer import write_model
-from pipeline.layout import TRIAL_PREFIX
-from pipeline.process import ChildDied
+from pipeline.onnx_io import walk
+from pipeline.onnx_io.weights import current_store, take_over
+from pipeline.onnx_io.writer import write_model
+from pipeline.util.paths import TRIAL_PREFIX
+from pipeline.util.process import ChildDied
 
 _DOMAIN = "zoomake.hidden"
 

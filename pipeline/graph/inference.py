@@ -9,9 +9,10 @@ from copy import deepcopy
 
 import onnx
 
-from pipeline.graph import dataflow, declared, records, walk
+from pipeline.graph import dataflow, declared, records
 from pipeline.graph.initializers import withhold_defaults
 from pipeline.graph.refinement import Refinement
+from pipeline.onnx_io import walk
 
 _UNNAMED = "\x01"
 """Starts the symbol that an unnamed axis of an input bears during inference."""

@@ -4,9 +4,9 @@ from collections.abc import Container, Iterable
 
 import onnx
 
-from pipeline.graph import walk
 from pipeline.graph.fields import keep_only, replace_all
 from pipeline.graph.interface import fed_inputs
+from pipeline.onnx_io import walk
 
 OVERRIDABLE_FROM_IR = 4
 """Before it every initializer had to be listed as an input; from it on, one that is listed can be overridden."""

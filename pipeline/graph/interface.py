@@ -5,8 +5,8 @@ from typing import Any
 
 import onnx
 
-from pipeline.graph import walk
 from pipeline.graph.elements import element_name
+from pipeline.onnx_io import walk
 
 Dimension = int | str | None
 """A size, a symbolic name, or an unnamed dynamic axis."""

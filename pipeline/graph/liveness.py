@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 
 import onnx
 
-from pipeline.graph import operators, walk
+from pipeline.graph import operators
 from pipeline.graph.fields import keep_only
 from pipeline.graph.initializers import drop_weights
+from pipeline.onnx_io import walk
 
 
 def live_names(model: onnx.ModelProto) -> set[str]:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, MutableSequence
 
 import onnx
 
-from pipeline.graph import walk
 from pipeline.graph.dataflow import defined
+from pipeline.onnx_io import walk
 
 
 class FreshNames:

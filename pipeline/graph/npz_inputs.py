@@ -12,8 +12,8 @@ from pipeline.errors import BuildError, no_file, unknown
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import element_name
 from pipeline.graph.interface import shape_of, type_name
-from pipeline.graph.weights import Array
-from pipeline.wording import quoted, shape_text
+from pipeline.onnx_io.weights import Array
+from pipeline.util.text import quoted, shape_text
 
 _HOW_TO_SAVE = "write it with numpy.savez(file, **arrays), one array for each input name"
 

@@ -7,8 +7,8 @@ import onnx
 from onnx import helper
 from onnx.defs import OpSchema
 
-from pipeline.graph import walk
 from pipeline.graph.initializers import settable_inputs
+from pipeline.onnx_io import walk
 
 FunctionId = tuple[str, str, str]
 

@@ -5,9 +5,10 @@ from copy import deepcopy
 
 import onnx
 
-from pipeline.graph import declared, operators, walk
+from pipeline.graph import declared, operators
 from pipeline.graph.fields import keep_only
 from pipeline.graph.interface import fed_inputs
+from pipeline.onnx_io import walk
 
 INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 

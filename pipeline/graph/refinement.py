@@ -9,10 +9,11 @@ from collections.abc import Iterable, Mapping, MutableMapping
 
 import onnx
 
-from pipeline.graph import dataflow, declared, operators, records, shape_arithmetic, walk
+from pipeline.graph import dataflow, declared, operators, records, shape_arithmetic
 from pipeline.graph.initializers import settable_inputs
 from pipeline.graph.interface import Dimension
-from pipeline.graph.weights import Array
+from pipeline.onnx_io import walk
+from pipeline.onnx_io.weights import Array
 
 _UNKNOWN = onnx.TypeProto()
 # Before opset 16, ONNX infers no shape for these.

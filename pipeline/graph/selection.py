@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import onnx
 
 from pipeline.errors import BuildError, unknown
-from pipeline.graph import walk
 from pipeline.graph.dataflow import defined, in_subgraphs
-from pipeline.wording import node_handle
+from pipeline.onnx_io import walk
+from pipeline.util.text import node_handle
 
 _NODE_PREFIX = "node:"
 

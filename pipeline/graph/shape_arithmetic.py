@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from pipeline.graph import operators, tensor_refs, walk
+from pipeline.graph import operators
 from pipeline.graph.interface import Dimension
-from pipeline.graph.weights import Array
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io.weights import Array
 
 _MOST_ELEMENTS = 64
 _Rule = Callable[..., Any]

@@ -7,7 +7,7 @@ what a step writes.
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,14 @@ from typing import Any
 import numpy as np
 import onnx
 
+from pipeline import runtimes
 from pipeline.errors import BuildError
 from pipeline.graph import liveness
 from pipeline.graph.interface import fed_inputs, shape_of
-from pipeline.graph.weights import Array, current_store
-from pipeline.layout import TRIAL_PREFIX
-from pipeline.process import ChildDied
-
-Call = Callable[..., Any]
-"""`runtime.call`, which this package lies too low to import."""
+from pipeline.onnx_io.weights import Array, current_store
+from pipeline.runtimes import ort
+from pipeline.util.paths import TRIAL_PREFIX
+from pipeline.util.process import ChildDied
 
 # A size of 1 comes last, because a Squeeze would take such an axis away.
 _FREE_SIZES = (2, 64, 256, 512, 1)
@@ -31,7 +30,7 @@ _LARGEST_BATCH = 2
 _MOST_ELEMENTS = 1 << 24
 
 
-def observe(model: onnx.ModelProto, tensors: list[str], call: Call) -> dict[str, onnx.TypeProto]:
+def observe(model: onnx.ModelProto, tensors: list[str]) -> dict[str, onnx.TypeProto]:
     """The element type and rank of each tensor. Raises `BuildError` with the first reason if no trial input runs."""
     trial = deepcopy(model)
     del trial.graph.output[:]
@@ -41,17 +40,17 @@ def observe(model: onnx.ModelProto, tensors: list[str], call: Call) -> dict[str,
     try:
         with open(handle, "wb") as file:
             file.write(trial.SerializeToString())
-        results = _first_run(Path(name).absolute(), _feeds(trial.graph), call)
+        results = _first_run(Path(name).absolute(), _feeds(trial.graph))
     finally:
         os.unlink(name)
     return {tensor: _type_of(tensor, results[tensor]) for tensor in tensors}
 
 
-def _first_run(path: Path, feeds: Iterator[dict[str, Array]], call: Call) -> Any:
+def _first_run(path: Path, feeds: Iterator[dict[str, Array]]) -> Any:
     failures = []
     for feed in feeds:
         try:
-            return call("ort:run", path, [feed])[0]
+            return runtimes.call(ort.run, path, [feed])[0]
         except BuildError as refusal:
             failures.append(refusal)
         except ChildDied as ending:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest.formats import FORMATS, hide_address, shown
-from pipeline.wording import quoted
+from pipeline.util.text import quoted
 
 Schema = Mapping[str, Any]
 

@@ -9,11 +9,11 @@ from typing import Any
 import tomli
 
 from pipeline.errors import BuildError
-from pipeline.layout import MANIFEST_FILE
 from pipeline.manifest import schema
 from pipeline.manifest.conform import MAX_DEPTH, TOO_DEEP, TOO_LARGE, Mismatch, Schema, conform
 from pipeline.manifest.formats import require_decoded
 from pipeline.store.text import read_text
+from pipeline.util.paths import MANIFEST_FILE
 
 MAX_BYTES = 16 << 20
 

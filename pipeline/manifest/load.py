@@ -26,7 +26,7 @@ from pipeline.manifest.model import (
     Verify,
 )
 from pipeline.manifest.names import RESERVED_NAMES, check_names
-from pipeline.wording import quoted
+from pipeline.util.text import quoted
 
 Table = dict[str, Any]
 

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Collection, Iterable
 
 from pipeline.errors import BuildError
-from pipeline.layout import INDEX_FILES, LAST_RUN
 from pipeline.manifest.formats import require_encodable
+from pipeline.util.paths import INDEX_FILES, LAST_RUN
 
 MAX_BYTES = 100
 RESERVED_NAMES = [os.path.basename(path).casefold() for path in (*INDEX_FILES, LAST_RUN)]

@@ -2,7 +2,7 @@
 
 from typing import Any, get_args
 
-from pipeline.declare import Changes
+from pipeline.api import Changes
 from pipeline.manifest.conform import Schema
 
 FORMAT = 1

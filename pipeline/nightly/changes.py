@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.nightly.comparison import causes, differing_files, effects, operator_counts
 from pipeline.nightly.indexes import Entry, Index
-from pipeline.units import size_text
+from pipeline.util.units import size_text
 
 # What starts emphasis, code, a link or a formula. An underscore inside a word, as in a step's name, does not.
 _MARKUP = re.compile(r"[\\`*|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(|(?<=www)\.|:(?=//)")

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.jobs.artifact import ARTIFACT_FILE
+from pipeline.engine.artifact import ARTIFACT_FILE
 from pipeline.nightly.indexes import Entry
-from pipeline.wording import change_text, changed_order, shape_text
+from pipeline.util.text import change_text, changed_order, shape_text
 
 _LONGEST_VALUE = 120
 _DERIVED_FROM_THE_SOURCE = ("skeleton_sha256", "operators")

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.errors import BuildError
-from pipeline.layout import INDEX
 from pipeline.report.index import FORMAT
 from pipeline.store.forms import FILE_NAME, FILES, formed
 from pipeline.store.storage import local_folder, open_storage, shown
+from pipeline.util.paths import INDEX
 
 Entry = dict[str, Any]
 

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipeline.engine.ledger import Ledger
+from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.engine.freshness import Ledger
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
-from pipeline.jobs.artifact import ARTIFACT_FILE, CHECKS_FILE
-from pipeline.layout import BUILD, DIST, INDEX, JOURNAL
 from pipeline.nightly.indexes import INDEX_NAME, MAX_BYTES, Entry, Index, parse_index, read_index
 from pipeline.report.index import FORMAT
 from pipeline.report.survey import survey
 from pipeline.store.digest import hash_file
 from pipeline.store.files import json_bytes
 from pipeline.store.storage import Altered, Storage, local_folder, open_storage, shown
+from pipeline.util.paths import BUILD, DIST, INDEX, JOURNAL
 
 
 @dataclass(slots=True)

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from pipeline.engine.plan import Job
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError, require_known
-from pipeline.layout import DIST, INDEX
 from pipeline.nightly.comparison import declared_causes, differing_files, first_divergence
 from pipeline.nightly.indexes import Entry, Index, find_index, read_index
 from pipeline.nightly.twin import build_twin, lend_downloads, make_twin
-from pipeline.plan import Job
 from pipeline.store.digest import hash_file
 from pipeline.store.storage import shown
+from pipeline.util.paths import DIST, INDEX
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from pipeline.engine.artifact import ARTIFACT_FORMAT, read_artifact
 from pipeline.engine.clean import artifact_files, current_blobs, remove_empty_folders
-from pipeline.engine.ledger import RESULTS, TASKS, Ledger
-from pipeline.jobs.artifact import ARTIFACT_FORMAT, read_artifact
-from pipeline.layout import BUILD, DIST, TRIAL_PREFIX, artifact_folder, evidence_file, model_folder
+from pipeline.engine.freshness import RESULTS, TASKS, Ledger
+from pipeline.engine.plan import downloads, task_parts
 from pipeline.nightly.mentions import mentioned_paths
-from pipeline.plan import downloads, task_parts
 from pipeline.report.index import refresh_index
 from pipeline.store.blobs import BLOB_NAME, BLOB_SUFFIX
 from pipeline.store.digest import SHA256
 from pipeline.store.files import aside, files_below, subfolders
+from pipeline.util.paths import BUILD, DIST, TRIAL_PREFIX, artifact_folder, evidence_file, model_folder
 
 # What a killed job leaves: a download, a blob, a step file or its weights on the way, and a trial's files.
 _ON_THE_WAY = rf"\.({SHA256.pattern}(\.blob|\.decoded)?|incoming|.+\.onnx(\.weights)?)"

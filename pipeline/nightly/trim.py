@@ -8,7 +8,7 @@ from pipeline.errors import BuildError
 from pipeline.store.cache import MAX_RECORD_BYTES, ROOT, Record, file_entry, record_entry
 from pipeline.store.digest import SHA256
 from pipeline.store.storage import TEMPORARY_NAME, Storage, local_folder, open_storage
-from pipeline.units import DAY
+from pipeline.util.units import DAY
 
 _REQUESTS_AT_ONCE = 8
 

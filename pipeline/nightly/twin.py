@@ -8,12 +8,12 @@ import sys
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from pipeline.layout import BUILD, DIST, LAST_RUN, STATE
+from pipeline.engine.plan import downloads
 from pipeline.manifest.model import Manifest, Model, PathSource
 from pipeline.nightly.mentions import mentioned_paths
-from pipeline.plan import downloads
 from pipeline.store.cache import NO_CACHE, SharedCache, cache_location
 from pipeline.store.digest import copy_hashing
+from pipeline.util.paths import BUILD, DIST, LAST_RUN, STATE
 
 _DODO = "zoomake_reproduce.py"
 _LARGEST_COPY = 1 << 20

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TextIO
 
+from pipeline.engine.artifact import read_artifact, read_checks
 from pipeline.engine.outcome import Outcome
-from pipeline.jobs.artifact import read_artifact, read_checks
-from pipeline.layout import INDEX
-from pipeline.plan import Job
+from pipeline.engine.plan import Job
 from pipeline.report.survey import Survey
 from pipeline.report.terminal import Terminal, aligned, print_error
-from pipeline.units import size_text
-from pipeline.wording import counted
+from pipeline.util.paths import INDEX
+from pipeline.util.text import counted
+from pipeline.util.units import size_text
 
 _WIDEST_NAME = 56
 _WIDEST_REMARK = 100

@@ -5,15 +5,15 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from pipeline.engine.ledger import Ledger
-from pipeline.jobs.artifact import ARTIFACT_FILE, CHECKS_FILE, read_artifact, read_checks
-from pipeline.layout import DIST, INDEX, INDEX_FILES, PAGE, SUMS
+from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, read_artifact, read_checks
+from pipeline.engine.freshness import Ledger
 from pipeline.report.overview import arrange
 from pipeline.report.page import render_page
 from pipeline.report.survey import Survey, survey
 from pipeline.store.digest import hash_bytes, write_atomically
 from pipeline.store.files import json_bytes
 from pipeline.store.forms import fits
+from pipeline.util.paths import DIST, INDEX, INDEX_FILES, PAGE, SUMS
 
 FORMAT = 1
 

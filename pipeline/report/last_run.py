@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pipeline.engine.outcome import Outcome
-from pipeline.layout import LAST_RUN
-from pipeline.plan import Job
+from pipeline.engine.plan import Job
 from pipeline.store.digest import write_atomically
+from pipeline.util.paths import LAST_RUN
 
 FORMAT = 1
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.report.overview import OTHER_TARGETS, Overview
-from pipeline.units import size_text
-from pipeline.wording import shape_text
+from pipeline.util.text import shape_text
+from pipeline.util.units import size_text
 
 if TYPE_CHECKING:
     import jinja2

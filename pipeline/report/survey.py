@@ -6,11 +6,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pipeline.engine.ledger import Ledger
-from pipeline.jobs.artifact import ARTIFACT_FILE
-from pipeline.layout import DIST
-from pipeline.plan import Job
+from pipeline.engine.artifact import ARTIFACT_FILE
+from pipeline.engine.freshness import Ledger
+from pipeline.engine.plan import Job
 from pipeline.store.files import subfolders
+from pipeline.util.paths import DIST
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from urllib.parse import quote, unquote
 
 from pipeline.errors import BuildError
 from pipeline.manifest.model import HubSource, UrlSource
-from pipeline.settings import setting
+from pipeline.util.settings import setting
 
 _DEFAULT_HUB = "https://huggingface.co"
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")

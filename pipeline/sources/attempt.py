@@ -14,7 +14,6 @@ from pathlib import Path
 import requests
 import urllib3
 
-from pipeline import progress
 from pipeline.sources import transport
 from pipeline.sources.address import file_name
 from pipeline.sources.limits import Patience, download_limit, unpack_limit
@@ -22,7 +21,8 @@ from pipeline.sources.partial import Partial
 from pipeline.sources.transport import Failure, Passing
 from pipeline.store.files import CHUNK_BYTES
 from pipeline.store.sniff import describe_stand_in
-from pipeline.units import size_text
+from pipeline.util import progress
+from pipeline.util.units import size_text
 
 _PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _ENCODINGS = {"x-gzip", *urllib3.HTTPResponse.CONTENT_DECODERS}

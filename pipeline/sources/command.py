@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.errors import BuildError
-from pipeline.process import describe_exit
+from pipeline.util.process import describe_exit
 
 _LINES_SHOWN = 15
 _TAIL_BYTES = 8192

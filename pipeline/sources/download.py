@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.errors import BuildError, from_os_error
-from pipeline.settings import is_on
 from pipeline.sources.address import file_name, public_url
 from pipeline.sources.attempt import Address, WrongFile, attempt
 from pipeline.sources.limits import Patience
@@ -13,6 +12,7 @@ from pipeline.sources.partial import Partial
 from pipeline.sources.transport import Failure, Passing, TooSlow
 from pipeline.store.digest import hash_bytes
 from pipeline.store.files import aside
+from pipeline.util.settings import is_on
 
 _LONGEST_PAUSE = 30
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from pipeline.errors import BuildError
-from pipeline.settings import number_setting, setting
-from pipeline.units import parse_size, size_text
+from pipeline.util.settings import number_setting, setting
+from pipeline.util.units import parse_size, size_text
 
 _MAX_BYTES = 64 * 10**9
 _ALWAYS_UNPACKED_BYTES = 10**9

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest.model import HubSource, UrlSource
-from pipeline.manifest.writing import toml_pairs, toml_value
 from pipeline.sources.address import addresses_of, file_name, token_for
 from pipeline.sources.archive import Archive, member_name
 from pipeline.store.blobs import blob_name
 from pipeline.store.sniff import describe_impostor, describe_stand_in, packing_of
-from pipeline.wording import abridged, quoted
+from pipeline.util.text import abridged, quoted
+from pipeline.util.toml_text import toml_pairs, toml_value
 
 _MODEL_SUFFIXES = (".onnx", ".onnxtxt")
 _SAMPLE = re.compile(r"test_data_set_([0-9]{1,9})/input_([0-9]{1,9})\.pb")

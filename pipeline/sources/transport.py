@@ -17,8 +17,8 @@ import requests
 import urllib3
 from requests.auth import HTTPBasicAuth
 
-from pipeline.background import in_background
 from pipeline.sources.limits import Patience
+from pipeline.util.threads import in_background
 
 _MAX_REDIRECTS = 20
 _READ_BYTES = 1 << 20

@@ -1,7 +1,6 @@
 import onnx
 
-from pipeline import runtime
-from pipeline.declare import Report, step
+from pipeline.api import Report, step
 from pipeline.errors import BuildError, require_known
 from pipeline.graph import boundary, dataflow
 from pipeline.graph.builder import Builder
@@ -22,7 +21,7 @@ def duplicate_output(model: onnx.ModelProto, *, output: str, name: str | None = 
         raise BuildError(f'the copy of "{output}" cannot be called "{name}"', fix="set name to one that no tensor has")
 
     report = Report(changed=[f'"{name}" is a copy of "{output}"'])
-    copy = onnx.ValueInfoProto(name=name, type=boundary.describe_tensors(model, [output], report, runtime.call)[0].type)
+    copy = onnx.ValueInfoProto(name=name, type=boundary.describe_tensors(model, [output], report)[0].type)
     builder.add_with_outputs([name], "Identity", output)
     builder.append()
     boundary.replace_outputs(graph, [*graph.output, copy])

@@ -1,13 +1,12 @@
 import onnx
 
-from pipeline import runtime
-from pipeline.declare import Report, step
+from pipeline.api import Report, step
 from pipeline.errors import BuildError
 from pipeline.graph import boundary, dataflow, liveness, names, records, selection
 from pipeline.graph.fields import keep_only, replace_all
 from pipeline.graph.initializers import drop_weights
 from pipeline.graph.interface import fed_inputs
-from pipeline.wording import quoted
+from pipeline.util.text import quoted
 
 
 @step(weights=False, cleanup=False)
@@ -34,7 +33,7 @@ def extract(model: onnx.ModelProto, *, inputs: tuple[str, ...] = (), outputs: tu
         sources = [name for name in sources if name in needed]
     elif unread := [name for name in sources if name not in needed]:
         report.warnings.append(f"no output depends on {quoted(unread)}, which callers must feed all the same")
-    values = boundary.describe_tensors(model, sources + results, report, runtime.call)
+    values = boundary.describe_tensors(model, sources + results, report)
     boundary.replace_outputs(graph, values[len(sources) :])
     _replace_inputs(graph, values[: len(sources)], set(own_inputs))
     _drop_producers(graph, set(sources))

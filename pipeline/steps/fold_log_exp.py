@@ -5,12 +5,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from pipeline.declare import Report, step
+from pipeline.api import Report, step
 from pipeline.errors import Declined
-from pipeline.graph.bridge.lookup import constant_value, is_op, label, writer
-from pipeline.graph.bridge.typing_rules import ElementTypes
 from pipeline.graph.elements import element_name, numpy_type
-from pipeline.graph.matching import producer, rewrite_each
+from pipeline.graph.surgeon.lookup import constant_value, is_op, label, writer
+from pipeline.graph.surgeon.matching import producer, rewrite_each
+from pipeline.graph.surgeon.typing_rules import ElementTypes
 
 _FIRST_OPSET_WITH_BOUND_INPUTS = 11
 # The smallest normal number and the largest finite one.

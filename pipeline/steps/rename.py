@@ -3,13 +3,13 @@ from collections.abc import Mapping
 
 import onnx
 
-from pipeline.declare import Report, step
+from pipeline.api import Report, step
 from pipeline.errors import BuildError, require_known
-from pipeline.graph import walk
 from pipeline.graph.dataflow import defined
 from pipeline.graph.names import rename_mentions
 from pipeline.graph.records import drop_records
-from pipeline.wording import quoted
+from pipeline.onnx_io import walk
+from pipeline.util.text import quoted
 
 
 @step(weights=False, cleanup=False)

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from pipeline.declare import Report, step
+from pipeline.api import Report, step
 from pipeline.errors import BuildError, require_known
-from pipeline.graph import declared, names, records, walk
+from pipeline.graph import declared, names, records
 from pipeline.graph.builder import Builder
 from pipeline.graph.interface import Dimension, fed_inputs, shape_of
-from pipeline.wording import quoted, shape_text
+from pipeline.onnx_io import walk
+from pipeline.util.text import quoted, shape_text
 
 
 @step(weights=False, cleanup=False)

@@ -2,11 +2,12 @@ from collections.abc import Mapping
 
 import onnx
 
-from pipeline.declare import Report, step
+from pipeline.api import Report, step
 from pipeline.errors import BuildError, require_known
-from pipeline.graph import declared, inference, records, walk
+from pipeline.graph import declared, inference, records
 from pipeline.graph.interface import Dimension, fed_inputs
-from pipeline.wording import shape_text
+from pipeline.onnx_io import walk
+from pipeline.util.text import shape_text
 
 Shape = list[Dimension]
 

@@ -2,7 +2,7 @@ from collections.abc import Mapping
 
 import onnx
 
-from pipeline.declare import Report, step
+from pipeline.api import Report, step
 from pipeline.graph.fields import keep_only
 
 

@@ -2,9 +2,9 @@
 
 import onnx
 
-from pipeline.declare import Report, step
-from pipeline.graph import walk
+from pipeline.api import Report, step
 from pipeline.graph.opsets import convert_opset
+from pipeline.onnx_io import walk
 
 
 @step(changes="rounding", weights=False)

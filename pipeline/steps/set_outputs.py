@@ -1,7 +1,6 @@
 import onnx
 
-from pipeline import runtime
-from pipeline.declare import Report, step
+from pipeline.api import Report, step
 from pipeline.errors import BuildError
 from pipeline.graph import boundary, liveness, selection
 
@@ -23,7 +22,7 @@ def set_outputs(model: onnx.ModelProto, *, outputs: tuple[str, ...], keep: bool 
 
     report = Report()
     if chosen != before:
-        boundary.replace_outputs(graph, boundary.describe_tensors(model, chosen, report, runtime.call))
+        boundary.replace_outputs(graph, boundary.describe_tensors(model, chosen, report))
         report.changed.append(f"outputs: {len(chosen)}, of which {len(set(chosen) - set(before))} new")
     if prune:
         count = len(graph.node)

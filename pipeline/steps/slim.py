@@ -4,13 +4,15 @@ from collections.abc import Container
 
 import onnx
 
-from pipeline import runtime
-from pipeline.declare import Report, step
+from pipeline import runtimes
+from pipeline.api import Report, step
 from pipeline.errors import missing_extra
-from pipeline.graph import names, operators, tensor_refs, walk
+from pipeline.graph import names, operators
 from pipeline.graph.foldable import GROWTH_BYTES
 from pipeline.graph.foreign import Loan
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version, withhold_defaults
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.runtimes import simplifier
 
 
 @step(changes="rounding", weights=False, cleanup=False)
@@ -26,7 +28,7 @@ def slim(model: onnx.ModelProto) -> Report:
     simplify with those too, put `fold_constants` with `freeze_inputs = true` first.
     """
     try:
-        import onnxslim  # noqa: F401 (the import also makes its version part of the step's key)
+        import onnxslim  # noqa: F401 (the import only shows that it is installed, and puts its version in the key)
     except ImportError:
         raise missing_extra("the step slim", "slim") from None
     if not walk.opset(model):
@@ -37,7 +39,9 @@ def slim(model: onnx.ModelProto) -> Report:
     overridable = len(withhold_defaults(loan.copy))
     _hide_misread_nodes(loan)
     limit = max([GROWTH_BYTES, *map(tensor_refs.byte_size, walk.tensors(model))])
-    loan.rewrite("onnxslim", lambda *files: runtime.call("slimmer:slim", *files, limit))
+    loan.rewrite(
+        "onnxslim", lambda given, written, external: runtimes.call(simplifier.slim, given, written, external, limit)
+    )
 
     report = Report()
     if (after := sum(1 for _ in walk.nodes(model))) != before:

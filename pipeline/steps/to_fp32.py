@@ -7,14 +7,15 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from pipeline.declare import Report, step
+from pipeline.api import Report, step
 from pipeline.errors import Declined
-from pipeline.graph import operators, tensor_refs, walk
+from pipeline.graph import operators
 from pipeline.graph.elements import HALVES
-from pipeline.graph.side_tensors import side_tensors
-from pipeline.graph.weights import read_array, write_array
-from pipeline.progress import tracked
-from pipeline.wording import counted
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io.side_tensors import side_tensors
+from pipeline.onnx_io.weights import read_array, write_array
+from pipeline.util.progress import tracked
+from pipeline.util.text import counted
 
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type"}
 _KNOWN_DOMAINS = ("", "ai.onnx", "ai.onnx.preview", "com.microsoft")

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.settings import is_on, setting
 from pipeline.store.digest import hash_bytes
 from pipeline.store.files import aside
 from pipeline.store.storage import Altered, Storage, StorageError, local_folder, open_storage, shown
+from pipeline.util.settings import is_on, setting
 
 FORMAT = 1
 ROOT = f"v{FORMAT}"

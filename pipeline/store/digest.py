@@ -12,8 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
 
-from pipeline import progress
 from pipeline.store.files import CHUNK_BYTES, aside, cut_short
+from pipeline.util import progress
 
 _THREADED_HASH_BYTES = 256 << 10
 SHA256 = re.compile("[0-9a-f]{64}")

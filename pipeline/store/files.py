@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline import progress
+from pipeline.util import progress
 
 CHUNK_BYTES = 4 << 20
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from pipeline.background import in_background
 from pipeline.errors import BuildError, install_hint
-from pipeline.settings import number_setting
 from pipeline.store.digest import hash_file
 from pipeline.store.hashes import stamp
 from pipeline.store.storage import Altered, StorageError, Stored, shown, temporary_name
+from pipeline.util.settings import number_setting
+from pipeline.util.threads import in_background
 
 _S3 = ("s3", "s3a")
 _WEB = ("http", "https")

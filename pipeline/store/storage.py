@@ -8,7 +8,7 @@ from typing import Protocol
 from urllib.parse import unquote
 
 from pipeline.errors import BuildError
-from pipeline.settings import is_on
+from pipeline.util.settings import is_on
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+(?:::[\w+.-]+)*://)(.*)", re.DOTALL)
 _FILE_URL = re.compile(r"file://(localhost(?=/))?(/(?=[A-Za-z]:))?", re.IGNORECASE)

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 from pipeline.engine.clean import clean
+from pipeline.engine.plan import Job, jobs_by_task, matching_tasks
 from pipeline.errors import unknown
-from pipeline.layout import DIST
-from pipeline.plan import Job, jobs_by_task, matching_tasks
 from pipeline.report.index import refresh_index
 from pipeline.tasks.freshness import Freshness
 from pipeline.tasks.run import Run
 from pipeline.tasks.session import Execute, Options, Session
+from pipeline.util.paths import DIST
 
 
 def execute(session: Session, doits_own: Execute, options: Options) -> Any:

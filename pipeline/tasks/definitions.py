@@ -7,11 +7,11 @@ from doit.action import BaseAction
 from doit.exceptions import TaskFailed
 from doit.task import Task
 
-from pipeline.engine.links import files_made_by
+from pipeline.engine.dependencies import files_made_by
 from pipeline.engine.outcome import Outcome
+from pipeline.engine.plan import Groups, Job
 from pipeline.engine.zoo import Zoo
-from pipeline.layout import INDEX_FILES
-from pipeline.plan import Groups, Job
+from pipeline.util.paths import INDEX_FILES
 
 _UNCAPTURED = {"capture": False}
 

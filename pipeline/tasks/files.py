@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from doit.task import Task
 
-from pipeline.engine.links import Links, Makers
+from pipeline.engine.dependencies import Links, Makers
 
 
 def link_by_files(links: Links, tasks: Mapping[str, Task], theirs: Sequence[Task]) -> Makers:

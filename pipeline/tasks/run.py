@@ -11,10 +11,10 @@ from pipeline.report.index import refresh_index
 from pipeline.report.last_run import write_last_run
 from pipeline.report.page import load_template
 from pipeline.report.terminal import warn
-from pipeline.settings import is_on, setting
 from pipeline.tasks.freshness import Freshness
 from pipeline.tasks.reporter import reporter_for
 from pipeline.tasks.session import Execute, Options, Session
+from pipeline.util.settings import is_on, setting
 
 _INTERRUPTED = "the run was interrupted"
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from doit import doit_cmd
 from doit.task import Task
 
-from pipeline.engine.links import Links
+from pipeline.engine.dependencies import Links
+from pipeline.engine.plan import Groups, Job, matching_tasks, task_for, task_parts
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, unknown
-from pipeline.layout import BUILD, DIST
 from pipeline.manifest.document import place
-from pipeline.plan import Groups, Job, matching_tasks, task_for, task_parts
 from pipeline.tasks.files import link_by_files
+from pipeline.util.paths import BUILD, DIST
 
 _OUR_PREFIXES = ("build:", "fetch:", "tag:", "step:", "check:", f"{DIST}/", f"{BUILD}/")
 _COMMAND_LINE = "the command line"

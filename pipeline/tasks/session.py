@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from pipeline.engine.build import Build
+from pipeline.engine.plan import Job, groups_of
 from pipeline.engine.zoo import Zoo
-from pipeline.plan import Job, groups_of
 from pipeline.report.terminal import warn
 from pipeline.store.cache import open_cache
 from pipeline.tasks.selection import Selector

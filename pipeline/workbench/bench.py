@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.api import Changes, Step
 from pipeline.checks.chain import Chain, Stage
-from pipeline.declare import Changes, Step
+from pipeline.engine.actions import step as step_job
+from pipeline.engine.actions.fetch import fetch
+from pipeline.engine.requests import FetchOrder, Result, StepOrder
 from pipeline.errors import BuildError
-from pipeline.graph.reader import read_model
-from pipeline.jobs import step as step_job
-from pipeline.jobs.fetch import fetch
-from pipeline.jobs.orders import FetchOrder, Result, StepOrder
-from pipeline.layout import SCRATCH
 from pipeline.manifest.model import HubSource, PathSource, UrlSource, Verify
+from pipeline.onnx_io.reader import read_model
+from pipeline.util.paths import SCRATCH
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.backends import drive
-from pipeline.backends.catalog import BACKENDS
 from pipeline.backends.findings import Review
+from pipeline.backends.registry import BACKENDS
 from pipeline.backends.shipment import Shipment
 from pipeline.errors import BuildError
-from pipeline.graph.reader import read_skeleton
 from pipeline.manifest.load import step_parts
 from pipeline.manifest.model import StepEntry
-from pipeline.manifest.writing import toml_value
+from pipeline.onnx_io.reader import read_skeleton
+from pipeline.util.toml_text import toml_value
 from pipeline.workbench.bench import Bench, Draft
 from pipeline.workbench.lookup import find
 from pipeline.workbench.typed import conformed

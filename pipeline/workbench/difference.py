@@ -8,14 +8,14 @@ from typing import Any
 import onnx
 from onnx import numpy_helper
 
-from pipeline.graph import tensor_refs, walk
 from pipeline.graph.elements import element_name
-from pipeline.graph.external import data_file
 from pipeline.graph.interface import shape_of, type_name
-from pipeline.graph.reader import read_model
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io.external import data_file
+from pipeline.onnx_io.reader import read_model
 from pipeline.store.digest import hash_bytes
 from pipeline.store.files import read_chunks
-from pipeline.wording import changed_order, readable, shape_text
+from pipeline.util.text import changed_order, readable, shape_text
 
 SECTIONS = ("model", "inputs", "outputs", "nodes", "tensors")
 

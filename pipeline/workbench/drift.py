@@ -13,9 +13,9 @@ from pipeline.checks.snapshot import only
 from pipeline.checks.tolerance import EXACT, arrays_in, measure, worst
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Verify
-from pipeline.process import ChildDied
-from pipeline.runtime.refusal import Refused
-from pipeline.wording import quoted
+from pipeline.runtimes.refusal import Refused
+from pipeline.util.process import ChildDied
+from pipeline.util.text import quoted
 from pipeline.workbench.bench import open_bench
 
 _ADVICE = "say what to feed with --verify, such as --verify shapes.NAME=1,3,224,224 or --verify inputs=real.npz"

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipeline.backends.catalog import BACKENDS, Backend
-from pipeline.engine.catalog import StepInfo
+from pipeline.backends.registry import BACKENDS, Backend
+from pipeline.engine.step_registry import StepInfo
 from pipeline.manifest import schema
 from pipeline.manifest.conform import Schema
 

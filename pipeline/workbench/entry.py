@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from pipeline.manifest.model import StepEntry
 from pipeline.manifest.names import safe_name
-from pipeline.manifest.writing import toml_key, toml_value
+from pipeline.util.toml_text import toml_key, toml_value
 
 _SUFFIXES = re.compile(r"(\.(onnx|onnxtxt|zip|tar|tgz|gz|bz2|xz))+$", re.IGNORECASE)
 

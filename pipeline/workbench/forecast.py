@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.engine.ledger import Ledger
+from pipeline.engine.freshness import Ledger
 from pipeline.engine.parts import key_of
+from pipeline.engine.plan import Job, jobs_by_task, matching_tasks, task_for
 from pipeline.engine.results import stored_files
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import unknown
-from pipeline.plan import Job, jobs_by_task, matching_tasks, task_for
 
 Action = Literal["fresh", "run", "restore", "maybe", "fail"]
 

@@ -5,13 +5,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.engine.catalog import Catalog, StepInfo, built_in_names
 from pipeline.engine.code import Code
+from pipeline.engine.step_registry import Catalog, StepInfo, built_in_names
 from pipeline.engine.workers import Workers
-from pipeline.layout import JOURNAL, MANIFEST_FILE
 from pipeline.manifest.document import read_document
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
+from pipeline.util.paths import JOURNAL, MANIFEST_FILE
 
 
 def known_steps(plugins: Sequence[str]) -> dict[str, StepInfo]:

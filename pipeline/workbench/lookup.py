@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.declare import Changes, Step, declaration
-from pipeline.engine.catalog import built_in_names, plugin_steps, require_plugin
+from pipeline.api import Changes, Step, declaration
+from pipeline.engine.plugins import BUILT_IN, describe_plugin, find_step
+from pipeline.engine.signature import parameter_schema
+from pipeline.engine.step_registry import built_in_names, plugin_steps, require_plugin
 from pipeline.errors import BuildError, nearest, no_file, unknown
 from pipeline.manifest.conform import Schema, map_paths
 from pipeline.manifest.load import check_arguments
 from pipeline.manifest.schema import COMMAND_STEP, of_parameters
-from pipeline.runner.plugins import BUILT_IN, describe_plugin, find_step
-from pipeline.runner.signature import parameter_schema
 from pipeline.workbench.known_steps import zoo_plugins
 from pipeline.workbench.typed import conformed
 

@@ -10,11 +10,11 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from pipeline.errors import BuildError
-from pipeline.layout import MANIFEST_FILE
 from pipeline.manifest.document import MAX_BYTES, parse_document
-from pipeline.manifest.writing import toml_pairs, toml_value
 from pipeline.store.files import aside, install_files
 from pipeline.store.text import read_text, saved_like
+from pipeline.util.paths import MANIFEST_FILE
+from pipeline.util.toml_text import toml_pairs, toml_value
 
 
 def append_entry(entry: str) -> None:

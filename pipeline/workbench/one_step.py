@@ -8,10 +8,10 @@ from typing import Any
 
 from pipeline.checks.equivalence import check_equivalence
 from pipeline.errors import BuildError
-from pipeline.graph.external import external_locations
-from pipeline.graph.reader import TEXT_SUFFIX, read_skeleton
-from pipeline.graph.writer import write_model
 from pipeline.manifest.model import Verify
+from pipeline.onnx_io.external import external_locations
+from pipeline.onnx_io.reader import TEXT_SUFFIX, read_skeleton
+from pipeline.onnx_io.writer import write_model
 from pipeline.store.files import install_files
 from pipeline.workbench.bench import open_bench
 from pipeline.workbench.lookup import Found

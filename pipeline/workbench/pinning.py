@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from pipeline.errors import BuildError
-from pipeline.graph.external import external_locations
-from pipeline.layout import model_folder
 from pipeline.manifest.model import HubSource, UrlSource, pins_of
+from pipeline.onnx_io.external import external_locations
 from pipeline.sources.address import addresses_of, token_for
 from pipeline.sources.download import download
 from pipeline.sources.remote import obtain
 from pipeline.store.blobs import blob_name, keep_as_blob
+from pipeline.util.paths import model_folder
 
 Remote = TypeVar("Remote", bound=UrlSource | HubSource)
 

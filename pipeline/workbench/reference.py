@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from pipeline.engine.catalog import StepInfo
+from pipeline.engine.step_registry import StepInfo
 from pipeline.manifest.conform import Schema
-from pipeline.manifest.writing import toml_value
+from pipeline.util.toml_text import toml_value
 
 _PREFACE = """\
 # Steps

@@ -9,11 +9,12 @@ from typing import Any
 
 import onnx
 
-from pipeline.graph import dataflow, records, tensor_refs, walk
+from pipeline.graph import dataflow, records
 from pipeline.graph.elements import element_name
-from pipeline.graph.external import external_tensors
 from pipeline.graph.interface import describe, describe_value, fed_inputs
-from pipeline.wording import readable
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io.external import external_tensors
+from pipeline.util.text import readable
 
 _LARGEST_SHOWN = 5
 

@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 
 from pipeline.backends import drive
-from pipeline.backends.catalog import BACKENDS
+from pipeline.backends.registry import BACKENDS
 from pipeline.backends.shipment import Shipment
 from pipeline.checks.tolerance import EXACT, ROUNDING
 from pipeline.checks.trial import Leeway, Trial
-from pipeline.graph.reader import read_skeleton
+from pipeline.onnx_io.reader import read_skeleton
 from tests.models import parse
 from tests.oracle import run
 from tests.runner import store_source

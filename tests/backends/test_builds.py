@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from pipeline.backends.catalog import BACKENDS
+from pipeline.backends.registry import BACKENDS
 from tests.models import dense_model
 from tests.zoo import Zoo
 

@@ -6,7 +6,7 @@ import tomli
 
 from pipeline.backends.tables import table
 from pipeline.errors import BuildError
-from pipeline.manifest.writing import toml_value
+from pipeline.util.toml_text import toml_value
 from tests.backends.shipping import broken, review
 from tests.models import parse
 

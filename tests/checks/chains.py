@@ -12,14 +12,14 @@ import pytest
 from onnx import numpy_helper
 
 from pipeline import step
+from pipeline.api import declaration
 from pipeline.checks.chain import Chain, Stage
 from pipeline.checks.equivalence import check_equivalence
-from pipeline.declare import declaration
+from pipeline.engine.actions.edit import run_step
 from pipeline.errors import BuildError
-from pipeline.graph.reader import read_skeleton
-from pipeline.graph.writer import write_model
 from pipeline.manifest.model import Verify
-from pipeline.runner.edit import run_step
+from pipeline.onnx_io.reader import read_skeleton
+from pipeline.onnx_io.writer import write_model
 from pipeline.steps.set_metadata import set_metadata
 from tests.models import parse
 from tests.runner import store_source

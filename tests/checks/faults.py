@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from pipeline.graph import walk
+from pipeline.onnx_io import walk
 from tests.checks.chains import change_weight, nodes, set_attribute
 
 

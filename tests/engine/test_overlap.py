@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from pipeline.jobs.fetch import fetch
-from pipeline.jobs.orders import FetchOrder
+from pipeline.engine.actions.fetch import fetch
+from pipeline.engine.requests import FetchOrder
 from pipeline.manifest.model import PathSource
 from pipeline.store.hashes import stamp
 from tests.helpers import sha256

@@ -12,8 +12,8 @@ import onnx
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from pipeline.graph.external import data_file
-from pipeline.graph.ingest import ingest
+from pipeline.onnx_io.external import data_file
+from pipeline.onnx_io.ingest import ingest
 from pipeline.store.blobs import blob_name
 from pipeline.store.digest import hash_file
 

@@ -5,14 +5,14 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from pipeline.declare import declaration
+from pipeline.api import declaration
+from pipeline.engine.actions.edit import run_step, save_skeleton
 from pipeline.errors import BuildError
-from pipeline.graph.ingest import ingest
-from pipeline.graph.reader import read_skeleton
-from pipeline.graph.weights import weights_in
-from pipeline.graph.wire import PROTOBUF_LIMIT
-from pipeline.graph.writer import write_model
-from pipeline.runner.edit import run_step, save_skeleton
+from pipeline.onnx_io.ingest import ingest
+from pipeline.onnx_io.reader import read_skeleton
+from pipeline.onnx_io.weights import weights_in
+from pipeline.onnx_io.wire import PROTOBUF_LIMIT
+from pipeline.onnx_io.writer import write_model
 from pipeline.steps.rename import rename
 from tests.graph.model_files import WEIGHT, holding, loaded, save_external, take_in
 from tests.models import parse

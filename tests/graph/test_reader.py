@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 from pipeline.errors import BuildError
-from pipeline.graph.reader import read_model
-from pipeline.graph.wire import header
-from pipeline.graph.writer import write_model
+from pipeline.onnx_io.reader import read_model
+from pipeline.onnx_io.wire import header
+from pipeline.onnx_io.writer import write_model
 from tests.graph.model_files import UNKNOWN_FIELDS, WEIGHT, every_tensor, holding, loaded, models, scratch, take_in
 from tests.real_models import corpus
 

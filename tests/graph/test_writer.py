@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from onnx import TensorProto, numpy_helper
 
 from pipeline.errors import BuildError
-from pipeline.graph import writer
-from pipeline.graph.writer import write_model
+from pipeline.onnx_io import writer
+from pipeline.onnx_io.writer import write_model
 from tests.graph.model_files import every_tensor, loaded, models, save_external, scratch, take_in
 from tests.helpers import sha256
 from tests.models import parse

@@ -2,11 +2,11 @@
 
 from functools import cache
 
-from pipeline.backends.catalog import BACKENDS
+from pipeline.backends.registry import BACKENDS
+from pipeline.engine.plugins import describe_built_in
 from pipeline.manifest.document import parse_document
 from pipeline.manifest.load import Vocabulary, load_manifest
 from pipeline.manifest.schema import COMMAND_STEP
-from pipeline.runner.plugins import describe_built_in
 
 SHA256 = "ab" * 32
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from pipeline.errors import BuildError
-from pipeline.graph import walk
 from pipeline.graph.interface import count_operators
+from pipeline.onnx_io import walk
 from pipeline.steps.quantize import quantize
 from tests.models import parse, with_noise
 from tests.oracle import run, run_as_declared

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.errors import BuildError
-from pipeline.graph import walk
+from pipeline.onnx_io import walk
 from pipeline.steps.set_opset import set_opset
 from tests.models import names_of, parse
 from tests.node_cases import runnable_cases

@@ -10,7 +10,7 @@ from onnx import TensorProto, numpy_helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from pipeline.errors import BuildError
-from pipeline.graph import walk
+from pipeline.onnx_io import walk
 from pipeline.steps.to_fp16 import to_fp16
 from tests.helpers import REPOSITORY
 from tests.models import operators, parse
@@ -159,8 +159,8 @@ def test_minilm_is_no_worse_than_with_onnxruntimes_converter_where_its_weights_a
 _PEAK = """
 import sys, tracemalloc
 from pathlib import Path
-from pipeline.runner.edit import run_step
-from pipeline.runner.plugins import find_step
+from pipeline.engine.actions.edit import run_step
+from pipeline.engine.plugins import find_step
 folder = Path(sys.argv[1])
 steps = [find_step(name, "") for name in ("to_fp16", "to_fp32")]
 tracemalloc.start()

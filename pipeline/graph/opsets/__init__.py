@@ -12,14 +12,15 @@ import onnx
 from onnx import helper
 
 from pipeline.errors import BuildError, Declined
-from pipeline.graph import declared, operators, records, walk
+from pipeline.graph import declared, operators, records
 from pipeline.graph.fields import replace_all
 from pipeline.graph.initializers import raise_ir_version, withhold_defaults
 from pipeline.graph.names import FreshNames
 from pipeline.graph.opsets.converter import Converter
 from pipeline.graph.opsets.rules import rule_for
 from pipeline.graph.opsets.site import Scope, Site
-from pipeline.wording import some_quoted
+from pipeline.onnx_io import walk
+from pipeline.util.text import some_quoted
 
 _MOST_LINES_SHOWN = 4
 

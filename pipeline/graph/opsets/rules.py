@@ -7,8 +7,9 @@ import onnx
 from onnx import helper
 
 from pipeline.errors import Declined
-from pipeline.graph import declared, operators, walk
+from pipeline.graph import declared, operators
 from pipeline.graph.opsets.site import Site, default_of
+from pipeline.onnx_io import walk
 
 Nodes = list[onnx.NodeProto]
 Rule = Callable[[Site], Nodes]

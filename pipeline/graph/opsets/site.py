@@ -11,10 +11,11 @@ from onnx import helper, numpy_helper
 from onnx.defs import OpSchema
 
 from pipeline.errors import Declined
-from pipeline.graph import declared, operators, tensor_refs, walk
+from pipeline.graph import declared, operators
 from pipeline.graph.interface import Dimension
 from pipeline.graph.names import FreshNames
-from pipeline.graph.weights import Array
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io.weights import Array
 
 
 @dataclass(frozen=True)

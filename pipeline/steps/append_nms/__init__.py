@@ -2,11 +2,11 @@ from dataclasses import asdict
 
 import onnx
 
-from pipeline import runtime
-from pipeline.declare import Report, step
+from pipeline.api import Report, step
 from pipeline.errors import BuildError, require_known
-from pipeline.graph import boundary, dataflow, names, records, walk
+from pipeline.graph import boundary, dataflow, names, records
 from pipeline.graph.builder import Builder
+from pipeline.onnx_io import walk
 from pipeline.steps.append_nms import plugins, standard
 from pipeline.steps.append_nms.head import read_head
 from pipeline.steps.append_nms.settings import OUTPUTS, Kind, Settings
@@ -76,7 +76,7 @@ def append_nms(
     require_known("tensor", tensors, dataflow.defined(graph))
     _refuse_taken_outputs(graph, tensors)
     report = Report(facts={"nms": asdict(settings)})
-    head = read_head(settings, num_classes, boundary.ranked_types(model, tensors, report, runtime.call))
+    head = read_head(settings, num_classes, boundary.ranked_types(model, tensors, report))
     builder = Builder(model, "nms")
     results = _TAILS[kind](builder, head, settings)
 

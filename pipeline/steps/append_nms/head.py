@@ -11,9 +11,9 @@ from pipeline.graph import declared
 from pipeline.graph.builder import Builder
 from pipeline.graph.elements import FLOATS
 from pipeline.graph.interface import Dimension, type_name
-from pipeline.graph.weights import Array
+from pipeline.onnx_io.weights import Array
 from pipeline.steps.append_nms.settings import Settings
-from pipeline.wording import shape_text
+from pipeline.util.text import shape_text
 
 # A number is a size that the axis must have, and a letter one that the three tensors share.
 _FORMS: dict[str, list[list[int | str]]] = {

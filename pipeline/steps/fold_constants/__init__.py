@@ -4,16 +4,17 @@ import tempfile
 
 import onnx
 
-from pipeline.declare import Report, step
+from pipeline.api import Report, step
 from pipeline.errors import BuildError
-from pipeline.graph import fields, liveness, operators, walk
+from pipeline.graph import fields, liveness, operators
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
-from pipeline.graph.weights import current_store
+from pipeline.onnx_io import walk
+from pipeline.onnx_io.weights import current_store
 from pipeline.steps.fold_constants.catalog import Catalog
 from pipeline.steps.fold_constants.evaluator import Evaluator
 from pipeline.steps.fold_constants.rewrite import Rewrite
 from pipeline.steps.fold_constants.sweep import Sweep
-from pipeline.wording import tally
+from pipeline.util.text import tally
 
 
 @step(changes="rounding", weights=False, cleanup=False)

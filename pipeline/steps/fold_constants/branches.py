@@ -6,7 +6,8 @@ from functools import cached_property
 import onnx
 from onnx import helper
 
-from pipeline.graph import dataflow, names, walk
+from pipeline.graph import dataflow, names
+from pipeline.onnx_io import walk
 
 
 class Namespace:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper
 
-from pipeline.graph import operators, walk
+from pipeline.graph import operators
 from pipeline.graph.foldable import NEVER_FOLDED
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.onnx_io import walk
 
 _NEVER = NEVER_FOLDED | {"DequantizePacked", "Loop"}  # a Loop may never end
 

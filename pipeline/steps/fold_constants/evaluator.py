@@ -6,13 +6,14 @@ from typing import IO
 import onnx
 from onnx import TensorProto
 
-from pipeline import runtime
-from pipeline.graph import tensor_refs
+from pipeline import runtimes
 from pipeline.graph.foldable import BATCH_IR_VERSION, BATCH_NODES, compute_by_halves
-from pipeline.graph.weights import current_store, load_weights
-from pipeline.process import ChildDied
+from pipeline.onnx_io import tensor_refs
+from pipeline.onnx_io.weights import current_store, load_weights
+from pipeline.runtimes import ort
 from pipeline.steps.fold_constants.catalog import Catalog
 from pipeline.steps.fold_constants.values import Value, Visit
+from pipeline.util.process import ChildDied
 
 _BATCH_BYTES = 32 << 20
 
@@ -52,7 +53,7 @@ class Evaluator:
 
     def _compute(self, visits: list[Visit]) -> bool:
         try:
-            results = runtime.call("constants:compute", self._model(visits).SerializeToString())
+            results = runtimes.call(ort.compute_constants, self._model(visits).SerializeToString())
         except ChildDied:
             results = None
         if results is not None:

@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from pipeline.graph import declared, operators, shape_arithmetic, tensor_refs, walk
+from pipeline.graph import declared, operators, shape_arithmetic
+from pipeline.onnx_io import tensor_refs, walk
 from pipeline.steps.fold_constants.catalog import Catalog
 from pipeline.steps.fold_constants.values import INTEGERS, Value, Visit
 

@@ -3,10 +3,11 @@
 import onnx
 from onnx import TensorProto, helper
 
-from pipeline.graph import dataflow, declared, fields, walk
+from pipeline.graph import dataflow, declared, fields
 from pipeline.graph.fields import replace_all
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.graph.interface import shape_of
+from pipeline.onnx_io import walk
 from pipeline.steps.fold_constants.evaluator import Evaluator
 from pipeline.steps.fold_constants.values import Swept, Value, Visit
 

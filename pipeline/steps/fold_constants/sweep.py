@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from pipeline.graph import dataflow, declared, operators, records, shape_arithmetic, walk
+from pipeline.graph import dataflow, declared, operators, records, shape_arithmetic
 from pipeline.graph.foldable import GROWTH_BYTES
 from pipeline.graph.initializers import settable_inputs
 from pipeline.graph.operators import MEASURING
+from pipeline.onnx_io import walk
 from pipeline.steps.fold_constants.branches import Namespace
 from pipeline.steps.fold_constants.catalog import Catalog
 from pipeline.steps.fold_constants.evaluator import Evaluator

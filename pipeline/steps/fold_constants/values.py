@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from pipeline.graph import declared, shape_arithmetic, tensor_refs, walk
-from pipeline.graph.weights import Array
+from pipeline.graph import declared, shape_arithmetic
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io.weights import Array
 
 
 @dataclass(eq=False, slots=True)

@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from pipeline import runtime
-from pipeline.declare import Report, step
+from pipeline import runtimes
+from pipeline.api import Report, step
 from pipeline.errors import BuildError
-from pipeline.graph import walk
 from pipeline.graph.foreign import Loan
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version
 from pipeline.graph.interface import fed_inputs
@@ -17,9 +16,11 @@ from pipeline.graph.names import FreshNames
 from pipeline.graph.npz_inputs import read_samples
 from pipeline.graph.opsets import convert_opset
 from pipeline.graph.selection import choose_nodes
-from pipeline.graph.weights import Array
+from pipeline.onnx_io import walk
+from pipeline.onnx_io.weights import Array
+from pipeline.runtimes import quantizer
 from pipeline.steps.quantize.choice import ASKED, Choice, weights_as_initializers
-from pipeline.wording import tally
+from pipeline.util.text import tally
 
 _DYNAMIC_OPSET, _STATIC_OPSET = 11, 13
 
@@ -72,7 +73,9 @@ def quantize(
     nodes = _single_out(loan, chosen, static=bool(samples))
     loan.rewrite(
         "onnxruntime's quantizer",
-        lambda *files: runtime.call("quantizer:quantize", *files, nodes, per_channel, samples),
+        lambda given, written, external: runtimes.call(
+            quantizer.quantize, given, written, external, nodes, per_channel, samples
+        ),
     )
     return report
 

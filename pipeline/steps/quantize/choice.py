@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from pipeline.graph import operators, tensor_refs, walk
+from pipeline.graph import operators
 from pipeline.graph.elements import FLOATS
 from pipeline.graph.fields import keep_only
-from pipeline.graph.weights import read_array
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io.weights import read_array
 
 ASKED = "keep_nodes"
 _WEIGHT_AT = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1, "Gather": 0}

@@ -4,9 +4,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from pipeline.declare import Report, step
-from pipeline.graph.bridge.lookup import is_op, label, writer
-from pipeline.graph.bridge.nesting import all_graphs
+from pipeline.api import Report, step
+from pipeline.graph.surgeon.lookup import is_op, label, writer
+from pipeline.graph.surgeon.nesting import all_graphs
 from pipeline.steps.remove_uint8_casts.flows import Flows
 from pipeline.steps.remove_uint8_casts.regions import Region, casts_of_masks, region_of
 

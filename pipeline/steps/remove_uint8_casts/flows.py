@@ -7,10 +7,10 @@ from typing import NamedTuple
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from pipeline.graph.bridge.lookup import is_standard
-from pipeline.graph.bridge.nesting import all_graphs
-from pipeline.graph.bridge.objects import call_key, function_key
 from pipeline.graph.operators import MEASURING
+from pipeline.graph.surgeon.lookup import is_standard
+from pipeline.graph.surgeon.nesting import all_graphs
+from pipeline.graph.surgeon.objects import call_key, function_key
 
 _FIRST, _ALL = slice(1), slice(None)
 _DATA_AND_FILL = slice(0, 3, 2)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from pipeline.graph.bridge.lookup import constant_value, is_op, label, literal, writer
-from pipeline.graph.bridge.typing_rules import stated_type
-from pipeline.graph.weights import Array
+from pipeline.graph.surgeon.lookup import constant_value, is_op, label, literal, writer
+from pipeline.graph.surgeon.typing_rules import stated_type
+from pipeline.onnx_io.weights import Array
 from pipeline.steps.remove_uint8_casts.flows import Flow, Flows
 
 

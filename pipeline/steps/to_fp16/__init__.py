@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import onnx
 
-from pipeline.declare import Report, step
+from pipeline.api import Report, step
 from pipeline.errors import Declined, require_known
-from pipeline.graph import walk
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.graph.selection import choose_nodes
+from pipeline.onnx_io import walk
 from pipeline.steps.to_fp16.choice import choose
 from pipeline.steps.to_fp16.rewrite import Rewrite
 from pipeline.steps.to_fp16.survey import OUT_OF_RANGE, Survey
 from pipeline.steps.to_fp16.wiring import UNCHANGED, Op, Tensor, Wiring
-from pipeline.wording import some_quoted, tally
+from pipeline.util.text import some_quoted, tally
 
 _OPSET_FOR_CASTS = 13
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.graph.weights import Array
+from pipeline.onnx_io.weights import Array
 
 _OVERFLOW = 65520.0  # the smallest value that rounds to infinity
 _SMALLEST_NORMAL = 2.0**-14

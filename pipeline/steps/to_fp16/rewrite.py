@@ -6,13 +6,14 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from pipeline.graph import operators, tensor_refs, walk
+from pipeline.graph import operators
 from pipeline.graph.fields import replace_all
 from pipeline.graph.names import FreshNames
 from pipeline.graph.operators import MEASURING
-from pipeline.graph.weights import read_array, write_array
-from pipeline.progress import tracked
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io.weights import read_array, write_array
 from pipeline.steps.to_fp16.wiring import Body, Op, Tensor
+from pipeline.util.progress import tracked
 
 
 class Rewrite:

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from pipeline.graph import operators
 from pipeline.graph.operators import MEASURING
-from pipeline.graph.weights import read_array
+from pipeline.onnx_io.weights import read_array
 from pipeline.steps.to_fp16 import constraints, ranges
 from pipeline.steps.to_fp16.ranges import Fact, Risk
 from pipeline.steps.to_fp16.wiring import UNCHANGED, Body, Narrowing, Op, Tensor, Wiring

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import onnx
 from onnx.defs import OpSchema
 
-from pipeline.graph import operators, records, walk
+from pipeline.graph import operators, records
+from pipeline.onnx_io import walk
 
 
 @dataclass(eq=False, slots=True)

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from pipeline.errors import BuildError
-from pipeline.graph.bridge import as_graph
+from pipeline.graph.surgeon import as_graph
 from tests.graph.bridge.editing import edited, weights
 from tests.models import operators, parse, with_functions, with_weights
 from tests.node_cases import assert_folded_alike, runnable_cases

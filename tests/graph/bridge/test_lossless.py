@@ -6,9 +6,9 @@ import onnx_graphsurgeon as gs
 import pytest
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from pipeline.graph import walk
-from pipeline.graph.bridge import as_graph
-from pipeline.graph.bridge.nesting import all_graphs
+from pipeline.graph.surgeon import as_graph
+from pipeline.graph.surgeon.nesting import all_graphs
+from pipeline.onnx_io import walk
 from tests.graph.bridge.editing import edited
 from tests.models import parse, with_functions, with_weights
 from tests.node_cases import node_cases

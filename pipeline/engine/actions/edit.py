@@ -1,0 +1,136 @@
+"""One edit, from a skeleton file to a checked skeleton file."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from pipeline.api import Report, Step
+from pipeline.engine.signature import arguments_for, takes_graph
+from pipeline.errors import BuildError, Declined
+from pipeline.graph import liveness
+from pipeline.graph.interface import count_operators
+from pipeline.graph.validity import Flaws, find_flaws, new_flaw
+from pipeline.onnx_io.reader import read_skeleton
+from pipeline.onnx_io.weights import WeightStore, load_weights, weights_in
+from pipeline.store.digest import HashingWriter
+from pipeline.store.files import aside
+from pipeline.util.text import abridged
+
+_MOST_REASONS_SHOWN = 12
+_MOST_LINES_KEPT = 100
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A skeleton on disk."""
+
+    sha256: str
+    blobs: list[str]
+    flaws: Flaws
+    operators: dict[str, int]
+
+
+def run_step(
+    step: Step, parameters: Mapping[str, Any], source: Path, destination: Path, flaws: Flaws
+) -> tuple[Saved, Report]:
+    """Apply `step` to the skeleton `source`, which has `flaws` already. Both files share one folder."""
+    return edit_file(step.name, lambda model: _apply(step, parameters, model), source, destination, flaws)
+
+
+def edit_file(
+    name: str, edit: Callable[[onnx.ModelProto], Report], source: Path, destination: Path, flaws: Flaws
+) -> tuple[Saved, Report]:
+    model = read_skeleton(source)
+    with weights_in(source.parent, destination.name) as store:
+        report = edit(model)
+        saved = save_skeleton(model, store, destination, lambda found: _refuse_new_flaw(name, flaws, found))
+    return saved, report
+
+
+def save_skeleton(
+    model: onnx.ModelProto, store: WeightStore, destination: Path, judge: Callable[[Flaws], None] | None = None
+) -> Saved:
+    """Write `model` and check it. The file takes its name only if `judge` accepts its flaws."""
+    blobs = store.settle(model)
+    with HashingWriter(aside(destination)) as writer:
+        writer.write(model.SerializeToString())
+        sha256 = writer.finish()
+        flaws = find_flaws(writer.path)
+        if judge:
+            judge(flaws)
+        os.replace(writer.path, destination)
+    return Saved(sha256, blobs, flaws, count_operators(model))
+
+
+def _refuse_new_flaw(name: str, before: Flaws, after: Flaws) -> None:
+    if message := new_flaw(before, after):
+        raise BuildError(
+            f"{name} left a model that fails ONNX's full check",
+            details=message.splitlines()[:_MOST_REASONS_SHOWN],
+            fix="correct the step or its parameters; the model had no such flaw before it",
+        )
+
+
+def _apply(step: Step, parameters: Mapping[str, Any], model: onnx.ModelProto) -> Report:
+    parameters = dict(parameters)
+    optional = step.must_match and parameters.pop("optional", False)
+    untouched = model.SerializeToString() if optional else b""
+    live_before = liveness.live_names(model) if step.cleanup else set()
+    try:
+        report = _call(step, model, arguments_for(step, parameters))
+    except Declined as reason:
+        if not optional:
+            raise BuildError(f"{step.name} declined: {reason}", fix="remove the step, or change its input") from None
+        report = Report(declined=[str(reason)])
+    if step.must_match and not report.changed:
+        if not optional:
+            raise _matched_nothing(step, report)
+        model.ParseFromString(untouched)
+    elif step.cleanup:
+        liveness.remove_dead(model, only={report.renamed.get(name, name) for name in live_before})
+    return replace(
+        report, changed=abridged(report.changed, _MOST_LINES_KEPT), declined=abridged(report.declined, _MOST_LINES_KEPT)
+    )
+
+
+def _call(step: Step, model: onnx.ModelProto, arguments: Mapping[str, Any]) -> Report:
+    if takes_graph(step):
+        from pipeline.graph.surgeon import as_graph  # most steps need no graphsurgeon
+
+        with as_graph(model) as view:
+            report = _as_report(step, step.function(view.graph, **arguments), view.graph)
+        report.renamed = view.renamed | report.renamed
+        return report
+    if step.weights:
+        load_weights(model)
+    return _as_report(step, step.function(model, **arguments), model)
+
+
+def _as_report(step: Step, returned: object, argument: object) -> Report:
+    if isinstance(returned, Report):
+        return replace(returned, **{name: _lines(vars(returned)[name]) for name in ("changed", "declined", "warnings")})
+    if returned is not argument and isinstance(returned, type(argument) | onnx.ModelProto):
+        raise BuildError(
+            f"{step.name} returned a new model, which would be lost",
+            fix="edit the first argument in place, for instance with model.CopyFrom(result)",
+        )
+    return Report()
+
+
+def _lines(told: object) -> Any:
+    """A step may give one line where the index and the cache expect a list."""
+    items = told if isinstance(told, Iterable) and not isinstance(told, str) else filter(None, [told])
+    return list(map(str, items))
+
+
+def _matched_nothing(step: Step, report: Report) -> BuildError:
+    reasons = abridged([f"declined {reason}" for reason in report.declined], _MOST_REASONS_SHOWN)
+    return BuildError(
+        f"{step.name} rewrote nothing",
+        details=reasons or ["the model holds nothing that this step applies to"],
+        fix="remove the step, or give it optional = true",
+    )

@@ -1,0 +1,98 @@
+"""The emit job: an artifact is put together aside, and enters `dist/` in one step."""
+
+import errno
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from pipeline.backends import drive
+from pipeline.backends.shipment import Shipment
+from pipeline.engine.actions.stage import shipment_of, write_stage, written_ahead
+from pipeline.engine.artifact import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, read_artifact
+from pipeline.engine.requests import EmitOrder, Result
+from pipeline.errors import BuildError
+from pipeline.graph.interface import describe
+from pipeline.store.digest import hash_bytes
+from pipeline.store.files import aside, install_files, json_bytes, remove, replace_folder, sync_file
+
+
+def emit(order: EmitOrder) -> Result:
+    shipment, stage, destination = shipment_of(order.cargo), Path(order.stage), Path(order.destination)
+    try:
+        files = _payload(order, shipment, stage)
+        home = destination if order.in_place else stage
+        artifact = {
+            "format": ARTIFACT_FORMAT,
+            **order.provenance,
+            **describe(shipment.model),
+            "deploy": drive.deploy_hint(shipment),
+            "bytes": sum((home / name).stat().st_size for name in files),
+            "files": files,
+        }
+        documents = {
+            ARTIFACT_FILE: json_bytes(artifact),
+            CHECKS_FILE: json_bytes({"format": ARTIFACT_FORMAT, **order.checks}),
+        }
+        for name, content in documents.items():
+            (stage / name).write_bytes(content)
+        _install(stage, destination, whole=not order.in_place)
+    finally:
+        remove(stage)
+    return {"payload": files, "documents": {name: hash_bytes(content) for name, content in documents.items()}}
+
+
+def _payload(order: EmitOrder, shipment: Shipment, stage: Path) -> Mapping[str, str]:
+    ahead = written_ahead(stage)
+    if order.in_place:
+        remove(stage)
+        stage.mkdir(parents=True)
+        return order.in_place
+    if order.checked and stage.is_dir():
+        return order.checked
+    files = ahead or write_stage(shipment, stage)
+    if order.checked and files != order.checked:
+        raise BuildError(
+            "the artifact came out with other bytes than those that were checked",
+            fix="run `doit -a` on this target, which checks the bytes that it ships",
+        )
+    return files
+
+
+def _install(stage: Path, destination: Path, whole: bool) -> None:
+    if whole:
+        _keep_foreign_files(destination, stage)
+    try:
+        _move(stage, destination, whole)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        nearby = aside(destination)  # dist/ is on another file system
+        remove(nearby)
+        try:
+            _move(Path(shutil.copytree(stage, nearby, symlinks=True)), destination, whole)
+        finally:
+            remove(nearby)
+
+
+def _move(stage: Path, destination: Path, whole: bool) -> None:
+    if not whole:
+        install_files({file: destination / file.name for file in stage.iterdir()})
+        return
+    for file in stage.iterdir():
+        sync_file(file)
+    replace_folder(stage, destination)
+
+
+def _keep_foreign_files(destination: Path, stage: Path) -> None:
+    """What the user put beside the last artifact is not ours to delete."""
+    if not (last := read_artifact(destination)):
+        return
+    ours = {*last["files"], *os.listdir(stage)}
+    for entry in destination.iterdir():
+        if entry.name in ours:
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, stage / entry.name, symlinks=True)
+        else:
+            shutil.copy2(entry, stage / entry.name, follow_symlinks=False)

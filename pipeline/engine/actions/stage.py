@@ -1,0 +1,55 @@
+"""Writing an artifact's files aside, where the check job tries them and the emit job finds them."""
+
+import sys
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline.backends import drive
+from pipeline.backends.registry import BACKENDS
+from pipeline.backends.shipment import Shipment
+from pipeline.engine.requests import Cargo
+from pipeline.onnx_io import tensor_refs
+from pipeline.onnx_io.reader import read_skeleton
+from pipeline.store.files import remove
+
+Files = dict[str, str]
+
+_WORTH_A_THREAD_BYTES = 8 << 20
+_TURN_SECONDS = 0.0002  # the writer waits this long after each system call while a step runs; Python's 5 ms starve it
+_USUAL_TURN_SECONDS = sys.getswitchinterval()
+_writers = ThreadPoolExecutor(2)
+_begun: dict[Path, Future[Files]] = {}
+
+
+def shipment_of(cargo: Cargo) -> Shipment:
+    skeleton, original = Path(cargo.skeleton), Path(cargo.original) if cargo.original else None
+    model = read_skeleton(skeleton)
+    return Shipment(cargo.backend, model, skeleton, original, cargo.options, cargo.allow, cargo.external_data)
+
+
+def write_stage(shipment: Shipment, stage: Path) -> Files:
+    remove(stage)
+    stage.mkdir(parents=True)
+    return dict(sorted(drive.write_artifact(shipment, stage).items()))
+
+
+def write_ahead(shipment: Shipment, stage: Path) -> None:
+    """Begin on a large artifact while other jobs go on. Copying and hashing leave the interpreter to them."""
+    needs_runtime = BACKENDS[shipment.backend].writer_libraries(shipment.options)
+    if not needs_runtime and sum(map(tensor_refs.byte_size, shipment.model.graph.initializer)) >= _WORTH_A_THREAD_BYTES:
+        sys.setswitchinterval(_TURN_SECONDS)
+        # A user's step may change the current folder meanwhile.
+        original = shipment.original and shipment.original.absolute()
+        anchored = replace(shipment, skeleton=shipment.skeleton.absolute(), original=original)
+        _begun[stage] = _writers.submit(write_stage, anchored, stage.absolute())
+
+
+def written_ahead(stage: Path) -> Files | None:
+    """Wait for what `write_ahead` began. After a failure it gives nothing: writing again tells what is wrong."""
+    if (writing := _begun.pop(stage, None)) is None:
+        return None
+    files = None if writing.exception() else writing.result()
+    if not _begun:
+        sys.setswitchinterval(_USUAL_TURN_SECONDS)
+    return files

@@ -1,0 +1,162 @@
+"""A step's signature as its schema, and a manifest's values as its arguments."""
+
+import collections.abc
+import datetime
+import enum
+import inspect
+import types
+import typing
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path, PurePath
+from typing import Any, Literal, get_args, get_origin
+
+import onnx
+
+from pipeline.api import Step
+from pipeline.errors import BuildError
+from pipeline.manifest.schema import table
+
+Schema = dict[str, Any]
+
+_SCALARS: dict[object, Schema] = {
+    bool: {"type": "boolean"},
+    int: {"type": "integer"},
+    float: {"type": "number"},
+    str: {"type": "string"},
+    Path: {"type": "string", "format": "path"},
+    Any: {},
+    object: {},
+    datetime.date: {},
+    datetime.datetime: {},
+}
+_SEQUENCES = (list, tuple, set, frozenset, collections.abc.Sequence, collections.abc.Iterable)
+_MAPPINGS = (dict, collections.abc.Mapping)
+_UNIONS = (types.UnionType, typing.Union)
+_OPTIONAL = {"type": "boolean", "default": False}
+
+
+def takes_graph(step: Step) -> bool:
+    """Whether the step edits a `gs.Graph`, and not an `onnx.ModelProto`."""
+    first = next(iter(_annotations(step).values()), None)
+    if first is onnx.ModelProto:
+        return False
+    if isinstance(first, type) and first.__name__ == "Graph" and first.__module__.startswith("onnx_graphsurgeon"):
+        return True
+    raise BuildError(
+        f'the first parameter of step "{step.name}" is neither a graph nor a model',
+        fix="annotate it as gs.Graph or onnx.ModelProto",
+    )
+
+
+def parameter_schema(step: Step) -> Schema:
+    """The JSON Schema of the step's keyword parameters."""
+    takes_graph(step)
+    properties: dict[str, Schema] = {}
+    required = []
+    for parameter in list(inspect.signature(step.function).parameters.values())[1:]:
+        try:
+            if parameter.kind not in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+                raise TypeError("a variable or positional-only parameter")
+            if parameter.name == "use":
+                raise TypeError('the name "use"')
+            properties[parameter.name] = dict(_schema(_annotations(step)[parameter.name]))
+        except TypeError as error:
+            raise BuildError(
+                f'a manifest cannot give parameter "{parameter.name}" of step "{step.name}": {error} is not supported',
+                fix="use named parameters of type bool, int, float, str, Path or Literal, or lists and dicts of those",
+            ) from None
+        if parameter.default is parameter.empty:
+            required.append(parameter.name)
+        elif (default := _as_data(parameter.default)) is not None:
+            properties[parameter.name]["default"] = default
+    if step.must_match:
+        properties["optional"] = _OPTIONAL
+    return dict(table(dict(properties), *required))
+
+
+def arguments_for(step: Step, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Values that fit the schema, as the types that the step asks for."""
+    annotations = _annotations(step)
+    return {name: _convert(value, annotations[name]) for name, value in parameters.items()}
+
+
+@cache
+def _annotations(step: Step) -> dict[str, Any]:
+    try:
+        hints = typing.get_type_hints(step.function)
+    except NameError as error:
+        raise BuildError(
+            f'an annotation of step "{step.name}" cannot be read: {error}', fix="import that name in the step's file"
+        ) from None
+    parameters = inspect.signature(step.function).parameters.values()
+    return {parameter.name: hints.get(parameter.name, _implied(parameter.default)) for parameter in parameters}
+
+
+def _implied(default: object) -> Any:
+    if isinstance(default, Path):
+        return Path
+    return type(default) if type(default) in (bool, int, float, str) else Any
+
+
+def _schema(annotation: Any) -> Schema:
+    origin, inner = get_origin(annotation) or annotation, get_args(annotation)
+    if origin is Literal:
+        return {"enum": list(inner)}
+    if origin in _UNIONS:
+        options = [_schema(option) for option in inner if option is not type(None)]
+        return options[0] if len(options) == 1 else {"anyOf": options}
+    if origin is tuple and inner and inner[-1] is not Ellipsis:
+        items = [_schema(item) for item in inner]
+        return {"type": "array", "prefixItems": items, "minItems": len(items), "maxItems": len(items)}
+    if origin in _SEQUENCES:
+        return {"type": "array", "items": _schema(inner[0]) if inner else {}}
+    if origin in _MAPPINGS:
+        return {"type": "object", "additionalProperties": _schema(inner[1]) if inner else {}}
+    if isinstance(annotation, enum.EnumMeta):
+        return {"enum": [member.value for member in annotation.__members__.values()]}  # type: ignore[var-annotated]
+    if annotation in _SCALARS:
+        return _SCALARS[annotation]
+    raise TypeError(f"the type {getattr(annotation, '__name__', annotation)}")
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    origin, inner = get_origin(annotation) or annotation, get_args(annotation)
+    if origin in _UNIONS:
+        fitting = (option for option in inner if _has_form(value, option))
+        return _convert(value, next(fitting, next((option for option in inner if option in (Path, float)), Any)))
+    if isinstance(value, list | tuple) and origin in _SEQUENCES:
+        kinds = inner if origin is tuple and Ellipsis not in inner and inner else (inner or (Any,))[:1] * len(value)
+        items = [_convert(item, kind) for item, kind in zip(value, kinds, strict=True)]
+        return origin(items) if origin in (tuple, set, frozenset) else items
+    if isinstance(value, dict) and origin in _MAPPINGS:
+        return {key: _convert(item, inner[1] if inner else Any) for key, item in value.items()}
+    if value is not None and (annotation in (Path, float) or isinstance(annotation, enum.EnumMeta)):
+        return annotation(value)
+    return value
+
+
+def _has_form(value: object, annotation: Any) -> bool:
+    origin = get_origin(annotation) or annotation
+    if origin is Literal:
+        return value in get_args(annotation)
+    if isinstance(annotation, enum.EnumMeta):
+        return value in _schema(annotation)["enum"]
+    if origin in _SEQUENCES:
+        return isinstance(value, list | tuple)
+    return isinstance(origin, type) and origin is not Any and isinstance(value, origin)
+
+
+def _as_data(default: object) -> Any:
+    """A default as a manifest would write it, or None if it could not."""
+    if isinstance(default, enum.Enum):
+        return default.value
+    if isinstance(default, PurePath):
+        return default.as_posix()
+    if isinstance(default, list | tuple | set | frozenset):
+        items = [_as_data(item) for item in default]
+        return None if None in items else sorted(items, key=repr) if isinstance(default, set | frozenset) else items
+    if isinstance(default, Mapping):
+        table = {key: _as_data(item) for key, item in default.items()}
+        return table if None not in table.values() and all(isinstance(key, str) for key in table) else None
+    return default if isinstance(default, bool | int | float | str) else None

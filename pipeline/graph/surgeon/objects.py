@@ -1,0 +1,180 @@
+"""graphsurgeon's classes, with those methods replaced that lose information, fail on valid models or are quadratic."""
+
+import copy
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import onnx_graphsurgeon as gs
+
+from pipeline.errors import unknown
+from pipeline.graph.dataflow import in_order
+from pipeline.graph.surgeon import folding, pruning
+from pipeline.graph.surgeon.nesting import graphs_in, reads, subgraphs_of
+from pipeline.graph.surgeon.ordering import sorted_nodes
+from pipeline.graph.surgeon.origins import origin_of, unread_in
+
+_SORT_MODES = ("full", "nodes", "functions")
+_PARTITIONINGS = ("basic", "recursive")
+
+
+class Node(gs.Node):  # type: ignore[misc]
+    def subgraphs(self, recursive: bool = False) -> Iterator[gs.Graph]:
+        for subgraph in subgraphs_of(self):
+            yield from graphs_in(subgraph) if recursive else [subgraph]
+
+    def copy(self, inputs: Any = None, outputs: Any = None, tensor_map: Any = None) -> gs.Node:
+        def twin(value: Any) -> Any:
+            if isinstance(value, list):
+                return [twin(item) for item in value]
+            if isinstance(value, gs.Graph):
+                return value.copy(tensor_map)
+            return _twin(value) if isinstance(value, gs.Constant) else value
+
+        attributes = {name: twin(value) for name, value in self.attrs.items()}
+        copied = Node(self.op, self.name, attributes, inputs, outputs, self.domain)
+        copied.origin = self.origin
+        return copied
+
+
+class Graph(gs.Graph):  # type: ignore[misc]
+    def cleanup(
+        self,
+        remove_unused_node_outputs: bool = False,
+        recurse_subgraphs: bool = True,
+        remove_unused_graph_inputs: bool = False,
+        recurse_functions: bool = True,
+    ) -> "Graph":
+        graphs = [graph for root in self._roots(recurse_functions) for graph in _within(root, recurse_subgraphs)]
+        pruning.remove_unused_nodes(graphs)
+        if remove_unused_graph_inputs:  # not in a Loop's body or a function, whose inputs go by position
+            pruning.remove_unused_inputs(self)
+        for graph in graphs if remove_unused_node_outputs else ():
+            pruning.remove_unused_outputs(graph)
+        return self
+
+    def toposort(self, recurse_subgraphs: bool = True, recurse_functions: bool = True, mode: str = "full") -> "Graph":
+        """Works at any depth, and leaves a sorted graph as it is."""
+        if mode not in _SORT_MODES:
+            raise unknown("mode of toposort", mode, _SORT_MODES)
+        for root in self._roots(recurse_functions) if mode != "functions" else ():
+            for graph in _within(root, recurse_subgraphs):
+                graph.nodes = sorted_nodes(graph.nodes)
+        if mode != "nodes" and self.functions:
+            self.functions[:] = _sorted_functions(self.functions)
+        return self
+
+    def fold_constants(
+        self,
+        fold_shapes: bool = True,
+        recurse_subgraphs: bool = True,
+        partitioning: str | None = None,
+        error_ok: bool = True,
+        flatten_subgraphs: bool = True,
+        size_threshold: int | None = None,
+        should_exclude_node: Callable[[gs.Node], bool] | None = None,
+        recurse_functions: bool = True,
+    ) -> "Graph":
+        """Whatever `partitioning` says, a node that cannot be computed holds back only its own readers."""
+        if partitioning not in (None, *_PARTITIONINGS):
+            raise unknown("partitioning", str(partitioning), _PARTITIONINGS)
+        for root in self._roots(recurse_functions):
+            folder = folding.Folder(root.opset, error_ok, size_threshold, should_exclude_node)
+            static, graphs = folding.is_static(root), []
+            for graph in _within(root, recurse_subgraphs):
+                if fold_shapes:
+                    folder.fold_shapes(graph, static)
+                folder.fold_values(graph)
+                graphs.append(graph)
+            for graph in reversed(graphs) if flatten_subgraphs else ():
+                folding.inline_decided_branches(graph)
+        return self
+
+    def layer(self, *arguments: Any, **keywords: Any) -> Any:
+        """Lists the graph's names once, and not for every new node."""
+        if "names" not in vars(self):
+            self.names = {item.name for node in self.nodes for item in (node, *node.inputs, *node.outputs)}
+            self.names.update(tensor.name for tensor in self.inputs)
+        empty = gs.Graph()
+        empty._generate_name = lambda prefix, _: self._generate_name(prefix, self.names)
+        outputs = empty.layer(*arguments, **keywords)
+        self.nodes += empty.nodes
+        self.names.update(item.name for item in (*empty.nodes, *outputs))
+        return outputs
+
+    def copy(self, tensor_map: Mapping[str, gs.Tensor] | None = None) -> gs.Graph:
+        """`tensor_map` gives by name what the copy reads in place of the tensors of the graphs around this one."""
+        own = [*self.inputs, *(tensor for node in self.nodes for tensor in node.outputs), *unread_in(self)]
+        read = {id(tensor): tensor for node in self.nodes for tensor in reads(node)}
+        own += [tensor for tensor in (*read.values(), *self.outputs) if self._stores(tensor)]
+        outer: Any = {} if tensor_map is None else tensor_map
+        twins = ChainMap({tensor.name: _twin(tensor) for tensor in own}, outer)
+
+        def twins_of(tensors: list[gs.Tensor]) -> list[gs.Tensor]:
+            for tensor in tensors:
+                if tensor.name not in twins:  # a new constant, or an outer tensor for which a namesake stands
+                    twins[tensor.name] = _twin(tensor) if isinstance(tensor, gs.Constant) else tensor.copy()
+            return [twins[tensor.name] if tensor.name else gs.Variable.empty() for tensor in tensors]
+
+        copied: gs.Graph = object.__new__(type(self))
+        vars(copied).update(vars(self), import_domains=copy.deepcopy(self.import_domains))
+        vars(copied).pop("names", None)
+        if tensor_map is None:
+            copied._functions = list(self.functions)
+        copied.nodes = [node.copy(twins_of(node.inputs), twins_of(node.outputs), twins) for node in self.nodes]
+        copied.inputs, copied.outputs, copied.unread = map(twins_of, (self.inputs, self.outputs, unread_in(self)))
+        return copied
+
+    def _stores(self, tensor: gs.Tensor) -> bool:
+        origin = origin_of(tensor)
+        return isinstance(tensor, gs.Constant) and origin is not None and origin.home is self.origin
+
+    def _roots(self, with_functions: bool) -> list[gs.Graph]:
+        return [self, *(self.functions if with_functions else ())]
+
+
+class Function(Graph, gs.Function):  # type: ignore[misc]
+    def copy(self, tensor_map: Mapping[str, gs.Tensor] | None = None) -> gs.Graph:
+        copied = super().copy(tensor_map)
+        copied.attrs = {name: copy.copy(default) for name, default in self.attrs.items()}
+        return copied
+
+    def _roots(self, with_functions: bool) -> list[gs.Graph]:
+        return [self]
+
+
+def function_key(function: gs.Function) -> tuple[str, str, str]:
+    return function.domain, function.name, _overload(function)
+
+
+def call_key(node: gs.Node) -> tuple[str, str, str]:
+    """The `function_key` of the function that the node calls, if it calls one."""
+    return node.domain or "", node.op, _overload(node)
+
+
+def _overload(item: gs.Function | gs.Node) -> str:
+    origin = origin_of(item)
+    return origin.proto.overload if origin else ""
+
+
+def _within(root: gs.Graph, with_subgraphs: bool) -> Iterator[gs.Graph]:
+    return graphs_in(root) if with_subgraphs else iter([root])
+
+
+def _twin(tensor: gs.Tensor) -> gs.Tensor:
+    """Unlike `Tensor.copy`, this keeps the origin and the kind, and does not pin a constant's type."""
+    twin = tensor.copy()
+    vars(twin).update({key: value for key, value in vars(tensor).items() if key not in ("inputs", "outputs")})
+    if isinstance(twin, gs.Variable):
+        twin.shape = copy.copy(tensor.shape)
+    return twin
+
+
+def _sorted_functions(functions: list[gs.Function]) -> list[gs.Function]:
+    by_key = {function_key(function): function for function in functions}
+
+    def called(function: gs.Function) -> list[gs.Function]:
+        calls = (call_key(node) for graph in graphs_in(function) for node in graph.nodes)
+        return [by_key[call] for call in calls if call in by_key]
+
+    return in_order(functions, called, lambda function: f'function "{function.name}"')

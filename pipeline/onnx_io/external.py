@@ -1,0 +1,101 @@
+"""Finding the files in which a model keeps its weights, and vetting what the model says of them."""
+
+import os
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+
+import onnx
+
+from pipeline.errors import BuildError
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io.reader import read_model
+from pipeline.onnx_io.side_tensors import side_tensors
+from pipeline.onnx_io.wire import FileRange
+from pipeline.store.relative import leaves_folder, plain_name
+from pipeline.store.sniff import describe_stand_in
+
+
+def external_tensors(model: onnx.ModelProto, path: Path) -> list[onnx.TensorProto]:
+    """The tensors of the model just read from `path` whose bytes lie in other files."""
+    lazy = filter(tensor_refs.is_lazy, chain(walk.tensors(model), side_tensors(model)))
+    return [tensor for tensor in lazy if tensor_refs.location(tensor) != path.name]
+
+
+def external_locations(path: str | Path, name: str = "") -> list[str]:
+    """The files beside a model that hold its weights."""
+    path, name = Path(path), name or str(path)
+    tensors = external_tensors(read_model(path, name=name), path)
+    return sorted({safe_location(tensor_refs.location(tensor), name) for tensor in tensors})
+
+
+def data_file(model_path: Path, location: str, name: str = "") -> Path:
+    """The file that an external-data location names. It must exist, and must not leave the model's folder."""
+    name = name or str(model_path)
+    found = model_path.parent / safe_location(location, name)
+    # A Hugging Face snapshot links the model and its data into one other folder.
+    homes = (model_path.parent.resolve(), model_path.resolve().parent)
+    # Unlike Path's methods, these two raise nothing on a loop of links or an overlong name.
+    if not any(Path(os.path.realpath(found)).is_relative_to(home) for home in homes):
+        raise _outside(location, name)
+    if not os.path.isfile(found):
+        raise BuildError(
+            f'{name} keeps weights in "{location}", which is missing', fix="put that file beside the model"
+        )
+    return found
+
+
+def safe_location(location: str, name: str) -> str:
+    """An external-data location in its plain form, if it stays inside the folder of the model `name`."""
+    # Protobuf hands over text that is not UTF-8 as bytes.
+    if not isinstance(location, str) or not location:
+        raise BuildError(f"{name} keeps weights in a file, but has no readable name for it", fix="export it again")
+    if leaves_folder(location):
+        raise _outside(location, name)
+    return plain_name(location)
+
+
+def _outside(location: str, name: str) -> BuildError:
+    return BuildError(
+        f'{name} keeps weights in "{location}", which is outside its folder',
+        fix="save the model again, with its external data beside it",
+    )
+
+
+def locate_external(
+    model: onnx.ModelProto, path: Path, name: str, find: Callable[[str], Path]
+) -> list[tuple[onnx.TensorProto, FileRange]]:
+    """Each external tensor of the model just read from `path`, with its bytes in the file that `find` gives."""
+    files: dict[str, tuple[Path, int]] = {}
+    located = []
+    for tensor in external_tensors(model, path):
+        location = safe_location(tensor_refs.location(tensor), name)
+        if location not in files:
+            file = find(location)
+            files[location] = file, file.stat().st_size
+        file, size = files[location]
+        span, needed = _stated_range(tensor, name), tensor_refs.byte_size(tensor)
+        if span.offset + span.length > size or span.length < needed:
+            what, fix = describe_stand_in(file) or (
+                "it is cut short or belongs to another model",
+                "download or export the model and its data again",
+            )
+            raise BuildError(
+                f'"{location}" does not hold all of "{tensor.name}": {what}',
+                details=[f"{name} wants {needed} bytes from byte {span.offset} of {size}"],
+                fix=fix,
+            )
+        located.append((tensor, FileRange(file, span.offset, needed)))
+    return located
+
+
+def _stated_range(tensor: onnx.TensorProto, name: str) -> FileRange:
+    if not tensor_refs.element_bits(tensor.data_type) or min(tensor.dims, default=0) < 0:
+        raise BuildError(
+            f'{name} keeps "{tensor.name}" in another file, but its type and shape give it no size',
+            fix="export the model again",
+        )
+    try:
+        return tensor_refs.range_of(tensor, Path())
+    except BuildError as error:
+        raise BuildError(f"{name} is damaged: {error.what}", fix=error.fix) from None

@@ -1,1 +1,0 @@
-"""Finding steps, and running one from a file to a file."""

@@ -1,0 +1,46 @@
+"""Converting a model to OpenVINO's IR, and running that on the CPU."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline.runtimes.refusal import refusal
+
+
+def convert(model: Path, xml: Path, fp16: bool) -> None:
+    import openvino as ov
+
+    try:
+        # Unlike convert_model, read_model records no path in the result.
+        ov.save_model(ov.Core().read_model(model), xml, compress_to_fp16=fp16)
+    except Exception as error:  # OpenVINO's errors have no common base
+        raise refusal(f"OpenVINO {_version()} cannot convert the model", error, model) from None
+
+
+def run(xml: Path, feeds: Sequence[Mapping[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
+    """OpenVINO's version, and the outputs by name for each feed."""
+    import openvino as ov
+
+    try:
+        # A CPU with bf16 or f16 would otherwise compute in that type.
+        compiled = ov.Core().compile_model(xml, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    except Exception as error:
+        raise refusal(f"OpenVINO {_version()} cannot compile the model", error, xml) from None
+    kept = {name for port in compiled.inputs for name in port.get_names()}  # it may drop an input that nothing reads
+    if feeds and (strange := [port.any_name for port in compiled.inputs if port.get_names().isdisjoint(feeds[0])]):
+        raise refusal(
+            f"OpenVINO {_version()} changes the model's inputs", f'one is now "{strange[0]}"', xml, loaded=True
+        )
+    try:
+        results = [compiled({name: array for name, array in feed.items() if name in kept}) for feed in feeds]
+    except Exception as error:
+        raise refusal(f"OpenVINO {_version()} cannot run the model", error, xml, loaded=True) from None
+    return _version(), [
+        {name: each[port] for port in compiled.outputs for name in port.get_names()} for each in results
+    ]
+
+
+def _version() -> str:
+    import openvino as ov
+
+    return str(ov.get_version().partition("-")[0])
