@@ -8,7 +8,7 @@ import onnx
 import pytest
 import tomli
 
-from pipeline.store.blobs import blob_name
+from pipeline.store.digest import blob_name
 from tests.helpers import REPOSITORY
 
 SAMPLES = REPOSITORY / "pipeline/samples"

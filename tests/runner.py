@@ -12,8 +12,7 @@ from pipeline.engine.actions.edit import run_step, save_skeleton
 from pipeline.onnx_io.ingest import ingest
 from pipeline.onnx_io.weights import weights_in
 from pipeline.onnx_io.writer import write_model
-from pipeline.store.blobs import keep_as_blob
-from pipeline.store.digest import hash_file
+from pipeline.store.digest import hash_file, keep_as_blob
 
 
 def store_source(model, folder):

@@ -12,7 +12,7 @@ from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.writer import write_model
 from pipeline.runtimes import ort
 from pipeline.runtimes.refusal import Refused
-from pipeline.store.files import aside, remove
+from pipeline.store.files import remove, temp_path_for
 from pipeline.util.paths import DATA_SUFFIX
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def _run(path: Path, trial: "Trial | None", which: str) -> dict[str, Any]:
 
 def _write_optimized(folder: Path, *, external: bool) -> dict[str, str]:
     """onnxruntime's own file may refer to the weights of the first, so it is written again to stand alone."""
-    draft = aside(folder / OPTIMIZED_FILE)
+    draft = temp_path_for(folder / OPTIMIZED_FILE)
     draft_data = draft.with_name(draft.name + DATA_SUFFIX)
     try:
         loading.call(_NAME, ort.optimize, folder / MODEL_FILE, draft, draft_data.name)

@@ -9,7 +9,7 @@ from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, read_artifact
 from pipeline.engine.freshness import RESULTS, TASKS, Ledger
 from pipeline.engine.plan import Job, downloads
 from pipeline.engine.results import blobs
-from pipeline.store.blobs import BLOB_NAME
+from pipeline.store.digest import BLOB_NAME
 
 
 def clean(ledger: Ledger, jobs: Iterable[Job], delete: Callable[[str], None], *, dry_run: bool) -> None:

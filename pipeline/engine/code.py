@@ -17,7 +17,7 @@ from pipeline.store.journal import Journal
 PACKAGE = str(Path(__file__).parent.parent)
 NOT_INSTALLED = "not installed"
 
-_FILES = ("graph", "onnx_io", "util", "store/blobs.py", "store/digest.py", "store/files.py", "store/text.py")
+_FILES = ("graph", "onnx_io", "util", "store/digest.py", "store/files.py", "store/text.py")
 _EDITING = (*_FILES, "engine/actions/edit.py", "engine/signature.py", "api.py")
 _SHIPPING = (*_FILES, "backends", "runtimes", "engine/artifact.py", "engine/actions")
 _OWN_CODE = {

@@ -52,7 +52,7 @@ class Dispatcher:
                 stamp, sha256 = hashes.stamped(path)
                 if hashes.of(blob_file(job.model, sha256)) == sha256:
                     present[os.path.normpath(path)] = sha256
-                elif hashes.vouched(path, stamp):
+                elif hashes.cached(path, stamp):
                     hashed[os.path.normpath(path)] = stamp, sha256
         elif not download:
             present = {pin: pin for path, pin in pinned.items() if self._restorer.bring(path, pin)}

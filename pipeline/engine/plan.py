@@ -9,7 +9,7 @@ from typing import Literal
 
 from pipeline.manifest.document import place
 from pipeline.manifest.model import Manifest, Model, StepUse, Target, pins_of
-from pipeline.store.blobs import blob_name
+from pipeline.store.digest import blob_name
 from pipeline.util.paths import artifact_folder, evidence_file, model_folder
 
 Kind = Literal["fetch", "step", "check", "emit"]

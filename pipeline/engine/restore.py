@@ -9,10 +9,9 @@ from pipeline.engine.freshness import Ledger
 from pipeline.engine.plan import Job, downloads
 from pipeline.engine.requests import Result
 from pipeline.engine.results import misfit, stored_files
-from pipeline.store.blobs import blob_name
 from pipeline.store.cache import SharedCache
-from pipeline.store.digest import copy_hashing
-from pipeline.store.files import aside
+from pipeline.store.digest import blob_name, copy_hashing
+from pipeline.store.files import temp_path_for
 
 
 class Restorer:
@@ -79,8 +78,8 @@ class Restorer:
         retired = str(destination.with_name(blob_name(sha256)))  # a killed run may not have recorded it
         source = retired if self._hashes.of(retired) == sha256 else self._hashes.find(sha256)
         with contextlib.suppress(FileNotFoundError):  # another job may retire it meanwhile
-            if source and copy_hashing(Path(source), aside(destination)) == sha256:
-                os.replace(aside(destination), destination)
+            if source and copy_hashing(Path(source), temp_path_for(destination)) == sha256:
+                os.replace(temp_path_for(destination), destination)
                 return True
-        aside(destination).unlink(missing_ok=True)
+        temp_path_for(destination).unlink(missing_ok=True)
         return False

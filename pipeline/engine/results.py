@@ -5,9 +5,8 @@ from types import NoneType
 
 from pipeline.engine.plan import Job, Kind
 from pipeline.engine.requests import Result
-from pipeline.store.blobs import BLOB_NAME, BLOB_SUFFIX
-from pipeline.store.digest import SHA256
-from pipeline.store.forms import FILES, Absent, fits
+from pipeline.store.digest import BLOB_NAME, BLOB_SUFFIX, SHA256
+from pipeline.store.json_spec import FILES, Absent, is_valid
 
 _SKELETON = {"sha256": SHA256, "blobs": [BLOB_NAME], "flaws": dict, "operators": dict, "warnings": list}
 _VERDICT = {"verdict": str}
@@ -21,7 +20,7 @@ _FORMS: dict[Kind, dict[str, object]] = {
 
 def misfit(kind: Kind, result: Result) -> str:
     """The first field that is missing or malformed, if any is. Names in a result become paths, so they are strict."""
-    return next((name for name, form in _FORMS[kind].items() if not fits(result, {name: form})), "")
+    return next((name for name, form in _FORMS[kind].items() if not is_valid(result, {name: form})), "")
 
 
 def outputs(job: Job, result: Result) -> dict[str, str]:

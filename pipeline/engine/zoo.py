@@ -44,7 +44,7 @@ class Zoo:
 
     def _read_manifest(self) -> Manifest:
         document = read_document(Path())
-        with self.hashes.meanwhile(local_paths(document)):  # describing may have to wait for a worker to start
+        with self.hashes.prefetching(local_paths(document)):  # describing may have to wait for a worker to start
             self._describe_steps(step_names(document), document.get("zoo", {}).get("plugins", ()))
         # The unused steps matter only as the nearest names to a misspelt one.
         names = [*built_in_names(), *self.steps]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from pipeline.errors import BuildError
 from pipeline.store.digest import SHA256
-from pipeline.store.relative import leaves_folder, plain_name
+from pipeline.store.files import leaves_folder, plain_name
 from pipeline.util.text import quoted
 
 _CONTROL = re.compile(r"[\x00-\x1f]")

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.errors import BuildError
 from pipeline.report.index import FORMAT
-from pipeline.store.forms import FILE_NAME, FILES, formed
+from pipeline.store.json_spec import FILE_NAME, FILES, validate
 from pipeline.store.storage import local_folder, open_storage, shown
 from pipeline.util.paths import INDEX
 
@@ -86,7 +86,7 @@ def parse_index(data: bytes, location: str) -> Index:
                 what = f"the index has format {found}, which a later zoomake wrote"
                 raise BuildError(what, where=shown(location), fix="upgrade zoomake")
             raise ValueError(f'its "format" is not {FORMAT}')
-        document = formed(document, _FORM, fill=True)
+        document = validate(document, _FORM, fill=True)
     except (ValueError, RecursionError) as error:
         raise BuildError(
             f"this is no index of zoomake's: {error}",

@@ -14,7 +14,7 @@ from pipeline.report.index import FORMAT
 from pipeline.report.survey import survey
 from pipeline.store.digest import hash_file
 from pipeline.store.files import json_bytes
-from pipeline.store.storage import Altered, Storage, local_folder, open_storage, shown
+from pipeline.store.storage import SourceChanged, Storage, local_folder, open_storage, shown
 from pipeline.util.paths import BUILD, DIST, INDEX, JOURNAL
 
 
@@ -111,7 +111,7 @@ def _send(storage: Storage, name: str, entry: Entry, release: Release, warn: Cal
             continue
         try:
             storage.upload(local / file, f"{folder}/{file}", sha256)
-        except Altered:
+        except SourceChanged:
             raise _altered(f"{local.as_posix()}/{file} does not have the hash that the index gives") from None
         if found:
             warn(f"the published {folder}/{file} was damaged, and was sent again")

@@ -12,9 +12,8 @@ from pipeline.engine.freshness import RESULTS, TASKS, Ledger
 from pipeline.engine.plan import downloads, task_parts
 from pipeline.nightly.mentions import mentioned_paths
 from pipeline.report.index import refresh_index
-from pipeline.store.blobs import BLOB_NAME, BLOB_SUFFIX
-from pipeline.store.digest import SHA256
-from pipeline.store.files import aside, files_below, subfolders
+from pipeline.store.digest import BLOB_NAME, BLOB_SUFFIX, SHA256
+from pipeline.store.files import files_below, subfolders, temp_path_for
 from pipeline.util.paths import BUILD, DIST, TRIAL_PREFIX, artifact_folder, evidence_file, model_folder
 
 # What a killed job leaves: a download, a blob, a step file or its weights on the way, and a trial's files.
@@ -89,7 +88,7 @@ def _loose_files(ledger: Ledger) -> Iterator[str]:
     pinned = {path: pin for model in zoo.manifest.models for path, pin in downloads(model).items()}
     # A download that its model lacks may be under way, or lie in the folder of the model's former name.
     awaited = {pin for path, pin in pinned.items() if not os.path.exists(path)}
-    spared = {name for pin in awaited for name in (pin + BLOB_SUFFIX, aside(Path(pin)).name)}
+    spared = {name for pin in awaited for name in (pin + BLOB_SUFFIX, temp_path_for(Path(pin)).name)}
     hashed = {path for path in zoo.hashes.known_paths() if path.endswith(BLOB_SUFFIX)}
     ours = {*needed, *map(os.path.dirname, hashed)}
     ours.update(model_folder(task_parts(name)[1]) for name in zoo.journal.tables[TASKS])

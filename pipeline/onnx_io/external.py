@@ -12,8 +12,8 @@ from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.side_tensors import side_tensors
 from pipeline.onnx_io.wire import FileRange
-from pipeline.store.relative import leaves_folder, plain_name
-from pipeline.store.sniff import describe_stand_in
+from pipeline.store.file_types import describe_placeholder
+from pipeline.store.files import leaves_folder, plain_name
 
 
 def external_tensors(model: onnx.ModelProto, path: Path) -> list[onnx.TensorProto]:
@@ -76,7 +76,7 @@ def locate_external(
         file, size = files[location]
         span, needed = _stated_range(tensor, name), tensor_refs.byte_size(tensor)
         if span.offset + span.length > size or span.length < needed:
-            what, fix = describe_stand_in(file) or (
+            what, fix = describe_placeholder(file) or (
                 "it is cut short or belongs to another model",
                 "download or export the model and its data again",
             )

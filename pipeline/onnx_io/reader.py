@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 
 from pipeline.errors import BuildError, no_file
 from pipeline.onnx_io import tensor_refs, wire
+from pipeline.store.file_types import describe_placeholder, describe_wrong_format
 from pipeline.store.files import first_bytes
-from pipeline.store.sniff import describe_impostor, describe_stand_in
 from pipeline.store.text import read_text
 
 TEXT_SUFFIX = ".onnxtxt"
@@ -42,7 +42,7 @@ def read_skeleton(path: Path) -> onnx.ModelProto:
 
 
 def _read_text(path: Path, name: str) -> onnx.ModelProto:
-    if found := describe_stand_in(path):
+    if found := describe_placeholder(path):
         raise _not_a_model(path, name, *found)
     if first_bytes(path, 1) == _FIRST_BYTE:
         raise BuildError(f"{name} is a binary model, not ONNX text", fix='give it the suffix ".onnx"')
@@ -94,5 +94,5 @@ def _without_bytes(data: wire.Buffer, start: int, end: int, file_name: str) -> b
 
 
 def _not_a_model(path: Path, name: str, reason: str, fix: str = "download or export the model again") -> BuildError:
-    what, fix = describe_impostor(path) or (reason, fix)
+    what, fix = describe_wrong_format(path) or (reason, fix)
     return BuildError(f"{name} is not an ONNX model: {what}", fix=fix)

@@ -21,9 +21,8 @@ from pipeline.onnx_io.external import data_file, locate_external
 from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.side_tensors import embed_side_tensors, side_tensors
 from pipeline.onnx_io.wire import FileRange
-from pipeline.store.blobs import BLOB_SUFFIX, keep_as_blob
-from pipeline.store.digest import HashingWriter
-from pipeline.store.files import aside, read_chunks
+from pipeline.store.digest import BLOB_SUFFIX, HashingWriter, keep_as_blob
+from pipeline.store.files import read_chunks, temp_path_for
 
 Array = npt.NDArray[Any]
 
@@ -35,7 +34,7 @@ _current: ContextVar["WeightStore"] = ContextVar("weights")
 class WeightStore:
     def __init__(self, folder: Path, owner: str) -> None:
         self.folder = folder
-        self._new_path = aside(folder / f"{owner}.weights")
+        self._new_path = temp_path_for(folder / f"{owner}.weights")
         self._new: HashingWriter | None = None
         self._known: dict[int, dict[FileRange, None]] = defaultdict(dict)
         self._by_head: dict[int, dict[bytes, list[FileRange]]] = {}

@@ -12,7 +12,7 @@ from pipeline.report.page import render_page
 from pipeline.report.survey import Survey, survey
 from pipeline.store.digest import hash_bytes, write_atomically
 from pipeline.store.files import json_bytes
-from pipeline.store.forms import fits
+from pipeline.store.json_spec import is_valid
 from pipeline.util.paths import DIST, INDEX, INDEX_FILES, PAGE, SUMS
 
 FORMAT = 1
@@ -46,7 +46,7 @@ def _render(found: Survey, ledger: Ledger) -> dict[str, bytes]:
     artifacts, checks_by_path = [], {}
     for folder, reason in found.stale.items():
         artifact, checks = read_artifact(folder), read_checks(folder)
-        if fits(artifact, _ARTIFACT):  # else it was spoilt, and this run was not asked to mend it
+        if is_valid(artifact, _ARTIFACT):  # else it was spoilt, and this run was not asked to mend it
             artifacts.append(_entry(folder, reason, artifact, checks, ledger))
             checks_by_path[artifacts[-1]["path"]] = checks
     index = {"format": FORMAT, "artifacts": artifacts, "failures": found.failures}

@@ -24,11 +24,9 @@ from typing import IO, Any
 
 from pipeline.errors import BuildError, from_os_error
 from pipeline.sources.limits import unpack_limit
-from pipeline.store.blobs import blob_name, keep_as_blob
-from pipeline.store.digest import HashingWriter
-from pipeline.store.files import CHUNK_BYTES, aside
-from pipeline.store.relative import leaves_folder, plain_name
-from pipeline.store.sniff import packing_of
+from pipeline.store.digest import HashingWriter, blob_name, keep_as_blob
+from pipeline.store.file_types import archive_format
+from pipeline.store.files import CHUNK_BYTES, leaves_folder, plain_name, temp_path_for
 
 MAX_MEMBERS = 100_000
 _PLAIN_ZIP_MODES = (0, stat.S_IFREG, stat.S_IFIFO)  # the last marks a file that was packed from a pipe
@@ -84,7 +82,7 @@ class Archive:
         if leaves_folder(name) or not member.is_plain_file:
             fault = "lies outside the archive's folder" if leaves_folder(name) else "is a link or a special file"
             raise BuildError(f'"{name}" in {self.name} {fault}', fix="use a plain file that lies inside the archive")
-        with self._reading(), HashingWriter(aside(self._path)) as writer, member.open() or io.BytesIO() as file:
+        with self._reading(), HashingWriter(temp_path_for(self._path)) as writer, member.open() or io.BytesIO() as file:
             while chunk := file.read(CHUNK_BYTES):
                 self._limit.check(self.name, writer.size + len(chunk))
                 writer.write(chunk)
@@ -96,7 +94,7 @@ class Archive:
 
     def _list(self) -> Iterator[tuple[str, _Member | None]]:
         """Each entry's name, with None for a folder. An entry's content is not touched before the next is asked for."""
-        packing = packing_of(self._path)
+        packing = archive_format(self._path)
         if packing == "zip":
             zipped = self._files.enter_context(zipfile.ZipFile(self._path))
             for entry in zipped.infolist():

@@ -19,8 +19,8 @@ from pipeline.sources.address import file_name
 from pipeline.sources.limits import Patience, download_limit, unpack_limit
 from pipeline.sources.partial import Partial
 from pipeline.sources.transport import Failure, Passing
+from pipeline.store.file_types import describe_placeholder
 from pipeline.store.files import CHUNK_BYTES
-from pipeline.store.sniff import describe_stand_in
 from pipeline.util import progress
 from pipeline.util.units import size_text
 
@@ -72,7 +72,7 @@ def attempt(address: Address, partial: Partial, expected: str, patience: Patienc
     # Some servers call a stored .tar.gz an encoded .tar.
     if body.encoding and (expected or not name.endswith((".gz", ".tgz"))):
         return _decode(partial, body.encoding, name, expected)
-    if not body.surely_whole and partial.sha256 != address.last_sha256 and not describe_stand_in(partial.path):
+    if not body.surely_whole and partial.sha256 != address.last_sha256 and not describe_placeholder(partial.path):
         address.last_sha256 = partial.sha256
         raise Passing(f"it stated no length, so its {partial.size} bytes (sha256 {partial.sha256}) may be cut short")
     try:
@@ -87,7 +87,7 @@ def _judge(file: Partial, expected: str) -> None:
     if file.sha256 == expected:
         return
     facts = f"{file.size} bytes with sha256 {file.sha256}"
-    if found := describe_stand_in(file.path):
+    if found := describe_placeholder(file.path):
         raise WrongFile(f"{found[0]}, not the file itself ({facts})", found[1])
     if expected:
         fix = f'find out why the file differs; its sha256 is "{file.sha256}", which `zoomake pin MODEL` would accept'

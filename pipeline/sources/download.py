@@ -11,7 +11,7 @@ from pipeline.sources.limits import Patience
 from pipeline.sources.partial import Partial
 from pipeline.sources.transport import Failure, Passing, TooSlow
 from pipeline.store.digest import hash_bytes
-from pipeline.store.files import aside
+from pipeline.store.files import temp_path_for
 from pipeline.util.settings import is_on
 
 _LONGEST_PAUSE = 30
@@ -32,7 +32,7 @@ def download(urls: Sequence[str], folder: Path, sha256: str = "", *, token: str 
         )
     patience = Patience.from_environment()
     addresses = [Address(url, "" if index else token) for index, url in enumerate(urls)]
-    path = aside(folder / (sha256 or hash_bytes(public_url(urls[0]).encode())))
+    path = temp_path_for(folder / (sha256 or hash_bytes(public_url(urls[0]).encode())))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with Partial(path, resume=bool(sha256)) as partial:

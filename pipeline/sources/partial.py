@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from pipeline.store.blobs import keep_as_blob
+from pipeline.store.digest import keep_as_blob
 from pipeline.store.files import read_chunks
 
 

@@ -10,8 +10,8 @@ from pipeline.errors import BuildError, unknown
 from pipeline.manifest.model import HubSource, UrlSource
 from pipeline.sources.address import addresses_of, file_name, token_for
 from pipeline.sources.archive import Archive, member_name
-from pipeline.store.blobs import blob_name
-from pipeline.store.sniff import describe_impostor, describe_stand_in, packing_of
+from pipeline.store.digest import blob_name
+from pipeline.store.file_types import archive_format, describe_placeholder, describe_wrong_format
 from pipeline.util.text import abridged, quoted
 from pipeline.util.toml_text import toml_pairs, toml_value
 
@@ -37,10 +37,10 @@ def obtain(source: UrlSource | HubSource, folder: Path, present: Collection[str]
     _download_all(source, folder, set(present))
     blob = folder / blob_name(source.sha256)
     data = {location: folder / blob_name(sha256) for location, sha256 in source.data.items()}
-    if packing_of(blob):
+    if archive_format(blob):
         return _from_archive(Archive(blob, name, present), member, data)
     if member:
-        what, fix = describe_impostor(blob) or ("it has no members", "remove `member`")
+        what, fix = describe_wrong_format(blob) or ("it has no members", "remove `member`")
         raise BuildError(f"{name} is not a zip or tar archive: {what}", fix=fix)
 
     def data_blob(location: str) -> Path:
@@ -50,7 +50,7 @@ def obtain(source: UrlSource | HubSource, folder: Path, present: Collection[str]
                 details=[f"`data` lists {quoted(data)}"] if data else [],
                 fix=f"add {_unpinned(location)} to the source; the next run prints the sha256 to fill in",
             )
-        if data[location].stat().st_size and (found := describe_stand_in(data[location])):
+        if data[location].stat().st_size and (found := describe_placeholder(data[location])):
             raise BuildError(f'"{location}" does not hold the weights of {name}: {found[0]}', fix=found[1])
         return data[location]
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.store.digest import hash_bytes
-from pipeline.store.files import aside
-from pipeline.store.storage import Altered, Storage, StorageError, local_folder, open_storage, shown
+from pipeline.store.files import temp_path_for
+from pipeline.store.storage import SourceChanged, Storage, StorageError, local_folder, open_storage, shown
 from pipeline.util.settings import is_on, setting
 
 FORMAT = 1
@@ -89,7 +89,7 @@ class SharedCache:
 
     def get_file(self, sha256: str, destination: Path) -> bool:
         """Put the file with this hash at `destination`, if the cache has it whole."""
-        entry, incoming = file_entry(sha256), aside(destination)
+        entry, incoming = file_entry(sha256), temp_path_for(destination)
         destination.parent.mkdir(parents=True, exist_ok=True)
         try:
             found: str | None = self._read(lambda storage: storage.download(entry, incoming))
@@ -140,7 +140,7 @@ class SharedCache:
             return False
         try:
             action(storage)
-        except (Altered, FileNotFoundError):
+        except (SourceChanged, FileNotFoundError):
             return False
         except StorageError as error:
             with self._lock:

@@ -1,4 +1,4 @@
-"""SHA-256: of bytes, of files, and of files while they are written."""
+"""SHA-256 of bytes, of files and of files while they are written; and blobs, the files named by their hash."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
 
-from pipeline.store.files import CHUNK_BYTES, aside, cut_short
+from pipeline.store.files import CHUNK_BYTES, temp_path_for, truncated_error
 from pipeline.util import progress
 
 _THREADED_HASH_BYTES = 256 << 10
@@ -69,7 +69,7 @@ class HashingWriter:
                 count = source.readinto(self._room(length))
                 self._took(count)
             if not count:
-                raise cut_short(source.name)
+                raise truncated_error(source.name)
             advance(count)
             length -= count
 
@@ -131,7 +131,7 @@ class HashingWriter:
 
 def write_atomically(path: Path, data: bytes) -> str:
     """Replace `path` with `data` in one step, and return the sha256."""
-    with HashingWriter(aside(path)) as writer:
+    with HashingWriter(temp_path_for(path)) as writer:
         writer.write(data)
         sha256 = writer.finish()
         os.replace(writer.path, path)
@@ -145,3 +145,17 @@ def copy_hashing(source: Path, destination: Path) -> str:
         with progress.bar(source.name[:40], size) as advance:
             writer.copy(file, size, advance)
         return writer.finish()
+
+
+BLOB_SUFFIX = ".blob"
+BLOB_NAME = re.compile(SHA256.pattern + re.escape(BLOB_SUFFIX))
+
+
+def blob_name(sha256: str) -> str:
+    """The name of a file that is stored by its content."""
+    return sha256 + BLOB_SUFFIX
+
+
+def keep_as_blob(path: Path, sha256: str, folder: Path | None = None) -> Path:
+    """Name a file by its hash, in `folder` or else where it is."""
+    return path.replace((folder or path.parent) / blob_name(sha256))

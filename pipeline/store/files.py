@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from pipeline.util import progress
@@ -24,7 +24,7 @@ def read_chunks(
         while left > 0:
             chunk = file.read(min(left, chunk_bytes))
             if not chunk:
-                raise cut_short(path)
+                raise truncated_error(path)
             left -= len(chunk)
             yield chunk
 
@@ -43,16 +43,16 @@ def subfolders(parent: str) -> list[str]:
         return []
 
 
-def aside(path: Path) -> Path:
+def temp_path_for(path: Path) -> Path:
     """Where `path` is written before it takes its name. The name is fixed, so what a killed run left is reused."""
     return path.with_name(f".{path.name}.part")
 
 
-def cut_short(path: object) -> OSError:
+def truncated_error(path: object) -> OSError:
     return OSError(0, "the file ends too early", str(path))
 
 
-def copy_plainly(source: Path, destination: Path) -> None:
+def copy_file(source: Path, destination: Path) -> None:
     """Copy inside the kernel where it can. Some file systems then share the bytes."""
     size = source.stat().st_size
     if sys.platform == "linux" and size >= CHUNK_BYTES:
@@ -144,3 +144,14 @@ def files_below(path: str) -> Iterator[str]:
     for folder, subfolders, names in os.walk(path):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__", ".git"})
         yield from (os.path.join(folder, name) for name in sorted(names))
+
+
+def plain_name(name: str) -> str:
+    """An archive member's or a data file's name, from any system, with forward slashes and no "." parts."""
+    return str(PurePosixPath(name.replace("\\", "/")))
+
+
+def leaves_folder(name: str) -> bool:
+    """Whether such a name fails to stay inside its folder: it is empty, absolute, or climbs with ".." parts."""
+    path = PureWindowsPath(name)
+    return not path.parts or bool(path.anchor) or ".." in path.parts or "\0" in name

@@ -30,7 +30,7 @@ class FileHashes:
         self._journal = journal
         self._known: dict[str, list[str]] = journal.tables[_TABLE]
         self._paths_by_hash: dict[str, list[str]] | None = None
-        self._turns: dict[str, threading.Lock] = {}
+        self._locks: dict[str, threading.Lock] = {}
 
     def of(self, path: str) -> str:
         """The file's sha256, or nothing if it is missing."""
@@ -44,16 +44,16 @@ class FileHashes:
             return before, known[1]
         if not before or not os.path.isfile(path):
             return before, ""
-        with self._turns.setdefault(path, threading.Lock()):
-            return before, self.vouched(path, before) or self._hash(path, before)
+        with self._locks.setdefault(path, threading.Lock()):
+            return before, self.cached(path, before) or self._hash(path, before)
 
-    def vouched(self, path: str, current: str) -> str:
+    def cached(self, path: str, current: str) -> str:
         """The hash that the file has for as long as it has the stamp `current`, if that is known."""
         known, sha256 = self._known.get(path, ("", ""))
         return sha256 if known == current else ""
 
     @contextlib.contextmanager
-    def meanwhile(self, paths: Iterable[str]) -> Iterator[None]:
+    def prefetching(self, paths: Iterable[str]) -> Iterator[None]:
         """Use the wait inside this block to hash files that will be asked for."""
         over = threading.Event()
 

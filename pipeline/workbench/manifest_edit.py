@@ -11,8 +11,8 @@ from tomlkit.exceptions import TOMLKitError
 
 from pipeline.errors import BuildError
 from pipeline.manifest.document import MAX_BYTES, parse_document
-from pipeline.store.files import aside, install_files
-from pipeline.store.text import read_text, saved_like
+from pipeline.store.files import install_files, temp_path_for
+from pipeline.store.text import encode_like, read_text
 from pipeline.util.paths import MANIFEST_FILE
 from pipeline.util.toml_text import toml_pairs, toml_value
 
@@ -72,7 +72,7 @@ def _write(old: str, new: str) -> None:
     if not os.access(path, os.W_OK):
         raise BuildError(f"{MANIFEST_FILE} is read-only", fix="make it writable")
     try:
-        aside(path).write_bytes(saved_like(path.read_bytes(), old, new))
-        install_files({aside(path): path})
+        temp_path_for(path).write_bytes(encode_like(path.read_bytes(), old, new))
+        install_files({temp_path_for(path): path})
     finally:
-        aside(path).unlink(missing_ok=True)
+        temp_path_for(path).unlink(missing_ok=True)

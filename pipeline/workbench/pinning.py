@@ -11,7 +11,7 @@ from pipeline.onnx_io.external import external_locations
 from pipeline.sources.address import addresses_of, token_for
 from pipeline.sources.download import download
 from pipeline.sources.remote import obtain
-from pipeline.store.blobs import blob_name, keep_as_blob
+from pipeline.store.digest import blob_name, keep_as_blob
 from pipeline.util.paths import model_folder
 
 Remote = TypeVar("Remote", bound=UrlSource | HubSource)

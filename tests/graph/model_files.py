@@ -14,8 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from pipeline.onnx_io.external import data_file
 from pipeline.onnx_io.ingest import ingest
-from pipeline.store.blobs import blob_name
-from pipeline.store.digest import hash_file
+from pipeline.store.digest import blob_name, hash_file
 
 NUMERIC_TYPES = sorted(set(helper.get_all_tensor_dtypes()) - {TensorProto.STRING})
 # Field 1000 as a varint, 1001 as bytes, 1002 and 1003 of fixed width, and 1004 as a group that holds a field 9.

@@ -6,8 +6,7 @@ import pytest
 
 from pipeline.errors import BuildError
 from pipeline.nightly.publish import publish
-from pipeline.store.folder import Folder
-from pipeline.store.storage import open_storage
+from pipeline.store.storage import FolderStorage, open_storage
 from tests.helpers import sha256
 from tests.nightly.zoos import BREAK_SECOND, checkout, contents, write_pair
 from tests.s3 import READER, use_endpoint
@@ -68,7 +67,7 @@ def test_only_what_is_new_is_sent_and_only_the_index_is_replaced(built, location
 
 def test_a_run_that_stops_at_any_write_leaves_the_last_release_whole(built, copy, tmp_path, monkeypatch):
     release(built[0], tmp_path / "monday")
-    old, replacing = read_as_a_client(tmp_path / "monday"), Folder._replacing
+    old, replacing = read_as_a_client(tmp_path / "monday"), FolderStorage._replacing
     for allowed in range(4):  # three files, then the index
         destination, writes = shutil.copytree(tmp_path / "monday", tmp_path / str(allowed)), itertools.count()
 
@@ -77,7 +76,7 @@ def test_a_run_that_stops_at_any_write_leaves_the_last_release_whole(built, copy
                 raise KeyboardInterrupt
             return replacing(folder, name)
 
-        monkeypatch.setattr(Folder, "_replacing", until_interrupted)
+        monkeypatch.setattr(FolderStorage, "_replacing", until_interrupted)
         with pytest.raises(KeyboardInterrupt):
             publish(str(destination), pytest.fail)
         assert read_as_a_client(destination) == old

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.store.digest import HashingWriter, copy_hashing
-from pipeline.store.files import CHUNK_BYTES, copy_plainly
+from pipeline.store.files import CHUNK_BYTES, copy_file
 from tests.helpers import sha256
 
 DATA = random.Random(0).randbytes(2 * CHUNK_BYTES + 77)
@@ -66,7 +66,7 @@ def test_a_copy_is_whole_also_where_the_kernel_gives_up_midway(source, tmp_path,
         raise OSError(18, "Invalid cross-device link")
 
     assert copy_hashing(source, tmp_path / "hashed") == sha256(DATA)
-    copy_plainly(source, tmp_path / "kernel")
+    copy_file(source, tmp_path / "kernel")
     monkeypatch.setattr(os, "copy_file_range", give_up, raising=False)
-    copy_plainly(source, tmp_path / "plain")
+    copy_file(source, tmp_path / "plain")
     assert {path.read_bytes() for path in tmp_path.iterdir()} == {DATA}

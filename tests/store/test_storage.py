@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from pipeline.store.digest import hash_bytes
-from pipeline.store.storage import Altered, StorageError, local_folder, open_storage, shown
+from pipeline.store.storage import SourceChanged, StorageError, local_folder, open_storage, shown
 from tests.s3 import use_endpoint
 from tests.server import Reply, Server, dead_address
 
@@ -46,7 +46,7 @@ def test_what_is_missing_is_no_error(storage, tmp_path):
 @pytest.mark.parametrize("name", ["other", "gone"])
 def test_a_file_without_its_hash_is_not_stored(storage, tmp_path, name):
     (tmp_path / "other").write_bytes(b"other")
-    with pytest.raises(Altered):
+    with pytest.raises(SourceChanged):
         storage.upload(tmp_path / name, "a/file", hash_bytes(DATA))
     assert storage.listing("a") == {}
 

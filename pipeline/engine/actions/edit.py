@@ -17,7 +17,7 @@ from pipeline.graph.validity import Flaws, find_flaws, new_flaw
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.weights import WeightStore, load_weights, weights_in
 from pipeline.store.digest import HashingWriter
-from pipeline.store.files import aside
+from pipeline.store.files import temp_path_for
 from pipeline.util.text import abridged
 
 _MOST_REASONS_SHOWN = 12
@@ -56,7 +56,7 @@ def save_skeleton(
 ) -> Saved:
     """Write `model` and check it. The file takes its name only if `judge` accepts its flaws."""
     blobs = store.settle(model)
-    with HashingWriter(aside(destination)) as writer:
+    with HashingWriter(temp_path_for(destination)) as writer:
         writer.write(model.SerializeToString())
         sha256 = writer.finish()
         flaws = find_flaws(writer.path)

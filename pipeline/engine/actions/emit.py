@@ -14,7 +14,7 @@ from pipeline.engine.requests import EmitOrder, Result
 from pipeline.errors import BuildError
 from pipeline.graph.interface import describe
 from pipeline.store.digest import hash_bytes
-from pipeline.store.files import aside, install_files, json_bytes, remove, replace_folder, sync_file
+from pipeline.store.files import install_files, json_bytes, remove, replace_folder, sync_file, temp_path_for
 
 
 def emit(order: EmitOrder) -> Result:
@@ -67,7 +67,7 @@ def _install(stage: Path, destination: Path, whole: bool) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        nearby = aside(destination)  # dist/ is on another file system
+        nearby = temp_path_for(destination)  # dist/ is on another file system
         remove(nearby)
         try:
             _move(Path(shutil.copytree(stage, nearby, symlinks=True)), destination, whole)

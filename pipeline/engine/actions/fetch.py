@@ -12,9 +12,8 @@ from pipeline.onnx_io.ingest import ingest
 from pipeline.onnx_io.reader import TEXT_SUFFIX
 from pipeline.onnx_io.weights import weights_in
 from pipeline.sources.command import run_command
-from pipeline.store.blobs import blob_name, keep_as_blob
-from pipeline.store.digest import copy_hashing, hash_file
-from pipeline.store.files import aside, copy_plainly, remove
+from pipeline.store.digest import blob_name, copy_hashing, hash_file, keep_as_blob
+from pipeline.store.files import copy_file, remove, temp_path_for
 from pipeline.store.hashes import stamp
 
 _EXPORTED = "the command's output"
@@ -57,13 +56,13 @@ def _import(blob: Path, name: str, data_blob: Callable[[str], Path], output: Pat
 
 
 def _bring(file: Path, folder: Path, order: FetchOrder) -> Path:
-    name, incoming = os.path.normpath(file), aside(folder / "incoming")
+    name, incoming = os.path.normpath(file), temp_path_for(folder / "incoming")
     if name in order.present:
         return folder / blob_name(order.present[name])
     if name in order.hashed:
         before, sha256 = order.hashed[name]
         try:
-            copy_plainly(file, incoming)
+            copy_file(file, incoming)
             if stamp(name) == before:
                 return keep_as_blob(incoming, sha256)
         finally:
@@ -72,7 +71,7 @@ def _bring(file: Path, folder: Path, order: FetchOrder) -> Path:
 
 
 def _copy(file: Path, folder: Path) -> Path:
-    incoming = aside(folder / "incoming")
+    incoming = temp_path_for(folder / "incoming")
     return keep_as_blob(incoming, copy_hashing(file, incoming))
 
 

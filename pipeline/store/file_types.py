@@ -9,9 +9,9 @@ from pipeline.store.files import first_bytes
 _HEAD_BYTES = 2048
 _ZIP = rb"PK\x03\x04|PK\x05\x06"
 _PLAIN_TAR = rb"(?s)[^\x08].{256}ustar"  # a model starts with that byte, and no file name does
-_PACKINGS = {"zip": _ZIP, "gzip": rb"\x1f\x8b", "bzip2": rb"BZh\d", "xz": rb"\xfd7zXZ", "tar": _PLAIN_TAR}
+_ARCHIVE_FORMATS = {"zip": _ZIP, "gzip": rb"\x1f\x8b", "bzip2": rb"BZh\d", "xz": rb"\xfd7zXZ", "tar": _PLAIN_TAR}
 _UNPACK = "unpack it, or give its `url` and name the model inside with `member`"
-_STAND_INS = (
+_PLACEHOLDERS = (
     (rb"\Z", "it is empty", "download or export it again"),
     (
         rb"(\xef\xbb\xbf)?version https://git-lfs",
@@ -26,26 +26,26 @@ _STAND_INS = (
 )
 _OTHER_FORMATS = (
     (_ZIP, "it is a zip archive or a PyTorch checkpoint", _UNPACK),
-    *((pattern, "it is a compressed file or a tar archive", _UNPACK) for pattern in _PACKINGS.values()),
+    *((pattern, "it is a compressed file or a tar archive", _UNPACK) for pattern in _ARCHIVE_FORMATS.values()),
     (rb"(?s).{4}TFL3", "it is a TFLite model", "convert it to ONNX with a `command` source"),
     (rb"(\xef\xbb\xbf)?(\s|#.*+)*+<\s*ir_version", "it is ONNX text", 'give it the suffix ".onnxtxt"'),
 )
 
 
-def packing_of(path: Path) -> str:
+def archive_format(path: Path) -> str:
     """One of "zip", "gzip", "bzip2", "xz" and "tar", or nothing for a file that is no archive."""
     head = first_bytes(path, _HEAD_BYTES)
-    return next((name for name, pattern in _PACKINGS.items() if re.match(pattern, head)), "")
+    return next((name for name, pattern in _ARCHIVE_FORMATS.items() if re.match(pattern, head)), "")
 
 
-def describe_stand_in(path: Path) -> tuple[str, str] | None:
+def describe_placeholder(path: Path) -> tuple[str, str] | None:
     """What the file is and what to do about it, if it is empty, a pointer or a page: wrong in the place of any file."""
-    return _recognise(path, _STAND_INS)
+    return _recognise(path, _PLACEHOLDERS)
 
 
-def describe_impostor(path: Path) -> tuple[str, str] | None:
+def describe_wrong_format(path: Path) -> tuple[str, str] | None:
     """The same for a file that should be a binary model, where another format is wrong too."""
-    return _recognise(path, (*_STAND_INS, *_OTHER_FORMATS))
+    return _recognise(path, (*_PLACEHOLDERS, *_OTHER_FORMATS))
 
 
 def _recognise(path: Path, kinds: Iterable[tuple[bytes, str, str]]) -> tuple[str, str] | None:
