@@ -1,1 +1,5 @@
-"""Sample inputs, comparison and bisection: does the result still compute what the source does?"""
+"""Does an artifact still compute what its source does?
+
+`equivalence` is the entry point. It makes a `plan` of the chain, chooses `samples`, and has `compare` run the files
+within their `tolerance`. After a mismatch, `locate` finds the layer. `trial` compares a backend's runtime.
+"""

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 import onnx
 
-from pipeline.checks.sizes import Shape, fixed_axes
-from pipeline.checks.snapshot import Snapshot, Values
+from pipeline.checks.model_file import ModelFile, Values
+from pipeline.checks.shapes import Shape, fixed_axes
 from pipeline.checks.tolerance import is_float
 from pipeline.graph import declared, operators
 from pipeline.graph.elements import dtype_of
@@ -95,7 +95,7 @@ def generator(seed: int, name: str, sample: int) -> np.random.Generator:
 
 
 def value_range(
-    snapshot: Snapshot, name: str, dtype: np.dtype[Any], sizes: Mapping[str, list[int]], guess: Guess
+    file: ModelFile, name: str, dtype: np.dtype[Any], sizes: Mapping[str, list[int]], guess: Guess
 ) -> tuple[float, float] | Literal["normal", "mask"]:
     """Where an input's values should lie, going by its type, its name and what reads it."""
     words = set(re.split(r"[^a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
@@ -112,7 +112,7 @@ def value_range(
     if dtype.kind not in "iu":
         return 0, 1
     limits = np.iinfo(dtype)
-    if rows := _table_rows(snapshot, name):
+    if rows := _table_rows(file, name):
         return 0, min(rows - 1, limits.max)
     if dtype.itemsize == 1:
         return limits.min, limits.max
@@ -131,11 +131,11 @@ def _is_image(sizes: list[int]) -> bool:
     return 3 in sizes if len(sizes) == 3 else 3 in sizes[1:] or 1 in sizes[1:]
 
 
-def _table_rows(snapshot: Snapshot, name: str) -> int:
+def _table_rows(file: ModelFile, name: str) -> int:
     """The number of entries of the smallest table that the input indexes, or 0."""
-    graph = snapshot.model.graph
+    graph = file.model.graph
     tables: dict[str, Shape] = {name: list(tensor.dims) for name, tensor in operators.stored_tensors(graph).items()}
-    tables |= {other: shape_of(value) or [] for other, value in snapshot.inputs.items()}
+    tables |= {other: shape_of(value) or [] for other, value in file.inputs.items()}
     carriers, rows = {name}, []
     for node in graph.node:
         inputs = [*node.input[:2], "", ""]  # another domain's operator may have a known name, and fewer inputs
@@ -181,20 +181,20 @@ def draw_container(rng: np.random.Generator, kind: onnx.TypeProto, guess: Guess)
     return draw(rng, dtype, sizes, "normal" if is_float(dtype) else (0, 1))
 
 
-def improvise(snapshot: Snapshot, shapes: dict[str, Shape | None], known: Values, seed: int) -> Values:
-    """A feed for a file whose inputs do not all follow from the source's."""
+def complete_feed(file: ModelFile, shapes: dict[str, Shape | None], known: Values, seed: int) -> Values:
+    """The `known` values, with guesses for each input that cannot be derived from the source's."""
     guess = GUESSES[1]
     fed = [name for name in shapes if isinstance(known.get(name), np.ndarray)]
     dims = dict(axis for name in fed for axis in fixed_axes(shapes[name], known[name].shape))
     sizes = choose_sizes(shapes, dims, guess)
     feed = {}
-    for name, value in snapshot.inputs.items():
+    for name, value in file.inputs.items():
         rng, dtype = generator(seed, name, 0), dtype_of(value)
         if name in known:
             feed[name] = known[name]
         elif dtype is None:
             feed[name] = draw_container(rng, value.type, guess)
         else:
-            spread = value_range(snapshot, name, dtype, sizes, guess)
+            spread = value_range(file, name, dtype, sizes, guess)
             feed[name] = draw(rng, dtype, sizes[name], spread)
     return feed

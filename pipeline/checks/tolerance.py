@@ -5,7 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import onnx
 
+from pipeline.graph import interface
+from pipeline.graph.elements import element_types
+from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.weights import Array
 
 _SMALLEST_SLICE = 32
@@ -13,7 +17,7 @@ _HUGE = 1e30
 
 
 @dataclass(frozen=True, order=True)
-class Grade:
+class RelativeTolerance:
     """Limits on the error, as fractions of each element's scale."""
 
     peak: float
@@ -26,18 +30,18 @@ class Grade:
     """As a fraction of the tensor's largest value."""
 
 
-EXACT = Grade(0, 0, 0, "no change")
-ROUNDING = Grade(2e-4, 2e-4, 1e-30, "rounding")
-OTHER_RUNTIME = Grade(2e-3, 5e-4, 1e-6, "another runtime's rounding")
-FP16 = Grade(0.05, 0.005, 1e-6, "FP16")
-BF16 = Grade(0.25, 0.04, 1e-6, "BF16")
-INT8 = Grade(0.6, 0.1, 1e-6, "INT8")
+EXACT = RelativeTolerance(0, 0, 0, "no change")
+ROUNDING = RelativeTolerance(2e-4, 2e-4, 1e-30, "rounding")
+OTHER_RUNTIME = RelativeTolerance(2e-3, 5e-4, 1e-6, "another runtime's rounding")
+FP16 = RelativeTolerance(0.05, 0.005, 1e-6, "FP16")
+BF16 = RelativeTolerance(0.25, 0.04, 1e-6, "BF16")
+INT8 = RelativeTolerance(0.6, 0.1, 1e-6, "INT8")
 INT8_LAYER = replace(INT8, smallest_scale=0.25)
 """For inner tensors: a quantizer has one step size for a whole tensor, however modest some of its channels are."""
 
 
 @dataclass(frozen=True)
-class Override:
+class UserTolerance:
     """The user's own tolerance."""
 
     rtol: float | None
@@ -45,11 +49,11 @@ class Override:
     name = "verify's rtol and atol"
 
 
-Tolerance = Grade | Override
+Tolerance = RelativeTolerance | UserTolerance
 
 
 @dataclass(frozen=True)
-class Gap:
+class Difference:
     error: float = 0
     """The largest absolute difference; infinite where no number describes it."""
     allowed: float = 0
@@ -60,41 +64,41 @@ class Gap:
     """Whether a NaN or an infinity stands against a number."""
 
 
-def worst(gaps: list[Gap]) -> Gap:
-    faulty = max(gaps, key=lambda gap: (gap.lost_number, bool(gap.fault), gap.error), default=Gap())
-    error, allowed = max((gap.error for gap in gaps), default=0), max((gap.allowed for gap in gaps), default=0)
-    return Gap(error, allowed, faulty.fault, faulty.lost_number)
+def worst(diffs: list[Difference]) -> Difference:
+    faulty = max(diffs, key=lambda diff: (diff.lost_number, bool(diff.fault), diff.error), default=Difference())
+    error, allowed = max((diff.error for diff in diffs), default=0), max((diff.allowed for diff in diffs), default=0)
+    return Difference(error, allowed, faulty.fault, faulty.lost_number)
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name
 
 
-def measure(expected: Any, actual: Any, tolerance: Tolerance) -> Gap:
+def measure(expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
     """Compare two values of any ONNX type. Element types may differ: only the numbers count."""
     if isinstance(expected, dict) and isinstance(actual, dict):
         if expected.keys() != actual.keys():
-            return Gap(math.inf, fault="has other keys")
+            return Difference(math.inf, fault="has other keys")
         return measure(np.array(list(expected.values())), np.array([actual[key] for key in expected]), tolerance)
     if isinstance(expected, list) and isinstance(actual, list):
         if len(expected) != len(actual):
-            return Gap(math.inf, fault=f"holds {len(actual)} items instead of {len(expected)}")
+            return Difference(math.inf, fault=f"holds {len(actual)} items instead of {len(expected)}")
         return worst([measure(one, other, tolerance) for one, other in zip(expected, actual, strict=True)])
     if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
-        return Gap() if expected is actual else Gap(math.inf, fault="is another kind of value")
+        return Difference() if expected is actual else Difference(math.inf, fault="is another kind of value")
     if expected.shape != actual.shape:
-        return Gap(math.inf, fault=f"has shape {list(actual.shape)} instead of {list(expected.shape)}")
+        return Difference(math.inf, fault=f"has shape {list(actual.shape)} instead of {list(expected.shape)}")
     if expected.dtype.kind in "OUS" or actual.dtype.kind in "OUS":
         wrong = np.count_nonzero(expected.astype(object) != actual.astype(object))
-        return Gap(math.inf, fault=f"differs in {wrong} of {expected.size} strings") if wrong else Gap()
+        return Difference(math.inf, fault=f"differs in {wrong} of {expected.size} strings") if wrong else Difference()
     if not expected.size or (tolerance == EXACT and np.array_equal(expected, actual)):
-        return Gap()
+        return Difference()
     with np.errstate(all="ignore"):
         return _measure_numbers(np.atleast_1d(expected), np.atleast_1d(actual), tolerance)
 
 
-def _measure_numbers(expected: Array, actual: Array, tolerance: Tolerance) -> Gap:
-    if isinstance(tolerance, Grade) and not is_float(expected.dtype):
+def _measure_numbers(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
+    if isinstance(tolerance, RelativeTolerance) and not is_float(expected.dtype):
         tolerance = EXACT
     wide = np.float32 if all(is_float(side.dtype) and side.itemsize <= 4 for side in (expected, actual)) else np.float64
     want: Array = expected.astype(wide, copy=False)
@@ -104,14 +108,14 @@ def _measure_numbers(expected: Array, actual: Array, tolerance: Tolerance) -> Ga
         errors = np.maximum(errors, expected != actual)  # float64 cannot tell large integers apart
     if not np.isfinite(errors).all() or sizes.max() >= _HUGE:
         same = (want == got) | (np.isnan(want) & np.isnan(got))
-        if isinstance(tolerance, Grade) and tolerance >= FP16:
+        if isinstance(tolerance, RelativeTolerance) and tolerance >= FP16:
             # Masks write the type's limit for "infinite", and a narrower type has a lower limit.
             same |= (sizes >= _HUGE) & (got * np.sign(want) >= 1e4)
         lost = ~same & ~(np.isfinite(want) & np.isfinite(got))
         if lost.any():
             at = _place(lost)
             fault = f"is {got[at]:g} instead of {want[at]:g} at {list(at)} ({lost.sum()} such of {lost.size} values)"
-            return Gap(math.inf, fault=fault, lost_number=True)
+            return Difference(math.inf, fault=fault, lost_number=True)
         errors, sizes = np.where(same, 0, errors), np.where(same & ~(sizes < _HUGE), 0, sizes)
     allowed = _allowed(sizes, tolerance)
     error, most = float(errors.max()), float(allowed.max())
@@ -119,17 +123,19 @@ def _measure_numbers(expected: Array, actual: Array, tolerance: Tolerance) -> Ga
         at = _place(np.where(beyond, errors, 0))
         limit = f"{allowed[at]:.3g} is allowed for {tolerance.name}" if allowed[at] else "no difference is allowed"
         values = f"{got[at]:.9g} instead of {want[at]:.9g} at {list(at)}"
-        return Gap(error, most, f"differs by {errors[at]:.3g} ({values}), where {limit}")
-    if isinstance(tolerance, Grade) and tolerance.mean < tolerance.peak and errors.size >= _SMALLEST_SLICE:
+        return Difference(error, most, f"differs by {errors[at]:.3g} ({values}), where {limit}")
+    if isinstance(tolerance, RelativeTolerance) and tolerance.mean < tolerance.peak and errors.size >= _SMALLEST_SLICE:
         mean = tolerance.peak * math.sqrt(np.square(errors / allowed).mean())
         if mean > tolerance.mean:
             limit = f"{tolerance.mean:.2%} is allowed for {tolerance.name}"
-            return Gap(error, most, f"differs by up to {error:.3g}, on average {mean:.2%} of its scale, where {limit}")
-    return Gap(error, most)
+            return Difference(
+                error, most, f"differs by up to {error:.3g}, on average {mean:.2%} of its scale, where {limit}"
+            )
+    return Difference(error, most)
 
 
 def _allowed(sizes: Array, tolerance: Tolerance) -> Array:
-    if isinstance(tolerance, Grade):
+    if isinstance(tolerance, RelativeTolerance):
         allowed = tolerance.peak * _scales(sizes, tolerance.smallest_scale) + tolerance.floor
     elif tolerance.atol is None:
         allowed = (tolerance.rtol or 0) * np.maximum(sizes, sizes.mean())
@@ -164,3 +170,20 @@ def arrays_in(value: Any) -> list[Array]:
     if isinstance(value, dict):
         return [np.array(list(value.values()))]
     return [value] if isinstance(value, np.ndarray) else []
+
+
+_NARROW_TYPES = {onnx.TensorProto.FLOAT16: FP16, onnx.TensorProto.BFLOAT16: BF16}
+
+
+def arithmetic(model: onnx.ModelProto) -> RelativeTolerance:
+    """The tolerance of the narrowest number type that the model computes in."""
+    if any(name.endswith("QuantizeLinear") or "DynamicQuantize" in name for name in interface.count_operators(model)):
+        return INT8
+    types = element_types(model)
+    return max((tolerance for element, tolerance in _NARROW_TYPES.items() if element in types), default=ROUNDING)
+
+
+def narrow_weight_bytes(model: onnx.ModelProto) -> int:
+    """The size of the weights that have 8 bits or fewer."""
+    narrow = (tensor for tensor in walk.tensors(model) if tensor_refs.element_bits(tensor.data_type) <= 8)
+    return sum(tensor_refs.byte_size(tensor) for tensor in narrow if tensor.data_type != tensor.BOOL)

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks.baseline import run_source
-from pipeline.checks.feeds import Feeder
-from pipeline.checks.route import Route
-from pipeline.checks.snapshot import only
+from pipeline.checks.model_file import only
+from pipeline.checks.plan import CheckPlan
+from pipeline.checks.samples import Sampler, run_source
 from pipeline.checks.tolerance import EXACT, arrays_in, measure, worst
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Verify
@@ -26,23 +25,23 @@ def measure_drift(first: Path, second: Path, verify: Verify) -> dict[str, Any]:
     with open_bench() as bench:
         drafts = bench.load_file(first), bench.load_file(second)
         chain = bench.chain(*drafts, str(second), "precision", verify)
-        route = Route(chain, drafts[1].path)
-        link = route.links[0]
-        pairs = {name: old for name in link.after.outputs if (old := link.origin(name)) in route.fetched[0]}
+        plan = CheckPlan(chain, drafts[1].path)
+        transition = plan.transitions[0]
+        pairs = {name: old for name in transition.after.outputs if (old := transition.origin(name)) in plan.fetched[0]}
         if not pairs:
             raise BuildError("the two models have no output in common that can be run", fix="leave out --run")
-        baseline = run_source(route, Feeder(chain, route))
+        baseline = run_source(plan, Sampler(chain, plan))
         if isinstance(baseline, str):
             raise BuildError(f"{first} runs on none of the inputs that were tried", details=[baseline], fix=_ADVICE)
         expected = baseline.samples
-        carried = [only(route.carry(values, 0, 1), link.after.inputs) for values in expected]
-        if missing := [name for name in link.after.inputs if any(name not in feed for feed in carried)]:
+        carried = [only(plan.carry(values, 0, 1), transition.after.inputs) for values in expected]
+        if missing := [name for name in transition.after.inputs if any(name not in feed for feed in carried)]:
             raise BuildError(
                 f"{first} has no input with a name and a shape to match {quoted(missing)} of {second}",
                 fix="leave out --run",
             )
         try:
-            actual = link.after.run(carried, list(pairs))
+            actual = transition.after.run(carried, list(pairs))
         except ChildDied as death:
             raise BuildError(f"onnxruntime {death} on {second}", fix=_ADVICE) from None
         except Refused as refusal:
@@ -54,13 +53,13 @@ def measure_drift(first: Path, second: Path, verify: Verify) -> dict[str, Any]:
 
 
 def _row(name: str, expected: list[Any], actual: list[Any]) -> dict[str, Any]:
-    gap = worst([measure(want, got, EXACT) for want, got in zip(expected, actual, strict=True)])
+    diff = worst([measure(want, got, EXACT) for want, got in zip(expected, actual, strict=True)])
     sizes = [np.abs(array.astype(np.float64)) for array in arrays_in(expected) if array.dtype.kind not in "OUS"]
     largest = max((float(each[np.isfinite(each)].max(initial=0)) for each in sizes), default=0.0)
-    measured = math.isfinite(gap.error)
+    measured = math.isfinite(diff.error)
     return {
         "name": name,
-        "max_error": gap.error if measured else None,
+        "max_error": diff.error if measured else None,
         "largest_value": largest,
-        "note": "" if measured else gap.fault,
+        "note": "" if measured else diff.fault,
     }

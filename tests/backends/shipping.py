@@ -9,7 +9,7 @@ from pipeline.backends import drive
 from pipeline.backends.registry import BACKENDS
 from pipeline.backends.shipment import Shipment
 from pipeline.checks.tolerance import EXACT, ROUNDING
-from pipeline.checks.trial import Leeway, Trial
+from pipeline.checks.trial import Sensitivity, Trial
 from pipeline.onnx_io.reader import read_skeleton
 from tests.models import parse
 from tests.oracle import run
@@ -59,7 +59,9 @@ def loaded(shipped, trial=None):
 
 def trial_of(model, *feeds, steps=EXACT, override=None):
     results = [run(model, feed) for feed in feeds]
-    return Trial(list(feeds), results, results, lambda: Leeway(ROUNDING, steps, frozenset(), frozenset()), override)
+    return Trial(
+        list(feeds), results, results, lambda: Sensitivity(ROUNDING, steps, frozenset(), frozenset()), override
+    )
 
 
 def arguments_of(script, program):

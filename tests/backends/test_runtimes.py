@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from pipeline.checks.tolerance import FP16, Override
+from pipeline.checks.tolerance import FP16, UserTolerance
 from pipeline.errors import BuildError
 from pipeline.steps.set_input_shapes import set_input_shapes
 from tests.backends.shipping import broken, loaded, review, shipment, trial_of, with_input, written
@@ -47,7 +47,7 @@ def test_a_runtime_does_not_inherit_the_tolerance_of_a_widening_step(tmp_path):
 
 
 def test_the_users_tolerance_holds_for_the_runtime_too(tmp_path):
-    trial = trial_of(dense_model(), FEED, override=Override(rtol=0.03, atol=1e-4))
+    trial = trial_of(dense_model(), FEED, override=UserTolerance(rtol=0.03, atol=1e-4))
     assert loaded(shipment(tmp_path, off_by_two_percent(), "opencv"), trial)["max_abs_error"] > 0.1
 
 

@@ -5,7 +5,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 
-from pipeline.checks.nms_reference import detect
+from pipeline.checks.nms import detect
 from pipeline.steps.append_nms import append_nms
 from pipeline.steps.rename import rename
 from pipeline.steps.set_outputs import set_outputs

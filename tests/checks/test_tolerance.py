@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from pipeline.checks.tolerance import BF16, EXACT, FP16, INT8, OTHER_RUNTIME, ROUNDING, Override, measure
+from pipeline.checks.tolerance import BF16, EXACT, FP16, INT8, OTHER_RUNTIME, ROUNDING, UserTolerance, measure
 from tests.checks.chains import check, failure, scale
 from tests.models import dense_model
 
-TOLERANCES = [EXACT, ROUNDING, OTHER_RUNTIME, FP16, BF16, INT8, Override(1e9, 1e9), Override(0.1, None)]
+TOLERANCES = [EXACT, ROUNDING, OTHER_RUNTIME, FP16, BF16, INT8, UserTolerance(1e9, 1e9), UserTolerance(0.1, None)]
 VALUES = arrays(np.float32, (3, 40), elements=st.floats(-1000, 1000, width=32))
 
 
@@ -46,7 +46,7 @@ def test_rounding_to_a_type_is_within_its_grade(values):
 
 @given(VALUES, VALUES)
 def test_rtol_with_atol_means_what_it_means_in_numpy(expected, actual):
-    assert (not measure(expected, actual, Override(0.5, 300)).fault) == np.allclose(actual, expected, 0.5, 300)
+    assert (not measure(expected, actual, UserTolerance(0.5, 300)).fault) == np.allclose(actual, expected, 0.5, 300)
 
 
 def test_a_step_gets_the_tolerance_that_it_declares(tmp_path):

@@ -1,6 +1,7 @@
-"""One model file of a chain, and running it for any of its tensors."""
+"""One model file of a chain: which of its nodes are random, discrete or unknown, and running it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -8,14 +9,16 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from pipeline import runtimes
-from pipeline.checks import flow, precision
-from pipeline.checks.tolerance import Grade
-from pipeline.graph import dataflow, declared, liveness, names, operators
+from pipeline.checks import tolerance
+from pipeline.checks.tolerance import RelativeTolerance
+from pipeline.graph import dataflow, declared, interface, liveness, names, operators
 from pipeline.graph.declared import could_equal
-from pipeline.graph.elements import numpy_type, type_from_string
+from pipeline.graph.elements import element_name, numpy_type, type_from_string
 from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.graph.operators import MEASURING
 from pipeline.onnx_io import walk
 from pipeline.runtimes import ort
 
@@ -25,7 +28,9 @@ Values = dict[str, Any]
 _RANDOM_WORDS = [name.encode() for name in (*operators.RANDOM, "Dropout")]
 
 
-class Snapshot:
+class ModelFile:
+    """One model file of a chain. It can be run for any of its tensors, inner ones too."""
+
     def __init__(self, skeleton: Path, scratch: Path, *, source_sha256: str = "", emitted: Path | None = None) -> None:
         """Edited copies go to `scratch`, beside the skeleton. `emitted` is the complete file to run in its place."""
         self.folder = skeleton.parent
@@ -50,20 +55,20 @@ class Snapshot:
         return set(walk.weight_names(self.model.graph))
 
     @cached_property
-    def arithmetic(self) -> Grade:
-        return precision.arithmetic(self.model)
+    def arithmetic(self) -> RelativeTolerance:
+        return tolerance.arithmetic(self.model)
 
     @cached_property
     def varying(self) -> set[str]:
-        return flow.varying(self.model.graph)
+        return varying(self.model.graph)
 
     @cached_property
     def decisions(self) -> list[onnx.NodeProto]:
-        return flow.decisions(self.model, self.varying)
+        return decisions(self.model, self.varying)
 
     @cached_property
     def random_nodes(self) -> list[onnx.NodeProto]:
-        return flow.random_nodes(self.model) if any(word in self._bytes for word in _RANDOM_WORDS) else []
+        return random_nodes(self.model) if any(word in self._bytes for word in _RANDOM_WORDS) else []
 
     @cached_property
     def random(self) -> set[str]:
@@ -71,10 +76,10 @@ class Snapshot:
 
     @cached_property
     def foreign_nodes(self) -> list[onnx.NodeProto]:
-        return flow.foreign_nodes(self.model)
+        return foreign_nodes(self.model)
 
     @cached_property
-    def out_of_reach(self) -> set[str]:
+    def uncomputable(self) -> set[str]:
         """The tensors that cannot be computed without a foreign node."""
         return dataflow.downstream(self.model.graph, self.foreign_nodes)
 
@@ -85,9 +90,9 @@ class Snapshot:
             return list(self.outputs)
         live = dataflow.upstream(self.model.graph, self.outputs)
         reads = [
-            name for node in live if not self.out_of_reach.isdisjoint(node.output) for name in dataflow.reads(node)
+            name for node in live if not self.uncomputable.isdisjoint(node.output) for name in dataflow.reads(node)
         ]
-        return [name for name in dict.fromkeys([*self.outputs, *reads]) if name not in self.out_of_reach]
+        return [name for name in dict.fromkeys([*self.outputs, *reads]) if name not in self.uncomputable]
 
     def run(self, feeds: Sequence[Values], wanted: Sequence[str]) -> list[Values]:
         """Each feed together with the `wanted` tensors. Raises `Refused` or `ChildDied`."""
@@ -157,3 +162,55 @@ class Snapshot:
 
 def only(values: Mapping[str, Any], wanted: Mapping[str, object]) -> Values:
     return {name: value for name, value in values.items() if name in wanted}
+
+
+_DISCRETE = {
+    *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Unique", "Hardmax", "ThresholdedRelu", "Shrink"),
+    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Floor", "Ceil", "Round", "Sign", "Mod"),
+    *("Binarizer", "LinearClassifier", "SVMClassifier", "TreeEnsemble", "TreeEnsembleClassifier"),
+    "TreeEnsembleRegressor",
+}
+_KNOWN_DOMAINS = ("ai.onnx", "com.microsoft")
+
+
+def _holding(model: onnx.ModelProto, test: Callable[[onnx.NodeProto], bool]) -> list[onnx.NodeProto]:
+    return list(filter(operators.holding(model, test), model.graph.node))
+
+
+def random_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    constants = ChainMap(*map(operators.stored_tensors, walk.bodies(model)))
+
+    def is_random(node: onnx.NodeProto) -> bool:
+        if node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]:
+            training = constants.get(node.input[2], onnx.TensorProto())
+            return training.data_type != training.BOOL or bool(numpy_helper.to_array(training).any())
+        return node.op_type in operators.RANDOM
+
+    return _holding(model, is_random)
+
+
+def foreign_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """Plug-ins and custom operators."""
+    imports = [entry for body in (model, *model.functions) for entry in body.opset_import]  # type: ignore[attr-defined]
+    domains = {entry.domain for entry in imports if entry.domain and not entry.domain.startswith(_KNOWN_DOMAINS)}
+    return _holding(model, lambda node: node.domain in domains) if domains else []
+
+
+def varying(graph: onnx.GraphProto) -> set[str]:
+    """The tensors that depend on the inputs' values, and not just on their shapes."""
+    found = {value.name for value in interface.fed_inputs(graph)}
+    for node in graph.node:
+        if node.op_type not in MEASURING and not found.isdisjoint(dataflow.reads(node)):
+            found.update(node.output)
+    return found - {""}
+
+
+def decisions(model: onnx.ModelProto, among: Collection[str]) -> list[onnx.NodeProto]:
+    """The nodes that read one of the tensors `among`, and whose results can jump when that moves by its last bit."""
+
+    def is_discrete(node: onnx.NodeProto) -> bool:
+        if node.op_type == "Cast":
+            return "float" not in element_name(walk.int_attribute(node, "to"))
+        return node.op_type in _DISCRETE
+
+    return [node for node in _holding(model, is_discrete) if any(name in among for name in dataflow.reads(node))]

@@ -1,4 +1,4 @@
-"""Weights that moved further than rounding explains. Outputs can hide that among a lossy step's own errors."""
+"""Finding weights that moved further than rounding explains, which a lossy step's tolerance could hide."""
 
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from pipeline.checks.link import Link
+from pipeline.checks.plan import Transition
 from pipeline.checks.tolerance import ROUNDING
 from pipeline.graph import dataflow, operators
 from pipeline.onnx_io import tensor_refs, walk
@@ -27,8 +27,8 @@ _INT8_ERROR = 0.01  # of the largest weight: a little more than one step
 _CLAMPED_BELOW, _CLAMPED_ABOVE = 2e-7, 1e4  # converters move what FP16 holds badly to such limits
 _PIECE_VALUES = 1 << 16
 
-Place = tuple[object, ...]
-"""A node's operator, settings and neighbours. Fusing it may change its weights, but changes this too."""
+NodeContext = tuple[object, ...]
+"""A node's operator, attributes and neighbours. A fusion may change the node's weights, but then changes this too."""
 
 
 @dataclass(frozen=True)
@@ -38,32 +38,36 @@ class Layer:
     """By position among the node's inputs."""
 
 
-def drifted_weight(link: Link, wanted: list[str]) -> str:
-    """What is wrong with the first weight that differs although the node that reads it stands where it stood."""
-    former = _layers(link.before.model)
-    dead = link.after.producers.keys() - {
-        name for node in dataflow.upstream(link.after.model.graph, wanted) for name in node.output
+def drifted_weight(transition: Transition, wanted: list[str]) -> str:
+    """What is wrong with the first weight that differs although its node and that node's neighbours are the same."""
+    former = _layers(transition.before.model)
+    dead = transition.after.producers.keys() - {
+        name for node in dataflow.upstream(transition.after.model.graph, wanted) for name in node.output
     }
     faults = (
         fault
-        for place, layer in _layers(link.after.model).items()
-        if place in former and not dead.issuperset(layer.node.output) and (fault := _drift(former[place], layer, link))
+        for place, layer in _layers(transition.after.model).items()
+        if place in former
+        and not dead.issuperset(layer.node.output)
+        and (fault := _drift(former[place], layer, transition))
     )
     first = next(faults, "")
     # Scaling one layer up and another down is sound algebra, and FP32 outputs are sharp enough to judge that.
-    return "" if link.grade == ROUNDING and next(faults, "") else first
+    return "" if transition.tolerance == ROUNDING and next(faults, "") else first
 
 
-def _layers(model: onnx.ModelProto) -> dict[Place, Layer]:
+def _layers(model: onnx.ModelProto) -> dict[NodeContext, Layer]:
     return {place: layer for root in walk.roots(model) for place, layer in _layers_in(root, (), {})}
 
 
-def _layers_in(body: walk.Body, path: Place, outer: Mapping[str, onnx.TensorProto]) -> Iterator[tuple[Place, Layer]]:
+def _layers_in(
+    body: walk.Body, path: NodeContext, outer: Mapping[str, onnx.TensorProto]
+) -> Iterator[tuple[NodeContext, Layer]]:
     constants = ChainMap(operators.stored_tensors(body), outer)  # type: ignore[arg-type]
     path = path if isinstance(body, onnx.GraphProto) else operators.function_id(body)
     uncast: dict[str, str] = {}
-    writers: dict[str, Place] = {}
-    readers: dict[str, set[Place]] = defaultdict(set)
+    writers: dict[str, NodeContext] = {}
+    readers: dict[str, set[NodeContext]] = defaultdict(set)
     computing = []
     for node in body.node:
         inputs = [uncast.get(name, name) for name in node.input]
@@ -85,20 +89,20 @@ def _layers_in(body: walk.Body, path: Place, outer: Mapping[str, onnx.TensorProt
             yield (*path, identity, settings, neighbours), Layer(node, weights)
 
 
-def _drift(former: Layer, layer: Layer, link: Link) -> str:
+def _drift(former: Layer, layer: Layer, transition: Transition) -> str:
     for index, (name, new) in layer.weights.items():
         _, old = former.weights.get(index, (name, new))
-        if old.dims == new.dims and old != new and (fault := _compare(old, new, link)):
+        if old.dims == new.dims and old != new and (fault := _compare(old, new, transition)):
             tensor = f'the first tensor that differs, "{layer.node.output[0]}"'
             return f'{tensor}, comes from {walk.label(layer.node)}, whose weight "{name}" {fault}'
     return ""
 
 
-def _compare(old: onnx.TensorProto, new: onnx.TensorProto, link: Link) -> str:
-    folder = link.before.folder
+def _compare(old: onnx.TensorProto, new: onnx.TensorProto, transition: Transition) -> str:
+    folder = transition.before.folder
     relative, slack = max(_PRECISION[old.data_type], _PRECISION[new.data_type]), _CLAMPED_BELOW
     with np.errstate(all="ignore"):
-        if link.stage.changes == "precision" and old.data_type == new.data_type:
+        if transition.stage.changes == "precision" and old.data_type == new.data_type:
             slack += _INT8_ERROR * _largest(_pieces(old, folder))
         for was, now in zip(_pieces(old, folder), _pieces(new, folder), strict=True):
             errors, sizes = np.abs(was - now), np.abs(was)

@@ -10,10 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks import flow
-from pipeline.checks.link import Link, trace
-from pipeline.checks.snapshot import Snapshot, Values
-from pipeline.checks.tolerance import EXACT, FP16, INT8, INT8_LAYER, Gap, Grade, Tolerance, is_float, measure
+from pipeline.checks import model_file
+from pipeline.checks.model_file import ModelFile, Values
+from pipeline.checks.plan import Transition, trace
+from pipeline.checks.tolerance import (
+    EXACT,
+    FP16,
+    INT8,
+    INT8_LAYER,
+    Difference,
+    RelativeTolerance,
+    Tolerance,
+    is_float,
+    measure,
+)
 from pipeline.graph import dataflow
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
@@ -21,33 +31,38 @@ from pipeline.runtimes.refusal import Refused
 
 
 @dataclass(frozen=True)
-class Finding:
+class LayerMismatch:
     tensor: str
     node: str
-    gap: Gap
+    diff: Difference
 
 
 @dataclass(frozen=True)
-class Survey:
-    first: Finding | None
+class LayerComparison:
+    first: LayerMismatch | None
     """The first tensor that is beyond the tolerance."""
     covered: frozenset[str]
     """The tensors that were looked at."""
-    first_lost: Finding | None = None
+    first_lost: LayerMismatch | None = None
     """The first in which a NaN or an infinity stands against a number, with the errors passed on."""
 
 
-def survey(
-    links: Sequence[Link], feeds: tuple[Values, Values], wanted: Sequence[str], tolerance: Tolerance, *, lost: bool
-) -> Survey:
-    """Compare the layers that `wanted` stands on. `feeds` are for the file before `links` and for the one after.
+def compare_layers(
+    transitions: Sequence[Transition],
+    feeds: tuple[Values, Values],
+    wanted: Sequence[str],
+    tolerance: Tolerance,
+    *,
+    lost: bool,
+) -> LayerComparison:
+    """Compare the layers that `wanted` depends on. `feeds` are for the file before `transitions` and for the one after.
 
     `lost` says that a number was lost on the way, and asks where.
     """
-    before, after = links[0].before, links[-1].after
-    origins = _shared(links, wanted)
+    before, after = transitions[0].before, transitions[-1].after
+    origins = _shared(transitions, wanted)
     if not origins:
-        return Survey(None, frozenset())
+        return LayerComparison(None, frozenset())
     types, old_types = after.element_types(list(origins)), before.element_types(list(dict.fromkeys(origins.values())))
     origins = {name: origin for name, origin in origins.items() if name in types and origin in old_types}
     fetched = list(dict.fromkeys(origins.values()))
@@ -56,7 +71,7 @@ def survey(
     if lost:
         actual = after.run([feeds[1]], list(origins))[0]
         findings = _findings(after, origins, expected, actual, tolerance)
-        first_lost = next((finding for finding in findings if finding.gap.lost_number), None)
+        first_lost = next((finding for finding in findings if finding.diff.lost_number), None)
     pins = {name: _narrowed(expected[origin], types[name]) for name, origin in origins.items() if name in after.varying}
     old_pins = {origins[name]: pin.astype(old_types[origins[name]], copy=False) for name, pin in pins.items()}
     try:
@@ -65,30 +80,32 @@ def survey(
             expected = before.run_pinned(feeds[0], old_pins, fetched)  # both sides start from the same rounded values
     except Refused:
         actual, pins, old_pins = after.run([feeds[1]], list(origins))[0], {}, {}
-    excused, old_excused = _unsteady(after, pins, tolerance), _unsteady(before, old_pins, tolerance)
+    excused, old_excused = _unstable_tensors(after, pins, tolerance), _unstable_tensors(before, old_pins, tolerance)
     judged = {name: origin for name, origin in origins.items() if name not in excused or origin not in old_excused}
-    return Survey(next(_findings(after, judged, expected, actual, tolerance), None), frozenset(origins), first_lost)
+    return LayerComparison(
+        next(_findings(after, judged, expected, actual, tolerance), None), frozenset(origins), first_lost
+    )
 
 
 def _findings(
-    after: Snapshot, origins: Mapping[str, str], expected: Values, actual: Values, tolerance: Tolerance
-) -> Iterator[Finding]:
+    after: ModelFile, origins: Mapping[str, str], expected: Values, actual: Values, tolerance: Tolerance
+) -> Iterator[LayerMismatch]:
     for name, origin in origins.items():
         own = INT8_LAYER if tolerance == INT8 and name not in after.outputs else tolerance
-        if (gap := measure(expected[origin], actual[name], own)).fault:
-            yield Finding(name, walk.label(after.producers[name]), gap)
+        if (diff := measure(expected[origin], actual[name], own)).fault:
+            yield LayerMismatch(name, walk.label(after.producers[name]), diff)
 
 
-def _shared(links: Sequence[Link], wanted: Sequence[str]) -> dict[str, str]:
+def _shared(transitions: Sequence[Transition], wanted: Sequence[str]) -> dict[str, str]:
     """The computed tensors of the later file, in order, each with its counterpart in the earlier one."""
-    before, after = links[0].before, links[-1].after
+    before, after = transitions[0].before, transitions[-1].after
     nodes = dataflow.upstream(after.model.graph, wanted)
     quantized = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
     origins = {}
     for node in nodes:
         for name in filter(None, node.output):
-            origin = trace(links, name)
-            if origin is None or origin in before.out_of_reach:
+            origin = trace(transitions, name)
+            if origin is None or origin in before.uncomputable:
                 continue
             # A quantizer drops a Relu, gives its name to the node before, and lets the quantization cut off instead.
             former = before.producers.get(origin)
@@ -105,11 +122,11 @@ def _narrowed(value: Array, dtype: np.dtype[Any]) -> Array:
         return value.astype(dtype, copy=False)
 
 
-def _unsteady(snapshot: Snapshot, pins: Values, tolerance: Tolerance) -> set[str]:
+def _unstable_tensors(file: ModelFile, pins: Values, tolerance: Tolerance) -> set[str]:
     """The tensors that may jump although the pinned ones are the same on both sides."""
-    nodes = list(snapshot.random_nodes)
+    nodes = list(file.random_nodes)
     if tolerance != EXACT:
-        coarse = isinstance(tolerance, Grade) and tolerance >= FP16  # then thresholds are rounded too
-        loose = snapshot.varying if coarse else snapshot.varying - pins.keys() - snapshot.inputs.keys()
-        nodes += flow.decisions(snapshot.model, loose)
-    return dataflow.downstream(snapshot.model.graph, nodes, pins)
+        coarse = isinstance(tolerance, RelativeTolerance) and tolerance >= FP16  # then thresholds are rounded too
+        loose = file.varying if coarse else file.varying - pins.keys() - file.inputs.keys()
+        nodes += model_file.decisions(file.model, loose)
+    return dataflow.downstream(file.model.graph, nodes, pins)

@@ -1,0 +1,367 @@
+"""What the source is fed (the user's inputs, an archive's test data, or guesses), and its results on that."""
+
+import math
+import pickle
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from pipeline.checks import guess as guessing
+from pipeline.checks.chain import Chain
+from pipeline.checks.guess import GUESSES, Guess
+from pipeline.checks.model_file import Values
+from pipeline.checks.plan import CheckPlan
+from pipeline.checks.shapes import Shape, fixed_axes, overlay
+from pipeline.checks.tolerance import arrays_in, is_float
+from pipeline.errors import BuildError, require_known
+from pipeline.graph.declared import could_equal
+from pipeline.graph.elements import dtype_of
+from pipeline.graph.interface import shape_of, type_name
+from pipeline.graph.npz_inputs import read_samples
+from pipeline.manifest.model import Verify
+from pipeline.onnx_io.weights import Array
+from pipeline.runtimes.refusal import Refused
+from pipeline.store.digest import hash_bytes
+from pipeline.util.process import ChildDied
+from pipeline.util.text import counted, shape_text
+from pipeline.util.toml_text import toml_value
+
+MOST_SAMPLES = 32
+MOST_VALUES = 1 << 29
+_MOST_GUESSED_VALUES = 1 << 24
+_ENOUGH_VALUES = 96
+_MOST_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class SampleSet:
+    samples: list[Values]
+    description: str
+    notes: list[str] = field(default_factory=list)
+    guess: Guess | None = None
+    """What they were drawn from, unless they are real inputs."""
+
+    def noting(self, notes: list[str]) -> "SampleSet":
+        return replace(self, notes=self.notes + notes)
+
+    def followed_by(self, resized: "SampleSet") -> "SampleSet":
+        arrays = [(name, value) for name, value in resized.samples[0].items() if isinstance(value, np.ndarray)]
+        sizes = ", ".join(f'"{name}" {list(value.shape)}' for name, value in arrays)
+        description = f"{self.description}; and {len(resized.samples)} more with {sizes}"
+        return replace(self, samples=self.samples + resized.samples, description=description)
+
+
+class Sampler:
+    """Chooses what the source is fed."""
+
+    def __init__(self, chain: Chain, plan: CheckPlan) -> None:
+        """Raises if `verify` does not fit the source."""
+        self._chain = chain
+        self._plan = plan
+        self._verify = chain.verify
+        self._inputs = plan.source.inputs
+        self._settings = InputSettings(chain.verify, plan)
+        self._notes = list(self._settings.notes)
+
+    def candidates(self) -> Iterator[SampleSet]:
+        """Ever less likely inputs, for the caller to try until the source runs on one."""
+        verify = self._verify
+        if verify.inputs:
+            path = Path(verify.inputs)
+            if feeds := self._given(read_samples(path, list(self._inputs.values())), path.name):
+                yield feeds
+                return
+        elif not (verify.shapes or verify.dims or verify.ranges or verify.values):
+            samples = [sample for files in self._chain.samples if (sample := self._read_test_set(files))]
+            if feeds := self._given(samples, "the archive's test data"):
+                yield feeds
+        tried = set()
+        for guess in GUESSES:
+            feeds = self._guessed(guess)
+            if feeds and feeds.description not in tried:
+                tried.add(feeds.description)
+                yield feeds
+
+    def other_sizes(self, first: SampleSet) -> Iterator[SampleSet]:
+        """Inputs like `first` but for the sizes of their free axes, for the caller to try until one runs."""
+        if first.guess is None:
+            return
+        tried = [self._sizes(first.guess)]
+        for guess in first.guess.resized():
+            if (sizes := self._sizes(guess)) not in tried and (feeds := self._guessed(guess)):
+                tried.append(sizes)
+                yield feeds
+
+    def advice(self) -> str:
+        advice = verify_advice(self._inputs, self._sizes(GUESSES[1]))
+        fixes_sizes = any(transition.stage.use == "set_input_shapes" for transition in self._plan.transitions)
+        return f"see that set_input_shapes gives sizes that the model takes; {advice}" if fixes_sizes else advice
+
+    def _sizes(self, guess: Guess) -> dict[str, list[int]]:
+        return guessing.choose_sizes(self._settings.shapes, self._settings.dims, guess)
+
+    def _given(self, samples: list[Values], origin: str) -> SampleSet | None:
+        shapes = self._plan.shapes[0]
+        usable = [each for each in samples if all(could_equal(each[name].shape, shapes[name]) for name in each)]
+        if len(usable) < len(samples):
+            self._notes.append(
+                f"{len(samples) - len(usable)} of the samples in {origin} lack the sizes that a step fixed"
+            )
+        if len(usable) > MOST_SAMPLES:
+            self._notes.append(f"the first {MOST_SAMPLES} of the {len(usable)} samples in {origin} were used")
+        chosen = [
+            {
+                name: self._snap(name, self._fill(name, value.shape) if name in self._settings.fixed else value)
+                for name, value in each.items()
+            }
+            for each in usable[:MOST_SAMPLES]
+        ]
+        return SampleSet(chosen, f"{counted(len(chosen), 'sample')} from {origin}", self._notes) if chosen else None
+
+    def _read_test_set(self, files: tuple[Path, ...]) -> Values | None:
+        try:
+            tensors = [onnx.TensorProto.FromString(file.read_bytes()) for file in files]
+            if any(tensor.external_data for tensor in tensors):
+                return None
+            named = {tensor.name for tensor in tensors} == set(self._inputs)
+            order = [tensor.name for tensor in tensors] if named else self._inputs
+            return dict(zip(order, map(numpy_helper.to_array, tensors), strict=True))
+        except (DecodeError, ValueError, TypeError, KeyError):
+            self._notes.append("a test set of the archive does not hold one tensor for each input")
+            return None
+
+    def _guessed(self, guess: Guess) -> SampleSet | None:
+        sizes = self._sizes(guess)
+        total = sum(map(math.prod, sizes.values()))
+        least = sum(map(math.prod, self._sizes(GUESSES[-1]).values()))
+        if total > max(_MOST_GUESSED_VALUES, min(least * GUESSES[0].batch, MOST_VALUES)):
+            return None
+        # A few values could all miss a fault, and a flag must be seen both ways.
+        flags = [n for n, v in self._inputs.items() if type_name(v.type) == "bool" and math.prod(sizes[n]) == 1]
+        count = max(min(-(-_ENOUGH_VALUES // (total or _ENOUGH_VALUES)), _MOST_DRAWS), 2 if flags else 1)
+        samples: list[Values] = [{} for _ in range(count if guess.values == "usual" else 1)]
+        parts = []
+        for name, value in self._inputs.items():
+            dtype, spread = self._distribution(name, sizes, guess)
+            for index, sample in enumerate(samples):
+                rng = guessing.generator(self._chain.seed, name, index)
+                if dtype is None:
+                    sample[name] = guessing.draw_container(rng, value.type, guess)
+                elif name in self._settings.fixed:
+                    sample[name] = self._snap(name, self._fill(name, sizes[name]))
+                else:
+                    turn = (index % 2, index % 2) if name in flags and spread == (0, 1) else spread
+                    drawn = guessing.draw(rng, dtype, sizes[name], turn)
+                    sample[name] = self._snap(name, drawn)
+            shape = "" if dtype is None else f" {sizes[name]}"
+            parts.append(f'"{name}" {type_name(value.type)}{shape}{_spread_text(spread)}')
+        text = (
+            f"{counted(len(samples), 'sample')} drawn with seed {self._chain.seed}: {'; '.join(parts) or 'no inputs'}"
+        )
+        return SampleSet(samples, text, self._notes, guess)
+
+    def _distribution(self, name: str, sizes: dict[str, list[int]], guess: Guess) -> tuple[np.dtype[Any] | None, Any]:
+        if dtype_of(self._inputs[name]) is None:
+            return None, None
+        types = self._plan.input_types(name)
+        # Every file of the chain must be able to take the values, so the narrowest type decides.
+        dtype = min(types, key=lambda dtype: (is_float(dtype), dtype.itemsize))
+        if name in self._settings.fixed or dtype.kind == "O":
+            return dtype, "as set in verify" if name in self._settings.fixed else None
+        spread = self._verify.ranges.get(name)
+        return dtype, tuple(spread) if spread else guessing.value_range(self._plan.source, name, dtype, sizes, guess)
+
+    def _snap(self, name: str, value: Array) -> Array:
+        """Round to values that survive every retyping of the input."""
+        types = self._plan.input_types(name)
+        with np.errstate(all="ignore"):
+            for dtype in (*types[1:], *types[:1]):
+                if (dtype.kind == "O") == (value.dtype.kind == "O"):
+                    value = value.astype(dtype, copy=False)
+        return value
+
+    def _fill(self, name: str, sizes: Any) -> Array:
+        value = self._settings.fixed[name]
+        return value if value.ndim else np.full(sizes, value, value.dtype)
+
+
+def _spread_text(spread: Any) -> str:
+    if isinstance(spread, tuple):
+        return f", all {spread[0]:g}" if spread[0] == spread[1] else f", from {spread[0]:g} to {spread[1]:g}"
+    return {None: "", "normal": ", standard normal", "mask": ", ones with padding"}.get(spread, f", {spread}")
+
+
+class InputSettings:
+    """What `verify` asks to be fed, checked against the source's inputs and the sizes that the steps fix."""
+
+    def __init__(self, verify: Verify, plan: CheckPlan) -> None:
+        self._verify = verify
+        self._plan = plan
+        self._inputs = plan.source.inputs
+        self.notes: list[str] = []
+        for key in (verify.shapes, verify.ranges, verify.values):
+            require_known("input in verify", key, self._inputs)
+        declared = {name: shape_of(value) or [] for name, value in self._inputs.items()}
+        symbols = [axis for shape in declared.values() for axis in shape if isinstance(axis, str)]
+        require_known("symbolic axis in verify", verify.dims, symbols)
+        self.fixed = {name: self._fixed_value(name, value) for name, value in verify.values.items()}
+        self.shapes = {name: self._shape(name) for name in self._inputs}
+        implied = dict(axis for name in declared for axis in fixed_axes(declared[name], self.shapes[name]))
+        self.dims = {**verify.dims, **implied, **plan.dims}
+        for name, (low, high) in verify.ranges.items():
+            self._check_range(name, low, high)
+
+    def _fixed_value(self, name: str, written: Any) -> Array:
+        dtype = dtype_of(self._inputs[name])
+        try:
+            with np.errstate(all="ignore"):
+                plain = np.array(written)
+                value = plain.astype(dtype)
+            textual = plain.dtype.kind not in "biuf"
+            if dtype is not None and textual == (dtype.kind == "O") and (is_float(dtype) or (value == plain).all()):
+                return value
+        except (ValueError, TypeError, OverflowError):
+            pass
+        raise BuildError(
+            f'verify.values gives "{name}" a value that is no {type_name(self._inputs[name].type)} tensor',
+            fix="give one value of the input's type, or nested lists of them in its shape",
+        )
+
+    def _shape(self, name: str) -> Shape | None:
+        """The user's shape, but with the sizes that a step fixed."""
+        required, fixed = self._plan.shapes[0][name], self.fixed.get(name)
+        listed = fixed is not None and fixed.ndim
+        asked = list(fixed.shape) if fixed is not None and listed else self._verify.shapes.get(name)
+        if asked is None or could_equal(asked, required):
+            return required if asked is None else list(asked)
+        assert required is not None
+        if listed or not could_equal(asked, shape_of(self._inputs[name])) or len(asked) != len(required):
+            raise BuildError(
+                f'verify gives "{name}" the shape {asked}, and that input takes {shape_text(required)}',
+                fix="give the source's own rank and fixed sizes",
+            )
+        self.notes.append(f'a step fixed "{name}" to {shape_text(required)}, which wins over verify.shapes')
+        return overlay(list(asked), required)
+
+    def _check_range(self, name: str, low: float, high: float) -> None:
+        dtype = dtype_of(self._inputs[name])
+        if dtype is None or dtype.kind == "O":
+            valid = False
+        elif dtype.kind in "iu":
+            valid = np.iinfo(dtype).min <= low <= high <= min(np.iinfo(dtype).max, 2**63 - 1)
+            valid = valid and math.ceil(low) <= high
+        else:
+            valid = low <= high and math.isfinite(high - low) and (is_float(dtype) or math.ceil(low) <= high)
+        if not valid:
+            kind = type_name(self._inputs[name].type)
+            raise BuildError(
+                f'verify.ranges gives "{name}" [{low:g}, {high:g}], which is no range of {kind}',
+                fix="give the lowest and the highest value, both within the input's type",
+            )
+
+
+def verify_advice(inputs: Mapping[str, onnx.ValueInfoProto], sizes: Mapping[str, list[int]]) -> str:
+    """The line that would let the user say what the guesses missed."""
+    tables: dict[str, dict[str, object]] = {"shapes": {}, "ranges": {}, "values": {}}
+    for name, value in inputs.items():
+        dtype = dtype_of(value)
+        if dtype is None or dtype.kind == "O":
+            continue
+        if shape_of(value) != sizes[name]:
+            tables["shapes"][name] = sizes[name]
+        if math.prod(sizes[name]) == 1 and not is_float(dtype):
+            tables["values"][name] = True if dtype.kind == "b" else 1
+        else:
+            tables["ranges"][name] = [0, 1]
+    verify = {key: entries for key, entries in tables.items() if entries}
+    real = 'verify = { inputs = "inputs.npz" }'
+    return f"add verify = {toml_value(verify)} with the right numbers, or {real}" if verify else f"add {real}"
+
+
+_REMEMBERED_RUNS = 2  # one at each size
+_recent: dict[str, list[Values]] = {}
+"""The source's latest results, since the model's next target is likely to feed it the same."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    feeds: SampleSet
+    samples: list[Values]
+    """Each of the feeds, together with the source's results."""
+
+
+class Coverage(IntEnum):
+    """How much an agreement on some results would prove: nothing if they are empty or NaN, little if all zero."""
+
+    NONE = 0
+    PARTIAL = 1
+    FULL = 2
+
+
+def run_source(plan: CheckPlan, sampler: Sampler) -> Baseline | str:
+    """The source's results on the most informative inputs that it runs on, or else why it runs on none."""
+    best: tuple[Coverage, Baseline] | None = None
+    reason = ""
+    for feeds in sampler.candidates():
+        try:
+            samples = _run_cached(plan, feeds)
+        except ChildDied as death:
+            raise BuildError(
+                f"onnxruntime {death} on the source model, before any step",
+                details=[f"fed {feeds.description}"],
+                fix=f"{sampler.advice()}; ZOOMAKE_TIMEOUT sets the time limit, and verify = false skips the check",
+            ) from None
+        except Refused as refusal:
+            if not refusal.loaded:
+                return f"onnxruntime cannot load the source: {refusal.details[0]}"
+            reason = reason or f"the source does not run on {feeds.description} ({refusal.details[0]})"
+            continue
+        value = coverage(samples, plan.compared[0])
+        if best is None or value > best[0]:
+            best = value, Baseline(feeds, samples)
+        if value == Coverage.FULL:
+            break
+    if best:
+        return _with_other_sizes(best[1], plan, sampler)
+    return f"{reason or f'the inputs hold more than {MOST_VALUES:,} values'}; {sampler.advice()}"
+
+
+def coverage(samples: list[Values], names: Iterable[str]) -> Coverage:
+    arrays = [[array for values in samples for array in arrays_in(values[name])] for name in names]
+    floats = [each for each in arrays if any(is_float(array.dtype) for array in each)]
+    if not any(map(_holds_numbers, floats or arrays)):
+        return Coverage.NONE
+    complete = all(map(_holds_numbers, arrays)) and not any(np.isnan(a).any() for each in floats for a in each)
+    varied = any(array.any() for each in floats or arrays for array in each)
+    return Coverage.FULL if complete and varied else Coverage.PARTIAL
+
+
+def _holds_numbers(arrays: list[Array]) -> bool:
+    return any(np.isfinite(array).any() if is_float(array.dtype) else array.size for array in arrays)
+
+
+def _with_other_sizes(first: Baseline, plan: CheckPlan, sampler: Sampler) -> Baseline:
+    """A step can be right at one batch size or length and wrong at another."""
+    notes: list[str] = []
+    for feeds in sampler.other_sizes(first.feeds):
+        try:
+            return Baseline(first.feeds.followed_by(feeds), first.samples + _run_cached(plan, feeds))
+        except (Refused, ChildDied):
+            notes = ["the source ran at only one of the sizes that were tried for its free axes"]
+    return Baseline(first.feeds.noting(notes), first.samples)
+
+
+def _run_cached(plan: CheckPlan, feeds: SampleSet) -> list[Values]:
+    key = hash_bytes(pickle.dumps((plan.source.sha256, plan.fetched[0], feeds.samples)))
+    if key not in _recent:
+        _recent[key] = plan.source.run(feeds.samples, plan.fetched[0])
+        if len(_recent) > _REMEMBERED_RUNS:
+            del _recent[next(iter(_recent))]
+    return _recent[key]
