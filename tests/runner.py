@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.api import declaration
 from pipeline.engine.actions.edit import run_step, save_skeleton
-from pipeline.onnx_io.ingest import ingest
+from pipeline.onnx_io.external import ingest
 from pipeline.onnx_io.weights import weights_in
 from pipeline.onnx_io.writer import write_model
 from pipeline.store.digest import hash_file, keep_as_blob

@@ -10,7 +10,7 @@ from itertools import filterfalse
 import onnx
 import onnx.inliner
 
-from pipeline.graph import operators, records
+from pipeline.graph import inference, operators, records
 from pipeline.graph.initializers import settable_inputs
 from pipeline.graph.operators import MEASURING
 from pipeline.onnx_io import walk
@@ -73,7 +73,7 @@ class Site:
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with the bodies of its local functions in place of their calls, as far as ONNX can do that."""
     if model.functions:
-        with contextlib.suppress(*records.INFERENCE_ERRORS):
+        with contextlib.suppress(*inference.INFERENCE_ERRORS):
             return onnx.inliner.inline_local_functions(model)
     return model
 
@@ -92,7 +92,7 @@ class Survey:
     """The nodes in order, those of a subgraph ahead of the node that holds it."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.model = records.with_inferred(inlined(model))
+        self.model = inference.infer_shapes(inlined(model))
         self.opset = walk.opset(self.model)
         self.sites: list[Site] = []
         self.weights: list[Value] = []

@@ -1,19 +1,30 @@
 """Turning inner tensors into inputs and outputs, which must each have a type and a rank."""
 
-from collections.abc import Iterable, Mapping
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 
+from pipeline import runtimes
 from pipeline.api import Report
 from pipeline.errors import BuildError
-from pipeline.graph import declared, records
+from pipeline.graph import declared, liveness, records
 from pipeline.graph.fields import replace_all
 from pipeline.graph.inference import infer_types
-from pipeline.graph.interface import shape_of
+from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.graph.records import drop_records
-from pipeline.graph.trial_run import observe
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.walk import weight_names
+from pipeline.onnx_io.weights import Array, current_store
+from pipeline.runtimes import ort
+from pipeline.util.paths import TRIAL_PREFIX
+from pipeline.util.process import ChildDied
 from pipeline.util.text import some_quoted
 
 
@@ -34,7 +45,7 @@ def ranked_types(model: onnx.ModelProto, tensors: list[str], report: Report) -> 
     Records of the model that inference proves false are corrected, since a true declaration would clash with them.
     """
     graph = model.graph
-    inferred = infer_types(model, tensors, in_passing=(value.name for value in (*graph.value_info, *graph.output)))
+    inferred = infer_types(model, tensors, also=(value.name for value in (*graph.value_info, *graph.output)))
     _correct_records(graph, inferred, report)
     types = {name: inferred[name] for name in tensors}
     if rankless := [name for name, found in types.items() if not declared.has_rank(found)]:
@@ -77,3 +88,68 @@ def _correct_records(graph: onnx.GraphProto, inferred: Mapping[str, onnx.TypePro
     for subgraph in walk.graphs(graph)[1:]:
         records.forget_recorded_sizes(subgraph)
     report.warnings.append(f"the shapes recorded for {some_quoted(false)} contradict the inputs, and are replaced")
+
+
+# A size of 1 comes last, because a Squeeze would take such an axis away.
+_FREE_SIZES = (2, 64, 256, 512, 1)
+_LARGEST_BATCH = 2
+_MOST_ELEMENTS = 1 << 24
+
+
+def observe(model: onnx.ModelProto, tensors: list[str]) -> dict[str, onnx.TypeProto]:
+    """The element type and rank of each tensor. Raises `BuildError` with the first reason if no trial input runs."""
+    trial = deepcopy(model)
+    del trial.graph.output[:]
+    liveness.expose(trial, tensors, prune=True)
+    beside_weights = current_store().folder
+    handle, name = tempfile.mkstemp(prefix=TRIAL_PREFIX, suffix=".part", dir=beside_weights)
+    try:
+        with open(handle, "wb") as file:
+            file.write(trial.SerializeToString())
+        results = _first_run(Path(name).absolute(), _feeds(trial.graph))
+    finally:
+        os.unlink(name)
+    return {tensor: _type_of(tensor, results[tensor]) for tensor in tensors}
+
+
+def _first_run(path: Path, feeds: Iterator[dict[str, Array]]) -> Any:
+    failures = []
+    for feed in feeds:
+        try:
+            return runtimes.call(ort.run, path, [feed])[0]
+        except BuildError as refusal:
+            failures.append(refusal)
+        except ChildDied as ending:
+            raise BuildError(f"onnxruntime {ending}") from None
+    raise failures[0] if failures else BuildError("the inputs are too large to make up")
+
+
+def _feeds(graph: onnx.GraphProto) -> Iterator[dict[str, Array]]:
+    inputs = fed_inputs(graph)
+    tried = []
+    for size in _FREE_SIZES:
+        shapes = [_sample_shape(value, size) for value in inputs]
+        if shapes not in tried and all(math.prod(shape) <= _MOST_ELEMENTS for shape in shapes):
+            tried.append(shapes)
+            yield {value.name: _sample(value, shape) for value, shape in zip(inputs, shapes, strict=True)}
+
+
+def _sample_shape(value: onnx.ValueInfoProto, free_size: int) -> list[int]:
+    shape = shape_of(value) or []
+    batch = min(free_size, _LARGEST_BATCH) if len(shape) > 1 else free_size
+    return [size if isinstance(size, int) else free_size if axis else batch for axis, size in enumerate(shape)]
+
+
+def _sample(value: onnx.ValueInfoProto, shape: list[int]) -> Array:
+    if not value.type.tensor_type.elem_type:
+        raise BuildError(f'input "{value.name}" is not a tensor')
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+    if dtype.kind == "f":
+        return np.asarray(np.random.default_rng(0).random(shape), dtype)
+    return np.full(shape, "1" if dtype.kind == "O" else 1, dtype)
+
+
+def _type_of(name: str, result: object) -> onnx.TypeProto:
+    if not isinstance(result, np.ndarray):
+        raise BuildError(f'"{name}" is not a tensor')
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(result.dtype), [None] * result.ndim)

@@ -1,37 +1,99 @@
-"""The types and shapes of a skeleton's tensors, worked out from its inputs and not from what it declares.
+"""Shape inference. Every call of ONNX's own goes through this module.
 
-Real exports record shapes that were true only of the input that they were traced with. So a recorded shape counts only
-where inference finds nothing, and only while no record contradicts inference.
+Real exports record shapes that were true only of the input that they were traced with. `infer_shapes` is ONNX's
+inference, told which of those records to ignore. `infer_types` gives the best answer for a few tensors: it also follows
+shape arithmetic, and believes a record only where inference finds nothing and no record contradicts it.
 """
 
-from collections.abc import Iterable, Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
+from typing import Literal
 
 import onnx
 
-from pipeline.graph import dataflow, declared, records
-from pipeline.graph.initializers import withhold_defaults
-from pipeline.graph.refinement import Refinement
+from pipeline.graph import dataflow, declared, operators, records, shape_arithmetic
+from pipeline.graph.initializers import settable_inputs, withhold_defaults
+from pipeline.graph.interface import Dimension
 from pipeline.onnx_io import walk
+from pipeline.onnx_io.weights import Array
 
+INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
+
+_UNKNOWN = onnx.TypeProto()
+# Before opset 16, ONNX infers no shape for these.
+_INFERRED_AS = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
 _UNNAMED = "\x01"
 """Starts the symbol that an unnamed axis of an input bears during inference."""
 
 
-def infer_types(
-    model: onnx.ModelProto, tensors: Iterable[str], in_passing: Iterable[str] = ()
+def infer_shapes(
+    model: onnx.ModelProto, *, ignore: Literal["sizes", "shapes", "value_info"] | None = None, data_prop: bool = False
+) -> onnx.ModelProto:
+    """The model with what ONNX infers added to its `value_info`, or with nothing added if inference fails.
+
+    `ignore` says what to forget first of the inner tensors and the outputs: their "sizes", their "shapes" with the
+    ranks, or the sizes and every entry of "value_info" that can be inferred again. With any of them the result is a
+    copy, and an initializer that a caller can override is not taken for a constant.
+    """
+    defaults = []
+    if ignore:
+        model = deepcopy(model)
+        defaults = withhold_defaults(model)
+        for body in walk.bodies(model) if ignore == "sizes" else walk.graphs(model.graph):
+            if ignore == "value_info":
+                records.drop_inferable(model, body)
+            records.forget_recorded_sizes(body)
+            if ignore == "shapes" and isinstance(body, onnx.GraphProto):
+                for value in (*body.value_info, *body.output):
+                    declared.forget_shape(value.type)
+    with suppress(*INFERENCE_ERRORS):
+        model = onnx.shape_inference.infer_shapes(model, data_prop=data_prop)
+    model.graph.initializer.extend(defaults)
+    return model
+
+
+def strict_error(model: onnx.ModelProto | bytes) -> str:
+    """What strict inference objects to in the model's types and shapes. Empty if they are consistent."""
+    try:
+        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except INFERENCE_ERRORS as error:
+        return str(error).strip() or type(error).__name__
+    return ""
+
+
+def infer_node(
+    schema: onnx.defs.OpSchema,
+    node: onnx.NodeProto,
+    types: dict[str, onnx.TypeProto],
+    constants: dict[str, onnx.TensorProto],
+    opsets: Sequence[onnx.OperatorSetIdProto],
+    ir_version: int = onnx.IR_VERSION,
 ) -> dict[str, onnx.TypeProto]:
+    """The types of one node's outputs. Raises one of `INFERENCE_ERRORS` if its inputs do not fit the operator."""
+    return onnx.shape_inference.infer_node_outputs(
+        schema, node, types, constants, opset_imports=list(opsets), ir_version=ir_version
+    )
+
+
+def infer_body(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+    """The types of the main graph's inner tensors. Unlike `infer_shapes`, it raises one of `INFERENCE_ERRORS`."""
+    return {value.name: value.type for value in onnx.shape_inference.infer_shapes(model).graph.value_info}
+
+
+def infer_types(model: onnx.ModelProto, tensors: Iterable[str], also: Iterable[str] = ()) -> dict[str, onnx.TypeProto]:
     """The best type that can be found for each of these tensors of the main graph. It may be empty or lack a rank.
 
-    The result also has what turned up for the tensors `in_passing`, on which no more work is spent.
+    The result also has the tensors `also`, with whatever type was found for them on the way.
     """
     tensors = list(tensors)
-    wanted = dict.fromkeys([*tensors, *in_passing])
+    wanted = dict.fromkeys([*tensors, *also])
     bare = _without_recorded_shapes(model)
     symbols = {
         axis.dim_param for value in (*bare.graph.input, *bare.graph.value_info) for axis in declared.axes(value.type)
     }
-    bare = records.with_inferred(bare, data_prop=True)
+    bare = infer_shapes(bare, data_prop=True)
     types = records.recorded_types(bare.graph, only=wanted)
     for found in types.values():
         declared.forget_symbols(found, symbols)
@@ -54,7 +116,7 @@ def _refined(
         for value in (*graph.value_info, *graph.output):
             declared.forget_symbols(value.type, symbols)
     types = records.recorded_types(main)
-    Refinement(inferred, main, types).sweep(dataflow.upstream(main, vague), _credible_hints(original, types))
+    _NodeInference(inferred, main, types).run(dataflow.upstream(main, vague), _credible_hints(original, types))
     return types
 
 
@@ -87,3 +149,112 @@ def _credible_hints(graph: onnx.GraphProto, inferred: Mapping[str, onnx.TypeProt
             if name not in outputs:
                 declared.forget_sizes(hint)
     return hints
+
+
+class _NodeInference:
+    """A second pass over one graph's nodes, for where ONNX's inference stopped short. It improves `types` in place.
+
+    It follows shape arithmetic, takes the branch of an If whose condition is known, and falls back on declared types.
+    """
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        graph: onnx.GraphProto,
+        types: MutableMapping[str, onnx.TypeProto],
+        outer: "_NodeInference | None" = None,
+    ) -> None:
+        self._model = model
+        self._opsets = operators.versions(model)
+        self._types = types
+        self._values: MutableMapping[str, Array] = ChainMap({}, outer._values) if outer else {}
+        self._improved: set[str] = outer._improved if outer else set()
+        overridable = settable_inputs(graph, model.ir_version)
+        for tensor in graph.initializer:
+            if tensor.name not in overridable and (value := shape_arithmetic.small_value(tensor)) is not None:
+                self._values[tensor.name] = value
+
+    def run(self, nodes: Iterable[onnx.NodeProto], hints: Mapping[str, onnx.TypeProto]) -> None:
+        for node in nodes:
+            outputs = [name for name in node.output[:] if name]
+            if not all(declared.is_complete(self._type(name)) for name in outputs):
+                self._infer(node)
+                for name in outputs:
+                    if name in hints:
+                        self._learn(name, hints[name])
+            self._evaluate(node)
+
+    def _type(self, name: str) -> onnx.TypeProto:
+        return self._types.get(name, _UNKNOWN)
+
+    def _learn(self, name: str, found: onnx.TypeProto) -> None:
+        known = self._type(name)
+        if (merged := declared.merged(known, found)) != known:
+            self._types[name] = merged
+            self._improved.add(name)
+
+    def _infer(self, node: onnx.NodeProto) -> None:
+        standard = node.op_type if walk.is_standard(node) and node.input and node.output else ""
+        if standard == "If":
+            self._enter_branches(node)
+            return
+        reads = dataflow.reads(node)
+        if standard in _INFERRED_AS or not self._improved.isdisjoint(reads):
+            for name, found in self._infer_alone(node, reads).items():
+                self._learn(name, found)
+        if standard == "Reshape" and len(node.input) == 2 and (shape := self._reshaped(node)) is not None:
+            element = self._type(node.input[0]).tensor_type.elem_type
+            self._learn(node.output[0], onnx.helper.make_tensor_type_proto(element, shape))
+
+    def _infer_alone(self, node: onnx.NodeProto, reads: list[str]) -> dict[str, onnx.TypeProto]:
+        domain = walk.plain_domain(node.domain)
+        operator = node.op_type if domain else _INFERRED_AS.get(node.op_type, node.op_type)
+        if (schema := operators.schema(operator, domain, self._opsets.get(domain, 1))) is None:
+            return {}
+        known = {name: self._values[name] for name in reads if name in self._values}
+        data = {n: onnx.numpy_helper.from_array(v) for n, v in known.items() if not shape_arithmetic.is_partial(v)}
+        try:
+            types = {name: self._type(name) for name in reads}
+            found = infer_node(schema, node, types, data, self._model.opset_import, self._model.ir_version)
+        except INFERENCE_ERRORS:
+            return {}
+        if vague := [result for result in found.values() if not declared.is_static(result)]:
+            symbols = {axis.dim_param for name in reads for axis in declared.axes(self._type(name))}
+            for result in vague:
+                declared.forget_symbols(result, symbols)
+        return found
+
+    def _reshaped(self, node: onnx.NodeProto) -> list[Dimension] | None:
+        """The result of a Reshape whose target is known only in part, or only in length."""
+        target = self._values.get(node.input[1])
+        if target is not None and target.ndim == 1:
+            return shape_arithmetic.target_sizes("Reshape", target)
+        match declared.shape(self._type(node.input[1])):
+            case [int(rank)] if rank <= declared.LARGEST_RANK:
+                return [None] * rank
+        return None
+
+    def _enter_branches(self, node: onnx.NodeProto) -> None:
+        taken = shape_arithmetic.taken_branch(node, self._values.get(node.input[0]))
+        results = []
+        for branch in walk.subgraphs(node) if taken is None else [taken]:
+            inner = _NodeInference(self._model, branch, ChainMap(records.recorded_types(branch), self._types), self)
+            inner.run(branch.node, {})
+            results.append([inner._type(value.name) for value in branch.output])
+        for name, *alternatives in zip(node.output, *results, strict=False):
+            if alternatives:
+                self._learn(name, declared.common(alternatives[0], alternatives[-1]))
+
+    def _evaluate(self, node: onnx.NodeProto) -> None:
+        if len(node.output) != 1:
+            return
+        inputs = node.input[:]
+        value = None
+        if node.op_type == "Shape" and walk.is_standard(node) and inputs:
+            if (shape := declared.shape(self._type(inputs[0]))) is not None:
+                value = shape_arithmetic.evaluate_shape(node, shape)
+        elif all(not name or name in self._values for name in inputs):
+            value = shape_arithmetic.evaluate(node, [self._values[name] if name else None for name in inputs])
+        if value is not None:
+            self._values[node.output[0]] = value
+            self._improved.add(node.output[0])

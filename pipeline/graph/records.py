@@ -10,8 +10,6 @@ from pipeline.graph.fields import keep_only
 from pipeline.graph.interface import fed_inputs
 from pipeline.onnx_io import walk
 
-INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
-
 
 def recorded_types(graph: onnx.GraphProto, only: Container[str] | None = None) -> dict[str, onnx.TypeProto]:
     """The type that the graph records for each of its tensors, or for `only` these."""
@@ -71,11 +69,3 @@ def forget_recorded_sizes(body: walk.Body) -> None:
     """Of the inner tensors and the outputs, keep the element types and the ranks alone."""
     for value in (*body.value_info, *(body.output if isinstance(body, onnx.GraphProto) else ())):
         declared.forget_sizes(value.type)
-
-
-def with_inferred(model: onnx.ModelProto, *, data_prop: bool = False) -> onnx.ModelProto:
-    """A copy that also records what ONNX infers. Of a flawed model, what it declares is all that is known."""
-    try:
-        return onnx.shape_inference.infer_shapes(model, data_prop=data_prop)
-    except INFERENCE_ERRORS:
-        return model

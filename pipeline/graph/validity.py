@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from pipeline.graph.records import INFERENCE_ERRORS
+from pipeline.graph.inference import INFERENCE_ERRORS, strict_error
 
 _FAILED_OPERATOR = re.compile(r"\(op_type:\s*(\w+)")
 _STRUCTURE, _INFERENCE = "structure", "inference"
@@ -39,12 +39,9 @@ def new_flaw(before: Flaws, after: Flaws) -> str:
 
 
 def _inference_flaws(path: Path) -> Flaws:
-    try:
-        onnx.shape_inference.infer_shapes(path.read_bytes(), check_type=True, strict_mode=True)
-    except INFERENCE_ERRORS as error:
-        return {_INFERENCE: _message(error, path)}
-    return {}
+    error = strict_error(path.read_bytes())
+    return {_INFERENCE: _message(error, path)} if error else {}
 
 
-def _message(error: Exception, path: Path) -> str:
+def _message(error: Exception | str, path: Path) -> str:
     return str(error).replace(f"{path.parent}/", "").strip()

@@ -1,16 +1,17 @@
 """Finding the files in which a model keeps its weights, and vetting what the model says of them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import onnx
+from google.protobuf.message import Message
 
 from pipeline.errors import BuildError
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.reader import read_model
-from pipeline.onnx_io.side_tensors import side_tensors
 from pipeline.onnx_io.wire import FileRange
 from pipeline.store.file_types import describe_placeholder
 from pipeline.store.files import leaves_folder, plain_name
@@ -18,7 +19,7 @@ from pipeline.store.files import leaves_folder, plain_name
 
 def external_tensors(model: onnx.ModelProto, path: Path) -> list[onnx.TensorProto]:
     """The tensors of the model just read from `path` whose bytes lie in other files."""
-    lazy = filter(tensor_refs.is_lazy, chain(walk.tensors(model), side_tensors(model)))
+    lazy = filter(tensor_refs.is_lazy, chain(walk.tensors(model), auxiliary_tensors(model)))
     return [tensor for tensor in lazy if tensor_refs.location(tensor) != path.name]
 
 
@@ -99,3 +100,54 @@ def _stated_range(tensor: onnx.TensorProto, name: str) -> FileRange:
         return tensor_refs.range_of(tensor, Path())
     except BuildError as error:
         raise BuildError(f"{name} is damaged: {error.what}", fix=error.fix) from None
+
+
+_WALKED_FIELD = {
+    onnx.AttributeProto.TENSOR: "t",
+    onnx.AttributeProto.TENSORS: "tensors",
+    onnx.AttributeProto.GRAPH: "g",
+    onnx.AttributeProto.GRAPHS: "graphs",
+}
+
+
+def auxiliary_tensors(model: onnx.ModelProto, *, training: bool = True) -> Iterator[onnx.TensorProto]:
+    """Those in sparse tensors, functions' defaults, training graphs, and attributes that state another type."""
+    yield from _within(model.training_info if training else ())
+    for body in walk.bodies(model):
+        yield from _within(body.sparse_initializer if isinstance(body, onnx.GraphProto) else body.attribute_proto)
+        for node in body.node:
+            for attribute in node.attribute:
+                yield from _below(attribute, _WALKED_FIELD.get(attribute.type, ""))
+
+
+def embed_auxiliary_tensors(model: onnx.ModelProto, folder: Path) -> None:
+    """Read in those that refer to a file in `folder`."""
+    for tensor in filter(tensor_refs.is_lazy, auxiliary_tensors(model)):
+        tensor_refs.embed(tensor, tensor_refs.read_range(tensor_refs.range_of(tensor, folder)))
+
+
+def _within(messages: Iterable[Any]) -> Iterator[onnx.TensorProto]:
+    for message in messages:
+        yield from [message] if isinstance(message, onnx.TensorProto) else _below(message)
+
+
+def _below(message: Message, skipped_field: str = "") -> Iterator[onnx.TensorProto]:
+    for field, value in message.ListFields():
+        if field.message_type and field.name != skipped_field:
+            yield from _within([value] if isinstance(value, Message) else value)
+
+
+def ingest(blob: Path, name: str, data_blob: Callable[[str], Path]) -> tuple[onnx.ModelProto, bool]:
+    """The skeleton of the model stored in `blob`, and whether that file holds all of its weights.
+
+    `data_blob` finds the stored copy, beside `blob`, of an external-data file. `name` is what errors call the model.
+    """
+    model = read_model(blob, name=name)
+    external = locate_external(model, blob, name, data_blob)
+    for tensor, span in external:
+        if tensor_refs.is_large(tensor):
+            tensor_refs.refer(tensor, span.path.name, span.offset, span.length)
+        else:
+            tensor_refs.embed(tensor, tensor_refs.read_range(span))
+    embed_auxiliary_tensors(model, blob.parent)
+    return model, not external

@@ -17,9 +17,8 @@ import onnx
 from onnx import numpy_helper
 
 from pipeline.onnx_io import tensor_refs, walk
-from pipeline.onnx_io.external import data_file, locate_external
+from pipeline.onnx_io.external import auxiliary_tensors, data_file, embed_auxiliary_tensors, locate_external
 from pipeline.onnx_io.reader import read_model
-from pipeline.onnx_io.side_tensors import embed_side_tensors, side_tensors
 from pipeline.onnx_io.wire import FileRange
 from pipeline.store.digest import BLOB_SUFFIX, HashingWriter, keep_as_blob
 from pipeline.store.files import read_chunks, temp_path_for
@@ -166,10 +165,10 @@ def take_over(model: onnx.ModelProto, path: Path, name: str) -> None:
 
     result = read_model(path, name=name)
     external = locate_external(result, path, name, lambda location: data_file(path, location, name))
-    kept_inline = {id(tensor): tensor for tensor in side_tensors(result)}
+    kept_inline = {id(tensor): tensor for tensor in auxiliary_tensors(result)}
     for tensor, span in external:
         (tensor_refs.embed if id(tensor) in kept_inline else store.put)(tensor, tensor_refs.read_range(span))
-    embed_side_tensors(result, path.parent)
+    embed_auxiliary_tensors(result, path.parent)
     for tensor in filter(tensor_refs.is_lazy, walk.tensors(result)):
         if tensor_refs.location(tensor) == path.name:
             store.put(tensor, tensor_refs.read_range(tensor_refs.range_of(tensor, path.parent)))

@@ -8,8 +8,8 @@ from pipeline import runtimes
 from pipeline.api import Report, step
 from pipeline.errors import missing_extra
 from pipeline.graph import names, operators
+from pipeline.graph.external_tool import ToolEdit
 from pipeline.graph.foldable import GROWTH_BYTES
-from pipeline.graph.foreign import Loan
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version, withhold_defaults
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.runtimes import simplifier
@@ -35,11 +35,11 @@ def slim(model: onnx.ModelProto) -> Report:
         return Report(declined=["the model: it has no standard operators"])
     raise_ir_version(model, OVERRIDABLE_FROM_IR)
     before = sum(1 for _ in walk.nodes(model))
-    loan = Loan(model)
-    overridable = len(withhold_defaults(loan.copy))
-    _hide_misread_nodes(loan)
+    edit = ToolEdit(model)
+    overridable = len(withhold_defaults(edit.copy))
+    _hide_misread_nodes(edit)
     limit = max([GROWTH_BYTES, *map(tensor_refs.byte_size, walk.tensors(model))])
-    loan.rewrite(
+    edit.rewrite(
         "onnxslim", lambda given, written, external: runtimes.call(simplifier.slim, given, written, external, limit)
     )
 
@@ -54,15 +54,15 @@ def slim(model: onnx.ModelProto) -> Report:
     return report
 
 
-def _hide_misread_nodes(loan: Loan) -> None:
-    functions = operators.functions_by_id(loan.copy)
-    del loan.copy.functions[:]
-    if misread := [node for node in walk.nodes(loan.copy) if _is_misread(node, functions)]:
+def _hide_misread_nodes(edit: ToolEdit) -> None:
+    functions = operators.functions_by_id(edit.copy)
+    del edit.copy.functions[:]
+    if misread := [node for node in walk.nodes(edit.copy) if _is_misread(node, functions)]:
         # A node that reads an input is never folded. One unknown operator among the constants would stop all folding.
-        anchor = names.FreshNames(loan.copy.graph).take("anchor")
-        loan.copy.graph.input.append(onnx.helper.make_tensor_value_info(anchor, onnx.TensorProto.FLOAT, []))
+        anchor = names.FreshNames(edit.copy.graph).take("anchor")
+        edit.copy.graph.input.append(onnx.helper.make_tensor_value_info(anchor, onnx.TensorProto.FLOAT, []))
         for node in misread:
-            loan.hide(node, anchor)
+            edit.hide(node, anchor)
 
 
 def _is_misread(node: onnx.NodeProto, functions: Container[operators.FunctionId]) -> bool:

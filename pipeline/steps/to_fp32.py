@@ -12,7 +12,7 @@ from pipeline.errors import Declined
 from pipeline.graph import operators
 from pipeline.graph.elements import HALVES
 from pipeline.onnx_io import tensor_refs, walk
-from pipeline.onnx_io.side_tensors import side_tensors
+from pipeline.onnx_io.external import auxiliary_tensors
 from pipeline.onnx_io.weights import read_array, write_array
 from pipeline.util.progress import tracked
 from pipeline.util.text import counted
@@ -41,7 +41,7 @@ def to_fp32(model: onnx.ModelProto) -> Report:
     types += [declared for attribute in attributes for declared in (attribute.tp, *attribute.type_protos)]
     counts = {
         "tensor": sum(map(_widen_tensor, tracked(list(walk.tensors(model)), "to_fp32", tensor_refs.byte_size)))
-        + sum(map(_widen_in_place, side_tensors(model, training=False))),
+        + sum(map(_widen_in_place, auxiliary_tensors(model, training=False))),
         "declared type": sum(map(_widen_type, types)),
         "type attribute": sum(map(_widen_attribute, naming)),
     }

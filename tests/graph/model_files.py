@@ -12,8 +12,7 @@ import onnx
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from pipeline.onnx_io.external import data_file
-from pipeline.onnx_io.ingest import ingest
+from pipeline.onnx_io.external import data_file, ingest
 from pipeline.store.digest import blob_name, hash_file
 
 NUMERIC_TYPES = sorted(set(helper.get_all_tensor_dtypes()) - {TensorProto.STRING})

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 from pipeline.api import declaration
 from pipeline.engine.actions.edit import run_step, save_skeleton
 from pipeline.errors import BuildError
-from pipeline.onnx_io.ingest import ingest
+from pipeline.onnx_io.external import ingest
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.weights import weights_in
 from pipeline.onnx_io.wire import PROTOBUF_LIMIT

@@ -7,8 +7,7 @@ from pathlib import Path
 from pipeline.engine.actions.edit import save_skeleton
 from pipeline.engine.requests import FetchOrder, Result
 from pipeline.manifest.model import CommandSource, PathSource
-from pipeline.onnx_io.external import data_file
-from pipeline.onnx_io.ingest import ingest
+from pipeline.onnx_io.external import data_file, ingest
 from pipeline.onnx_io.reader import TEXT_SUFFIX
 from pipeline.onnx_io.weights import weights_in
 from pipeline.sources.command import run_command

@@ -6,15 +6,14 @@ constant from inside a subgraph, and does not say which node it stumbled over.
 
 from collections import ChainMap
 from collections.abc import Iterator
-from copy import deepcopy
 
 import onnx
 from onnx import helper
 
 from pipeline.errors import BuildError, Declined
-from pipeline.graph import declared, operators, records
+from pipeline.graph import declared, inference, operators, records
 from pipeline.graph.fields import replace_all
-from pipeline.graph.initializers import raise_ir_version, withhold_defaults
+from pipeline.graph.initializers import raise_ir_version
 from pipeline.graph.names import FreshNames
 from pipeline.graph.opsets.converter import Converter
 from pipeline.graph.opsets.rules import rule_for
@@ -37,7 +36,8 @@ def convert_opset(model: onnx.ModelProto, version: int) -> tuple[int, list[str]]
     conversion = _Conversion(model.ir_version, version)
     if not was_sound:
         conversion.warnings += _correct_ranks(model)
-    for owner, root, typed in zip(owners, walk.roots(model), walk.roots(_with_types(model)), strict=True):
+    inferred = inference.infer_shapes(model, ignore="sizes", data_prop=True)
+    for owner, root, typed in zip(owners, walk.roots(model), walk.roots(inferred), strict=True):
         if start := walk.opset(owner):
             scope = Scope(FreshNames(walk.graph_view(root)), ChainMap(), ChainMap(), conversion.warnings)
             conversion.body(root, typed, scope, start)
@@ -101,13 +101,9 @@ class _Conversion:
 
 def _correct_ranks(model: onnx.ModelProto) -> list[str]:
     """Many conversions go by a rank, so a recorded one counts only where inference finds none. Returns warnings."""
-    bare = deepcopy(model)
-    withhold_defaults(bare)
-    for graph in walk.graphs(bare.graph):
-        for value in (*graph.value_info, *graph.output):
-            declared.forget_shape(value.type)
+    bare = inference.infer_shapes(model, ignore="shapes")
     corrected = []
-    for graph, inferred in zip(walk.graphs(model.graph), walk.graphs(records.with_inferred(bare).graph), strict=True):
+    for graph, inferred in zip(walk.graphs(model.graph), walk.graphs(bare.graph), strict=True):
         found = records.recorded_types(inferred)
         for value in (*graph.value_info, *graph.output):
             stated, real = declared.shape(value.type), declared.shape(found[value.name])
@@ -117,18 +113,5 @@ def _correct_ranks(model: onnx.ModelProto) -> list[str]:
     return [f"the ranks recorded for {some_quoted(corrected)} were false, and are corrected"] if corrected else []
 
 
-def _with_types(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy whose sizes follow from the inputs alone, since recorded ones may be left over from a trace."""
-    copy = deepcopy(model)
-    withhold_defaults(copy)
-    for body in walk.bodies(copy):
-        records.forget_recorded_sizes(body)
-    return records.with_inferred(copy, data_prop=True)
-
-
 def _type_errors(model: onnx.ModelProto) -> list[str]:
-    try:
-        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-    except records.INFERENCE_ERRORS as error:
-        return str(error).strip().splitlines()[:_MOST_LINES_SHOWN]
-    return []
+    return inference.strict_error(model).splitlines()[:_MOST_LINES_SHOWN]

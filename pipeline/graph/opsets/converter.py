@@ -4,7 +4,7 @@ import onnx
 from onnx import helper, numpy_helper, version_converter
 
 from pipeline.errors import Declined
-from pipeline.graph import declared, records
+from pipeline.graph import declared, inference
 from pipeline.graph.opsets.site import Site, default_of
 
 _IR_VERSION = 10
@@ -60,7 +60,7 @@ def _ask(question: onnx.ModelProto, version: int) -> list[onnx.NodeProto] | None
     """The converted nodes, or None if the node stays as it is."""
     try:
         graph = version_converter.convert_version(question, version).graph
-    except (version_converter.ConvertError, *records.INFERENCE_ERRORS) as error:
+    except (version_converter.ConvertError, *inference.INFERENCE_ERRORS) as error:
         words = " ".join(str(error).rpartition(" failed: ")[2].split())
         reason = "knows no way" if words.startswith("No Adapter") else f"says: {words}"
         raise Declined(f"ONNX's converter {reason}") from None

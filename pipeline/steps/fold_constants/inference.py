@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from pipeline.graph import declared, operators, shape_arithmetic
+from pipeline.graph import declared, inference, operators, shape_arithmetic
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.steps.fold_constants.catalog import Catalog
 from pipeline.steps.fold_constants.values import INTEGERS, Value, Visit
@@ -31,7 +31,7 @@ def infer(catalog: Catalog, visit: Visit) -> dict[str, onnx.TypeProto]:
         if node.op_type in _POOLS and walk.int_attribute(node, "ceil_mode"):
             # Earlier schemas count a last window that starts in the padding, and runtimes do not.
             schema = operators.schema(node.op_type, "", max(catalog.opset, _POOLS_CORRECTED_IN)) or schema
-        found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=catalog.imports)
+        found = inference.infer_node(schema, node, types, data, catalog.imports)
     elif schema or operators.called_id(node) in catalog.functions:
         found = _infer_through_body(catalog, node, types, data)
     else:
@@ -53,7 +53,7 @@ def _infer_through_body(
     for name, tensor in data.items():
         model.graph.initializer.append(tensor)
         model.graph.initializer[-1].name = name
-    return {value.name: value.type for value in onnx.shape_inference.infer_shapes(model).graph.value_info}
+    return inference.infer_body(model)
 
 
 def may_give_size(node: onnx.NodeProto, value: Value) -> bool:

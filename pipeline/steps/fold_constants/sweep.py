@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from pipeline.graph import dataflow, declared, operators, records, shape_arithmetic
+from pipeline.graph import dataflow, declared, inference, operators, shape_arithmetic
 from pipeline.graph.foldable import GROWTH_BYTES
 from pipeline.graph.initializers import settable_inputs
 from pipeline.graph.operators import MEASURING
@@ -88,7 +88,7 @@ class Sweep:
             elif visit.written:
                 try:
                     self._infer(visit)
-                except records.INFERENCE_ERRORS:
+                except inference.INFERENCE_ERRORS:
                     swept.broken = True
                 else:
                     self._fold(visit, kind)

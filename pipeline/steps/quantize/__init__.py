@@ -9,7 +9,7 @@ import onnx
 from pipeline import runtimes
 from pipeline.api import Report, step
 from pipeline.errors import BuildError
-from pipeline.graph.foreign import Loan
+from pipeline.graph.external_tool import ToolEdit
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version
 from pipeline.graph.interface import fed_inputs
 from pipeline.graph.names import FreshNames
@@ -69,9 +69,9 @@ def quantize(
         report.warnings += convert_opset(model, needed)[1]
     raise_ir_version(model, OVERRIDABLE_FROM_IR)
     weights_as_initializers(model.graph, choice.weights)
-    loan = Loan(model)
-    nodes = _single_out(loan, chosen, static=bool(samples))
-    loan.rewrite(
+    edit = ToolEdit(model)
+    nodes = _single_out(edit, chosen, static=bool(samples))
+    edit.rewrite(
         "onnxruntime's quantizer",
         lambda given, written, external: runtimes.call(
             quantizer.quantize, given, written, external, nodes, per_channel, samples
@@ -90,10 +90,10 @@ def _samples(path: Path, graph: onnx.GraphProto) -> list[dict[str, Array]]:
     return samples
 
 
-def _single_out(loan: Loan, chosen: set[str], *, static: bool) -> dict[str, str]:
+def _single_out(edit: ToolEdit, chosen: set[str], *, static: bool) -> dict[str, str]:
     """Give the nodes that write the `chosen` tensors names of their own. Returns their operators by those names."""
-    nodes = list(walk.nodes_in(loan.copy.graph))
-    uses, fresh = Counter(node.name for node in nodes), FreshNames(loan.copy.graph)
+    nodes = list(walk.nodes_in(edit.copy.graph))
+    uses, fresh = Counter(node.name for node in nodes), FreshNames(edit.copy.graph)
     named = {}
     for node in nodes:
         if node.output and node.output[0] in chosen:
@@ -103,7 +103,7 @@ def _single_out(loan: Loan, chosen: set[str], *, static: bool) -> dict[str, str]
             if node.op_type == "Gemm" and not static:
                 named[f"{node.name}_MatMul"] = "MatMul"
         elif node.op_type == "Gemm" and not static:  # the quantizer would split it into MatMul and Add all the same
-            loan.hide(node)
+            edit.hide(node)
     return named
 
 

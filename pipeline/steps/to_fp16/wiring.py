@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import onnx
 from onnx.defs import OpSchema
 
-from pipeline.graph import operators, records
+from pipeline.graph import inference, operators
 from pipeline.onnx_io import walk
 
 
@@ -76,7 +76,7 @@ class Wiring:
         self._protos = operators.functions_by_id(model)
         self.functions: dict[operators.FunctionId, Body] = {}
         """The functions that are called, each after those that it calls."""
-        inferred = records.with_inferred(model).graph
+        inferred = inference.infer_shapes(model).graph
         self.main = self._body(model.graph, inferred, ChainMap(), operators.versions(model))
 
     def _function(self, key: operators.FunctionId) -> Body | None:

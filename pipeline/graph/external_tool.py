@@ -10,7 +10,7 @@ import onnx
 from pipeline.errors import BuildError
 from pipeline.graph import dataflow, records
 from pipeline.graph.fields import keep_only, replace_all
-from pipeline.graph.initializers import withhold_defaults
+from pipeline.graph.inference import infer_shapes
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import current_store, take_over
 from pipeline.onnx_io.writer import write_model
@@ -23,13 +23,13 @@ Tool = Callable[[Path, Path, bool], object]
 """Reads the model in the first file and writes the second, with external data if the flag says so."""
 
 
-class Loan:
+class ToolEdit:
     """A copy of a model, to be prepared for a library and then taken back. The IR version must be 4 or more."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model = model
         self._hidden: list[onnx.NodeProto] = []
-        self.copy = _with_inferred_types(model)
+        self.copy = infer_shapes(model, ignore="value_info")  # a library would believe shapes left over from a trace
 
     def hide(self, node: onnx.NodeProto, anchor: str = "") -> None:
         """Pass a node of the copy off as an operator that nobody knows, and which also reads `anchor`."""
@@ -83,18 +83,6 @@ class Loan:
         inputs, outputs = node.input[: len(original.input)], node.output[:]
         node.CopyFrom(original)
         node.input[:], node.output[:] = inputs, outputs
-
-
-def _with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy whose shapes follow from its inputs. A library would believe those that are left over from a trace."""
-    copy = deepcopy(model)
-    defaults = withhold_defaults(copy)
-    for graph in walk.graphs(copy.graph):
-        records.drop_inferable(copy, graph)
-        records.forget_recorded_sizes(graph)
-    copy = records.with_inferred(copy)
-    copy.graph.initializer.extend(defaults)
-    return copy
 
 
 def _restore_notes(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
