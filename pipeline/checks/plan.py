@@ -22,6 +22,12 @@ from pipeline.util.text import some_quoted
 
 # Not imported from the step, so that a mistake there cannot hide itself here.
 NMS_OUTPUTS = ("num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes")
+_NMS_SETTINGS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("kind", "boxes", "scores", "anchors"), (str,)),
+    **dict.fromkeys(("max_detections", "max_classes_per_detection", "background_label_id"), (int,)),
+    **dict.fromkeys(("iou_threshold", "score_threshold", "y_scale", "x_scale", "h_scale", "w_scale"), (int, float)),
+    "per_class": (bool,),
+}
 _KINDS = ("float", "int")
 
 
@@ -32,7 +38,7 @@ class Transition:
         self.stage = stage
         self.before = before
         self.after = after
-        self.nms: Mapping[str, Any] | None = stage.facts.get("nms") if stage.use == "append_nms" else None
+        self.nms = _nms_settings(stage.facts.get("nms"), before)
         self.chooses_outputs = stage.use in ("set_outputs", "extract") or stage.changes == "results"
         self._renamed = {old: new for old, new in stage.renamed.items() if not self._takes_anothers_name(old, new)}
         self._former: dict[str, list[str]] = {}
@@ -138,6 +144,13 @@ class Transition:
     def _outputs_by_position(self) -> dict[str, str]:
         found = {name: origin for name in self.after.outputs if (origin := self._by_name(name))}
         return {} if self.nms else _by_position(self.before.outputs, self.after.outputs, found)
+
+
+def _nms_settings(fact: Any, before: ModelFile) -> Mapping[str, Any] | None:
+    """The settings of an NMS tail, if `fact` is that. A plug-in may keep anything under the same key."""
+    if not isinstance(fact, dict) or any(type(fact.get(key)) not in types for key, types in _NMS_SETTINGS.items()):
+        return None
+    return fact if all(before.has(fact[role]) for role in NMS_INPUTS) else None
 
 
 def _by_position(old: Iterable[str], new: Collection[str], found: Mapping[str, str]) -> dict[str, str]:
