@@ -13,8 +13,8 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 if TYPE_CHECKING:
     from pipeline.api import Report, step
+    from pipeline.cli.apply import apply
     from pipeline.errors import BuildError, Declined
-    from pipeline.workbench.api import apply
 
 __version__ = "0.1.0"
 __all__ = ["BuildError", "Declined", "Report", "apply", "step"]
@@ -23,7 +23,7 @@ _HOMES = {
     "BuildError": "pipeline.errors",
     "Declined": "pipeline.errors",
     "Report": "pipeline.api",
-    "apply": "pipeline.workbench.api",
+    "apply": "pipeline.cli.apply",
     "step": "pipeline.api",
 }
 

@@ -9,8 +9,8 @@ import shlex
 from dataclasses import asdict
 from pathlib import Path
 
-from pipeline.cli.options import BACKEND_HELP, backend_named
-from pipeline.cli.output import add_json_option, report
+from pipeline.cli.common.options import BACKEND_HELP, backend_named
+from pipeline.cli.common.output import add_json_option, report
 from pipeline.engine.zoo import Zoo, open_zoo
 from pipeline.errors import BuildError
 from pipeline.manifest.formats import FORMATS, hide_address
@@ -38,28 +38,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pipeline.workbench.bench import zoo_bench
-    from pipeline.workbench.cure import cure
-    from pipeline.workbench.entry import entry_text, name_for
-    from pipeline.workbench.manifest_edit import append_entry
-    from pipeline.workbench.pinning import keep_downloads, pinned
+    from pipeline.cli.common.cure_search import cure
+    from pipeline.cli.common.pinning import keep_downloads, pinned
+    from pipeline.cli.common.workspace import zoo_workspace
+    from pipeline.manifest.editing import append_entry, entry_text, name_for
 
     source = _source(arguments.source, arguments.member)
     file = source.path if isinstance(source, PathSource) else source.member or file_name(source.url)
     name = name_for(Path(file).name) if arguments.name is None else arguments.name
     with open_zoo(writable=True) as zoo:
         _require_free(name, zoo)
-        bench = zoo_bench()
+        workspace = zoo_workspace()
         if isinstance(source, UrlSource):
-            source = pinned(source, bench.folder)
-            draft = bench.load(source, pins_of(source))
+            source = pinned(source, workspace.folder)
+            stored = workspace.load(source, pins_of(source))
         else:
-            draft = bench.load_file(Path(source.path))
-        cures = {backend: cure(bench, draft, backend, {}) for backend in arguments.backend or ()}
+            stored = workspace.load_file(Path(source.path))
+        cures = {backend: cure(workspace, stored, backend, {}) for backend in arguments.backend or ()}
         keys = {key: value for key, value in asdict(source).items() if value}
         steps = {backend: found.steps for backend, found in cures.items()}
         if isinstance(source, UrlSource):
-            keep_downloads(source, bench.folder, name)
+            keep_downloads(source, workspace.folder, name)
         append_entry(entry_text(name, keys, arguments.license, steps))
     warnings = [f"{backend}: {remark}" for backend, found in cures.items() for remark in found.remarks]
     if isinstance(source, UrlSource) and public_url(source.url) != source.url:

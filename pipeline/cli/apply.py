@@ -5,17 +5,51 @@ The output is written only once it has passed the check.
 """
 
 import argparse
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from pipeline.cli.options import add_plugin_option, add_verify_option
-from pipeline.cli.output import add_json_option, report
+from pipeline.checks.equivalence import check_equivalence
+from pipeline.cli.common.options import add_plugin_option, add_verify_option
+from pipeline.cli.common.output import add_json_option, report
+from pipeline.cli.common.parameters import VERIFY, from_arguments, from_python, verify_settings
+from pipeline.cli.common.step_lookup import ResolvedStep, resolve_step
+from pipeline.cli.common.workspace import temporary_workspace
+from pipeline.errors import BuildError, from_os_error
+from pipeline.manifest.model import Verify
+from pipeline.onnx_io.external import external_locations
+from pipeline.onnx_io.reader import TEXT_SUFFIX, read_skeleton
+from pipeline.onnx_io.writer import write_model
 from pipeline.report.terminal import warn
+from pipeline.store.files import install_files
 
 EXAMPLE = """
 zoomake apply remove_uint8_casts -i model.onnx -o fixed.onnx
 zoomake apply set_outputs -i model.onnx -o head.onnx outputs=boxes,scores prune=true
 zoomake apply rename -i model.onnx -o renamed.onnx names.images=input
 """
+
+
+File = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Applied:
+    step: str
+    output: Path
+    files: dict[str, str]
+    """The sha256 of each file that was written, by its name."""
+    changed: list[str]
+    declined: list[str]
+    warnings: list[str]
+    equivalence: dict[str, Any]
+    """As in checks.json."""
+
+    @property
+    def verdict(self) -> str:
+        return str(self.equivalence["verdict"])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,14 +66,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pipeline.workbench.lookup import find
-    from pipeline.workbench.one_step import apply_step
-    from pipeline.workbench.typed import VERIFY, from_words, verify_settings
 
-    found = find(arguments.step, arguments.plugin)
-    given = from_words(arguments.parameters, found.schema)
-    verify = None if arguments.no_verify else verify_settings(from_words(arguments.verify, VERIFY))
-    applied = apply_step(found, arguments.input, arguments.output, given, verify, arguments.external_data or None)
+    resolved = resolve_step(arguments.step, arguments.plugin)
+    given = from_arguments(arguments.parameters, resolved.schema)
+    verify = None if arguments.no_verify else verify_settings(from_arguments(arguments.verify, VERIFY))
+    applied = apply_step(resolved, arguments.input, arguments.output, given, verify, arguments.external_data or None)
     reason = applied.equivalence.get("reason")
     lines = [
         *(f"changed   {change}" for change in applied.changed),
@@ -49,3 +80,102 @@ def run(arguments: argparse.Namespace) -> int:
     warn(*applied.warnings)
     report(arguments, vars(applied), lines)
     return 0
+
+
+def apply(
+    step: str | Callable[..., Any],
+    source: File,
+    destination: File,
+    parameters: Mapping[str, Any] | None = None,
+    *,
+    verify: bool | Mapping[str, Any] = True,
+    external_data: bool | None = None,
+    plugins: File | Sequence[File] = (),
+    **keywords: Any,
+) -> Applied:
+    """Run `step` on the model file `source`, check the result, and write it to `destination`.
+
+        pipeline.apply("rename", "in.onnx", "out.onnx", names={"x": "image"})
+
+    `step` is a name or a function with `@step`. Its parameters are keywords, or the dict `parameters`. `verify` and
+    `external_data` are as in the manifest, and `plugins` lists the files in which to look for the name.
+
+    Any mistake, and a result that fails the check, raises `BuildError` and leaves `destination` as it was.
+    """
+    files = _file("source", source), _file("destination", destination)
+    plugin_files = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+    try:
+        resolved = resolve_step(step, [str(_file("plug-in", plugin)) for plugin in plugin_files])
+        given = from_python({**_table("parameters", parameters or {}), **keywords}, resolved.schema)
+        settings = None if verify is False else verify_settings({} if verify is True else _table("verify", verify))
+        return apply_step(resolved, *files, given, settings, external_data)
+    except OSError as error:
+        raise from_os_error(error) from None
+
+
+def _file(role: str, given: object) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise BuildError(
+            f"the {role} must be a file's path, not {type(given).__name__}",
+            fix='call it as pipeline.apply(step, "in.onnx", "out.onnx", name=value)',
+        )
+    return Path(given)
+
+
+def _table(role: str, given: object) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping):
+        raise BuildError(f"{role} must be a dict, not {type(given).__name__}", fix="give the values by name")
+    return given
+
+
+def apply_step(
+    resolved: ResolvedStep,
+    source: Path,
+    output: Path,
+    given: Mapping[str, Any],
+    verify: Verify | None,
+    external_data: bool | None,
+) -> Applied:
+    parameters = resolved.parameters(given)
+    destination = _destination(output)
+    with temporary_workspace(next(folder for folder in destination.parents if folder.is_dir())) as workspace:
+        before = workspace.load_file(source)
+        after = workspace.edit(before, resolved.runnable, parameters)
+        staged = workspace.folder / "result" / destination.name
+        staged.parent.mkdir()
+        files = write_model(read_skeleton(after.path), workspace.folder, staged, external_data)
+        _refuse_to_overwrite_input(source, destination, files)
+        equivalence = {"verdict": "skipped"}
+        if verify:
+            chain = workspace.chain(before, after, resolved.name, resolved.changes(parameters), verify)
+            equivalence = check_equivalence(chain, staged).record
+        _install(staged, destination, files)
+    warnings = [*before.result["warnings"], *after.result["warnings"]]
+    return Applied(
+        resolved.name, output, files, after.result["changed"], after.result["declined"], warnings, equivalence
+    )
+
+
+def _destination(output: Path) -> Path:
+    """The file to replace, which is the one that a link points to."""
+    if os.path.exists(output) and not os.path.isfile(output):
+        kind = "a folder" if output.is_dir() else "no regular file"
+        raise BuildError(f"the output {output} is {kind}", fix="name the file to write, such as model.onnx")
+    if output.suffix.lower() == TEXT_SUFFIX:
+        raise BuildError(f"the output {output} would hold a binary model, not text", fix='give it the suffix ".onnx"')
+    return Path(os.path.realpath(output))
+
+
+def _refuse_to_overwrite_input(source: Path, destination: Path, files: Mapping[str, str]) -> None:
+    if source.resolve() == destination:
+        return
+    needed = {(source.parent / name).resolve() for name in (source.name, *external_locations(source))}
+    for name in files:
+        if destination.with_name(name) in needed:
+            raise BuildError(f"writing {name} would destroy a part of {source}", fix="give the output another name")
+
+
+def _install(staged: Path, destination: Path, files: Mapping[str, str]) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    names = sorted(files, key=lambda name: name == destination.name)  # weights come before the model that needs them
+    install_files({staged.with_name(name): destination.with_name(name) for name in names})

@@ -4,19 +4,40 @@ An index is named by its file, or by the folder or URL that holds it.
 """
 
 import argparse
-from dataclasses import asdict
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from pipeline.cli.output import add_json_option, report
-from pipeline.nightly.changes import compare_indexes, markdown
-from pipeline.nightly.indexes import Index, find_index, read_index
+from pipeline.cli.common.index_diff import causes, differing_files, effects, operator_counts
+from pipeline.cli.common.index_reader import Entry, Index, find_index, read_index
+from pipeline.cli.common.output import add_json_option, report
 from pipeline.report.terminal import warn
 from pipeline.store.storage import shown
 from pipeline.util.paths import INDEX
+from pipeline.util.units import size_text
 
 EXAMPLE = """
 zoomake changes s3://bucket/releases
 zoomake changes monday/index.json tuesday/index.json
 """
+
+
+# What starts emphasis, code, a link or a formula. An underscore inside a word, as in a step's name, does not.
+_MARKUP = re.compile(r"[\\`*|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(|(?<=www)\.|:(?=//)")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"})
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    """Each row has the `artifact`'s name, "model/target"."""
+
+    failed: list[dict[str, Any]]
+    stale: list[dict[str, Any]]
+    changed: list[dict[str, Any]]
+    added: list[dict[str, Any]]
+    removed: list[dict[str, Any]]
+    unchanged: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,3 +54,80 @@ def run(arguments: argparse.Namespace) -> int:
     changes = compare_indexes(old or Index(), read_index(arguments.new))
     report(arguments, asdict(changes), markdown(changes).splitlines())
     return 0
+
+
+def compare_indexes(old: Index, new: Index) -> Changes:
+    """A target that failed is not called removed: an empty runner has no last good artifact to keep."""
+    both = [name for name in new.artifacts if name in old.artifacts]
+    changed = list(filter(None, (_change(name, old.artifacts[name], new.artifacts[name]) for name in both)))
+    stale = [{"artifact": name, "reason": e["stale_reason"]} for name, e in new.artifacts.items() if e["stale"]]
+    return Changes(
+        failed=[{"artifact": name, "task": row["task"], "reason": row["reason"]} for name, row in new.failures.items()],
+        stale=stale,
+        changed=changed,
+        added=[_brief(name, entry) for name, entry in new.artifacts.items() if name not in old.artifacts],
+        removed=[
+            _brief(name, entry)
+            for name, entry in old.artifacts.items()
+            if name not in new.artifacts and name not in new.failures
+        ],
+        unchanged=len(set(both) - {row["artifact"] for row in changed + stale}),
+    )
+
+
+def markdown(changes: Changes) -> str:
+    sections = {
+        "failed": [f"{_item(row, 'in')} {_code(row['task'])}: {_escaped(row['reason'])}" for row in changes.failed],
+        "stale": [_item(row, row["reason"] or "out of date") for row in changes.stale],
+        "changed": ["\n".join(_change_lines(row)) for row in changes.changed],
+        "added": [_item(row, f"{row['backend']}, {size_text(row['bytes'])}") for row in changes.added],
+        "removed": [_item(row, f"{row['backend']}, {size_text(row['bytes'])}") for row in changes.removed],
+    }
+    counts = [f"{len(items)} {title}" for title, items in sections.items() if items] or ["No changes"]
+    blocks = ["## Artifacts", f"{', '.join(counts)}; {changes.unchanged} unchanged."]
+    for title, items in sections.items():
+        blocks += [f"### {title.capitalize()}", "\n".join(items)] if items else []
+    return "\n\n".join(blocks) + "\n"
+
+
+def _brief(name: str, entry: Entry) -> dict[str, Any]:
+    return {"artifact": name, "backend": entry["backend"], "bytes": entry["bytes"]}
+
+
+def _change(name: str, old: Entry, new: Entry) -> dict[str, Any] | None:
+    files = differing_files(old, new)
+    if not files and old["verdicts"] == new["verdicts"]:
+        return None
+    return {
+        "artifact": name,
+        "files": files,
+        "why": causes(old, new) if files else ["the files are the same, and their checks came out otherwise"],
+        "differences": list(map(str, effects(old, new))),
+        "operators": operator_counts(old, new),
+        "bytes": [old["bytes"], new["bytes"]],
+    }
+
+
+def _change_lines(row: dict[str, Any]) -> Iterator[str]:
+    before, after = row["bytes"]
+    size = f"size {size_text(before)} to {size_text(after)} ({after - before:+,} bytes)"
+    yield _item(row, size if before != after else f"same size, {size_text(after)}")
+    details = [*(f"why: {cause}" for cause in row["why"]), *row["differences"]]
+    if row["operators"]:
+        details.append("operators: " + ", ".join(f"{op} {old} to {new}" for op, (old, new) in row["operators"].items()))
+    yield from (f"  - {_escaped(detail)}" for detail in details)
+
+
+def _item(row: dict[str, Any], text: str) -> str:
+    return f"- **{_escaped(row['artifact'])}**: {_escaped(text)}"
+
+
+def _escaped(text: str) -> str:
+    """Names come from models and manifests, and must stay text on one line."""
+    line = " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
+    return _MARKUP.sub(r"\\\g<0>", line).translate(_ENTITIES)
+
+
+def _code(task: str) -> str:
+    """GitHub would draw the ":m:" of a task's name as an emoji."""
+    return f"`{task}`" if re.fullmatch(r"[\w:.-]+", task) else _escaped(task)

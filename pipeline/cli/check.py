@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.backends.registry import BACKENDS
-from pipeline.cli.options import BACKEND_HELP, backend_named
-from pipeline.cli.output import add_json_option, report
+from pipeline.cli.common.options import BACKEND_HELP, backend_named
+from pipeline.cli.common.output import add_json_option, report
 
 if TYPE_CHECKING:
-    from pipeline.workbench.cure import Cure
+    from pipeline.cli.common.cure_search import Cure
 
 EXAMPLE = """
 zoomake check model.onnx --backend ax637
@@ -29,17 +29,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pipeline.workbench.bench import open_bench
-    from pipeline.workbench.cure import cure
-    from pipeline.workbench.entry import name_for, target_text
-    from pipeline.workbench.typed import from_words
+    from pipeline.cli.common.cure_search import cure
+    from pipeline.cli.common.parameters import from_arguments
+    from pipeline.cli.common.workspace import temporary_workspace
+    from pipeline.manifest.editing import name_for, target_text
 
-    options = from_words(arguments.options, BACKENDS[arguments.backend].options)
-    with open_bench() as bench:
-        draft = bench.load_file(arguments.file)
-        found = cure(bench, draft, arguments.backend, options)
+    options = from_arguments(arguments.options, BACKENDS[arguments.backend].options)
+    with temporary_workspace() as workspace:
+        stored = workspace.load_file(arguments.file)
+        found = cure(workspace, stored, arguments.backend, options)
     review = found.before
-    review.warnings[:0] = draft.result["warnings"]
+    review.warnings[:0] = stored.result["warnings"]
     toml = target_text(name_for(arguments.file.name), review.backend, found.steps, options) if found.steps else ""
     document = {
         "file": arguments.file,

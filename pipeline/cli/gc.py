@@ -5,23 +5,50 @@ Only files that zoomake wrote are removed. The cache is touched only with --max-
 
 import argparse
 import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
 
-from pipeline.cli.output import add_json_option, report, table
-from pipeline.engine.freshness import Ledger
+from pipeline.cli.common.candidate_paths import candidate_paths
+from pipeline.cli.common.output import add_json_option, report, table
+from pipeline.engine.artifact import ARTIFACT_FORMAT, read_artifact
+from pipeline.engine.clean import artifact_files, current_blobs, remove_empty_folders
+from pipeline.engine.freshness import RESULTS, TASKS, Ledger
+from pipeline.engine.plan import downloads, task_parts
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
-from pipeline.nightly.sweep import sweep
-from pipeline.nightly.trim import trim
-from pipeline.store.cache import cache_location
-from pipeline.store.storage import shown
-from pipeline.util.paths import MANIFEST_FILE
+from pipeline.report.index import refresh_index
+from pipeline.store.cache import MAX_RECORD_BYTES, ROOT, Record, cache_location, file_entry, record_entry
+from pipeline.store.digest import BLOB_NAME, BLOB_SUFFIX, SHA256
+from pipeline.store.files import files_below, subfolders, temp_path_for
+from pipeline.store.storage import TEMPORARY_NAME, Storage, local_folder, open_storage, shown
+from pipeline.util.paths import BUILD, DIST, MANIFEST_FILE, TRIAL_PREFIX, artifact_folder, evidence_file, model_folder
 from pipeline.util.settings import is_on
-from pipeline.util.units import parse_age, parse_size, size_text
+from pipeline.util.units import DAY, parse_age, parse_size, size_text
 
 EXAMPLE = """
 zoomake gc --dry-run
 zoomake gc --max-age 30d --max-size 50GB
 """
+
+
+# What a killed job leaves: a download, a blob, a step file or its weights on the way, and a trial's files.
+_PARTLY_WRITTEN = rf"\.({SHA256.pattern}(\.blob|\.decoded)?|incoming|.+\.onnx(\.weights)?)"
+_UNFINISHED = re.compile(rf"({_PARTLY_WRITTEN}|{re.escape(TRIAL_PREFIX)}\w+)\.part")
+
+
+_REQUESTS_AT_ONCE = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Trimmed:
+    removed: dict[str, int]
+    """Each entry with its size."""
+    bytes_left: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         with open_zoo(writable=not dry_run and os.path.exists(MANIFEST_FILE)) as zoo:
             location = _trimmable(cache_location(zoo.manifest.cache), dry_run) if limited else ""
-            document["removed"] = removed = sweep(Ledger(zoo), dry_run=dry_run)
+            document["removed"] = removed = remove_garbage(Ledger(zoo), dry_run=dry_run)
         lines += table([[removal, path, size_text(count)] for path, count in removed.items()])
         lines.append(f"{freed} {size_text(sum(removed.values()))} in build/ and dist/")
     if location:
@@ -72,3 +99,130 @@ def _trimmable(location: str, dry_run: bool) -> str:
     if is_on("ZOOMAKE_CACHE_READONLY") and not dry_run:
         raise BuildError("ZOOMAKE_CACHE_READONLY forbids trimming the cache", fix="unset it, or add --dry-run")
     return location
+
+
+def remove_garbage(ledger: Ledger, *, dry_run: bool) -> dict[str, int]:
+    """Remove the garbage, and return each file's size."""
+    in_use = _named_folders(ledger)
+    found = dict.fromkeys([*_dropped_artifacts(ledger), *_dropped_outputs(ledger), *_loose_files(ledger)])
+    sizes = {
+        path: os.path.getsize(path)
+        for path in found
+        if os.path.isfile(path) and not os.path.islink(path) and in_use.isdisjoint(Path(path).parents)
+    }
+    if dry_run:
+        return sizes
+    for path in reversed(sizes):  # artifact.json goes last, so that an interrupted sweep can be taken up again
+        os.unlink(path)
+        ledger.zoo.hashes.forget(path)
+    remove_empty_folders(sizes)
+    _drop_records(ledger)
+    if os.path.isdir(DIST):
+        refresh_index(ledger)
+    return sizes
+
+
+def _named_folders(ledger: Ledger) -> set[Path]:
+    """A model's source may be an artifact or a step file that no job makes any longer, with its weights beside it."""
+    made = {job.output for job in ledger.zoo.jobs.values()}
+    named = [Path(os.path.relpath(path)) for path in candidate_paths() - made if os.path.exists(path)]
+    return {folder for path in named if len((folder := path if path.is_dir() else path.parent).parts) > 1}
+
+
+def _dropped_artifacts(ledger: Ledger) -> Iterator[str]:
+    current = {job.output for job in ledger.zoo.jobs.values()}
+    for folder in (folder for model in _folders(DIST) for folder in _folders(model) if folder not in current):
+        artifact = read_artifact(folder)
+        # A user's copy of an artifact names another folder, and a file that they edited has another hash.
+        home = artifact_folder(artifact.get("model", ""), artifact.get("target", ""))
+        if artifact.get("format") == ARTIFACT_FORMAT and home == folder:
+            for path in artifact_files(folder):
+                if artifact["files"].get(os.path.basename(path)) in (None, ledger.zoo.hashes.of(path)):
+                    yield path
+
+
+def _dropped_outputs(ledger: Ledger) -> Iterator[str]:
+    jobs = ledger.zoo.jobs
+    current = {job.output for job in jobs.values()}
+    for name in [name for name in ledger.zoo.journal.tables[TASKS] if name not in jobs]:
+        kind, model, target = task_parts(name)
+        path = ledger.last(name).get("output", "")
+        if kind == "check":
+            yield evidence_file(model, target)
+        elif kind in ("fetch", "step") and path not in current:
+            result = ledger.last_result(name)
+            if result and ledger.zoo.hashes.of(path) == result["sha256"]:
+                yield path
+
+
+def _loose_files(ledger: Ledger) -> Iterator[str]:
+    """The blobs that no current file needs, and what killed jobs left."""
+    zoo = ledger.zoo
+    needed: dict[str, set[str]] = defaultdict(set)
+    unknown = set()
+    for job in zoo.jobs.values():
+        needed[job.folder].update(current_blobs(ledger, job))
+        unrecorded = job.writes_skeleton and not ledger.last_result(job.name)
+        if unrecorded and os.path.exists(job.output):
+            unknown.add(job.folder)
+    pinned = {path: pin for model in zoo.manifest.models for path, pin in downloads(model).items()}
+    # A download that its model lacks may be under way, or lie in the folder of the model's former name.
+    awaited = {pin for path, pin in pinned.items() if not os.path.exists(path)}
+    spared = {name for pin in awaited for name in (pin + BLOB_SUFFIX, temp_path_for(Path(pin)).name)}
+    hashed = {path for path in zoo.hashes.known_paths() if path.endswith(BLOB_SUFFIX)}
+    ours = {*needed, *map(os.path.dirname, hashed)}
+    ours.update(model_folder(task_parts(name)[1]) for name in zoo.journal.tables[TASKS])
+    for folder in _folders(BUILD):
+        for name in sorted(set(os.listdir(folder)) - spared) if folder in ours else ():
+            path = f"{folder}/{name}"
+            loose = BLOB_NAME.fullmatch(name) and not (folder in unknown or path in pinned or name in needed[folder])
+            if _UNFINISHED.fullmatch(name) or (loose and (path in hashed or zoo.hashes.of(path) + BLOB_SUFFIX == name)):
+                yield from [] if os.path.islink(path) else files_below(path)
+
+
+def _drop_records(ledger: Ledger) -> None:
+    """Those of dropped jobs, and the results of earlier versions of the others."""
+    journal = ledger.zoo.journal
+    for name in [name for name in journal.tables[TASKS] if name not in ledger.zoo.jobs]:
+        journal.put(TASKS, name, None)
+    keys = ledger.keys_in_use()
+    for key in [key for key in journal.tables[RESULTS] if key not in keys]:
+        journal.put(RESULTS, key, None)
+
+
+def _folders(parent: str) -> list[str]:
+    """What lies behind a link is not ours."""
+    return [path for path in subfolders(parent) if not os.path.islink(path)]
+
+
+def trim(location: str, max_age: float | None, max_size: float | None, *, dry_run: bool) -> Trimmed:
+    """Safe beside running builds: one that misses an entry makes it again. Files that are not ours do not count."""
+    if (folder := local_folder(location)) and not folder.is_dir():
+        raise BuildError(f"there is no cache at {folder}", fix="check the path")
+    storage, now = open_storage(location), time.time()
+    stored = storage.listing(ROOT)
+    hashes = {name: found.group() for name in stored if (found := SHA256.search(name))}
+    records = {name: key for name, key in hashes.items() if name == record_entry(key)}
+    used = {name: stored[name].modified for name, key in hashes.items() if name in (file_entry(key), record_entry(key))}
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        for name, files in zip(records, pool.map(lambda key: _files_of(storage, key), records.values()), strict=True):
+            for file in filter(used.__contains__, files):
+                used[file] = max(used[file], used[name])
+    removed = {
+        name: entry.size
+        for name, entry in stored.items()
+        if TEMPORARY_NAME.fullmatch(name.rpartition("/")[2]) and now - entry.modified > DAY  # its writer is long dead
+    }
+    left = sum(stored[name].size for name in used)
+    for name in sorted(used, key=lambda name: (used[name], name not in records, name)):
+        if (max_age is not None and now - used[name] > max_age) or (max_size is not None and left > max_size):
+            removed[name] = stored[name].size
+            left -= stored[name].size
+    for name in () if dry_run else removed:
+        storage.delete(name)
+    return Trimmed(removed, left)
+
+
+def _files_of(storage: Storage, key: str) -> list[str]:
+    record = Record.decode(key, storage.read(record_entry(key), MAX_RECORD_BYTES) or b"")
+    return list(map(file_entry, record.files)) if record else []

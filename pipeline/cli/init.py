@@ -7,7 +7,7 @@ import argparse
 import os
 from pathlib import Path
 
-from pipeline.cli.output import add_json_option, report, table
+from pipeline.cli.common.output import add_json_option, report, table
 from pipeline.report.terminal import warn
 from pipeline.util.paths import MANIFEST_FILE
 

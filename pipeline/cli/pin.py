@@ -5,7 +5,7 @@ Use it when you trust a change at the source, or have changed the address. The m
 
 import argparse
 
-from pipeline.cli.output import add_json_option, report
+from pipeline.cli.common.output import add_json_option, report
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest.model import HubSource, UrlSource, pins_of
@@ -21,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pipeline.workbench.bench import zoo_bench
-    from pipeline.workbench.manifest_edit import set_source_keys
-    from pipeline.workbench.pinning import keep_downloads, pinned
+    from pipeline.cli.common.pinning import keep_downloads, pinned
+    from pipeline.cli.common.workspace import zoo_workspace
+    from pipeline.manifest.editing import set_source_keys
 
     name = arguments.model
     with open_zoo(writable=True) as zoo:
@@ -33,10 +33,10 @@ def run(arguments: argparse.Namespace) -> int:
         old = sources[name]
         if not isinstance(old, UrlSource | HubSource):
             raise BuildError(f'"{name}" is no download, so it has no hash to pin', fix="run `doit`, which sees changes")
-        bench = zoo_bench()
-        new = pinned(old, bench.folder)
-        bench.load(new, pins_of(new))  # what is no whole model gets no pin
-        keep_downloads(new, bench.folder, name)
+        workspace = zoo_workspace()
+        new = pinned(old, workspace.folder)
+        workspace.load(new, pins_of(new))  # what is no whole model gets no pin
+        keep_downloads(new, workspace.folder, name)
         if new != old:
             set_source_keys(name, {"sha256": new.sha256} | ({"data": new.data} if new.data != old.data else {}))
     lines = [_line(name, old.sha256, new.sha256)]

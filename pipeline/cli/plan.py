@@ -8,15 +8,34 @@ fail      a file that it needs is missing
 
 import argparse
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from pipeline.cli.output import add_json_option, report, table
-from pipeline.engine.zoo import open_zoo
-from pipeline.workbench.forecast import forecast
+from pipeline.cli.common.output import add_json_option, report, table
+from pipeline.engine.freshness import Ledger
+from pipeline.engine.parts import key_of
+from pipeline.engine.plan import Job, jobs_by_task, matching_tasks, task_for
+from pipeline.engine.results import stored_files
+from pipeline.engine.zoo import Zoo, open_zoo
+from pipeline.errors import unknown
 
 EXAMPLE = """
 zoomake plan
 zoomake plan build:detector tag:vision
 """
+
+
+Action = Literal["fresh", "run", "restore", "maybe", "fail"]
+
+
+@dataclass(frozen=True)
+class PlannedJob:
+    name: str
+    kind: str
+    model: str
+    action: Action
+    reason: str
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +47,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with open_zoo(writable=False) as zoo:
-        rows = forecast(zoo, arguments.tasks)
+        rows = plan_build(zoo, arguments.tasks)
     due = [row for row in rows if row.action != "fresh"]
     counts = ", ".join(f"{count} {action}" for action, count in Counter(row.action for row in rows).items())
     lines = [*table([[row.action, row.name, row.reason] for row in due]), counts] if due else ["nothing to do"]
     report(arguments, {"tasks": [vars(row) for row in due], "fresh": len(rows) - len(due)}, lines)
     return 0
+
+
+def plan_build(zoo: Zoo, words: Sequence[str]) -> list[PlannedJob]:
+    """For the jobs that `words` ask for, or that the manifest's default does, and for all that those need."""
+    ledger = Ledger(zoo)
+    planned: dict[Job, PlannedJob] = {}
+    for job in ledger.links.in_order(_chosen(zoo, words)):
+        due = [supplier for supplier in ledger.links.suppliers.get(job, ()) if planned[supplier].action != "fresh"]
+        planned[job] = PlannedJob(job.name, job.kind, job.model.name, *_predict(ledger, job, due))
+    return [planned[job] for job in zoo.jobs.values() if job in planned]
+
+
+def _predict(ledger: Ledger, job: Job, due: Sequence[Job]) -> tuple[Action, str]:
+    """The jobs before `job` have been planned, and those whose results are known have them in the ledger.
+
+    `due` are the jobs that are yet to write a file that it reads.
+    """
+    awaited = [job.parent] if job.parent and job.parent.name not in ledger.results else due
+    if awaited:
+        last = ledger.last(job.name)
+        certain = last.get("again") or ("" if "key" in last else "not built before")
+        return ("run", certain) if certain else ("maybe", f"it follows {awaited[0].name}")
+    standing = ledger.standing(job)
+    if not standing.reason:
+        return "fresh", ""
+    if standing.inputs is None:
+        return "fail", standing.reason
+    known = None if ledger.is_forced(job) else ledger.recorded(key_of(standing.inputs.parts))
+    if known and all(map(ledger.zoo.hashes.find, stored_files(job, known).values())):
+        ledger.results[job.name] = known
+        return "restore", standing.reason
+    return "run", standing.reason
+
+
+def _chosen(zoo: Zoo, words: Sequence[str]) -> Iterator[Job]:
+    named, default = jobs_by_task(zoo.manifest, zoo.jobs), zoo.manifest.default
+    for word in words or (["build"] if default is None else default):
+        tasks = matching_tasks(task_for(word, named) or "", named)
+        if words and not tasks:  # the default may name one of the user's own tasks
+            raise unknown("model, tag or task", word, [*(model.name for model in zoo.manifest.models), *named])
+        yield from (job for task in tasks for job in named[task])

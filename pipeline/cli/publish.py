@@ -4,18 +4,43 @@ Each artifact goes to DEST/<model>/<target>/<its hash>/, unless it is there alre
 """
 
 import argparse
-from dataclasses import asdict
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
-from pipeline.cli.output import add_json_option, report, table
-from pipeline.nightly.publish import publish
+from pipeline.cli.common.index_reader import INDEX_NAME, MAX_BYTES, Entry, Index, parse_index, read_index
+from pipeline.cli.common.output import add_json_option, report, table
+from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE
+from pipeline.engine.freshness import Ledger
+from pipeline.engine.zoo import open_zoo
+from pipeline.errors import BuildError
+from pipeline.report.index import FORMAT
+from pipeline.report.survey import survey
 from pipeline.report.terminal import warn
-from pipeline.store.storage import shown
+from pipeline.store.digest import hash_file
+from pipeline.store.files import json_bytes
+from pipeline.store.storage import SourceChanged, Storage, local_folder, open_storage, shown
+from pipeline.util.paths import BUILD, DIST, INDEX, JOURNAL
 from pipeline.util.units import size_text
 
 EXAMPLE = """
 zoomake publish /srv/models
 zoomake publish s3://bucket/releases
 """
+
+
+@dataclass(slots=True)
+class Release:
+    """The artifacts by what became of them, each as "model/target"."""
+
+    sent: list[str] = field(default_factory=list)
+    present: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)
+    """Their build failed and `dist/` lacks them, so the last release's stay in the index, as stale."""
+    dropped: list[str] = field(default_factory=list)
+    """The last release had them. Their files stay."""
+    bytes_sent: int = 0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,3 +61,97 @@ def run(arguments: argparse.Namespace) -> int:
     )
     report(arguments, asdict(release), [*table(rows), total])
     return 0
+
+
+def publish(destination: str, warn: Callable[[str], None]) -> Release:
+    """Each file is hashed as it is sent, so no lock is needed, and a task of the build itself may publish."""
+    _refuse_own_folders(destination)
+    index, release = read_index(INDEX), Release()
+    storage = open_storage(destination, durable=True)
+    before = storage.read(INDEX_NAME, MAX_BYTES + 1)
+    last = Index() if before is None else _last_release(before, destination)
+    entries = {}
+    behind = _stale_artifacts(warn)
+    for name, entry in index.artifacts.items():
+        if reason := entry["stale_reason"] or behind.get(f"{DIST}/{name}"):
+            warn(f"{name} is published as stale: {reason}")
+            entry = entry | {"stale": True, "stale_reason": reason}
+        entries[name] = entry | {"path": _send(storage, name, entry, release, warn)}
+    for name, entry in last.artifacts.items():
+        if name not in entries and name in index.failures:
+            entries[name] = entry | {"stale": True, "stale_reason": f"{index.failures[name]['task']} failed"}
+            release.kept.append(name)
+        elif name not in entries:
+            release.dropped.append(name)
+    if not entries:
+        raise BuildError(f"{DIST}/ holds no artifact to publish", fix="run `doit` first")
+    artifacts = sorted(entries.values(), key=lambda entry: (entry["model"], entry["target"]))
+    after = json_bytes({"format": FORMAT, "artifacts": artifacts, "failures": list(index.failures.values())})
+    if after != before:
+        storage.write(INDEX_NAME, after)
+    return release
+
+
+def _stale_artifacts(warn: Callable[[str], None]) -> dict[str, str]:
+    """The index knows nothing of edits since the last build. A `dist/` that was built elsewhere cannot be judged."""
+    if not os.path.exists(JOURNAL):
+        return {}
+    try:
+        with open_zoo(writable=False) as zoo:
+            return survey(Ledger(zoo)).stale
+    except BuildError as error:
+        warn(f"whether {DIST}/ is up to date cannot be told: {error.what}")
+        return {}
+
+
+def _refuse_own_folders(destination: str) -> None:
+    if not destination.strip():
+        raise BuildError("the destination is empty", fix="name a folder, or s3://bucket/prefix")
+    folder = local_folder(destination)
+    for own in (DIST, BUILD):
+        if folder and folder.resolve().is_relative_to(Path(own).resolve()):
+            raise BuildError(f"{destination} lies in {own}/, which the build writes", fix="name a folder outside it")
+
+
+def _last_release(data: bytes, destination: str) -> Index:
+    try:
+        return parse_index(data, destination)
+    except BuildError as error:
+        raise BuildError(
+            f"the destination has an {INDEX_NAME} that cannot be read, so it is not replaced",
+            details=[error.summary.partition("; fix:")[0]],
+            where=shown(destination),
+            fix="name another destination, or remove that file",
+        ) from None
+
+
+def _send(storage: Storage, name: str, entry: Entry, release: Release, warn: Callable[[str], None]) -> str:
+    """Send those of an artifact's files that are not there yet, and return its folder."""
+    local, files = Path(DIST, name), dict(entry["files"])
+    try:
+        # artifact.json holds the hash of every other file, so its own stands for them all. It is sent last.
+        identity = files.pop(ARTIFACT_FILE)
+        files |= {CHECKS_FILE: hash_file(local / CHECKS_FILE), ARTIFACT_FILE: identity}
+        sizes = {file: (local / file).stat().st_size for file in files}
+    except (KeyError, FileNotFoundError):
+        raise _altered(f"a file of {local.as_posix()} is missing") from None
+    folder = f"{name}/{identity}"
+    there, sent = storage.listing(folder), False
+    for file, sha256 in files.items():
+        found = there.get(f"{folder}/{file}")
+        if found and (found.size == sizes[file] or file == CHECKS_FILE):  # checks.json has measured numbers
+            continue
+        try:
+            storage.upload(local / file, f"{folder}/{file}", sha256)
+        except SourceChanged:
+            raise _altered(f"{local.as_posix()}/{file} does not have the hash that the index gives") from None
+        if found:
+            warn(f"the published {folder}/{file} was damaged, and was sent again")
+        release.bytes_sent += sizes[file]
+        sent = True
+    (release.sent if sent else release.present).append(name)
+    return folder
+
+
+def _altered(what: str) -> BuildError:
+    return BuildError(what, details=["the last release stands"], fix="run `doit`, and publish again")

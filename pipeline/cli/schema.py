@@ -4,15 +4,23 @@ It covers the backends' options and the steps' parameters, those of the zoo's pl
 """
 
 import argparse
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from pipeline.cli.options import add_plugin_option
-from pipeline.cli.output import print_json
-from pipeline.workbench.editor_schema import editor_schema
-from pipeline.workbench.known_steps import known_steps
+from pipeline.backends.registry import BACKENDS, Backend
+from pipeline.cli.common.known_steps import known_steps
+from pipeline.cli.common.options import add_plugin_option
+from pipeline.cli.common.output import print_json
+from pipeline.engine.step_registry import StepInfo
+from pipeline.manifest import schema
+from pipeline.manifest.conform import Schema
 
 EXAMPLE = """
 zoomake schema > models.schema.json
 """
+
+
+_PATTERNS = {"sha256": r"^\s*((sha256:)?[0-9a-fA-F]{64})?\s*$", "uri": r"^\s*[hH][tT][tT][pP][sS]?://"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,3 +31,79 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     print_json(editor_schema(list(known_steps(arguments.plugin).values())))
     return 0
+
+
+def editor_schema(steps: Sequence[StepInfo]) -> Schema:
+    step_list = {"items": _reference("step")}
+    targets = {
+        "properties": {name: _named_target(backend) for name, backend in BACKENDS.items()},
+        "additionalProperties": {"allOf": [_reference("target")], "required": ["backend"]},
+    }
+    source = {"properties": {}, "oneOf": list(schema.SOURCES.values())}
+    target = _refined(schema.TARGET, steps=step_list, backend={"enum": list(BACKENDS)})
+    definitions = {
+        "model": _refined(schema.MODEL, source=source, steps=step_list, targets=targets),
+        "target": {**target, "allOf": [_when("backend", name, _options(each)) for name, each in BACKENDS.items()]},
+        "step": {"if": {"type": "string"}, "then": _step_name(steps), "else": _step_table(steps)},
+    }
+    whole: Schema = _standard(
+        {
+            "$schema": "https://json-schema.org/draft/2020-12/schema",
+            "title": "A zoomake manifest",
+            **_refined(schema.MANIFEST, models={"additionalProperties": _reference("model")}),
+            "$defs": definitions,
+        }
+    )
+    return whole
+
+
+def _named_target(backend: Backend) -> Schema:
+    return {
+        "description": backend.summary,
+        "allOf": [_reference("target")],
+        "if": {"not": {"required": ["backend"]}},
+        "then": _options(backend),
+    }
+
+
+def _options(backend: Backend) -> Schema:
+    return {"properties": {"options": backend.options}}
+
+
+def _step_name(steps: Sequence[StepInfo]) -> Schema:
+    return {"anyOf": [{"const": step.name, "description": step.help} for step in steps if not step.schema["required"]]}
+
+
+def _step_table(steps: Sequence[StepInfo]) -> Schema:
+    return {
+        "type": "object",
+        "required": ["use"],
+        "properties": {"use": {"enum": [step.name for step in steps]}},
+        "allOf": [_when("use", step.name, _refined(step.schema, use={"description": step.help})) for step in steps],
+    }
+
+
+def _when(key: str, value: str, then: Schema) -> Schema:
+    return {"if": {"properties": {key: {"const": value}}, "required": [key]}, "then": then}
+
+
+def _refined(table: Schema, **keys: Schema) -> Schema:
+    """A table's schema, with more said of some of its keys."""
+    known = table["properties"]
+    return {**table, "properties": known | {key: {**known.get(key, {}), **more} for key, more in keys.items()}}
+
+
+def _reference(name: str) -> Schema:
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def _standard(part: Any) -> Any:
+    """The formats are zoomake's own, so each gives way to a pattern or to nothing."""
+    if isinstance(part, list):
+        return list(map(_standard, part))
+    if not isinstance(part, Mapping):
+        return part
+    result = {key: value if key in ("default", "enum") else _standard(value) for key, value in part.items()}
+    if result.get("type") == "string" and (form := result.pop("format", "")) in _PATTERNS:
+        result["pattern"] = _PATTERNS[form]
+    return result

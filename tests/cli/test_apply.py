@@ -9,8 +9,8 @@ import onnx_graphsurgeon as gs
 import pytest
 
 import pipeline
-from pipeline.workbench.lookup import find
-from pipeline.workbench.typed import from_words
+from pipeline.cli.common.parameters import from_arguments
+from pipeline.cli.common.step_lookup import resolve_step
 from tests.cli.commands import refusal, reported
 from tests.models import dense_model
 from tests.oracle import run
@@ -101,7 +101,7 @@ def test_a_mistake_writes_nothing(zoo, words, told):
     ],
 )
 def test_parameters_as_people_type_them(step, words, values):
-    assert from_words(words, find(step).schema) == values
+    assert from_arguments(words, resolve_step(step).schema) == values
 
 
 def test_from_python_by_name(zoo):

@@ -6,7 +6,7 @@ import re
 import pytest
 import tomli
 
-from pipeline.workbench.manifest_edit import set_source_keys
+from pipeline.manifest.editing import set_source_keys
 
 OLD, NEW = "a" * 64, "b" * 64
 TWIN = f'# twin\n[models.twin]\nsource = {{ url = "http://h/m.onnx", sha256 = "{OLD}" }}\n'

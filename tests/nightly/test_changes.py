@@ -3,9 +3,9 @@ import json
 
 import pytest
 
+from pipeline.cli.changes import compare_indexes, markdown
+from pipeline.cli.common.index_reader import parse_index, read_index
 from pipeline.errors import BuildError
-from pipeline.nightly.changes import compare_indexes, markdown
-from pipeline.nightly.indexes import parse_index, read_index
 from tests.models import dense_model
 from tests.nightly.zoos import BREAK_SECOND, write_pair
 

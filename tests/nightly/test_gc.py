@@ -6,7 +6,7 @@ import time
 import onnx
 import pytest
 
-from pipeline.nightly.trim import trim
+from pipeline.cli.gc import trim
 from pipeline.store.cache import SharedCache, file_entry, record_entry
 from pipeline.store.storage import open_storage, temporary_name
 from tests.helpers import sha256

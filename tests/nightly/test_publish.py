@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
+from pipeline.cli.publish import publish
 from pipeline.errors import BuildError
-from pipeline.nightly.publish import publish
 from pipeline.store.storage import FolderStorage, open_storage
 from tests.helpers import sha256
 from tests.nightly.zoos import BREAK_SECOND, checkout, contents, write_pair

@@ -8,7 +8,7 @@ from pipeline.manifest.document import read_document
 from pipeline.manifest.formats import possible_paths
 
 
-def mentioned_paths() -> set[str]:
+def candidate_paths() -> set[str]:
     """Each is normalised and has forward slashes. Most are no paths at all."""
     texts = {text for whole in _texts(read_document(Path())) for text in possible_paths(whole)}
     return {os.path.normpath(text.strip().replace("\\", "/")).replace(os.sep, "/") for text in texts}

@@ -1,4 +1,4 @@
-"""Finding the steps that make a model pass a backend's rules, by trying each and reviewing again."""
+"""Reproduction the steps that make a model pass a backend's rules, by trying each and reviewing again."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,14 +8,14 @@ from pipeline.backends import drive
 from pipeline.backends.findings import Review
 from pipeline.backends.registry import BACKENDS
 from pipeline.backends.shipment import Shipment
+from pipeline.cli.common.parameters import conformed
+from pipeline.cli.common.step_lookup import resolve_step
+from pipeline.cli.common.workspace import StoredModel, Workspace
 from pipeline.errors import BuildError
 from pipeline.manifest.load import step_parts
 from pipeline.manifest.model import StepEntry
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.util.toml_text import toml_value
-from pipeline.workbench.bench import Bench, Draft
-from pipeline.workbench.lookup import find
-from pipeline.workbench.typed import conformed
 
 _MOST_STEPS = 12
 _ADVISED = ("to_fp32",)
@@ -40,27 +40,29 @@ class Cure:
         return [*guesses, *uncured, *(self.failures if uncured else ())]
 
 
-def cure(bench: Bench, draft: Draft, backend: str, options: Mapping[str, Any]) -> Cure:
+def cure(workspace: Workspace, stored: StoredModel, backend: str, options: Mapping[str, Any]) -> Cure:
     settled = conformed(options, BACKENDS[backend].options)
 
-    def review(each: Draft) -> Review:
+    def review(each: StoredModel) -> Review:
         return drive.review(Shipment(backend, read_skeleton(each.path), each.path, None, settled, (), None))
 
-    first = review(draft)
+    first = review(stored)
     found = Cure(first, first)
-    while len(found.steps) < _MOST_STEPS and (edited := _advance(bench, draft, review, found)):
-        draft = edited
+    while len(found.steps) < _MOST_STEPS and (edited := _advance(workspace, stored, review, found)):
+        stored = edited
     return found
 
 
-def _advance(bench: Bench, draft: Draft, review: Callable[[Draft], Review], found: Cure) -> Draft | None:
+def _advance(
+    workspace: Workspace, stored: StoredModel, review: Callable[[StoredModel], Review], found: Cure
+) -> StoredModel | None:
     """Add the first of the proposed steps that changes what the backend has to say."""
     found.failures = []
     advised = [name for name in _ADVISED if any(name in warning for warning in found.after.warnings)]
     for entry in [*found.after.steps, *advised]:
         name, given = step_parts(entry)
         try:
-            edited = bench.edit(draft, name, find(name).parameters(given))
+            edited = workspace.edit(stored, name, resolve_step(name).parameters(given))
         except BuildError as error:
             found.failures.append("; ".join([f"{toml_value(entry)} was tried: {error.what}", *error.details[:3]]))
             continue

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.cli.common.index_reader import Entry
 from pipeline.engine.artifact import ARTIFACT_FILE
-from pipeline.nightly.indexes import Entry
 from pipeline.util.text import change_text, changed_order, shape_text
 
 _LONGEST_VALUE = 120
@@ -104,13 +104,13 @@ def _step_differences(old: list[Entry], new: list[Entry]) -> Iterator[Difference
             continue
         gone = list(range(start, end))
         for at in range(new_start, new_end):
-            twin = next((candidate for candidate in gone if old[candidate]["use"] == new[at]["use"]), None)
-            if twin is None:
+            match = next((candidate for candidate in gone if old[candidate]["use"] == new[at]["use"]), None)
+            if match is None:
                 yield Difference(label(new, at), None, "")
             else:
-                gone.remove(twin)
+                gone.remove(match)
                 subject = f"parameter {{}} of {label(new, at)}"
-                yield from differences(subject, old[twin]["parameters"], new[at]["parameters"])
+                yield from differences(subject, old[match]["parameters"], new[at]["parameters"])
         yield from (Difference(label(old, at), "", None) for at in gone)
 
 

@@ -21,38 +21,38 @@ from pipeline.util.paths import SCRATCH
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A skeleton on the bench, and the result of the job that wrote it."""
+class StoredModel:
+    """A skeleton in the workspace, and the result of the job that wrote it."""
 
     path: Path
     result: Result
 
 
-class Bench:
+class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._numbers = itertools.count()
 
-    def load_file(self, path: Path) -> Draft:
+    def load_file(self, path: Path) -> StoredModel:
         if not path.is_file():
             read_model(path)  # which says what is there instead
         return self.load(PathSource(str(path)))
 
-    def load(self, source: PathSource | UrlSource | HubSource, present: Sequence[str] = ()) -> Draft:
-        """`present` lists the hashes of the downloads that are on the bench already."""
+    def load(self, source: PathSource | UrlSource | HubSource, present: Sequence[str] = ()) -> StoredModel:
+        """`present` lists the hashes of the downloads that are in the workspace already."""
         path = self._new_path()
         order = FetchOrder(source, str(path), {sha256: sha256 for sha256 in present}, f"{path}.scratch")
-        return Draft(path, fetch(order))
+        return StoredModel(path, fetch(order))
 
-    def edit(self, draft: Draft, step: Step | str, parameters: Mapping[str, Any]) -> Draft:
+    def edit(self, stored: StoredModel, step: Step | str, parameters: Mapping[str, Any]) -> StoredModel:
         """Run a step, or the built-in one of that name, with parameters that fit its schema."""
         path = self._new_path()
         name, own = (step, None) if isinstance(step, str) else (step.name, step)
-        order = StepOrder(name, "", parameters, str(draft.path), str(path), draft.result["flaws"], f"{path}.scratch")
-        return Draft(path, step_job.run(order, own))
+        order = StepOrder(name, "", parameters, str(stored.path), str(path), stored.result["flaws"], f"{path}.scratch")
+        return StoredModel(path, step_job.run(order, own))
 
-    def chain(self, before: Draft, after: Draft, name: str, changes: Changes, verify: Verify) -> Chain:
-        """What the checks need in order to compare two drafts, which the step `name` leads between."""
+    def chain(self, before: StoredModel, after: StoredModel, name: str, changes: Changes, verify: Verify) -> Chain:
+        """What the checks need in order to compare two models, which the step `name` leads between."""
         stage = Stage(name, name, after.path, changes, after.result.get("renamed", {}), after.result.get("facts", {}))
         return Chain(before.path, before.result["sha256"], (stage,), verify, (), self.folder / "failing-input.npz")
 
@@ -60,16 +60,16 @@ class Bench:
         return self.folder / f"{next(self._numbers)}.onnx"
 
 
-def zoo_bench() -> Bench:
-    """A bench among the scratch files of a zoo that is open for writing, which removes them when it closes."""
-    folder = Path(SCRATCH, "bench").absolute()
+def zoo_workspace() -> Workspace:
+    """A workspace among the scratch files of a zoo that is open for writing, which removes them when it closes."""
+    folder = Path(SCRATCH, "workspace").absolute()
     folder.mkdir(parents=True)
-    return Bench(folder)
+    return Workspace(folder)
 
 
 @contextlib.contextmanager
-def open_bench(beside: Path | None = None) -> Iterator[Bench]:
-    """A bench in the folder `beside`, from which files can be moved in one step, or else in the system's own."""
+def temporary_workspace(beside: Path | None = None) -> Iterator[Workspace]:
+    """A workspace in the folder `beside`, from which files can be moved in one step, or else in the system's own."""
     with contextlib.ExitStack() as stack:
         try:
             name = stack.enter_context(tempfile.TemporaryDirectory(prefix=".zoomake-", dir=beside))
@@ -77,7 +77,7 @@ def open_bench(beside: Path | None = None) -> Iterator[Bench]:
             error.filename = os.path.dirname(error.filename or "")
             raise
         try:
-            yield Bench(Path(name).absolute())
+            yield Workspace(Path(name).absolute())
         except BuildError as error:  # it must not point to files that are about to go
             error.details = [detail for detail in error.details if f"{Path(name).name}{os.sep}failing" not in detail]
             raise

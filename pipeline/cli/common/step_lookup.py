@@ -1,4 +1,4 @@
-"""Finding a step by its name or its function, with no manifest needed."""
+"""Reproduction a step by its name or its function, with no manifest needed."""
 
 import os
 import shlex
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.api import Changes, Step, declaration
+from pipeline.cli.common.known_steps import zoo_plugins
+from pipeline.cli.common.parameters import conformed
 from pipeline.engine.plugins import BUILT_IN, describe_plugin, find_step
 from pipeline.engine.signature import parameter_schema
 from pipeline.engine.step_registry import built_in_names, plugin_steps, require_plugin
@@ -14,19 +16,17 @@ from pipeline.errors import BuildError, nearest, no_file, unknown
 from pipeline.manifest.conform import Schema, map_paths
 from pipeline.manifest.load import check_arguments
 from pipeline.manifest.schema import COMMAND_STEP, of_parameters
-from pipeline.workbench.known_steps import zoo_plugins
-from pipeline.workbench.typed import conformed
 
 
 @dataclass(frozen=True)
-class Found:
+class ResolvedStep:
     name: str
     step: Step | None
     """None for `command`, which is no function."""
 
     @property
     def runnable(self) -> Step | str:
-        """The step as a bench takes it."""
+        """The step as a workspace takes it."""
         is_users = self.step and not self.step.function.__module__.startswith(f"{BUILT_IN}.")
         return self.step if self.step and is_users else self.name
 
@@ -44,10 +44,10 @@ class Found:
         return self.step.changes if self.step else parameters["changes"]
 
 
-def find(step: object, plugins: Sequence[str] = ()) -> Found:
+def resolve_step(step: object, plugins: Sequence[str] = ()) -> ResolvedStep:
     """A name is looked for among the built-in steps, in `plugins`, and in the plug-ins of a zoo in this folder."""
     if declared := declaration(step):
-        return Found(declared.name, declared)
+        return ResolvedStep(declared.name, declared)
     if not isinstance(step, str):
         raise BuildError(
             f"{getattr(step, '__name__', repr(step))} is no step", fix="give a step's name, or a function with @step"
@@ -56,12 +56,12 @@ def find(step: object, plugins: Sequence[str] = ()) -> Found:
     searched = plugins or ([] if step in names else zoo_plugins())
     theirs = plugin_steps(searched, lambda plugin: describe_plugin(require_plugin(plugin)))
     if step in theirs:
-        return Found(step, find_step(step, theirs[step][0]))
+        return ResolvedStep(step, find_step(step, theirs[step][0]))
     if step not in names:
         error = unknown("step", step, [*names, *theirs])
         error.fix += "" if searched or nearest(step, names) else "; for a step of your own, name its plug-in file"
         raise error
-    return Found(step, None if step == "command" else find_step(step, ""))
+    return ResolvedStep(step, None if step == "command" else find_step(step, ""))
 
 
 def _require_file(path: str) -> str:

@@ -1,7 +1,8 @@
 """Changing `models.toml`. Its comments, layout, encoding and line ends stay, and it is replaced in one step."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,14 @@ from tomlkit.exceptions import TOMLKitError
 
 from pipeline.errors import BuildError
 from pipeline.manifest.document import MAX_BYTES, parse_document
+from pipeline.manifest.model import StepEntry
+from pipeline.manifest.names import safe_name
 from pipeline.store.files import install_files, temp_path_for
 from pipeline.store.text import encode_like, read_text
 from pipeline.util.paths import MANIFEST_FILE
-from pipeline.util.toml_text import toml_pairs, toml_value
+from pipeline.util.toml_text import toml_key, toml_pairs, toml_value
+
+_SUFFIXES = re.compile(r"(\.(onnx|onnxtxt|zip|tar|tgz|gz|bz2|xz))+$", re.IGNORECASE)
 
 
 def append_entry(entry: str) -> None:
@@ -76,3 +81,22 @@ def _write(old: str, new: str) -> None:
         install_files({temp_path_for(path): path})
     finally:
         temp_path_for(path).unlink(missing_ok=True)
+
+
+def name_for(file_name: str) -> str:
+    return safe_name(_SUFFIXES.sub("", file_name))
+
+
+def entry_text(name: str, source: Mapping[str, object], licence: str, steps: Mapping[str, Sequence[StepEntry]]) -> str:
+    """`steps` are those of each backend's target."""
+    targets = [target_text(name, backend, own, {}) for backend, own in steps.items()]
+    return "\n".join([_table_text(["models", name], {"source": source, "license": licence}), *targets])
+
+
+def target_text(model: str, backend: str, steps: Sequence[StepEntry], options: Mapping[str, object]) -> str:
+    return _table_text(["models", model, "targets", backend], {"steps": steps, "options": options})
+
+
+def _table_text(path: Sequence[str], keys: Mapping[str, object]) -> str:
+    header = ".".join(map(toml_key, path))
+    return f"[{header}]\n" + "".join(f"{key} = {toml_value(value)}\n" for key, value in keys.items() if value)

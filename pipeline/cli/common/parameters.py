@@ -21,7 +21,7 @@ _SIZES = re.compile(r"-?\d+(x-?\d+)+")
 VERIFY: Schema = {**MODEL["properties"]["verify"]["anyOf"][1], "title": "verify setting"}
 
 
-def from_words(words: Iterable[str], schema: Schema) -> dict[str, Any]:
+def from_arguments(words: Iterable[str], schema: Schema) -> dict[str, Any]:
     """Read `name=value` words. `table.key=value` sets one entry, and repeating a name adds to a list or a table."""
     values: dict[str, Any] = {}
     for word in words:

@@ -1,0 +1,1 @@
+"""What several commands share. Each module one level up is a command."""

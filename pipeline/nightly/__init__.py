@@ -1,1 +1,0 @@
-"""What a nightly job does around a build: reproducing, publishing, comparing and tidying."""
