@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from pipeline.backends import cures, pulsar2, rules, script
+from pipeline.backends.analysis import Analysis, Dependence, element_type, is_onnx_operator
 from pipeline.backends.cures import Cure
 from pipeline.backends.findings import Broken, Review
 from pipeline.backends.registry import CALIBRATION_FILE, PULSAR2_SCRIPT
 from pipeline.backends.shipment import Shipment
-from pipeline.backends.survey import Site, Source, Survey, is_onnx_operator
 from pipeline.backends.tables import table
 from pipeline.graph.elements import HALVES, element_name, element_types
+from pipeline.graph.index import Node
 from pipeline.util.text import shortened
 
 if TYPE_CHECKING:
@@ -37,16 +38,16 @@ _CURES = {
 def apply_rules(shipment: Shipment, review: Review) -> None:
     """The rules come in the order in which their cures must run."""
     config = pulsar2.config(shipment)
-    survey, operators = Survey(shipment.model), table(shipment.backend)
+    analysis, operators = Analysis(shipment.model), table(shipment.backend)
     rules.check_opset(review, shipment.model, "Pulsar2", _LOWEST_OPSET, None)
     _check_static(shipment.model, review)
-    _check_casts(shipment, survey, review)
-    _check_operators(shipment, survey, review, quantized=config.get("model_type") == "QuantONNX")
-    rules.check_limits(review, survey, operators, "Pulsar2")
+    _check_casts(shipment, analysis, review)
+    _check_operators(shipment, analysis, review, quantized=config.get("model_type") == "QuantONNX")
+    rules.check_limits(review, analysis, operators, "Pulsar2")
     if halves := sorted(element_types(shipment.model).intersection(HALVES)):
         review.warnings.append(f"Pulsar2 documents no {element_name(halves[0])} tensors; to_fp32 widens them")
     if shipment.backend == "ax650":
-        _warn_of_omitted_attributes(survey, review)
+        _warn_of_omitted_attributes(analysis, review)
     if not shipment.options.get("calibration") and (missing := pulsar2.own_archives(shipment, config)):
         review.warnings.append(
             f"there is no calibration set, and Pulsar2 needs one: set the option calibration to an .npz of real "
@@ -79,49 +80,53 @@ def _check_static(model: onnx.ModelProto, review: Review) -> None:
         review.broken.append(Broken("static-shape", message, cure.words, inputs, list(cure.steps)))
 
 
-def _check_casts(shipment: Shipment, survey: Survey, review: Review) -> None:
+def _check_casts(shipment: Shipment, analysis: Analysis, review: Review) -> None:
     targets = table(shipment.backend).operators["Cast"].types
-    casts = (site for site in survey.sites if site.operator == "Cast" and site.outputs and site.outputs[0].element)
-    wrong = (site for site in casts if element_name(site.outputs[0].element) not in targets)
-    groups = rules.grouped(wrong, lambda site: (site.outputs[0].element, site.source < Source.DATA))
-    for (element, foldable), sites in groups.items():
+    casts = (
+        node for node in analysis.nodes if node.op_type == "Cast" and node.results and element_type(node.results[0])
+    )
+    wrong = (node for node in casts if element_name(element_type(node.results[0])) not in targets)
+    groups = rules.grouped(
+        wrong, lambda node: (element_type(node.results[0]), analysis.dependence(node) < Dependence.DATA)
+    )
+    for (element, foldable), nodes in groups.items():
         cure = Cure(f"cast to one of {', '.join(targets)} in a step of your own, or cut that part off")
         if element in HALVES:
             cure = Cure("to_fp32", ("to_fp32",))
         elif foldable:
-            cure = cures.folding(shipment.model, [site.source for site in sites])
+            cure = cures.folding(shipment.model, [analysis.dependence(node) for node in nodes])
         message = f"{shipment.backend.upper()} cannot cast to {element_name(element)}"
-        rules.refuse(review, "type", message, cure, sites, "Cast")
+        rules.refuse(review, "type", message, cure, nodes, "Cast")
 
 
-def _check_operators(shipment: Shipment, survey: Survey, review: Review, *, quantized: bool) -> None:
+def _check_operators(shipment: Shipment, analysis: Analysis, review: Review, *, quantized: bool) -> None:
     listed = {*table(shipment.backend).operators, *(("QuantizeLinear", "DequantizeLinear") if quantized else ())}
 
-    def is_listed(site: Site) -> bool:  # the vendor's own operators have no set domain
-        return site.operator in listed and (is_onnx_operator(site.node) or not onnx.defs.has(site.operator))
+    def is_listed(node: Node) -> bool:  # the vendor's own operators have no set domain
+        return node.op_type in listed and (is_onnx_operator(node.proto) or not onnx.defs.has(node.op_type))
 
-    unlisted = (site for site in survey.sites if not is_listed(site))
-    groups = rules.grouped(unlisted, lambda site: (site.operator, site.folds_from < Source.DATA))
-    for (operator, foldable), sites in groups.items():
-        remedies = [(Cure(_CURES.get(operator, cures.REPLACE)), sites)]
+    unlisted = (node for node in analysis.nodes if not is_listed(node))
+    groups = rules.grouped(unlisted, lambda node: (node.op_type, analysis.needed_to_fold(node) < Dependence.DATA))
+    for (operator, foldable), nodes in groups.items():
+        remedies = [(Cure(_CURES.get(operator, cures.REPLACE)), nodes)]
         if foldable and operator != "DequantizeLinear":
-            remedies = [(cures.folding(shipment.model, [site.folds_from for site in sites]), sites)]
+            remedies = [(cures.folding(shipment.model, [analysis.needed_to_fold(node) for node in nodes]), nodes)]
         elif operator == "Log":
             from pipeline.steps.fold_log_exp import fold_log_exp  # with graphsurgeon, which is slow to import
 
             does = "turns Clip, Exp, Clip and Log into one Clip"
-            remedies = cures.rehearsed(shipment, fold_log_exp, sites, does, cures.REPLACE)
+            remedies = cures.rehearsed(shipment, fold_log_exp, nodes, does, cures.REPLACE)
         message = f"the {shipment.backend.upper()} operator list has no {operator}, so it fails or runs on the CPU"
         for cure, group in remedies:
             rules.refuse(review, "operator", message, cure, group, operator)
 
 
-def _warn_of_omitted_attributes(survey: Survey, review: Review) -> None:
+def _warn_of_omitted_attributes(analysis: Analysis, review: Review) -> None:
     omitting = [
-        site
-        for site in survey.sites
-        if site.operator in _NEEDED_ATTRIBUTES
-        and {*_NEEDED_ATTRIBUTES[site.operator]} - {attribute.name for attribute in site.node.attribute}
+        node
+        for node in analysis.nodes
+        if node.op_type in _NEEDED_ATTRIBUTES
+        and {*_NEEDED_ATTRIBUTES[node.op_type]} - {attribute.name for attribute in node.proto.attribute}
     ]
     if omitting:
         review.warnings.append(

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import onnx
 
+from pipeline.backends.analysis import Dependence, inlined
 from pipeline.backends.shipment import Shipment
-from pipeline.backends.survey import Site, Source, inlined
 from pipeline.checks.guess import Guess, choose_sizes
 from pipeline.graph import declared
+from pipeline.graph.index import Node
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.manifest.model import StepEntry
 from pipeline.onnx_io.weights import weights_in
@@ -55,19 +56,19 @@ def fixed_shapes(model: onnx.ModelProto) -> Cure:
     return Cure("set_input_shapes, with the sizes that you will feed; those shown are guesses", (step,))
 
 
-def folding(model: onnx.ModelProto, sources: Sequence[Source]) -> Cure:
+def folding(model: onnx.ModelProto, sources: Sequence[Dependence]) -> Cure:
     """For tensors that do not depend on the inputs' values."""
     cure = Cure("fold_constants", ("fold_constants",))
-    if Source.DEFAULTS in sources:
+    if Dependence.DEFAULTS in sources:
         cure = Cure("fold_constants with freeze_inputs = true", ({"use": "fold_constants", "freeze_inputs": True},))
-    if max(sources) >= Source.SHAPES and dynamic_inputs(model):
+    if max(sources) >= Dependence.SHAPES and dynamic_inputs(model):
         return Cure(f"{cure.words}, after set_input_shapes", (*fixed_shapes(model).steps, *cure.steps))
     return cure
 
 
 def rehearsed(
-    shipment: Shipment, step: Callable[[Any], "Report"], sites: Sequence[Site], does: str, otherwise: str
-) -> list[tuple[Cure, list[Site]]]:
+    shipment: Shipment, step: Callable[[Any], "Report"], nodes: Sequence[Node], does: str, otherwise: str
+) -> list[tuple[Cure, list[Node]]]:
     """Run a graph step on a copy, so that it is offered only for the nodes that it does not decline."""
     from pipeline.graph.surgeon.importing import import_model
 
@@ -75,12 +76,12 @@ def rehearsed(
         report = step(import_model(inlined(shipment.model)))
     name = step.__name__
     cured, declined, reason = [], [], ""
-    for site in sites:
-        own = next((line for line in report.declined if line.startswith(f"{site.label}: ")), "")
+    for node in nodes:
+        own = next((line for line in report.declined if line.startswith(f"{node.label}: ")), "")
         if report.changed and not own:
-            cured.append(site)
+            cured.append(node)
         else:
-            declined.append(site)
+            declined.append(node)
             reason = reason or own
     why = f"{name} does not apply{f' to {reason}' if reason else ''}"
     groups = [(Cure(f"{name}, which {does}", (name,)), cured), (Cure(f"{otherwise}; {why}"), declined)]

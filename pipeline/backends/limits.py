@@ -12,27 +12,28 @@ from functools import cache
 import numpy as np
 import onnx
 
-from pipeline.backends.survey import Site, Source, Value
+from pipeline.backends.analysis import Analysis, Dependence
 from pipeline.graph import operators
+from pipeline.graph.index import Node, Tensor
 from pipeline.onnx_io import tensor_refs
 
 _TEST = re.compile(r"(\w+)(?:\.(\w+))?(=|!=|<=)(.+)")
 _SOURCE_WORDS = {"constant": "a stored constant", "foldable": "computed from constants", "absent": "left out"}
 
 
-def holds(limit: str, site: Site, opset: int) -> bool:
-    return any(_passes(test, site, opset) for test in limit.split(" or "))
+def holds(limit: str, node: Node, analysis: Analysis) -> bool:
+    return any(_passes(test, node, analysis) for test in limit.split(" or "))
 
 
 def in_words(limit: str) -> str:
     return " or ".join(map(_test_in_words, limit.split(" or ")))
 
 
-def folding_cures(limit: str, site: Site, opset: int) -> bool:
+def folding_cures(limit: str, node: Node, analysis: Analysis) -> bool:
     """Whether the limit asks for a constant input, and this node's could be made one."""
     name, aspect, _, wanted = _parse(limit.split(" or ")[0])
-    value = _input(site, name, opset) if aspect == "source" and "constant" in wanted else None
-    return value is not None and value.source < Source.DATA
+    value = _input(node, name, analysis.opset) if aspect == "source" and "constant" in wanted else None
+    return value is not None and analysis.dependence(value) < Dependence.DATA
 
 
 @cache
@@ -42,15 +43,15 @@ def _parse(test: str) -> tuple[str, str, str, list[str]]:
     return match[1], match[2] or "", match[3], match[4].split("|")
 
 
-def _passes(test: str, site: Site, opset: int) -> bool:
+def _passes(test: str, node: Node, analysis: Analysis) -> bool:
     name, aspect, relation, wanted = _parse(test)
     if aspect:
-        value = _input(site, name, opset)
-        found = _aspect(value, aspect) if value else []
+        value = _input(node, name, analysis.opset)
+        found = _aspect(value, aspect, analysis) if value else []
     else:
-        found = [len(site.outputs)] if name == "outputs" else _attribute(site, name, opset)
+        found = [len(node.results)] if name == "outputs" else _attribute(node, name, analysis.opset)
     if wanted == ["last"]:
-        rank = site.inputs[0].rank if site.inputs else None
+        rank = node.inputs[0].rank if node.inputs else None
         return rank is None or all(axis in (-1, rank - 1) for axis in found)
     if relation == "<=":
         return all(isinstance(item, str) or item <= float(wanted[0]) for item in found)
@@ -58,27 +59,29 @@ def _passes(test: str, site: Site, opset: int) -> bool:
     return all((text in wanted) == (relation == "=") for text in texts)
 
 
-def _aspect(value: Value, aspect: str) -> Sequence[str | float]:
+def _aspect(value: Tensor, aspect: str, analysis: Analysis) -> Sequence[str | float]:
+    stored = value.sparse_initializer.values if value.sparse_initializer else value.initializer or value.constant
     if aspect == "source":
-        return ["constant" if value.stored is not None else "foldable" if value.source < Source.DATA else "data"]
+        computed = "foldable" if analysis.dependence(value) < Dependence.DATA else "data"
+        return [computed if stored is None else "constant"]
     if aspect == "rank":
         return [] if value.rank is None else [value.rank]
-    if value.stored is None or tensor_refs.is_lazy(value.stored):
+    if stored is None or tensor_refs.is_lazy(stored):
         return []
     try:
-        return [float(item) for item in np.unique(onnx.numpy_helper.to_array(value.stored).astype(np.float64))]
+        return [float(item) for item in np.unique(onnx.numpy_helper.to_array(stored).astype(np.float64))]
     except (TypeError, ValueError):
         return []
 
 
-def _input(site: Site, name: str, opset: int) -> Value | None:
-    position = _formals(site.operator, opset)[0].get(name, len(site.inputs))
-    return site.inputs[position] if position < len(site.inputs) and site.inputs[position].name else None
+def _input(node: Node, name: str, opset: int) -> Tensor | None:
+    position = _formals(node.op_type, opset)[0].get(name, len(node.inputs))
+    return node.inputs[position] if position < len(node.inputs) and node.inputs[position].name else None
 
 
-def _attribute(site: Site, name: str, opset: int) -> Sequence[str | float]:
-    default = _formals(site.operator, opset)[1].get(name)
-    attribute = next((attribute for attribute in site.node.attribute if attribute.name == name), default)
+def _attribute(node: Node, name: str, opset: int) -> Sequence[str | float]:
+    default = _formals(node.op_type, opset)[1].get(name)
+    attribute = next((attribute for attribute in node.proto.attribute if attribute.name == name), default)
     if attribute is None or attribute.ref_attr_name:
         return []
     value = onnx.helper.get_attribute_value(attribute)

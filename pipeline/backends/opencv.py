@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from pipeline.backends import cures, loading, rules
+from pipeline.backends.analysis import inlined, is_onnx_operator
 from pipeline.backends.findings import Broken, Review
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.shipment import Shipment
-from pipeline.backends.survey import inlined, is_onnx_operator
 from pipeline.backends.tables import table
 from pipeline.graph.elements import element_types
 from pipeline.graph.interface import fed_inputs, type_name

@@ -12,8 +12,8 @@ from typing import Any
 import onnx
 
 from pipeline.backends import cures, loading
+from pipeline.backends.analysis import Analysis, Dependence, inlined
 from pipeline.backends.profile import Range
-from pipeline.backends.survey import Source, Survey, inlined
 from pipeline.backends.tables import table
 from pipeline.graph import dataflow, declared, inference
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
@@ -103,10 +103,9 @@ class _Attempt:
         beyond = [node for node in graph.node if not lost.isdisjoint(node.output)]
         wanted = {name for node in beyond for name in dataflow.reads(node)} | {value.name for value in graph.output}
         wanted -= lost
-        values = Survey(self._model).main
-        ends = [
-            name for node in graph.node for name in node.output if name in wanted and values[name].source == Source.DATA
-        ]
+        analysis = Analysis(self._model)
+        varying = {name for name, each in analysis.main.tensors.items() if analysis.dependence(each) == Dependence.DATA}
+        ends = [name for node in graph.node for name in node.output if name in wanted and name in varying]
         # A quantized or uint8 tensor may be fine inside the model, and still not be fit for an output.
         narrow = (onnx.TensorProto.UNDEFINED, onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
         if outputs := self._described(ends, lambda found: found.tensor_type.elem_type not in narrow):

@@ -6,10 +6,11 @@ from typing import TypeVar
 import onnx
 
 from pipeline.backends import cures, limits
+from pipeline.backends.analysis import Analysis, inlined, is_onnx_operator, operator_nodes
 from pipeline.backends.cures import REPLACE, Cure
 from pipeline.backends.findings import Broken, Review
-from pipeline.backends.survey import Site, Survey, inlined, is_onnx_operator, operator_nodes
 from pipeline.backends.tables import Table
+from pipeline.graph.index import Node
 from pipeline.graph.interface import shape_of
 from pipeline.onnx_io import walk
 from pipeline.util.text import shape_text, shortened
@@ -29,12 +30,12 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     return groups
 
 
-def labels(sites: Iterable[Site]) -> tuple[str, ...]:
-    return tuple(site.label for site in sites)
+def labels(nodes: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(node.label for node in nodes)
 
 
-def refuse(review: Review, rule: str, message: str, cure: Cure, sites: Iterable[Site], operator: str) -> None:
-    review.broken.append(Broken(rule, message, cure.words, labels(sites), list(cure.steps), operator))
+def refuse(review: Review, rule: str, message: str, cure: Cure, nodes: Iterable[Node], operator: str) -> None:
+    review.broken.append(Broken(rule, message, cure.words, labels(nodes), list(cure.steps), operator))
 
 
 def check_opset(review: Review, model: onnx.ModelProto, runtime: str, lowest: int, highest: int | None) -> None:
@@ -83,13 +84,13 @@ def check_operators(
         )
 
 
-def check_limits(review: Review, survey: Survey, table: Table, runtime: str) -> None:
+def check_limits(review: Review, analysis: Analysis, table: Table, runtime: str) -> None:
     """Refuse the nodes that break what the table requires, and warn of those that break what it advises."""
-    sites = (site for site in survey.sites if site.operator in table.operators)
-    for operator, namesakes in grouped(sites, lambda site: site.operator).items():
+    nodes = (node for node in analysis.nodes if node.op_type in table.operators)
+    for operator, namesakes in grouped(nodes, lambda node: node.op_type).items():
         entry = table.operators[operator]
         for limit in (*entry.requires, *entry.advises):
-            beyond = [s for s in namesakes if not limits.holds(limit, s, survey.opset) and is_onnx_operator(s.node)]
+            beyond = [s for s in namesakes if not limits.holds(limit, s, analysis) and is_onnx_operator(s.proto)]
             if not beyond:
                 continue
             if limit in entry.advises:
@@ -99,8 +100,10 @@ def check_limits(review: Review, survey: Survey, table: Table, runtime: str) -> 
                 )
                 continue
             cure = Cure(f"export the model so that this holds, or {REPLACE}")
-            if all(limits.folding_cures(limit, site, survey.opset) for site in beyond):
-                cure = cures.folding(survey.model, [value.source for site in beyond for value in site.inputs[1:]])
+            if all(limits.folding_cures(limit, node, analysis) for node in beyond):
+                cure = cures.folding(
+                    analysis.model, [analysis.dependence(value) for node in beyond for value in node.inputs[1:]]
+                )
             message = f"{runtime} takes {operator} only where {limits.in_words(limit)}"
             refuse(review, "restriction", message, cure, beyond, operator)
 

@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 from onnx import TensorProto
 
 from pipeline.backends import cures, loading, rtx, rules, script
+from pipeline.backends.analysis import Analysis, Dependence, is_onnx_operator
 from pipeline.backends.cures import REPLACE, Cure
 from pipeline.backends.findings import Review
 from pipeline.backends.profile import read_profile
 from pipeline.backends.registry import MODEL_FILE, TRTEXEC_SCRIPT
 from pipeline.backends.shipment import Shipment
-from pipeline.backends.survey import Site, Source, Survey, is_onnx_operator
 from pipeline.backends.tables import table
 from pipeline.backends.tensorrt_types import check_types
 from pipeline.graph.elements import element_types
+from pipeline.graph.index import Node
 from pipeline.onnx_io import walk
 from pipeline.util.text import quoted, shortened
 from pipeline.util.toml_text import toml_value
@@ -39,12 +40,12 @@ _NARROW = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.INT8, TensorPr
 def apply_rules(shipment: Shipment, review: Review) -> None:
     _warn_of_profile(shipment, review)
     version = _version(shipment)
-    survey, operators = Survey(shipment.model), table("tensorrt")
+    analysis, operators = Analysis(shipment.model), table("tensorrt")
     rules.check_opset(review, shipment.model, f"TensorRT {version}.1", _LOWEST_OPSET, _HIGHEST_OPSET[version])
-    for operator, sites in rules.grouped(survey.sites, lambda site: site.operator).items():
-        _check_operator(shipment, review, operator, sites)
-    check_types(shipment, review, survey, operators)
-    rules.check_limits(review, survey, operators, "TensorRT")
+    for operator, nodes in rules.grouped(analysis.nodes, lambda node: node.op_type).items():
+        _check_operator(shipment, analysis, review, operator, nodes)
+    check_types(shipment, review, analysis, operators)
+    rules.check_limits(review, analysis, operators, "TensorRT")
     review.notes.append(operators.citation)
 
 
@@ -68,15 +69,15 @@ def _version(shipment: Shipment) -> int:
     return int(shipment.options["version"])
 
 
-def _check_operator(shipment: Shipment, review: Review, operator: str, sites: list[Site]) -> None:
+def _check_operator(shipment: Shipment, analysis: Analysis, review: Review, operator: str, nodes: list[Node]) -> None:
     """TensorRT goes by an operator's name alone, and looks among the plug-ins for one that it does not know."""
     version, plugins = _version(shipment), shipment.options.get("plugins")
-    entry, node, names = table("tensorrt").operators.get(operator), sites[0].node, rules.labels(sites)
+    entry, first, names = table("tensorrt").operators.get(operator), nodes[0].proto, rules.labels(nodes)
     message, cure = f"TensorRT {version} has no {operator}", Cure(REPLACE)
     if entry and entry.since <= version:
-        if namesakes := [site for site in sites if not walk.is_standard(site.node)]:
+        if namesakes := [node for node in nodes if not walk.is_standard(node.proto)]:
             review.warnings.append(
-                f"TensorRT ignores the domain {namesakes[0].node.domain}, and reads these as ONNX's own {operator}: "
+                f"TensorRT ignores the domain {namesakes[0].proto.domain}, and reads these as ONNX's own {operator}: "
                 f"{shortened(rules.labels(namesakes))}"
             )
         return
@@ -88,16 +89,16 @@ def _check_operator(shipment: Shipment, review: Review, operator: str, sites: li
     elif operator in _PLUGIN_NOTES:
         review.notes.append(f"{shortened(names)} is {_PLUGIN_NOTES[operator]}")
         return
-    elif not is_onnx_operator(node) and node.domain not in rules.ONNXRUNTIME_DOMAINS:
+    elif not is_onnx_operator(first) and first.domain not in rules.ONNXRUNTIME_DOMAINS:
         if plugins:
             review.warnings.append(f"{operator} must come from one of the plugins, which was not checked")
             return
         cure = Cure(f"name its library in the option plugins, or {REPLACE}")
-    elif all(site.source < Source.DATA for site in sites):
-        cure = cures.folding(shipment.model, [site.source for site in sites])
+    elif all(analysis.dependence(node) < Dependence.DATA for node in nodes):
+        cure = cures.folding(shipment.model, [analysis.dependence(node) for node in nodes])
     elif operator in ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"):
         cure = Cure("dynamic quantization writes this: ship the float model, or give quantize a calibration set")
-    rules.refuse(review, "operator", message, cure, sites, operator)
+    rules.refuse(review, "operator", message, cure, nodes, operator)
 
 
 def _warn_of_profile(shipment: Shipment, review: Review) -> None:

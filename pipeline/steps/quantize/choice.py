@@ -1,6 +1,6 @@
 """Choosing the nodes to quantize. Given all that it knows, the quantizer would round masks and pixel boxes too."""
 
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Container
 
 import numpy as np
@@ -10,13 +10,13 @@ from onnx import TensorProto
 from pipeline.graph import operators
 from pipeline.graph.elements import FLOATS
 from pipeline.graph.fields import keep_only
+from pipeline.graph.index import GraphIndex, Scope, Tensor
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.weights import read_array
 
 ASKED = "keep_nodes"
 _WEIGHT_AT = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1, "Gather": 0}
 _SMALLEST_EMBEDDING = 16  # a narrower table holds anchors or coordinates, which must not round
-_Constants = ChainMap[str, TensorProto | None]
 
 
 class Choice:
@@ -24,10 +24,10 @@ class Choice:
         self.nodes: list[onnx.NodeProto] = []
         self.left: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         """The nodes with a weight that stay FP32, by reason."""
-        self._ir_version, self._static, self._is_kept = model.ir_version, static, is_kept
+        self._static, self._is_kept = static, is_kept
         self._kept_weights = {name for node in walk.nodes(model) if is_kept(node) for name in node.input}
         self._defaults = {tensor.name: tensor for tensor in model.graph.initializer}
-        self._visit(model.graph, ChainMap(), "")
+        self._visit(GraphIndex(model).main, "")
         for function in model.functions:
             inside = list(walk.nodes_in(function))
             if found := [node for node in inside if node.op_type in _WEIGHT_AT.keys() - {"Gather"}]:
@@ -38,28 +38,27 @@ class Choice:
         """The tensors that the chosen nodes read."""
         return {name for node in self.nodes for name in node.input}
 
-    def _visit(self, graph: onnx.GraphProto, outer: _Constants, barred: str) -> None:
+    def _visit(self, scope: Scope, barred: str) -> None:
         """`barred` is the reason why nothing in this graph can be quantized, if there is one."""
-        constants = outer.new_child(operators.constants(graph, self._ir_version))
-        for node in graph.node:
-            for inner in walk.subgraphs(node):
+        for node in scope.nodes:
+            for subgraph in node.subgraphs:
                 unseen = "inside a subgraph, where calibration cannot see" * self._static
-                self._visit(inner, constants, barred or (ASKED if self._is_kept(node) else unseen))
-            if node.op_type not in _WEIGHT_AT or not walk.is_standard(node):
+                self._visit(subgraph, barred or (ASKED if self._is_kept(node.proto) else unseen))
+            if node.op_type not in _WEIGHT_AT or not walk.is_standard(node.proto):
                 continue
-            name = node.input[_WEIGHT_AT[node.op_type]]
-            weight = constants.get(name) or self._defaults.get(name)
-            if weight is None or not _is_weight(node, weight):
+            tensor = node.inputs[_WEIGHT_AT[node.op_type]]
+            weight = tensor.constant or self._defaults.get(tensor.name)
+            if weight is None or not _is_weight(node.proto, weight):
                 continue
-            if reason := barred or self._objection(node, name, weight, constants):
-                self.left[reason].append(node)
+            if reason := barred or self._objection(node.proto, tensor, weight):
+                self.left[reason].append(node.proto)
             else:
-                self.nodes.append(node)
+                self.nodes.append(node.proto)
 
-    def _objection(self, node: onnx.NodeProto, name: str, weight: TensorProto, constants: _Constants) -> str:
-        if name in self._kept_weights:
+    def _objection(self, node: onnx.NodeProto, tensor: Tensor, weight: TensorProto) -> str:
+        if tensor.name in self._kept_weights:
             return ASKED
-        if constants.get(name) is None:
+        if tensor.constant is None:
             return "their weights are also inputs; put fold_constants with freeze_inputs = true first"
         if weight.data_type != TensorProto.FLOAT:
             return "their weights are not FP32" + "; put to_fp32 first" * (weight.data_type != TensorProto.DOUBLE)

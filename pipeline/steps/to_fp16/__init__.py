@@ -7,13 +7,13 @@ import onnx
 
 from pipeline.api import Report, step
 from pipeline.errors import Declined, require_known
-from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.graph import inference
+from pipeline.graph.index import GraphIndex, Node, Scope, Tensor
 from pipeline.graph.selection import choose_nodes
 from pipeline.onnx_io import walk
-from pipeline.steps.to_fp16.choice import choose
+from pipeline.steps.to_fp16.constraints import UNCHANGED
+from pipeline.steps.to_fp16.plan import OUT_OF_RANGE, Plan, make_plan
 from pipeline.steps.to_fp16.rewrite import Rewrite
-from pipeline.steps.to_fp16.survey import OUT_OF_RANGE, Survey
-from pipeline.steps.to_fp16.wiring import UNCHANGED, Op, Tensor, Wiring
 from pipeline.util.text import some_quoted, tally
 
 _OPSET_FOR_CASTS = 13
@@ -38,33 +38,32 @@ def to_fp16(
     if keep_ops:
         require_known("operator", keep_ops, dict.fromkeys(node.op_type for node in walk.nodes(model)))
     is_named = choose_nodes(model, keep_nodes)
-    wiring = Wiring(model)
-    survey = Survey(wiring, lambda node: node.op_type in keep_ops or is_named(node))
-    choose(wiring, keep_io=keep_io, inputs_override=model.ir_version >= OVERRIDABLE_FROM_IR)
+    index = GraphIndex(model, typed=inference.infer_shapes(model))
+    plan = make_plan(index, lambda node: node.op_type in keep_ops or is_named(node), keep_io=keep_io)
 
-    roots = [wiring.main, *wiring.functions.values()]
-    bodies = [body for root in roots for body in root.nested()]
-    ops = [op for body in bodies for op in body.ops]
-    report = Report(declined=_reasons(ops))
-    narrowed = sum(op.narrowing != UNCHANGED for op in ops)
-    weights = [tensor for body in bodies for tensor in body.weights]
-    if not narrowed and not any(tensor.half for tensor in (*wiring.main.inputs, *weights)):
+    roots = [index.main, *index.called_functions]
+    scopes = [scope for root in roots for scope in root.nested()]
+    nodes = [node for scope in scopes for node in scope.nodes]
+    report = Report(declined=_reasons(plan, nodes))
+    narrowed = sum(plan.narrowing[node] != UNCHANGED for node in nodes)
+    weights = [tensor for scope in scopes for tensor in scope.initializers]
+    if not narrowed and plan.half.isdisjoint((*index.main.inputs, *weights)):
         return report
 
-    casts = sum(Rewrite(root, half_outputs=not keep_io and root is wiring.main).casts for root in roots)
+    casts = sum(Rewrite(plan, root, half_outputs=not keep_io and root is index.main).casts for root in roots)
     if casts:
         _import_standard_operators(model)
-    halved = sum(tensor.half for tensor in weights)
+    halved = sum(tensor in plan.half for tensor in weights)
     report.changed = [f"narrowed {narrowed} nodes and {halved} initializers, with {casts} new Casts"]
-    if carriers := sum(op.reason == OUT_OF_RANGE for op in ops):
-        constants = some_quoted(survey.unfit) or "some constants"
+    if carriers := sum(reason == OUT_OF_RANGE for reason in plan.reasons.values()):
+        constants = some_quoted(plan.out_of_range_constants) or "some constants"
         report.warnings.append(f"FP16 cannot hold {constants}, so {carriers} nodes stay FP32")
-    report.warnings += _interface_warnings(wiring, keep_io)
+    report.warnings += _interface_warnings(plan, index.main, keep_io)
     return report
 
 
 def _import_standard_operators(model: onnx.ModelProto) -> None:
-    """A model or function that only calls functions, or other domains' operators, has had no need of them."""
+    """The new Casts need the standard opset, which a model or function without standard operators may not import."""
     owners: list[onnx.ModelProto | onnx.FunctionProto] = [model, *model.functions]
     version = max(map(walk.opset, owners)) or _OPSET_FOR_CASTS
     for owner, root in zip(owners, walk.roots(model), strict=True):
@@ -72,22 +71,22 @@ def _import_standard_operators(model: onnx.ModelProto) -> None:
             owner.opset_import.add(domain="", version=version)
 
 
-def _reasons(ops: Sequence[Op]) -> list[str]:
+def _reasons(plan: Plan, nodes: Sequence[Node]) -> list[str]:
     by_reason = defaultdict(list)
-    for op in ops:
-        if op.reason:
-            by_reason[op.reason].append(op.node.op_type)
+    for node in nodes:
+        if node in plan.reasons:
+            by_reason[plan.reasons[node]].append(node.op_type)
     return [f"{tally(kinds)}: {reason}" for reason, kinds in by_reason.items()]
 
 
-def _interface_warnings(wiring: Wiring, keep_io: bool) -> list[str]:
+def _interface_warnings(plan: Plan, main: Scope, keep_io: bool) -> list[str]:
     def stays(tensor: Tensor) -> bool:
-        return tensor.declared == onnx.TensorProto.FLOAT and not tensor.half
+        return tensor.element_type == onnx.TensorProto.FLOAT and tensor not in plan.half
 
-    inputs = list(filter(stays, wiring.main.inputs))
+    inputs = list(filter(stays, main.inputs))
     if keep_io:
-        defaults = [tensor.name for tensor in inputs if tensor.weight is not None and not tensor.read_as_float]
+        defaults = [t.name for t in inputs if t.initializer is not None and t not in plan.read_as_float]
         fix = "to narrow them, put fold_constants with freeze_inputs = true first"
         return [f"the weights {some_quoted(defaults)} are also inputs, so they stay FP32; {fix}"] if defaults else []
-    left = inputs + [tensor for tensor in wiring.main.outputs if stays(tensor) and not tensor.fits]
+    left = inputs + [tensor for tensor in main.outputs if stays(tensor) and tensor in plan.out_of_range]
     return [f"FP16 would not be safe for {some_quoted(t.name for t in left)}, left as FP32"] if left else []

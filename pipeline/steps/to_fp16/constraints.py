@@ -1,4 +1,4 @@
-"""What the operators' schemas say about element types."""
+"""Solving the type constraints of an operator's schema, to find which operands of a node may be FLOAT16."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from onnx.defs import OpSchema
 
 from pipeline.graph import operators
 from pipeline.graph.elements import type_from_string
-from pipeline.steps.to_fp16.wiring import UNCHANGED, Narrowing
 
 RETYPED_BY_ATTRIBUTE = ("Cast", "Constant", "ConstantOfShape")
 # Their schemas allow FLOAT16, but it would change their meaning, or onnxruntime could not load them.
@@ -18,15 +17,28 @@ _SIZES = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (0, 1), "Range": (0, 1, 
 
 
 @dataclass(frozen=True, slots=True)
+class Narrowing:
+    """The positions of a node's operands that become FLOAT16."""
+
+    inputs: frozenset[int] = frozenset()
+    outputs: frozenset[int] = frozenset()
+
+
+UNCHANGED = Narrowing()
+
+
+@dataclass(frozen=True, slots=True)
 class Typing:
+    """The element types of a node's operands, and which of those operands its schema lets be FLOAT16."""
+
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     narrowing: Narrowing
 
 
-def size_operands(kind: str) -> tuple[int, ...]:
+def size_operands(op_type: str) -> tuple[int, ...]:
     """The positions of the inputs that decide a size or an index, and so must not round."""
-    return _SIZES.get(kind, ())
+    return _SIZES.get(op_type, ())
 
 
 @cache

@@ -21,7 +21,7 @@ _CHUNK_VALUES = 1 << 18
 
 _BOUNDED = {"Softmax", "Hardmax", "Sigmoid", "HardSigmoid", "Tanh", "Softsign", "Erf", "Sign", "Sin", "Cos", "Atan"}
 _BOUNDED |= {"Log", "Attention"}
-_NORMALIZING = {f"{kind}Normalization" for kind in ("Batch", "Instance", "Layer", "Group", "RMS", "Lp")}
+_NORMALIZING = {f"{op_type}Normalization" for op_type in ("Batch", "Instance", "Layer", "Group", "RMS", "Lp")}
 MOVING = {"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"}
 MOVING |= {"Slice", "Split", "Gather", "GatherElements", "GatherND"}
 """Operators whose result holds only values of their first input."""
@@ -31,6 +31,8 @@ _ADDED_AT = dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "LSTM", "GRU", "RNN"
 
 
 class Risk(enum.IntEnum):
+    """How a tensor's values may leave the range of FP16."""
+
     NONE = 0
     NEAR_ZERO = 1
     """It can be as small as a tiny constant, like a variance plus its epsilon."""
@@ -52,7 +54,7 @@ class Fact:
 
 
 def measure(data_type: int, array: Array) -> Fact:
-    """The fact of a constant with these values. FP16 holds infinities and NaN, so they do not count."""
+    """The range and the risk of a constant. FP16 holds infinities and NaN, so they do not count."""
     values = array.reshape(-1)
     low = high = 0.0
     for start in range(0, len(values), _CHUNK_VALUES):
@@ -65,8 +67,8 @@ def measure(data_type: int, array: Array) -> Fact:
     if max(-low, high) >= _OVERFLOW:
         return Fact(data_type, Risk.HUGE, constant=True, low=low, high=high)
     # In a large weight, a few tiny values drown in the rounding of the others.
-    telling = values.tolist() if len(values) <= _FEW_VALUES else [max(-low, high)]
-    risk = Risk.TINY if any(map(_underflows, telling)) else Risk.NONE
+    significant = values.tolist() if len(values) <= _FEW_VALUES else [max(-low, high)]
+    risk = Risk.TINY if any(map(_underflows, significant)) else Risk.NONE
     return Fact(data_type, risk, constant=True, low=low, high=high)
 
 
@@ -74,32 +76,32 @@ def _underflows(value: float) -> bool:
     return 0 < abs(value) < _SMALLEST_NORMAL and abs(float(np.float16(value)) - value) > abs(value) * 2.0**-11
 
 
-def felt_risks(kind: str, facts: Sequence[Fact]) -> list[Risk]:
-    """The risk of each input for this operator. A tiny bias is as good as none."""
-    added = _ADDED_AT.get(kind, len(facts))
+def input_risks(op_type: str, facts: Sequence[Fact]) -> list[Risk]:
+    """The risk of each input for this operator. A bias that rounds to zero does no harm."""
+    added = _ADDED_AT.get(op_type, len(facts))
     return [Risk.NONE if at >= added and fact.risk is Risk.TINY else fact.risk for at, fact in enumerate(facts)]
 
 
-def risk_after(kind: str, facts: Sequence[Fact], risks: Sequence[Risk]) -> Risk:
+def risk_after(op_type: str, facts: Sequence[Fact], risks: Sequence[Risk]) -> Risk:
     """The risk of an operator's results."""
     worst = max(risks, default=Risk.NONE)
-    if worst is Risk.NONE or kind in _BOUNDED or kind in _NORMALIZING:
+    if worst is Risk.NONE or op_type in _BOUNDED or op_type in _NORMALIZING:
         return Risk.NONE
-    if kind in MOVING:
+    if op_type in MOVING:
         return risks[0]
     if worst is Risk.HUGE:
-        if kind == "Div" and risks[0] is not Risk.HUGE:
+        if op_type == "Div" and risks[0] is not Risk.HUGE:
             return Risk.TINY
-        return Risk.NONE if _is_limited(kind, facts) else Risk.HUGE
+        return Risk.NONE if _is_limited(op_type, facts) else Risk.HUGE
     if worst is Risk.TINY:
-        if kind == "Div" and risks[1] is Risk.TINY:
+        if op_type == "Div" and risks[1] is Risk.TINY:
             return Risk.HUGE
-        biased = len(facts) > _ADDED_AT.get(kind, len(facts))
-        return Risk.TINY if kind in _SCALING and not biased else Risk.NEAR_ZERO
-    return Risk.NEAR_ZERO if kind in _POWERS or (kind == "Div" and facts[0].constant) else Risk.NONE
+        biased = len(facts) > _ADDED_AT.get(op_type, len(facts))
+        return Risk.TINY if op_type in _SCALING and not biased else Risk.NEAR_ZERO
+    return Risk.NEAR_ZERO if op_type in _POWERS or (op_type == "Div" and facts[0].constant) else Risk.NONE
 
 
-def _is_limited(kind: str, facts: Sequence[Fact]) -> bool:
+def _is_limited(op_type: str, facts: Sequence[Fact]) -> bool:
     """Whether the huge values are only bounds that never take effect, or are cut off by bounds."""
 
     def harmless_floor(fact: Fact) -> bool:
@@ -108,8 +110,8 @@ def _is_limited(kind: str, facts: Sequence[Fact]) -> bool:
     def harmless_ceiling(fact: Fact) -> bool:
         return fact.risk is not Risk.HUGE or fact.low > -_OVERFLOW
 
-    if kind == "Clip":
+    if op_type == "Clip":
         value, floor, ceiling = [*facts, Fact(), Fact()][:3]
         cut_off = floor.low > -_OVERFLOW and ceiling.high < _OVERFLOW
         return (value.risk is not Risk.HUGE or cut_off) and harmless_floor(floor) and harmless_ceiling(ceiling)
-    return kind in ("Max", "Min") and all(map(harmless_floor if kind == "Max" else harmless_ceiling, facts))
+    return op_type in ("Max", "Min") and all(map(harmless_floor if op_type == "Max" else harmless_ceiling, facts))
