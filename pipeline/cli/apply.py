@@ -37,6 +37,8 @@ File = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Applied:
+    """What `pipeline.apply` wrote, and what the step and the check reported."""
+
     step: str
     output: Path
     files: dict[str, str]
@@ -45,7 +47,7 @@ class Applied:
     declined: list[str]
     warnings: list[str]
     equivalence: dict[str, Any]
-    """As in checks.json."""
+    """The record of the equivalence check, as checks.json holds it."""
 
     @property
     def verdict(self) -> str:
@@ -136,6 +138,7 @@ def apply_step(
     verify: Verify | None,
     external_data: bool | None,
 ) -> Applied:
+    """Run and check a step. The output takes its name only once it is whole and has passed the check."""
     parameters = resolved.parameters(given)
     destination = _destination(output)
     with temporary_workspace(next(folder for folder in destination.parents if folder.is_dir())) as workspace:
@@ -157,7 +160,7 @@ def apply_step(
 
 
 def _destination(output: Path) -> Path:
-    """The file to replace, which is the one that a link points to."""
+    """The file to replace. If the output is a symbolic link, that is the file which the link points to."""
     if os.path.exists(output) and not os.path.isfile(output):
         kind = "a folder" if output.is_dir() else "no regular file"
         raise BuildError(f"the output {output} is {kind}", fix="name the file to write, such as model.onnx")

@@ -30,7 +30,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203
 
 @dataclass(frozen=True, slots=True)
 class Changes:
-    """Each row has the `artifact`'s name, "model/target"."""
+    """What happened between two indexes. Each row is one artifact, named "model/target" under the key `artifact`."""
 
     failed: list[dict[str, Any]]
     stale: list[dict[str, Any]]
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def compare_indexes(old: Index, new: Index) -> Changes:
-    """A target that failed is not called removed: an empty runner has no last good artifact to keep."""
+    """A target that failed is not listed as removed: a build in a fresh checkout has no older artifact to keep."""
     both = [name for name in new.artifacts if name in old.artifacts]
     changed = list(filter(None, (_change(name, old.artifacts[name], new.artifacts[name]) for name in both)))
     stale = [{"artifact": name, "reason": e["stale_reason"]} for name, e in new.artifacts.items() if e["stale"]]
@@ -123,11 +123,11 @@ def _item(row: dict[str, Any], text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Names come from models and manifests, and must stay text on one line."""
+    """Escape Markdown and join the lines. Names come from models and manifests, and must stay plain text."""
     line = " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
     return _MARKUP.sub(r"\\\g<0>", line).translate(_ENTITIES)
 
 
 def _code(task: str) -> str:
-    """GitHub would draw the ":m:" of a task's name as an emoji."""
+    """A task's name as inline code, since GitHub would draw the ":m:" in it as an emoji."""
     return f"`{task}`" if re.fullmatch(r"[\w:.-]+", task) else _escaped(task)

@@ -110,6 +110,8 @@ def _differences(old: dict[str, Part], new: dict[str, Part]) -> Iterator[dict[st
 
 
 class _Inventory:
+    """Every part of a model file as text, by section and name, so that two files can be compared."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self.parts: dict[str, dict[str, Part]] = {group: {} for group in SECTIONS}
@@ -184,7 +186,7 @@ class _Inventory:
         return {"type": f"{element_name(tensor.data_type)} {tensor.dims[:]}", "values": self._values(tensor)}
 
     def _values(self, tensor: onnx.TensorProto) -> str:
-        """A few values as they are, and more by their hash: the same text however the file stores them."""
+        """Up to a few values in full, and more as a hash. The text does not depend on how the file stores them."""
         if tensor_refs.is_lazy(tensor):
             location, span = tensor_refs.location(tensor), tensor_refs.range_of(tensor, self._path.parent)
             file = self._path if location == self._path.name else data_file(self._path, location)
@@ -214,7 +216,7 @@ def _declared_type(value: onnx.ValueInfoProto) -> str:
 
 
 def measure_drift(first: Path, second: Path, verify: Verify) -> dict[str, Any]:
-    """A row for each output of `second` that has a counterpart in `first`, by name or else by position."""
+    """Run both files on the same inputs, and give the largest error of each output, paired by name or position."""
     with temporary_workspace() as workspace:
         models = workspace.load_file(first), workspace.load_file(second)
         chain = workspace.chain(*models, str(second), "precision", verify)

@@ -36,7 +36,7 @@ zoomake gc --max-age 30d --max-size 50GB
 """
 
 
-# What a killed job leaves: a download, a blob, a step file or its weights on the way, and a trial's files.
+# What a killed job leaves: a download, a blob, a step file or its weights half written, and a trial's files.
 _PARTLY_WRITTEN = rf"\.({SHA256.pattern}(\.blob|\.decoded)?|incoming|.+\.onnx(\.weights)?)"
 _UNFINISHED = re.compile(rf"({_PARTLY_WRITTEN}|{re.escape(TRIAL_PREFIX)}\w+)\.part")
 
@@ -47,7 +47,7 @@ _REQUESTS_AT_ONCE = 8
 @dataclass(frozen=True, slots=True)
 class Trimmed:
     removed: dict[str, int]
-    """Each entry with its size."""
+    """The size of each removed entry, by its name."""
     bytes_left: int
 
 
@@ -102,7 +102,10 @@ def _trimmable(location: str, dry_run: bool) -> str:
 
 
 def remove_garbage(ledger: Ledger, *, dry_run: bool) -> dict[str, int]:
-    """Remove the garbage, and return each file's size."""
+    """Remove what the manifest no longer reaches in build/ and dist/, and return each such file's size.
+
+    A file is removed only on proof that zoomake wrote it.
+    """
     in_use = _named_folders(ledger)
     found = dict.fromkeys([*_dropped_artifacts(ledger), *_dropped_outputs(ledger), *_loose_files(ledger)])
     sizes = {
@@ -112,7 +115,7 @@ def remove_garbage(ledger: Ledger, *, dry_run: bool) -> dict[str, int]:
     }
     if dry_run:
         return sizes
-    for path in reversed(sizes):  # artifact.json goes last, so that an interrupted sweep can be taken up again
+    for path in reversed(sizes):  # artifact.json goes last, so that an interrupted run can be taken up again
         os.unlink(path)
         ledger.zoo.hashes.forget(path)
     remove_empty_folders(sizes)
@@ -123,13 +126,17 @@ def remove_garbage(ledger: Ledger, *, dry_run: bool) -> dict[str, int]:
 
 
 def _named_folders(ledger: Ledger) -> set[Path]:
-    """A model's source may be an artifact or a step file that no job makes any longer, with its weights beside it."""
+    """The folders that the manifest refers to, which are spared.
+
+    A model's source may be an artifact or a step file that no job makes any longer, with its weights beside it.
+    """
     made = {job.output for job in ledger.zoo.jobs.values()}
     named = [Path(os.path.relpath(path)) for path in candidate_paths() - made if os.path.exists(path)]
     return {folder for path in named if len((folder := path if path.is_dir() else path.parent).parts) > 1}
 
 
 def _dropped_artifacts(ledger: Ledger) -> Iterator[str]:
+    """The files of the artifacts whose targets have left the manifest."""
     current = {job.output for job in ledger.zoo.jobs.values()}
     for folder in (folder for model in _folders(DIST) for folder in _folders(model) if folder not in current):
         artifact = read_artifact(folder)
@@ -142,6 +149,7 @@ def _dropped_artifacts(ledger: Ledger) -> Iterator[str]:
 
 
 def _dropped_outputs(ledger: Ledger) -> Iterator[str]:
+    """The files in build/ that were written by jobs which have left the manifest."""
     jobs = ledger.zoo.jobs
     current = {job.output for job in jobs.values()}
     for name in [name for name in ledger.zoo.journal.tables[TASKS] if name not in jobs]:
@@ -181,7 +189,7 @@ def _loose_files(ledger: Ledger) -> Iterator[str]:
 
 
 def _drop_records(ledger: Ledger) -> None:
-    """Those of dropped jobs, and the results of earlier versions of the others."""
+    """Remove from the journal the jobs that have left the manifest, and the outdated results of the others."""
     journal = ledger.zoo.journal
     for name in [name for name in journal.tables[TASKS] if name not in ledger.zoo.jobs]:
         journal.put(TASKS, name, None)
@@ -191,12 +199,15 @@ def _drop_records(ledger: Ledger) -> None:
 
 
 def _folders(parent: str) -> list[str]:
-    """What lies behind a link is not ours."""
+    """The subfolders, less symbolic links: zoomake did not write what lies behind those."""
     return [path for path in subfolders(parent) if not os.path.islink(path)]
 
 
 def trim(location: str, max_age: float | None, max_size: float | None, *, dry_run: bool) -> Trimmed:
-    """Safe beside running builds: one that misses an entry makes it again. Files that are not ours do not count."""
+    """Trim a shared cache, least recently used first, and a record before its files. Foreign files are ignored.
+
+    This is safe while builds run: one that misses an entry makes it again.
+    """
     if (folder := local_folder(location)) and not folder.is_dir():
         raise BuildError(f"there is no cache at {folder}", fix="check the path")
     storage, now = open_storage(location), time.time()

@@ -105,7 +105,7 @@ def _totals(totals: dict[str, int]) -> str:
 
 
 def summarize(model: onnx.ModelProto, path: Path) -> dict[str, Any]:
-    """`model` is as it was read from `path`."""
+    """What a model holds, found without reading its weights. `path` is the file that it was read from."""
     interface = describe(model)
     return {
         "file": str(path),

@@ -31,6 +31,8 @@ Action = Literal["fresh", "run", "restore", "maybe", "fail"]
 
 @dataclass(frozen=True)
 class PlannedJob:
+    """What the next build would do with one job, and why."""
+
     name: str
     kind: str
     model: str
@@ -56,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def plan_build(zoo: Zoo, words: Sequence[str]) -> list[PlannedJob]:
-    """For the jobs that `words` ask for, or that the manifest's default does, and for all that those need."""
+    """Predict from the journal what a build of `words`, or of the manifest's default, would do with each job."""
     ledger = Ledger(zoo)
     planned: dict[Job, PlannedJob] = {}
     for job in ledger.links.in_order(_chosen(zoo, words)):
@@ -66,9 +68,9 @@ def plan_build(zoo: Zoo, words: Sequence[str]) -> list[PlannedJob]:
 
 
 def _predict(ledger: Ledger, job: Job, due: Sequence[Job]) -> tuple[Action, str]:
-    """The jobs before `job` have been planned, and those whose results are known have them in the ledger.
+    """The action and the reason for one job. Call it in dependency order: it records the results that it predicts.
 
-    `due` are the jobs that are yet to write a file that it reads.
+    `due` are the jobs that have yet to write a file that `job` reads.
     """
     awaited = [job.parent] if job.parent and job.parent.name not in ledger.results else due
     if awaited:

@@ -32,14 +32,14 @@ zoomake publish s3://bucket/releases
 
 @dataclass(slots=True)
 class Release:
-    """The artifacts by what became of them, each as "model/target"."""
+    """What became of each artifact, named "model/target", when a release was published."""
 
     sent: list[str] = field(default_factory=list)
     present: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
-    """Their build failed and `dist/` lacks them, so the last release's stay in the index, as stale."""
+    """Failed to build and missing from dist/. The previous release's entry stays in the index, marked stale."""
     dropped: list[str] = field(default_factory=list)
-    """The last release had them. Their files stay."""
+    """In the previous release, but not in dist/. They leave the index, and their files stay."""
     bytes_sent: int = 0
 
 
@@ -64,7 +64,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def publish(destination: str, warn: Callable[[str], None]) -> Release:
-    """Each file is hashed as it is sent, so no lock is needed, and a task of the build itself may publish."""
+    """Send dist/ to `destination`, and replace its index last.
+
+    Each file is hashed as it is sent, so no lock is needed, and a task of the build itself may publish.
+    """
     _refuse_own_folders(destination)
     index, release = read_index(INDEX), Release()
     storage = open_storage(destination, durable=True)
@@ -93,7 +96,10 @@ def publish(destination: str, warn: Callable[[str], None]) -> Release:
 
 
 def _stale_artifacts(warn: Callable[[str], None]) -> dict[str, str]:
-    """The index knows nothing of edits since the last build. A `dist/` that was built elsewhere cannot be judged."""
+    """Why each artifact is out of date, by its folder. The index knows nothing of edits since the last build.
+
+    Empty for a dist/ that was built elsewhere, since there is no journal to tell from.
+    """
     if not os.path.exists(JOURNAL):
         return {}
     try:

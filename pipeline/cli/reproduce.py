@@ -42,6 +42,8 @@ _LARGEST_COPY = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class Reproduction:
+    """How one artifact came out in the second build."""
+
     artifact: str
     status: Literal["same", "differs", "failed"]
     task: str = ""
@@ -87,7 +89,7 @@ def _lines(result: Reproduction) -> Iterator[str]:
 def reproduce(
     location: str | None, models: Sequence[str], home: Path, warn: Callable[[str], None]
 ) -> list[Reproduction]:
-    """Compare with the index at `location`, or else with the files in `dist/`. `home` is an empty folder."""
+    """Build again in the empty folder `home`, and compare with the index at `location`, or else with dist/."""
     with open_zoo(writable=False) as zoo:
         manifest = zoo.manifest
         emits = {job.output.removeprefix(f"{DIST}/"): job for job in zoo.jobs.values() if job.kind == "emit"}
@@ -138,7 +140,10 @@ def _compare(name: str, expected: Entry, built: Index, emit: Job | None) -> Repr
 
 
 def _mirror_zoo(manifest: Manifest, home: Path) -> Path:
-    """Mirror the zoo in `home`, with as many folders above it as its paths climb. Returns the new zoo's folder."""
+    """Mirror the zoo's sources in `home`, and return the new zoo's folder.
+
+    Parent folders are mirrored too, as far up as the manifest's paths reach with "..".
+    """
     root = Path.cwd()
     height = min(max((path.split("/").count("..") for path in candidate_paths()), default=0), len(root.parents))
     # Weights may lie behind a link only if their model does.
@@ -157,7 +162,7 @@ def _mirror_zoo(manifest: Manifest, home: Path) -> Path:
 
 
 def _copy_downloads(manifest: Manifest, models: Iterable[Model], mirror: Path, warn: Callable[[str], None]) -> None:
-    """From `build/`, or else from the shared cache. The build downloads the rest."""
+    """Copy the models' downloads from build/, or else from the shared cache. The build downloads the rest."""
     location = cache_location(manifest.cache)
     cache = SharedCache(location, writable=False, warn=warn) if location else None
     for path, sha256 in {path: pin for model in models for path, pin in downloads(model).items()}.items():
@@ -168,7 +173,7 @@ def _copy_downloads(manifest: Manifest, models: Iterable[Model], mirror: Path, w
 
 
 def _build_mirror(mirror: Path, tasks: list[str]) -> None:
-    """Run doit there, with its progress on stderr. The zoo's dodo.py is imported for its settings, not its tasks."""
+    """Run doit in the mirror, with its progress on stderr. dodo.py is imported for its settings, not its tasks."""
     lines = ["import dodo"] if (mirror / "dodo.py").is_file() else []
     lines += ["from pipeline.tasks import *", f"DOIT_CONFIG['default_tasks'] = {tasks!a}"]
     # Set last, since dodo.py may set them too.

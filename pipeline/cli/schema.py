@@ -34,6 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def editor_schema(steps: Sequence[StepInfo]) -> Schema:
+    """One JSON Schema of the whole manifest, put together from the schemas that a build validates it against."""
     step_list = {"items": _reference("step")}
     targets = {
         "properties": {name: _named_target(backend) for name, backend in BACKENDS.items()},
@@ -88,7 +89,7 @@ def _when(key: str, value: str, then: Schema) -> Schema:
 
 
 def _refined(table: Schema, **keys: Schema) -> Schema:
-    """A table's schema, with more said of some of its keys."""
+    """A table's schema, with further constraints on the given keys."""
     known = table["properties"]
     return {**table, "properties": known | {key: {**known.get(key, {}), **more} for key, more in keys.items()}}
 
@@ -98,7 +99,7 @@ def _reference(name: str) -> Schema:
 
 
 def _standard(part: Any) -> Any:
-    """The formats are zoomake's own, so each gives way to a pattern or to nothing."""
+    """Replace zoomake's own string formats, which no editor knows, with a pattern or with nothing."""
     if isinstance(part, list):
         return list(map(_standard, part))
     if not isinstance(part, Mapping):

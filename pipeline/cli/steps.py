@@ -131,7 +131,7 @@ def _inner_text(schema: Schema) -> str:
 
 
 def _prose(line: str) -> str:
-    """Outside code, an asterisk or an angle bracket stands for itself."""
+    """Escape asterisks and angle brackets for Markdown, except in code."""
     return line if line.startswith("    ") else _CODE_OR_MARKUP.sub(lambda found: found[1] or f"\\{found[2]}", line)
 
 

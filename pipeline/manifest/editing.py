@@ -1,4 +1,7 @@
-"""Changing `models.toml`. Its comments, layout, encoding and line ends stay, and it is replaced in one step."""
+"""Writing entries for `models.toml`, and changing the file.
+
+Its comments, layout, encoding and line ends stay, and it is replaced atomically.
+"""
 
 import os
 import re
@@ -88,7 +91,7 @@ def name_for(file_name: str) -> str:
 
 
 def entry_text(name: str, source: Mapping[str, object], licence: str, steps: Mapping[str, Sequence[StepEntry]]) -> str:
-    """`steps` are those of each backend's target."""
+    """A model's entry as TOML, with a target for each backend in `steps`."""
     targets = [target_text(name, backend, own, {}) for backend, own in steps.items()]
     return "\n".join([_table_text(["models", name], {"source": source, "license": licence}), *targets])
 

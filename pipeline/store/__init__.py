@@ -1,1 +1,1 @@
-"""Hashes, atomic writes, job records, the lock and the shared cache. Knows no ONNX."""
+"""Files, hashes, the journal, the build lock and the shared cache. Knows no ONNX."""

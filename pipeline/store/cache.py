@@ -26,10 +26,12 @@ NO_CACHE = "off"
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """A job's result, as the cache stores it under the job's key."""
+
     key: str
     result: dict[str, Any]
     files: list[str]
-    """The hashes of the files that a trim keeps for as long as it keeps the record."""
+    """The hashes of the files that `zoomake gc` keeps for as long as it keeps the record."""
 
     def encode(self) -> bytes:
         body = {"format": FORMAT, "key": self.key, "files": self.files, "result": self.result}
@@ -55,7 +57,7 @@ def record_entry(key: str) -> str:
 
 
 class SharedCache:
-    """Nothing is touched before the first call. Any thread may call."""
+    """A cache in a folder or behind a URL. It connects on first use, and is thread-safe."""
 
     def __init__(self, location: str, *, writable: bool, warn: Callable[[str], None]) -> None:
         self._folder = local_folder(location)
@@ -70,7 +72,7 @@ class SharedCache:
         self._lock = threading.RLock()
         self._storage: Storage | None = None
         self._readable = True
-        self._whole: set[str] = set()
+        self._intact: set[str] = set()
         self._damaged: set[str] = set()
 
     def get_result(self, key: str) -> dict[str, Any] | None:
@@ -84,7 +86,7 @@ class SharedCache:
         return None
 
     def reject_result(self, key: str, why: str) -> None:
-        """Treat a record as damaged for a reason that only the caller can see."""
+        """Discard a record that matches its checksum, but that the caller found unusable."""
         self._discard(record_entry(key), why)
 
     def get_file(self, sha256: str, destination: Path) -> bool:
@@ -95,7 +97,7 @@ class SharedCache:
             found: str | None = self._read(lambda storage: storage.download(entry, incoming))
             if found == sha256:
                 os.replace(incoming, destination)
-                self._whole.add(entry)
+                self._intact.add(entry)
             elif found:
                 self._discard(entry, f"its content has the sha256 {found}")
             return found == sha256
@@ -105,8 +107,8 @@ class SharedCache:
     def put(self, key: str, result: dict[str, Any], files: Mapping[str, str], related: Iterable[str] = ()) -> bool:
         """Store a job's result after its `files` (path to sha256). Returns whether all of it is there now.
 
-        The record is written even if it is there already, which is how a trim knows that it is in use. The files with
-        the hashes `related` then count as used too.
+        The record is written even if it is there already, which is how `zoomake gc` knows that it is in use. The files
+        with the hashes `related` then count as used too.
         """
         entry, record = record_entry(key), Record(key, result, sorted({*files.values(), *related}))
         return self.put_files(files) and self._write(lambda storage: storage.write(entry, record.encode()))
@@ -119,12 +121,12 @@ class SharedCache:
         entry = file_entry(sha256)
 
         def send(storage: Storage) -> None:
-            # Damage seldom comes alone, so after any, an entry's size is no longer proof enough.
+            # Once any entry was found damaged, a matching size no longer proves that another is intact.
             if self._damaged or not path.is_file() or storage.size(entry) != path.stat().st_size:
                 storage.upload(path, entry, sha256)
-            self._whole.add(entry)
+            self._intact.add(entry)
 
-        return entry in self._whole or self._write(send)
+        return entry in self._intact or self._write(send)
 
     def _read(self, action: Callable[[Storage], Any]) -> Any:
         if not (storage := self._open()):
@@ -171,7 +173,7 @@ class SharedCache:
         self._warn(f"the shared cache {shown(self.location)} {state}: {error.summary}")
 
     def _discard(self, entry: str, why: str) -> None:
-        self._whole.discard(entry)
+        self._intact.discard(entry)
         if entry not in self._damaged:
             self._damaged.add(entry)
             self._warn(f"the shared cache {shown(self.location)} has a damaged entry, left unused: {entry}: {why}")
@@ -187,5 +189,6 @@ def open_cache(declared: str, warn: Callable[[str], None]) -> SharedCache | None
 
 
 def cache_location(declared: str) -> str:
+    """ZOOMAKE_CACHE, or else the location that the manifest declares. Empty if there is no cache."""
     location = setting("ZOOMAKE_CACHE") or declared
     return "" if location == NO_CACHE else location

@@ -60,7 +60,7 @@ class HashingWriter:
             self._took(len(room))
 
     def copy(self, source: io.FileIO, length: int, advance: Callable[[int], object]) -> None:
-        """Copy from where `source` stands. `advance` is told each count of bytes."""
+        """Copy `length` bytes from the position of `source`. `advance` is called with each count of bytes copied."""
         while length > 0:
             if self._stays_small(length):
                 count = len(data := source.read(length))
@@ -157,5 +157,5 @@ def blob_name(sha256: str) -> str:
 
 
 def keep_as_blob(path: Path, sha256: str, folder: Path | None = None) -> Path:
-    """Name a file by its hash, in `folder` or else where it is."""
+    """Rename a file to its blob name, in `folder` or else in its own folder."""
     return path.replace((folder or path.parent) / blob_name(sha256))

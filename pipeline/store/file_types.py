@@ -1,4 +1,4 @@
-"""Recognising the files that commonly arrive in a model's place."""
+"""Recognising archives, and the files that commonly arrive in a model's place, by their first bytes."""
 
 import re
 from collections.abc import Iterable
@@ -39,12 +39,12 @@ def archive_format(path: Path) -> str:
 
 
 def describe_placeholder(path: Path) -> tuple[str, str] | None:
-    """What the file is and what to do about it, if it is empty, a pointer or a page: wrong in the place of any file."""
+    """What the file is and how to fix it, if it is empty, a Git LFS pointer or an HTML page. Otherwise None."""
     return _recognise(path, _PLACEHOLDERS)
 
 
 def describe_wrong_format(path: Path) -> tuple[str, str] | None:
-    """The same for a file that should be a binary model, where another format is wrong too."""
+    """Like `describe_placeholder`, but also for archives and other formats where a binary ONNX model is due."""
     return _recognise(path, (*_PLACEHOLDERS, *_OTHER_FORMATS))
 
 

@@ -35,7 +35,7 @@ def first_bytes(path: Path, count: int) -> bytes:
 
 
 def subfolders(parent: str) -> list[str]:
-    """Their paths, in order. A folder that is missing has none."""
+    """The sorted paths of a folder's subfolders. A missing folder has none."""
     try:
         with os.scandir(parent) as entries:
             return sorted(f"{parent}/{entry.name}" for entry in entries if entry.is_dir())
@@ -44,7 +44,7 @@ def subfolders(parent: str) -> list[str]:
 
 
 def temp_path_for(path: Path) -> Path:
-    """Where `path` is written before it takes its name. The name is fixed, so what a killed run left is reused."""
+    """Where `path` is written before it is renamed. The name is fixed, so a killed run's leftover is reused."""
     return path.with_name(f".{path.name}.part")
 
 
@@ -53,7 +53,7 @@ def truncated_error(path: object) -> OSError:
 
 
 def copy_file(source: Path, destination: Path) -> None:
-    """Copy inside the kernel where it can. Some file systems then share the bytes."""
+    """Copy a file, inside the kernel where possible. Some file systems then share the bytes."""
     size = source.stat().st_size
     if sys.platform == "linux" and size >= CHUNK_BYTES:
         with (
@@ -61,7 +61,7 @@ def copy_file(source: Path, destination: Path) -> None:
             open(destination, "wb") as writer,
             progress.bar(source.name[:40], size) as done,
         ):
-            with contextlib.suppress(OSError):  # a fault that is not the kernel's refusal comes again below
+            with contextlib.suppress(OSError):  # a real I/O error is raised again by the plain copy below
                 while count := os.copy_file_range(reader.fileno(), writer.fileno(), 16 * CHUNK_BYTES):
                     done(count)
             if os.fstat(writer.fileno()).st_size == size:
@@ -80,7 +80,7 @@ def sync_file(path: Path) -> None:
 
 
 def install_files(moves: Mapping[Path, Path]) -> None:
-    """Move files into place, in order, once all are on the disk. Each takes the mode of the file that it replaces."""
+    """Sync files to disk, then rename them in order. Each takes the mode of the file that it replaces."""
     for new, destination in moves.items():
         sync_file(new)
         if destination.is_file():

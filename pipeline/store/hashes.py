@@ -17,7 +17,7 @@ _FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 
 def stamp(path: str) -> str:
-    """Changes whenever the file does. Empty if there is no such file."""
+    """A file's times, size and inode as text, which changes whenever the file does. Empty if it is missing."""
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -26,6 +26,8 @@ def stamp(path: str) -> str:
 
 
 class FileHashes:
+    """Files' hashes, cached in the journal under each file's stamp."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._known: dict[str, list[str]] = journal.tables[_TABLE]
@@ -33,7 +35,7 @@ class FileHashes:
         self._locks: dict[str, threading.Lock] = {}
 
     def of(self, path: str) -> str:
-        """The file's sha256, or nothing if it is missing."""
+        """The file's sha256, or an empty string if it is missing."""
         return self.stamped(path)[1]
 
     def stamped(self, path: str) -> tuple[str, str]:
@@ -48,13 +50,13 @@ class FileHashes:
             return before, self.cached(path, before) or self._hash(path, before)
 
     def cached(self, path: str, current: str) -> str:
-        """The hash that the file has for as long as it has the stamp `current`, if that is known."""
+        """The cached hash of the file, if it was taken when the file had the stamp `current`. Otherwise empty."""
         known, sha256 = self._known.get(path, ("", ""))
         return sha256 if known == current else ""
 
     @contextlib.contextmanager
     def prefetching(self, paths: Iterable[str]) -> Iterator[None]:
-        """Use the wait inside this block to hash files that will be asked for."""
+        """Hash these files in a background thread for as long as the block runs."""
         over = threading.Event()
 
         def work() -> None:
@@ -69,7 +71,7 @@ class FileHashes:
             over.set()
 
     def note(self, path: str, sha256: str) -> None:
-        """Take the hash of a file that this build has just written on trust."""
+        """Record the hash of a file that this build has just written, without reading the file again."""
         self._remember(path, stamp(path), sha256)
 
     def forget(self, path: str) -> None:
@@ -79,7 +81,7 @@ class FileHashes:
         return list(self._known)
 
     def find(self, sha256: str) -> str:
-        """Some known file that has this hash now, or nothing."""
+        """The path of any known file that has this hash now, or an empty string."""
         if self._paths_by_hash is None:
             paths_by_hash = defaultdict(list)
             for path, (_, known) in list(self._known.items()):

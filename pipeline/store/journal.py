@@ -82,6 +82,6 @@ class Journal:
 
 
 def _line(entries: list[list[Any]]) -> bytes:
-    """The line begins with its break, so that it never continues a torn one."""
+    """One line of the file. It begins with its line break, so that it never continues a half-written line."""
     data = _ENCODE(entries).encode()
     return b"\n%08x %s" % (zlib.crc32(data), data)

@@ -1,7 +1,12 @@
 """Validating JSON that another program may have written, or that may be damaged.
 
-A spec is a type; a pattern, for a text; a list of one spec; a table of specs, by key or under one pattern for all keys;
-or a tuple of alternatives. A table may have more keys than its spec.
+A spec is one of:
+- a type;
+- a regular expression, for a string;
+- a list of one spec, for a list of such items;
+- a dict of a spec for each key, for an object, which may have further keys;
+- a dict of one regular expression to a spec, for an object whose keys and values all match those;
+- a tuple of alternative specs.
 """
 
 import re
@@ -14,11 +19,14 @@ FILES = {FILE_NAME: SHA256}
 
 
 class Absent:
-    """The type of what a table holds under a key that it lacks."""
+    """In a spec, the type of a key that is missing."""
 
 
 def validate(value: Any, spec: Any, at: str = "", *, fill: bool = False) -> Any:
-    """The value, or a `ValueError` that names the place. With `fill`, what is absent or null counts as empty."""
+    """Return the value if it matches the spec, or raise a `ValueError` that names the place.
+
+    With `fill`, a value that is missing or null is replaced by an empty one of its type.
+    """
     if isinstance(spec, tuple) and any(is_valid(value, option) for option in spec):
         return value
     if isinstance(spec, re.Pattern) and isinstance(value, str) and spec.fullmatch(value):

@@ -29,7 +29,7 @@ TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{32}\.part")
 
 
 class StorageError(BuildError):
-    """The place cannot be reached, or refuses. The message holds no secret."""
+    """The storage cannot be reached, or refuses a request. The message holds no secret."""
 
 
 class SourceChanged(Exception):
@@ -90,7 +90,7 @@ def refuse_if_offline(url: str) -> None:
 def shown(location: str) -> str:
     """A location as a message may show it: without credentials or a query, however malformed they are.
 
-    Unlike a web address, it has no "@" in its path, and its secret may hold a "/".
+    Everything up to the last "@" counts as credentials, since an S3 secret may hold a "/".
     """
     if not (url := _URL.match(location)):
         return location
@@ -100,7 +100,7 @@ def shown(location: str) -> str:
 
 
 def temporary_name() -> str:
-    """A name that no other writer has, on any machine."""
+    """A random file name, which no other writer on any machine has."""
     return f".{os.urandom(16).hex()}.part"
 
 
@@ -190,7 +190,7 @@ class RemoteStorage:
     """Storage behind a URL."""
 
     def __init__(self, url: str) -> None:
-        """Asks the server one question, so that one that is down or silent is known at once."""
+        """Makes one request, so that a server that is down or silent is reported at once."""
         self._url = url
         self._protocol = url.partition("://")[0].rpartition(":")[2]
         self._query = ""
@@ -261,7 +261,7 @@ class RemoteStorage:
             self._files.rm_file(self._path(name))
 
     def _connector(self) -> Callable[[], tuple[Any, str]]:
-        """The imports are done here, so that their time is not held against the server."""
+        """A function that connects. The imports happen here, so that they do not count against the time limit."""
         try:
             import fsspec
 
@@ -343,12 +343,12 @@ def _web_failure(error: FileNotFoundError) -> Exception | None:
 def _timeout_seconds() -> float:
     try:
         return number_setting(_TIMEOUT, _DEFAULT_SECONDS)
-    except BuildError as error:  # no fault of the storage stops a build
+    except BuildError as error:  # as a StorageError it is only a warning in a build
         raise StorageError(error.what, fix=error.fix) from None
 
 
 def _modified(info: dict[str, Any]) -> float:
-    """Each protocol has its own word for it. A file of unknown age counts as new."""
+    """A file's modification time, for which each protocol has its own key. A file of unknown age counts as new."""
     for word in ("LastModified", "last_modified", "mtime", "created"):
         if isinstance(value := info.get(word), datetime.datetime):
             return value.timestamp()

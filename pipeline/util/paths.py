@@ -9,9 +9,9 @@ LAST_RUN = f"{BUILD}/last-run.json"
 INDEX, SUMS, PAGE = f"{DIST}/index.json", f"{DIST}/SHA256SUMS", f"{DIST}/index.html"
 INDEX_FILES = (INDEX, SUMS, PAGE)
 DATA_SUFFIX = ".data"
-"""What is added to a model file's name for the file of its weights."""
+"""Appended to a model file's name to name its external data file."""
 TRIAL_PREFIX = ".trial-"
-"""Begins the name of a file or folder that a job needs for a moment beside a model's weights."""
+"""The prefix of a temporary file or folder that a job makes beside a model's weights."""
 
 
 def model_folder(model: str) -> str:

@@ -27,11 +27,11 @@ _BOOT = "import sys; sys.path[:] = {path!r}; from pipeline.util.process import s
 
 
 class ChildDied(Exception):
-    """The child crashed or ran out of time. The message reads on from its name: "was killed by SIGSEGV"."""
+    """The child crashed or ran out of time. The message follows a subject, as in "was killed by SIGSEGV"."""
 
 
 class ChildTimedOut(ChildDied):
-    """It was stopped at its time limit."""
+    """The child was stopped at its time limit."""
 
 
 class ChildBug(Exception):
@@ -64,7 +64,7 @@ class Child:
     ) -> Result:
         """Run `function` in the child, and return its result or raise its `BuildError`.
 
-        The function travels by its name. A library that the caller must not load is imported in its body.
+        The function is pickled by name. A library that the caller must not load is imported in its body.
         """
         process = self.start()
         assert process.stdin and process.stdout
@@ -123,7 +123,7 @@ def describe_exit(status: int) -> str:
 
 
 def serve(preload: Sequence[str]) -> None:
-    """The child's whole life."""
+    """The child's main loop: import `preload`, then answer requests until the parent is gone."""
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # Whatever the functions read or print must stay out of the pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

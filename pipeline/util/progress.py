@@ -7,7 +7,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
-_SMALLEST_BYTES = 128 << 20  # less is done before a bar could be read, and tqdm is slow to import
+_SMALLEST_BYTES = 128 << 20  # smaller work ends before a bar could be read, and tqdm is slow to import
 
 
 @contextlib.contextmanager
@@ -25,6 +25,7 @@ def bar(
 
 
 def tracked(items: Sequence[Item], label: str, size: Callable[[Item], int]) -> Iterator[Item]:
+    """Yield the items, and advance a bar by the size of each."""
     sizes = list(map(size, items))
     with bar(label, sum(sizes)) as advance:
         for item, count in zip(items, sizes, strict=True):

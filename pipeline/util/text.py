@@ -14,7 +14,7 @@ def abridged(lines: Sequence[str], most: int = 20) -> list[str]:
 
 
 def shortened(names: Sequence[str], most: int = 4) -> str:
-    """The same on one line."""
+    """The first names on one line, such as "a, b and 3 more"."""
     shown = abridged(names, most)
     return " ".join([", ".join(shown[:most]), *shown[most:]])
 
@@ -28,22 +28,22 @@ def counted(count: int, noun: str) -> str:
 
 
 def tally(kinds: Iterable[str]) -> str:
-    """Such as "3 Conv, 1 Relu"."""
+    """Counts by kind, such as "3 Conv, 1 Relu"."""
     return ", ".join(f"{count} {kind}" for kind, count in Counter(kinds).most_common())
 
 
 def shape_text(shape: Iterable[object] | None) -> str:
-    """Such as "[batch, 3, ?]". Empty for an unknown rank."""
+    """A shape such as "[batch, 3, ?]". Empty for an unknown rank."""
     return "" if shape is None else f"[{', '.join('?' if axis is None else str(axis) for axis in shape)}]"
 
 
 def readable(value: object) -> str:
-    """Protobuf hands over text that is not UTF-8 as bytes."""
+    """A value as text. Protobuf gives bytes for a string that is not UTF-8, and those are escaped."""
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def node_handle(name: str, outputs: Iterable[str]) -> str:
-    """What a user calls a node: by its name, or else by the first thing that it writes."""
+    """What a user calls a node: its name, or else its first output."""
     return name or next(filter(None, outputs), "")
 
 
@@ -54,7 +54,7 @@ def node_label(operator: str, name: str, outputs: Iterable[str]) -> str:
 
 
 def change_text(subject: str, old: str | None, new: str | None) -> str:
-    """None is a value that is absent, and an empty one is not shown."""
+    """A sentence on how `subject` changed. None means that it is absent, and an empty value is left unsaid."""
     if old is None or new is None:
         value = old or new
         return f"{subject} was {'added' if old is None else 'removed'}" + (f": {value}" if value else "")
@@ -62,6 +62,6 @@ def change_text(subject: str, old: str | None, new: str | None) -> str:
 
 
 def changed_order(old: Collection[str], new: Collection[str]) -> tuple[str, str] | None:
-    """The names that both have, as each lists them, if that differs."""
+    """The old and the new order of the names that both have, or None if the order is the same."""
     before, after = [name for name in old if name in new], [name for name in new if name in old]
     return None if before == after else (", ".join(before), ", ".join(after))

@@ -9,7 +9,7 @@ Result = TypeVar("Result")
 
 
 def in_background(function: Callable[[], Result], thread_name: str | None = None) -> Future[Result]:
-    """An executor would join its threads at the exit."""
+    """Call `function` in a daemon thread. An executor's threads would keep the program from exiting."""
     answer: Future[Result] = Future()
 
     def call() -> None:

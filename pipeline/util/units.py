@@ -28,7 +28,7 @@ def parse_size(text: str, setting: str) -> float:
 
 
 def parse_age(text: str, setting: str) -> float:
-    """In seconds. A bare number is days."""
+    """An age such as "12h", in seconds. A bare number is days."""
     return _amount(text, _AGES, "age", "12h, 30d or 8w", setting)
 
 

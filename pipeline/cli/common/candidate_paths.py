@@ -1,4 +1,4 @@
-"""The paths that a manifest may name. A command's arguments can name files too, so every text in it counts."""
+"""The paths that a manifest may refer to, for `gc` to spare and for `reproduce` to mirror."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,10 @@ from pipeline.manifest.formats import possible_paths
 
 
 def candidate_paths() -> set[str]:
-    """Each is normalised and has forward slashes. Most are no paths at all."""
+    """Every string of the manifest, read as a normalised path with forward slashes.
+
+    Most are no paths at all. None can be ruled out, because a command's arguments may name files.
+    """
     texts = {text for whole in _texts(read_document(Path())) for text in possible_paths(whole)}
     return {os.path.normpath(text.strip().replace("\\", "/")).replace(os.sep, "/") for text in texts}
 

@@ -30,27 +30,27 @@ def differing_files(old: Entry, new: Entry) -> list[str]:
 
 
 def first_divergence(old: Entry, new: Entry) -> int | None:
-    """The first of `new`'s stages with other bytes: 0 is the source, and n is step n. None if they all agree."""
+    """The first stage of `new` whose bytes differ from `old`'s: 0 is the source, n is step n, None is none."""
     before, after = _stage_hashes(old), _stage_hashes(new)
     return next((at for at, stage in enumerate(after) if before[at : at + 1] != [stage]), None)
 
 
 def declared_causes(old: Entry, new: Entry) -> list[str]:
-    """What differs in how the two were made."""
+    """The differences in source, steps, backend, licence, options and library versions, one sentence each."""
     sources = ({k: v for k, v in e["source"].items() if k not in _DERIVED_FROM_THE_SOURCE} for e in (old, new))
     causes = [
         *differences("the source's {}", *sources),
         *_step_differences(old["steps"], new["steps"]),
         *differences("the {}", *({key: entry[key] for key in ("backend", "license")} for entry in (old, new))),
         *differences("option {}", old["options"], new["options"]),
-        # A library comes and goes with the step that uses it.
+        # A library that was added or removed follows from a change of steps, which is listed already.
         *(found for found in differences("library {}", old["libraries"], new["libraries"]) if found.old and found.new),
     ]
     return list(map(str, causes))
 
 
 def causes(old: Entry, new: Entry) -> list[str]:
-    """Why the files differ: what was declared otherwise, and any stage that gave other bytes for no such reason."""
+    """Why the files differ: the declared causes, and any step that gave other bytes from the same input."""
     found, stage, files = declared_causes(old, new), first_divergence(old, new), differing_files(old, new)
     if stage and _recipe(old["steps"][:stage]) == _recipe(new["steps"][:stage]):
         found.append(
@@ -65,7 +65,7 @@ def causes(old: Entry, new: Entry) -> list[str]:
 
 
 def effects(old: Entry, new: Entry) -> list[Difference]:
-    """What a user of the artifact would notice, size apart."""
+    """The differences that a user of the artifact would notice: interface, opsets and verdicts."""
     found = [*_interface("input", old["inputs"], new["inputs"]), *_interface("output", old["outputs"], new["outputs"])]
     found += differences("opset {}", old["opsets"], new["opsets"])
     return [*found, *differences("the {} verdict", old["verdicts"], new["verdicts"])]
@@ -78,7 +78,7 @@ def operator_counts(old: Entry, new: Entry) -> dict[str, list[Any]]:
 
 
 def differences(subject: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Difference]:
-    """`subject` has a "{}" for the key."""
+    """The keys whose values differ between two tables. `subject` has a "{}" where the key goes."""
     for key in {**old, **new}:
         if key not in old or key not in new or old[key] != new[key]:
             before, after = (_text(key, table[key]) if key in table else None for table in (old, new))

@@ -19,8 +19,8 @@ MAX_BYTES = 256 << 20
 
 _URL_OF_A_FILE = re.compile(r"(.*)/([^/?]+\.json)(\?.*)?", re.DOTALL)
 _VALUE = {"name": str, "type": str}
-# A pattern is a text that must be there. Whatever else is absent counts as empty.
-_FORM = {
+# The fields given as patterns are required. Any other that is absent is read as empty.
+_SPEC = {
     "artifacts": [
         {
             "model": FILE_NAME,
@@ -48,13 +48,14 @@ _FORM = {
 
 @dataclass(frozen=True, slots=True)
 class Index:
+    """The entries of an `index.json`, by "model/target"."""
+
     artifacts: dict[str, Entry] = field(default_factory=dict)
-    """By "model/target", as are the failures."""
     failures: dict[str, Entry] = field(default_factory=dict)
 
 
 def read_index(location: str) -> Index:
-    """`location` is the file, or the folder or prefix that holds it."""
+    """Read the index at `location`: the file itself, or the folder or URL prefix that holds it."""
     if index := find_index(location):
         return index
     fix = "run `doit` first" if location == INDEX else f"name an {INDEX_NAME}, or the place that holds one"
@@ -62,6 +63,7 @@ def read_index(location: str) -> Index:
 
 
 def find_index(location: str) -> Index | None:
+    """Like `read_index`, but None if there is no index."""
     if path := local_folder(location):
         try:
             with open(path / INDEX_NAME if path.is_dir() else path, "rb") as file:  # it may be a pipe
@@ -86,7 +88,7 @@ def parse_index(data: bytes, location: str) -> Index:
                 what = f"the index has format {found}, which a later zoomake wrote"
                 raise BuildError(what, where=shown(location), fix="upgrade zoomake")
             raise ValueError(f'its "format" is not {FORMAT}')
-        document = validate(document, _FORM, fill=True)
+        document = validate(document, _SPEC, fill=True)
     except (ValueError, RecursionError) as error:
         raise BuildError(
             f"this is no index of zoomake's: {error}",

@@ -1,4 +1,4 @@
-"""Parameters as people type them, in a shell or in Python, turned into the values that a manifest would hold."""
+"""Turning parameters from a command line or from Python into the values that a manifest would hold."""
 
 import contextlib
 import enum
@@ -44,7 +44,7 @@ def from_arguments(words: Iterable[str], schema: Schema) -> dict[str, Any]:
 
 
 def from_python(values: Mapping[str, object], schema: Schema) -> dict[str, Any]:
-    """Plain data for paths, tuples, arrays and the like. None leaves a value out, and a lone item stands for a list."""
+    """Turn paths, tuples, arrays and the like into plain data. None is dropped, and a lone item becomes a list."""
     plain = {name: _plain(value) for name, value in values.items() if value is not None}
     lists = {name for name, expected in schema["properties"].items() if expected.get("type") == "array"}
     return {name: [value] if name in lists and not isinstance(value, list) else value for name, value in plain.items()}
@@ -82,7 +82,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 
 def _read(text: str, schema: Schema) -> Any:
-    """The first reading of `text` that fits. If none does, the one that makes for the clearest complaint."""
+    """Parse `text` in the first way that the schema accepts, or else in the way that gives the clearest error."""
     readings = [*_literal(text), *(_loose(text.strip(), option) for option in schema.get("anyOf", [schema])), text]
     for reading in readings:
         with contextlib.suppress(Mismatch):
@@ -92,7 +92,7 @@ def _read(text: str, schema: Schema) -> Any:
 
 
 def _literal(text: str) -> list[Any]:
-    """The text as a TOML or a JSON value, if it is one."""
+    """A list of the one TOML or JSON value that the text spells, or an empty list."""
     with contextlib.suppress(ValueError, RecursionError):
         # Inside a list, TOML cannot take what follows a "#" for a comment without missing the bracket.
         (value,) = tomli.loads(f"value = [{text}]")["value"]

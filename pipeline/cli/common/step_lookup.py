@@ -20,13 +20,15 @@ from pipeline.manifest.schema import COMMAND_STEP, of_parameters
 
 @dataclass(frozen=True)
 class ResolvedStep:
+    """A step that was found by its name or its function."""
+
     name: str
     step: Step | None
-    """None for `command`, which is no function."""
+    """None for the step `command`, which runs a program and has no Python function."""
 
     @property
     def runnable(self) -> Step | str:
-        """The step as a workspace takes it."""
+        """What to pass to `Workspace.edit`: a user's step itself, or a built-in step's name."""
         is_users = self.step and not self.step.function.__module__.startswith(f"{BUILT_IN}.")
         return self.step if self.step and is_users else self.name
 
@@ -35,7 +37,7 @@ class ResolvedStep:
         return of_parameters(self.name, parameter_schema(self.step) if self.step else COMMAND_STEP)
 
     def parameters(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The checked values, with their defaults."""
+        """Validate the given values, and fill in the defaults."""
         values = conformed(given, self.schema)
         map_paths(values, self.schema, _require_file)
         return values if self.step else values | {"run": _arguments(values["run"])}
@@ -45,7 +47,7 @@ class ResolvedStep:
 
 
 def resolve_step(step: object, plugins: Sequence[str] = ()) -> ResolvedStep:
-    """A name is looked for among the built-in steps, in `plugins`, and in the plug-ins of a zoo in this folder."""
+    """Look a name up among the built-in steps, and in `plugins` or else the plug-ins of the zoo in this folder."""
     if declared := declaration(step):
         return ResolvedStep(declared.name, declared)
     if not isinstance(step, str):

@@ -1,4 +1,4 @@
-"""A temporary folder in which models are stored, edited and checked just as a build does it."""
+"""A temporary folder in which the build's own fetch and step jobs run on single files, with no manifest."""
 
 import contextlib
 import itertools
@@ -22,7 +22,7 @@ from pipeline.util.paths import SCRATCH
 
 @dataclass(frozen=True)
 class StoredModel:
-    """A skeleton in the workspace, and the result of the job that wrote it."""
+    """A model in the workspace: its skeleton file, and the result of the job that wrote it."""
 
     path: Path
     result: Result
@@ -35,11 +35,11 @@ class Workspace:
 
     def load_file(self, path: Path) -> StoredModel:
         if not path.is_file():
-            read_model(path)  # which says what is there instead
+            read_model(path)  # raises an error that says what is at the path
         return self.load(PathSource(str(path)))
 
     def load(self, source: PathSource | UrlSource | HubSource, present: Sequence[str] = ()) -> StoredModel:
-        """`present` lists the hashes of the downloads that are in the workspace already."""
+        """Fetch a source. `present` lists the hashes of the downloads that are in the workspace already."""
         path = self._new_path()
         order = FetchOrder(source, str(path), {sha256: sha256 for sha256 in present}, f"{path}.scratch")
         return StoredModel(path, fetch(order))
@@ -52,7 +52,7 @@ class Workspace:
         return StoredModel(path, step_job.run(order, own))
 
     def chain(self, before: StoredModel, after: StoredModel, name: str, changes: Changes, verify: Verify) -> Chain:
-        """What the checks need in order to compare two models, which the step `name` leads between."""
+        """The input of an equivalence check of `after`, which the step `name` made from `before`."""
         stage = Stage(name, name, after.path, changes, after.result.get("renamed", {}), after.result.get("facts", {}))
         return Chain(before.path, before.result["sha256"], (stage,), verify, (), self.folder / "failing-input.npz")
 
@@ -61,7 +61,7 @@ class Workspace:
 
 
 def zoo_workspace() -> Workspace:
-    """A workspace among the scratch files of a zoo that is open for writing, which removes them when it closes."""
+    """A workspace in the zoo's scratch folder. The zoo must be open for writing, and removes it when it closes."""
     folder = Path(SCRATCH, "workspace").absolute()
     folder.mkdir(parents=True)
     return Workspace(folder)
@@ -69,7 +69,7 @@ def zoo_workspace() -> Workspace:
 
 @contextlib.contextmanager
 def temporary_workspace(beside: Path | None = None) -> Iterator[Workspace]:
-    """A workspace in the folder `beside`, from which files can be moved in one step, or else in the system's own."""
+    """A workspace in the system's temporary folder, or in `beside` so that results can be renamed into place."""
     with contextlib.ExitStack() as stack:
         try:
             name = stack.enter_context(tempfile.TemporaryDirectory(prefix=".zoomake-", dir=beside))
@@ -78,6 +78,6 @@ def temporary_workspace(beside: Path | None = None) -> Iterator[Workspace]:
             raise
         try:
             yield Workspace(Path(name).absolute())
-        except BuildError as error:  # it must not point to files that are about to go
+        except BuildError as error:  # the message must not point to files that are about to be deleted
             error.details = [detail for detail in error.details if f"{Path(name).name}{os.sep}failing" not in detail]
             raise
