@@ -40,7 +40,26 @@ class BuildError(Exception):
 
 
 class Declined(Exception):
-    """Raised by a step that will not make its edit. The message is the reason."""
+    """Raised by a step that will not make its edit. The message is the reason.
+
+    To name the node as well, give a `DeclinedNode` as the message.
+    """
+
+
+class DeclinedNode(str):
+    """A line of `Report.declined` that also holds its parts, so that nobody has to parse it."""
+
+    node: str
+    """The node's label, such as `Log "head_log"`."""
+    reason: str
+
+    def __new__(cls, node: str, reason: str) -> "DeclinedNode":
+        line = super().__new__(cls, f"{node}: {reason}")
+        line.node, line.reason = node, reason
+        return line
+
+    def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
+        return self.node, self.reason
 
 
 def nearest(name: str, candidates: Iterable[str]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx_graphsurgeon as gs
 
 from pipeline.api import Report
-from pipeline.errors import Declined, require_known
+from pipeline.errors import Declined, DeclinedNode, require_known
 from pipeline.graph.surgeon.lookup import handle, is_op, is_standard, label, writer
 from pipeline.graph.surgeon.nesting import all_graphs
 
@@ -31,15 +31,15 @@ def rewrite_each(
         known, wanted = dict.fromkeys(handle(node) for _, node in found), set(only)
         require_known(f"{op} node", only, known)
         found = [(owner, node) for owner, node in found if handle(node) in wanted]
-    changed, declined = [], []
+    report = Report()
     for owner, node in found:
         name = label(node)
         try:
             rewrite(owner, node)
         except Declined as reason:
             if only:
-                raise Declined(f"{name}: {reason}") from None
-            declined.append(f"{name}: {reason}")
+                raise Declined(DeclinedNode(name, str(reason))) from None
+            report.declined.append(DeclinedNode(name, str(reason)))
         else:
-            changed.append(f"rewrote {name}")
-    return Report(changed=changed, declined=declined)
+            report.changed.append(f"rewrote {name}")
+    return report

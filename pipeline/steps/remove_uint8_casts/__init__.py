@@ -5,6 +5,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from pipeline.api import Report, step
+from pipeline.errors import DeclinedNode
 from pipeline.graph.surgeon.lookup import is_op, label, writer
 from pipeline.graph.surgeon.nesting import all_graphs
 from pipeline.steps.remove_uint8_casts.flows import Flows
@@ -40,8 +41,8 @@ def remove_uint8_casts(graph: gs.Graph) -> Report:
                 changed.append(f"kept the mask of {label(cast)} BOOL (UINT8 tensors before: {len(region.tensors)})")
     for cast in casts:
         if reason := obstacles.get(id(cast.outputs[0]), f'its input "{cast.inputs[0].name}" is not known to be BOOL'):
-            declined.append(f"{label(cast)}: {reason}")
-    return Report(changed=changed, declined=declined, renamed=_make_bool(graph, regions))
+            declined.append(DeclinedNode(label(cast), reason))
+    return Report(changed=changed, declined=[*declined], renamed=_make_bool(graph, regions))
 
 
 def _make_bool(graph: gs.Graph, regions: list[Region]) -> dict[str, str]:
