@@ -75,12 +75,12 @@ def read_attributes(
 
 
 def snapshot(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A record of the attributes that editing a list in place does not reach."""
+    """A copy of the attributes to compare with on export. Lists are frozen, since a step may edit them in place."""
     return {name: tuple(value) if type(value) is list else value for name, value in values.items()}
 
 
 def is_untouched(value: Any, before: Any) -> bool:
-    """Tensors and graphs never count as untouched: they are edited from within."""
+    """Whether an attribute is as in its `snapshot`. A tensor or a graph never is: it may have been edited in place."""
     if type(value) is list and type(before) is tuple:
         same = len(value) == len(before) and all(map(operator.is_, value, before))
         return same and (not value or type(value[0]) in _PLAIN)

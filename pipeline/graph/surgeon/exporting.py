@@ -1,4 +1,4 @@
-"""Writing an edited graph back: each origin is copied, and only what the step changed is changed."""
+"""From an edited `gs.Graph` to a model: the imported protos are copied, and only what the step changed is changed."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -8,15 +8,16 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from pipeline.errors import BuildError
+from pipeline.graph.fields import replace_all
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.graph.operators import schema
 from pipeline.graph.surgeon.attributes import is_untouched, write_attribute
 from pipeline.graph.surgeon.declarations import declare
 from pipeline.graph.surgeon.lookup import label
-from pipeline.graph.surgeon.opsets import write_opsets
 from pipeline.graph.surgeon.origins import origin_of
 from pipeline.graph.surgeon.scopes import Scope, lay_out
 from pipeline.graph.surgeon.values import export_constant, is_sparse, named_part
+from pipeline.onnx_io import walk
 
 _FIRST_IR_WITH_FUNCTIONS = 8
 _GRAPH_LISTS = ("node", "initializer", "sparse_initializer", "input", "output", "value_info", "quantization_annotation")
@@ -41,7 +42,7 @@ def export_model(graph: gs.Graph, source: onnx.ModelProto) -> tuple[onnx.ModelPr
     writer.graph(roots[0], model.graph)
     for root in roots[1:]:
         writer.function(root, model.functions.add())
-    write_opsets(roots, model)
+    _write_opsets(roots, model)
     return model, _renamed(roots)
 
 
@@ -56,7 +57,9 @@ class _Writer:
         _start_from(source, target, _GRAPH_LISTS)
         _assign(target, name=scope.graph.name, doc_string=scope.graph.doc_string)
         self._nodes(scope, scope.nodes, target)
-        known = [scope.heir_of(named_part(item).name) for item in (*source.initializer, *source.sparse_initializer)]
+        known = [
+            scope.tensor_once_named(named_part(item).name) for item in (*source.initializer, *source.sparse_initializer)
+        ]
         own = set(map(id, scope.constants))
         weights = {id(tensor): tensor for tensor in known + scope.constants if id(tensor) in own}
         for weight in weights.values():
@@ -66,8 +69,8 @@ class _Writer:
             (inputs, source.input, target.input),
             (scope.graph.outputs, source.output, target.output),
         ):
-            by_tensor = {id(scope.heir_of(entry.name)): entry for entry in entries}
-            by_name = {entry.name: entry for entry in entries if scope.heir_of(entry.name) is None}
+            by_tensor = {id(scope.tensor_once_named(entry.name)): entry for entry in entries}
+            by_name = {entry.name: entry for entry in entries if scope.tensor_once_named(entry.name) is None}
             for tensor in tensors:
                 declare(tensor, written.add(), by_tensor.get(id(tensor)) or by_name.get(tensor.name))
         _write_value_info(scope, source, target, [*inputs, *scope.graph.outputs])
@@ -97,7 +100,7 @@ class _Writer:
         pending = iter(scope.graph.inputs)
         inputs = []
         for entry in source.input:
-            tensor = scope.heir_of(entry.name)
+            tensor = scope.tensor_once_named(entry.name)
             if not scope.origin or scope.origin.tensors[entry.name].stored is None or id(tensor) in shown:
                 inputs.append(next(pending, None))
             elif id(tensor) in weights and not self._unlists_weights:
@@ -164,13 +167,13 @@ def _write_value_info(scope: Scope, source: Any, target: Any, interface: list[gs
     declared = set(map(id, interface))
     names = {tensor.name for tensor in scope.variables + scope.constants} if source.value_info else set()
     for entry in source.value_info:
-        if (tensor := scope.heir_of(entry.name)) is not None:
+        if (tensor := scope.tensor_once_named(entry.name)) is not None:
             declare(tensor, written := target.value_info.add(), entry)
             declared.add(id(tensor))
             if tensor.dtype is None and written.type != entry.type:
                 del target.value_info[-1]
         elif scope.origin and entry.name not in scope.origin.tensors and entry.name not in names:
-            target.value_info.append(entry)  # it named nothing before, either
+            target.value_info.append(entry)  # a stray entry of the source, which describes no tensor
     for tensor in scope.variables:
         if tensor.dtype is not None and id(tensor) not in declared:
             declare(tensor, target.value_info.add())
@@ -178,12 +181,12 @@ def _write_value_info(scope: Scope, source: Any, target: Any, interface: list[gs
 
 def _write_annotations(scope: Scope, source: onnx.GraphProto, target: onnx.GraphProto) -> None:
     def present_name(name: str) -> str:
-        tensor = scope.heir_of(name)
+        tensor = scope.tensor_once_named(name)
         return name if tensor is None else str(tensor.name)
 
     for annotation in source.quantization_annotation:
         name = annotation.tensor_name
-        if scope.origin and name in scope.origin.tensors and scope.heir_of(name) is None:
+        if scope.origin and name in scope.origin.tensors and scope.tensor_once_named(name) is None:
             continue
         target.quantization_annotation.append(annotation)
         written = target.quantization_annotation[-1]
@@ -193,11 +196,11 @@ def _write_annotations(scope: Scope, source: onnx.GraphProto, target: onnx.Graph
 
 
 def _renamed(roots: list[Scope]) -> dict[str, str]:
-    """A name that several graphs use is followed in the outermost."""
+    """Old tensor name to new. Where several graphs use one name, the outermost graph's tensor counts."""
     main = roots[0].graph
     names: dict[str, str] = {}
     for scope in (scope for root in roots for scope in root.nested()):
-        for origin, tensor in scope.heirs.items():
+        for origin, tensor in scope.current.items():
             names.setdefault(origin.name, tensor.name)
     # Where a new tensor took over an input's or output's name, callers go on using that name.
     interface = {tensor.name for tensor in (*main.inputs, *main.outputs)}
@@ -219,3 +222,46 @@ def _assign(target: Any, **values: Any) -> None:
     for name, value in values.items():
         if getattr(target, name) != (value or type(getattr(target, name))()):
             setattr(target, name, value) if value else target.ClearField(name)
+
+
+def _write_opsets(roots: list[Scope], model: onnx.ModelProto) -> None:
+    """Set the opset imports. `roots` are the main graph's scope, then those of the model's functions."""
+    main, *functions = roots
+    before = walk.opset(model)
+    versions = {walk.plain_domain(entry.domain): entry.version for entry in model.opset_import}
+    for function in functions:
+        versions = {
+            walk.plain_domain(entry.domain): entry.version for entry in function.graph.import_domains or ()
+        } | versions
+    new_domains = {walk.plain_domain(function.graph.domain) for function in functions if not function.origin}
+    _write_imports(main, model, _chosen_opset(main), {"": main.graph.opset} | versions, new_domains)
+    versions |= {walk.plain_domain(entry.domain): entry.version for entry in model.opset_import}
+    after = walk.opset(model)
+    for function, proto in zip(functions, model.functions, strict=True):
+        # The checker wants each operator to have one version throughout a model.
+        follows = after != before and function.graph.opset == before
+        _write_imports(function, proto, _chosen_opset(function) or (after if follows else 0), versions, set())
+
+
+def _chosen_opset(root: Scope) -> int:
+    """The version that the step assigned to `opset`, or 0."""
+    initial = root.origin.opset if root.origin else root.graph.DEFAULT_OPSET
+    return 0 if root.graph.opset == initial else int(root.graph.opset)
+
+
+def _write_imports(
+    root: Scope, target: onnx.ModelProto | onnx.FunctionProto, opset: int, versions: Mapping[str, int], extra: set[str]
+) -> None:
+    # gs.export_onnx adds domains to the graph's list in hash order.
+    known = {entry.domain: index for index, entry in enumerate(target.opset_import)}
+    entries = sorted(root.graph.import_domains or (), key=lambda e: (known.get(e.domain, len(known)), e.domain))
+    replace_all(target.opset_import, entries)
+    domains = {node.domain for scope in root.nested() for node in scope.nodes}
+    needed = set(map(walk.plain_domain, domains)) | extra
+    if opset or (root.constants and isinstance(target, onnx.FunctionProto)):
+        needed.add("")
+    for domain in sorted(needed - {walk.plain_domain(entry.domain) for entry in target.opset_import}):
+        target.opset_import.add(domain=domain, version=versions.get(domain, 1))
+    for entry in target.opset_import:
+        if opset and not walk.plain_domain(entry.domain):
+            entry.version = opset

@@ -15,9 +15,8 @@ from pipeline.errors import BuildError
 from pipeline.graph.foldable import BATCH_NODES, GROWTH_BYTES, NEVER_FOLDED, compute_by_halves
 from pipeline.graph.surgeon.evaluation import evaluate
 from pipeline.graph.surgeon.lookup import constant_value, is_op, is_standard, label, literal, writer
-from pipeline.graph.surgeon.nesting import graphs_in, reads, subgraphs_of
-from pipeline.graph.surgeon.ordering import sorted_nodes
 from pipeline.graph.surgeon.origins import is_overridable, origin_of
+from pipeline.graph.surgeon.traversal import graphs_in, reads, sorted_nodes, subgraphs_of
 from pipeline.graph.surgeon.values import is_sparse
 from pipeline.onnx_io.weights import Array
 

@@ -1,4 +1,4 @@
-"""Making graphsurgeon's objects from a model, each with its origin."""
+"""From a model to a `gs.Graph` whose objects each remember the proto that they came from."""
 
 from collections import ChainMap
 from typing import Any
@@ -136,13 +136,13 @@ def _defined(name: str, home: GraphOrigin, own: Any) -> gs.Variable:
 def _resolved(name: str, scope: ChainMap[str, gs.Tensor]) -> gs.Tensor:
     if not name:
         return gs.Variable.empty()
-    if name not in scope:  # nothing defines it: a flaw to keep, not to hide
+    if name not in scope:  # undefined in the source; it stays so, for the checker to report
         scope[name] = _variable(name, None)
     return scope[name]
 
 
 def _variable(name: str, home: GraphOrigin | None) -> gs.Variable:
-    """graphsurgeon's constructors raise and catch an exception per list, which would triple the time of an import."""
+    """Skips graphsurgeon's constructor, which raises and catches an exception per list and triples the import time."""
     variable = gs.Variable.__new__(gs.Variable)
     vars(variable).update(
         name=name,

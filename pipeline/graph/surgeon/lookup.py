@@ -18,7 +18,7 @@ _MOST_CONVERSIONS = 16
 
 
 def is_op(node: gs.Node | None, *ops: str) -> bool:
-    """Whether the node is one of these standard operators, and not a function or a vendor's namesake."""
+    """Whether the node is one of these standard operators, and not a function or a custom operator of that name."""
     return node is not None and node.op in ops and is_standard(node)
 
 
@@ -27,14 +27,17 @@ def is_standard(node: gs.Node) -> bool:
 
 
 def handle(node: gs.Node) -> str:
+    """What a user calls the node in a parameter: its name, or else that of its output."""
     return node_handle(node.name, (tensor.name for tensor in node.outputs))
 
 
 def label(node: gs.Node) -> str:
+    """The node as messages name it, such as `Log "head_log"`."""
     return node_label(node.op, node.name, [tensor.name for tensor in node.outputs])
 
 
 def writer(tensor: gs.Tensor) -> gs.Node | None:
+    """The node that produces the tensor."""
     return tensor.inputs[0] if tensor.inputs else None
 
 

@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 from pipeline.api import Report
 from pipeline.errors import Declined, DeclinedNode, require_known
 from pipeline.graph.surgeon.lookup import handle, is_op, is_standard, label, writer
-from pipeline.graph.surgeon.nesting import all_graphs
+from pipeline.graph.surgeon.traversal import all_graphs
 
 
 def producer(node: gs.Node, op: str) -> gs.Node:

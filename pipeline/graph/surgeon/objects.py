@@ -5,14 +5,16 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import onnx
 import onnx_graphsurgeon as gs
 
 from pipeline.errors import unknown
 from pipeline.graph.dataflow import in_order
-from pipeline.graph.surgeon import folding, pruning
-from pipeline.graph.surgeon.nesting import graphs_in, reads, subgraphs_of
-from pipeline.graph.surgeon.ordering import sorted_nodes
-from pipeline.graph.surgeon.origins import origin_of, unread_in
+from pipeline.graph.operators import schema
+from pipeline.graph.surgeon import folding
+from pipeline.graph.surgeon.lookup import is_op
+from pipeline.graph.surgeon.origins import is_overridable, origin_of, unread_in
+from pipeline.graph.surgeon.traversal import Producers, graphs_in, reads, sorted_nodes, subgraphs_of
 
 _SORT_MODES = ("full", "nodes", "functions")
 _PARTITIONINGS = ("basic", "recursive")
@@ -24,14 +26,14 @@ class Node(gs.Node):  # type: ignore[misc]
             yield from graphs_in(subgraph) if recursive else [subgraph]
 
     def copy(self, inputs: Any = None, outputs: Any = None, tensor_map: Any = None) -> gs.Node:
-        def twin(value: Any) -> Any:
+        def copy_of(value: Any) -> Any:
             if isinstance(value, list):
-                return [twin(item) for item in value]
+                return [copy_of(item) for item in value]
             if isinstance(value, gs.Graph):
                 return value.copy(tensor_map)
-            return _twin(value) if isinstance(value, gs.Constant) else value
+            return _copy_tensor(value) if isinstance(value, gs.Constant) else value
 
-        attributes = {name: twin(value) for name, value in self.attrs.items()}
+        attributes = {name: copy_of(value) for name, value in self.attrs.items()}
         copied = Node(self.op, self.name, attributes, inputs, outputs, self.domain)
         copied.origin = self.origin
         return copied
@@ -45,16 +47,17 @@ class Graph(gs.Graph):  # type: ignore[misc]
         remove_unused_graph_inputs: bool = False,
         recurse_functions: bool = True,
     ) -> "Graph":
+        """Takes linear time, and keeps every input and output whose position has a meaning."""
         graphs = [graph for root in self._roots(recurse_functions) for graph in _within(root, recurse_subgraphs)]
-        pruning.remove_unused_nodes(graphs)
+        _remove_unused_nodes(graphs)
         if remove_unused_graph_inputs:  # not in a Loop's body or a function, whose inputs go by position
-            pruning.remove_unused_inputs(self)
+            _remove_unused_inputs(self)
         for graph in graphs if remove_unused_node_outputs else ():
-            pruning.remove_unused_outputs(graph)
+            _remove_unused_outputs(graph)
         return self
 
     def toposort(self, recurse_subgraphs: bool = True, recurse_functions: bool = True, mode: str = "full") -> "Graph":
-        """Works at any depth, and leaves a sorted graph as it is."""
+        """Unlike graphsurgeon's, this has no recursion limit, and leaves a sorted graph as it is."""
         if mode not in _SORT_MODES:
             raise unknown("mode of toposort", mode, _SORT_MODES)
         for root in self._roots(recurse_functions) if mode != "functions" else ():
@@ -91,7 +94,7 @@ class Graph(gs.Graph):  # type: ignore[misc]
         return self
 
     def layer(self, *arguments: Any, **keywords: Any) -> Any:
-        """Lists the graph's names once, and not for every new node."""
+        """Like graphsurgeon's, but it collects the names in use once, and not for every new node."""
         if "names" not in vars(self):
             self.names = {item.name for node in self.nodes for item in (node, *node.inputs, *node.outputs)}
             self.names.update(tensor.name for tensor in self.inputs)
@@ -108,21 +111,21 @@ class Graph(gs.Graph):  # type: ignore[misc]
         read = {id(tensor): tensor for node in self.nodes for tensor in reads(node)}
         own += [tensor for tensor in (*read.values(), *self.outputs) if self._stores(tensor)]
         outer: Any = {} if tensor_map is None else tensor_map
-        twins = ChainMap({tensor.name: _twin(tensor) for tensor in own}, outer)
+        copies = ChainMap({tensor.name: _copy_tensor(tensor) for tensor in own}, outer)
 
-        def twins_of(tensors: list[gs.Tensor]) -> list[gs.Tensor]:
+        def copies_of(tensors: list[gs.Tensor]) -> list[gs.Tensor]:
             for tensor in tensors:
-                if tensor.name not in twins:  # a new constant, or an outer tensor for which a namesake stands
-                    twins[tensor.name] = _twin(tensor) if isinstance(tensor, gs.Constant) else tensor.copy()
-            return [twins[tensor.name] if tensor.name else gs.Variable.empty() for tensor in tensors]
+                if tensor.name not in copies:  # a new constant, or a reference by name to an outer tensor
+                    copies[tensor.name] = _copy_tensor(tensor) if isinstance(tensor, gs.Constant) else tensor.copy()
+            return [copies[tensor.name] if tensor.name else gs.Variable.empty() for tensor in tensors]
 
         copied: gs.Graph = object.__new__(type(self))
         vars(copied).update(vars(self), import_domains=copy.deepcopy(self.import_domains))
         vars(copied).pop("names", None)
         if tensor_map is None:
             copied._functions = list(self.functions)
-        copied.nodes = [node.copy(twins_of(node.inputs), twins_of(node.outputs), twins) for node in self.nodes]
-        copied.inputs, copied.outputs, copied.unread = map(twins_of, (self.inputs, self.outputs, unread_in(self)))
+        copied.nodes = [node.copy(copies_of(node.inputs), copies_of(node.outputs), copies) for node in self.nodes]
+        copied.inputs, copied.outputs, copied.unread = map(copies_of, (self.inputs, self.outputs, unread_in(self)))
         return copied
 
     def _stores(self, tensor: gs.Tensor) -> bool:
@@ -161,13 +164,13 @@ def _within(root: gs.Graph, with_subgraphs: bool) -> Iterator[gs.Graph]:
     return graphs_in(root) if with_subgraphs else iter([root])
 
 
-def _twin(tensor: gs.Tensor) -> gs.Tensor:
+def _copy_tensor(tensor: gs.Tensor) -> gs.Tensor:
     """Unlike `Tensor.copy`, this keeps the origin and the kind, and does not pin a constant's type."""
-    twin = tensor.copy()
-    vars(twin).update({key: value for key, value in vars(tensor).items() if key not in ("inputs", "outputs")})
-    if isinstance(twin, gs.Variable):
-        twin.shape = copy.copy(tensor.shape)
-    return twin
+    copied = tensor.copy()
+    vars(copied).update({key: value for key, value in vars(tensor).items() if key not in ("inputs", "outputs")})
+    if isinstance(copied, gs.Variable):
+        copied.shape = copy.copy(tensor.shape)
+    return copied
 
 
 def _sorted_functions(functions: list[gs.Function]) -> list[gs.Function]:
@@ -178,3 +181,69 @@ def _sorted_functions(functions: list[gs.Function]) -> list[gs.Function]:
         return [by_key[call] for call in calls if call in by_key]
 
     return in_order(functions, called, lambda function: f'function "{function.name}"')
+
+
+_OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
+
+
+def _remove_unused_nodes(graphs: list[gs.Graph]) -> None:
+    """`graphs` has the outer ones first. Initializers that nothing read go too, unless a caller can feed them."""
+    dead = []
+    for graph in reversed(graphs):
+        for tensor in graph.inputs:
+            tensor.inputs.clear()  # making a tensor an input is graphsurgeon's way to cut a graph
+        used = _used_nodes(graph)
+        dead += [node for node in graph.nodes if id(node) not in used]
+        graph.nodes = [node for node in graph.nodes if id(node) in used]
+        annotated = _annotated(graph)
+        graph.unread = [weight for weight in unread_in(graph) if is_overridable(weight) or weight.name in annotated]
+    _unlink(dead)
+
+
+def _remove_unused_inputs(graph: gs.Graph) -> None:
+    read = {tensor.name for node in graph.nodes for tensor in reads(node)} | {tensor.name for tensor in graph.outputs}
+    graph.inputs = [tensor for tensor in graph.inputs if tensor.name in read]
+    graph.unread = [weight for weight in unread_in(graph) if not is_overridable(weight)]
+
+
+def _remove_unused_outputs(graph: gs.Graph) -> None:
+    """Only a node's last outputs can go, or the others would shift; and only those that its operator can omit."""
+    returned = {tensor.name for tensor in graph.outputs}
+    for node in graph.nodes:
+        while len(node.outputs) > 1 and not node.outputs[-1].outputs and node.outputs[-1].name not in returned:
+            known = schema(node.op, node.domain or "", graph.opset)
+            if known and known.outputs[min(len(node.outputs), len(known.outputs)) - 1].option != _OPTIONAL:
+                break
+            if is_op(node, "BatchNormalization"):  # the number of its outputs tells training from inference
+                break
+            node.outputs.pop()
+
+
+def _used_nodes(graph: gs.Graph) -> set[int]:
+    producers = Producers(graph.nodes)
+    used: set[int] = set()
+    pending = list(producers.of(graph.outputs))
+    while pending:
+        node = pending.pop()
+        if id(node) not in used:
+            used.add(id(node))
+            pending += producers.of(reads(node))
+    return used
+
+
+def _annotated(graph: gs.Graph) -> set[str]:
+    origin = origin_of(graph)
+    annotations = getattr(origin.proto, "quantization_annotation", ()) if origin else ()
+    return {entry.value for annotation in annotations for entry in annotation.quant_parameter_tensor_names}
+
+
+def _unlink(nodes: list[gs.Node]) -> None:
+    """Detach the nodes from their tensors in one pass. graphsurgeon would search a tensor's readers for each node."""
+    gone = set(map(id, nodes))
+    links = {id(tensor.outputs): tensor.outputs for node in nodes for tensor in node.inputs}
+    links |= {id(tensor.inputs): tensor.inputs for node in nodes for tensor in node.outputs}
+    for holder in links.values():
+        list.__setitem__(holder, slice(None), [node for node in holder if id(node) not in gone])
+    for node in nodes:
+        list.clear(node.inputs)
+        list.clear(node.outputs)

@@ -1,4 +1,4 @@
-"""What each graphsurgeon object was when it was imported."""
+"""The `origin` of a graph, node or tensor: its proto and its state on import, from which export tells what changed."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +24,7 @@ class GraphOrigin:
 class TensorOrigin:
     name: str
     home: GraphOrigin | None
+    """The graph that defines the tensor, if any does."""
     stored: Stored | None = None
     declaration: onnx.ValueInfoProto | None = None
     overridable: bool = False

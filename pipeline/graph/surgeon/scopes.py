@@ -10,14 +10,13 @@ from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
 
-from pipeline.graph.surgeon.nesting import reads, stands_for_its_name, subgraphs_of
-from pipeline.graph.surgeon.ordering import sorted_nodes
 from pipeline.graph.surgeon.origins import GraphOrigin, TensorOrigin, origin_of, unread_in
+from pipeline.graph.surgeon.traversal import reads, sorted_nodes, stands_for_its_name, subgraphs_of
 
 
 @dataclass(eq=False)
 class Scope:
-    """A graph at one place in the model."""
+    """The main graph, a function or one use of a subgraph, with the nodes and tensors that will be written into it."""
 
     graph: gs.Graph
     origin: GraphOrigin | None
@@ -28,14 +27,15 @@ class Scope:
     """By the identity of their graphs."""
     variables: list[gs.Tensor] = field(default_factory=list)
     constants: list[gs.Constant] = field(default_factory=list)
-    heirs: dict[TensorOrigin, gs.Tensor] = field(default_factory=dict)
+    current: dict[TensorOrigin, gs.Tensor] = field(default_factory=dict)
+    """For each imported tensor that is still there, the object that now represents it."""
 
-    def heir_of(self, name: str) -> gs.Tensor | None:
+    def tensor_once_named(self, name: str) -> gs.Tensor | None:
         """The tensor that this graph knew as `name` when it was imported, if it is still there."""
         origin = self.origin.tensors.get(name) if self.origin else None
         for scope in reversed(self.path):
-            if origin in scope.heirs:
-                return scope.heirs[origin]
+            if origin in scope.current:
+                return scope.current[origin]
         return None
 
     def nested(self) -> Iterator["Scope"]:
@@ -46,12 +46,17 @@ class Scope:
 
 @dataclass
 class _Placement:
+    """A constant's copies, and the scopes that enclose all of its readers."""
+
     path: tuple[Scope, ...]
     copies: dict[int, gs.Constant]
 
 
 def lay_out(graph: gs.Graph, *, hoist_constants: bool = False) -> Scope:
-    """With `hoist_constants`, new constants go to the outermost graph and not to the innermost that will do."""
+    """Prepare `graph` for export.
+
+    A new constant goes to the innermost graph that encloses its readers, or with `hoist_constants` to the outermost.
+    """
     placements: dict[tuple[str, int], _Placement] = {}
     root = _visit(graph, (), placements)
     copies = {}
@@ -66,9 +71,9 @@ def lay_out(graph: gs.Graph, *, hoist_constants: bool = False) -> Scope:
     for scope in scopes[1:]:
         _pass_on_outer_outputs(scope)
     for scope in scopes:
-        _find_heirs(scope)
-        _separate_node_names(scope)
-    _separate_namesakes(scopes, copies)
+        _match_origins(scope)
+        _make_node_names_unique(scope)
+    _make_tensor_names_unique(scopes, copies)
     return root
 
 
@@ -95,7 +100,7 @@ def _visit(graph: gs.Graph, outer: tuple[Scope, ...], placements: dict[tuple[str
 
 
 def _never_had_outputs(node: gs.Node) -> bool:
-    """Clearing a node's outputs is graphsurgeon's way to remove it."""
+    """Tells a node that was imported without outputs from one that a step removed by clearing them."""
     origin = origin_of(node)
     return origin is not None and not origin.outputs
 
@@ -116,8 +121,8 @@ def _pass_on_outer_outputs(scope: Scope) -> None:
             scope.variables.append(result)
 
 
-def _separate_node_names(scope: Scope) -> None:
-    """onnxruntime refuses two nodes of one name. Those that the source had stay."""
+def _make_node_names_unique(scope: Scope) -> None:
+    """onnxruntime refuses two nodes of one name. Duplicates that the source already had stay."""
     names = [node.name for node in scope.nodes if node.name]
     taken = set(names)
     if len(taken) == len(names):
@@ -130,36 +135,37 @@ def _separate_node_names(scope: Scope) -> None:
             node.name = f"{name}_{next(numbers)}"
 
 
-def _find_heirs(scope: Scope) -> None:
+def _match_origins(scope: Scope) -> None:
     """A new tensor that takes the name of one that is gone takes its doc string and its other entries too."""
     new = []
     for tensor in scope.variables + scope.constants:
         if (origin := origin_of(tensor)) is None:
             new.append(tensor)
-        elif origin not in scope.heirs or tensor.name == origin.name:
-            scope.heirs[origin] = tensor
+        elif origin not in scope.current or tensor.name == origin.name:
+            scope.current[origin] = tensor
     for tensor in new if scope.origin else ():
         origin = scope.origin.tensors.get(tensor.name) if scope.origin else None
-        if origin is not None and origin.home is scope.origin and origin not in scope.heirs:
+        if origin is not None and origin.home is scope.origin and origin not in scope.current:
             tensor.origin = origin
-            scope.heirs[origin] = tensor
+            scope.current[origin] = tensor
 
 
-def _separate_namesakes(scopes: list[Scope], copies: dict[int, list[gs.Constant]]) -> None:
+def _make_tensor_names_unique(scopes: list[Scope], copies: dict[int, list[gs.Constant]]) -> None:
+    """Number the tensors that share a name. The model's inputs and outputs keep theirs first, then imported ones."""
     holders: dict[str, list[tuple[Scope, gs.Tensor]]] = defaultdict(list)
     for scope in scopes:
         for tensor in scope.variables + scope.constants:
             holders[tensor.name].append((scope, tensor))
     interface = set(map(id, [*scopes[0].graph.inputs, *scopes[0].graph.outputs]))
     outer_reads: dict[Scope, set[str]] = {}
-    for name, namesakes in [entry for entry in holders.items() if len(entry[1]) > 1 or not entry[0]]:
+    for name, same_name in [entry for entry in holders.items() if len(entry[1]) > 1 or not entry[0]]:
         fresh = (f"{name or 'constant'}_{number}" for number in itertools.count(1))
-        namesakes.sort(key=lambda holder: (id(holder[1]) not in interface, not _is_settled(*holder)))
+        same_name.sort(key=lambda holder: (id(holder[1]) not in interface, not _is_unmoved(*holder)))
         keepers: dict[Scope, bool] = {}
         enclosing: set[Scope] = set()
-        for scope, tensor in namesakes:
-            settled = _is_settled(scope, tensor)
-            if settled:  # the source may shadow names, as long as the edit reads nothing through the shadow
+        for scope, tensor in same_name:
+            unmoved = _is_unmoved(scope, tensor)
+            if unmoved:  # the source may shadow names, as long as the edit reads nothing through the shadow
                 if scope not in outer_reads:
                     outer_reads[scope] = _outer_names(scope)
                 clashes = name in outer_reads[scope] or any(keepers.get(outer) is False for outer in scope.path)
@@ -168,17 +174,19 @@ def _separate_namesakes(scopes: list[Scope], copies: dict[int, list[gs.Constant]
             if (clashes or not name) and id(tensor) not in interface:
                 unused = next(candidate for candidate in fresh if candidate not in holders)
                 holders[unused] = []
-                for twin in [tensor, *copies.get(id(tensor), ())]:
-                    twin.name = unused
+                for copy in [tensor, *copies.get(id(tensor), ())]:
+                    copy.name = unused
             else:
-                keepers[scope] = settled
+                keepers[scope] = unmoved
                 enclosing.update(scope.path)
 
 
-def _is_settled(scope: Scope, tensor: gs.Tensor) -> bool:
+def _is_unmoved(scope: Scope, tensor: gs.Tensor) -> bool:
     """Whether the tensor has the name and the graph that it had in the source."""
     origin = origin_of(tensor)
-    return bool(origin and origin.name == tensor.name and origin.home is scope.origin and scope.heirs[origin] is tensor)
+    return bool(
+        origin and origin.name == tensor.name and origin.home is scope.origin and scope.current[origin] is tensor
+    )
 
 
 def _outer_names(scope: Scope) -> set[str]:

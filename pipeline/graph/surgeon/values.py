@@ -47,6 +47,7 @@ def lazy_values(stored: Stored) -> StoredValues:
 
 
 def named_part(stored: Stored) -> onnx.TensorProto:
+    """The proto that holds the name and the element type, which for a sparse tensor is its `values`."""
     return stored if isinstance(stored, onnx.TensorProto) else stored.values
 
 

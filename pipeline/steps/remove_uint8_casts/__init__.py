@@ -7,7 +7,7 @@ from onnx import TensorProto
 from pipeline.api import Report, step
 from pipeline.errors import DeclinedNode
 from pipeline.graph.surgeon.lookup import is_op, label, writer
-from pipeline.graph.surgeon.nesting import all_graphs
+from pipeline.graph.surgeon.traversal import all_graphs
 from pipeline.steps.remove_uint8_casts.flows import Flows
 from pipeline.steps.remove_uint8_casts.regions import Region, casts_of_masks, region_of
 

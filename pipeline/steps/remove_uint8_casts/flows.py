@@ -9,8 +9,8 @@ from onnx import TensorProto
 
 from pipeline.graph.operators import MEASURING
 from pipeline.graph.surgeon.lookup import is_standard
-from pipeline.graph.surgeon.nesting import all_graphs
 from pipeline.graph.surgeon.objects import call_key, function_key
+from pipeline.graph.surgeon.traversal import all_graphs
 
 _FIRST, _ALL = slice(1), slice(None)
 _DATA_AND_FILL = slice(0, 3, 2)

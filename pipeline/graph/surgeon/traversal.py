@@ -1,8 +1,11 @@
-"""The graphs inside a `gs.Graph`, and what they read from outside."""
+"""Walking a `gs.Graph`: its subgraphs, what each node reads, and a topological order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_graphsurgeon as gs
+
+from pipeline.graph.dataflow import in_order
+from pipeline.graph.surgeon.lookup import label
 
 
 def subgraphs_of(node: gs.Node) -> list[gs.Graph]:
@@ -43,5 +46,26 @@ def reads(node: gs.Node) -> list[gs.Tensor]:
 
 
 def stands_for_its_name(tensor: gs.Tensor) -> bool:
-    """A step may refer to a tensor by making another `Variable` of its name."""
+    """Whether the step made this `Variable` only to refer, by name, to a tensor that is defined elsewhere."""
     return isinstance(tensor, gs.Variable) and not tensor.inputs and "origin" not in vars(tensor)
+
+
+class Producers:
+    """Which of one graph's nodes write which tensors."""
+
+    def __init__(self, nodes: Sequence[gs.Node]) -> None:
+        self._by_identity = {id(tensor): node for node in nodes for tensor in node.outputs if tensor.name}
+        self._by_name = {tensor.name: node for node in nodes for tensor in node.outputs if tensor.name}
+
+    def of(self, tensors: Iterable[gs.Tensor]) -> Iterator[gs.Node]:
+        for tensor in tensors:
+            if (found := self._by_identity.get(id(tensor))) is not None:
+                yield found
+            elif tensor.name in self._by_name and stands_for_its_name(tensor):
+                yield self._by_name[tensor.name]
+
+
+def sorted_nodes(nodes: Sequence[gs.Node]) -> list[gs.Node]:
+    """A topological order that moves as few nodes as possible."""
+    producers = Producers(nodes)
+    return in_order(nodes, lambda node: producers.of(reads(node)), label)
