@@ -41,6 +41,9 @@ class Run:
 
 
 class Zoo:
+    servers = None
+    """The `forking.Servers` that builds are forked from. Without them each build is a new interpreter."""
+
     def __init__(self, root):
         self.root = Path(root)
         self.write("dodo.py", DODO)
@@ -71,12 +74,15 @@ class Zoo:
     def sums(self):
         return (self.root / "dist/SHA256SUMS").read_text()
 
-    def start(self, *arguments, env=None, module="doit", **options):
+    def start(self, *arguments, env=None, module="doit", fork=False, **options):
+        """A new interpreter, unless `fork` is set and nothing in `env` or `options` calls for one."""
         environment = os.environ | (env or {})
         environment["PYTHONPATH"] = python_path((env or {}).get("PYTHONPATH"))
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         command = [sys.executable, "-m", module, *map(str, arguments)]
-        return subprocess.Popen(command, cwd=self.root, env=environment, **pipes | options)
+        fork = fork and not options and "ZOOMAKE_TIMEOUT" not in environment
+        launch = self.servers.fork if fork and self.servers and self.servers.can_fork(environment) else subprocess.Popen
+        return launch(command, cwd=self.root, env=environment, **pipes | options)
 
     def finish(self, process, check=True):
         """With `check` the run must succeed, and with `check=False` it may fail. It never shows a traceback."""
@@ -90,10 +96,10 @@ class Zoo:
         return Run(process.returncode, stdout, stderr, {row["name"]: row for row in rows})
 
     def doit(self, *arguments, check=True, **options):
-        return self.finish(self.start(*arguments, **options), check)
+        return self.finish(self.start(*arguments, fork=True, **options), check)
 
     def zoomake(self, *arguments, check=True, **options):
-        return self.finish(self.start(*arguments, module="pipeline.cli", **options), check)
+        return self.finish(self.start(*arguments, module="pipeline.cli", fork=True, **options), check)
 
     def fails(self, *arguments, **options):
         run = self.doit(*arguments, check=False, **options)

@@ -13,6 +13,7 @@ from tests.helpers import sha256, wait_until
 from tests.models import dense_model, with_weights
 from tests.zoo import DODO, Zoo
 
+
 PLUGIN = """
 import os
 import signal
@@ -97,6 +98,7 @@ def test_the_next_run_goes_on_from_the_last_finished_job(zoo, ending):
     assert zoo.model("dist/m/onnx/model.onnx").doc_string == "new"
 
 
+@pytest.mark.real_processes
 def test_going_back_after_a_kill_gives_the_first_bytes(zoo):
     declare(zoo, m=paused_chain("a"))
     zoo.doit()
@@ -110,6 +112,7 @@ def test_going_back_after_a_kill_gives_the_first_bytes(zoo):
     assert zoo.sums() == sums and zoo.model("build/m/1-set_metadata.onnx").metadata_props[0].value == "a"
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_leave_only_whole_artifacts(zoo, tmp_path):
     def declare_many(zoo, label):
         declare(zoo, **{f"m{number}": paused_chain(label) for number in range(12)})
@@ -148,6 +151,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(zoo, room):
     assert zoo.model("dist/m/onnx/model.onnx").doc_string == "new"
 
 
+@pytest.mark.real_processes
 def test_a_second_build_waits_and_says_who_holds_the_lock(zoo):
     declare(zoo, m=paused_chain("a"))
     first = start_and_pause(zoo)
@@ -160,6 +164,7 @@ def test_a_second_build_waits_and_says_who_holds_the_lock(zoo):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.real_processes
 def test_two_jobs_really_run_at_once(zoo, method):
     zoo.write("dodo.py", f"import multiprocessing\nmultiprocessing.set_start_method({method!r}, force=True)\n{DODO}")
     declare(zoo, a='{ use = "meet", mine = "A", theirs = "B" }', b='{ use = "meet", mine = "B", theirs = "A" }')
@@ -167,6 +172,7 @@ def test_two_jobs_really_run_at_once(zoo, method):
 
 
 @pytest.mark.parametrize("options", [[], ["-n", "2"], ["-n", "2", "-P", "process"]])
+@pytest.mark.real_processes
 def test_a_worker_that_dies_is_an_error_and_the_others_go_on(zoo, options):
     declare(zoo, a='"die"', b='"pause"')
     run = zoo.fails("--continue", *options)

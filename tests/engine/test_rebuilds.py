@@ -88,6 +88,7 @@ def test_new_external_weights_alone_are_noticed(built):
     np.testing.assert_array_equal(weight(built.model(ARTIFACT)), weight(dense_model(seed=2)))
 
 
+@pytest.mark.real_processes
 def test_edits_to_a_step_its_imports_and_its_files_are_noticed(built):
     edits = [
         ("note.txt", b"first", b"again", "file note.txt changed", "a: again"),
