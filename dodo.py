@@ -16,8 +16,8 @@ def _python_task(module: str, *options: str) -> dict[str, Any]:
 
 
 def task_test() -> dict[str, Any]:
-    """Run the tests; arguments after -- go to pytest"""
-    return _python_task("pytest", "-q", "--numprocesses=auto")
+    """Run the quick tests; arguments after -- go to pytest, and --all adds the slow tests"""
+    return _python_task("pytest", "-q", "--numprocesses=auto", "--dist=worksteal")
 
 
 def task_bench() -> dict[str, Any]:

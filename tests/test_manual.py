@@ -39,6 +39,7 @@ def try_manifest(zoo, block):
 
 
 @each_page
+@pytest.mark.slow
 def test_the_examples_work(zoo, page):
     zoo.zoomake("init")
     programs = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]

@@ -6,6 +6,8 @@ import pytest
 from tests.real_models import corpus
 from tests.zoo import Zoo
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):

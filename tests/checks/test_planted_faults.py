@@ -76,6 +76,7 @@ KINDS = [
 
 
 @pytest.mark.parametrize(("model", "before", "fault", "changes", "after", "says"), TWO_PERCENT + BESIDE_FP16 + KINDS)
+@pytest.mark.slow
 def test_a_fault_is_blamed_on_its_step_and_tensor(tmp_path, model, before, fault, changes, after, says):
     spoilt = []
     error = failure(tmp_path, real(model), before, edit(lambda model: spoilt.append(fault(model)), changes), after)

@@ -59,6 +59,7 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow
 def test_a_correct_recipe_passes_on_every_seed(tmp_path, recipe):
     model, steps, verdicts = RECIPES[recipe]
     chain, artifact = build(tmp_path, real(model), *steps)
@@ -70,6 +71,7 @@ def test_a_correct_recipe_passes_on_every_seed(tmp_path, recipe):
 @pytest.mark.parametrize(
     ("verify", "verdicts"), [({"shapes": {"input": [1, 576]}}, CLOSE), ({}, {"close", "unverified"})]
 )
+@pytest.mark.slow
 def test_a_recurrent_model_in_fp16_is_close_at_its_own_size_and_never_fails(tmp_path, verify, verdicts):
     """At a guessed size, which Silero was not trained for, its LSTM now and then amplifies the rounding."""
     chain, artifact = build(tmp_path, real("silero-vad"), to_fp16, **verify)
@@ -86,11 +88,13 @@ def test_an_ordinary_model_needs_no_settings(tmp_path, model):
     assert record["outputs"]
 
 
+@pytest.mark.slow
 def test_minilm_in_fp16_is_close(tmp_path):
     [row] = check(tmp_path, real("minilm"), to_fp16)["outputs"]
     assert 0 < row["max_abs_error"] < 0.01 < row["tolerance"]
 
 
+@pytest.mark.slow
 def test_a_detector_whose_decisions_flip_in_fp16_is_unverified_and_not_wrong(tmp_path):
     record = check(tmp_path, real("faster-rcnn-uint8"), to_fp16)
     assert record["verdict"] == "unverified"

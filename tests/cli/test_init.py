@@ -63,6 +63,7 @@ def environment_without_extras(folder):
 
 @pytest.mark.skipif(sys.platform == "win32" or not shutil.which("git"), reason="needs links and git")
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_installed_with_no_extras_the_samples_build_offline(tmp_path, origin):
     clone, zoo = tmp_path / "clone", tmp_path / "zoo"
     shutil.copytree(REPOSITORY / "pipeline", clone / "pipeline", ignore=shutil.ignore_patterns("__pycache__"))

@@ -12,6 +12,8 @@ from tests.models import dense_model
 from tests.server import Server, dead_address
 from tests.zoo import DODO, Zoo
 
+pytestmark = pytest.mark.slow
+
 PLUGIN = """
 import os
 import time

@@ -43,6 +43,7 @@ def built(tmp_path_factory):
     return zoo
 
 
+@pytest.mark.slow
 def test_the_page_shows_failures_first_then_verdicts_chains_and_details(built):
     seen = probe(
         built.root / "dist/index.html",
@@ -73,6 +74,7 @@ def test_the_page_shows_failures_first_then_verdicts_chains_and_details(built):
     assert seen["links"] and all((built.root / "dist" / link).is_file() for link in seen["links"])
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_nothing_is_fetched(built):
     seen = probe(
         built.root / "dist/index.html",
@@ -85,6 +87,7 @@ def test_names_stay_text_and_nothing_is_fetched(built):
     assert HOSTILE in seen["names"]
 
 
+@pytest.mark.slow
 def test_a_thousand_models_keep_a_narrow_grid_and_can_be_filtered(built, tmp_path):
     entry, checks = built.json("dist/index.json")["artifacts"][0], built.json("dist/aardvark/fixed/checks.json")
     entries = [entry | {"model": f"m{number}", "target": f"t{number % 50}"} for number in range(1000)]

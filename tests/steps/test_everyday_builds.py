@@ -27,7 +27,9 @@ def verdicts(zoo, targets):
     return {name: zoo.json(f"dist/m/{name}/checks.json")["equivalence"]["verdict"] for name in targets}
 
 
-@pytest.mark.parametrize("name", ["dense", "ultraface-rfb-320", "silero-vad"])
+@pytest.mark.parametrize(
+    "name", ["dense", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ultraface-rfb-320", "silero-vad"))]
+)
 def test_the_bytes_depend_on_neither_the_folder_nor_the_hash_seed(tmp_path, name):
     source = dense_model().SerializeToString() if name == "dense" else real(name).read_bytes()
     shape = {"dense": (8, 32), "ultraface-rfb-320": (2, 3, 240, 320)}.get(name)
@@ -58,6 +60,7 @@ def test_new_calibration_data_reruns_quantize_and_narrow_data_is_no_failure(zoo)
     assert "calibrated ranges" in zoo.json("dist/m/static/checks.json")["equivalence"]["reason"]
 
 
+@pytest.mark.slow
 def test_minilm_raises_no_false_alarm(zoo):
     zoo.write("m.onnx", minilm_path().read_bytes())
     tokens = np.random.default_rng(0).integers(0, 30522, (4, 32))

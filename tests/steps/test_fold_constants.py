@@ -174,6 +174,7 @@ def test_random_graphs_keep_their_results(wired, freeze_inputs):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.slow
 def test_no_result_of_onnxs_node_tests_changes(frozen):
     cases, emptied = runnable_cases(frozen), 0
     for name, model, feeds, expected in cases:
@@ -185,6 +186,7 @@ def test_no_result_of_onnxs_node_tests_changes(frozen):
 
 
 @pytest.mark.parametrize("name", ["minilm", "silero-vad", "ultraface-rfb-320", "faster-rcnn-uint8"])
+@pytest.mark.slow
 def test_real_exports_shrink_and_keep_their_results(name):
     model = onnx.load(real(name))
     result = folded_alike(model, EXPORTS[name], freeze_inputs=True)

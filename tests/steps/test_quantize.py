@@ -163,6 +163,7 @@ def test_random_graphs_stay_close(wired, static, per_channel):
     assert error(result, wired.model, feeds) < 0.15
 
 
+@pytest.mark.slow
 def test_minilm_shrinks_to_a_quarter_and_its_sentences_keep_their_direction():
     result = apply_step(quantize, minilm_path(), per_channel=True)
     assert result.ByteSize() < 0.26 * minilm_path().stat().st_size

@@ -41,6 +41,7 @@ def image(reference, name):
 
 
 @pytest.mark.parametrize("file", ["faster-rcnn-uint8", "faster-rcnn-uint8-slice"])
+@pytest.mark.slow
 def test_faster_rcnn_has_no_uint8_and_the_same_detections(zoo, reference, file):
     source = corpus(f"models/{file}.onnx")
     models, verdicts = build(zoo, "fasterrcnn12", source, verify={"shapes": {"image": [3, 96, 128]}})

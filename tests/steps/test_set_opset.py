@@ -100,6 +100,7 @@ def test_random_graphs_keep_their_results_there_and_back(wired, first, second):
 
 
 @pytest.mark.parametrize("version", [13, 18, 23])
+@pytest.mark.slow
 def test_onnxs_node_tests_keep_their_results_or_are_refused_with_a_reason(version):
     converted = 0
     for name, model, feeds, expected in runnable_cases()[version % 3 :: 3]:
@@ -123,6 +124,7 @@ def test_onnxs_node_tests_keep_their_results_or_are_refused_with_a_reason(versio
     ("name", "version"),
     [("minilm", 18), ("silero-vad", 21), ("ultraface-rfb-320", 17), ("faster-rcnn-uint8", 18), ("yolo11n", 13)],
 )
+@pytest.mark.slow
 def test_real_exports_keep_their_results(name, version):
     converted_alike(onnx.load(real(name)), version, EXPORTS[name])
 

@@ -89,6 +89,7 @@ def test_random_graphs_keep_their_results_and_their_interface(wired):
 
 
 @pytest.mark.parametrize("name", ["minilm", "silero-vad", "ultraface-rfb-320"])
+@pytest.mark.slow
 def test_real_exports_shrink_and_keep_their_results(name):
     model = onnx.load(real(name))
     result = apply_step(slim, model)

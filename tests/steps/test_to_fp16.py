@@ -120,6 +120,7 @@ def test_random_graphs_stay_close(wired, keep_io, keep_first):
         assert np.abs(actual[name] - array).max() <= 0.02 * max(np.abs(array).max(), 1)
 
 
+@pytest.mark.slow
 def test_onnxs_node_tests_still_load_and_stay_close():
     changed = 0
     for name, model, feeds, expected in runnable_cases():
@@ -133,6 +134,7 @@ def test_onnxs_node_tests_still_load_and_stay_close():
     assert changed > 700
 
 
+@pytest.mark.slow
 def test_minilm_halves_and_stays_within_5e_3_with_padding_too():
     result = apply_step(to_fp16, minilm_path())
     assert result.ByteSize() < 0.51 * minilm_path().stat().st_size
@@ -144,6 +146,7 @@ def test_minilm_halves_and_stays_within_5e_3_with_padding_too():
         assert np.abs(actual - expected).max() <= 5e-3
 
 
+@pytest.mark.slow
 def test_minilm_is_no_worse_than_with_onnxruntimes_converter_where_its_weights_are_touchy():
     """At the closing token of some sentences, rounding the weights alone moves one channel by more than 5e-3."""
     tokens = np.random.default_rng(1).integers(1996, 3000, (32, 6))

@@ -12,7 +12,7 @@ from tests.server import Reply, Server, dead_address
 DATA = bytes(range(256)) * 50
 
 
-@pytest.fixture(params=["folder", "memory", "s3"])
+@pytest.fixture(params=["folder", "memory", pytest.param("s3", marks=pytest.mark.slow)])
 def storage(request, tmp_path):
     if request.param == "s3":
         return open_storage(request.getfixturevalue("s3").url)

@@ -108,6 +108,7 @@ def test_a_long_chain_on_one_shared_constant_is_folded():
     assert weights(result.graph) == {"t1200": 1201}
 
 
+@pytest.mark.slow
 def test_folding_onnxs_node_tests_changes_no_result():
     cases, emptied = runnable_cases(frozen=True)[::3], 0
     for name, original, _, expected in cases:

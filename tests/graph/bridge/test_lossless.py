@@ -158,6 +158,7 @@ def test_real_exports_come_whole(name, edit):
     assert edited(path, IDLE_EDITS[edit]).SerializeToString() == path.read_bytes()
 
 
+@pytest.mark.slow
 def test_every_model_of_onnxs_node_tests_comes_whole():
     assert len(node_cases()) > 2000
     for case in node_cases():
