@@ -13,7 +13,6 @@ from tests.helpers import sha256, wait_until
 from tests.models import dense_model, with_weights
 from tests.zoo import DODO, Zoo
 
-
 PLUGIN = """
 import os
 import signal
