@@ -1,0 +1,188 @@
+"""A zoo, a shared cache and a release that the released version wrote open whole in today's code.
+
+That version is taken from the git history and really run. Its web server is stopped before today's code starts, so any
+download that is not found in build/ or in the cache fails the build.
+"""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import onnx
+import pytest
+
+from tests.cli.commands import reported
+from tests.helpers import REPOSITORY, sha256
+from tests.models import dense_model
+from tests.server import Server
+from tests.sources.payloads import pack
+from tests.zoo import Zoo
+
+RELEASED = "bd35642"
+PLUGIN = """
+import onnx_graphsurgeon as gs
+from pipeline import Report, step
+
+@step(changes="nothing")
+def tag_nodes(graph: gs.Graph, *, suffix: str) -> Report:
+    for node in graph.nodes:
+        node.name += suffix
+    return Report(changed=[node.name for node in graph.nodes])
+"""
+MANIFEST = """
+[zoo]
+cache = "../cache"
+plugins = ["own_steps.py"]
+
+[models.remote]
+source = {{ url = "{address}/remote.onnx", sha256 = "{remote}" }}
+steps = [{{ use = "rename", names = {{ y = "out" }} }}, "fold_constants"]
+targets.onnxruntime = {{ steps = [{{ use = "set_input_shapes", dims = {{ batch = 1 }} }}], external_data = true }}
+targets.half = {{ backend = "onnx", steps = ["to_fp16"] }}
+
+[models.packed]
+source = {{ url = "{address}/packed.zip", sha256 = "{packed}", member = "inner/m.onnx" }}
+
+[models.split]
+source = {{ url = "{address}/split.onnx", sha256 = "{split}", data = {{ "split.data" = "{weights}" }} }}
+steps = [{{ use = "duplicate_output", output = "y" }}]
+
+[models.local]
+source = {{ path = "local.onnx" }}
+steps = [{{ use = "tag_nodes", suffix = "_own" }}]
+"""
+ARTIFACTS = ["local/onnx", "packed/onnx", "remote/half", "remote/onnxruntime", "split/onnx"]
+
+
+@pytest.fixture(scope="module")
+def released_code(tmp_path_factory):
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    archive = subprocess.run(["git", "archive", RELEASED, "pipeline"], cwd=REPOSITORY, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout's history lacks commit {RELEASED}")
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def written(released_code, tmp_path_factory):
+    """A folder with the zoo/, cache/ and release/ that the released code wrote."""
+    home, served = tmp_path_factory.mktemp("written"), tmp_path_factory.mktemp("served")
+    zoo = Zoo(home / "zoo")
+
+    def python(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(released_code)}
+        run = subprocess.run(
+            [sys.executable, *arguments], cwd=zoo.root, env=environment, capture_output=True, text=True, timeout=600
+        )
+        assert run.returncode == 0, run.stdout + run.stderr
+        return run.stdout
+
+    assert python("-c", "import pipeline; print(pipeline.__file__)").startswith(str(released_code))
+    onnx.save(dense_model(3), served / "split.onnx", save_as_external_data=True, location="split.data")
+    downloads = {
+        "remote": ("/remote.onnx", dense_model(1).SerializeToString()),
+        "packed": ("/packed.zip", pack("zip", {"inner/m.onnx": dense_model(2).SerializeToString()})),
+        "split": ("/split.onnx", (served / "split.onnx").read_bytes()),
+        "weights": ("/split.data", (served / "split.data").read_bytes()),
+    }
+    zoo.save("local.onnx", dense_model(4))
+    zoo.write("own_steps.py", PLUGIN)
+    with Server() as server:
+        for path, data in downloads.values():
+            server.serve(path, data)
+        pins = {name: sha256(data) for name, (_, data) in downloads.items()}
+        zoo.manifest(MANIFEST.format(address=server.address, **pins))
+        python("-m", "doit")
+        assert len(server.requests) == len(downloads)
+    python("-m", "pipeline.cli", "publish", "../release")
+    assert sorted(entries(home / "release")) == ARTIFACTS
+    return home
+
+
+@pytest.fixture
+def old_zoo(written, tmp_path):
+    """A copy of the zoo, with the cache and the release beside it."""
+    return Zoo(shutil.copytree(written, tmp_path / "copy") / "zoo")
+
+
+def entries(folder):
+    index = json.loads((folder / "index.json").read_bytes())
+    assert index["failures"] == []
+    return {f"{entry['model']}/{entry['target']}": entry for entry in index["artifacts"]}
+
+
+def outcome(folder):
+    """Each artifact's verdicts and the hashes of its model's files, as they lie in a dist/ or a release."""
+    found = {}
+    for name, entry in entries(folder).items():
+        hashes = {file: sha256((folder / entry.get("path", name) / file).read_bytes()) for file in entry["files"]}
+        assert hashes == entry["files"] and not entry["stale"]
+        del hashes["artifact.json"]  # it names the versions that wrote it
+        assert "model.onnx" in hashes
+        found[name] = hashes, entry["verdicts"]
+    return found
+
+
+def test_the_zoo_builds_the_same_models_from_its_own_downloads(old_zoo, written):
+    env = {"ZOOMAKE_CACHE": "off"}
+    due = reported(old_zoo, "plan", env=env)["tasks"]
+    assert not [task for task in due if task["action"] == "fail" or task["reason"] == "not built before"]
+    assert "warning" not in old_zoo.doit(env=env).output
+    assert outcome(old_zoo.root / "dist") == outcome(written / "release")
+    assert old_zoo.doit(env=env).did_nothing and reported(old_zoo, "plan", env=env)["tasks"] == []
+
+
+def test_the_cache_feeds_a_fresh_checkout(old_zoo, written):
+    for folder in ("build", "dist"):
+        shutil.rmtree(old_zoo.root / folder)
+    assert "warning" not in old_zoo.doit().output
+    assert outcome(old_zoo.root / "dist") == outcome(written / "release")
+
+
+def test_gc_removes_a_dropped_model_and_keeps_the_rest(old_zoo, written):
+    assert reported(old_zoo, "gc")["removed"] == {}
+    old_zoo.manifest((old_zoo.root / "models.toml").read_text().partition("[models.local]")[0])
+    removed = reported(old_zoo, "gc")["removed"]
+    assert {path.split("/")[1] for path in removed} == {"local"}
+    assert not (old_zoo.root / "dist/local").exists() and not (old_zoo.root / "build/local").exists()
+    old_zoo.doit(env={"ZOOMAKE_CACHE": "off"})
+    expected = outcome(written / "release")
+    del expected["local/onnx"]
+    assert outcome(old_zoo.root / "dist") == expected
+
+
+def test_gc_knows_every_entry_of_the_cache(old_zoo):
+    cache = old_zoo.root.parent / "cache"
+    stored = {path.relative_to(cache).as_posix() for path in cache.rglob("*") if path.is_file()}
+    assert stored and set(reported(old_zoo, "gc", "--cache", cache, "--max-size", "0")["cache"]["removed"]) == stored
+
+
+def test_the_release_is_reproduced(old_zoo):
+    artifacts = reported(old_zoo, "reproduce", "../release", check=False)["artifacts"]
+    assert sorted(each["artifact"] for each in artifacts) == ARTIFACTS
+    for each in artifacts:
+        assert each["status"] == "same" or (each["status"], each["files"]) == ("differs", ["artifact.json"])
+
+
+def test_the_release_is_compared_and_published_to_again(old_zoo, written):
+    release = old_zoo.root.parent / "release"
+    assert reported(old_zoo, "changes", release)["unchanged"] == len(ARTIFACTS)
+    assert sorted(reported(old_zoo, "publish", release)["present"]) == ARTIFACTS
+    old_zoo.edit("models.toml", '"_own"', '"_new"')
+    old_zoo.doit()
+    changes = reported(old_zoo, "changes", release)
+    assert not any(changes[kind] for kind in ("failed", "stale", "added", "removed"))
+    assert [row["artifact"] for row in changes["changed"] if row["files"] != ["artifact.json"]] == ["local/onnx"]
+    published = reported(old_zoo, "publish", release)
+    assert "local/onnx" in published["sent"] and published["kept"] == published["dropped"] == []
+    assert outcome(release) == outcome(old_zoo.root / "dist")
+    for path in (written / "release").glob("*/*/*/*"):  # whoever holds the old index can still fetch its files
+        assert (release / path.relative_to(written / "release")).read_bytes() == path.read_bytes()
