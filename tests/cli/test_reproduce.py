@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from tests.models import dense_model, with_weights
-from tests.nightly.zoos import BREAK_SECOND, checkout, contents, served, write_pair
+from tests.small_zoos import BREAK_SECOND, checkout, contents, served, write_pair
 from tests.zoo import DODO
 
 CLOCK = '''

@@ -7,9 +7,9 @@ from pipeline.store.cache import file_entry
 from pipeline.store.storage import open_storage
 from tests.helpers import pretend_version, sha256
 from tests.models import dense_model, parse, with_weights
-from tests.nightly.zoos import checkout, contents, served, write_pair
 from tests.s3 import use_endpoint
 from tests.server import dead_address
+from tests.small_zoos import checkout, contents, served, write_pair
 from tests.sources.payloads import pack
 
 WEIGHT = np.random.default_rng(0).standard_normal((512, 512), dtype=np.float32)

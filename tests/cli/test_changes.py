@@ -7,7 +7,7 @@ from pipeline.cli.changes import compare_indexes, markdown
 from pipeline.cli.common.index_reader import parse_index, read_index
 from pipeline.errors import BuildError
 from tests.models import dense_model
-from tests.nightly.zoos import BREAK_SECOND, write_pair
+from tests.small_zoos import BREAK_SECOND, write_pair
 
 A, B = "a" * 64, "b" * 64
 ENTRY = {

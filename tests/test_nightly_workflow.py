@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from tests.helpers import REPOSITORY
-from tests.nightly.zoos import BREAK_SECOND, checkout, write_pair
+from tests.small_zoos import BREAK_SECOND, checkout, write_pair
 
 WORKFLOW = REPOSITORY / ".github/workflows/nightly.yml"
 

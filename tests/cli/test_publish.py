@@ -8,8 +8,8 @@ from pipeline.cli.publish import publish
 from pipeline.errors import BuildError
 from pipeline.store.storage import FolderStorage, open_storage
 from tests.helpers import sha256
-from tests.nightly.zoos import BREAK_SECOND, checkout, contents, write_pair
 from tests.s3 import READER, use_endpoint
+from tests.small_zoos import BREAK_SECOND, checkout, contents, write_pair
 from tests.zoo import Zoo
 
 BOTH = ["first/onnx", "second/onnx"]

@@ -11,7 +11,7 @@ from pipeline.store.cache import SharedCache, file_entry, record_entry
 from pipeline.store.storage import open_storage, temporary_name
 from tests.helpers import sha256
 from tests.models import dense_model
-from tests.nightly.zoos import PAIR, checkout, contents, served, write_pair
+from tests.small_zoos import PAIR, checkout, contents, served, write_pair
 
 DAY = 86_400
 FIRST_ONLY = PAIR.partition("[models.second]")[0]
