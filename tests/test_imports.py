@@ -1,0 +1,36 @@
+"""The package's imports run one way. The order of its layers is checked by `lint-imports`."""
+
+import pkgutil
+
+import grimp
+import pytest
+
+import pipeline
+
+KNOWN_CIRCLES = {"engine": "a request to a worker imports its action when it runs, and the action imports the request"}
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """Imports inside functions count. Those under `TYPE_CHECKING` never run, and do not."""
+    return grimp.build_graph("pipeline", exclude_type_checking_imports=True, cache_dir=None)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        pytest.param(
+            name, marks=pytest.mark.xfail(name in KNOWN_CIRCLES, reason=KNOWN_CIRCLES.get(name, ""), strict=True)
+        )
+        for _, name, _ in pkgutil.iter_modules(pipeline.__path__)
+    ],
+)
+def test_no_modules_import_each_other_in_a_circle(imports, part):
+    modules = sorted(name for name in imports.modules if name.split(".")[1:2] == [part])
+    circles = [
+        " -> ".join([module, *way_back])
+        for module in modules
+        for imported in sorted(imports.find_modules_directly_imported_by(module))
+        if (way_back := imports.find_shortest_chain(imported, module))
+    ]
+    assert modules and circles == []
