@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import onnx
 
 from pipeline.backends.analysis import Dependence, inlined
-from pipeline.backends.shipment import Shipment
+from pipeline.backends.base import TargetModel
 from pipeline.checks.guess import Guess, choose_sizes
 from pipeline.graph import declared
 from pipeline.graph.index import Node
@@ -41,7 +41,7 @@ def guessed_shapes(inputs: Iterable[onnx.ValueInfoProto]) -> dict[str, list[int]
 
 
 def fixed_shapes(model: onnx.ModelProto) -> Cure:
-    """Goes by the axes' names where each has one that stands for a single size."""
+    """A set_input_shapes step. It uses `dims` if every free axis has a name with one size, and else `shapes`."""
     inputs = dynamic_inputs(model)
     shapes = guessed_shapes(inputs)
     axes = [
@@ -56,24 +56,24 @@ def fixed_shapes(model: onnx.ModelProto) -> Cure:
     return Cure("set_input_shapes, with the sizes that you will feed; those shown are guesses", (step,))
 
 
-def folding(model: onnx.ModelProto, sources: Sequence[Dependence]) -> Cure:
-    """For tensors that do not depend on the inputs' values."""
+def folding(model: onnx.ModelProto, dependences: Sequence[Dependence]) -> Cure:
+    """The steps that turn tensors of these dependences into constants. None of them may depend on data."""
     cure = Cure("fold_constants", ("fold_constants",))
-    if Dependence.DEFAULTS in sources:
+    if Dependence.DEFAULTS in dependences:
         cure = Cure("fold_constants with freeze_inputs = true", ({"use": "fold_constants", "freeze_inputs": True},))
-    if max(sources) >= Dependence.SHAPES and dynamic_inputs(model):
+    if max(dependences) >= Dependence.SHAPES and dynamic_inputs(model):
         return Cure(f"{cure.words}, after set_input_shapes", (*fixed_shapes(model).steps, *cure.steps))
     return cure
 
 
-def rehearsed(
-    shipment: Shipment, step: Callable[[Any], "Report"], nodes: Sequence[Node], does: str, otherwise: str
+def try_step(
+    target: TargetModel, step: Callable[[Any], "Report"], nodes: Sequence[Node], does: str, otherwise: str
 ) -> list[tuple[Cure, list[Node]]]:
-    """Run a graph step on a copy, so that it is offered only for the nodes that it does not decline."""
+    """Run a graph step on a copy, and offer it for the nodes that it does not decline; `otherwise` for the rest."""
     from pipeline.graph.surgeon.importing import import_model
 
-    with weights_in(shipment.skeleton.parent):
-        report = step(import_model(inlined(shipment.model)))
+    with weights_in(target.skeleton.parent):
+        report = step(import_model(inlined(target.model)))
     name = step.__name__
     cured, declined, reason = [], [], ""
     for node in nodes:

@@ -1,4 +1,4 @@
-"""What a backend's rules found in a model, and how that is told."""
+"""What a backend's rules found in a model, as an error message and as a record for checks.json."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,12 +12,14 @@ _NODES_RECORDED = 20
 
 
 @dataclass(frozen=True, slots=True)
-class Broken:
+class Violation:
+    """A rule that the model breaks."""
+
     rule: str
     message: str
     cure: str
     nodes: tuple[str, ...] = ()
-    """As messages name them."""
+    """Their labels, as messages print them."""
     steps: list[StepEntry] = field(default_factory=list)
     """The cure as data. Empty if no step cures it."""
     operator: str = ""
@@ -47,11 +49,13 @@ class Broken:
 @dataclass(slots=True)
 class Review:
     backend: str
-    broken: list[Broken] = field(default_factory=list)
-    allowed: list[Broken] = field(default_factory=list)
+    broken: list[Violation] = field(default_factory=list)
+    allowed: list[Violation] = field(default_factory=list)
     """Broken, and accepted by the target's `allow`."""
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    advised: list[StepEntry] = field(default_factory=list)
+    """Steps that answer a warning and lose nothing, so that they can be added unasked."""
 
     @property
     def steps(self) -> list[StepEntry]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pipeline import runtimes
+from pipeline.backends.base import Comparison, LoadResult, Verdict
 from pipeline.errors import install_hint
 from pipeline.runtimes.libraries import import_problem
 from pipeline.runtimes.refusal import Refused
@@ -24,23 +25,23 @@ def call(name: str, function: Callable[[*Arguments], Result], *arguments: *Argum
         raise Refused(f"{name} {ending} on this model", fix=fix) from None
 
 
-def without_extra(name: str, module: str, extra: str) -> dict[str, Any] | None:
-    """The result of a load that cannot take place, or None if `module` can be imported."""
+def without_extra(name: str, module: str, extra: str) -> LoadResult | None:
+    """The result to give if the runtime's `module` cannot be imported, or None if it can."""
     if problem := call(name, import_problem, module):
         hint = f'{name} {problem}, so only the rules were applied; for the "{extra}" extra, {install_hint(extra)}'
-        return {"verdict": "rules-only", "warnings": [hint]}
+        return LoadResult("rules-only", warnings=[hint])
     return None
 
 
 def judged(
-    trial: "Trial | None", outputs: list[dict[str, Any]], name: str, *, unrun: str, precision: bool = False
-) -> dict[str, Any]:
-    """The result of a load that gave `outputs` for the trial's feeds. `unrun` is the verdict if there was no trial."""
+    trial: "Trial | None", outputs: list[dict[str, Any]], name: str, *, unrun: Verdict, precision: bool = False
+) -> LoadResult:
+    """Compare what the runtime gave for the trial's feeds. With no trial to run, the verdict is `unrun`."""
     if trial is None:
-        return {"verdict": unrun, "runtime": name, "warnings": [], "notes": [f"{name} loaded the model; {_NOT_RUN}"]}
-    figures = trial.compare(outputs, name, precision=precision)
+        return LoadResult(unrun, name, notes=[f"{name} loaded the model; {_NOT_RUN}"])
+    comparison = Comparison(**trial.compare(outputs, name, precision=precision))
     warnings = [
         f'"{output}" differs in {name} and was not judged: it is random, or follows a decision that rounding can turn'
-        for output in figures.get("not_compared", ())
+        for output in comparison.not_compared
     ]
-    return {"verdict": "ran", "runtime": name, **figures, "warnings": warnings, "notes": []}
+    return LoadResult("ran", name, comparison, warnings=warnings)

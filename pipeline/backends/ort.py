@@ -1,12 +1,12 @@
 """The `onnxruntime` backend. Its limits are those of onnxruntime 1.32."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pipeline.backends import cures, loading, rules
+from pipeline.backends.base import LoadResult, TargetModel
 from pipeline.backends.findings import Review
 from pipeline.backends.registry import MODEL_FILE, OPTIMIZED_FILE
-from pipeline.backends.shipment import Shipment
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.writer import write_model
@@ -25,40 +25,40 @@ _GUARANTEED_OPSET, _HIGHEST_OPSET = 7, 28
 _DOMAINS = (*rules.ONNXRUNTIME_DOMAINS, "com.ms", "ai.onnx.preview", "ai.onnx.training")
 
 
-def apply_rules(shipment: Shipment, review: Review) -> None:
-    rules.check_opset(review, shipment.model, "onnxruntime 1.32", 1, _HIGHEST_OPSET)
-    if 0 < (opset := walk.opset(shipment.model)) < _GUARANTEED_OPSET:
+def apply_rules(target: TargetModel, review: Review) -> None:
+    rules.check_opset(review, target.model, "onnxruntime 1.32", 1, _HIGHEST_OPSET)
+    if 0 < (opset := walk.opset(target.model)) < _GUARANTEED_OPSET:
         review.warnings.append(
             f"the model has opset {opset}, and onnxruntime guarantees only {_GUARANTEED_OPSET} and later; "
             "set_opset converts it"
         )
     cure = f"allow it if your program registers that operator's library; otherwise {cures.REPLACE}"
-    rules.check_operators(review, shipment.model, _NAME, _DOMAINS, cure=cure)
+    rules.check_operators(review, target.model, _NAME, _DOMAINS, cure=cure)
 
 
-def write(shipment: Shipment, folder: Path) -> dict[str, str]:
-    files = shipment.write_model(folder)
-    if shipment.options.get("optimize"):
+def write(target: TargetModel, folder: Path) -> dict[str, str]:
+    files = target.write_model(folder)
+    if target.options.get("optimize"):
         files |= _write_optimized(folder, external=MODEL_FILE + DATA_SUFFIX in files)
     return files
 
 
-def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
+def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
     result = _run(folder / MODEL_FILE, trial, "")
-    if shipment.options.get("optimize"):
+    if target.options.get("optimize"):
         optimized = _run(folder / OPTIMIZED_FILE, trial, f" on {OPTIMIZED_FILE}")
-        result["warnings"] += optimized.pop("warnings")
-        result["notes"] += optimized.pop("notes")
-        result["optimized"] = optimized
+        result.warnings += optimized.warnings
+        result.notes += optimized.notes
+        result.optimized = optimized
     return result
 
 
-def deploy_hint(shipment: Shipment) -> str:
-    file = OPTIMIZED_FILE if shipment.options.get("optimize") else MODEL_FILE
+def deploy_hint(target: TargetModel) -> str:
+    file = OPTIMIZED_FILE if target.options.get("optimize") else MODEL_FILE
     return f'import onnxruntime\nsession = onnxruntime.InferenceSession("{file}")\noutputs = session.run(None, inputs)'
 
 
-def _run(path: Path, trial: "Trial | None", which: str) -> dict[str, Any]:
+def _run(path: Path, trial: "Trial | None", which: str) -> LoadResult:
     try:
         version, outputs = loading.call(_NAME, ort.run_deployed, path, trial.feeds if trial else [])
     except Refused as refusal:

@@ -29,7 +29,7 @@ class Backend:
     name: str
     summary: str
     module: str
-    """Its implementation, in this package."""
+    """The module or folder of this package that implements it, as `base.Implementation` describes."""
     option_schemas: dict[str, Schema]
     own_files: Callable[[Options], tuple[str, ...]] = _nothing
     writer_libraries: Callable[[Options], tuple[str, ...]] = _nothing
@@ -112,7 +112,7 @@ _ALL = (
     Backend(
         "openvino",
         "OpenVINO: model.xml and model.bin, run on the CPU",
-        "openvino_ir",
+        "openvino",
         {"fp16": _flag("Store the weights as FP16")},
         own_files=lambda options: OPENVINO_FILES,
         writer_libraries=lambda options: ("openvino",),

@@ -5,11 +5,11 @@ from typing import TypeVar
 
 import onnx
 
-from pipeline.backends import cures, limits
+from pipeline.backends import cures, operator_table
 from pipeline.backends.analysis import Analysis, inlined, is_onnx_operator, operator_nodes
 from pipeline.backends.cures import REPLACE, Cure
-from pipeline.backends.findings import Broken, Review
-from pipeline.backends.tables import Table
+from pipeline.backends.findings import Review, Violation
+from pipeline.backends.operator_table import Table
 from pipeline.graph.index import Node
 from pipeline.graph.interface import shape_of
 from pipeline.onnx_io import walk
@@ -35,7 +35,7 @@ def labels(nodes: Iterable[Node]) -> tuple[str, ...]:
 
 
 def refuse(review: Review, rule: str, message: str, cure: Cure, nodes: Iterable[Node], operator: str) -> None:
-    review.broken.append(Broken(rule, message, cure.words, labels(nodes), list(cure.steps), operator))
+    review.broken.append(Violation(rule, message, cure.words, labels(nodes), list(cure.steps), operator))
 
 
 def check_opset(review: Review, model: onnx.ModelProto, runtime: str, lowest: int, highest: int | None) -> None:
@@ -44,7 +44,7 @@ def check_opset(review: Review, model: onnx.ModelProto, runtime: str, lowest: in
     if version and version != nearest:
         bound = "later" if version < nearest else "earlier"
         review.broken.append(
-            Broken(
+            Violation(
                 "opset",
                 f"the model has opset {version}, and {runtime} takes opset {nearest} or {bound}",
                 f"set_opset with version = {nearest}",
@@ -74,7 +74,7 @@ def check_operators(
     foreign = filter(is_foreign, operator_nodes(inlined(model)))
     for (domain, operator), nodes in grouped(foreign, lambda node: (node.domain, node.op_type)).items():
         review.broken.append(
-            Broken(
+            Violation(
                 "operator",
                 f"{runtime} has no operator {f'{domain}.{operator}'.lstrip('.')}",
                 'this is a TensorRT plug-in: use append_nms with kind = "onnx"' if operator in NMS_PLUGINS else cure,
@@ -87,25 +87,27 @@ def check_operators(
 def check_limits(review: Review, analysis: Analysis, table: Table, runtime: str) -> None:
     """Refuse the nodes that break what the table requires, and warn of those that break what it advises."""
     nodes = (node for node in analysis.nodes if node.op_type in table.operators)
-    for operator, namesakes in grouped(nodes, lambda node: node.op_type).items():
+    for operator, same_kind in grouped(nodes, lambda node: node.op_type).items():
         entry = table.operators[operator]
         for limit in (*entry.requires, *entry.advises):
-            beyond = [s for s in namesakes if not limits.holds(limit, s, analysis) and is_onnx_operator(s.proto)]
-            if not beyond:
+            breaking = [
+                s for s in same_kind if not operator_table.holds(limit, s, analysis) and is_onnx_operator(s.proto)
+            ]
+            if not breaking:
                 continue
             if limit in entry.advises:
                 review.warnings.append(
-                    f"{runtime} documents {operator} only where {limits.in_words(limit)}, so it may refuse or "
-                    f"change {shortened(labels(beyond))}"
+                    f"{runtime} documents {operator} only where {operator_table.in_words(limit)}, so it may refuse or "
+                    f"change {shortened(labels(breaking))}"
                 )
                 continue
             cure = Cure(f"export the model so that this holds, or {REPLACE}")
-            if all(limits.folding_cures(limit, node, analysis) for node in beyond):
+            if all(operator_table.folding_cures(limit, node, analysis) for node in breaking):
                 cure = cures.folding(
-                    analysis.model, [analysis.dependence(value) for node in beyond for value in node.inputs[1:]]
+                    analysis.model, [analysis.dependence(value) for node in breaking for value in node.inputs[1:]]
                 )
-            message = f"{runtime} takes {operator} only where {limits.in_words(limit)}"
-            refuse(review, "restriction", message, cure, beyond, operator)
+            message = f"{runtime} takes {operator} only where {operator_table.in_words(limit)}"
+            refuse(review, "restriction", message, cure, breaking, operator)
 
 
 def input_label(value: onnx.ValueInfoProto) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.backends import drive
+from pipeline.backends import runner
+from pipeline.backends.base import TargetModel
 from pipeline.backends.findings import Review
 from pipeline.backends.registry import BACKENDS
-from pipeline.backends.shipment import Shipment
 from pipeline.cli.common.parameters import conformed
 from pipeline.cli.common.step_lookup import resolve_step
 from pipeline.cli.common.workspace import StoredModel, Workspace
@@ -18,8 +18,6 @@ from pipeline.onnx_io.reader import read_skeleton
 from pipeline.util.toml_text import toml_value
 
 _MOST_STEPS = 12
-_ADVISED = ("to_fp32",)
-"""Steps that lose nothing, and so are taken when a mere warning names them."""
 
 
 @dataclass
@@ -44,7 +42,7 @@ def cure(workspace: Workspace, stored: StoredModel, backend: str, options: Mappi
     settled = conformed(options, BACKENDS[backend].options)
 
     def review(each: StoredModel) -> Review:
-        return drive.review(Shipment(backend, read_skeleton(each.path), each.path, None, settled, (), None))
+        return runner.review(TargetModel(backend, read_skeleton(each.path), each.path, None, settled, (), None))
 
     first = review(stored)
     found = Cure(first, first)
@@ -58,8 +56,7 @@ def _advance(
 ) -> StoredModel | None:
     """Add the first of the proposed steps that changes what the backend has to say."""
     found.failures = []
-    advised = [name for name in _ADVISED if any(name in warning for warning in found.after.warnings)]
-    for entry in [*found.after.steps, *advised]:
+    for entry in [*found.after.steps, *found.after.advised]:
         name, given = step_parts(entry)
         try:
             edited = workspace.edit(stored, name, resolve_step(name).parameters(given))

@@ -3,29 +3,29 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pipeline.backends import drive
+from pipeline.backends import runner
 from pipeline.backends.registry import BACKENDS, MODEL_FILE
-from pipeline.engine.actions.stage import shipment_of, write_ahead, write_stage
+from pipeline.engine.actions.stage import target_model_of, write_ahead, write_stage
 from pipeline.engine.requests import CheckOrder, Result
 from pipeline.errors import BuildError
 from pipeline.store.files import remove
 
 
 def check(order: CheckOrder) -> Result:
-    shipment = shipment_of(order.cargo)
-    review = drive.review(shipment)
+    target = target_model_of(order.cargo)
+    review = runner.review(target)
     if error := review.error():
         raise error
-    backend = {"verdict": "rules-only", "name": shipment.backend} | review.record()
+    backend = {"verdict": "rules-only", "name": target.backend} | review.record()
     stage = Path(order.stage)
     if order.chain is None:
         if order.emits_here:
-            write_ahead(shipment, stage)
+            write_ahead(target, stage)
         return {"equivalence": {"verdict": "skipped"}, "backend": backend, "checked": None}
-    artifact = stage / MODEL_FILE if BACKENDS[shipment.backend].ships_onnx else shipment.skeleton
+    artifact = stage / MODEL_FILE if BACKENDS[target.backend].ships_onnx else target.skeleton
     try:
         with ThreadPoolExecutor(1) as writer:
-            writing = writer.submit(write_stage, shipment, stage)  # while the source runs
+            writing = writer.submit(write_stage, target, stage)  # while the source runs
             from pipeline.checks.equivalence import check_equivalence  # not needed where verify = false
 
             equivalence = check_equivalence(order.chain, artifact, await_artifact=writing.result)
@@ -35,9 +35,9 @@ def check(order: CheckOrder) -> Result:
                 details=[equivalence.record["reason"]],
                 fix="make the check possible, or give this target verify = false",
             )
-        loaded = drive.load(shipment, stage, equivalence.trial)
+        loaded = runner.load(target, stage, equivalence.trial)
     except BaseException:
         remove(stage)
         raise
-    backend |= loaded | {key: [*backend[key], *loaded.get(key, ())] for key in ("warnings", "notes")}
+    backend |= loaded.record() | {"warnings": review.warnings + loaded.warnings, "notes": review.notes + loaded.notes}
     return {"equivalence": equivalence.record, "backend": backend, "checked": writing.result()}

@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from pipeline.backends import drive
-from pipeline.backends.shipment import Shipment
-from pipeline.engine.actions.stage import shipment_of, write_stage, written_ahead
+from pipeline.backends import runner
+from pipeline.backends.base import TargetModel
+from pipeline.engine.actions.stage import target_model_of, write_stage, written_ahead
 from pipeline.engine.artifact import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, read_artifact
 from pipeline.engine.requests import EmitOrder, Result
 from pipeline.errors import BuildError
@@ -18,15 +18,15 @@ from pipeline.store.files import install_files, json_bytes, remove, replace_fold
 
 
 def emit(order: EmitOrder) -> Result:
-    shipment, stage, destination = shipment_of(order.cargo), Path(order.stage), Path(order.destination)
+    target, stage, destination = target_model_of(order.cargo), Path(order.stage), Path(order.destination)
     try:
-        files = _payload(order, shipment, stage)
+        files = _payload(order, target, stage)
         home = destination if order.in_place else stage
         artifact = {
             "format": ARTIFACT_FORMAT,
             **order.provenance,
-            **describe(shipment.model),
-            "deploy": drive.deploy_hint(shipment),
+            **describe(target.model),
+            "deploy": runner.deploy_hint(target),
             "bytes": sum((home / name).stat().st_size for name in files),
             "files": files,
         }
@@ -42,7 +42,7 @@ def emit(order: EmitOrder) -> Result:
     return {"payload": files, "documents": {name: hash_bytes(content) for name, content in documents.items()}}
 
 
-def _payload(order: EmitOrder, shipment: Shipment, stage: Path) -> Mapping[str, str]:
+def _payload(order: EmitOrder, target: TargetModel, stage: Path) -> Mapping[str, str]:
     ahead = written_ahead(stage)
     if order.in_place:
         remove(stage)
@@ -50,7 +50,7 @@ def _payload(order: EmitOrder, shipment: Shipment, stage: Path) -> Mapping[str, 
         return order.in_place
     if order.checked and stage.is_dir():
         return order.checked
-    files = ahead or write_stage(shipment, stage)
+    files = ahead or write_stage(target, stage)
     if order.checked and files != order.checked:
         raise BuildError(
             "the artifact came out with other bytes than those that were checked",

@@ -5,9 +5,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.backends import drive
+from pipeline.backends import runner
+from pipeline.backends.base import TargetModel
 from pipeline.backends.registry import BACKENDS
-from pipeline.backends.shipment import Shipment
 from pipeline.engine.requests import Cargo
 from pipeline.onnx_io import tensor_refs
 from pipeline.onnx_io.reader import read_skeleton
@@ -22,26 +22,26 @@ _writers = ThreadPoolExecutor(2)
 _begun: dict[Path, Future[Files]] = {}
 
 
-def shipment_of(cargo: Cargo) -> Shipment:
+def target_model_of(cargo: Cargo) -> TargetModel:
     skeleton, original = Path(cargo.skeleton), Path(cargo.original) if cargo.original else None
     model = read_skeleton(skeleton)
-    return Shipment(cargo.backend, model, skeleton, original, cargo.options, cargo.allow, cargo.external_data)
+    return TargetModel(cargo.backend, model, skeleton, original, cargo.options, cargo.allow, cargo.external_data)
 
 
-def write_stage(shipment: Shipment, stage: Path) -> Files:
+def write_stage(target: TargetModel, stage: Path) -> Files:
     remove(stage)
     stage.mkdir(parents=True)
-    return dict(sorted(drive.write_artifact(shipment, stage).items()))
+    return dict(sorted(runner.write_artifact(target, stage).items()))
 
 
-def write_ahead(shipment: Shipment, stage: Path) -> None:
+def write_ahead(target: TargetModel, stage: Path) -> None:
     """Begin on a large artifact while other jobs go on. Copying and hashing leave the interpreter to them."""
-    needs_runtime = BACKENDS[shipment.backend].writer_libraries(shipment.options)
-    if not needs_runtime and sum(map(tensor_refs.byte_size, shipment.model.graph.initializer)) >= _WORTH_A_THREAD_BYTES:
+    needs_runtime = BACKENDS[target.backend].writer_libraries(target.options)
+    if not needs_runtime and sum(map(tensor_refs.byte_size, target.model.graph.initializer)) >= _WORTH_A_THREAD_BYTES:
         sys.setswitchinterval(_TURN_SECONDS)
         # A user's step may change the current folder meanwhile.
-        original = shipment.original and shipment.original.absolute()
-        anchored = replace(shipment, skeleton=shipment.skeleton.absolute(), original=original)
+        original = target.original and target.original.absolute()
+        anchored = replace(target, skeleton=target.skeleton.absolute(), original=original)
         _begun[stage] = _writers.submit(write_stage, anchored, stage.absolute())
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx
 
-from pipeline.backends.shipment import Shipment
+from pipeline.backends.base import TargetModel
 from pipeline.errors import BuildError, unknown
 from pipeline.graph import declared
 from pipeline.graph.interface import fed_inputs, shape_of
@@ -22,10 +22,10 @@ class Range(NamedTuple):
     largest: list[int]
 
 
-def read_profile(shipment: Shipment) -> dict[str, Range]:
+def read_profile(target: TargetModel) -> dict[str, Range]:
     """The range of each dynamic input that the options mention, in the model's order. Raises on a mistake."""
-    inputs = {value.name: value for value in fed_inputs(shipment.model.graph)}
-    given: list[Mapping[str, list[int]]] = [shipment.options.get(key) or {} for key in _KEYS]
+    inputs = {value.name: value for value in fed_inputs(target.model.graph)}
+    given: list[Mapping[str, list[int]]] = [target.options.get(key) or {} for key in _KEYS]
     for key, shapes in zip(_KEYS, given, strict=True):
         for name, shape in shapes.items():
             if name not in inputs:

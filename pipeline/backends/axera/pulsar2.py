@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.backends.base import TargetModel
 from pipeline.backends.registry import CALIBRATION_FILE, MODEL_FILE, PULSAR2_CONFIG
-from pipeline.backends.shipment import Shipment
 from pipeline.errors import BuildError, unknown
 from pipeline.graph.interface import fed_inputs
 from pipeline.graph.npz_inputs import read_samples
@@ -22,50 +22,50 @@ _ALL_SAMPLES = -1
 _EVERY_TENSOR = "DEFAULT"
 
 
-def command(shipment: Shipment) -> list[str]:
-    options = {"target_hardware": shipment.backend.upper(), "input": MODEL_FILE, "output_dir": "out"}
+def command(target: TargetModel) -> list[str]:
+    options = {"target_hardware": target.backend.upper(), "input": MODEL_FILE, "output_dir": "out"}
     pairs = (options | {"config": PULSAR2_CONFIG}).items()
     return ["pulsar2", "build", *(part for option, value in pairs for part in (f"--{option}", value))]
 
 
-def config(shipment: Shipment, samples: int = _ALL_SAMPLES) -> dict[str, Any]:
+def config(target: TargetModel, samples: int = _ALL_SAMPLES) -> dict[str, Any]:
     """Our config with the user's merged into it. Raises on a mistake in theirs."""
     input_configs = [
         {"tensor_name": name, "calibration_dataset": file, "calibration_format": "Numpy", "calibration_size": samples}
-        for name, file in _archives(shipment).items()
+        for name, file in _archives(target).items()
     ]
     ours = {
         "model_type": "ONNX",
         "npu_mode": "NPU1",
         "quant": {"input_configs": input_configs, "calibration_method": "MinMax"},
     }
-    merged: dict[str, Any] = _merged(ours, shipment.options.get("config") or {})
-    _check(shipment, merged)
+    merged: dict[str, Any] = _merged(ours, target.options.get("config") or {})
+    _check(target, merged)
     return merged
 
 
-def own_archives(shipment: Shipment, merged: Mapping[str, Any]) -> list[str]:
+def own_archives(target: TargetModel, merged: Mapping[str, Any]) -> list[str]:
     """The archives of ours that the config still names."""
     named = [entry.get("calibration_dataset") for entry in _entries(merged["quant"], "input_configs")]
-    return [file for file in _archives(shipment).values() if file in named]
+    return [file for file in _archives(target).values() if file in named]
 
 
-def write_files(shipment: Shipment, folder: Path) -> dict[str, str]:
+def write_files(target: TargetModel, folder: Path) -> dict[str, str]:
     files, count = {}, _ALL_SAMPLES
-    if calibration := shipment.options.get("calibration"):
-        samples = read_samples(Path(calibration), fed_inputs(shipment.model.graph))
+    if calibration := target.options.get("calibration"):
+        samples = read_samples(Path(calibration), fed_inputs(target.model.graph))
         count = len(samples)
-        for name, file in _archives(shipment).items():
+        for name, file in _archives(target).items():
             _write_archive(folder / file, [sample[name] for sample in samples], name)
             files[file] = hash_file(folder / file)
-    document = json_bytes(config(shipment, count))
+    document = json_bytes(config(target, count))
     return {PULSAR2_CONFIG: write_atomically(folder / PULSAR2_CONFIG, document), **files}
 
 
-def _archives(shipment: Shipment) -> dict[str, str]:
+def _archives(target: TargetModel) -> dict[str, str]:
     """Each input's archive. They are numbered, since a tensor's name may be no file name."""
     stem, _, suffix = CALIBRATION_FILE.rpartition(".")
-    inputs = enumerate(fed_inputs(shipment.model.graph), 1)
+    inputs = enumerate(fed_inputs(target.model.graph), 1)
     return {value.name: CALIBRATION_FILE if number == 1 else f"{stem}-{number}.{suffix}" for number, value in inputs}
 
 
@@ -100,7 +100,7 @@ def _merged(ours: Any, theirs: Any) -> Any:
     return [*(_merged(by_tensor.get(name), entry) for name, entry in zip(names, theirs, strict=True)), *rest]
 
 
-def _check(shipment: Shipment, merged: Mapping[str, Any]) -> None:
+def _check(target: TargetModel, merged: Mapping[str, Any]) -> None:
     try:
         json_bytes(merged)
     except (TypeError, ValueError):
@@ -108,10 +108,10 @@ def _check(shipment: Shipment, merged: Mapping[str, Any]) -> None:
             "the option config holds a date, a time, nan or inf, which JSON has no way to write",
             fix="put that value in quotes, or remove it",
         ) from None
-    if merged["npu_mode"] not in (modes := _NPU_MODES[shipment.backend]):
-        what = f'{shipment.backend.upper()} has no npu_mode "{merged["npu_mode"]}"'
+    if merged["npu_mode"] not in (modes := _NPU_MODES[target.backend]):
+        what = f'{target.backend.upper()} has no npu_mode "{merged["npu_mode"]}"'
         raise BuildError(what, fix=f"in the option config, use {' or '.join(modes)}")
-    inputs, outputs = list(_archives(shipment)), [value.name for value in shipment.model.graph.output]
+    inputs, outputs = list(_archives(target)), [value.name for value in target.model.graph.output]
     for table, key, kind, known in (
         (merged["quant"], "input_configs", "input", inputs),
         (merged, "input_processors", "input", inputs),

@@ -4,17 +4,18 @@ The vendor's limits on attributes only warn. Its own published models go past th
 """
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import onnx
 
-from pipeline.backends import cures, pulsar2, rules, script
+from pipeline.backends import cures, rules, script
 from pipeline.backends.analysis import Analysis, Dependence, element_type, is_onnx_operator
+from pipeline.backends.axera import pulsar2
+from pipeline.backends.base import LoadResult, TargetModel
 from pipeline.backends.cures import Cure
-from pipeline.backends.findings import Broken, Review
+from pipeline.backends.findings import Review, Violation
+from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import CALIBRATION_FILE, PULSAR2_SCRIPT
-from pipeline.backends.shipment import Shipment
-from pipeline.backends.tables import table
 from pipeline.graph.elements import HALVES, element_name, element_types
 from pipeline.graph.index import Node
 from pipeline.util.text import shortened
@@ -35,20 +36,21 @@ _CURES = {
 }
 
 
-def apply_rules(shipment: Shipment, review: Review) -> None:
+def apply_rules(target: TargetModel, review: Review) -> None:
     """The rules come in the order in which their cures must run."""
-    config = pulsar2.config(shipment)
-    analysis, operators = Analysis(shipment.model), table(shipment.backend)
-    rules.check_opset(review, shipment.model, "Pulsar2", _LOWEST_OPSET, None)
-    _check_static(shipment.model, review)
-    _check_casts(shipment, analysis, review)
-    _check_operators(shipment, analysis, review, quantized=config.get("model_type") == "QuantONNX")
+    config = pulsar2.config(target)
+    analysis, operators = Analysis(target.model), read_table(__package__, target.backend)
+    rules.check_opset(review, target.model, "Pulsar2", _LOWEST_OPSET, None)
+    _check_static(target.model, review)
+    _check_casts(target, analysis, review)
+    _check_operators(target, analysis, review, quantized=config.get("model_type") == "QuantONNX")
     rules.check_limits(review, analysis, operators, "Pulsar2")
-    if halves := sorted(element_types(shipment.model).intersection(HALVES)):
+    if halves := sorted(element_types(target.model).intersection(HALVES)):
         review.warnings.append(f"Pulsar2 documents no {element_name(halves[0])} tensors; to_fp32 widens them")
-    if shipment.backend == "ax650":
+        review.advised.append("to_fp32")
+    if target.backend == "ax650":
         _warn_of_omitted_attributes(analysis, review)
-    if not shipment.options.get("calibration") and (missing := pulsar2.own_archives(shipment, config)):
+    if not target.options.get("calibration") and (missing := pulsar2.own_archives(target, config)):
         review.warnings.append(
             f"there is no calibration set, and Pulsar2 needs one: set the option calibration to an .npz of real "
             f"inputs, or supply {shortened(missing)} (.npy files of such inputs) where you run pulsar2.sh"
@@ -56,32 +58,32 @@ def apply_rules(shipment: Shipment, review: Review) -> None:
     review.notes.append(operators.citation)
 
 
-def write(shipment: Shipment, folder: Path) -> dict[str, str]:
-    own = pulsar2.write_files(shipment, folder)
-    command = script.write_script(folder / PULSAR2_SCRIPT, pulsar2.command(shipment))
-    return shipment.write_model(folder) | own | command
+def write(target: TargetModel, folder: Path) -> dict[str, str]:
+    own = pulsar2.write_files(target, folder)
+    command = script.write_script(folder / PULSAR2_SCRIPT, pulsar2.command(target))
+    return target.write_model(folder) | own | command
 
 
-def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
-    return {"verdict": "rules-only", "notes": ["Pulsar2 was not run: a listed operator is no promise that it compiles"]}
+def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+    return LoadResult("rules-only", notes=["Pulsar2 was not run: a listed operator is no promise that it compiles"])
 
 
-def deploy_hint(shipment: Shipment) -> str:
-    needs = "" if shipment.options.get("calibration") else f", once {CALIBRATION_FILE} is here"
+def deploy_hint(target: TargetModel) -> str:
+    needs = "" if target.options.get("calibration") else f", once {CALIBRATION_FILE} is here"
     return (
         f"# In Pulsar2's container{needs}. It writes out/compiled.axmodel; `sh {PULSAR2_SCRIPT}` does the same.\n"
-        f"{script.command_text(pulsar2.command(shipment))}"
+        f"{script.command_text(pulsar2.command(target))}"
     )
 
 
 def _check_static(model: onnx.ModelProto, review: Review) -> None:
     if inputs := tuple(map(rules.input_label, cures.dynamic_inputs(model))):
         message, cure = "Pulsar2 needs a size for every axis of the inputs", cures.fixed_shapes(model)
-        review.broken.append(Broken("static-shape", message, cure.words, inputs, list(cure.steps)))
+        review.broken.append(Violation("static-shape", message, cure.words, inputs, list(cure.steps)))
 
 
-def _check_casts(shipment: Shipment, analysis: Analysis, review: Review) -> None:
-    targets = table(shipment.backend).operators["Cast"].types
+def _check_casts(target: TargetModel, analysis: Analysis, review: Review) -> None:
+    targets = read_table(__package__, target.backend).operators["Cast"].types
     casts = (
         node for node in analysis.nodes if node.op_type == "Cast" and node.results and element_type(node.results[0])
     )
@@ -94,13 +96,16 @@ def _check_casts(shipment: Shipment, analysis: Analysis, review: Review) -> None
         if element in HALVES:
             cure = Cure("to_fp32", ("to_fp32",))
         elif foldable:
-            cure = cures.folding(shipment.model, [analysis.dependence(node) for node in nodes])
-        message = f"{shipment.backend.upper()} cannot cast to {element_name(element)}"
+            cure = cures.folding(target.model, [analysis.dependence(node) for node in nodes])
+        message = f"{target.backend.upper()} cannot cast to {element_name(element)}"
         rules.refuse(review, "type", message, cure, nodes, "Cast")
 
 
-def _check_operators(shipment: Shipment, analysis: Analysis, review: Review, *, quantized: bool) -> None:
-    listed = {*table(shipment.backend).operators, *(("QuantizeLinear", "DequantizeLinear") if quantized else ())}
+def _check_operators(target: TargetModel, analysis: Analysis, review: Review, *, quantized: bool) -> None:
+    listed = {
+        *read_table(__package__, target.backend).operators,
+        *(("QuantizeLinear", "DequantizeLinear") if quantized else ()),
+    }
 
     def is_listed(node: Node) -> bool:  # the vendor's own operators have no set domain
         return node.op_type in listed and (is_onnx_operator(node.proto) or not onnx.defs.has(node.op_type))
@@ -110,13 +115,13 @@ def _check_operators(shipment: Shipment, analysis: Analysis, review: Review, *, 
     for (operator, foldable), nodes in groups.items():
         remedies = [(Cure(_CURES.get(operator, cures.REPLACE)), nodes)]
         if foldable and operator != "DequantizeLinear":
-            remedies = [(cures.folding(shipment.model, [analysis.needed_to_fold(node) for node in nodes]), nodes)]
+            remedies = [(cures.folding(target.model, [analysis.needed_to_fold(node) for node in nodes]), nodes)]
         elif operator == "Log":
             from pipeline.steps.fold_log_exp import fold_log_exp  # with graphsurgeon, which is slow to import
 
             does = "turns Clip, Exp, Clip and Log into one Clip"
-            remedies = cures.rehearsed(shipment, fold_log_exp, nodes, does, cures.REPLACE)
-        message = f"the {shipment.backend.upper()} operator list has no {operator}, so it fails or runs on the CPU"
+            remedies = cures.try_step(target, fold_log_exp, nodes, does, cures.REPLACE)
+        message = f"the {target.backend.upper()} operator list has no {operator}, so it fails or runs on the CPU"
         for cure, group in remedies:
             rules.refuse(review, "operator", message, cure, group, operator)
 

@@ -4,10 +4,10 @@ from onnx import TensorProto
 
 from pipeline.backends import cures, rules
 from pipeline.backends.analysis import Analysis, element_type, is_onnx_operator
+from pipeline.backends.base import TargetModel
 from pipeline.backends.cures import Cure
-from pipeline.backends.findings import Broken, Review
-from pipeline.backends.shipment import Shipment
-from pipeline.backends.tables import Table
+from pipeline.backends.findings import Review, Violation
+from pipeline.backends.operator_table import Table
 from pipeline.graph.elements import element_name, element_types
 from pipeline.graph.index import Node, Tensor
 from pipeline.graph.interface import fed_inputs, type_name
@@ -32,16 +32,16 @@ _UINT8 = "TensorRT has uint8 only for the model's inputs and outputs"
 _WIDEN = "cast to int32 instead, in a step of your own"
 
 
-def check_types(shipment: Shipment, review: Review, analysis: Analysis, table: Table) -> None:
-    _check_uint8(shipment, review, analysis)
+def check_types(target: TargetModel, review: Review, analysis: Analysis, table: Table) -> None:
+    _check_uint8(target, review, analysis)
     _check_missing(review, analysis)
     _warn_of_unlisted(review, analysis, table)
     if TensorProto.DOUBLE in element_types(analysis.model):
         review.warnings.append("the model has float64 tensors, which TensorRT narrows to float32 and clamps")
 
 
-def _check_uint8(shipment: Shipment, review: Review, analysis: Analysis) -> None:
-    """Blame the node where a uint8 tensor goes astray, and not all that follow it. Stored uint8 is widened on load."""
+def _check_uint8(target: TargetModel, review: Review, analysis: Analysis) -> None:
+    """Report the first node that misuses a uint8 tensor, not all that follow. TensorRT widens uint8 weights itself."""
     casts = [node for node in analysis.nodes if node.op_type in _CASTS and _writes_uint8(node)]
     inner = [node for node in casts if not node.results[0].is_model_output]
     for operator, nodes in rules.grouped(inner, lambda node: node.op_type).items():
@@ -49,14 +49,14 @@ def _check_uint8(shipment: Shipment, review: Review, analysis: Analysis) -> None
         if operator == "Cast":
             from pipeline.steps.remove_uint8_casts import remove_uint8_casts  # with graphsurgeon, slow to import
 
-            remedies = cures.rehearsed(shipment, remove_uint8_casts, nodes, "keeps the mask boolean", _WIDEN)
+            remedies = cures.try_step(target, remove_uint8_casts, nodes, "keeps the mask boolean", _WIDEN)
         message = f"{_UINT8}, and this {operator} makes an inner tensor of it"
         for cure, group in remedies:
             rules.refuse(review, "uint8", message, cure, group, operator)
 
-    lawful = [analysis.main.tensors[value.name] for value in fed_inputs(analysis.model.graph)]
-    lawful += [node.results[0] for node in casts if node.results[0].is_model_output]
-    readers = _wrong_readers([value for value in lawful if element_type(value) == TensorProto.UINT8])
+    interface = [analysis.main.tensors[value.name] for value in fed_inputs(analysis.model.graph)]
+    interface += [node.results[0] for node in casts if node.results[0].is_model_output]
+    readers = _wrong_readers([value for value in interface if element_type(value) == TensorProto.UINT8])
     for operator, nodes in rules.grouped(readers, lambda node: node.op_type).items():
         cure = Cure("put a Cast ahead of it in a step of your own, or make a later tensor the input with extract")
         rules.refuse(review, "uint8", f"{_UINT8}, and {operator} cannot read it", cure, nodes, operator)
@@ -71,7 +71,7 @@ def _writes_uint8(node: Node) -> bool:
 
 def _wrong_readers(values: list[Tensor]) -> list[Node]:
     wrong: dict[Node, None] = {}
-    for value in values:  # which grows
+    for value in values:  # the list grows as Identity nodes are followed
         for node in value.consumers:
             if node.op_type == "Identity" and all(output.is_model_output for output in node.results):
                 values += node.results
@@ -81,7 +81,7 @@ def _wrong_readers(values: list[Tensor]) -> list[Node]:
 
 
 def _check_missing(review: Review, analysis: Analysis) -> None:
-    """Blame where a type enters the model: an input, a weight, or a node that reads none of it."""
+    """Report where a type enters the model: an input, a weight, or a node that reads none of it."""
     cure = "change it to int32, int64 or float32 in a step of your own, or cut that part off with extract"
     entries = [
         f'input "{value.name}" is {type_name(value.type)}'
@@ -92,7 +92,7 @@ def _check_missing(review: Review, analysis: Analysis) -> None:
         f'"{w.name}" is {element_name(element_type(w))}' for w in analysis.weights if element_type(w) in _MISSING
     ]
     if entries:
-        review.broken.append(Broken("type", "TensorRT lacks the type of these tensors", cure, tuple(entries)))
+        review.broken.append(Violation("type", "TensorRT lacks the type of these tensors", cure, tuple(entries)))
     origins = [
         (node, element_type(output))
         for node in analysis.nodes
@@ -102,7 +102,9 @@ def _check_missing(review: Review, analysis: Analysis) -> None:
     ]
     for (operator, element), group in rules.grouped(origins, lambda pair: (pair[0].op_type, pair[1])).items():
         message = f"TensorRT has no {element_name(element)}, which this {operator} writes"
-        review.broken.append(Broken("type", message, cure, tuple(node.label for node, _ in group), operator=operator))
+        review.broken.append(
+            Violation("type", message, cure, tuple(node.label for node, _ in group), operator=operator)
+        )
 
 
 def _warn_of_unlisted(review: Review, analysis: Analysis, table: Table) -> None:

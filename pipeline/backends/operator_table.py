@@ -1,13 +1,19 @@
-"""The limits that an operator table puts on a node, such as `dilations=1` or `axes.source=constant`.
+"""Operator tables: the operators that a backend has, and the limits that it puts on them.
 
-A limit is one or more tests joined by ` or `. A test compares a subject with values separated by `|`, by `=`, `!=` or
-`<=`. The subject is an attribute, `outputs` (their number), or an input by its name in ONNX's schema with `.rank`,
-`.values` or `.source` (constant, foldable or data). Whatever is omitted or unknown passes; so `=absent` forbids it.
+A table is a `.tsv` file in the backend's folder, under a header that gives its source and version.
+
+A limit, such as `dilations=1` or `axes.source=constant`, is one or more tests joined by ` or `. A test compares a
+subject with values separated by `|`, by `=`, `!=` or `<=`. The subject is an attribute, `outputs` (their number), or an
+input by its name in ONNX's schema with `.rank`, `.values` or `.source` (constant, foldable or data). Whatever is
+omitted or unknown passes; so `=absent` forbids it.
 """
 
+import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
+from importlib.resources import files
 
 import numpy as np
 import onnx
@@ -19,6 +25,49 @@ from pipeline.onnx_io import tensor_refs
 
 _TEST = re.compile(r"(\w+)(?:\.(\w+))?(=|!=|<=)(.+)")
 _SOURCE_WORDS = {"constant": "a stored constant", "foldable": "computed from constants", "absent": "left out"}
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    since: int
+    """The backend's first major version with this operator."""
+    types: tuple[str, ...]
+    requires: tuple[str, ...]
+    """Limits, past which the backend is known to refuse."""
+    advises: tuple[str, ...]
+    """Limits that are documented, but were never seen to be enforced."""
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    source: str
+    version: str
+    operators: Mapping[str, Entry]
+
+    @property
+    def citation(self) -> str:
+        return f"the operator table is that of {self.version}, from {self.source}"
+
+
+@cache
+def read_table(package: str, name: str) -> Table:
+    lines = files(package).joinpath(f"{name}.tsv").read_text("utf-8").splitlines()
+    header = dict(line[2:].partition(": ")[::2] for line in lines if line.startswith("#"))
+    rows = csv.DictReader((line for line in lines if not line.startswith("#")), delimiter="\t", restval="")
+    operators = {
+        row["operator"]: Entry(
+            int(row.get("since", 0)),
+            tuple(row.get("types", "").split()),
+            _limits(row.get("requires", "")),
+            _limits(row.get("advises", "")),
+        )
+        for row in rows
+    }
+    return Table(header["source"], header["version"], operators)
+
+
+def _limits(cell: str) -> tuple[str, ...]:
+    return tuple(filter(None, cell.split("; ")))
 
 
 def holds(limit: str, node: Node, analysis: Analysis) -> bool:

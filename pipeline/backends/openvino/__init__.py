@@ -1,13 +1,13 @@
 """The `openvino` backend. OpenVINO itself writes the files, so its converter has the last word."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pipeline.backends import loading, rules
+from pipeline.backends.base import LoadResult, TargetModel
 from pipeline.backends.findings import Review
+from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import OPENVINO_FILES
-from pipeline.backends.shipment import Shipment
-from pipeline.backends.tables import table
 from pipeline.errors import missing_extra
 from pipeline.runtimes import openvino
 from pipeline.runtimes.refusal import Refused
@@ -23,20 +23,20 @@ _XML = OPENVINO_FILES[0]
 _DOMAINS = ("com.microsoft", "org.openvinotoolkit", "org.pytorch", "mmdeploy")
 
 
-def apply_rules(shipment: Shipment, review: Review) -> None:
-    operators = table("openvino")
-    rules.check_operators(review, shipment.model, _NAME, _DOMAINS, operators.operators)
-    if shipment.external_data is not None:
+def apply_rules(target: TargetModel, review: Review) -> None:
+    operators = read_table(__package__, "openvino")
+    rules.check_operators(review, target.model, _NAME, _DOMAINS, operators.operators)
+    if target.external_data is not None:
         review.notes.append("external_data has no effect here: the weights are always in model.bin")
     review.notes.append(operators.citation)
 
 
-def write(shipment: Shipment, folder: Path) -> dict[str, str]:
+def write(target: TargetModel, folder: Path) -> dict[str, str]:
     if loading.without_extra(_NAME, "openvino", "openvino"):
         raise missing_extra("the openvino backend", "openvino")
-    fp16 = bool(shipment.options.get("fp16"))
+    fp16 = bool(target.options.get("fp16"))
     try:
-        loading.call(_NAME, openvino.convert, shipment.skeleton.absolute(), folder / _XML, fp16)
+        loading.call(_NAME, openvino.convert, target.skeleton.absolute(), folder / _XML, fp16)
     except Refused as refusal:
         refusal.fix = refusal.fix or (
             "if it names an operator that it lacks, replace that in a step of your own; "
@@ -46,17 +46,18 @@ def write(shipment: Shipment, folder: Path) -> dict[str, str]:
     return {name: hash_file(folder / name) for name in OPENVINO_FILES}
 
 
-def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
+def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
     if missing := loading.without_extra(_NAME, "openvino", "openvino"):
         return missing
-    fp16 = bool(shipment.options.get("fp16"))
+    fp16 = bool(target.options.get("fp16"))
     result = _run(folder / _XML, trial, precision=fp16)
-    if fp16 and result.get("not_compared"):  # that may be the weights' rounding, but must not hide a wrong operator
-        result["fp32"] = _run(shipment.skeleton.absolute(), trial, precision=False)
+    if fp16 and result.comparison and result.comparison.not_compared:
+        # The weights' rounding may be the cause, but must not hide an operator that is computed wrongly.
+        result.fp32 = _run(target.skeleton.absolute(), trial, precision=False)
     return result
 
 
-def deploy_hint(shipment: Shipment) -> str:
+def deploy_hint(target: TargetModel) -> str:
     return "\n".join(
         [
             "import openvino",
@@ -67,6 +68,6 @@ def deploy_hint(shipment: Shipment) -> str:
     )
 
 
-def _run(path: Path, trial: "Trial | None", *, precision: bool) -> dict[str, Any]:
+def _run(path: Path, trial: "Trial | None", *, precision: bool) -> LoadResult:
     version, outputs = loading.call(_NAME, openvino.run, path, trial.feeds if trial else [])
     return loading.judged(trial, outputs, f"{_NAME} {version}", unrun="built", precision=precision)

@@ -1,20 +1,20 @@
 """Checking a model with TensorRT-RTX, around the operators that full TensorRT has and RTX lacks.
 
 The parser is shown the whole graph, with an input standing in for each result of a node that it cannot read. The
-builder is shown the trunk: all that does not depend on such a node, or on one that RTX can read but not build.
+builder is shown only what does not depend on such a node, or on one that RTX can read but not build.
 """
 
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import onnx
 
 from pipeline.backends import cures, loading
 from pipeline.backends.analysis import Analysis, Dependence, inlined
-from pipeline.backends.profile import Range
-from pipeline.backends.tables import table
+from pipeline.backends.base import LoadResult, NodeCounts
+from pipeline.backends.operator_table import read_table
+from pipeline.backends.tensorrt.profile import Range
 from pipeline.graph import dataflow, declared, inference
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.graph.operators import holding
@@ -32,7 +32,7 @@ _LAST_TO_READ_NONZERO = (1, 5)
 Nodes = list[onnx.NodeProto]
 
 
-def check(path: Path, profile: Mapping[str, Range]) -> dict[str, Any]:
+def check(path: Path, profile: Mapping[str, Range]) -> LoadResult:
     """The verdict is `built` only if all of the model was; the figures count the main graph's nodes."""
     version = loading.call(NAME, tensorrt.version)
     reads_nonzero = tuple(map(int, version.split(".")[:2])) <= _LAST_TO_READ_NONZERO
@@ -43,18 +43,18 @@ def check(path: Path, profile: Mapping[str, Range]) -> dict[str, Any]:
             return any(each.name == "reduction" and each.s != b"none" for each in node.attribute)
         if node.op_type == "NonZero":
             return not reads_nonzero
-        return node.op_type in _UNREADABLE or node.op_type not in table("tensorrt").operators
+        return node.op_type in _UNREADABLE or node.op_type not in read_table(__package__, "tensorrt").operators
 
-    def is_gap(node: onnx.NodeProto) -> bool:
+    def is_unbuildable(node: onnx.NodeProto) -> bool:
         return node.op_type in _UNBUILDABLE or is_unreadable(node)
 
     attempt = _Attempt(path, model, profile)
-    if not (gaps := Counter(node.op_type for node in walk.nodes(model) if is_gap(node))):
+    if not (unbuildable := Counter(node.op_type for node in walk.nodes(model) if is_unbuildable(node))):
         attempt.build(None, model.graph.node[:])
     else:
         attempt.parse_around(is_unreadable)
-        attempt.build_up_to(is_gap)
-        which = ", ".join(f"{operator} ({count})" for operator, count in gaps.items())
+        attempt.build_up_to(is_unbuildable)
+        which = ", ".join(f"{operator} ({count})" for operator, count in unbuildable.items())
         attempt.notes.insert(
             0,
             f"{NAME} cannot build {which}, which is no verdict on full TensorRT. So the graph was checked up to "
@@ -62,17 +62,17 @@ def check(path: Path, profile: Mapping[str, Range]) -> dict[str, Any]:
             f"{attempt.built}",
         )
     whole = attempt.built == len(model.graph.node) and not attempt.notes
-    return {
-        "verdict": "built" if whole else "parsed" if attempt.parsed or not gaps else "rules-only",
-        "runtime": f"{NAME} {version}",
-        "nodes": len(model.graph.node),
-        "nodes_parsed": attempt.parsed,
-        "nodes_built": attempt.built,
-        "notes": attempt.notes,
-    }
+    return LoadResult(
+        "built" if whole else "parsed" if attempt.parsed or not unbuildable else "rules-only",
+        f"{NAME} {version}",
+        nodes=NodeCounts(len(model.graph.node), attempt.parsed, attempt.built),
+        notes=attempt.notes,
+    )
 
 
 class _Attempt:
+    """Counts the nodes that RTX has parsed and built, and notes why it went no further."""
+
     def __init__(self, path: Path, model: onnx.ModelProto, profile: Mapping[str, Range]) -> None:
         self.parsed = self.built = 0
         self.notes: list[str] = []
@@ -94,12 +94,12 @@ class _Attempt:
         except Refused as refusal:
             if "Invalid Node" not in "".join(refusal.details):
                 raise
-            # A layer may have missed a size that only the stand-in lacks. The trunk is tried next, and has none.
+            # The cause may be a size that a stand-in input lacks. The build that follows has no stand-ins.
             self.notes.append(f"the parser stopped beyond those nodes, perhaps for lack of them: {refusal.details[0]}")
 
-    def build_up_to(self, is_gap: Callable[[onnx.NodeProto], bool]) -> None:
+    def build_up_to(self, is_unbuildable: Callable[[onnx.NodeProto], bool]) -> None:
         graph = self._model.graph
-        lost = dataflow.downstream(graph, filter(holding(self._model, is_gap), graph.node))
+        lost = dataflow.downstream(graph, filter(holding(self._model, is_unbuildable), graph.node))
         beyond = [node for node in graph.node if not lost.isdisjoint(node.output)]
         wanted = {name for node in beyond for name in dataflow.reads(node)} | {value.name for value in graph.output}
         wanted -= lost

@@ -1,19 +1,20 @@
 """The `tensorrt` backend: the rules of TensorRT 10 and 11, and the trtexec command."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from onnx import TensorProto
 
-from pipeline.backends import cures, loading, rtx, rules, script
+from pipeline.backends import cures, loading, rules, script
 from pipeline.backends.analysis import Analysis, Dependence, is_onnx_operator
+from pipeline.backends.base import LoadResult, TargetModel
 from pipeline.backends.cures import REPLACE, Cure
 from pipeline.backends.findings import Review
-from pipeline.backends.profile import read_profile
+from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE, TRTEXEC_SCRIPT
-from pipeline.backends.shipment import Shipment
-from pipeline.backends.tables import table
-from pipeline.backends.tensorrt_types import check_types
+from pipeline.backends.tensorrt import rtx
+from pipeline.backends.tensorrt.element_types import check_types
+from pipeline.backends.tensorrt.profile import read_profile
 from pipeline.graph.elements import element_types
 from pipeline.graph.index import Node
 from pipeline.onnx_io import walk
@@ -37,42 +38,46 @@ _PLUGIN_NOTES = {
 _NARROW = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.INT8, TensorProto.FLOAT8E4M3FN, TensorProto.INT4}
 
 
-def apply_rules(shipment: Shipment, review: Review) -> None:
-    _warn_of_profile(shipment, review)
-    version = _version(shipment)
-    analysis, operators = Analysis(shipment.model), table("tensorrt")
-    rules.check_opset(review, shipment.model, f"TensorRT {version}.1", _LOWEST_OPSET, _HIGHEST_OPSET[version])
+def apply_rules(target: TargetModel, review: Review) -> None:
+    _warn_of_profile(target, review)
+    version = _version(target)
+    analysis, operators = Analysis(target.model), read_table(__package__, "tensorrt")
+    rules.check_opset(review, target.model, f"TensorRT {version}.1", _LOWEST_OPSET, _HIGHEST_OPSET[version])
     for operator, nodes in rules.grouped(analysis.nodes, lambda node: node.op_type).items():
-        _check_operator(shipment, analysis, review, operator, nodes)
-    check_types(shipment, review, analysis, operators)
+        _check_operator(target, analysis, review, operator, nodes)
+    check_types(target, review, analysis, operators)
     rules.check_limits(review, analysis, operators, "TensorRT")
     review.notes.append(operators.citation)
 
 
-def write(shipment: Shipment, folder: Path) -> dict[str, str]:
-    return shipment.write_model(folder) | script.write_script(folder / TRTEXEC_SCRIPT, _command(shipment))
+def write(target: TargetModel, folder: Path) -> dict[str, str]:
+    return target.write_model(folder) | script.write_script(folder / TRTEXEC_SCRIPT, _command(target))
 
 
-def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
+def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
     missing = loading.without_extra(rtx.NAME, "tensorrt_rtx_bindings", "tensorrt")
-    return missing or rtx.check(folder / MODEL_FILE, read_profile(shipment))
+    return missing or rtx.check(folder / MODEL_FILE, read_profile(target))
 
 
-def deploy_hint(shipment: Shipment) -> str:
+def deploy_hint(target: TargetModel) -> str:
     return (
-        f"# On the GPU that will run it, with TensorRT {_version(shipment)}. `sh {TRTEXEC_SCRIPT}` does the same.\n"
-        f"{script.command_text(_command(shipment))}"
+        f"# On the GPU that will run it, with TensorRT {_version(target)}. `sh {TRTEXEC_SCRIPT}` does the same.\n"
+        f"{script.command_text(_command(target))}"
     )
 
 
-def _version(shipment: Shipment) -> int:
-    return int(shipment.options["version"])
+def _version(target: TargetModel) -> int:
+    return int(target.options["version"])
 
 
-def _check_operator(shipment: Shipment, analysis: Analysis, review: Review, operator: str, nodes: list[Node]) -> None:
+def _check_operator(target: TargetModel, analysis: Analysis, review: Review, operator: str, nodes: list[Node]) -> None:
     """TensorRT goes by an operator's name alone, and looks among the plug-ins for one that it does not know."""
-    version, plugins = _version(shipment), shipment.options.get("plugins")
-    entry, first, names = table("tensorrt").operators.get(operator), nodes[0].proto, rules.labels(nodes)
+    version, plugins = _version(target), target.options.get("plugins")
+    entry, first, names = (
+        read_table(__package__, "tensorrt").operators.get(operator),
+        nodes[0].proto,
+        rules.labels(nodes),
+    )
     message, cure = f"TensorRT {version} has no {operator}", Cure(REPLACE)
     if entry and entry.since <= version:
         if namesakes := [node for node in nodes if not walk.is_standard(node.proto)]:
@@ -95,15 +100,15 @@ def _check_operator(shipment: Shipment, analysis: Analysis, review: Review, oper
             return
         cure = Cure(f"name its library in the option plugins, or {REPLACE}")
     elif all(analysis.dependence(node) < Dependence.DATA for node in nodes):
-        cure = cures.folding(shipment.model, [analysis.dependence(node) for node in nodes])
+        cure = cures.folding(target.model, [analysis.dependence(node) for node in nodes])
     elif operator in ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"):
         cure = Cure("dynamic quantization writes this: ship the float model, or give quantize a calibration set")
     rules.refuse(review, "operator", message, cure, nodes, operator)
 
 
-def _warn_of_profile(shipment: Shipment, review: Review) -> None:
-    profile = read_profile(shipment)
-    if missing := [value for value in cures.dynamic_inputs(shipment.model) if value.name not in profile]:
+def _warn_of_profile(target: TargetModel, review: Review) -> None:
+    profile = read_profile(target)
+    if missing := [value for value in cures.dynamic_inputs(target.model) if value.name not in profile]:
         example = cures.guessed_shapes(missing)
         review.warnings.append(
             f"there is no shape profile for {shortened([rules.input_label(value) for value in missing])}, and an "
@@ -117,15 +122,15 @@ def _warn_of_profile(shipment: Shipment, review: Review) -> None:
         )
 
 
-def _command(shipment: Shipment) -> list[str]:
+def _command(target: TargetModel) -> list[str]:
     arguments = ["trtexec", f"--onnx={MODEL_FILE}", f"--saveEngine={_PLAN_FILE}", "--skipInference"]
-    if _version(shipment) == 10 and _NARROW & element_types(shipment.model):
+    if _version(target) == 10 and _NARROW & element_types(target.model):
         arguments.append("--stronglyTyped")  # as 11 always is; --fp16 would also narrow what was kept in FP32
-    if profile := read_profile(shipment):
+    if profile := read_profile(target):
         for position, option in enumerate(("minShapes", "optShapes", "maxShapes")):
             shapes = (_shape_option(name, each[position]) for name, each in profile.items())
             arguments.append(f"--{option}={','.join(shapes)}")
-    return arguments + [f"--staticPlugins={library}" for library in shipment.options.get("plugins") or ()]
+    return arguments + [f"--staticPlugins={library}" for library in target.options.get("plugins") or ()]
 
 
 def _shape_option(name: str, shape: list[int]) -> str:

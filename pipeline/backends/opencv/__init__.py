@@ -1,16 +1,16 @@
 """The `opencv` backend. What 4.x cannot take is refused if it has a cure, and is otherwise a warning."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import onnx
 
 from pipeline.backends import cures, loading, rules
 from pipeline.backends.analysis import inlined, is_onnx_operator
-from pipeline.backends.findings import Broken, Review
+from pipeline.backends.base import LoadResult, TargetModel
+from pipeline.backends.findings import Review, Violation
+from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
-from pipeline.backends.shipment import Shipment
-from pipeline.backends.tables import table
 from pipeline.graph.elements import element_types
 from pipeline.graph.interface import fed_inputs, type_name
 from pipeline.graph.operators import function_calls
@@ -27,29 +27,29 @@ RULES = ("single-file", "type", "function", "operator")
 _NAME = "OpenCV"
 
 
-def apply_rules(shipment: Shipment, review: Review) -> None:
-    _check_single_file(shipment, review)
-    _check_types(shipment.model, review)
-    _check_functions(shipment.model, review)
-    rules.check_operators(review, shipment.model, _NAME, ("com.microsoft",), table("opencv").operators)
-    _warn_of_version_4(inlined(shipment.model), review)
-    review.notes.append(table("opencv").citation)
+def apply_rules(target: TargetModel, review: Review) -> None:
+    _check_single_file(target, review)
+    _check_types(target.model, review)
+    _check_functions(target.model, review)
+    rules.check_operators(review, target.model, _NAME, ("com.microsoft",), read_table(__package__, "opencv").operators)
+    _warn_of_version_4(inlined(target.model), review)
+    review.notes.append(read_table(__package__, "opencv").citation)
 
 
-def write(shipment: Shipment, folder: Path) -> dict[str, str]:
-    return shipment.write_model(folder)
+def write(target: TargetModel, folder: Path) -> dict[str, str]:
+    return target.write_model(folder)
 
 
-def load(shipment: Shipment, folder: Path, trial: "Trial | None") -> dict[str, Any]:
+def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
     if missing := loading.without_extra(_NAME, "cv2", "opencv"):
         return missing
-    names = list(dict.fromkeys(value.name for value in shipment.model.graph.output))
+    names = list(dict.fromkeys(value.name for value in target.model.graph.output))
     version, outputs = loading.call(_NAME, opencv.run, folder / MODEL_FILE, trial.feeds if trial else [], names)
     return loading.judged(trial, outputs, f"{_NAME} {version}", unrun="parsed")
 
 
-def deploy_hint(shipment: Shipment) -> str:
-    graph = shipment.model.graph
+def deploy_hint(target: TargetModel) -> str:
+    graph = target.model.graph
     return "\n".join(
         [
             "import cv2",
@@ -60,15 +60,15 @@ def deploy_hint(shipment: Shipment) -> str:
     )
 
 
-def _check_single_file(shipment: Shipment, review: Review) -> None:
-    lazy = filter(tensor_refs.is_lazy, walk.tensors(shipment.model))
+def _check_single_file(target: TargetModel, review: Review) -> None:
+    lazy = filter(tensor_refs.is_lazy, walk.tensors(target.model))
     if sum(map(tensor_refs.byte_size, lazy)) > PROTOBUF_LIMIT:
         cure = "make the model smaller than 2 GB, which one file can hold"
-    elif shipment.external_data:
+    elif target.external_data:
         cure = "remove external_data = true from the target"
     else:
         return
-    review.broken.append(Broken("single-file", "OpenCV 4.x crashes on a model with external data", cure))
+    review.broken.append(Violation("single-file", "OpenCV 4.x crashes on a model with external data", cure))
 
 
 def _check_types(model: onnx.ModelProto, review: Review) -> None:
@@ -77,15 +77,16 @@ def _check_types(model: onnx.ModelProto, review: Review) -> None:
     if odd := [value for value in odd if type_name(value.type) != "undefined"]:
         names = tuple(f'"{value.name}" is {type_name(value.type)}' for value in odd)
         cure = "choose other inputs and outputs with extract or set_outputs"
-        review.broken.append(Broken("type", "OpenCV takes and gives only tensors of numbers", cure, names))
+        review.broken.append(Violation("type", "OpenCV takes and gives only tensors of numbers", cure, names))
     elements = element_types(model)
     if onnx.TensorProto.BFLOAT16 in elements:
-        review.broken.append(Broken("type", "OpenCV 4.x cannot read bfloat16 tensors", "to_fp32", steps=["to_fp32"]))
+        review.broken.append(Violation("type", "OpenCV 4.x cannot read bfloat16 tensors", "to_fp32", steps=["to_fp32"]))
     if onnx.TensorProto.FLOAT16 in elements:
         review.warnings.append(
             "the model has float16 tensors: OpenCV 4.x computes and answers in float32 instead, and the classic "
             "engine of 5.0 refuses float16 arrays and casts; to_fp32 makes every version agree"
         )
+        review.advised.append("to_fp32")
 
 
 def _check_functions(model: onnx.ModelProto, review: Review) -> None:
@@ -93,11 +94,11 @@ def _check_functions(model: onnx.ModelProto, review: Review) -> None:
     for operator, group in rules.grouped(calls, lambda node: node.op_type).items():
         cure = "export without functions, or call onnx.inliner.inline_local_functions in a step of your own"
         names = tuple(map(walk.label, group))
-        review.broken.append(Broken("function", "OpenCV does not expand local functions", cure, names, [], operator))
+        review.broken.append(Violation("function", "OpenCV does not expand local functions", cure, names, [], operator))
 
 
 def _warn_of_version_4(model: onnx.ModelProto, review: Review) -> None:
-    listed = table("opencv").operators
+    listed = read_table(__package__, "opencv").operators
     used = rules.grouped(filter(is_onnx_operator, walk.nodes(model)), lambda node: node.op_type)
     if newer := [operator for operator in used if operator in listed and listed[operator].since > 4]:
         review.warnings.append(f"the model needs OpenCV 5, since 4.x has no {shortened(newer)}")
