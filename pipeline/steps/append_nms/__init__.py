@@ -1,3 +1,5 @@
+"""Replacing an SSD-style detector's post-processing with NMS, in standard operators or as a TensorRT plug-in."""
+
 from dataclasses import asdict
 
 import onnx
@@ -7,11 +9,10 @@ from pipeline.errors import BuildError, require_known
 from pipeline.graph import boundary, dataflow, names, records
 from pipeline.graph.builder import Builder
 from pipeline.onnx_io import walk
-from pipeline.steps.append_nms import plugins, standard
-from pipeline.steps.append_nms.head import read_head
-from pipeline.steps.append_nms.settings import OUTPUTS, Kind, Settings
+from pipeline.steps.append_nms import standard, tensorrt
+from pipeline.steps.append_nms.inputs import OUTPUTS, Kind, Settings, read_head
 
-_TAILS = {"onnx": standard.write, "tflite_trt": plugins.write_tflite, "efficient_trt": plugins.write_efficient}
+_WRITERS = {"onnx": standard.write, "tflite_trt": tensorrt.write_tflite, "efficient_trt": tensorrt.write_efficient}
 
 
 @step(weights=False)
@@ -78,7 +79,7 @@ def append_nms(
     report = Report(facts={"nms": asdict(settings)})
     head = read_head(settings, num_classes, boundary.ranked_types(model, tensors, report))
     builder = Builder(model, "nms")
-    results = _TAILS[kind](builder, head, settings)
+    results = _WRITERS[kind](builder, head, settings)
 
     # Nothing above touches the model, and nothing below can fail.
     builder.append()
@@ -91,7 +92,7 @@ def append_nms(
 
     report.changed.append(f"the tail is now {kind} NMS over {head.classes} score columns")
     if kind != "onnx":
-        plugins.import_domain(model)
+        tensorrt.import_domain(model)
         if max_classes_per_detection > 1:
             report.warnings.append(
                 f"the {kind} plug-in ignores max_classes_per_detection = {max_classes_per_detection}, "
@@ -101,7 +102,7 @@ def append_nms(
 
 
 def _refuse_taken_outputs(graph: onnx.GraphProto, tensors: list[str]) -> None:
-    """Other tensors give way to the new outputs, but these must keep their names."""
+    """An inner tensor with the name of a new output is renamed, but these and the inputs must keep their names."""
     for name in (*tensors, *(value.name for value in graph.input)):
         if name in OUTPUTS:
             raise BuildError(

@@ -10,8 +10,7 @@ import onnx
 
 from pipeline.errors import BuildError
 from pipeline.graph.builder import Builder, Operand
-from pipeline.steps.append_nms.head import Head, integers
-from pipeline.steps.append_nms.settings import Settings
+from pipeline.steps.append_nms.inputs import DetectionHead, Settings, integers
 
 _FLOAT = onnx.TensorProto.FLOAT
 _LOWEST_OPSET = 11
@@ -19,20 +18,20 @@ _DETECTIONS_PER_CLASS = 100
 _SUPPRESSED = np.float32(-np.inf)
 
 
-def write(builder: Builder, head: Head, settings: Settings) -> list[onnx.ValueInfoProto]:
+def write(builder: Builder, head: DetectionHead, settings: Settings) -> list[onnx.ValueInfoProto]:
     if builder.opset < _LOWEST_OPSET:
         raise BuildError(
             f"append_nms needs opset {_LOWEST_OPSET} or later for standard NMS, and the model has {builder.opset}",
             fix=f'put {{ use = "set_opset", version = {_LOWEST_OPSET} }} before it',
         )
-    tail = _Tail(builder, head, settings)
-    return head.declare(tail.regular() if settings.per_class else tail.fast(), settings.rows, _FLOAT, _FLOAT)
+    writer = _Writer(builder, head, settings)
+    return head.declare(writer.regular() if settings.per_class else writer.fast(), settings.rows, _FLOAT, _FLOAT)
 
 
-class _Tail:
+class _Writer:
     """In the comments B is the batch, N the anchors, C the classes without background and D `max_detections`."""
 
-    def __init__(self, builder: Builder, head: Head, settings: Settings) -> None:
+    def __init__(self, builder: Builder, head: DetectionHead, settings: Settings) -> None:
         self._add = builder.add
         self._builder = builder
         self._head = head
@@ -48,8 +47,8 @@ class _Tail:
         filled = min(rows_each, self._classes)
         scores, classes = self._best(self._scores, filled, axis=2)
         best = scores if filled == 1 else self._slice(scores, 0, 1, axis=2)
-        ranked, places = self._survivors(best, 1, settings.max_detections)
-        anchors = self._split(places)[1] if self._may_run_short(1) else places
+        ranked, positions = self._survivors(best, 1, settings.max_detections)
+        anchors = self._split(positions)[1] if self._may_run_short(1) else positions
         valid = add("Greater", ranked, _SUPPRESSED)
 
         boxes = self._pick(self._corners, 4, anchors, valid)
@@ -64,8 +63,8 @@ class _Tail:
         """Suppression within each class, and then the best of all classes."""
         add, settings = self._add, self._settings
         per_class = min(_DETECTIONS_PER_CLASS, settings.max_detections)
-        ranked, places = self._survivors(self._scores, self._classes, per_class)
-        classes, anchors = self._split(places)
+        ranked, positions = self._survivors(self._scores, self._classes, per_class)
+        classes, anchors = self._split(positions)
         valid = add("Greater", ranked, _SUPPRESSED)
 
         spare = settings.rows - settings.max_detections
@@ -94,7 +93,7 @@ class _Tail:
         return parts[0] if len(parts) == 1 else self._add("Concat", *parts, axis=2)
 
     def _survivors(self, scores: str, columns: int, most_per_column: int) -> list[str]:
-        """The best D scores of [B,N,columns] that NMS leaves, and their places, counted as column * N + anchor."""
+        """The best D scores of [B,N,columns] that NMS leaves, and their positions, counted as column * N + anchor."""
         add, settings = self._add, self._settings
         candidates = add("Transpose", scores, perm=[0, 2, 1])
         limits = (integers(most_per_column), np.array([settings.iou_threshold], np.float32), self._score_floor())
@@ -116,12 +115,12 @@ class _Tail:
         """Whether there may be fewer candidates than TopK is asked for."""
         return (self._head.anchor_count or 0) * columns < self._settings.max_detections
 
-    def _split(self, places: str) -> tuple[str, str]:
-        """Places as columns and anchors. The place of a padding entry gives some anchor that exists."""
+    def _split(self, positions: str) -> tuple[str, str]:
+        """Split flat positions into columns and anchors. A padding entry still gives a valid anchor."""
         add, count = self._add, self._head.anchor_count
         divisor = integers(count) if count else add("Gather", add("Shape", self._corners), integers(1))
-        columns = add("Div", places, divisor)
-        return columns, add("Sub", places, add("Mul", columns, divisor))
+        columns = add("Div", positions, divisor)
+        return columns, add("Sub", positions, add("Mul", columns, divisor))
 
     def _pick(self, table: str, width: int, anchors: str, valid: str) -> str:
         """The rows of [B,N,width] at the anchors [B,D], and zeros for those that are not valid."""

@@ -1,4 +1,4 @@
-"""The tails that are one TensorRT plug-in node.
+"""NMS as a single node of a TensorRT plug-in.
 
 TensorRT takes a field's type from the attribute's, without conversion, so each is written as a float or as an int.
 """
@@ -7,8 +7,7 @@ import numpy as np
 import onnx
 
 from pipeline.graph.builder import Builder
-from pipeline.steps.append_nms.head import Head, integers
-from pipeline.steps.append_nms.settings import OUTPUTS, Settings
+from pipeline.steps.append_nms.inputs import OUTPUTS, DetectionHead, Settings, integers
 
 DOMAIN = "trt.plugins"
 
@@ -21,7 +20,7 @@ def import_domain(model: onnx.ModelProto) -> None:
         model.opset_import.add(domain=DOMAIN, version=1)
 
 
-def write_tflite(builder: Builder, head: Head, settings: Settings) -> list[onnx.ValueInfoProto]:
+def write_tflite(builder: Builder, head: DetectionHead, settings: Settings) -> list[onnx.ValueInfoProto]:
     most = min(head.anchor_count or _MOST_TFLITE_CANDIDATES, _MOST_TFLITE_CANDIDATES)
     settings.expect(
         "max_detections", settings.max_detections <= most, f"up to {most}, or TFLiteNMS_TRT writes no boxes"
@@ -50,7 +49,7 @@ def write_tflite(builder: Builder, head: Head, settings: Settings) -> list[onnx.
     return head.declare(results, settings.max_detections, element, element)
 
 
-def write_efficient(builder: Builder, head: Head, settings: Settings) -> list[onnx.ValueInfoProto]:
+def write_efficient(builder: Builder, head: DetectionHead, settings: Settings) -> list[onnx.ValueInfoProto]:
     settings.expect("score_threshold", settings.score_threshold >= 0, "of 0 or more, as EfficientNMS_TRT demands")
     element = _element(head)
     scales = np.array(settings.scales, onnx.helper.tensor_dtype_to_np_dtype(element))
@@ -72,18 +71,18 @@ def write_efficient(builder: Builder, head: Head, settings: Settings) -> list[on
     return head.declare(results, settings.max_detections, element, onnx.TensorProto.INT32)
 
 
-def _element(head: Head) -> int:
+def _element(head: DetectionHead) -> int:
     """The plug-ins take all three tensors in FP32, or all in FP16."""
     halves = head.boxes.element == head.scores.element == onnx.TensorProto.FLOAT16
     return onnx.TensorProto.FLOAT16 if halves else onnx.TensorProto.FLOAT
 
 
-def _batched_anchors(builder: Builder, head: Head, element: int) -> str:
+def _batched_anchors(builder: Builder, head: DetectionHead, element: int) -> str:
     anchors = head.anchors.cast(builder, element)
     return anchors if len(head.anchors.shape) == 3 else builder.add("Reshape", anchors, integers(1, -1, 4))
 
 
-def _for_each_image(builder: Builder, head: Head, anchors: str, scores: str) -> str:
+def _for_each_image(builder: Builder, head: DetectionHead, anchors: str, scores: str) -> str:
     """TFLiteNMS_TRT does not broadcast its anchors."""
     present = head.anchors.shape[0] if len(head.anchors.shape) == 3 else 1
     if head.batch is not None and present == head.batch:

@@ -1,7 +1,8 @@
-"""The three tensors that a detector hands to its tail, and whether their shapes fit each other."""
+"""What every kind of NMS is written from, checked: the step's parameters, and the outputs of the detection head."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import onnx
@@ -12,11 +13,17 @@ from pipeline.graph.builder import Builder
 from pipeline.graph.elements import FLOATS
 from pipeline.graph.interface import Dimension, type_name
 from pipeline.onnx_io.weights import Array
-from pipeline.steps.append_nms.settings import Settings
 from pipeline.util.text import shape_text
 
-# A number is a size that the axis must have, and a letter one that the three tensors share.
-_FORMS: dict[str, list[list[int | str]]] = {
+Kind = Literal["onnx", "tflite_trt", "efficient_trt"]
+
+OUTPUTS = ("num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes")
+
+_MOST_ROWS = 1_000_000
+_TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+
+# The accepted shapes. A number is a size that the axis must have, and a letter a size that the tensors share.
+_SHAPES: dict[str, list[list[int | str]]] = {
     "boxes": [["B", "N", 4], ["B", "N", 1, 4]],
     "scores": [["B", "N", "C"], ["B", "N", "C", 1]],
     "anchors": [["N", 4], [1, "N", 4], ["B", "N", 4]],
@@ -25,7 +32,49 @@ _MEANINGS = {"B": "batch size", "N": "number of anchors"}
 
 
 @dataclass(frozen=True)
-class Tensor:
+class Settings:
+    kind: Kind
+    boxes: str
+    scores: str
+    anchors: str
+    max_detections: int
+    max_classes_per_detection: int
+    iou_threshold: float
+    score_threshold: float
+    background_label_id: int
+    y_scale: float
+    x_scale: float
+    h_scale: float
+    w_scale: float
+    per_class: bool
+
+    def __post_init__(self) -> None:
+        self.expect("max_detections", 1 <= self.max_detections <= _MOST_ROWS, f"from 1 to {_MOST_ROWS}")
+        most_classes = _MOST_ROWS // self.max_detections
+        self.expect("max_classes_per_detection", 0 < self.rows <= _MOST_ROWS, f"from 1 to {most_classes}")
+        self.expect("iou_threshold", _TINY <= self.iou_threshold <= 1, "above 0 and at most 1")
+        self.expect("score_threshold", abs(self.score_threshold) < _HUGE, "that is finite")
+        for name in ("y_scale", "x_scale", "h_scale", "w_scale"):
+            self.expect(name, _TINY <= getattr(self, name) <= _HUGE, "that is finite and above 0")
+
+    def expect(self, parameter: str, holds: bool, allowed: str) -> None:
+        if not holds:
+            raise BuildError(
+                f"append_nms cannot work with {parameter} = {getattr(self, parameter)}", fix=f"give a value {allowed}"
+            )
+
+    @property
+    def rows(self) -> int:
+        return self.max_detections * self.max_classes_per_detection
+
+    @property
+    def scales(self) -> list[float]:
+        """In the order of an encoding's columns."""
+        return [self.y_scale, self.x_scale, self.h_scale, self.w_scale]
+
+
+@dataclass(frozen=True)
+class HeadTensor:
     name: str
     element: int
     shape: list[Dimension]
@@ -43,17 +92,19 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Head:
-    boxes: Tensor
-    scores: Tensor
-    anchors: Tensor
+class DetectionHead:
+    """The three tensors that the detector computes ahead of NMS, and the sizes on which they agree."""
+
+    boxes: HeadTensor
+    scores: HeadTensor
+    anchors: HeadTensor
     batch: Dimension
     anchor_count: int | None
     classes: int
     """The width of the scores, background included."""
 
     def declare(self, names: Sequence[str], rows: int, element: int, class_element: int) -> list[onnx.ValueInfoProto]:
-        """Declarations for a tail's count, boxes, scores and classes."""
+        """The value infos of the four new outputs: count, boxes, scores and classes."""
         elements = (onnx.TensorProto.INT32, element, element, class_element)
         shapes = ([self.batch, 1], [self.batch, rows, 4], [self.batch, rows], [self.batch, rows])
         return list(map(onnx.helper.make_tensor_value_info, names, elements, shapes))
@@ -63,51 +114,53 @@ def integers(*values: int) -> Array:
     return np.array(values, np.int64)
 
 
-def read_head(settings: Settings, num_classes: int | None, types: Mapping[str, onnx.TypeProto]) -> Head:
-    tensors = {role: _tensor(role, getattr(settings, role), types) for role in _FORMS}
+def read_head(settings: Settings, num_classes: int | None, types: Mapping[str, onnx.TypeProto]) -> DetectionHead:
+    tensors = {role: _tensor(role, getattr(settings, role), types) for role in _SHAPES}
     sizes = [_sizes(role, tensor) for role, tensor in tensors.items()]
-    batch, count = (_agreed(letter, sizes, list(tensors.values())) for letter in "BN")
+    batch, count = (_shared_size(letter, sizes, list(tensors.values())) for letter in "BN")
     classes = _class_count(tensors["scores"], num_classes)
     background = settings.background_label_id
     settings.expect("background_label_id", -1 <= background < classes, f"below {classes}, or -1 for no background")
     settings.expect("background_label_id", classes > 1 or background < 0, "of -1, since the scores have one column")
-    return Head(**tensors, batch=batch, anchor_count=count if isinstance(count, int) else None, classes=classes)
+    return DetectionHead(
+        **tensors, batch=batch, anchor_count=count if isinstance(count, int) else None, classes=classes
+    )
 
 
-def _tensor(role: str, name: str, types: Mapping[str, onnx.TypeProto]) -> Tensor:
+def _tensor(role: str, name: str, types: Mapping[str, onnx.TypeProto]) -> HeadTensor:
     element = types[name].tensor_type.elem_type
     if element not in FLOATS:
         raise BuildError(
             f'the {role} "{name}" are {type_name(types[name])}, and append_nms needs floating-point values',
             fix=f"set {role} to the tensor that holds them dequantized",
         )
-    return Tensor(name, element, declared.shape(types[name]) or [])
+    return HeadTensor(name, element, declared.shape(types[name]) or [])
 
 
-def _sizes(role: str, tensor: Tensor) -> dict[str, Dimension]:
+def _sizes(role: str, tensor: HeadTensor) -> dict[str, Dimension]:
     """What the tensor's shape says of B, N and C."""
-    for form in _FORMS[role]:
+    for form in _SHAPES[role]:
         if declared.could_equal(form, tensor.shape):
             return {letter: size for letter, size in zip(form, tensor.shape, strict=True) if isinstance(letter, str)}
     raise BuildError(
-        f"the {role} {tensor} do not have the shape {' or '.join(map(shape_text, _FORMS[role]))}",
+        f"the {role} {tensor} do not have the shape {' or '.join(map(shape_text, _SHAPES[role]))}",
         fix=f"set {role} to the tensor that holds them, for a batch of B images with N anchors",
     )
 
 
-def _agreed(letter: str, sizes: list[dict[str, Dimension]], tensors: list[Tensor]) -> Dimension:
+def _shared_size(letter: str, sizes: list[dict[str, Dimension]], tensors: list[HeadTensor]) -> Dimension:
     offers = [size for found in sizes if (size := found.get(letter)) is not None]
     fixed = {size for size in offers if isinstance(size, int)}
     if len(fixed) > 1 or 0 in fixed:
         raise BuildError(
             f"the boxes, scores and anchors do not share one {_MEANINGS[letter]} above 0",
-            details=[f"{role}: {tensor}" for role, tensor in zip(_FORMS, tensors, strict=True)],
+            details=[f"{role}: {tensor}" for role, tensor in zip(_SHAPES, tensors, strict=True)],
             fix="set boxes, scores and anchors to the three tensors that the detector's tail reads",
         )
     return next(iter(fixed or offers), None)
 
 
-def _class_count(scores: Tensor, num_classes: int | None) -> int:
+def _class_count(scores: HeadTensor, num_classes: int | None) -> int:
     width = scores.shape[2]
     if not isinstance(width, int):
         if num_classes is None or not 0 < num_classes < 2**31:
