@@ -8,6 +8,7 @@ import onnx
 from pipeline.backends.analysis import Dependence, inlined
 from pipeline.backends.base import TargetModel
 from pipeline.checks.guess import Guess, choose_sizes
+from pipeline.errors import DeclinedNode
 from pipeline.graph import declared
 from pipeline.graph.index import Node
 from pipeline.graph.interface import fed_inputs, shape_of
@@ -75,9 +76,10 @@ def try_step(
     with weights_in(target.skeleton.parent):
         report = step(import_model(inlined(target.model)))
     name = step.__name__
+    declines = {each.node: each for each in reversed(report.declined) if isinstance(each, DeclinedNode)}
     cured, declined, reason = [], [], ""
     for node in nodes:
-        own = next((line for line in report.declined if line.startswith(f"{node.label}: ")), "")
+        own = declines.get(node.label, "")
         if report.changed and not own:
             cured.append(node)
         else:

@@ -5,9 +5,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from pipeline.backends import drive
+from pipeline.backends import runner
+from pipeline.backends.base import TargetModel
 from pipeline.backends.registry import BACKENDS
-from pipeline.backends.shipment import Shipment
 from pipeline.checks.tolerance import EXACT, ROUNDING
 from pipeline.checks.trial import Sensitivity, Trial
 from pipeline.onnx_io.reader import read_skeleton
@@ -28,16 +28,16 @@ def with_defaults(backend, options):
     return {name: schema["default"] for name, schema in schemas.items() if "default" in schema} | options
 
 
-def shipment(folder, model, backend, allow=(), external_data=None, **options):
+def target_model(folder, model, backend, allow=(), external_data=None, **options):
     skeleton, _ = store_source(model, Path(tempfile.mkdtemp(dir=folder)))
     options = with_defaults(backend, options)
-    return Shipment(backend, read_skeleton(skeleton), skeleton, None, options, tuple(allow), external_data)
+    return TargetModel(backend, read_skeleton(skeleton), skeleton, None, options, tuple(allow), external_data)
 
 
 def review(model, backend, allow=(), external_data=None, **options):
     """The rules get no folder of weights, so reading one would fail."""
     options = with_defaults(backend, options)
-    return drive.review(Shipment(backend, model, Path("absent/m.onnx"), None, options, tuple(allow), external_data))
+    return runner.review(TargetModel(backend, model, Path("absent/m.onnx"), None, options, tuple(allow), external_data))
 
 
 def broken(model, backend, **settings):
@@ -46,13 +46,13 @@ def broken(model, backend, **settings):
 
 def written(shipped):
     folder = Path(tempfile.mkdtemp(dir=shipped.skeleton.parent.parent))
-    drive.write_artifact(shipped, folder)
+    runner.write_artifact(shipped, folder)
     return folder
 
 
 def loaded(shipped, trial=None):
     folder = written(shipped)
-    result = drive.load(shipped, folder, trial)
+    result = runner.load(shipped, folder, trial).record()
     assert str(folder.parent) not in json.dumps(result, allow_nan=False)
     return result
 

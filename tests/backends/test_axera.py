@@ -10,7 +10,7 @@ import pytest
 from pipeline.errors import BuildError
 from pipeline.steps.fold_constants import fold_constants
 from pipeline.steps.set_input_shapes import set_input_shapes
-from tests.backends.shipping import arguments_of, broken, review, shipment, with_input, written
+from tests.backends.shipping import arguments_of, broken, review, target_model, with_input, written
 from tests.models import parse
 from tests.real_models import real
 from tests.runner import apply_step
@@ -21,7 +21,7 @@ PAIR = parse("g (float[1, 4] a, float[1, 4] b) => (float[1, 4] y) { y = Add(a, b
 
 def calibrated(folder, model, arrays, **options):
     np.savez(folder / "real.npz", **arrays)
-    return written(shipment(folder, model, "ax650", calibration=str(folder / "real.npz"), **options))
+    return written(target_model(folder, model, "ax650", calibration=str(folder / "real.npz"), **options))
 
 
 def samples_by_input(folder):
@@ -41,7 +41,7 @@ def test_a_log_points_to_fold_log_exp(chip):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_the_command_names_the_chip(tmp_path, chip):
-    assert arguments_of(written(shipment(tmp_path, PAIR, chip)) / "pulsar2.sh", "pulsar2") == [
+    assert arguments_of(written(target_model(tmp_path, PAIR, chip)) / "pulsar2.sh", "pulsar2") == [
         *("build", "--target_hardware", chip.upper(), "--input", "model.onnx"),
         *("--output_dir", "out", "--config", "pulsar2.json"),
     ]

@@ -7,7 +7,7 @@ import pytest
 from pipeline.checks.tolerance import FP16, UserTolerance
 from pipeline.errors import BuildError
 from pipeline.steps.set_input_shapes import set_input_shapes
-from tests.backends.shipping import broken, loaded, review, shipment, trial_of, with_input, written
+from tests.backends.shipping import broken, loaded, review, target_model, trial_of, with_input, written
 from tests.checks.chains import change_weight
 from tests.models import dense_model, parse
 from tests.oracle import run
@@ -28,14 +28,14 @@ def off_by_two_percent():
 @pytest.mark.parametrize("name", ["x", 'a "b": c', "it's <&> é", "a,b"])
 def test_a_model_runs_whatever_its_input_is_called(tmp_path, backend, name):
     model = with_input(name)
-    result = loaded(shipment(tmp_path, model, backend), trial_of(model, {name: np.float32([[-1, 0, 1, 2]])}))
+    result = loaded(target_model(tmp_path, model, backend), trial_of(model, {name: np.float32([[-1, 0, 1, 2]])}))
     assert (result["verdict"], result["max_abs_error"]) == ("ran", 0)
 
 
 @pytest.mark.parametrize("backend", RUNNING)
 def test_other_results_fail_and_allow_does_not_accept_them(tmp_path, backend):
     with pytest.raises(BuildError, match=r'computes other results .*"y" differs by'):
-        loaded(shipment(tmp_path, off_by_two_percent(), backend, ["load"]), trial_of(dense_model(), FEED))
+        loaded(target_model(tmp_path, off_by_two_percent(), backend, ["load"]), trial_of(dense_model(), FEED))
 
 
 def test_a_runtime_does_not_inherit_the_tolerance_of_a_widening_step(tmp_path):
@@ -43,19 +43,19 @@ def test_a_runtime_does_not_inherit_the_tolerance_of_a_widening_step(tmp_path):
     change_weight(model, "w", lambda values: values * 1.005)
     trial = trial_of(dense_model(), FEED, steps=FP16)
     with pytest.raises(BuildError, match="another runtime's rounding"):
-        loaded(shipment(tmp_path, model, "opencv"), trial)
+        loaded(target_model(tmp_path, model, "opencv"), trial)
 
 
 def test_the_users_tolerance_holds_for_the_runtime_too(tmp_path):
     trial = trial_of(dense_model(), FEED, override=UserTolerance(rtol=0.03, atol=1e-4))
-    assert loaded(shipment(tmp_path, off_by_two_percent(), "opencv"), trial)["max_abs_error"] > 0.1
+    assert loaded(target_model(tmp_path, off_by_two_percent(), "opencv"), trial)["max_abs_error"] > 0.1
 
 
 @pytest.mark.parametrize(
     ("backend", "verdict"), [("onnxruntime", "built"), ("opencv", "parsed"), ("openvino", "built")]
 )
 def test_without_inputs_the_verdict_is_not_ran(tmp_path, backend, verdict):
-    result = loaded(shipment(tmp_path, dense_model(), backend))
+    result = loaded(target_model(tmp_path, dense_model(), backend))
     assert result["verdict"] == verdict
     assert "it was not run" in result["notes"][0]
 
@@ -64,8 +64,8 @@ def test_without_inputs_the_verdict_is_not_ran(tmp_path, backend, verdict):
 def test_an_allowed_operator_that_the_runtime_lacks_leaves_rules_only(tmp_path, backend):
     model = parse("g (float[2] x) => (float[2] y) { y = mine.Odd(x) }", domains=["mine"])
     with pytest.raises(BuildError, match="cannot load the model"):
-        loaded(shipment(tmp_path, model, backend))
-    assert loaded(shipment(tmp_path, model, backend, ["mine.Odd"]))["verdict"] == "rules-only"
+        loaded(target_model(tmp_path, model, backend))
+    assert loaded(target_model(tmp_path, model, backend, ["mine.Odd"]))["verdict"] == "rules-only"
 
 
 @pytest.mark.parametrize("external_data", [None, True])
@@ -73,7 +73,7 @@ def test_the_optimized_graph_is_portable_and_stands_alone(tmp_path, external_dat
     model = dense_model()
     model.graph.node[0].input[1] = "same"
     model.graph.node.insert(0, onnx.helper.make_node("Identity", ["w"], ["same"]))
-    folder = written(shipment(tmp_path, model, "onnxruntime", external_data=external_data, optimize=True))
+    folder = written(target_model(tmp_path, model, "onnxruntime", external_data=external_data, optimize=True))
     for path in folder.glob("model.onnx*"):
         path.unlink()
     optimized = onnx.load(folder / "model.optimized.onnx")
@@ -84,7 +84,7 @@ def test_the_optimized_graph_is_portable_and_stands_alone(tmp_path, external_dat
 @pytest.mark.parametrize(("fp16", "dtype"), [(False, np.float32), (True, np.float16)])
 def test_openvino_keeps_fp32_unless_asked(tmp_path, fp16, dtype):
     model = dense_model()
-    shipped = shipment(tmp_path, model, "openvino", fp16=fp16)
+    shipped = target_model(tmp_path, model, "openvino", fp16=fp16)
     weight = onnx.numpy_helper.to_array(model.graph.initializer[0])
     assert (written(shipped) / "model.bin").read_bytes() == weight.astype(dtype).tobytes()
     assert (loaded(shipped, trial_of(model, FEED))["max_abs_error"] > 1e-4) == fp16
@@ -115,5 +115,5 @@ def test_a_file_that_only_the_optimizer_refuses_is_told_apart(tmp_path):
     shapes = {name: list(feed[name].shape) for name in ("input", "state")}
     model = apply_step(set_input_shapes, real("silero-vad"), shapes=shapes)
     with pytest.raises(BuildError) as refusal:
-        loaded(shipment(tmp_path, model, "onnxruntime"), trial_of(model, feed))
+        loaded(target_model(tmp_path, model, "onnxruntime"), trial_of(model, feed))
     assert "the same file runs with onnxruntime's graph optimizer off" in refusal.value.details

@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.errors import BuildError
 from pipeline.steps.remove_uint8_casts import remove_uint8_casts
-from tests.backends.shipping import arguments_of, broken, loaded, review, shipment, with_input, written
+from tests.backends.shipping import arguments_of, broken, loaded, review, target_model, with_input, written
 from tests.models import parse
 from tests.real_models import real
 from tests.runner import apply_step
@@ -34,7 +34,7 @@ def parser_says(model, folder):
 
 
 def command(folder, model, **options):
-    return arguments_of(written(shipment(folder, model, "tensorrt", **options)) / "trtexec.sh", "trtexec")
+    return arguments_of(written(target_model(folder, model, "tensorrt", **options)) / "trtexec.sh", "trtexec")
 
 
 def test_the_real_parser_agrees_on_the_mask_before_and_after(tmp_path):
@@ -48,7 +48,7 @@ def test_the_real_parser_agrees_on_the_mask_before_and_after(tmp_path):
 
 def test_the_real_parser_refuses_the_cast_of_the_real_detector(tmp_path):
     with pytest.raises(BuildError, match=r'Cast "/model/roi_heads/Cast_1".*legalUINT8'):
-        loaded(shipment(tmp_path, real("faster-rcnn-uint8"), "tensorrt"))
+        loaded(target_model(tmp_path, real("faster-rcnn-uint8"), "tensorrt"))
 
 
 @pytest.mark.parametrize(
@@ -69,9 +69,9 @@ def test_the_rules_and_the_real_builder_agree(tmp_path, graph, rule):
     assert [each[0] for each in broken(model, "tensorrt")] == ([rule] if rule else [])
     if rule:
         with pytest.raises(BuildError, match="cannot parse the model"):
-            loaded(shipment(tmp_path, model, "tensorrt"))
+            loaded(target_model(tmp_path, model, "tensorrt"))
     else:
-        assert loaded(shipment(tmp_path, model, "tensorrt"))["verdict"] == "built"
+        assert loaded(target_model(tmp_path, model, "tensorrt"))["verdict"] == "built"
 
 
 def test_the_real_parser_lacks_an_operator_that_the_table_lacks(tmp_path):
@@ -82,13 +82,13 @@ def test_the_real_parser_lacks_an_operator_that_the_table_lacks(tmp_path):
 
 @pytest.mark.parametrize("entry", ["Cast", "uint8", "load"])
 def test_allow_turns_the_parsers_refusal_into_a_warning(tmp_path, entry):
-    result = loaded(shipment(tmp_path, real("mask"), "tensorrt", [entry]))
+    result = loaded(target_model(tmp_path, real("mask"), "tensorrt", [entry]))
     assert result["verdict"] == "rules-only"
     assert f'accepted by allow = ["{entry}"]' in result["warnings"][0]
 
 
 def test_a_graph_is_built_up_to_an_operator_that_only_rtx_lacks(tmp_path):
-    result = loaded(shipment(tmp_path, apply_step(remove_uint8_casts, real("mask")), "tensorrt"))
+    result = loaded(target_model(tmp_path, apply_step(remove_uint8_casts, real("mask")), "tensorrt"))
     assert result["verdict"] == "parsed"
     assert 0 < result["nodes_built"] < result["nodes_parsed"] == result["nodes"]
     assert "cannot build NonZero (2), which is no verdict on full TensorRT" in result["notes"][0]
@@ -98,8 +98,8 @@ def test_without_a_profile_there_is_a_warning_and_no_engine(tmp_path):
     model = with_input("x")
     [warning] = review(model, "tensorrt").warnings
     assert "opt_shapes = { x = [1, 4] }" in warning
-    assert loaded(shipment(tmp_path, model, "tensorrt"))["verdict"] == "parsed"
-    assert loaded(shipment(tmp_path, model, "tensorrt", opt_shapes={"x": [1, 4]}))["verdict"] == "built"
+    assert loaded(target_model(tmp_path, model, "tensorrt"))["verdict"] == "parsed"
+    assert loaded(target_model(tmp_path, model, "tensorrt", opt_shapes={"x": [1, 4]}))["verdict"] == "built"
 
 
 def test_the_command_holds_the_profile_and_the_plug_ins(tmp_path):
