@@ -119,6 +119,12 @@ def current_store() -> WeightStore:
     return _current.get()
 
 
+def scratch_folder() -> Path | None:
+    """Where large temporary files belong: beside the weights, or None for the system's choice if no store is open."""
+    store = _current.get(None)
+    return store.folder if store else None
+
+
 def read_bytes(tensor: onnx.TensorProto) -> bytes:
     """Those of a lazy tensor."""
     return tensor_refs.read_range(current_store().remember(tensor))

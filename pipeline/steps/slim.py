@@ -9,10 +9,11 @@ from pipeline.api import Report, step
 from pipeline.errors import missing_extra
 from pipeline.graph import names, operators
 from pipeline.graph.external_tool import ToolEdit
-from pipeline.graph.foldable import GROWTH_BYTES
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version, withhold_defaults
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.runtimes import simplifier
+
+_LARGEST_FOLDED_BYTES = 1 << 20
 
 
 @step(changes="rounding", weights=False, cleanup=False)
@@ -38,7 +39,7 @@ def slim(model: onnx.ModelProto) -> Report:
     edit = ToolEdit(model)
     overridable = len(withhold_defaults(edit.copy))
     _hide_misread_nodes(edit)
-    limit = max([GROWTH_BYTES, *map(tensor_refs.byte_size, walk.tensors(model))])
+    limit = max([_LARGEST_FOLDED_BYTES, *map(tensor_refs.byte_size, walk.tensors(model))])
     edit.rewrite(
         "onnxslim", lambda given, written, external: runtimes.call(simplifier.slim, given, written, external, limit)
     )

@@ -81,16 +81,15 @@ class Graph(gs.Graph):  # type: ignore[misc]
         """Whatever `partitioning` says, a node that cannot be computed holds back only its own readers."""
         if partitioning not in (None, *_PARTITIONINGS):
             raise unknown("partitioning", str(partitioning), _PARTITIONINGS)
-        for root in self._roots(recurse_functions):
-            folder = folding.Folder(root.opset, error_ok, size_threshold, should_exclude_node)
-            static, graphs = folding.is_static(root), []
-            for graph in _within(root, recurse_subgraphs):
-                if fold_shapes:
-                    folder.fold_shapes(graph, static)
-                folder.fold_values(graph)
-                graphs.append(graph)
-            for graph in reversed(graphs) if flatten_subgraphs else ():
-                folding.inline_decided_branches(graph)
+        folding.fold(
+            self,
+            [graph for root in self._roots(recurse_functions) for graph in _within(root, recurse_subgraphs)],
+            fold_shapes=fold_shapes,
+            flatten_subgraphs=flatten_subgraphs,
+            error_ok=error_ok,
+            size_threshold=size_threshold,
+            should_exclude_node=should_exclude_node,
+        )
         return self
 
     def layer(self, *arguments: Any, **keywords: Any) -> Any:

@@ -4,14 +4,18 @@ from copy import deepcopy
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 import pytest
 
 from pipeline.errors import BuildError
 from pipeline.graph.surgeon import as_graph
+from pipeline.steps.fold_constants import fold_constants
 from tests.graph.bridge.editing import edited, weights
 from tests.models import operators, parse, with_functions, with_weights
 from tests.node_cases import assert_folded_alike, runnable_cases
 from tests.oracle import run
+from tests.real_models import EXPORTS, real
+from tests.runner import apply_step
 
 X = np.arange(24, dtype=np.float32).reshape(6, 4)
 
@@ -119,3 +123,64 @@ def test_folding_onnxs_node_tests_changes_no_result():
         assert_folded_alike(name, original, run(model, {}), expected)
         emptied += not model.graph.node
     assert emptied > 0.8 * len(cases) > 200
+
+
+def test_the_step_and_the_method_leave_the_same_nodes():
+    source = onnx.load(real("ultraface-rfb-320"))
+    by_step, by_method = apply_step(fold_constants, source), folded(source)
+    assert list(by_method.graph.node) == list(by_step.graph.node)
+    assert len(by_step.graph.node) == 163 < len(source.graph.node)
+    feed = EXPORTS["ultraface-rfb-320"]
+    for name, expected in run(source, feed).items():
+        np.testing.assert_array_equal(run(by_method, feed)[name], expected, strict=True)
+
+
+BRANCHING = """g (float[6, 4] x, float w) => (float[6, 4] y) <bool c = {1}, float w = {3}, float k = {2}> {
+    y = If(c) <then_branch = t () => (float[6, 4] a) { n = Neg(k)  v = Abs(w)  a = Sum(x, n, v) },
+               else_branch = e () => (float[6, 4] b) { m = Exp(k)  b = Mul(x, m) }> }"""
+
+
+@pytest.mark.parametrize(
+    ("options", "left"),
+    [
+        ({}, ["Abs", "Sum", "Identity"]),
+        ({"recurse_subgraphs": False}, ["Neg", "Abs", "Sum", "Identity"]),
+        ({"should_exclude_node": lambda node: node.op == "Neg"}, ["Neg", "Abs", "Sum", "Identity"]),
+        ({"flatten_subgraphs": False}, ["If"]),
+    ],
+)
+def test_the_options_reach_into_branches(options, left):
+    assert operators(folded(parse(BRANCHING), **options).graph) == left
+
+
+def test_a_subgraph_or_a_function_can_be_folded_by_itself():
+    result = edited(parse(BRANCHING), lambda graph: graph.nodes[0].attrs["then_branch"].fold_constants().cleanup())
+    assert [operators(branch.g) for branch in result.graph.node[0].attribute] == [["Abs", "Sum"], ["Exp", "Mul"]]
+    model = with_functions("""g (float[6, 4] x) => (float[6, 4] y) { y = local.f(x) }
+        <local> f (i) => (o) { k = Constant<value_float = 2.0>()  n = Neg(k)  o = Mul(i, n) }""")
+    result = edited(model, lambda graph: graph.functions[0].fold_constants().cleanup())
+    assert operators(result.functions[0]) == ["Constant", "Mul"]
+
+
+def test_shapes_stay_if_the_caller_says_so():
+    model = parse("g (float[6, 4] x) => (int64[2] y) { y = Shape(x) }")
+    assert operators(folded(model, fold_shapes=False).graph) == ["Shape"]
+
+
+def test_the_objects_that_the_caller_holds_are_folded_and_keep_their_names():
+    with as_graph(parse("g (float x) => (float y) <float k = {2}> { n = Neg(k)  y = Mul(x, n) }")) as view:
+        graph, tensors = view.graph, view.graph.tensors()
+        unread = gs.Variable("n")
+        graph.nodes.append(gs.Node("Abs", inputs=[tensors["n"]], outputs=[unread]))
+        graph.fold_constants()
+        assert graph.nodes[1].inputs[1] is tensors["n"]
+        assert [(tensor.name, tensor.values) for tensor in (tensors["n"], unread)] == [("n", -2), ("n", 2)]
+
+
+def test_a_tensor_that_was_made_an_input_has_the_shape_that_the_step_gave_it():
+    def cut(graph):
+        graph.inputs = [graph.tensors()["r"].to_variable(np.float32, ["n", 4])]
+        graph.fold_constants().cleanup()
+
+    result = edited(parse("g (float[6, 4] x) => (int64[2] y) { r = Relu(x)  y = Shape(r) }"), cut)
+    assert operators(result.graph) == ["Shape"]

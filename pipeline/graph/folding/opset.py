@@ -1,4 +1,4 @@
-"""The operators of one graph or function: their schemas, and which may be folded."""
+"""The operators that the main graph or one function imports: their schemas, and which may be folded."""
 
 from collections.abc import Sequence
 
@@ -6,14 +6,14 @@ import onnx
 from onnx import helper
 
 from pipeline.graph import operators
-from pipeline.graph.foldable import NEVER_FOLDED
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.onnx_io import walk
 
-_NEVER = NEVER_FOLDED | {"DequantizePacked", "Loop"}  # a Loop may never end
+# A runtime reads the quantization from the Quantize and Dequantize nodes, and a Loop may never end.
+_NEVER = operators.RANDOM | {"QuantizeLinear", "DequantizeLinear", "DequantizePacked", "Loop"}
 
 
-class Catalog:
+class Opset:
     def __init__(
         self, model: onnx.ModelProto, root: walk.Body, functions: dict[operators.FunctionId, onnx.FunctionProto]
     ) -> None:
@@ -22,7 +22,7 @@ class Catalog:
         self.imports = [helper.make_opsetid(*entry) for entry in self._versions.items() if entry[0] != "ai.onnx"]
         self.functions = functions
         self._ir_version = model.ir_version
-        self.opset = walk.opset(owner)
+        self.version = walk.opset(owner)
 
     def schema(self, node: onnx.NodeProto) -> onnx.defs.OpSchema | None:
         return operators.schema(node.op_type, node.domain, self._versions.get(node.domain, 0))
@@ -38,7 +38,7 @@ class Catalog:
     def _is_plain(self, node: onnx.NodeProto) -> bool:
         if not walk.is_standard(node):
             return node.domain == "ai.onnx.ml" or operators.called_id(node) in self.functions
-        may_train = node.op_type == "Dropout" and (any(node.input[2:]) or self.opset < 7)
+        may_train = node.op_type == "Dropout" and (any(node.input[2:]) or self.version < 7)
         return node.op_type not in _NEVER and not may_train
 
     def empty_model(self, nodes: Sequence[onnx.NodeProto]) -> onnx.ModelProto:

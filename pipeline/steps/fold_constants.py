@@ -1,19 +1,12 @@
 """Computing ahead of time what does not depend on the inputs' values."""
 
-import tempfile
-
 import onnx
 
 from pipeline.api import Report, step
 from pipeline.errors import BuildError
-from pipeline.graph import fields, liveness, operators
+from pipeline.graph import fields, folding, liveness
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
 from pipeline.onnx_io import walk
-from pipeline.onnx_io.weights import current_store
-from pipeline.steps.fold_constants.catalog import Catalog
-from pipeline.steps.fold_constants.evaluator import Evaluator
-from pipeline.steps.fold_constants.rewrite import Rewrite
-from pipeline.steps.fold_constants.sweep import Sweep
 from pipeline.util.text import tally
 
 
@@ -39,25 +32,13 @@ def fold_constants(model: onnx.ModelProto, *, max_bytes: int | None = None, free
         _freeze(model.graph, freeze_inputs, report)
         removable -= {value.name for value in model.graph.input}  # callers may feed one that is no longer read
 
-    folded, too_large, failed = list[str](), list[str](), list[str]()
-    functions = operators.functions_by_id(model)
-    with tempfile.TemporaryFile(dir=current_store().folder) as scratch:
-        for root in walk.roots(model):
-            catalog = Catalog(model, root, functions)
-            evaluator = Evaluator(catalog, scratch)
-            sweep = Sweep(root, catalog, evaluator, max_bytes, model.ir_version)
-            too_large.extend(node.op_type for node in sweep.too_large)
-            failed.extend(node.op_type for node in evaluator.failed)
-            folded.extend(Rewrite(model, sweep.result, evaluator, catalog.opset).folded)
-            removable |= sweep.namespace.invented
-    liveness.remove_dead(model, only=removable)
-
-    if folded:
-        report.changed.append(f"folded {tally(folded)}")
-    if too_large:
-        report.declined.append(f"{tally(too_large)}: too large; see max_bytes")
-    if failed:
-        report.warnings.append(f"onnxruntime cannot compute {tally(failed)}, left unfolded")
+    outcome = folding.fold(model, max_bytes, removable)
+    if outcome.folded:
+        report.changed.append(f"folded {tally(outcome.folded)}")
+    if outcome.too_large:
+        report.declined.append(f"{tally(outcome.too_large)}: too large; see max_bytes")
+    if outcome.failed:
+        report.warnings.append(f"onnxruntime cannot compute {tally(outcome.failed)}, left unfolded")
     return report
 
 

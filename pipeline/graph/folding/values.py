@@ -1,4 +1,4 @@
-"""What is known of each tensor, and the record of a sweep over one graph."""
+"""What constant propagation knows of each tensor, node and graph."""
 
 from dataclasses import dataclass, field
 
@@ -17,14 +17,14 @@ class Value:
     """Worked out from the model's inputs, never taken from `value_info`."""
     tensor: TensorProto | None = None
     """Its value, if it is a constant. The tensor's own name means nothing."""
-    parked: tuple[int, int] | None = None
-    """Where the bytes of `tensor` lie in the evaluator's scratch file."""
+    spilled: tuple[int, int] | None = None
+    """The offset and length of the bytes of `tensor` in the evaluator's scratch file, if they are large."""
     sizes: Array | None = None
     """A short list of integers, perhaps known only in part."""
     pending: bool = False
     """It is a constant that has yet to be computed."""
     needed: bool = False
-    """A node that stays reads it."""
+    """A node that is not folded reads it, so it must be stored in the model."""
 
     @property
     def is_constant(self) -> bool:
@@ -34,18 +34,18 @@ class Value:
     def element(self) -> int:
         return self.type.tensor_type.elem_type
 
-    def become(self, tensor: TensorProto) -> "Value":
+    def set_tensor(self, tensor: TensorProto) -> "Value":
         self.tensor, self.type = tensor, helper.make_tensor_type_proto(tensor.data_type, tensor.dims[:])
         return self
 
-    def learn_sizes(self, sizes: Array) -> None:
+    def set_sizes(self, sizes: Array) -> None:
         self.sizes = sizes
         if not shape_arithmetic.is_partial(sizes):
             self.sizes = sizes.astype(helper.tensor_dtype_to_np_dtype(self.element))
-            self.become(numpy_helper.from_array(self.sizes))
+            self.set_tensor(numpy_helper.from_array(self.sizes))
 
     def integers(self) -> Array | None:
-        if self.sizes is None and self.tensor is not None and not self.parked and self.element in INTEGERS:
+        if self.sizes is None and self.tensor is not None and not self.spilled and self.element in INTEGERS:
             self.sizes = shape_arithmetic.small_value(self.tensor)
         return self.sizes
 
@@ -62,11 +62,13 @@ INTEGERS = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
 
 
 @dataclass(eq=False, slots=True)
-class Visit:
+class NodeState:
+    """A node, with what is known of its inputs and outputs. None stands for an omitted one."""
+
     node: onnx.NodeProto
     inputs: list[Value | None]
     outputs: list[Value | None]
-    subgraphs: list["Swept"] = field(default_factory=list)
+    subgraphs: list["BodyState"] = field(default_factory=list)
 
     @property
     def read(self) -> list[Value]:
@@ -78,12 +80,14 @@ class Visit:
 
 
 @dataclass(eq=False)
-class Swept:
+class BodyState:
+    """A graph or function, with its nodes in order and the taken branch in place of each decided If."""
+
     body: walk.Body
-    visits: list[Visit] = field(default_factory=list)
+    nodes: list[NodeState] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
-    adopted: list[onnx.ValueInfoProto] = field(default_factory=list)
+    from_branches: list[onnx.ValueInfoProto] = field(default_factory=list)
     """Declarations from branches that were merged into this body."""
     merged_branches: int = 0
-    broken: bool = False
+    invalid: bool = False
     """Its shapes do not add up, as in a branch meant for inputs of another size. It is left as it is."""

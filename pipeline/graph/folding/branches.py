@@ -18,7 +18,7 @@ class Namespace:
         graphs = [walk.graph_view(body) for body in walk.nested(view)]
         self.readers = Counter(name for graph in graphs for node in graph.node for name in node.input[:])
         self.readers.update(value.name for graph in graphs for value in graph.output)
-        self.invented: set[str] = set()
+        self.new_names: set[str] = set()
         self._view, self._graphs = view, graphs
         self._tensors: Counter[str] = Counter()
         self._nodes: Counter[str] = Counter()
@@ -27,10 +27,10 @@ class Namespace:
     def _fresh(self) -> names.FreshNames:
         return names.FreshNames(self._view)
 
-    def invent(self, like: str) -> str:
+    def new_name(self, like: str) -> str:
         """A new name for a tensor that has a reader."""
         name = self._fresh.take(like)
-        self.invented.add(name)
+        self.new_names.add(name)
         self.readers[name] += 1
         return name
 
@@ -49,7 +49,7 @@ class Namespace:
         for name in own:
             if name not in renamed and self._tensors[name] > 1:
                 renamed[name] = self._fresh.take(name)
-                self.invented.add(renamed[name])
+                self.new_names.add(renamed[name])
         for old, new in renamed.items():
             self.readers[new] += self.readers[old]
         names.rename_tensors(merged, renamed)
