@@ -90,7 +90,7 @@ class Rewrite:
 
 
 def _outputs_to_cast(plan: Plan, scope: Scope, half_outputs: bool) -> set[Tensor]:
-    """The outputs that are computed in one type and must be given in the other. A function's may change type."""
+    """The outputs that are computed in one type and must be given in the other. A function needs no Cast."""
     if isinstance(scope.proto, onnx.FunctionProto):
         return set()
     computed = {tensor for node in scope.nodes for tensor in node.outputs}
