@@ -14,7 +14,7 @@ from typing import Any
 import onnx
 
 from pipeline.cli.common.output import add_json_option, report, section, table
-from pipeline.graph import dataflow, records
+from pipeline.graph import dataflow, value_info
 from pipeline.graph.elements import element_name
 from pipeline.graph.interface import describe, describe_value, fed_inputs
 from pipeline.onnx_io import tensor_refs, walk
@@ -139,7 +139,7 @@ def search(model: onnx.ModelProto, globs: Sequence[str]) -> dict[str, list[dict[
         ]
         graph = walk.graph_view(body)
         found = dict.fromkeys(filter(matches, dataflow.defined(graph)))
-        types = records.recorded_types(graph, found)
+        types = value_info.recorded_types(graph, found)
         writers = {name: walk.label(node) for node in graph.node for name in node.output if name in found}
         weights = set(walk.weight_names(graph))
         for name in found:

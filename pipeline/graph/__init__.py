@@ -1,1 +1,1 @@
-"""Model files with lazy weights, the lossless bridge to graphsurgeon, and helpers for matching."""
+"""Analysing and editing ONNX graphs: what the steps, checks and backends share."""

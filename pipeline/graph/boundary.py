@@ -14,11 +14,11 @@ import onnx
 from pipeline import runtimes
 from pipeline.api import Report
 from pipeline.errors import BuildError
-from pipeline.graph import declared, liveness, records
+from pipeline.graph import declared, liveness, value_info
 from pipeline.graph.fields import replace_all
 from pipeline.graph.inference import infer_types
 from pipeline.graph.interface import fed_inputs, shape_of
-from pipeline.graph.records import drop_records
+from pipeline.graph.value_info import drop_records
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.walk import weight_names
 from pipeline.onnx_io.weights import Array, current_store
@@ -26,6 +26,11 @@ from pipeline.runtimes import ort
 from pipeline.util.paths import TRIAL_PREFIX
 from pipeline.util.process import ChildDied
 from pipeline.util.text import some_quoted
+
+# A size of 1 comes last, because a Squeeze would take such an axis away.
+_FREE_SIZES = (2, 64, 256, 512, 1)
+_LARGEST_BATCH = 2
+_MOST_ELEMENTS = 1 << 24
 
 
 def describe_tensors(model: onnx.ModelProto, tensors: Iterable[str], report: Report) -> list[onnx.ValueInfoProto]:
@@ -42,7 +47,7 @@ def describe_tensors(model: onnx.ModelProto, tensors: Iterable[str], report: Rep
 def ranked_types(model: onnx.ModelProto, tensors: list[str], report: Report) -> dict[str, onnx.TypeProto]:
     """Inferred types. Where inference finds no rank, a trial run supplies it, and `report` gets a warning.
 
-    Records of the model that inference proves false are corrected, since a true declaration would clash with them.
+    Declared shapes that inference contradicts are corrected, since the new declarations would clash with them.
     """
     graph = model.graph
     inferred = infer_types(model, tensors, also=(value.name for value in (*graph.value_info, *graph.output)))
@@ -50,7 +55,7 @@ def ranked_types(model: onnx.ModelProto, tensors: list[str], report: Report) -> 
     types = {name: inferred[name] for name in tensors}
     if rankless := [name for name, found in types.items() if not declared.has_rank(found)]:
         try:
-            types.update(observe(model, rankless))
+            types.update(_types_from_trial_run(model, rankless))
         except BuildError as failure:
             raise BuildError(
                 f"cannot tell the type and rank of {some_quoted(rankless)}",
@@ -86,18 +91,16 @@ def _correct_records(graph: onnx.GraphProto, inferred: Mapping[str, onnx.TypePro
     for value in graph.value_info:  # these come from the same trace
         declared.forget_sizes(value.type)
     for subgraph in walk.graphs(graph)[1:]:
-        records.forget_recorded_sizes(subgraph)
+        value_info.forget_recorded_sizes(subgraph)
     report.warnings.append(f"the shapes recorded for {some_quoted(false)} contradict the inputs, and are replaced")
 
 
-# A size of 1 comes last, because a Squeeze would take such an axis away.
-_FREE_SIZES = (2, 64, 256, 512, 1)
-_LARGEST_BATCH = 2
-_MOST_ELEMENTS = 1 << 24
+def _types_from_trial_run(model: onnx.ModelProto, tensors: list[str]) -> dict[str, onnx.TypeProto]:
+    """The element type and rank of each tensor, from one run. Raises `BuildError` if no made-up input runs.
 
-
-def observe(model: onnx.ModelProto, tensors: list[str]) -> dict[str, onnx.TypeProto]:
-    """The element type and rank of each tensor. Raises `BuildError` with the first reason if no trial input runs."""
+    Any input that runs will do. The checks' generated inputs are not used, so that improving those cannot change what
+    a step writes.
+    """
     trial = deepcopy(model)
     del trial.graph.output[:]
     liveness.expose(trial, tensors, prune=True)

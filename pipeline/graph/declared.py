@@ -31,7 +31,7 @@ def is_fixed(axis: Axis) -> bool:
 
 
 def has_rank(declared: onnx.TypeProto) -> bool:
-    """Whether the type says enough for an input or output of a model."""
+    """Whether the type has an element type and a rank, as a model's inputs and outputs must."""
     if declared.HasField("tensor_type"):
         tensor = declared.tensor_type
         return bool(tensor.elem_type) and tensor.HasField("shape")
@@ -92,7 +92,7 @@ def merged(known: onnx.TypeProto, other: onnx.TypeProto) -> onnx.TypeProto:
 
 
 def common(first: onnx.TypeProto, second: onnx.TypeProto) -> onnx.TypeProto:
-    """What holds of a value that has either type."""
+    """The most specific type that covers both."""
     if first == second:
         return first
     ours, theirs = shape(first), shape(second)
@@ -110,7 +110,7 @@ def forget_symbols(declared: onnx.TypeProto, meaningful: Container[str]) -> None
 
 
 def forget_sizes(declared: onnx.TypeProto) -> None:
-    """Keep the element type and the rank alone."""
+    """Clear every size. The element type and the rank stay."""
     for axis in axes(declared):
         axis.ClearField("value")
 
@@ -147,7 +147,7 @@ def parse_shape(written: Sequence[int | str], what: str) -> list[Dimension]:
 
 
 def forget_shape(declared: onnx.TypeProto) -> None:
-    """Keep the element type alone."""
+    """Clear the shape, rank included. The element type stays."""
     if (inner := innermost(declared)).HasField("tensor_type"):
         inner.tensor_type.ClearField("shape")
 

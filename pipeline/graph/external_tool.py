@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from pipeline.errors import BuildError
-from pipeline.graph import dataflow, records
+from pipeline.graph import dataflow, value_info
 from pipeline.graph.fields import keep_only, replace_all
 from pipeline.graph.inference import infer_shapes
 from pipeline.onnx_io import walk
@@ -24,7 +24,7 @@ Tool = Callable[[Path, Path, bool], object]
 
 
 class ToolEdit:
-    """A copy of a model, to be prepared for a library and then taken back. The IR version must be 4 or more."""
+    """An edit by another library: prepare `copy` for it, then call `rewrite`. The IR version must be 4 or more."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model = model
@@ -32,7 +32,10 @@ class ToolEdit:
         self.copy = infer_shapes(model, ignore="value_info")  # a library would believe shapes left over from a trace
 
     def hide(self, node: onnx.NodeProto, anchor: str = "") -> None:
-        """Pass a node of the copy off as an operator that nobody knows, and which also reads `anchor`."""
+        """Disguise a node of `copy` as an unknown operator, so that the library leaves it alone.
+
+        If `anchor` names a graph input, the node also reads it, and so cannot be taken for a constant.
+        """
         if not self._hidden:
             self.copy.opset_import.add(domain=_DOMAIN, version=1)
         original = deepcopy(node)
@@ -43,12 +46,12 @@ class ToolEdit:
         self._hidden.append(original)
 
     def rewrite(self, library: str, tool: Tool) -> None:
-        """Give the model the nodes and weights that `tool` makes of the copy. Its interface and its notes stay."""
+        """Give the model the nodes and weights that `tool` makes of `copy`. Inputs, outputs and metadata stay."""
         result = self._result(library, tool)
         for node in walk.nodes(result):
             if node.domain == _DOMAIN:
                 self._reveal(node)
-        _restore_notes(self._model.graph, result.graph)
+        _restore_node_metadata(self._model.graph, result.graph)
         graph = self._model.graph
         inputs = {value.name for value in graph.input}
         keep_only(graph.initializer, lambda tensor: tensor.name in inputs)
@@ -58,7 +61,7 @@ class ToolEdit:
         graph.value_info.extend(result.graph.value_info)
         for body in walk.nested(graph):
             _sort(body)
-            records.drop_inferable(self._model, body)
+            value_info.drop_inferable(self._model, body)
         lacking = {node.domain for node in walk.nodes(self._model)} - {e.domain for e in self._model.opset_import}
         added = [entry for entry in result.opset_import if entry.domain in lacking]
         self._model.opset_import.extend(sorted(added, key=lambda entry: entry.domain))
@@ -85,7 +88,7 @@ class ToolEdit:
         node.input[:], node.output[:] = inputs, outputs
 
 
-def _restore_notes(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
+def _restore_node_metadata(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
     noted = (node for node in walk.nodes_in(before) if node.doc_string or node.metadata_props)
     originals = {(node.op_type, *node.output): node for node in noted}
     for node in walk.nodes_in(after) if originals else ():

@@ -18,7 +18,7 @@ def keep_only(items: MutableSequence[Item], wanted: Callable[[Item], bool]) -> N
 
 
 def replace_all(items: MutableSequence[Item], new: Iterable[Item]) -> None:
-    """The new items may be among the present ones."""
+    """Replace a repeated field's items. `new` may contain items that are in the field now."""
     count = len(items)
     items.extend(new)
     del items[:count]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import onnx
 from onnx.defs import OpSchema
 
-from pipeline.graph import operators, records
+from pipeline.graph import operators, value_info
 from pipeline.graph.initializers import settable_inputs
 from pipeline.onnx_io import walk
 
@@ -133,7 +133,7 @@ class GraphIndex:
     def _scope(self, body: walk.Body, typed: walk.Body, outer: ChainMap[str, Tensor], opsets: dict[str, int]) -> Scope:
         scope = Scope(body)
         own, visible = scope.tensors, outer.new_child(scope.tensors)
-        types = records.recorded_types(walk.graph_view(typed))
+        types = value_info.recorded_types(walk.graph_view(typed))
         # A name may be declared twice, and only once with its element type.
         elements = {v.name: found for v in walk.declarations(typed) if (found := v.type.tensor_type.elem_type)}
 

@@ -13,7 +13,7 @@ from typing import Literal
 
 import onnx
 
-from pipeline.graph import dataflow, declared, operators, records, shape_arithmetic
+from pipeline.graph import dataflow, declared, operators, shape_arithmetic, value_info
 from pipeline.graph.initializers import settable_inputs, withhold_defaults
 from pipeline.graph.interface import Dimension
 from pipeline.onnx_io import walk
@@ -43,8 +43,8 @@ def infer_shapes(
         defaults = withhold_defaults(model)
         for body in walk.bodies(model) if ignore == "sizes" else walk.graphs(model.graph):
             if ignore == "value_info":
-                records.drop_inferable(model, body)
-            records.forget_recorded_sizes(body)
+                value_info.drop_inferable(model, body)
+            value_info.forget_recorded_sizes(body)
             if ignore == "shapes" and isinstance(body, onnx.GraphProto):
                 for value in (*body.value_info, *body.output):
                     declared.forget_shape(value.type)
@@ -94,7 +94,7 @@ def infer_types(model: onnx.ModelProto, tensors: Iterable[str], also: Iterable[s
         axis.dim_param for value in (*bare.graph.input, *bare.graph.value_info) for axis in declared.axes(value.type)
     }
     bare = infer_shapes(bare, data_prop=True)
-    types = records.recorded_types(bare.graph, only=wanted)
+    types = value_info.recorded_types(bare.graph, only=wanted)
     for found in types.values():
         declared.forget_symbols(found, symbols)
     if vague := [name for name in tensors if name not in types or not declared.is_complete(types[name])]:
@@ -115,7 +115,7 @@ def _refined(
     for graph in walk.graphs(main):
         for value in (*graph.value_info, *graph.output):
             declared.forget_symbols(value.type, symbols)
-    types = records.recorded_types(main)
+    types = value_info.recorded_types(main)
     _NodeInference(inferred, main, types).run(dataflow.upstream(main, vague), _credible_hints(original, types))
     return types
 
@@ -124,8 +124,8 @@ def _without_recorded_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy that declares only its inputs and the results of operators that ONNX does not know."""
     bare = deepcopy(model)
     main = bare.graph
-    opaque = records.opaque_outputs(model, main)
-    hints = records.hints(model.graph) if opaque else {}
+    opaque = value_info.opaque_outputs(model, main)
+    hints = value_info.hints(model.graph) if opaque else {}
     del main.value_info[:], main.output[:]
     withhold_defaults(bare, but=(value.name for value in main.input if not declared.has_rank(value.type)))
     for name in sorted(opaque & hints.keys()):
@@ -135,14 +135,14 @@ def _without_recorded_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
             if not axis.dim_param and not declared.is_fixed(axis):
                 axis.dim_param = f"{_UNNAMED}{index}.{position}"
     for graph in walk.graphs(main)[1:]:
-        records.drop_inferable(model, graph)
+        value_info.drop_inferable(model, graph)
         for value in graph.output:
             declared.forget_sizes(value.type)
     return bare
 
 
 def _credible_hints(graph: onnx.GraphProto, inferred: Mapping[str, onnx.TypeProto]) -> dict[str, onnx.TypeProto]:
-    hints = records.hints(graph)
+    hints = value_info.hints(graph)
     if any(name in inferred and declared.contradicts(inferred[name], hint) for name, hint in hints.items()):
         outputs = {value.name for value in graph.output}
         for name, hint in hints.items():
@@ -238,7 +238,7 @@ class _NodeInference:
         taken = shape_arithmetic.taken_branch(node, self._values.get(node.input[0]))
         results = []
         for branch in walk.subgraphs(node) if taken is None else [taken]:
-            inner = _NodeInference(self._model, branch, ChainMap(records.recorded_types(branch), self._types), self)
+            inner = _NodeInference(self._model, branch, ChainMap(value_info.recorded_types(branch), self._types), self)
             inner.run(branch.node, {})
             results.append([inner._type(value.name) for value in branch.output])
         for name, *alternatives in zip(node.output, *results, strict=False):

@@ -19,7 +19,7 @@ def live_names(model: onnx.ModelProto) -> set[str]:
 
 
 def remove_dead(model: onnx.ModelProto, only: set[str] | None = None) -> None:
-    """Remove what no output depends on. With `only`, the rest stays, together with all that it reads.
+    """Remove what no output depends on. With `only`, other tensors stay even if dead, with all that they read.
 
     The model's own inputs stay, since callers feed them.
     """
@@ -44,7 +44,7 @@ def expose(model: onnx.ModelProto, wanted: Iterable[str], *, prune: bool) -> Non
 
 
 def _trace(body: walk.Body, live: set[str], removable: Callable[[str], bool] | None) -> set[str]:
-    """Add the body's live tensors to `live`, sweep it if asked, and return what it reads from outer graphs."""
+    """Add the live tensors to `live`, remove dead ones that are `removable`, and return the outer tensors read."""
     nodes = list(body.node)
     outputs = [[name for name in node.output if name] for node in nodes]
     producer = {name: index for index, names in enumerate(outputs) for name in names}
@@ -73,13 +73,13 @@ def _trace(body: walk.Body, live: set[str], removable: Callable[[str], bool] | N
         gone = {name for name, index in producer.items() if index not in visited}
         keep_only(body.node, lambda node: not any(name in gone for name in node.output))
         if isinstance(body, onnx.GraphProto):
-            gone |= _sweep_weights(body, lambda name: name not in needed and removable(name))
+            gone |= _remove_dead_weights(body, lambda name: name not in needed and removable(name))
         if gone:
             keep_only(body.value_info, lambda value: value.name not in gone)
     return needed - local
 
 
-def _sweep_weights(graph: onnx.GraphProto, is_dead: Callable[[str], bool]) -> set[str]:
+def _remove_dead_weights(graph: onnx.GraphProto, is_dead: Callable[[str], bool]) -> set[str]:
     gone = set(filter(is_dead, walk.weight_names(graph)))
     if gone:
         drop_weights(graph, gone)

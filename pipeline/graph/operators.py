@@ -47,7 +47,7 @@ def function_calls(model: onnx.ModelProto) -> Callable[[onnx.NodeProto], bool]:
 def called_functions(
     functions: Mapping[FunctionId, onnx.FunctionProto], nodes: Iterable[onnx.NodeProto]
 ) -> dict[FunctionId, onnx.FunctionProto]:
-    """Those that these nodes call, directly or through others."""
+    """The functions that these nodes call, directly or through others."""
     called: dict[FunctionId, onnx.FunctionProto] = {}
     pending = list(nodes) if functions else []
     while pending:
@@ -113,7 +113,7 @@ def constant_tensor(attribute: onnx.AttributeProto) -> onnx.TensorProto | None:
 
 
 def constant_of(node: onnx.NodeProto) -> onnx.TensorProto | None:
-    """The same for a node, which may be no Constant at all."""
+    """The tensor that a Constant node gives. None for any other node, and where `constant_tensor` gives None."""
     is_constant = node.op_type == "Constant" and walk.is_standard(node) and node.attribute and node.output
     return constant_tensor(node.attribute[0]) if is_constant else None
 

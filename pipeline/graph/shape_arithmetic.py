@@ -38,16 +38,16 @@ def evaluate(node: onnx.NodeProto, inputs: Sequence[Array | None]) -> Array | No
     """What the node computes, if it is one of shape arithmetic. None stands for an omitted input."""
     if (tensor := operators.constant_of(node)) is not None:
         return small_value(tensor)
-    rule = _MOVES.get(node.op_type) or _SUMS.get(node.op_type)
+    rule = _DATA_MOVEMENT.get(node.op_type) or _ARITHMETIC.get(node.op_type)
     if rule is None or not walk.is_standard(node):
         return None
-    exact = {"Concat": [], "Cast": []}.get(node.op_type, inputs[1:] if node.op_type in _MOVES else inputs)
+    exact = {"Concat": [], "Cast": []}.get(node.op_type, inputs[1:] if node.op_type in _DATA_MOVEMENT else inputs)
     if any(array is not None and is_partial(array) for array in exact):
         return None
     attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
     try:
         with np.errstate(all="raise"):
-            return _settled(rule(*inputs, **attributes))
+            return _normalized(rule(*inputs, **attributes))
     except (ValueError, TypeError, IndexError, KeyError, ArithmeticError):  # the node is invalid, or of a rare form
         return None
 
@@ -55,7 +55,7 @@ def evaluate(node: onnx.NodeProto, inputs: Sequence[Array | None]) -> Array | No
 def evaluate_shape(node: onnx.NodeProto, shape: Sequence[Dimension]) -> Array | None:
     """What a Shape node gives for a tensor of this shape."""
     bounds = {attribute.name: attribute.i for attribute in node.attribute}
-    return _settled(np.array(shape[bounds.get("start") : bounds.get("end")], object))
+    return _normalized(np.array(shape[bounds.get("start") : bounds.get("end")], object))
 
 
 def taken_branch(node: onnx.NodeProto, condition: Array | None) -> onnx.GraphProto | None:
@@ -72,7 +72,7 @@ def target_sizes(operator: str, target: Array) -> list[Dimension]:
     return [None if isinstance(size, int) and size < least else size for size in target.tolist()]
 
 
-def _settled(result: Any) -> Array | None:
+def _normalized(result: Any) -> Array | None:
     if result is None or np.size(result) > _MOST_ELEMENTS:
         return None
     array = np.asarray(result)
@@ -120,7 +120,7 @@ def _axes(axes: Any) -> Any:
 
 
 # Parameters are named as the operators' attributes, so that one rule serves the opsets in which they are inputs too.
-_MOVES: dict[str, _Rule] = {
+_DATA_MOVEMENT: dict[str, _Rule] = {
     "Cast": _cast,
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Gather": _gather,
@@ -131,7 +131,7 @@ _MOVES: dict[str, _Rule] = {
     "Transpose": lambda data, perm=None: np.transpose(data, perm),
     "Unsqueeze": lambda data, axes: np.expand_dims(data, _axes(axes)),
 }
-_SUMS: dict[str, _Rule] = {
+_ARITHMETIC: dict[str, _Rule] = {
     "Add": lambda left, right: left + right,
     "And": lambda left, right: left & right,
     "Ceil": np.ceil,

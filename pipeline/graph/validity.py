@@ -1,4 +1,4 @@
-"""ONNX's full check, and telling a new flaw from one that the model already had."""
+"""ONNX's full check, and telling an error that a step caused from one that the model already had."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Finding the files in which a model keeps its weights, and vetting what the model says of them."""
+"""External data: finding and validating a model's data files, and making a skeleton of a source that has them."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +15,13 @@ from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.wire import FileRange
 from pipeline.store.file_types import describe_placeholder
 from pipeline.store.files import leaves_folder, plain_name
+
+_WALKED_FIELD = {
+    onnx.AttributeProto.TENSOR: "t",
+    onnx.AttributeProto.TENSORS: "tensors",
+    onnx.AttributeProto.GRAPH: "g",
+    onnx.AttributeProto.GRAPHS: "graphs",
+}
 
 
 def external_tensors(model: onnx.ModelProto, path: Path) -> list[onnx.TensorProto]:
@@ -102,16 +109,11 @@ def _stated_range(tensor: onnx.TensorProto, name: str) -> FileRange:
         raise BuildError(f"{name} is damaged: {error.what}", fix=error.fix) from None
 
 
-_WALKED_FIELD = {
-    onnx.AttributeProto.TENSOR: "t",
-    onnx.AttributeProto.TENSORS: "tensors",
-    onnx.AttributeProto.GRAPH: "g",
-    onnx.AttributeProto.GRAPHS: "graphs",
-}
-
-
 def auxiliary_tensors(model: onnx.ModelProto, *, training: bool = True) -> Iterator[onnx.TensorProto]:
-    """Those in sparse tensors, functions' defaults, training graphs, and attributes that state another type."""
+    """The tensors that `walk.tensors` skips. A skeleton embeds them, so that no step has to handle them as lazy.
+
+    They are in sparse tensors, functions' default attributes, training graphs, and attributes of another stated type.
+    """
     yield from _within(model.training_info if training else ())
     for body in walk.bodies(model):
         yield from _within(body.sparse_initializer if isinstance(body, onnx.GraphProto) else body.attribute_proto)
@@ -121,7 +123,7 @@ def auxiliary_tensors(model: onnx.ModelProto, *, training: bool = True) -> Itera
 
 
 def embed_auxiliary_tensors(model: onnx.ModelProto, folder: Path) -> None:
-    """Read in those that refer to a file in `folder`."""
+    """Read into `model` the auxiliary tensors that refer to a file in `folder`."""
     for tensor in filter(tensor_refs.is_lazy, auxiliary_tensors(model)):
         tensor_refs.embed(tensor, tensor_refs.read_range(tensor_refs.range_of(tensor, folder)))
 

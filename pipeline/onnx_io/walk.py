@@ -33,7 +33,7 @@ def nested(body: Body) -> Iterator[Body]:
 
 
 def graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    """`nested`, for a body that is no function."""
+    """`graph` and every graph inside it, outer ones first."""
     return [body for body in nested(graph) if isinstance(body, onnx.GraphProto)]
 
 
@@ -103,12 +103,12 @@ def plain_domain(domain: str | None) -> str:
 
 
 def operator_name(node: onnx.NodeProto) -> str:
-    """With its domain, unless it is standard."""
+    """The node's operator, with its domain unless that is the standard one."""
     return str(node.op_type) if is_standard(node) else f"{node.domain}.{node.op_type}"
 
 
 def int_attribute(node: onnx.NodeProto, name: str) -> int:
-    """0 if it is absent."""
+    """The value of an integer attribute, or 0 if it is absent."""
     return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)
 
 
@@ -134,7 +134,7 @@ def output_names(body: Body) -> list[str]:
 
 
 def declarations(body: Body) -> list[onnx.ValueInfoProto]:
-    """A function's inputs and outputs have no types."""
+    """The body's `value_info`, with its inputs and outputs unless it is a function, where those have no types."""
     return [*body.value_info, *([*body.input, *body.output] if isinstance(body, onnx.GraphProto) else [])]
 
 

@@ -31,6 +31,8 @@ _current: ContextVar["WeightStore"] = ContextVar("weights")
 
 
 class WeightStore:
+    """The weight files in one folder, and the one new file that an edit may add to them."""
+
     def __init__(self, folder: Path, owner: str) -> None:
         self.folder = folder
         self._new_path = temp_path_for(folder / f"{owner}.weights")
@@ -126,7 +128,7 @@ def scratch_folder() -> Path | None:
 
 
 def read_bytes(tensor: onnx.TensorProto) -> bytes:
-    """Those of a lazy tensor."""
+    """The bytes of a lazy tensor."""
     return tensor_refs.read_range(current_store().remember(tensor))
 
 

@@ -81,7 +81,7 @@ def _with_data_file(model: onnx.ModelProto, folder: Path, data_name: str) -> tup
 
 
 def _function_initializers(model: onnx.ModelProto) -> dict[int, onnx.TensorProto]:
-    """By identity. onnx.load does not look for external data in the graphs inside a function."""
+    """The initializers of graphs inside functions, by `id`. They stay inline: onnx.load would not load them."""
     bodies = (body for function in model.functions for body in walk.nested(function))
     return {id(tensor): tensor for body in bodies if isinstance(body, onnx.GraphProto) for tensor in body.initializer}
 

@@ -2,7 +2,7 @@ import onnx
 
 from pipeline.api import Report, step
 from pipeline.errors import BuildError
-from pipeline.graph import boundary, dataflow, liveness, names, records, selection
+from pipeline.graph import boundary, dataflow, liveness, names, selection, value_info
 from pipeline.graph.fields import keep_only, replace_all
 from pipeline.graph.initializers import drop_weights
 from pipeline.graph.interface import fed_inputs
@@ -60,7 +60,7 @@ def _replace_inputs(graph: onnx.GraphProto, inputs: list[onnx.ValueInfoProto], f
     overridable = [value for value in graph.input if value.name not in former and value.name not in fed]
     replace_all(graph.input, inputs + overridable)
     drop_weights(graph, fed)
-    records.drop_records(graph, fed)
+    value_info.drop_records(graph, fed)
 
 
 def _drop_producers(graph: onnx.GraphProto, fed: set[str]) -> None:

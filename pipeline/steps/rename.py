@@ -7,7 +7,7 @@ from pipeline.api import Report, step
 from pipeline.errors import BuildError, require_known
 from pipeline.graph.dataflow import defined
 from pipeline.graph.names import rename_mentions
-from pipeline.graph.records import drop_records
+from pipeline.graph.value_info import drop_records
 from pipeline.onnx_io import walk
 from pipeline.util.text import quoted
 

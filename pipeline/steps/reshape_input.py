@@ -6,7 +6,7 @@ import onnx
 
 from pipeline.api import Report, step
 from pipeline.errors import BuildError, require_known
-from pipeline.graph import declared, names, records
+from pipeline.graph import declared, names, value_info
 from pipeline.graph.builder import Builder
 from pipeline.graph.interface import Dimension, fed_inputs, shape_of
 from pipeline.onnx_io import walk
@@ -41,7 +41,7 @@ def reshape_input(
     builder = Builder(model, value.name)
     reshaped = builder.add("Reshape", value.name, np.array(shape, np.int64))
     names.redirect_readers(graph, {value.name: reshaped})
-    records.drop_records(graph, {value.name})
+    value_info.drop_records(graph, {value.name})
     graph.value_info.add(name=reshaped, type=value.type)
     builder.prepend()
     report = Report(changed=[f'"{value.name}" is reshaped to {list(shape)}'])

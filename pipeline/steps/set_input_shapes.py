@@ -4,7 +4,7 @@ import onnx
 
 from pipeline.api import Report, step
 from pipeline.errors import BuildError, require_known
-from pipeline.graph import declared, inference, records
+from pipeline.graph import declared, inference, value_info
 from pipeline.graph.interface import Dimension, fed_inputs
 from pipeline.onnx_io import walk
 from pipeline.util.text import shape_text
@@ -99,7 +99,7 @@ def _revise_declarations(model: onnx.ModelProto, pairs: list[tuple[Dimension, Di
     successors = {symbol: fate.pop() if len(fate) == 1 else None for symbol, fate in fates.items()}
     main = model.graph
     for body in walk.bodies(model):
-        records.drop_inferable(model, body)
+        value_info.drop_inferable(model, body)
         for value in [*main.value_info, *main.output] if body is main else walk.declarations(body):
             for axis in declared.axes(value.type):
                 if axis.dim_param in successors:

@@ -11,13 +11,13 @@ import onnx
 from onnx import helper
 
 from pipeline.errors import BuildError, Declined
-from pipeline.graph import declared, inference, operators, records
+from pipeline.graph import declared, inference, operators, value_info
 from pipeline.graph.fields import replace_all
 from pipeline.graph.initializers import raise_ir_version
 from pipeline.graph.names import FreshNames
 from pipeline.graph.opsets.converter import Converter
 from pipeline.graph.opsets.rules import rule_for
-from pipeline.graph.opsets.site import Scope, Site
+from pipeline.graph.opsets.version_change import Scope, VersionChange
 from pipeline.onnx_io import walk
 from pipeline.util.text import some_quoted
 
@@ -25,16 +25,16 @@ _MOST_LINES_SHOWN = 4
 
 
 def convert_opset(model: onnx.ModelProto, version: int) -> tuple[int, list[str]]:
-    """Returns how many nodes were rewritten, and warnings. Raises `BuildError` if a node has no equal."""
+    """Returns how many nodes were rewritten, and warnings. Raises `BuildError` if a node has no equivalent."""
     newest = onnx.defs.onnx_opset_version()
     if not 1 <= version <= newest:
         raise BuildError(f"there is no opset {version}", fix=f"give a version from 1 to {newest}")
     owners: list[onnx.ModelProto | onnx.FunctionProto] = [model, *model.functions]
     if all(walk.opset(owner) in (0, version) for owner in owners):
         return 0, []
-    was_sound = not _type_errors(model)
+    was_valid = not _type_errors(model)
     conversion = _Conversion(model.ir_version, version)
-    if not was_sound:
+    if not was_valid:
         conversion.warnings += _correct_ranks(model)
     inferred = inference.infer_shapes(model, ignore="sizes", data_prop=True)
     for owner, root, typed in zip(owners, walk.roots(model), walk.roots(inferred), strict=True):
@@ -45,7 +45,7 @@ def convert_opset(model: onnx.ModelProto, version: int) -> tuple[int, list[str]]
             if entry.domain in walk.STANDARD_DOMAINS:
                 entry.version = version
     raise_ir_version(model, helper.find_min_ir_version_for([helper.make_opsetid("", version)], True))
-    if was_sound and (errors := _type_errors(model)):
+    if was_valid and (errors := _type_errors(model)):
         raise BuildError(
             f"the model's types or shapes are not valid in opset {version}",
             details=errors,
@@ -64,7 +64,7 @@ class _Conversion:
     def body(self, body: walk.Body, typed: walk.Body, outer: Scope, start: int) -> None:
         """`typed` is the same body with its types inferred."""
         constants = operators.constants(body, self._ir_version)
-        types = dict.fromkeys(constants, onnx.TypeProto()) | records.recorded_types(walk.graph_view(typed))
+        types = dict.fromkeys(constants, onnx.TypeProto()) | value_info.recorded_types(walk.graph_view(typed))
         scope = outer.enter(constants, types)
         nodes: list[onnx.NodeProto] = []
         changed = False
@@ -81,30 +81,30 @@ class _Conversion:
             replace_all(body.node, nodes)
 
     def _node(self, node: onnx.NodeProto, scope: Scope, at: int, origin: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-        """What stands for `node`, which is of opset `at`, in the target opset."""
-        crossing = Site.next_crossing(node, scope, at, self._target)
-        if crossing is None:
+        """The nodes of the target opset that replace `node`, which is of opset `at`. Errors name `origin`."""
+        change = VersionChange.first(node, scope, at, self._target)
+        if change is None:
             yield node
             return
         try:
-            if crossing.new is None:
-                raise Declined(f"{node.op_type} exists only from opset {crossing.start} on")
-            replacement = (rule_for(crossing) or self._converter.convert)(crossing)
+            if change.new is None:
+                raise Declined(f"{node.op_type} exists only from opset {change.start} on")
+            replacement = (rule_for(change) or self._converter.convert)(change)
         except Declined as reason:
             raise BuildError(
-                f"{walk.label(origin)} cannot go from opset {crossing.start} to {crossing.end}: {reason}",
-                fix=f"ask for version {crossing.start} instead, or export the model again at opset {self._target}",
+                f"{walk.label(origin)} cannot go from opset {change.start} to {change.end}: {reason}",
+                fix=f"ask for version {change.start} instead, or export the model again at opset {self._target}",
             ) from None
         for each in replacement:
-            yield from self._node(each, scope, crossing.end, origin)
+            yield from self._node(each, scope, change.end, origin)
 
 
 def _correct_ranks(model: onnx.ModelProto) -> list[str]:
-    """Many conversions go by a rank, so a recorded one counts only where inference finds none. Returns warnings."""
+    """Correct the declared ranks that inference contradicts, since many conversions use them. Returns warnings."""
     bare = inference.infer_shapes(model, ignore="shapes")
     corrected = []
     for graph, inferred in zip(walk.graphs(model.graph), walk.graphs(bare.graph), strict=True):
-        found = records.recorded_types(inferred)
+        found = value_info.recorded_types(inferred)
         for value in (*graph.value_info, *graph.output):
             stated, real = declared.shape(value.type), declared.shape(found[value.name])
             if stated is not None and real is not None and len(stated) != len(real):

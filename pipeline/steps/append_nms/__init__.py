@@ -6,7 +6,7 @@ import onnx
 
 from pipeline.api import Report, step
 from pipeline.errors import BuildError, require_known
-from pipeline.graph import boundary, dataflow, names, records
+from pipeline.graph import boundary, dataflow, names, value_info
 from pipeline.graph.builder import Builder
 from pipeline.onnx_io import walk
 from pipeline.steps.append_nms import standard, tensorrt
@@ -87,7 +87,7 @@ def append_nms(
     moves = report.renamed | {result.name: name for result, name in zip(results, OUTPUTS, strict=True)}
     boundary.replace_outputs(graph, results)
     for scope in walk.graphs(graph):
-        records.drop_records(scope, set(OUTPUTS))
+        value_info.drop_records(scope, set(OUTPUTS))
         names.rename_mentions(scope, moves)
 
     report.changed.append(f"the tail is now {kind} NMS over {head.classes} score columns")

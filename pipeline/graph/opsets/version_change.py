@@ -20,6 +20,8 @@ from pipeline.onnx_io.weights import Array
 
 @dataclass(frozen=True)
 class Scope:
+    """The constants and types that a graph can see, its outer graphs' included."""
+
     fresh: FreshNames
     constants: ChainMap[str, onnx.TensorProto | None]
     types: ChainMap[str, onnx.TypeProto]
@@ -30,7 +32,7 @@ class Scope:
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class VersionChange:
     node: onnx.NodeProto
     scope: Scope
     start: int
@@ -40,10 +42,10 @@ class Site:
     new: OpSchema | None
 
     @staticmethod
-    def next_crossing(node: onnx.NodeProto, scope: Scope, at: int, target: int) -> "Site | None":
+    def first(node: onnx.NodeProto, scope: Scope, at: int, target: int) -> "VersionChange | None":
         """The first change to the node's operator on the way from opset `at` to `target`."""
-        crossing = _next_change(node.op_type, at, target) if walk.is_standard(node) else None
-        return None if crossing is None else Site(node, scope, *crossing)
+        change = _next_change(node.op_type, at, target) if walk.is_standard(node) else None
+        return None if change is None else VersionChange(node, scope, *change)
 
     def input(self, position: int) -> str:
         return self.node.input[position] if position < len(self.node.input) else ""

@@ -1,4 +1,4 @@
-"""What a graph records of its tensors' types, and how far that can be believed."""
+"""The types that a graph records in `value_info`. Exporters often leave sizes there that held only while tracing."""
 
 from collections.abc import Container
 from copy import deepcopy
@@ -21,7 +21,7 @@ def recorded_types(graph: onnx.GraphProto, only: Container[str] | None = None) -
 
 
 def hints(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
-    """Copies of what `value_info` and the outputs say, less the sizes that look like leftovers of a trace."""
+    """Copies of the types in `value_info` and the outputs, without the sizes that look left over from tracing."""
     dynamic = not all(declared.is_static(value.type) for value in fed_inputs(graph))
     found: dict[str, onnx.TypeProto] = {}
     for value in graph.value_info:
@@ -66,6 +66,6 @@ def drop_records(graph: onnx.GraphProto, names: Container[str]) -> None:
 
 
 def forget_recorded_sizes(body: walk.Body) -> None:
-    """Of the inner tensors and the outputs, keep the element types and the ranks alone."""
+    """Clear the sizes of the inner tensors and the outputs. Their element types and ranks stay."""
     for value in (*body.value_info, *(body.output if isinstance(body, onnx.GraphProto) else ())):
         declared.forget_sizes(value.type)

@@ -1,0 +1,12 @@
+"""A job's key covers the code that it imports, so a simple step must not import the large parts of `graph`."""
+
+import grimp
+import pytest
+
+
+@pytest.mark.parametrize("step", ["rename", "set_metadata", "set_outputs", "extract", "set_input_shapes"])
+def test_a_simple_step_imports_neither_the_opset_converter_nor_the_folder(step):
+    imports = grimp.build_graph("pipeline", exclude_type_checking_imports=True, cache_dir=None)
+    reached = imports.find_upstream_modules(f"pipeline.steps.{step}")
+    assert "pipeline.api" in reached
+    assert [name for name in reached if name.startswith(("pipeline.graph.opsets", "pipeline.graph.folding"))] == []
