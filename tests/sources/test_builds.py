@@ -6,9 +6,9 @@ import sys
 
 import onnx
 
-from tests.graph.model_files import save_external
 from tests.helpers import sha256, wait_until
 from tests.models import dense_model
+from tests.onnx_io.model_files import save_external
 from tests.server import Reply, dead_address, redirect
 from tests.sources.payloads import OTHER, PAGE, POINTER, SECRET, pack, with_secrets
 

@@ -9,7 +9,7 @@ from pipeline.errors import BuildError
 from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.wire import header
 from pipeline.onnx_io.writer import write_model
-from tests.graph.model_files import UNKNOWN_FIELDS, WEIGHT, every_tensor, holding, loaded, models, scratch, take_in
+from tests.onnx_io.model_files import UNKNOWN_FIELDS, WEIGHT, every_tensor, holding, loaded, models, scratch, take_in
 from tests.real_models import corpus
 
 TEXT = (

@@ -11,7 +11,7 @@ from pipeline.errors import BuildError
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import load_weights, read_array, take_over, weights_in, write_array
 from pipeline.store.digest import blob_name, hash_file
-from tests.graph.model_files import arrays, holding, loaded, models, save_external, scratch, take_in
+from tests.onnx_io.model_files import arrays, holding, loaded, models, save_external, scratch, take_in
 
 
 def stored(model, folder):

@@ -14,8 +14,8 @@ from pipeline.onnx_io.weights import weights_in
 from pipeline.onnx_io.wire import PROTOBUF_LIMIT
 from pipeline.onnx_io.writer import write_model
 from pipeline.steps.rename import rename
-from tests.graph.model_files import WEIGHT, holding, loaded, save_external, take_in
 from tests.models import parse
+from tests.onnx_io.model_files import WEIGHT, holding, loaded, save_external, take_in
 from tests.oracle import run
 
 

@@ -10,9 +10,9 @@ from onnx import TensorProto, numpy_helper
 from pipeline.errors import BuildError
 from pipeline.onnx_io import writer
 from pipeline.onnx_io.writer import write_model
-from tests.graph.model_files import every_tensor, loaded, models, save_external, scratch, take_in
 from tests.helpers import sha256
 from tests.models import parse
+from tests.onnx_io.model_files import every_tensor, loaded, models, save_external, scratch, take_in
 from tests.oracle import run
 
 LAYOUTS = {"one file": lambda index: "m.data", "a file each": lambda index: f"weights/{index}"}

@@ -7,8 +7,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from tests.graph.model_files import UNKNOWN_FIELDS, every_tensor, loaded, save_external
 from tests.models import dense_model, parse
+from tests.onnx_io.model_files import UNKNOWN_FIELDS, every_tensor, loaded, save_external
 from tests.oracle import run
 from tests.real_models import corpus
 from tests.sources.payloads import PAGE, POINTER
