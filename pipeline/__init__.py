@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from pipeline.api import Report, step
     from pipeline.cli.apply import apply
     from pipeline.errors import BuildError, Declined
+    from pipeline.graph.surgeon import toolkit
 
 __version__ = "0.1.0"
-__all__ = ["BuildError", "Declined", "Report", "apply", "step"]
+__all__ = ["BuildError", "Declined", "Report", "apply", "step", "toolkit"]
 
 _HOMES = {
     "BuildError": "pipeline.errors",
@@ -29,6 +30,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "toolkit":
+        return importlib.import_module("pipeline.graph.surgeon.toolkit")
     if name not in _HOMES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

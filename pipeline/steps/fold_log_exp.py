@@ -1,5 +1,4 @@
 import math
-from functools import partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -7,10 +6,9 @@ from onnx import TensorProto
 
 from pipeline.api import Report, step
 from pipeline.errors import Declined
-from pipeline.graph.elements import element_name, numpy_type
-from pipeline.graph.surgeon.lookup import constant_value, is_op, label, writer
-from pipeline.graph.surgeon.matching import producer, rewrite_each
-from pipeline.graph.surgeon.typing_rules import ElementTypes
+from pipeline.graph.elements import element_name, numpy_type, onnx_type
+from pipeline.graph.surgeon.editor import Editor, producer
+from pipeline.graph.surgeon.lookup import is_op, label, writer
 
 _FIRST_OPSET_WITH_BOUND_INPUTS = 11
 # The smallest normal number and the largest finite one.
@@ -34,36 +32,33 @@ def fold_log_exp(graph: gs.Graph, *, nodes: tuple[str, ...] = ()) -> Report:
     Log is tried. A Log is declined if a bound is not constant, or if Exp can underflow or overflow where the second
     Clip does not catch it.
     """
-    return rewrite_each(graph, "Log", partial(_fold, ElementTypes()), only=nodes)
+    return Editor(graph).rewrite_each("Log", _fold, only=nodes)
 
 
-def _fold(types: ElementTypes, graph: gs.Graph, log: gs.Node) -> None:
+def _fold(edit: Editor, log: gs.Node) -> None:
     outer = producer(log, "Clip")
     inner = producer(producer(outer, "Exp"), "Clip")
-    x, in_attributes = inner.inputs[0], graph.opset < _FIRST_OPSET_WITH_BOUND_INPUTS
+    x, in_attributes = inner.inputs[0], edit.opset < _FIRST_OPSET_WITH_BOUND_INPUTS
     alike = [tensor for tensor in (log.outputs[0], *inner.inputs, *outer.inputs) if tensor.name]
-    data_type = next(filter(None, (types.of(tensor, graph.opset) for tensor in alike)), 0)
-    # A function's input has no type. Attributes need none, if they come out the same for all.
+    dtypes = (edit.dtype(tensor, infer=False) for tensor in alike)
+    data_type = next((onnx_type(dtype) for dtype in dtypes if dtype is not None), 0)
+    # A function's input has no type. Bounds in attributes need none, if they are the same for every float type.
     candidates = [data_type] if data_type in _RANGES else list(_RANGES) if in_attributes else []
-    results = {_folded_bounds(inner, outer, candidate, in_attributes) for candidate in candidates}
+    results = {_folded_bounds(edit, inner, outer, candidate, in_attributes) for candidate in candidates}
     if len(results) != 1:
         raise Declined(f'the float type of "{x.name}" is not known, and it decides where Exp underflows or overflows')
 
-    # Nothing above touches the graph, and nothing below can decline.
-    bounds = dict(zip(("min", "max"), results.pop(), strict=True))
-    log.op = "Clip"
-    if in_attributes:
-        log.inputs, log.attrs = [x], bounds
-    else:
-        stem, dtype = log.outputs[0].name, numpy_type(data_type)
-        log.inputs = [x, *(gs.Constant(f"{stem}_{name}", np.array(bound, dtype)) for name, bound in bounds.items())]
+    low, high = np.array(results.pop(), float if in_attributes else numpy_type(data_type))
+    edit.rewrite(log, "Clip", x, min=low, max=high)
 
 
-def _folded_bounds(inner: gs.Node, outer: gs.Node, data_type: int, in_attributes: bool) -> tuple[float, ...]:
+def _folded_bounds(
+    edit: Editor, inner: gs.Node, outer: gs.Node, data_type: int, in_attributes: bool
+) -> tuple[float, ...]:
     name, (tiny, largest) = element_name(data_type), _RANGES[data_type]
     omitted = min(largest, _RANGES[TensorProto.FLOAT][1]) if in_attributes else largest  # an attribute is FLOAT
-    lo, hi = _bounds(inner, data_type, omitted)
-    floor, ceiling = _bounds(outer, data_type, omitted)
+    lo, hi = _bounds(edit, inner, data_type, omitted)
+    floor, ceiling = _bounds(edit, outer, data_type, omitted)
     if ceiling < tiny:
         raise Declined(f"the ceiling {ceiling:g} leaves Log no normal positive number")
     if floor < tiny and lo < math.log(tiny):
@@ -73,16 +68,16 @@ def _folded_bounds(inner: gs.Node, outer: gs.Node, data_type: int, in_attributes
     return tuple(np.clip([lo, hi], math.log(max(floor, tiny)), math.log(ceiling)).tolist())
 
 
-def _bounds(clip: gs.Node, data_type: int, omitted: float) -> tuple[float, float]:
+def _bounds(edit: Editor, clip: gs.Node, data_type: int, omitted: float) -> tuple[float, float]:
     """Where the bounds cross, Clip gives the upper one for every input."""
-    low, high = _bound(clip, "min", 1, data_type, -omitted), _bound(clip, "max", 2, data_type, omitted)
+    low, high = _bound(edit, clip, "min", data_type, -omitted), _bound(edit, clip, "max", data_type, omitted)
     return min(low, high), high
 
 
-def _bound(clip: gs.Node, name: str, position: int, data_type: int, omitted: float) -> float:
-    value = clip.attrs.get(name, omitted)
-    if position < len(clip.inputs) and (tensor := clip.inputs[position]).name:
-        value = constant_value(tensor.inputs[0].inputs[0] if is_op(writer(tensor), "CastLike") else tensor)
+def _bound(edit: Editor, clip: gs.Node, name: str, data_type: int, omitted: float) -> float:
+    value = edit.argument(clip, name, omitted)
+    if isinstance(tensor := value, gs.Tensor):
+        value = edit.constant(tensor.inputs[0].inputs[0] if is_op(writer(tensor), "CastLike") else tensor)
         with np.errstate(over="ignore"):
             value = None if value is None else value.astype(numpy_type(data_type))
     if value is None or isinstance(value, gs.Node.AttributeRef):

@@ -46,6 +46,12 @@ def export_model(graph: gs.Graph, source: onnx.ModelProto) -> tuple[onnx.ModelPr
     return model, _renamed(roots)
 
 
+def export_alone(graph: gs.Graph) -> tuple[onnx.ModelProto, dict[str, str]]:
+    """`export_model` for a working copy, which has none of the source model's metadata."""
+    ir_version = graph.ir_version or _FIRST_IR_WITH_FUNCTIONS
+    return export_model(graph, onnx.ModelProto(ir_version=ir_version, opset_import=graph.import_domains))
+
+
 class _Writer:
     def __init__(self, opset: int, lists_weights: bool, unlists_weights: bool) -> None:
         self._opset = opset

@@ -1,0 +1,32 @@
+"""What plug-ins get as `from pipeline import toolkit`.
+
+A built-in step that never raises the opset imports `editor` instead, which keeps the opset converter out of its key.
+"""
+
+from pipeline.errors import DeclinedNode
+from pipeline.graph.opsets import convert_opset
+from pipeline.graph.surgeon.arguments import OpsetTooOld
+from pipeline.graph.surgeon.editor import Editor, producer
+from pipeline.graph.surgeon.exporting import export_alone
+from pipeline.graph.surgeon.importing import import_model
+from pipeline.graph.surgeon.lookup import is_op, label, writer
+
+__all__ = ["DeclinedNode", "Editor", "OpsetTooOld", "is_op", "label", "producer", "raise_opset", "writer"]
+
+
+def raise_opset(edit: Editor, version: int, needed_for: str) -> None:
+    """Convert the model to opset `version` if it has an older one, and say so in the report.
+
+    The conversion makes new nodes and tensors, so look up those that you need after it.
+    """
+    graph, before = edit.graph, edit.graph.opset
+    if before >= version:
+        return
+    model, renamed = export_alone(graph)
+    _, warnings = convert_opset(model, version)
+    vars(graph).pop("names", None)
+    vars(graph).update(vars(import_model(model)))
+    edit.refresh()
+    edit.report.renamed |= renamed
+    edit.report.changed.append(f"raised the opset from {before} to {version} for {needed_for}")
+    edit.report.warnings += warnings
