@@ -287,10 +287,14 @@ class Editor:
         return value if isinstance(value, gs.Tensor) else gs.Constant(name, value)
 
     def _claim(self, name: str, replaced: gs.Tensor | None) -> None:
-        """Reserve `name` for an input or output of the model. An inner tensor that has it is renamed on export."""
+        """Reserve `name` for an input or output of the model. An inner tensor that has it gets another."""
         if any(tensor.name == name and tensor is not replaced for tensor in (*self.graph.inputs, *self.graph.outputs)):
             raise BuildError(f'the model already has an input or output "{name}"', fix="choose another name")
         self._names.add(name)
+        for owner in self._graphs:
+            for tensor in _tensors_in(owner):
+                if tensor.name == name and tensor is not replaced:
+                    tensor.name = self.fresh_name(name)
 
     def _is_used(self, tensor: gs.Tensor) -> bool:
         return bool(tensor.outputs) or any(tensor is output for owner in self._graphs for output in owner.outputs)
