@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto
 
 from pipeline.graph.interface import shape_of
-from tests.graph.bridge.editing import PAIR, W, X, attribute, edited, scale_in_place, weights
+from tests.graph.surgeon.editing import PAIR, W, X, attribute, edited, scale_in_place, weights
 from tests.models import dense_model, parse, with_weights
 from tests.oracle import run
 

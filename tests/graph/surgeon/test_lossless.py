@@ -9,7 +9,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from pipeline.graph.surgeon import as_graph
 from pipeline.graph.surgeon.traversal import all_graphs
 from pipeline.onnx_io import walk
-from tests.graph.bridge.editing import edited
+from tests.graph.surgeon.editing import edited
 from tests.models import parse, with_functions, with_weights
 from tests.node_cases import node_cases
 from tests.real_models import corpus

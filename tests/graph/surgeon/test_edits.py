@@ -8,7 +8,7 @@ from onnx import AttributeProto, TensorProto
 from pipeline.errors import BuildError
 from pipeline.graph.interface import shape_of
 from pipeline.onnx_io import walk
-from tests.graph.bridge.editing import PAIR, W, X, attribute, edited, scale_in_place
+from tests.graph.surgeon.editing import PAIR, W, X, attribute, edited, scale_in_place
 from tests.models import dense_model, names_of, operators, parse, with_functions
 from tests.oracle import run
 

@@ -10,7 +10,7 @@ import pytest
 from pipeline.errors import BuildError
 from pipeline.graph.surgeon import as_graph
 from pipeline.steps.fold_constants import fold_constants
-from tests.graph.bridge.editing import edited, weights
+from tests.graph.surgeon.editing import edited, weights
 from tests.models import operators, parse, with_functions, with_weights
 from tests.node_cases import assert_folded_alike, runnable_cases
 from tests.oracle import run
