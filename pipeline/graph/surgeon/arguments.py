@@ -20,6 +20,7 @@ from pipeline.graph.surgeon.lookup import constant_value
 
 _NEWEST = onnx.defs.onnx_opset_version()
 _OLDER_NAMES = {"constant_value": "value", "input_mean": "mean", "input_var": "var"}
+_NEWER_NAMES = {old: new for new, old in _OLDER_NAMES.items()}
 _VECTORS = ("k", "axes", "starts", "ends", "steps")
 """Inputs that must be 1-D even where they hold one number."""
 _SAME_MEANING_FROM = {
@@ -121,12 +122,16 @@ def _by_name(newest: OpSchema, inputs: Sequence[Any], keywords: Mapping[str, Any
         if (name := _name_in(newest, keyword)) is None:
             raise unknown(f"argument of {newest.name}", keyword, [*names, *newest.attributes])
         named[name] = value
-    return {name: value for name, value in named.items() if value is not None and getattr(value, "name", None) != ""}
+    return {name: value for name, value in named.items() if not _is_omitted(value)}
+
+
+def _is_omitted(value: Any) -> bool:
+    return value is None or (isinstance(value, gs.Variable) and not value.name)
 
 
 def _name_in(known: OpSchema, name: str) -> str | None:
     names = [*(formal.name for formal in known.inputs), *known.attributes]
-    spellings = (name, name.lower(), name.upper(), _OLDER_NAMES.get(name))
+    spellings = (name, name.lower(), name.upper(), _OLDER_NAMES.get(name), _NEWER_NAMES.get(name))
     return next((spelling for spelling in spellings if spelling in names), None)
 
 
@@ -188,6 +193,9 @@ def _adapt_axes(known: OpSchema, opset: int, named: dict[str, Any], types: Types
 
 def _attribute(known: OpSchema, name: str, value: Any) -> Any:
     kind, kinds = known.attributes[name].type, OpSchema.AttrType
+    if kind == kinds.TENSOR and not isinstance(value, gs.Tensor | gs.Node.AttributeRef | onnx.TensorProto):
+        values = np.asarray(value, np.float32 if type(value) is float else None)
+        return gs.Constant("", values.reshape(1) if known.name == "ConstantOfShape" else values)
     if kind not in (kinds.INT, kinds.FLOAT, kinds.INTS, kinds.FLOATS):
         return value
     if isinstance(value, gs.Node.AttributeRef | type | np.dtype):

@@ -122,6 +122,22 @@ def test_an_opset_that_is_too_old_names_the_one_that_is_needed(opset, element, o
     assert len(edit.graph.nodes) == 2
 
 
+@pytest.mark.parametrize("value", [3, np.int64(3), gs.Constant("", np.array([3]))], ids=["int", "array", "unnamed"])
+def test_a_tensor_attribute_keeps_its_value(value):
+    def change(edit):
+        edit.insert_after(
+            edit.graph.outputs[0], lambda y: edit.add("ConstantOfShape", edit.add("Shape", y), value=value)
+        )
+
+    assert_gives(edited(negation(), change)[0], {"x": X}, np.full(X.shape, 3))
+
+
+def test_an_argument_goes_by_its_old_name_too():
+    edit = toolkit.Editor(import_model(negation()))
+    pad = toolkit.writer(edit.add("Pad", edit.graph.inputs[0], pads=[1] * 6, value=2))
+    assert edit.constant(edit.argument(pad, "constant_value")) == 2
+
+
 def test_mistakes_are_named():
     edit = toolkit.Editor(import_model(negation(element="int32")))
     x = edit.graph.inputs[0]
