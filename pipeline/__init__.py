@@ -20,18 +20,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["BuildError", "Declined", "Report", "apply", "step", "toolkit"]
 
-_HOMES = {
-    "BuildError": "pipeline.errors",
-    "Declined": "pipeline.errors",
-    "Report": "pipeline.api",
-    "apply": "pipeline.cli.apply",
-    "step": "pipeline.api",
-}
-
 
 def __getattr__(name: str) -> object:
-    if name == "toolkit":
-        return importlib.import_module("pipeline.graph.surgeon.toolkit")
-    if name not in _HOMES:
+    from pipeline.api import EXPORTS
+
+    if name not in EXPORTS:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    module = importlib.import_module(EXPORTS[name])
+    return getattr(module, name, module)

@@ -6,6 +6,16 @@ from typing import Any, Literal, TypeVar, get_args, overload
 
 from pipeline.errors import unknown
 
+EXPORTS = {
+    "BuildError": "pipeline.errors",
+    "Declined": "pipeline.errors",
+    "Report": "pipeline.api",
+    "apply": "pipeline.cli.apply",
+    "step": "pipeline.api",
+    "toolkit": "pipeline.graph.surgeon.toolkit",
+}
+"""The public names of `pipeline`, each with the module that defines it, or that it is."""
+
 Changes = Literal["nothing", "rounding", "precision", "results"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 

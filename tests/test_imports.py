@@ -7,8 +7,6 @@ import pytest
 
 import pipeline
 
-KNOWN_CIRCLES = {"engine": "a request to a worker imports its action when it runs, and the action imports the request"}
-
 
 @pytest.fixture(scope="module")
 def imports():
@@ -16,15 +14,7 @@ def imports():
     return grimp.build_graph("pipeline", exclude_type_checking_imports=True, cache_dir=None)
 
 
-@pytest.mark.parametrize(
-    "part",
-    [
-        pytest.param(
-            name, marks=pytest.mark.xfail(name in KNOWN_CIRCLES, reason=KNOWN_CIRCLES.get(name, ""), strict=True)
-        )
-        for _, name, _ in pkgutil.iter_modules(pipeline.__path__)
-    ],
-)
+@pytest.mark.parametrize("part", [name for _, name, _ in pkgutil.iter_modules(pipeline.__path__)])
 def test_no_modules_import_each_other_in_a_circle(imports, part):
     modules = sorted(name for name in imports.modules if name.split(".")[1:2] == [part])
     circles = [

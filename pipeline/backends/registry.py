@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from pipeline.manifest.conform import Schema
 from pipeline.manifest.schema import table
+from pipeline.manifest.validation import Schema
 from pipeline.util.paths import DATA_SUFFIX
 
 Options = Mapping[str, Any]
@@ -37,6 +37,10 @@ class Backend:
     loader_libraries: tuple[str, ...] = ()
     """The distributions whose presence or version decides the real check."""
     ships_onnx: bool = True
+
+    @property
+    def implementation(self) -> str:
+        return f"{__package__}.{self.module}"
 
     @cached_property
     def options(self) -> Schema:

@@ -50,7 +50,7 @@ def deploy_hint(target: TargetModel) -> str:
 
 
 def _implementation(target: TargetModel) -> Implementation:
-    return cast(Implementation, importlib.import_module(f"{__package__}.{BACKENDS[target.backend].module}"))
+    return cast(Implementation, importlib.import_module(BACKENDS[target.backend].implementation))
 
 
 def _accepted(target: TargetModel) -> set[str]:

@@ -14,10 +14,11 @@ from pipeline.cli.common.output import add_json_option, report
 from pipeline.engine.zoo import Zoo, open_zoo
 from pipeline.errors import BuildError
 from pipeline.manifest.formats import FORMATS, hide_address
-from pipeline.manifest.model import PathSource, UrlSource, pins_of
 from pipeline.manifest.names import RESERVED_NAMES, check_names
 from pipeline.report.terminal import warn
 from pipeline.sources.address import file_name, public_url
+from pipeline.sources.local import PathSource
+from pipeline.sources.url import UrlSource
 from pipeline.util.paths import MANIFEST_FILE
 
 EXAMPLE = """
@@ -51,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         workspace = zoo_workspace()
         if isinstance(source, UrlSource):
             source = pinned(source, workspace.folder)
-            stored = workspace.load(source, pins_of(source))
+            stored = workspace.load(source, source.pins())
         else:
             stored = workspace.load_file(Path(source.path))
         cures = {backend: cure(workspace, stored, backend, {}) for backend in arguments.backend or ()}

@@ -15,10 +15,12 @@ from pathlib import Path
 
 from pipeline.cli.common.candidate_paths import candidate_paths
 from pipeline.cli.common.output import add_json_option, report, table
-from pipeline.engine.artifact import ARTIFACT_FORMAT, read_artifact
-from pipeline.engine.clean import artifact_files, current_blobs, remove_empty_folders
-from pipeline.engine.freshness import RESULTS, TASKS, Ledger
-from pipeline.engine.plan import downloads, task_parts
+from pipeline.engine.artifact import ARTIFACT_FORMAT, artifact_files, read_artifact
+from pipeline.engine.clean import current_blobs, remove_empty_folders
+from pipeline.engine.freshness import RESULTS, TASKS, Freshness
+from pipeline.engine.jobs.base import SkeletonJob
+from pipeline.engine.jobs.fetch import downloads
+from pipeline.engine.plan import task_parts
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
 from pipeline.report.index import refresh_index
@@ -79,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         with open_zoo(writable=not dry_run and os.path.exists(MANIFEST_FILE)) as zoo:
             location = _trimmable(cache_location(zoo.manifest.cache), dry_run) if limited else ""
-            document["removed"] = removed = remove_garbage(Ledger(zoo), dry_run=dry_run)
+            document["removed"] = removed = remove_garbage(Freshness(zoo), dry_run=dry_run)
         lines += table([[removal, path, size_text(count)] for path, count in removed.items()])
         lines.append(f"{freed} {size_text(sum(removed.values()))} in build/ and dist/")
     if location:
@@ -101,13 +103,13 @@ def _trimmable(location: str, dry_run: bool) -> str:
     return location
 
 
-def remove_garbage(ledger: Ledger, *, dry_run: bool) -> dict[str, int]:
+def remove_garbage(freshness: Freshness, *, dry_run: bool) -> dict[str, int]:
     """Remove what the manifest no longer reaches in build/ and dist/, and return each such file's size.
 
     A file is removed only on proof that zoomake wrote it.
     """
-    in_use = _named_folders(ledger)
-    found = dict.fromkeys([*_dropped_artifacts(ledger), *_dropped_outputs(ledger), *_loose_files(ledger)])
+    in_use = _named_folders(freshness)
+    found = dict.fromkeys([*_dropped_artifacts(freshness), *_dropped_outputs(freshness), *_loose_files(freshness)])
     sizes = {
         path: os.path.getsize(path)
         for path in found
@@ -117,60 +119,60 @@ def remove_garbage(ledger: Ledger, *, dry_run: bool) -> dict[str, int]:
         return sizes
     for path in reversed(sizes):  # artifact.json goes last, so that an interrupted run can be taken up again
         os.unlink(path)
-        ledger.zoo.hashes.forget(path)
+        freshness.zoo.hashes.forget(path)
     remove_empty_folders(sizes)
-    _drop_records(ledger)
+    _drop_records(freshness)
     if os.path.isdir(DIST):
-        refresh_index(ledger)
+        refresh_index(freshness)
     return sizes
 
 
-def _named_folders(ledger: Ledger) -> set[Path]:
+def _named_folders(freshness: Freshness) -> set[Path]:
     """The folders that the manifest refers to, which are spared.
 
     A model's source may be an artifact or a step file that no job makes any longer, with its weights beside it.
     """
-    made = {job.output for job in ledger.zoo.jobs.values()}
+    made = {job.output for job in freshness.zoo.jobs.values()}
     named = [Path(os.path.relpath(path)) for path in candidate_paths() - made if os.path.exists(path)]
     return {folder for path in named if len((folder := path if path.is_dir() else path.parent).parts) > 1}
 
 
-def _dropped_artifacts(ledger: Ledger) -> Iterator[str]:
+def _dropped_artifacts(freshness: Freshness) -> Iterator[str]:
     """The files of the artifacts whose targets have left the manifest."""
-    current = {job.output for job in ledger.zoo.jobs.values()}
+    current = {job.output for job in freshness.zoo.jobs.values()}
     for folder in (folder for model in _folders(DIST) for folder in _folders(model) if folder not in current):
         artifact = read_artifact(folder)
         # A user's copy of an artifact names another folder, and a file that they edited has another hash.
         home = artifact_folder(artifact.get("model", ""), artifact.get("target", ""))
         if artifact.get("format") == ARTIFACT_FORMAT and home == folder:
             for path in artifact_files(folder):
-                if artifact["files"].get(os.path.basename(path)) in (None, ledger.zoo.hashes.of(path)):
+                if artifact["files"].get(os.path.basename(path)) in (None, freshness.zoo.hashes.of(path)):
                     yield path
 
 
-def _dropped_outputs(ledger: Ledger) -> Iterator[str]:
+def _dropped_outputs(freshness: Freshness) -> Iterator[str]:
     """The files in build/ that were written by jobs which have left the manifest."""
-    jobs = ledger.zoo.jobs
+    jobs = freshness.zoo.jobs
     current = {job.output for job in jobs.values()}
-    for name in [name for name in ledger.zoo.journal.tables[TASKS] if name not in jobs]:
+    for name in [name for name in freshness.zoo.journal.tables[TASKS] if name not in jobs]:
         kind, model, target = task_parts(name)
-        path = ledger.last(name).get("output", "")
+        path = freshness.last(name).get("output", "")
         if kind == "check":
             yield evidence_file(model, target)
         elif kind in ("fetch", "step") and path not in current:
-            result = ledger.last_result(name)
-            if result and ledger.zoo.hashes.of(path) == result["sha256"]:
+            result = freshness.last_result(name)
+            if result and freshness.zoo.hashes.of(path) == result["sha256"]:
                 yield path
 
 
-def _loose_files(ledger: Ledger) -> Iterator[str]:
+def _loose_files(freshness: Freshness) -> Iterator[str]:
     """The blobs that no current file needs, and what killed jobs left."""
-    zoo = ledger.zoo
+    zoo = freshness.zoo
     needed: dict[str, set[str]] = defaultdict(set)
     unknown = set()
     for job in zoo.jobs.values():
-        needed[job.folder].update(current_blobs(ledger, job))
-        unrecorded = job.writes_skeleton and not ledger.last_result(job.name)
+        needed[job.folder].update(current_blobs(freshness, job))
+        unrecorded = isinstance(job, SkeletonJob) and not freshness.last_result(job.name)
         if unrecorded and os.path.exists(job.output):
             unknown.add(job.folder)
     pinned = {path: pin for model in zoo.manifest.models for path, pin in downloads(model).items()}
@@ -188,18 +190,18 @@ def _loose_files(ledger: Ledger) -> Iterator[str]:
                 yield from [] if os.path.islink(path) else files_below(path)
 
 
-def _drop_records(ledger: Ledger) -> None:
+def _drop_records(freshness: Freshness) -> None:
     """Remove from the journal the jobs that have left the manifest, and the outdated results of the others."""
-    journal = ledger.zoo.journal
-    for name in [name for name in journal.tables[TASKS] if name not in ledger.zoo.jobs]:
+    journal = freshness.zoo.journal
+    for name in [name for name in journal.tables[TASKS] if name not in freshness.zoo.jobs]:
         journal.put(TASKS, name, None)
-    keys = ledger.keys_in_use()
+    keys = freshness.keys_in_use()
     for key in [key for key in journal.tables[RESULTS] if key not in keys]:
         journal.put(RESULTS, key, None)
 
 
 def _folders(parent: str) -> list[str]:
-    """The subfolders, less symbolic links: zoomake did not write what lies behind those."""
+    """The subfolders, less symbolic dependencies: zoomake did not write what lies behind those."""
     return [path for path in subfolders(parent) if not os.path.islink(path)]
 
 

@@ -8,7 +8,8 @@ import argparse
 from pipeline.cli.common.output import add_json_option, report
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError, unknown
-from pipeline.manifest.model import HubSource, UrlSource, pins_of
+from pipeline.sources.hub import HubSource
+from pipeline.sources.url import UrlSource
 
 EXAMPLE = """
 zoomake pin detector
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise BuildError(f'"{name}" is no download, so it has no hash to pin', fix="run `doit`, which sees changes")
         workspace = zoo_workspace()
         new = pinned(old, workspace.folder)
-        workspace.load(new, pins_of(new))  # what is no whole model gets no pin
+        workspace.load(new, new.pins())  # what is no whole model gets no pin
         keep_downloads(new, workspace.folder, name)
         if new != old:
             set_source_keys(name, {"sha256": new.sha256} | ({"data": new.data} if new.data != old.data else {}))

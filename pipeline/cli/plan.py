@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pipeline.cli.common.output import add_json_option, report, table
-from pipeline.engine.freshness import Ledger
-from pipeline.engine.parts import key_of
-from pipeline.engine.plan import Job, jobs_by_task, matching_tasks, task_for
-from pipeline.engine.results import stored_files
+from pipeline.engine.freshness import Freshness
+from pipeline.engine.jobs.base import AnyJob
+from pipeline.engine.keys import key_of
+from pipeline.engine.plan import jobs_by_task, matching_tasks, task_for
 from pipeline.engine.zoo import Zoo, open_zoo
 from pipeline.errors import unknown
 
@@ -59,37 +59,41 @@ def run(arguments: argparse.Namespace) -> int:
 
 def plan_build(zoo: Zoo, words: Sequence[str]) -> list[PlannedJob]:
     """Predict from the journal what a build of `words`, or of the manifest's default, would do with each job."""
-    ledger = Ledger(zoo)
-    planned: dict[Job, PlannedJob] = {}
-    for job in ledger.links.in_order(_chosen(zoo, words)):
-        due = [supplier for supplier in ledger.links.suppliers.get(job, ()) if planned[supplier].action != "fresh"]
-        planned[job] = PlannedJob(job.name, job.kind, job.model.name, *_predict(ledger, job, due))
+    freshness = Freshness(zoo)
+    planned: dict[AnyJob, PlannedJob] = {}
+    for job in freshness.dependencies.in_order(_chosen(zoo, words)):
+        due = [
+            supplier
+            for supplier in freshness.dependencies.suppliers.get(job, ())
+            if planned[supplier].action != "fresh"
+        ]
+        planned[job] = PlannedJob(job.name, job.kind, job.model.name, *_predict(freshness, job, due))
     return [planned[job] for job in zoo.jobs.values() if job in planned]
 
 
-def _predict(ledger: Ledger, job: Job, due: Sequence[Job]) -> tuple[Action, str]:
+def _predict(freshness: Freshness, job: AnyJob, due: Sequence[AnyJob]) -> tuple[Action, str]:
     """The action and the reason for one job. Call it in dependency order: it records the results that it predicts.
 
     `due` are the jobs that have yet to write a file that `job` reads.
     """
-    awaited = [job.parent] if job.parent and job.parent.name not in ledger.results else due
+    awaited = [need for need in job.needs if need.name not in freshness.results] or due
     if awaited:
-        last = ledger.last(job.name)
+        last = freshness.last(job.name)
         certain = last.get("again") or ("" if "key" in last else "not built before")
         return ("run", certain) if certain else ("maybe", f"it follows {awaited[0].name}")
-    standing = ledger.standing(job)
-    if not standing.reason:
+    state = freshness.state(job)
+    if not state.reason:
         return "fresh", ""
-    if standing.inputs is None:
-        return "fail", standing.reason
-    known = None if ledger.is_forced(job) else ledger.recorded(key_of(standing.inputs.parts))
-    if known and all(map(ledger.zoo.hashes.find, stored_files(job, known).values())):
-        ledger.results[job.name] = known
-        return "restore", standing.reason
-    return "run", standing.reason
+    if state.inputs is None:
+        return "fail", state.reason
+    known = None if freshness.is_forced(job) else freshness.recorded(key_of(state.inputs.parts))
+    if known and all(map(freshness.zoo.hashes.find, job.stored_files(known).values())):
+        freshness.results[job.name] = known
+        return "restore", state.reason
+    return "run", state.reason
 
 
-def _chosen(zoo: Zoo, words: Sequence[str]) -> Iterator[Job]:
+def _chosen(zoo: Zoo, words: Sequence[str]) -> Iterator[AnyJob]:
     named, default = jobs_by_task(zoo.manifest, zoo.jobs), zoo.manifest.default
     for word in words or (["build"] if default is None else default):
         tasks = matching_tasks(task_for(word, named) or "", named)

@@ -12,7 +12,7 @@ from pathlib import Path
 from pipeline.cli.common.index_reader import INDEX_NAME, MAX_BYTES, Entry, Index, parse_index, read_index
 from pipeline.cli.common.output import add_json_option, report, table
 from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE
-from pipeline.engine.freshness import Ledger
+from pipeline.engine.freshness import Freshness
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
 from pipeline.report.index import FORMAT
@@ -104,7 +104,7 @@ def _stale_artifacts(warn: Callable[[str], None]) -> dict[str, str]:
         return {}
     try:
         with open_zoo(writable=False) as zoo:
-            return survey(Ledger(zoo)).stale
+            return survey(Freshness(zoo)).stale
     except BuildError as error:
         warn(f"whether {DIST}/ is up to date cannot be told: {error.what}")
         return {}

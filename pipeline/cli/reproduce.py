@@ -19,10 +19,11 @@ from pipeline.cli.common.candidate_paths import candidate_paths
 from pipeline.cli.common.index_diff import declared_causes, differing_files, first_divergence
 from pipeline.cli.common.index_reader import Entry, Index, find_index, read_index
 from pipeline.cli.common.output import add_json_option, report
-from pipeline.engine.plan import Job, downloads
+from pipeline.engine.jobs.base import AnyJob
+from pipeline.engine.jobs.fetch import downloads
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError, require_known
-from pipeline.manifest.model import Manifest, Model, PathSource
+from pipeline.manifest.model import Manifest, Model
 from pipeline.report.terminal import warn
 from pipeline.store.cache import NO_CACHE, SharedCache, cache_location
 from pipeline.store.digest import copy_hashing, hash_file
@@ -92,7 +93,7 @@ def reproduce(
     """Build again in the empty folder `home`, and compare with the index at `location`, or else with dist/."""
     with open_zoo(writable=False) as zoo:
         manifest = zoo.manifest
-        emits = {job.output.removeprefix(f"{DIST}/"): job for job in zoo.jobs.values() if job.kind == "emit"}
+        emits = {folder.removeprefix(f"{DIST}/"): job for folder, job in zoo.artifacts.items()}
     expected = _chosen(read_index(INDEX if location is None else location), models, location or INDEX)
     if location is None:
         expected = {name: _as_on_disk(name, entry) for name, entry in expected.items()}
@@ -120,7 +121,7 @@ def _as_on_disk(name: str, entry: Entry) -> Entry:
     return entry | {"files": files, "altered": files != entry["files"]}
 
 
-def _compare(name: str, expected: Entry, built: Index, emit: Job | None) -> Reproduction:
+def _compare(name: str, expected: Entry, built: Index, emit: AnyJob | None) -> Reproduction:
     if emit is None:
         return Reproduction(name, "failed", reasons=["it is not in the manifest"])
     if failure := built.failures.get(name):
@@ -147,7 +148,7 @@ def _mirror_zoo(manifest: Manifest, home: Path) -> Path:
     root = Path.cwd()
     height = min(max((path.split("/").count("..") for path in candidate_paths()), default=0), len(root.parents))
     # Weights may lie behind a link only if their model does.
-    linked = {os.path.abspath(model.source.path) for model in manifest.models if isinstance(model.source, PathSource)}
+    linked = {os.path.abspath(path) for model in manifest.models if (path := model.source.local_model())}
     mirror = home
     for level in range(height, 0, -1):
         below = root.parts[-level]

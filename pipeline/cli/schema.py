@@ -13,7 +13,7 @@ from pipeline.cli.common.options import add_plugin_option
 from pipeline.cli.common.output import print_json
 from pipeline.engine.step_registry import StepInfo
 from pipeline.manifest import schema
-from pipeline.manifest.conform import Schema
+from pipeline.manifest.validation import Schema
 
 EXAMPLE = """
 zoomake schema > models.schema.json

@@ -9,7 +9,7 @@ from pipeline.cli.common.options import add_plugin_option
 from pipeline.cli.common.output import add_json_option, print_lines, report, section, table
 from pipeline.engine.step_registry import StepInfo
 from pipeline.errors import unknown
-from pipeline.manifest.conform import Schema
+from pipeline.manifest.validation import Schema
 from pipeline.util.toml_text import toml_value
 
 EXAMPLE = """

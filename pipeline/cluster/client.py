@@ -6,15 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pipeline.cluster.parcel import Parcel, pack
-from pipeline.cluster.software import Software, installed, refuse_strangers
-from pipeline.cluster.worker import Deliveries, build_model
+from pipeline.cluster.bundle import Bundle, pack
+from pipeline.cluster.software import Software, installed, require_same_software
+from pipeline.cluster.worker import RemoteResults, build_model
 from pipeline.engine.build import Build
-from pipeline.engine.keys import Keys
-from pipeline.engine.outcome import Delivery
-from pipeline.engine.parts import key_of
-from pipeline.engine.plan import Job
-from pipeline.engine.requests import Result
+from pipeline.engine.jobs.base import AnyJob, Context
+from pipeline.engine.keys import key_of
+from pipeline.engine.outcome import RemoteResult
 from pipeline.errors import BuildError, missing_extra
 from pipeline.store.cache import SharedCache
 from pipeline.store.storage import shown
@@ -32,32 +30,32 @@ class Cluster:
         self._warn = warn
         self._client: Any = None
         self._futures: dict[str, Any] = {}
-        self._delivered: dict[str, Deliveries | BuildError] = {}
+        self._delivered: dict[str, RemoteResults | BuildError] = {}
 
-    def send(self, jobs: Sequence[Job]) -> None:
+    def send(self, jobs: Sequence[AnyJob]) -> None:
         """Submit each model of which one of these jobs has to run. With none, the cluster is not even called."""
         cache = self._require_cache()
         by_model = defaultdict(list)
         for job in jobs:
-            if job.kind != "emit":  # an artifact is written where dist/ is, from the files of its last step
+            if job.restorable:  # an artifact is written where dist/ is, from the files of its last step
                 by_model[job.model.name].append(job)
-        parcels = {name: parcel for name, own in by_model.items() if (parcel := self._parcel(own))}
-        if not parcels:
+        bundles = {name: bundle for name, own in by_model.items() if (bundle := self._bundle(own))}
+        if not bundles:
             return
         software = installed(self._build.zoo.code.libraries_asked())
         self._connect(software)
-        for name, parcel in parcels.items():
-            if not cache.put_files({path: sha256 for path, sha256 in parcel.files.items() if sha256}):
+        for name, bundle in bundles.items():
+            if not cache.put_files({path: sha256 for path, sha256 in bundle.files.items() if sha256}):
                 raise BuildError(
                     f'the files of "{name}" could not be put in the shared cache, through which the workers get them',
                     where=_SETTING,
                     fix="mend the cache, or build without the cluster",
                 )
             self._futures[name] = self._client.submit(
-                build_model, parcel, cache.location, software, pure=False, retries=_RETRIES
+                build_model, bundle, cache.location, software, pure=False, retries=_RETRIES
             )
 
-    def delivery(self, job: Job) -> Delivery | None:
+    def result_of(self, job: AnyJob) -> RemoteResult | None:
         """Wait for the job's model. None if it was not sent."""
         name = job.model.name
         if name not in self._futures:
@@ -81,28 +79,27 @@ class Cluster:
             )
         return self._build.cache
 
-    def _parcel(self, jobs: Sequence[Job]) -> Parcel | None:
+    def _bundle(self, jobs: Sequence[AnyJob]) -> Bundle | None:
         """None if every result is known already, or if the model is so broken that building it here says how."""
         build = self._build
-        fresh = [job for job in jobs if not build.ledger.standing(job).reason]
+        fresh = [job for job in jobs if not build.freshness.state(job).reason]
         for job in fresh:
             build.restorer.share(job)
         try:
-            return None if len(fresh) == len(jobs) or self._all_known(jobs) else pack(build.ledger, jobs)
+            return None if len(fresh) == len(jobs) or self._all_known(jobs) else pack(build.freshness, jobs)
         except (BuildError, OSError, ChildDied):
             return None
 
-    def _all_known(self, jobs: Sequence[Job]) -> bool:
+    def _all_known(self, jobs: Sequence[AnyJob]) -> bool:
         build = self._build
-        results: dict[str, Result] = {}
-        keys = Keys(build.zoo, results)
+        context = Context(build.zoo)
         for job in jobs:
-            if build.ledger.is_forced(job) or (job.parent and job.parent.name not in results):
+            if build.freshness.is_forced(job) or any(need.name not in context.results for need in job.needs):
                 return False
-            key = key_of(keys.inputs(job).parts)
-            if not (result := build.ledger.recorded(key) or build.restorer.shared_result(job, key)):
+            key = key_of(job.inputs(context).parts)
+            if not (result := build.freshness.recorded(key) or build.restorer.shared_result(job, key)):
                 return False
-            results[job.name] = result
+            context.results[job.name] = result
         return True
 
     def _connect(self, software: Software) -> None:
@@ -124,13 +121,15 @@ class Cluster:
                 where=_SETTING,
                 fix="start it, or correct the address, which looks like tcp://host:8786",
             ) from None
-        refuse_strangers(software, {str(names.get(at, {}).get("name", at)): found for at, found in answers.items()})
+        require_same_software(
+            software, {str(names.get(at, {}).get("name", at)): found for at, found in answers.items()}
+        )
         if not answers:
             self._warn("the cluster has no worker yet, so the build waits for one")
 
-    def _wait(self, model: str) -> Deliveries | BuildError:
+    def _wait(self, model: str) -> RemoteResults | BuildError:
         try:
-            delivered: Deliveries | BuildError = self._futures[model].result()
+            delivered: RemoteResults | BuildError = self._futures[model].result()
         except Exception as error:  # whatever Dask raises, after its retries, costs only this model
             return BuildError(
                 f'the cluster did not build "{model}": {type(error).__name__}: {error}',

@@ -4,7 +4,8 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 
-from pipeline.engine.code import PACKAGE, version_of
+from pipeline.engine.code import version_of
+from pipeline.engine.own_code import PACKAGE
 from pipeline.errors import BuildError
 from pipeline.store.digest import hash_bytes, hash_file
 from pipeline.store.files import files_below
@@ -23,7 +24,7 @@ def installed(names: Iterable[str]) -> Software:
     } | {name: version_of(name) for name in names if name not in _OWN}
 
 
-def refuse_strangers(ours: Software, workers: Mapping[str, Software | Exception]) -> None:
+def require_same_software(ours: Software, workers: Mapping[str, Software | Exception]) -> None:
     """`workers` gives, by name, what each has installed or why it could not say."""
     faults = [
         f'worker "{worker}": {fault}'

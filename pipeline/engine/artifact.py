@@ -1,5 +1,6 @@
 """The two documents in an artifact's folder."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,3 +23,9 @@ def read_checks(folder: str | Path) -> dict[str, dict[str, Any]]:
     """The two records of its checks.json. One that is missing or spoilt is empty."""
     checks = read_json(Path(folder, CHECKS_FILE))
     return {name: checks[name] if is_valid(checks.get(name), _CHECK) else {} for name in ("equivalence", "backend")}
+
+
+def artifact_files(folder: str) -> list[str]:
+    """The files that zoomake wrote into an artifact's folder, first artifact.json, which makes it an artifact."""
+    listed = read_artifact(folder).get("files", ())
+    return [f"{folder}/{name}" for name in (ARTIFACT_FILE, CHECKS_FILE, *listed) if name == os.path.basename(name)]

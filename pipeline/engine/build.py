@@ -4,12 +4,11 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from pipeline.engine.dispatch import Dispatcher
-from pipeline.engine.freshness import TASKS, Ledger, Standing
-from pipeline.engine.outcome import FRESH, Delivery, Outcome
-from pipeline.engine.parts import Inputs, key_of
-from pipeline.engine.plan import Job, task_parts
-from pipeline.engine.requests import Result
+from pipeline.engine.freshness import TASKS, Freshness, JobState
+from pipeline.engine.jobs.base import AnyJob, Result, Reuse, SkeletonJob
+from pipeline.engine.keys import Inputs, key_of
+from pipeline.engine.outcome import FRESH, Outcome, RemoteResult
+from pipeline.engine.plan import task_parts
 from pipeline.engine.restore import Restorer
 from pipeline.engine.workers import as_build_error
 from pipeline.engine.zoo import Zoo
@@ -18,6 +17,7 @@ from pipeline.store.cache import SharedCache
 from pipeline.store.hashes import stamp
 from pipeline.util.paths import BUILD
 from pipeline.util.process import ChildBug, ChildDied
+from pipeline.util.settings import is_on
 
 
 class Build:
@@ -26,45 +26,44 @@ class Build:
     def __init__(self, zoo: Zoo, cache: SharedCache | None) -> None:
         self.zoo = zoo
         self.cache = cache
-        self.delivery: Callable[[Job], Delivery | None] = lambda job: None
+        self.remote_result: Callable[[AnyJob], RemoteResult | None] = lambda job: None
         """Waits for a job that another machine is doing."""
-        self.ledger = Ledger(zoo)
-        self.restorer = Restorer(self.ledger, cache)
+        self.freshness = Freshness(zoo)
+        self.restorer = Restorer(self.freshness, cache)
         self.outcomes: dict[str, Outcome] = {}
-        self._dispatcher = Dispatcher(self.ledger, self.restorer)
-        self._standings: dict[str, Standing] = {}
+        self._states: dict[str, JobState] = {}
 
-    def assess(self, job: Job) -> str:
+    def assess(self, job: AnyJob) -> str:
         """Why the job must be performed, or nothing if it is fresh."""
-        standing = self.ledger.standing(job)
-        if standing.reason:
-            self._standings[job.name] = standing
+        state = self.freshness.state(job)
+        if state.reason:
+            self._states[job.name] = state
         else:
             self.outcomes[job.name] = FRESH
             self.restorer.share(job)
-        return standing.reason
+        return state.reason
 
-    def perform(self, job: Job) -> Outcome:
+    def perform(self, job: AnyJob) -> Outcome:
         started = time.perf_counter()
-        standing = self._standings.pop(job.name)
+        state = self._states.pop(job.name)
         try:
-            outcome = self._perform(job, standing)
+            outcome = self._perform(job, state)
         except (BuildError, OSError, ChildDied, ChildBug) as failure:
             error = _bug(failure) if isinstance(failure, ChildBug) else as_build_error(failure)
             outcome = Outcome("failed", error.summary, error=error.at(job.where))
-            self.ledger.results.pop(job.name, None)
-            self.ledger.mark(job, again="it failed last time", failed=error.summary)
+            self.freshness.results.pop(job.name, None)
+            self.freshness.mark(job, again="it failed last time", failed=error.summary)
             with contextlib.suppress(OSError):
                 self.zoo.journal.flush()
         outcome.seconds = outcome.seconds or time.perf_counter() - started
         self.outcomes[job.name] = outcome
         return outcome
 
-    def unreached(self, job: Job, otherwise: str) -> None:
+    def unreached(self, job: AnyJob, otherwise: str) -> None:
         """Settle the outcome of a job that was wanted, but that the run did not come to."""
-        needed = self.ledger.links.leading_to(job)
+        needed = self.freshness.dependencies.leading_to(job)
         failed = next((j.name for j in needed if self.outcomes.get(j.name, FRESH).status == "failed"), None)
-        if failed or self.ledger.standing(job).reason:
+        if failed or self.freshness.state(job).reason:
             self.outcomes[job.name] = Outcome("blocked", f"needs {failed}, which failed" if failed else otherwise)
         else:
             self.outcomes[job.name] = FRESH
@@ -74,65 +73,68 @@ class Build:
         dropped = [name for name in self.zoo.journal.tables[TASKS] if name not in self.zoo.jobs]
         in_use = {job.output for job in self.zoo.jobs.values()} if dropped else set()
         for name in dropped:
-            output = self.ledger.last(name).get("output", "")
+            output = self.freshness.last(name).get("output", "")
             if task_parts(name)[0] == "step" and output.startswith(f"{BUILD}/") and output not in in_use:
                 self._retire(name, output)
                 self.zoo.journal.put(TASKS, name, None)
 
-    def _perform(self, job: Job, standing: Standing) -> Outcome:
-        inputs = standing.inputs
+    def _perform(self, job: AnyJob, state: JobState) -> Outcome:
+        inputs = state.inputs
         if inputs is None:
-            assert standing.error
-            raise standing.error
-        key, last = key_of(inputs.parts), self.ledger.last(job.name)
-        forced = self.ledger.is_forced(job)
-        if job.writes_skeleton:
+            assert state.error
+            raise state.error
+        key = key_of(inputs.parts)
+        forced = self.freshness.is_forced(job)
+        if isinstance(job, SkeletonJob):
             self._retire(job.name, job.output)
-        delivery = self.delivery(job)
-        if delivery and (result := self._accept(job, key, delivery)):
-            outcome = delivery.outcome
-            outcome.reason = f'{standing.reason} (on worker "{delivery.worker}")'
+        remote = self.remote_result(job)
+        if remote and (result := self._accept(job, key, remote)):
+            outcome = remote.outcome
+            outcome.reason = f'{state.reason} (on worker "{remote.worker}")'
         else:
             result = known = None if forced else self.restorer.restore(job, key)
-            if result is None or job.kind == "emit":
-                result = self._dispatcher.run(job, inputs, forced=forced, download=bool(last.get("download")))
-            outcome = Outcome("restored" if result == known else "ran", standing.reason, warnings=_warnings(result))
-            if delivery and not known:
+            if result is None or not job.restorable:
+                result = job.run(self.freshness.context, self._reuse(job, inputs))
+            outcome = Outcome("restored" if result == known else "ran", state.reason, warnings=job.warnings(result))
+            if remote and not known:
                 outcome.warnings.append("it ran here: the worker's result is for other inputs, or not in the cache")
-        self.ledger.results[job.name] = result
+        self.freshness.results[job.name] = result
         self._keep(job, key, inputs, outcome)
         return outcome
 
-    def _accept(self, job: Job, key: str, delivery: Delivery) -> Result | None:
-        """The delivered result, with its files in place, if it is the one that would come out here."""
-        if delivery.evidence:
-            self.restorer.bring(job.evidence, delivery.evidence)
-        if error := delivery.outcome.error:
-            error.details.append(f'on worker "{delivery.worker}"')
-            raise error
-        usable = delivery.key == key and delivery.result and self.restorer.bring_all(job, delivery.result)
-        return delivery.result if usable else None
+    def _reuse(self, job: AnyJob, inputs: Inputs) -> Reuse:
+        last = self.freshness.last(job.name)
+        return Reuse(
+            self.restorer.bring,
+            downloads=not last.get("download") or is_on("ZOOMAKE_OFFLINE"),
+            last=None if self.freshness.is_forced(job) else self.freshness.last_result(job.name),
+            changed_parts={name for name, _ in last.get("parts", {}).items() ^ inputs.parts.items()},
+        )
 
-    def _keep(self, job: Job, key: str, inputs: Inputs, outcome: Outcome) -> None:
+    def _accept(self, job: AnyJob, key: str, remote: RemoteResult) -> Result | None:
+        """The delivered result, with its files in place, if it is the one that would come out here."""
+        if remote.evidence:
+            self.restorer.bring(job.evidence, remote.evidence)
+        if error := remote.outcome.error:
+            error.details.append(f'on worker "{remote.worker}"')
+            raise error
+        usable = remote.key == key and remote.result and self.restorer.bring_all(job, remote.result)
+        return remote.result if usable else None
+
+    def _keep(self, job: AnyJob, key: str, inputs: Inputs, outcome: Outcome) -> None:
         if edited := next((path for path, before in inputs.stamps.items() if stamp(path) != before), None):
             # Nobody knows which version the job read, so its result serves this run only.
             outcome.warnings.append(f"{edited} changed while this ran, so the next build runs it again")
             again = {"again": f"{edited} changed while it ran", "output": job.output}
             self.zoo.journal.put(TASKS, job.name, again)
         else:
-            self.ledger.record(job, key, inputs, self.ledger.results[job.name])
+            self.freshness.record(job, key, inputs, self.freshness.results[job.name])
             self.restorer.share(job)
         self.zoo.journal.flush()
 
     def _retire(self, name: str, output: str) -> None:
-        previous = self.ledger.last_result(name)
+        previous = self.freshness.last_result(name)
         self.restorer.retire(output, previous["sha256"] if previous else "")
-
-
-def _warnings(result: Result) -> list[str]:
-    equivalence = result.get("equivalence", {})
-    unverified = [f"unverified: {equivalence.get('reason')}"] if equivalence.get("verdict") == "unverified" else []
-    return [*result.get("warnings", ()), *unverified, *result.get("backend", {}).get("warnings", ())]
 
 
 def _bug(failure: ChildBug) -> BuildError:

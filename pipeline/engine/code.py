@@ -2,39 +2,25 @@
 
 import importlib.metadata
 import os
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 
+from pipeline.api import EXPORTS
 from pipeline.backends.registry import ONNXRUNTIME
 from pipeline.engine.import_paths import import_folders
-from pipeline.engine.imports import OWN_PACKAGE, ImportScanner, Reach
-from pipeline.engine.parts import LIBRARY, Inputs, add_file_part
+from pipeline.engine.keys import LIBRARY, Inputs, add_file_part
+from pipeline.engine.own_code import OWN_PACKAGE, PACKAGE, Closure, OwnCode
+from pipeline.engine.user_code import Imports, ImportScanner
 from pipeline.store.digest import hash_bytes
-from pipeline.store.files import files_below
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
 
-PACKAGE = str(Path(__file__).parent.parent)
 NOT_INSTALLED = "not installed"
+STEP_ACTION = "pipeline.engine.actions.step"
 
-_FILES = ("graph", "onnx_io", "util", "store/digest.py", "store/files.py", "store/text.py")
-_EDITING = (*_FILES, "engine/actions/edit.py", "engine/signature.py", "api.py")
-_SHIPPING = (*_FILES, "backends", "runtimes", "engine/artifact.py", "engine/actions")
-_OWN_CODE = {
-    "fetch": (*_EDITING, "engine/actions/fetch.py"),
-    "step": (*_EDITING, "engine/plugins.py", "manifest/schema.py", "engine/actions/step.py"),
-    "check": (*_SHIPPING, "checks"),
-    "emit": _SHIPPING,
-    "report": ("report", "engine/artifact.py", "util"),
-}
-_LIBRARIES = {
-    "fetch": ("onnx", "protobuf"),
-    "step": ("numpy", "onnx", "onnx-graphsurgeon", "protobuf"),
-    "check": ("numpy", "onnx", "protobuf"),
-    "emit": ("onnx", "protobuf"),
-    "report": (),
-}
-_DISTRIBUTIONS = {"onnx_graphsurgeon": ["onnx-graphsurgeon"], "google": ["protobuf"]}
+_STEPS = "pipeline.steps"
+_BRIDGE = "pipeline.graph.surgeon"
+_STEP_LOADER = "pipeline.engine.plugins"
+_DISTRIBUTIONS = {"onnx_graphsurgeon": ["onnx-graphsurgeon"], "google": ["protobuf"], "onnxruntime": ONNXRUNTIME}
 
 
 class Code:
@@ -44,46 +30,37 @@ class Code:
         self._journal = journal
         self._hashes = hashes
         self._scanner = ImportScanner(journal, hashes)
-        self._answers: dict[tuple[str, str], Inputs] = {}
-        self._digests: dict[str, str] = {}
+        self._own = OwnCode(journal, hashes)
+        self._answers: dict[tuple[str, ...], Inputs] = {}
         self._versions: dict[str, str] = {}
 
-    def of_kind(self, kind: str) -> Inputs:
-        """What every job of this kind runs."""
-        if ("kind", kind) not in self._answers:
-            own = hash_bytes("".join(map(self._digest, _OWN_CODE[kind])).encode())[:32]
-            self._answers["kind", kind] = Inputs({"zoomake's own code": own} | self.versions(_LIBRARIES[kind]))
-        return self._answers["kind", kind]
+    def of_action(self, modules: Sequence[str], libraries: Sequence[str] = ()) -> Inputs:
+        """These modules of zoomake with all that they import, and those `libraries` that shape the result."""
+        return self._once(
+            ("action", *modules, *libraries),
+            lambda: Inputs({"zoomake's own code": _digest(self._own.closure(modules))} | self.versions(libraries)),
+        )
 
     def of_built_in(self, step: str) -> Inputs:
-        if ("step", step) not in self._answers:
-            reach = Reach()
-            home = _own_place(f"{OWN_PACKAGE}.steps.{step}")
-            for file in files_below(f"{PACKAGE}/{home}"):
-                self._scanner.follow_file(file, [], reach)
-            self._answers["step", step] = Inputs(self._beyond(reach) | {f"code of {step}": self._digest(home)})
-        return self._answers["step", step]
+        return self._once(("step", step), lambda: Inputs(self._own_parts(f"code of {step}", [f"{_STEPS}.{step}"])))
 
     def of_file(self, file: str) -> Inputs:
         """A plug-in or a script, with all that it imports."""
-        if ("file", file) not in self._answers:
-            self._answers["file", file] = self._of_reach(self.reach_of(file))
-        return self._answers["file", file]
+        return self._once(("file", file), lambda: self._of_imports(self.imports_of(file)))
 
     def of_module(self, module: str) -> Inputs:
         """What `python -m module` runs."""
-        if ("module", module) not in self._answers:
-            reach = Reach()
-            self._scanner.follow_module(f"{module}.__main__", ["."], reach)
-            self._answers["module", module] = self._of_reach(reach)
-        return self._answers["module", module]
 
-    def reach_of(self, file: str) -> Reach:
-        reach = Reach()
-        self._scanner.follow_file(
-            file, list(dict.fromkeys([os.path.dirname(file) or ".", *import_folders(file)])), reach
-        )
-        return reach
+        def follow() -> Inputs:
+            self._scanner.follow_module(f"{module}.__main__", ["."], imports := Imports())
+            return self._of_imports(imports)
+
+        return self._once(("module", module), follow)
+
+    def imports_of(self, file: str) -> Imports:
+        folders = list(dict.fromkeys([os.path.dirname(file) or ".", *import_folders(file)]))
+        self._scanner.follow_file(file, folders, imports := Imports())
+        return imports
 
     def versions(self, distributions: Iterable[str]) -> dict[str, str]:
         """Parts for those of the libraries that are installed."""
@@ -94,41 +71,44 @@ class Code:
         """Every library that a job has so far been found to depend on, installed or not."""
         return sorted(self._versions)
 
-    def _of_reach(self, reach: Reach) -> Inputs:
-        inputs = Inputs(self._beyond(reach))
-        if "onnx_graphsurgeon" in reach.installed:  # its fold_constants computes in onnxruntime
-            inputs.parts |= self.versions(ONNXRUNTIME)
-        for file in sorted(reach.files):
+    def _once(self, question: tuple[str, ...], answer: Callable[[], Inputs]) -> Inputs:
+        if question not in self._answers:
+            self._answers[question] = answer()
+        return self._answers[question]
+
+    def _of_imports(self, imports: Imports) -> Inputs:
+        modules = set(imports.own)
+        if OWN_PACKAGE in modules:  # any export may be reached as an attribute
+            modules.update(EXPORTS.values())
+        if "onnx_graphsurgeon" in imports.installed:
+            modules.add(_BRIDGE)
+        if _STEP_LOADER in self._own.closure(modules).modules:  # as `apply` does, it may run any step by its name
+            modules.update(f"{_STEPS}.{name}" for name in built_in_names())
+        libraries = [name for entry in sorted(imports.installed.items()) for name in self._suppliers(*entry)]
+        inputs = Inputs(self._own_parts("the code of zoomake that it imports", modules) | self.versions(libraries))
+        for file in sorted(imports.files):
             inputs.stamps[file], sha256 = self._hashes.stamped(file)
             add_file_part(inputs.parts, "code", file, sha256)
         return inputs
 
-    def _beyond(self, reach: Reach) -> dict[str, str]:
-        """Parts for what is imported from libraries, and from those of zoomake's packages that not every step runs."""
-        places = sorted({_own_place(module) for module in reach.own} - {"", *_OWN_CODE["step"]})
-        libraries = [
-            name for module, folder in sorted(reach.installed.items()) for name in self._suppliers(module, folder)
-        ]
-        parts = {
-            f"code of zoomake's {place}": self._digest(place)
-            for place in places
-            if place.startswith(("steps", "runtimes"))
-        }
-        return parts | self.versions([*libraries, *(ONNXRUNTIME if "runtimes" in places else ())])
-
-    def _digest(self, place: str) -> str:
-        if place not in self._digests:
-            hashes = "".join(self._hashes.of(file) for file in files_below(f"{PACKAGE}/{place}"))
-            self._digests[place] = hash_bytes(hashes.encode())[:32]
-        return self._digests[place]
+    def _own_parts(self, name: str, modules: Iterable[str]) -> dict[str, str]:
+        """Parts for the modules and libraries that a step uses, beyond those that every step job does."""
+        closure, common = self._own.closure(modules), self._own.closure([STEP_ACTION])
+        if "onnx_graphsurgeon" in closure.libraries:  # a step that takes a gs.Graph gets it through the bridge
+            closure = self._own.closure([*closure.modules, _BRIDGE])
+        libraries = (
+            each for module in sorted(closure.libraries - common.libraries) for each in self._suppliers(module)
+        )
+        own = {name: _digest(closure, without=common)} if closure.modules else {}
+        return own | self.versions(libraries)
 
     def _version(self, distribution: str) -> str:
         if distribution not in self._versions:
             self._versions[distribution] = version_of(distribution)
         return self._versions[distribution]
 
-    def _suppliers(self, module: str, folder: str) -> Sequence[str]:
-        """The distributions that supply a top-level module."""
+    def _suppliers(self, module: str, folder: str = "") -> Sequence[str]:
+        """The distributions that supply a top-level module, which was found in `folder`."""
         if module in _DISTRIBUTIONS or not folder or self._version(module) != NOT_INSTALLED:
             return _DISTRIBUTIONS.get(module, [module.replace("_", "-").lower()])
         # The search reads every library's list of files, so it is repeated only after an install.
@@ -141,6 +121,10 @@ class Code:
         return suppliers
 
 
+def built_in_names() -> list[str]:
+    return sorted(name.removesuffix(".py") for name in os.listdir(f"{PACKAGE}/steps") if name[0] not in "_.")
+
+
 def version_of(distribution: str) -> str:
     try:
         return importlib.metadata.version(distribution)
@@ -148,8 +132,6 @@ def version_of(distribution: str) -> str:
         return NOT_INSTALLED
 
 
-def _own_place(module: str) -> str:
-    """The file or folder, below zoomake's package, that stands for one of its modules."""
-    parts = module.split(".")[1:]
-    stem = "/".join(parts[:2] if parts[:1] == ["steps"] else parts[:1])
-    return next((place for place in (stem, f"{stem}.py") if os.path.exists(f"{PACKAGE}/{place}")), "")
+def _digest(closure: Closure, without: Closure | None = None) -> str:
+    files = sorted(closure.files.items() - (without.files.items() if without else ()))
+    return hash_bytes(repr(files).encode())[:32]

@@ -1,15 +1,12 @@
-"""What is fresh: each job's last parts, and every result by its key."""
+"""Deciding which jobs are fresh, from the journal: the parts of each job's last key, and every result by its key."""
 
 import os
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.engine.dependencies import Links
-from pipeline.engine.keys import Keys
-from pipeline.engine.parts import Inputs, explain
-from pipeline.engine.plan import Job
-from pipeline.engine.requests import Result
-from pipeline.engine.results import outputs
+from pipeline.engine.dependencies import FileDependencies
+from pipeline.engine.jobs.base import AnyJob, Context, Result
+from pipeline.engine.keys import Inputs, explain
 from pipeline.engine.workers import Stopped, as_build_error
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError
@@ -19,8 +16,8 @@ TASKS, RESULTS = "tasks", "results"
 
 
 @dataclass(slots=True)
-class Standing:
-    """How a job stands now. It is fresh if there is no reason to run it."""
+class JobState:
+    """A job is fresh if there is no reason to run it."""
 
     reason: str
     inputs: Inputs | None = None
@@ -28,37 +25,38 @@ class Standing:
     """Why its inputs cannot be worked out, when they are absent."""
 
 
-class Ledger:
+class Freshness:
     def __init__(self, zoo: Zoo) -> None:
         self.zoo = zoo
-        self.links = Links(zoo)
-        self.results: dict[str, Result] = {}
-        """The results of the jobs that were found fresh or have finished in this run."""
-        self.keys = Keys(zoo, self.results)
+        self.dependencies = FileDependencies(zoo)
+        self.context = Context(zoo)
+        self.results = self.context.results
         self._tasks: dict[str, dict[str, Any]] = zoo.journal.tables[TASKS]
         self._by_key: dict[str, Result] = zoo.journal.tables[RESULTS]
 
-    def standing(self, job: Job) -> Standing:
-        if job.parent and job.parent.name not in self.results and (cause := self.standing(job.parent).reason):
-            reason = cause if cause.startswith("needs ") else f"needs {job.parent.name}: {cause}"
-            return Standing(reason, error=BuildError(f"its input is out of date; it {reason}", fix="build that first"))
+    def state(self, job: AnyJob) -> JobState:
+        for need in job.needs:
+            if need.name in self.results or not (cause := self.state(need).reason):
+                continue
+            reason = cause if cause.startswith("needs ") else f"needs {need.name}: {cause}"
+            return JobState(reason, error=BuildError(f"its input is out of date; it {reason}", fix="build that first"))
         try:
-            inputs = self.keys.inputs(job)
+            inputs = job.inputs(self.context)
             reason = self._reason(job, inputs)
         except (BuildError, OSError, ChildDied) as failure:
             error = as_build_error(failure)
-            return Standing(error.what, error=error)
+            return JobState(error.what, error=error)
         except Stopped:  # a new source is read by a worker, and an interrupted run has none left
-            return Standing("its source changed", error=BuildError("the run was interrupted"))
+            return JobState("its source changed", error=BuildError("the run was interrupted"))
         if not reason:
             self.results[job.name] = self._by_key[self._tasks[job.name]["key"]]
-        return Standing(reason, inputs)
+        return JobState(reason, inputs)
 
     def last(self, name: str) -> dict[str, Any]:
         """What is known of a job's last run: its `key` and `parts`, its `output`, and any mark on it."""
         return self._tasks.get(name, {})
 
-    def is_forced(self, job: Job) -> bool:
+    def is_forced(self, job: AnyJob) -> bool:
         """Whether it must really run, so that no known result will do."""
         return bool(self.last(job.name).get("forced"))
 
@@ -71,11 +69,11 @@ class Ledger:
     def keys_in_use(self) -> set[str]:
         return {last["key"] for last in self._tasks.values() if "key" in last}
 
-    def record(self, job: Job, key: str, inputs: Inputs, result: Result) -> None:
+    def record(self, job: AnyJob, key: str, inputs: Inputs, result: Result) -> None:
         self.zoo.journal.put(RESULTS, key, result)
         self.zoo.journal.put(TASKS, job.name, {"key": key, "parts": inputs.parts, "output": job.output})
 
-    def mark(self, job: Job, **marks: object) -> None:
+    def mark(self, job: AnyJob, **marks: object) -> None:
         """Add to what is known of a job, until it next succeeds.
 
         `again` is why it must be performed, `forced` that it must really run, `download` that this goes for its
@@ -90,11 +88,11 @@ class Ledger:
                 return f"{path} was changed" if os.path.lexists(path) else f"{path} is missing"
         return ""
 
-    def _reason(self, job: Job, inputs: Inputs) -> str:
+    def _reason(self, job: AnyJob, inputs: Inputs) -> str:
         last = self.last(job.name)
         if "parts" in last and last["parts"] != inputs.parts:
             return explain(last["parts"], inputs.parts)
         if "again" in last:
             return str(last["again"])
         result = self.last_result(job.name)
-        return self.damage(outputs(job, result)) if result else "not built before"
+        return self.damage(job.files(result)) if result else "not built before"

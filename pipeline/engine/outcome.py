@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pipeline.engine.requests import Result
+from pipeline.engine.jobs.base import Result
 from pipeline.errors import BuildError
 
 Status = Literal["ran", "fresh", "restored", "failed", "blocked"]
@@ -19,7 +19,7 @@ class Outcome:
 
 
 @dataclass(frozen=True, slots=True)
-class Delivery:
+class RemoteResult:
     """A job that another machine did. Its files are in the shared cache."""
 
     worker: str

@@ -4,62 +4,22 @@ import fnmatch
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
-from pipeline.manifest.document import place
-from pipeline.manifest.model import Manifest, Model, StepUse, Target, pins_of
-from pipeline.store.digest import blob_name
-from pipeline.util.paths import artifact_folder, evidence_file, model_folder
+from pipeline.engine.jobs.base import AnyJob, SkeletonJob
+from pipeline.engine.jobs.check import CheckJob
+from pipeline.engine.jobs.emit import EmitJob
+from pipeline.engine.jobs.fetch import FetchJob
+from pipeline.engine.jobs.step import StepJob
+from pipeline.manifest.model import Manifest, Model, StepUse, Target
+from pipeline.util.paths import artifact_folder, model_folder
 
-Kind = Literal["fetch", "step", "check", "emit"]
 Groups = dict[str, tuple[str, list[str]]]
 """Each task that only gathers others, with its description and its members."""
 
 
-@dataclass(slots=True, eq=False)
-class Job:
-    name: str
-    kind: Kind
-    model: Model
-    parent: "Job | None"
-    output: str
-    """The skeleton that a fetch or a step writes, or the folder of an artifact. A check has none."""
-    step: StepUse | None = None
-    label: str = ""
-    """How messages name a step."""
-    target: Target | None = None
-
-    @property
-    def folder(self) -> str:
-        return model_folder(self.model.name)
-
-    @property
-    def writes_skeleton(self) -> bool:
-        return self.kind in ("fetch", "step")
-
-    @property
-    def evidence(self) -> str:
-        """Where a check saves the input on which it failed."""
-        assert self.target
-        return evidence_file(self.model.name, self.target.name)
-
-    @property
-    def where(self) -> str:
-        if self.step:
-            return self.step.where
-        return place(["models", self.model.name, *(["targets", self.target.name] if self.target else ["source"])])
-
-    def chain(self) -> list["Job"]:
-        """Every job from the fetch to this one."""
-        jobs = [self]
-        while parent := jobs[-1].parent:
-            jobs.append(parent)
-        return jobs[::-1]
-
-
-def plan_jobs(manifest: Manifest) -> dict[str, Job]:
-    """The jobs by name, each after the one that it needs."""
+def plan_jobs(manifest: Manifest) -> dict[str, AnyJob]:
+    """The jobs by name, each after its needs."""
     return {job.name: job for model in manifest.models for job in _jobs_of(model)}
 
 
@@ -83,11 +43,11 @@ def groups_of(manifest: Manifest) -> Groups:
     }
 
 
-def jobs_by_task(manifest: Manifest, jobs: Mapping[str, Job]) -> dict[str, list[Job]]:
+def jobs_by_task(manifest: Manifest, jobs: Mapping[str, AnyJob]) -> dict[str, list[AnyJob]]:
     """Each job by its name, and each group with the jobs that it gathers."""
     groups = groups_of(manifest)
 
-    def jobs_of(task: str) -> list[Job]:
+    def jobs_of(task: str) -> list[AnyJob]:
         return [job for member in groups[task][1] for job in jobs_of(member)] if task in groups else [jobs[task]]
 
     return {task: jobs_of(task) for task in (*groups, *jobs)}
@@ -109,43 +69,35 @@ def task_parts(name: str) -> tuple[str, str, str]:
     return prefix, model, rest
 
 
-def blob_file(model: Model, sha256: str) -> str:
-    return f"{model_folder(model.name)}/{blob_name(sha256)}"
-
-
-def downloads(model: Model) -> dict[str, str]:
-    """The files that the model's source pins, with their hashes."""
-    return {blob_file(model, pin): pin for pin in pins_of(model.source)}
-
-
-def _jobs_of(model: Model) -> Iterator[Job]:
+def _jobs_of(model: Model) -> Iterator[AnyJob]:
     name = model.name
-    trunk = Job(f"fetch:{name}", "fetch", model, None, f"{model_folder(name)}/source.onnx")
-    yield trunk
+    fetch = FetchJob(f"fetch:{name}", model, (), f"{model_folder(name)}/source.onnx")
+    yield fetch
+    trunk: list[StepJob] = []
     for number, step in enumerate(model.steps, 1):
-        trunk = _step_job(trunk, step, number, None)
-        yield trunk
-    shared: dict[tuple[str, str], Job] = {}
+        trunk.append(_step_job(trunk[-1] if trunk else fetch, step, number, None))
+    yield from trunk
+    shared: dict[tuple[str, str], StepJob] = {}
     for target in model.targets:
-        last = trunk
+        steps = list(trunk)
+        last = steps[-1] if steps else fetch
         for number, step in enumerate(target.steps, 1):
             # Targets that begin alike share those jobs, which go by the first target's name.
             same = last.name, json.dumps([step.use, step.parameters], default=str) if len(model.targets) > 1 else ""
             if same not in shared:
                 shared[same] = _step_job(last, step, number, target)
                 yield shared[same]
-            last = shared[same]
-        check = Job(f"check:{name}:{target.name}", "check", model, last, "", target=target)
+            steps.append(last := shared[same])
+        check = CheckJob(f"check:{name}:{target.name}", model, [last], "", target, fetch, steps)
         yield check
-        yield Job(
-            f"build:{name}:{target.name}", "emit", model, check, artifact_folder(name, target.name), target=target
-        )
+        yield EmitJob(f"build:{name}:{target.name}", model, [check], artifact_folder(name, target.name), check)
 
 
-def _step_job(parent: Job, step: StepUse, number: int, target: Target | None) -> Job:
-    model, label = parent.model, f"step {number} ({step.use})"
+def _step_job(previous: SkeletonJob[Any], step: StepUse, number: int, target: Target | None) -> StepJob:
+    model, label = previous.model, f"step {number} ({step.use})"
     name = file = f"{number}-{step.use}"
     if target:
         name, file = f"{target.name}:{name}", f"{target.name}.{file}"
         label += f' of target "{target.name}"' if model.steps else ""
-    return Job(f"step:{model.name}:{name}", "step", model, parent, f"{parent.folder}/{file}.onnx", step, label)
+    output = f"{previous.folder}/{file}.onnx"
+    return StepJob(f"step:{model.name}:{name}", model, [previous], output, previous, step, label)

@@ -5,25 +5,23 @@ import os
 import threading
 from pathlib import Path
 
-from pipeline.engine.freshness import Ledger
-from pipeline.engine.plan import Job, downloads
-from pipeline.engine.requests import Result
-from pipeline.engine.results import misfit, stored_files
+from pipeline.engine.freshness import Freshness
+from pipeline.engine.jobs.base import AnyJob, Result
 from pipeline.store.cache import SharedCache
 from pipeline.store.digest import blob_name, copy_hashing
 from pipeline.store.files import temp_path_for
 
 
 class Restorer:
-    def __init__(self, ledger: Ledger, cache: SharedCache | None) -> None:
-        self._ledger = ledger
-        self._hashes = ledger.zoo.hashes
+    def __init__(self, freshness: Freshness, cache: SharedCache | None) -> None:
+        self._freshness = freshness
+        self._hashes = freshness.zoo.hashes
         self._cache = cache
-        self._turns: dict[str, threading.Lock] = {}
+        self._locks: dict[str, threading.Lock] = {}
 
-    def restore(self, job: Job, key: str) -> Result | None:
+    def restore(self, job: AnyJob, key: str) -> Result | None:
         """The known result for `key`, with its files back in place. An artifact's are for the caller to write."""
-        local = self._ledger.recorded(key)
+        local = self._freshness.recorded(key)
         if local and self.bring_all(job, local):
             return local
         shared = self.shared_result(job, key)
@@ -31,7 +29,7 @@ class Restorer:
 
     def bring(self, path: str, sha256: str) -> bool:
         """Make the file at `path` have this hash, if those bytes are to be had."""
-        with self._turns.setdefault(path, threading.Lock()):  # two targets may want the same weights at once
+        with self._locks.setdefault(path, threading.Lock()):  # two targets may want the same weights at once
             if self._hashes.of(path) == sha256:
                 return True
             destination = Path(path)
@@ -52,27 +50,27 @@ class Restorer:
             os.unlink(path)
         self._hashes.forget(path)
 
-    def share(self, job: Job) -> None:
+    def share(self, job: AnyJob) -> None:
         """Put a finished job's result in the shared cache, unless it was put there before."""
-        last = self._ledger.last(job.name)
+        last = self._freshness.last(job.name)
         if self._cache and self._cache.writable and "again" not in last and last.get("shared") != self._cache.identity:
-            result = self._ledger.results[job.name]
+            result = self._freshness.results[job.name]
             # An archive is no part of the result, but it spares the origin when the result's key has changed.
-            pinned = downloads(job.model) if job.kind == "fetch" else {}
+            pinned = job.downloads()
             at_hand = {path: pin for path, pin in pinned.items() if self._hashes.of(path) == pin}
-            if self._cache.put(last["key"], result, at_hand | stored_files(job, result), pinned.values()):
-                self._ledger.mark(job, shared=self._cache.identity)
+            if self._cache.put(last["key"], dict(result), at_hand | job.stored_files(result), pinned.values()):
+                self._freshness.mark(job, shared=self._cache.identity)
 
-    def shared_result(self, job: Job, key: str) -> Result | None:
+    def shared_result(self, job: AnyJob, key: str) -> Result | None:
         if not self._cache or (result := self._cache.get_result(key)) is None:
             return None
-        if field := misfit(job.kind, result):
+        if field := job.malformed_field(result):
             self._cache.reject_result(key, f'its "{field}" is malformed')
             return None
         return result
 
-    def bring_all(self, job: Job, result: Result) -> bool:
-        return all(self.bring(path, sha256) for path, sha256 in stored_files(job, result).items())
+    def bring_all(self, job: AnyJob, result: Result) -> bool:
+        return all(self.bring(path, sha256) for path, sha256 in job.stored_files(result).items())
 
     def _copy_local(self, sha256: str, destination: Path) -> bool:
         retired = str(destination.with_name(blob_name(sha256)))  # a killed run may not have recorded it

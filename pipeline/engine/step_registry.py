@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.api import Changes
-from pipeline.engine.code import PACKAGE, Code
-from pipeline.engine.parts import Inputs
+from pipeline.engine.code import STEP_ACTION, Code, built_in_names
+from pipeline.engine.keys import Inputs
 from pipeline.engine.workers import Workers
 from pipeline.errors import BuildError, nearest
-from pipeline.manifest.conform import Schema
 from pipeline.manifest.document import place
 from pipeline.manifest.schema import COMMAND_STEP
+from pipeline.manifest.validation import Schema
 from pipeline.store.digest import hash_bytes
 from pipeline.store.journal import Journal
 from pipeline.util.process import ChildDied
@@ -39,10 +39,6 @@ class StepInfo:
     """`schema` if a parameter can name a file, and else empty, which spares searching the values for one."""
 
 
-def built_in_names() -> list[str]:
-    return sorted(name.removesuffix(".py") for name in os.listdir(f"{PACKAGE}/steps") if name[0] not in "_.")
-
-
 def require_plugin(path: str, where: str = "") -> str:
     if not os.path.isfile(path) or not path.endswith(".py"):
         close = nearest(path, (name for name in os.listdir() if name.endswith(".py")))
@@ -64,16 +60,17 @@ def plugin_steps(plugins: Sequence[str], describe: Callable[[str], dict[str, Any
     return steps
 
 
-class Catalog:
+class StepRegistry:
     def __init__(self, journal: Journal, code: Code, workers: Workers) -> None:
         self._journal = journal
         self._code = code
         self._workers = workers
 
-    def describe(self, built_in: Collection[str], plugins: Sequence[str]) -> dict[str, StepInfo]:
-        """`command`, the named built-in steps, and every step of the plug-ins."""
+    def describe(self, used: Collection[str], plugins: Sequence[str]) -> dict[str, StepInfo]:
+        """`command`, the built-in steps among `used`, and every step of the plug-ins."""
         steps = {"command": StepInfo("command", "", COMMAND_STEP, "nothing", _COMMAND_HELP, COMMAND_STEP)}
-        keys = {name: self._key(self._code.of_built_in(name)) for name in sorted(built_in)}
+        keys = {name: self._key(self._code.of_built_in(name)) for name in built_in_names() if name in used}
+        plugins = list(dict.fromkeys(plugins))
         if unread := [name for name, key in keys.items() if self._recall(name, key) is None]:
             for name, found in self._workers.call(_describe_built_in, unread).items():
                 self._journal.put(_TABLE, name, [keys[name], found])
@@ -100,7 +97,7 @@ class Catalog:
         """All plug-ins share a process, in which a name can mean only one module."""
         files: dict[str, str] = {}
         for plugin in plugins if len(plugins) > 1 else ():
-            for file, name in self._code.reach_of(plugin).files.items():
+            for file, name in self._code.imports_of(plugin).files.items():
                 if name and not os.path.samefile(files.setdefault(name, file), file):
                     raise BuildError(
                         f'the plug-ins import both {files[name]} and {file} as "{name}"',
@@ -109,7 +106,7 @@ class Catalog:
                     )
 
     def _key(self, code: Inputs) -> str:
-        return hash_bytes(json.dumps([self._code.of_kind("step").parts, code.parts]).encode())
+        return hash_bytes(json.dumps([self._code.of_action([STEP_ACTION]).parts, code.parts]).encode())
 
     def _recall(self, name: str, key: str) -> Any:
         known_key, found = self._journal.tables[_TABLE].get(name, ("", None))

@@ -12,7 +12,7 @@ from pipeline.util.process import Arguments, Child, ChildDied, Result
 _PRELOAD = ["pipeline.engine.actions.fetch", "pipeline.engine.actions.step"]
 # Half of a worker's start, and neither onnx nor numpy, which a run with nothing to do must not import.
 _LIGHT_PRELOAD = [
-    "pipeline.engine.requests",
+    "pipeline.engine.messages",
     "pipeline.store.digest",
     "importlib.metadata",
     "google.protobuf.json_format",

@@ -10,8 +10,8 @@ import tomli
 
 from pipeline.errors import BuildError
 from pipeline.manifest import schema
-from pipeline.manifest.conform import MAX_DEPTH, TOO_DEEP, TOO_LARGE, Mismatch, Schema, conform
 from pipeline.manifest.formats import require_decoded
+from pipeline.manifest.validation import MAX_DEPTH, TOO_DEEP, TOO_LARGE, Mismatch, Schema, conform
 from pipeline.store.text import read_text
 from pipeline.util.paths import MANIFEST_FILE
 

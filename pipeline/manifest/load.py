@@ -9,23 +9,16 @@ from typing import Any
 
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest import schema
-from pipeline.manifest.conform import Schema
 from pipeline.manifest.document import Keys, checked, place
 from pipeline.manifest.formats import inner_name, require_encodable
-from pipeline.manifest.model import (
-    CommandSource,
-    HubSource,
-    Manifest,
-    Model,
-    PathSource,
-    Source,
-    StepEntry,
-    StepUse,
-    Target,
-    UrlSource,
-    Verify,
-)
+from pipeline.manifest.model import Manifest, Model, StepEntry, StepUse, Target, Verify
 from pipeline.manifest.names import RESERVED_NAMES, check_names
+from pipeline.manifest.validation import Schema
+from pipeline.sources.base import Source
+from pipeline.sources.command import CommandSource
+from pipeline.sources.hub import HubSource
+from pipeline.sources.local import PathSource
+from pipeline.sources.url import UrlSource
 from pipeline.util.text import quoted
 
 Table = dict[str, Any]

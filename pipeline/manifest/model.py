@@ -4,48 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.sources.base import Source
+
 StepEntry = str | Mapping[str, Any]
 """A step as a manifest lists it."""
-
-
-@dataclass(frozen=True, slots=True)
-class UrlSource:
-    url: str
-    sha256: str = ""
-    """In lower case. Empty if the user gave none, which the download reports together with the real hash."""
-    mirrors: tuple[str, ...] = ()
-    member: str = ""
-    data: Mapping[str, str] = field(default_factory=dict)
-    """External weight files beside the model: relative name to sha256."""
-
-
-@dataclass(frozen=True, slots=True)
-class HubSource:
-    hf: str
-    file: str
-    revision: str = "main"
-    sha256: str = ""
-    data: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class PathSource:
-    path: str
-
-
-@dataclass(frozen=True, slots=True)
-class CommandSource:
-    command: tuple[str, ...]
-    deps: tuple[str, ...] = ()
-
-
-Source = UrlSource | HubSource | PathSource | CommandSource
-
-
-def pins_of(source: Source) -> list[str]:
-    """The hashes that a download must have, the model's own first."""
-    pins = [source.sha256, *source.data.values()] if isinstance(source, UrlSource | HubSource) else []
-    return list(dict.fromkeys(filter(None, pins)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from typing import Any, get_args
 
 from pipeline.api import Changes
-from pipeline.manifest.conform import Schema
+from pipeline.manifest.validation import Schema
 
 FORMAT = 1
 MAX_STEPS = 100

@@ -6,8 +6,9 @@ from collections.abc import Collection, Sequence
 from typing import TextIO
 
 from pipeline.engine.artifact import read_artifact, read_checks
+from pipeline.engine.jobs.base import AnyJob
+from pipeline.engine.jobs.emit import EmitJob
 from pipeline.engine.outcome import Outcome
-from pipeline.engine.plan import Job
 from pipeline.report.survey import Survey
 from pipeline.report.terminal import Terminal, aligned, print_error
 from pipeline.util.paths import INDEX
@@ -33,9 +34,9 @@ class BuildLog:
         if outcome.error:
             print_error(outcome.error)
 
-    def summary(self, outcomes: Sequence[tuple[Job, Outcome]], survey: Survey) -> None:
+    def summary(self, outcomes: Sequence[tuple[AnyJob, Outcome]], survey: Survey) -> None:
         counts = Counter(outcome.status for _, outcome in outcomes)
-        emits = [(job, outcome) for job, outcome in outcomes if job.kind == "emit"]
+        emits = [(job, outcome) for job, outcome in outcomes if isinstance(job, EmitJob)]
         if not outcomes:
             self._terminal.say("nothing to do: models.toml declares no model; `zoomake add` appends one")
             return
@@ -62,7 +63,7 @@ def _brief(text: str) -> str:
     return textwrap.shorten(text, _WIDEST_REMARK, placeholder=" ...")
 
 
-def _row(job: Job, outcome: Outcome, survey: Survey) -> list[str]:
+def _row(job: AnyJob, outcome: Outcome, survey: Survey) -> list[str]:
     if job.output not in survey.stale:
         return [job.output, "-", "-", "-", f"not built: {outcome.reason}" if outcome.status == "blocked" else "failed"]
     size = read_artifact(job.output).get("bytes", 0)

@@ -6,7 +6,7 @@ from types import NoneType
 from typing import Any
 
 from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, read_artifact, read_checks
-from pipeline.engine.freshness import Ledger
+from pipeline.engine.freshness import Freshness
 from pipeline.report.overview import arrange
 from pipeline.report.page import render_page
 from pipeline.report.survey import Survey, survey
@@ -26,28 +26,28 @@ _ARTIFACT = {
 }
 
 
-def refresh_index(ledger: Ledger) -> Survey:
+def refresh_index(freshness: Freshness) -> Survey:
     """Bring the index, the sums and the page up to date, unless nothing that they tell has changed."""
-    found, hashes, journal = survey(ledger), ledger.zoo.hashes, ledger.zoo.journal
+    found, hashes, journal = survey(freshness), freshness.zoo.hashes, freshness.zoo.journal
     documents = [hashes.of(f"{folder}/{name}") for folder in found.stale for name in (ARTIFACT_FILE, CHECKS_FILE)]
     state = hash_bytes(
-        json.dumps([found.stale, found.failures, documents, ledger.zoo.code.of_kind("report").parts]).encode()
+        json.dumps([found.stale, found.failures, documents, freshness.zoo.code.of_action([__name__]).parts]).encode()
     )
     if journal.tables["index"].get("written") != [state, *map(hashes.of, INDEX_FILES)]:
         Path(DIST).mkdir(exist_ok=True)
-        for path, content in _render(found, ledger).items():
+        for path, content in _render(found, freshness).items():
             if hashes.of(path) != hash_bytes(content):
                 hashes.note(path, write_atomically(Path(path), content))
         journal.put("index", "written", [state, *map(hashes.of, INDEX_FILES)])
     return found
 
 
-def _render(found: Survey, ledger: Ledger) -> dict[str, bytes]:
+def _render(found: Survey, freshness: Freshness) -> dict[str, bytes]:
     artifacts, checks_by_path = [], {}
     for folder, reason in found.stale.items():
         artifact, checks = read_artifact(folder), read_checks(folder)
         if is_valid(artifact, _ARTIFACT):  # else it was spoilt, and this run was not asked to mend it
-            artifacts.append(_entry(folder, reason, artifact, checks, ledger))
+            artifacts.append(_entry(folder, reason, artifact, checks, freshness))
             checks_by_path[artifacts[-1]["path"]] = checks
     index = {"format": FORMAT, "artifacts": artifacts, "failures": found.failures}
     sums = [f"{sha256}  {entry['path']}/{name}\n" for entry in artifacts for name, sha256 in entry["files"].items()]
@@ -56,10 +56,10 @@ def _render(found: Survey, ledger: Ledger) -> dict[str, bytes]:
 
 
 def _entry(
-    folder: str, reason: str, artifact: dict[str, Any], checks: dict[str, Any], ledger: Ledger
+    folder: str, reason: str, artifact: dict[str, Any], checks: dict[str, Any], freshness: Freshness
 ) -> dict[str, Any]:
     _, model, target = folder.split("/")
-    files = artifact["files"] | {ARTIFACT_FILE: ledger.zoo.hashes.of(f"{folder}/{ARTIFACT_FILE}")}
+    files = artifact["files"] | {ARTIFACT_FILE: freshness.zoo.hashes.of(f"{folder}/{ARTIFACT_FILE}")}
     head = {"model": model, "target": target, "backend": artifact.get("backend"), "path": f"{model}/{target}"}
     verdicts = {name: part.get("verdict") for name, part in checks.items()}
     rest = {name: value for name, value in artifact.items() if name not in ("format", "files", *head)}

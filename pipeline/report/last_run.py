@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.outcome import Outcome
-from pipeline.engine.plan import Job
 from pipeline.store.digest import write_atomically
 from pipeline.util.paths import LAST_RUN
 
@@ -14,7 +14,7 @@ FORMAT = 1
 _TEXT = json.encoder.encode_basestring_ascii
 
 
-def write_last_run(outcomes: Iterable[tuple[Job, Outcome]], error: str = "") -> None:
+def write_last_run(outcomes: Iterable[tuple[AnyJob, Outcome]], error: str = "") -> None:
     """`error` is what kept the run from starting. A task is one line: json's indenting is slow on thousands."""
     rows = ",\n".join(
         f'    {{"name": {_TEXT(job.name)}, "kind": "{job.kind}", "model": {_TEXT(job.model.name)}, '

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.engine.artifact import ARTIFACT_FILE
-from pipeline.engine.freshness import Ledger
-from pipeline.engine.plan import Job
+from pipeline.engine.freshness import Freshness
+from pipeline.engine.jobs.base import AnyJob
+from pipeline.engine.jobs.emit import EmitJob
 from pipeline.store.files import subfolders
 from pipeline.util.paths import DIST
 
@@ -21,9 +22,9 @@ class Survey:
     """The targets whose last build failed."""
 
 
-def survey(ledger: Ledger) -> Survey:
-    emits = {job.output: job for job in ledger.zoo.jobs.values() if job.kind == "emit"}
-    failures = {folder: failure for folder, job in emits.items() if (failure := _failure(ledger, job))}
+def survey(freshness: Freshness) -> Survey:
+    emits = freshness.zoo.artifacts
+    failures = {folder: failure for folder, job in emits.items() if (failure := _failure(freshness, job))}
     folders = _artifact_folders()
     dropped = [folder for folder in folders if folder not in emits]
     stale = {}
@@ -33,7 +34,7 @@ def survey(ledger: Ledger) -> Survey:
         elif folder in failures:
             stale[folder] = f"{failures[folder]['task']} failed"
         else:
-            stale[folder] = _staleness(ledger, emits[folder]) or _inherited(ledger, emits[folder], dropped)
+            stale[folder] = _staleness(freshness, emits[folder]) or _inherited(freshness, emits[folder], dropped)
     return Survey(stale, list(failures.values()))
 
 
@@ -42,29 +43,28 @@ def _artifact_folders() -> list[str]:
     return [folder for folder in folders if "/." not in folder and os.path.isfile(f"{folder}/{ARTIFACT_FILE}")]
 
 
-def _staleness(ledger: Ledger, job: Job) -> str:
-    if job.name not in ledger.results:
-        return ledger.standing(job).reason
-    return next((last["again"] for each in job.chain() if "again" in (last := ledger.last(each.name))), "")
+def _staleness(freshness: Freshness, job: AnyJob) -> str:
+    if job.name not in freshness.results:
+        return freshness.state(job).reason
+    return next((last["again"] for each in job.chain() if "again" in (last := freshness.last(each.name))), "")
 
 
-def _inherited(ledger: Ledger, emit: Job, dropped: list[str]) -> str:
+def _inherited(freshness: Freshness, emit: AnyJob, dropped: list[str]) -> str:
     """An artifact that was made from another one's files is only as fresh as that."""
-    links = ledger.links
-    for job in links.leading_to(emit) if links.suppliers or links.unmade else ():
-        for supplier in links.suppliers.get(job, ()):
-            if _staleness(ledger, supplier):
+    dependencies = freshness.dependencies
+    for job in dependencies.leading_to(emit) if dependencies.suppliers or dependencies.unmade else ():
+        for supplier in dependencies.suppliers.get(job, ()):
+            if _staleness(freshness, supplier):
                 return f"it is made from {supplier.output}, which is out of date"
-        for path, folder in product(links.unmade.get(job, ()), dropped):
+        for path, folder in product(dependencies.unmade.get(job, ()), dropped):
             if Path(path).is_relative_to(folder) or Path(folder).is_relative_to(path):
                 return f"it is made from {folder}, which is no longer in the manifest"
     return ""
 
 
-def _failure(ledger: Ledger, emit: Job) -> dict[str, Any] | None:
-    assert emit.target
+def _failure(freshness: Freshness, emit: EmitJob) -> dict[str, Any] | None:
     chain = emit.chain()
-    stops = ((job, failed) for job in chain if (failed := _failed_before(ledger, job)))
+    stops = ((job, failed) for job in chain if (failed := _failed_before(freshness, job)))
     if (stop := next(stops, None)) is None:
         return None
     reached, failed = stop
@@ -74,14 +74,14 @@ def _failure(ledger: Ledger, emit: Job) -> dict[str, Any] | None:
         "backend": emit.target.backend,
         "task": failed.name,
         "kind": failed.kind,
-        "reason": ledger.last(failed.name)["failed"],
-        "steps": [job.step.use for job in chain if job.step],
+        "reason": freshness.last(failed.name)["failed"],
+        "steps": [job.step.use for job in emit.check.steps],
         "jobs_passed": chain.index(reached),
     }
 
 
-def _failed_before(ledger: Ledger, job: Job) -> Job | None:
+def _failed_before(freshness: Freshness, job: AnyJob) -> AnyJob | None:
     """The job if it failed, or one that failed on the way to a file that it reads."""
-    suppliers = ledger.links.suppliers.get(job)
-    needed = ledger.links.in_order(suppliers) if suppliers else []
-    return next((each for each in (*needed, job) if "failed" in ledger.last(each.name)), None)
+    suppliers = freshness.dependencies.suppliers.get(job)
+    needed = freshness.dependencies.in_order(suppliers) if suppliers else []
+    return next((each for each in (*needed, job) if "failed" in freshness.last(each.name)), None)

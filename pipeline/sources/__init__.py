@@ -1,1 +1,1 @@
-"""Where models come from: downloads, archives and exporters. Knows no ONNX."""
+"""Where models come from: local files, exporters and downloads. Each kind of source is a class in a file of its own."""

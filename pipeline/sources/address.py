@@ -3,11 +3,6 @@
 import re
 from urllib.parse import quote, unquote
 
-from pipeline.errors import BuildError
-from pipeline.manifest.model import HubSource, UrlSource
-from pipeline.util.settings import setting
-
-_DEFAULT_HUB = "https://huggingface.co"
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d{1,5})?")
 _MALFORMED_USER_INFO = re.compile(r"^.*@(?=[^/?#]*/)|^[^?#]*@", re.DOTALL)
@@ -23,24 +18,6 @@ def public_url(url: str) -> str:
     # What is no host and port may be the start of a password with a bare "/", "?" or "#" in it.
     rest = host + rest.removeprefix(authority) if _HOST_AND_PORT.fullmatch(host) else _MALFORMED_USER_INFO.sub("", rest)
     return scheme + _split_query(rest)[0]
-
-
-def addresses_of(source: UrlSource | HubSource, data_file: str = "") -> list[str]:
-    """Where the source's model is, or a file beside it."""
-    urls = [_hub_url(source)] if isinstance(source, HubSource) else [source.url, *source.mirrors]
-    return [beside(url, data_file) for url in urls] if data_file else urls
-
-
-def token_for(source: UrlSource | HubSource) -> str:
-    token = setting("HF_TOKEN") if isinstance(source, HubSource) else ""
-    if not re.fullmatch(r"[!-~]*", token):
-        raise BuildError("HF_TOKEN holds a space or a character that no token has", fix="set it to the token alone")
-    return token
-
-
-def _hub_url(source: HubSource) -> str:
-    endpoint = setting("HF_ENDPOINT").rstrip("/") or _DEFAULT_HUB
-    return f"{endpoint}/{quote(source.hf)}/resolve/{quote(source.revision, safe='')}/{quote(source.file)}"
 
 
 def beside(url: str, name: str) -> str:

@@ -8,6 +8,8 @@ import errno
 import gzip
 import io
 import lzma
+import posixpath
+import re
 import stat
 import tarfile
 import tempfile
@@ -15,18 +17,21 @@ import unicodedata
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from pipeline.errors import BuildError, from_os_error
+from pipeline.errors import BuildError, from_os_error, unknown
+from pipeline.sources.base import Obtained, unpinned_data
 from pipeline.sources.limits import unpack_limit
 from pipeline.store.digest import HashingWriter, blob_name, keep_as_blob
 from pipeline.store.file_types import archive_format
 from pipeline.store.files import CHUNK_BYTES, leaves_folder, plain_name, temp_path_for
+from pipeline.util.text import abridged
+from pipeline.util.toml_text import toml_value
 
 MAX_MEMBERS = 100_000
 _PLAIN_ZIP_MODES = (0, stat.S_IFREG, stat.S_IFIFO)  # the last marks a file that was packed from a pipe
@@ -45,6 +50,10 @@ class _Member:
 def member_name(name: str) -> str:
     """The one spelling by which a member is known, whichever system packed it."""
     return unicodedata.normalize("NFC", plain_name(name))
+
+
+_MODEL_SUFFIXES = (".onnx", ".onnxtxt")
+_SAMPLE = re.compile(r"test_data_set_([0-9]{1,9})/input_([0-9]{1,9})\.pb")
 
 
 class Archive:
@@ -154,3 +163,49 @@ def _zipped_name(entry: zipfile.ZipInfo) -> str:
     with suppress(UnicodeError):
         return entry.filename.encode("cp437").decode()
     return entry.filename
+
+
+def model_in(archive: Archive, member: str, data: Mapping[str, Path]) -> Obtained:
+    """Extract `member`, or else the only model. `data` holds the weight files that came beside the archive."""
+    member = member_name(member) if member else _only_model(archive)
+    if member not in archive.names:
+        raise unknown(f"member of {archive.name}", member, archive.names)
+    model = archive.extract(member)
+    home, name = posixpath.split(member)
+
+    def data_blob(location: str) -> Path:
+        inside = member_name(posixpath.join(home, location))
+        if location not in data and inside not in archive.names:
+            raise BuildError(
+                f'{name} keeps weights in "{location}", and {archive.name} has no "{inside}"',
+                fix=f"if that file lies beside the archive, add {unpinned_data(location)} to the source",
+            )
+        return data.get(location) or archive.extract(inside)
+
+    return Obtained(model, name, data_blob, _samples(archive, posixpath.join(home, "")))
+
+
+def _only_model(archive: Archive) -> str:
+    # macOS packs a "._" file of attributes with each real one.
+    names = [name for name in sorted(archive.names) if not posixpath.basename(name).startswith("._")]
+    models = [name for name in names if name.lower().endswith(_MODEL_SUFFIXES)]
+    if len(models) == 1:
+        return models[0]
+    listed = models or names
+    if models:
+        fix = f"choose one in the source, like member = {toml_value(models[0])}"
+    elif any(name.endswith("/data.pkl") for name in names):
+        fix = "this is a PyTorch checkpoint; export it to ONNX with a `command` source"
+    else:
+        fix = "name the model with `member`, or check the address"
+    what = f"{archive.name} holds {len(models)} models" if models else f"{archive.name} holds no .onnx file"
+    raise BuildError(what, details=abridged([toml_value(name) for name in listed]), fix=fix)
+
+
+def _samples(archive: Archive, prefix: str) -> tuple[tuple[Path, ...], ...]:
+    sets: dict[int, dict[int, str]] = {}
+    for name in archive.names:
+        if name.startswith(prefix) and (match := _SAMPLE.fullmatch(name, len(prefix))):
+            sets.setdefault(int(match[1]), {})[int(match[2])] = name
+    ordered = [[inputs[index] for index in sorted(inputs)] for _, inputs in sorted(sets.items())]
+    return tuple(tuple(map(archive.extract, names)) for names in ordered if all(map(archive.is_plain_file, names)))

@@ -1,17 +1,50 @@
-"""Running a user's program that writes a model: an exporter, or a script that serves as a step."""
+"""The `command` source, and running any program of the user's that writes a model, such as a script used as a step."""
 
 import os
 import re
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pipeline.errors import BuildError
+from pipeline.sources.address import public_url
+from pipeline.sources.base import Destination, KeyBuilder, Obtained, Source
+from pipeline.sources.local import copy_as_blob
+from pipeline.store.digest import hash_file, keep_as_blob
 from pipeline.util.process import describe_exit
 
 _LINES_SHOWN = 15
 _TAIL_BYTES = 8192
+_EXPORTED = "the command's output"
+_ABSOLUTE_FOLDER = re.compile(r"(?:^|(?<==))(?:/|[A-Za-z]:[/\\])(?:[^=]*[/\\])?(?=[^/\\=]+[/\\]?$)")
+_URL = re.compile(r"https?://\S+")
+_SECRET_OPTION = re.compile(r"[\w-]*(\b|_)(token|password|secret|api[-_]?key)s?(?<!tokens)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class CommandSource(Source):
+    command: tuple[str, ...]
+    deps: tuple[str, ...] = ()
+
+    def add_to_key(self, key: KeyBuilder) -> None:
+        key.add_command(self.command, self.deps)
+
+    def obtain(self, destination: Destination) -> Obtained:
+        from pipeline.onnx_io.external import data_file  # it imports onnx, which only a worker may
+
+        exported, folder = run_command(self.command, destination.scratch), destination.folder
+        return Obtained(
+            _move(exported, folder), _EXPORTED, lambda name: _move(data_file(exported, name, _EXPORTED), folder)
+        )
+
+    def provenance(self, model_sha256: str) -> dict[str, Any]:
+        return {"command": public_arguments(self.command), "sha256": model_sha256}
+
+    def named_files(self) -> list[str]:
+        return [*self.command, *self.deps]
 
 
 def run_command(arguments: Sequence[str], scratch: Path, given: Path | None = None) -> Path:
@@ -41,6 +74,31 @@ def run_command(arguments: Sequence[str], scratch: Path, given: Path | None = No
             f'the command "{program}" wrote no model', details=said, fix="have it write to the path given as {output}"
         )
     return output
+
+
+def without_folder(argument: str) -> str:
+    """A command's argument, with an absolute path in it cut down to the file's name."""
+    return _ABSOLUTE_FOLDER.sub("", argument)
+
+
+def public_arguments(arguments: Sequence[str]) -> list[str]:
+    """The arguments without their secrets, and without the folders of this machine."""
+    shown = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        option, equals, _ = argument.partition("=")
+        if previous.startswith("-") and _SECRET_OPTION.fullmatch(previous):
+            shown.append("***")
+        elif equals and _SECRET_OPTION.fullmatch(option):
+            shown.append(f"{option}=***")
+        else:
+            shown.append(without_folder(_URL.sub(lambda url: public_url(url.group()), argument)))
+    return shown
+
+
+def _move(file: Path, folder: Path) -> Path:
+    if file.is_symlink() or file.stat().st_nlink > 1:  # onnx refuses weights behind either kind of link
+        return copy_as_blob(file, folder)
+    return keep_as_blob(file, hash_file(file), folder)
 
 
 def _environment() -> dict[str, str]:

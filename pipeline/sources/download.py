@@ -1,20 +1,117 @@
 """Downloading one file into a folder of blobs, from the first of its addresses that delivers it."""
 
+import errno
+import gzip
+import hashlib
+import re
+import shutil
 import time
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from http.client import responses
 from pathlib import Path
 
+import requests
+import urllib3
+
 from pipeline.errors import BuildError, from_os_error
+from pipeline.sources import transport
 from pipeline.sources.address import file_name, public_url
-from pipeline.sources.attempt import Address, WrongFile, attempt
-from pipeline.sources.limits import Patience
-from pipeline.sources.partial import Partial
-from pipeline.sources.transport import Failure, Passing, TooSlow
-from pipeline.store.digest import hash_bytes
-from pipeline.store.files import temp_path_for
+from pipeline.sources.limits import RetryPolicy, download_limit, unpack_limit
+from pipeline.sources.transport import Failure, TooSlow, TransientFailure
+from pipeline.store.digest import hash_bytes, keep_as_blob
+from pipeline.store.file_types import describe_placeholder
+from pipeline.store.files import CHUNK_BYTES, read_chunks, temp_path_for
+from pipeline.util import progress
 from pipeline.util.settings import is_on
+from pipeline.util.units import size_text
 
 _LONGEST_PAUSE = 30
+_TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
+_ENCODINGS = {"x-gzip", *urllib3.HTTPResponse.CONTENT_DECODERS}
+_LOG_IN = "check the address and its credentials; a private or gated Hugging Face repository needs HF_TOKEN"
+_FIXES = {401: _LOG_IN, 403: _LOG_IN, 404: "check the address, or the repository, revision and file"}
+
+
+class WrongFile(Failure):
+    """An address delivered all of something else."""
+
+
+@dataclass
+class Address:
+    """A place to download from, and what earlier tries have shown of it."""
+
+    url: str
+    token: str
+    failed_tries: int = 0
+    furthest: int = 0
+    started_over: bool = False
+    failure: Failure | None = None
+    version: str = ""
+    """The ETag or date of the file that it last began to send."""
+    last_sha256: str = ""
+    """Of its last body that had no stated end."""
+
+
+@dataclass(frozen=True)
+class _Body:
+    resumed: bool
+    encoding: str = ""
+    surely_whole: bool = True
+
+
+class PartialFile:
+    def __init__(self, path: Path, *, resume: bool = False) -> None:
+        self.path = path
+        self.size = 0
+        self._digest = hashlib.sha256()
+        if resume and path.is_file():
+            for chunk in read_chunks(path):
+                self._count(chunk)
+        # Unbuffered, so that a kill loses nothing that has arrived.
+        self._file = open(path, "ab" if self.size else "wb", buffering=0)  # noqa: SIM115 (closed on leaving `with`)
+
+    @property
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
+
+    def append(self, chunk: bytes) -> None:
+        rest = memoryview(chunk)
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
+        self._count(chunk)
+
+    def restart(self) -> None:
+        self._file.seek(0)
+        self._file.truncate()
+        self.size = 0
+        self._digest = hashlib.sha256()
+
+    def keep(self) -> Path:
+        """Give the file its name as a blob."""
+        self._file.close()
+        return keep_as_blob(self.path, self.sha256)
+
+    def discard(self) -> None:
+        self._file.close()
+        self.path.unlink(missing_ok=True)
+
+    def _count(self, chunk: bytes) -> None:
+        self._digest.update(chunk)
+        self.size += len(chunk)
+
+    def __enter__(self) -> "PartialFile":
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._file.close()
+        if not self.size:
+            self.discard()
 
 
 def download(urls: Sequence[str], folder: Path, sha256: str = "", *, token: str = "") -> str:
@@ -30,13 +127,13 @@ def download(urls: Sequence[str], folder: Path, sha256: str = "", *, token: str 
             details=[public_url(urls[0])],
             fix="run `doit fetch` once without ZOOMAKE_OFFLINE",
         )
-    patience = Patience.from_environment()
+    policy = RetryPolicy.from_environment()
     addresses = [Address(url, "" if index else token) for index, url in enumerate(urls)]
     path = temp_path_for(folder / (sha256 or hash_bytes(public_url(urls[0]).encode())))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with Partial(path, resume=bool(sha256)) as partial:
-            blob = _complete(partial, addresses, sha256, patience)
+        with PartialFile(path, resume=bool(sha256)) as partial:
+            blob = _complete(partial, addresses, sha256, policy)
     except OSError as error:
         if path.is_file():
             path.unlink()  # on a full disk, the build needs the room to record how it ended
@@ -48,19 +145,21 @@ def download(urls: Sequence[str], folder: Path, sha256: str = "", *, token: str 
     raise _undelivered(name, addresses, sha256)
 
 
-def _complete(partial: Partial, addresses: list[Address], sha256: str, patience: Patience) -> Path | None:
+def _complete(partial: PartialFile, addresses: list[Address], sha256: str, policy: RetryPolicy) -> Path | None:
     """Go through the addresses in order, and again after a pause through those whose failure may pass."""
     if partial.sha256 == sha256:
         return partial.keep()
-    pause = patience.backoff
+    pause = policy.backoff
     while True:
         for address in addresses:
             if not sha256 and len(addresses) > 1:
                 partial.restart()
-            if blob := _while_advancing(address, partial, sha256, patience):
+            if blob := _while_advancing(address, partial, sha256, policy):
                 return blob
-        asked = [(address, address.failure.wait) for address in addresses if isinstance(address.failure, Passing)]
-        waits = [(address, wait) for address, wait in asked if address.strikes <= patience.retries]
+        asked = [
+            (address, address.failure.wait) for address in addresses if isinstance(address.failure, TransientFailure)
+        ]
+        waits = [(address, wait) for address, wait in asked if address.failed_tries <= policy.retries]
         if not waits:
             return None
         time.sleep(min(max(pause, *(wait for _, wait in waits)), _LONGEST_PAUSE))
@@ -68,22 +167,22 @@ def _complete(partial: Partial, addresses: list[Address], sha256: str, patience:
         addresses = [address for address, _ in waits]
 
 
-def _while_advancing(address: Address, partial: Partial, sha256: str, patience: Patience) -> Path | None:
+def _while_advancing(address: Address, partial: PartialFile, sha256: str, policy: RetryPolicy) -> Path | None:
     """Try an address, and again at once for as long as each try gets further at a fair speed."""
     while True:
         address.furthest = max(address.furthest, partial.size)
         started = time.monotonic()
         try:
-            return attempt(address, partial, sha256, patience)
+            return _attempt(address, partial, sha256, policy)
         except Failure as failure:
             address.failure = failure
         except BuildError as past_limit:  # another address may hold the right file
             address.failure = Failure("; ".join([past_limit.what, *past_limit.details]), past_limit.fix)
             partial.restart()
-        if not isinstance(address.failure, Passing):
+        if not isinstance(address.failure, TransientFailure):
             return None
-        if partial.size - address.furthest <= patience.min_speed * max(time.monotonic() - started, 1):
-            address.strikes += 2 if isinstance(address.failure, TooSlow) else 1  # waiting in vain costs the most
+        if partial.size - address.furthest <= policy.min_speed * max(time.monotonic() - started, 1):
+            address.failed_tries += 2 if isinstance(address.failure, TooSlow) else 1  # waiting in vain costs the most
             return None
 
 
@@ -97,3 +196,152 @@ def _undelivered(name: str, addresses: list[Address], sha256: str) -> BuildError
         details=[*details, f"expected sha256 {sha256}"] if wrong and sha256 else details,
         fix=fixes[0] if fixes else "check the address and the network, or add `mirrors`; the next run resumes",
     )
+
+
+def _attempt(address: Address, partial: PartialFile, expected: str, policy: RetryPolicy) -> Path:
+    """Complete `partial` from `address` and return the blob, or raise a Failure."""
+    if not expected and not address.version:
+        partial.restart()  # nothing could show that two parts belong together
+    body = _receive(address, partial, expected, policy)
+    if body.resumed and expected not in ("", partial.sha256) and not address.started_over:
+        partial.restart()  # the older part may be the one at fault
+        address.started_over, address.furthest = True, 0
+        body = _receive(address, partial, expected, policy)
+    if partial.sha256 == expected:
+        return partial.keep()
+    name = file_name(address.url)
+    # Some servers call a stored .tar.gz an encoded .tar.
+    if body.encoding and (expected or not name.endswith((".gz", ".tgz"))):
+        return _decode(partial, body.encoding, name, expected)
+    if not body.surely_whole and partial.sha256 != address.last_sha256 and not describe_placeholder(partial.path):
+        address.last_sha256 = partial.sha256
+        raise TransientFailure(
+            f"it stated no length, so its {partial.size} bytes (sha256 {partial.sha256}) may be cut short"
+        )
+    try:
+        _judge(partial, expected)
+    except WrongFile:
+        partial.restart()
+        raise
+    return partial.keep()
+
+
+def _judge(file: PartialFile, expected: str) -> None:
+    if file.sha256 == expected:
+        return
+    facts = f"{file.size} bytes with sha256 {file.sha256}"
+    if found := describe_placeholder(file.path):
+        raise WrongFile(f"{found[0]}, not the file itself ({facts})", found[1])
+    if expected:
+        fix = f'find out why the file differs; its sha256 is "{file.sha256}", which `zoomake pin MODEL` would accept'
+        raise WrongFile(f"wrong hash: it sent {facts}", fix)
+
+
+def _receive(address: Address, partial: PartialFile, expected: str, policy: RetryPolicy) -> _Body:
+    offset = partial.size
+    headers = {"Accept-Encoding": "identity", "User-Agent": "zoomake"}
+    if offset:
+        headers["Range"] = f"bytes={offset}-"
+        if not expected:
+            headers["If-Range"] = address.version
+    with transport.get(address.url, headers, address.token, policy) as response:
+        status = response.status_code
+        if offset and status == 416 and response.headers.get("Content-Range") == f"bytes */{offset}":
+            return _Body(resumed=True)
+        if status == 200 or (status == 206 and _continues(response, offset, "" if expected else address.version)):
+            if status == 200:
+                partial.restart()
+            resumed = partial.size > 0
+            address.version = _version(response)
+            size = _stated_size(response)
+            _store(response, partial, size, file_name(address.url), policy)
+            return _Body(resumed, _encoding(response), size is not None or response.raw.chunked)
+        if not offset or status not in (206, 400, 416, 501):
+            raise _refusal(response)
+    partial.restart()  # this server cannot go on from there
+    return _receive(address, partial, expected, policy)
+
+
+def _store(response: requests.Response, partial: PartialFile, size: int | None, name: str, policy: RetryPolicy) -> None:
+    limit = download_limit()
+    if size is not None:
+        limit.check(name, size)
+        if size - partial.size > shutil.disk_usage(partial.path.parent).free:
+            raise OSError(errno.ENOSPC, f"{name} takes {size_text(size)}", str(partial.path.parent))
+    bar = progress.bar(name, size, partial.size, smallest=0)
+    try:
+        with bar as advance, closing(transport.read_body(response, policy)) as chunks:
+            for chunk in chunks:
+                limit.check(name, partial.size + len(chunk))
+                partial.append(chunk)
+                advance(len(chunk))
+        if size is not None and partial.size < size:
+            raise TransientFailure("the download was cut short")
+    except Failure:
+        if _encoding(response):
+            partial.restart()  # the server need not compress the same way twice
+        raise
+
+
+def _decode(partial: PartialFile, encoding: str, name: str, expected: str) -> Path:
+    limits = download_limit(), unpack_limit(partial.size)
+    with PartialFile(partial.path.with_suffix(".decoded.part")) as decoded:
+        try:
+            for chunk in _decoded_chunks(partial.path, encoding):
+                for limit in limits:
+                    limit.check(name, decoded.size + len(chunk))
+                decoded.append(chunk)
+            _judge(decoded, expected)
+            return decoded.keep()
+        finally:
+            decoded.discard()
+            partial.restart()
+
+
+def _decoded_chunks(path: Path, encoding: str) -> Iterator[bytes]:
+    try:
+        with open(path, "rb") as file:
+            if "gzip" in encoding:  # urllib3 would not notice a missing end
+                with gzip.open(file) as plain:
+                    yield from iter(lambda: plain.read(CHUNK_BYTES), b"")
+            else:
+                body = urllib3.HTTPResponse(file, {"Content-Encoding": encoding}, preload_content=False)
+                yield from body.stream(CHUNK_BYTES, decode_content=True)
+    except (EOFError, zlib.error, gzip.BadGzipFile, urllib3.exceptions.DecodeError):
+        raise TransientFailure(f"its {encoding} encoding is damaged or cut short") from None
+
+
+def _continues(response: requests.Response, offset: int, version: str) -> bool:
+    """Whether a partial response carries on from `offset`, in the same file."""
+    starts_there = response.headers.get("Content-Range", "").startswith(f"bytes {offset}-")
+    return starts_there and not (offset and (_encoding(response) or version not in ("", _version(response))))
+
+
+def _version(response: requests.Response) -> str:
+    tag = response.headers.get("ETag", "")
+    return tag if tag.startswith('"') else response.headers.get("Last-Modified", "")
+
+
+def _encoding(response: requests.Response) -> str:
+    encoding = response.headers.get("Content-Encoding", "").strip().lower()
+    return encoding if encoding in _ENCODINGS else ""
+
+
+def _stated_size(response: requests.Response) -> int | None:
+    """The size of the whole file as it is sent, if the server tells."""
+    if response.status_code == 206:
+        total = re.search(r"/([0-9]{1,30})$", response.headers["Content-Range"])
+        return int(total[1]) if total else None
+    length: int | None = response.raw.length_remaining
+    return length
+
+
+def _refusal(response: requests.Response) -> Failure:
+    status = response.status_code
+    reason = f"HTTP {status} {responses.get(status, '')}".strip()  # the server's own words could echo a secret
+    if status not in _TRANSIENT_STATUSES:
+        return Failure(reason, _FIXES.get(status, ""))
+    try:
+        return TransientFailure(reason, urllib3.Retry().parse_retry_after(response.headers.get("Retry-After", "0")))
+    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        return TransientFailure(reason)

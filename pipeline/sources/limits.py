@@ -12,7 +12,7 @@ _MAX_UNPACK_RATIO = 100  # real weights shrink by a few times at most
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     """How long a download waits, and how often it tries."""
 
     timeout: float
@@ -21,7 +21,7 @@ class Patience:
     min_speed: int
 
     @classmethod
-    def from_environment(cls) -> "Patience":
+    def from_environment(cls) -> "RetryPolicy":
         return cls(
             timeout=number_setting("ZOOMAKE_DOWNLOAD_TIMEOUT", 15, lowest=0.01),
             retries=int(number_setting("ZOOMAKE_DOWNLOAD_RETRIES", 4)),

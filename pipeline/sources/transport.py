@@ -17,7 +17,7 @@ import requests
 import urllib3
 from requests.auth import HTTPBasicAuth
 
-from pipeline.sources.limits import Patience
+from pipeline.sources.limits import RetryPolicy
 from pipeline.util.threads import in_background
 
 _MAX_REDIRECTS = 20
@@ -42,7 +42,7 @@ class Failure(Exception):
         self.fix = fix
 
 
-class Passing(Failure):
+class TransientFailure(Failure):
     """A failure that another try may not meet. `wait` is the pause that the server asked for."""
 
     def __init__(self, reason: str, wait: float = 0) -> None:
@@ -50,7 +50,7 @@ class Passing(Failure):
         self.wait = wait
 
 
-class TooSlow(Passing):
+class TooSlow(TransientFailure):
     def __init__(self, reason: str) -> None:
         super().__init__(f"timed out: {reason}")
         self.fix = "try again later, or allow more time with ZOOMAKE_DOWNLOAD_TIMEOUT and ZOOMAKE_DOWNLOAD_MIN_SPEED"
@@ -62,7 +62,7 @@ class _Session(requests.Session):
 
 
 @contextmanager
-def get(url: str, headers: Mapping[str, str], token: str, patience: Patience) -> Iterator[requests.Response]:
+def get(url: str, headers: Mapping[str, str], token: str, policy: RetryPolicy) -> Iterator[requests.Response]:
     """The response at the end of the redirects, with its body unread. `token` is for the origin of `url` alone."""
     credentials: dict[Origin, Authorize] = {}
     sessions: dict[Origin, requests.Session] = {}  # cookies alone would not tell ports apart
@@ -78,7 +78,7 @@ def get(url: str, headers: Mapping[str, str], token: str, patience: Patience) ->
                 sessions[origin] = stack.enter_context(_Session())
             url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
             try:
-                response = _send(sessions[origin], url, headers, _credential(credentials, origin), patience)
+                response = _send(sessions[origin], url, headers, _credential(credentials, origin), policy)
             except Failure as failure:
                 failure.reason += f" (after a redirect to {origin[1]})" if hop else ""
                 raise
@@ -90,15 +90,15 @@ def get(url: str, headers: Mapping[str, str], token: str, patience: Patience) ->
     raise Failure(f"it redirects more than {_MAX_REDIRECTS} times")
 
 
-def read_body(response: requests.Response, patience: Patience) -> Generator[bytes, None, None]:
+def read_body(response: requests.Response, policy: RetryPolicy) -> Generator[bytes, None, None]:
     """The body's bytes as they were sent, each as soon as it arrives. A server that is too slow is cut off."""
     received = 0
     finished, starved = threading.Event(), threading.Event()
 
     def watch() -> None:
         seen = 0
-        while not finished.wait(patience.timeout):
-            if received - seen < patience.min_speed * patience.timeout:
+        while not finished.wait(policy.timeout):
+            if received - seen < policy.min_speed * policy.timeout:
                 starved.set()
                 with suppress(OSError, ValueError, RuntimeError):  # the body may have ended meanwhile
                     response.raw.shutdown()
@@ -113,11 +113,11 @@ def read_body(response: requests.Response, patience: Patience) -> Generator[byte
     except _NETWORK_ERRORS as error:
         if not starved.is_set():
             timed_out = any(isinstance(cause, TimeoutError) for cause in _causes(error))
-            raise (_explain(error, patience) if timed_out else Passing("the download was cut short")) from None
+            raise (_explain(error, policy) if timed_out else TransientFailure("the download was cut short")) from None
     finally:
         finished.set()
     if starved.is_set():
-        raise TooSlow(f"it sent less than {patience.min_speed} bytes a second for {patience.timeout:g} s")
+        raise TooSlow(f"it sent less than {policy.min_speed} bytes a second for {policy.timeout:g} s")
 
 
 def _parse(url: str, subject: str) -> tuple[SplitResult, Origin]:
@@ -153,7 +153,7 @@ def _credential(credentials: Mapping[Origin, Authorize], origin: Origin) -> Auth
 
 
 def _send(
-    session: requests.Session, url: str, headers: Mapping[str, str], auth: Authorize | None, patience: Patience
+    session: requests.Session, url: str, headers: Mapping[str, str], auth: Authorize | None, policy: RetryPolicy
 ) -> requests.Response:
     """Ask on another thread, since a socket's time limit bounds neither a name's look-up nor trickling headers."""
     variables = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
@@ -162,16 +162,14 @@ def _send(
         raise Failure(f"the CA certificates at {trusted} do not exist", f"correct {' or '.join(variables)}")
 
     def ask() -> requests.Response:
-        return session.get(
-            url, headers=headers, auth=auth, stream=True, timeout=patience.timeout, verify=trusted or True
-        )
+        return session.get(url, headers=headers, auth=auth, stream=True, timeout=policy.timeout, verify=trusted or True)
 
     answer = in_background(ask, _THREAD_NAME)
     try:
-        return answer.result(2 * patience.timeout)  # to connect, and then to answer
+        return answer.result(2 * policy.timeout)  # to connect, and then to answer
     except _NETWORK_ERRORS as error:
         answer.add_done_callback(_hang_up)
-        raise _explain(error, patience) from None
+        raise _explain(error, policy) from None
 
 
 def _hang_up(late: Future[requests.Response]) -> None:
@@ -179,19 +177,19 @@ def _hang_up(late: Future[requests.Response]) -> None:
         late.result().close()
 
 
-def _explain(error: BaseException, patience: Patience) -> Failure:
+def _explain(error: BaseException, policy: RetryPolicy) -> Failure:
     causes = list(_causes(error))
     for cause in causes:
         if isinstance(cause, ssl.SSLCertVerificationError):
             fix = "if you trust its issuer, name the issuer's certificate in REQUESTS_CA_BUNDLE"
             return Failure(f"its TLS certificate is refused: {cause.verify_message}", fix)
         if isinstance(cause, TimeoutError):
-            return TooSlow(f"no answer for {patience.timeout:g} s")
+            return TooSlow(f"no answer for {policy.timeout:g} s")
     if isinstance(error, ValueError):
         return Failure(f"the address, a proxy's address or the answer is malformed ({type(error).__name__})")
     said = next((cause.strerror for cause in reversed(causes) if isinstance(cause, OSError) and cause.errno), "")
     route = " through the proxy" if isinstance(error, requests.exceptions.ProxyError) else ""
-    return Passing(f"the connection{route} failed: {said or type(causes[-1]).__name__}")
+    return TransientFailure(f"the connection{route} failed: {said or type(causes[-1]).__name__}")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

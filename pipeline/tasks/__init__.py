@@ -15,6 +15,6 @@ DOIT_CONFIG: dict[str, Any] = {"backend": "sqlite3", "dep_file": ".doit.db.sqlit
 
 def task_zoomake() -> Iterator[Task]:
     workers = Workers.for_this_zoo()
-    from pipeline.tasks.hookup import attach  # only now, so that a worker imports its libraries meanwhile
+    from pipeline.tasks.loader import load_tasks  # only now, so that a worker imports its libraries meanwhile
 
-    yield from attach(workers)
+    yield from load_tasks(workers)

@@ -5,41 +5,43 @@ from functools import partial
 from typing import Any
 
 from pipeline.engine.clean import clean
-from pipeline.engine.plan import Job, jobs_by_task, matching_tasks
+from pipeline.engine.jobs.base import AnyJob
+from pipeline.engine.jobs.emit import EmitJob
+from pipeline.engine.plan import jobs_by_task, matching_tasks
 from pipeline.errors import unknown
 from pipeline.report.index import refresh_index
-from pipeline.tasks.freshness import Freshness
+from pipeline.tasks.doit_internals import Execute, Options
 from pipeline.tasks.run import Run
-from pipeline.tasks.session import Execute, Options, Session
+from pipeline.tasks.session import Session
 from pipeline.util.paths import DIST
 
 
 def execute(session: Session, doits_own: Execute, options: Options) -> Any:
     command, selector = session.command, session.selector
-    selector.refuse_mistaken_variables()
-    default, name = selector.default(), command.get_name()
+    selector.refuse_mistaken_variables(command.variables)
+    default, name = selector.default(), command.name
     if name not in WRITING_COMMANDS:
         return _look(session, doits_own, options)
-    command.sel_tasks = default if command.sel_tasks is None else selector.resolve(command.sel_tasks)
+    command.selection = selector.resolve(command.selection) if command.has_selection else default
     if options.get("pos_args"):
-        options["pos_args"] = command.sel_tasks
+        options["pos_args"] = command.selection
     return WRITING_COMMANDS[name](session, doits_own, options)
 
 
 def _look(session: Session, doits_own: Execute, options: Options) -> Any:
     command, selector = session.command, session.selector
-    if command.get_name() == "info" and options["pos_args"]:
+    if command.name == "info" and options["pos_args"]:
         options["pos_args"] = selector.resolve(options["pos_args"])
         if options["pos_args"][0] not in selector.closure(options["pos_args"][:1]):
             raise unknown("task", options["pos_args"][0], session.groups)
-    command.dep_manager = Freshness(command.dep_manager, session.is_ours, partial(_reason, session), lambda: None)
+    command.decide_freshness(session.is_ours, partial(_reason, session), lambda: None)
     return doits_own(**options)
 
 
 def _reason(session: Session, task: str) -> str:
     if task in session.groups:
         return next(filter(None, (_reason(session, member) for member in session.groups[task][1])), "")
-    return session.build.ledger.standing(session.zoo.jobs[task]).reason
+    return session.build.freshness.state(session.zoo.jobs[task]).reason
 
 
 def _run(session: Session, doits_own: Execute, options: Options) -> Any:
@@ -47,42 +49,42 @@ def _run(session: Session, doits_own: Execute, options: Options) -> Any:
 
 
 def _clean(session: Session, doits_own: Execute, options: Options) -> Any:
-    command, ledger, dry_run = session.command, session.build.ledger, options["dryrun"]
+    command, freshness, dry_run = session.command, session.build.freshness, options["dryrun"]
 
     def delete(path: str) -> None:
-        command.outstream.write(f"{'would remove' if dry_run else 'removing'} {path}\n")
+        command.output.write(f"{'would remove' if dry_run else 'removing'} {path}\n")
         if not dry_run:
             os.unlink(path)
 
     everything = options["cleanall"] or (not options["pos_args"] and session.zoo.manifest.default is None)
-    words = ["build"] if everything else command.sel_tasks
+    words = ["build"] if everything else command.selection
     jobs = _jobs_meant(session, words, options["cleandep"] or not options["pos_args"])
     status = doits_own(**options)
-    clean(ledger, jobs, delete, dry_run=dry_run)
+    clean(freshness, jobs, delete, dry_run=dry_run)
     if not dry_run and os.path.isdir(DIST):
-        refresh_index(ledger)
+        refresh_index(freshness)
     return status
 
 
 def _forget(session: Session, doits_own: Execute, options: Options) -> Any:
     command = session.command
-    command.sel_tasks = sorted(session.selector.closure(command.sel_tasks, lambda name: False))
+    command.selection = sorted(session.selector.closure(command.selection, lambda name: False))
     if options["forget_all"]:
-        command.sel_tasks = ["build"]
-    elif command.sel_default_tasks and options["forget_disable_default"]:
+        command.selection = ["build"]
+    elif command.selection_is_default and options["forget_disable_default"]:
         return doits_own(**options)
-    session.force(_jobs_meant(session, command.sel_tasks, options["forget_sub"]), "it was forgotten")
+    session.force(_jobs_meant(session, command.selection, options["forget_sub"]), "it was forgotten")
     session.zoo.journal.flush()
     return doits_own(**options)
 
 
-def _jobs_meant(session: Session, words: list[str], with_needs: bool) -> list[Job]:
+def _jobs_meant(session: Session, words: list[str], with_needs: bool) -> list[AnyJob]:
     """A target stands for its own jobs, and not for the models whose files it reads; any other job for itself."""
     if with_needs:
         return session.jobs(words, lambda name: True)
     by_task = jobs_by_task(session.zoo.manifest, session.zoo.jobs)
     named = (job for word in words for task in matching_tasks(word, by_task) for job in by_task[task])
-    meant = {each for job in named for each in (job.chain() if job.kind == "emit" else [job])}
+    meant = {each for job in named for each in (job.chain() if isinstance(job, EmitJob) else [job])}
     return [job for job in session.zoo.jobs.values() if job in meant]
 
 

@@ -7,9 +7,9 @@ from doit.action import BaseAction
 from doit.exceptions import TaskFailed
 from doit.task import Task
 
-from pipeline.engine.dependencies import files_made_by
+from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.outcome import Outcome
-from pipeline.engine.plan import Groups, Job
+from pipeline.engine.plan import Groups
 from pipeline.engine.zoo import Zoo
 from pipeline.util.paths import INDEX_FILES
 
@@ -21,7 +21,7 @@ class JobAction(BaseAction):  # type: ignore[misc]
 
     out = err = result = None
 
-    def __init__(self, job: Job, perform: Callable[[Job], Outcome]) -> None:
+    def __init__(self, job: AnyJob, perform: Callable[[AnyJob], Outcome]) -> None:
         self.values: dict[str, Any] = {}
         self._job = job
         self._perform = perform
@@ -31,22 +31,16 @@ class JobAction(BaseAction):  # type: ignore[misc]
         return TaskFailed(f"error: {error}") if error else None
 
 
-def define_tasks(zoo: Zoo, groups: Groups, perform: Callable[[Job], Outcome]) -> Iterator[Task]:
+def define_tasks(zoo: Zoo, groups: Groups, perform: Callable[[AnyJob], Outcome]) -> Iterator[Task]:
     for name, (description, members) in groups.items():
         yield Task(name, None, task_dep=members, doc=description, targets=INDEX_FILES if name == "build" else ())
     for job in zoo.jobs.values():
         yield Task(
             job.name,
             [JobAction(job, perform)],
-            task_dep=[job.parent.name] if job.parent else (),
-            targets=files_made_by(job),
-            subtask_of=f"build:{job.model.name}" if job.kind in ("step", "check") else None,
-            doc=_description(job),
+            task_dep=[need.name for need in job.needs],
+            targets=job.planned_files(),
+            subtask_of=None if job.listed else f"build:{job.model.name}",
+            doc=job.description,
             io=_UNCAPTURED,
         )
-
-
-def _description(job: Job) -> str:
-    if job.target:
-        return f"{'Check' if job.kind == 'check' else 'Build'} {job.model.name} for {job.target.backend}"
-    return f"Run {job.label}" if job.step else f"Get the source of {job.model.name}"

@@ -4,16 +4,20 @@ import contextlib
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
+from doit.exceptions import BaseFail, UnmetDependency
+from doit.reporter import ConsoleReporter
+from doit.task import Task
+
+from pipeline.engine.build import Build
 from pipeline.report.build_log import BuildLog
 from pipeline.report.index import refresh_index
 from pipeline.report.last_run import write_last_run
 from pipeline.report.page import load_template
 from pipeline.report.terminal import warn
-from pipeline.tasks.freshness import Freshness
-from pipeline.tasks.reporter import reporter_for
-from pipeline.tasks.session import Execute, Options, Session
+from pipeline.tasks.doit_internals import Execute, Options
+from pipeline.tasks.session import Session
 from pipeline.util.settings import is_on, setting
 
 _INTERRUPTED = "the run was interrupted"
@@ -24,7 +28,7 @@ class Run:
         self._session, self._options = session, options
         self._command, self._build, self._selector = session.command, session.build, session.selector
         self._wanted = session.jobs(
-            self._command.sel_tasks, lambda name: not options["single"] or name in session.groups
+            self._command.selection, lambda name: not options["single"] or name in session.groups
         )
         self._indexed = 0
         self._page_loader = threading.Thread(target=load_template)
@@ -46,12 +50,12 @@ class Run:
         finally:
             if stop == _INTERRUPTED:
                 build.zoo.workers.close()
-            if self._wanted or build.outcomes or "build" in self._command.sel_tasks:
+            if self._wanted or build.outcomes or "build" in self._command.selection:
                 self._report(stop, log)
 
     def _all_fresh(self) -> bool:
         """If so, doit need not walk its graph. Only jobs that no other task can affect may be judged so early."""
-        only_ours = all(map(self._session.is_ours, self._command.sel_tasks))
+        only_ours = all(map(self._session.is_ours, self._command.selection))
         if not only_ours or any(map(self._selector.reads_other_tasks, self._wanted)):
             return False
         return bool(self._wanted) and not any(map(self._build.assess, self._wanted))
@@ -59,13 +63,13 @@ class Run:
     def _let_doit_run(self, doits_own: Execute) -> Any:
         session, command, options = self._session, self._command, self._options
         if not options["single"]:
-            command.sel_tasks = self._selector.depth_first(command.sel_tasks, session.groups)
+            command.selection = self._selector.depth_first(command.selection, session.groups)
         # Threads only wait for our worker processes, whose death they survive. doit's own processes would hang.
         options["par_type"] = "thread"
         session.zoo.workers.one_at_a_time = options["num_process"] <= 1
         if options["reporter"] == "console":
-            options["reporter"] = reporter_for(self._build, set(session.groups))
-        command.dep_manager = Freshness(command.dep_manager, session.is_ours, self._assess, self._index_if_changed)
+            options["reporter"] = _reporter_for(self._build, set(session.groups))
+        command.decide_freshness(session.is_ours, self._assess, self._index_if_changed)
         with self._cluster():
             return doits_own(**options)
 
@@ -83,7 +87,7 @@ class Run:
         staying = {job.model.name for job in self._wanted if self._selector.reads_other_tasks(job)}
         with contextlib.closing(Cluster(address, self._build, warn)) as cluster:
             cluster.send([job for job in self._wanted if job.model.name not in staying])
-            self._build.delivery = cluster.delivery
+            self._build.remote_result = cluster.result_of
             yield
 
     def _assess(self, task: str) -> str:
@@ -100,7 +104,7 @@ class Run:
         """The user's own tasks may read the index, so it is not left to the end of the run."""
         if len(self._build.outcomes) != self._indexed:
             self._indexed = len(self._build.outcomes)
-            refresh_index(self._build.ledger)
+            refresh_index(self._build.freshness)
 
     def _report(self, stop: str, log: BuildLog | None) -> None:
         build = self._build
@@ -113,6 +117,37 @@ class Run:
         finally:
             if self._page_loader.ident:
                 self._page_loader.join()
-            survey = refresh_index(build.ledger)
+            survey = refresh_index(build.freshness)
         if log:
             log.summary(outcomes, survey)
+
+
+class Reporter(ConsoleReporter):  # type: ignore[misc]
+    _build: Build
+    _groups: set[str]
+
+    def __init__(self, stream: TextIO, options: dict[str, Any]) -> None:
+        super().__init__(stream, options)
+        self._log = BuildLog(stream, self._build.zoo.jobs)
+
+    def execute_task(self, task: Task) -> None:
+        if task.name not in self._build.zoo.jobs:
+            super().execute_task(task)
+
+    def skip_uptodate(self, task: Task) -> None:
+        """A task that did nothing gets no line."""
+
+    def add_success(self, task: Task) -> None:
+        if outcome := self._build.outcomes.get(task.name):
+            self._log.task(task.name, outcome)
+
+    def add_failure(self, task: Task, fail: BaseFail) -> None:
+        if task.name not in self._build.zoo.jobs and task.name not in self._groups:
+            super().add_failure(task, fail)
+        elif not isinstance(fail, UnmetDependency):
+            self.add_success(task)
+
+
+def _reporter_for(build: Build, groups: set[str]) -> type:
+    """doit takes a class, and makes the reporter itself."""
+    return type("ZooReporter", (Reporter,), {"_build": build, "_groups": groups})

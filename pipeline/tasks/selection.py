@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from doit import doit_cmd
 from doit.task import Task
 
-from pipeline.engine.dependencies import Links
-from pipeline.engine.plan import Groups, Job, matching_tasks, task_for, task_parts
+from pipeline.engine.dependencies import FileDependencies, Producers
+from pipeline.engine.jobs.base import AnyJob
+from pipeline.engine.plan import Groups, matching_tasks, task_for, task_parts
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest.document import place
-from pipeline.tasks.files import link_by_files
 from pipeline.util.paths import BUILD, DIST
 
 _OUR_PREFIXES = ("build:", "fetch:", "tag:", "step:", "check:", f"{DIST}/", f"{BUILD}/")
@@ -18,11 +17,13 @@ _COMMAND_LINE = "the command line"
 
 
 class Selector:
-    def __init__(self, zoo: Zoo, links: Links, tasks: Mapping[str, Task], is_ours: Callable[[str], bool]) -> None:
+    def __init__(
+        self, zoo: Zoo, dependencies: FileDependencies, tasks: Mapping[str, Task], is_ours: Callable[[str], bool]
+    ) -> None:
         self._zoo = zoo
         self._tasks = tasks
         self._theirs = [task for task in tasks.values() if not is_ours(task.name)]
-        self._makers = link_by_files(links, tasks, self._theirs)
+        self._producers = _link_by_files(dependencies, tasks, self._theirs)
 
     def default(self) -> list[str]:
         """What a bare `doit` builds."""
@@ -30,9 +31,9 @@ class Selector:
             return ["build", *(task.name for task in self._theirs)]
         return [self._default_entry(entry) for entry in self._zoo.manifest.default]
 
-    def refuse_mistaken_variables(self) -> None:
+    def refuse_mistaken_variables(self, variables: Mapping[str, str]) -> None:
         """doit takes any word with "=" for a variable, and would then build the default set."""
-        for variable, value in (doit_cmd._CMDLINE_VARS or {}).items():
+        for variable, value in variables.items():
             if variable.startswith(_OUR_PREFIXES):
                 raise self._mistyped(f"{variable}={value}")
 
@@ -57,14 +58,14 @@ class Selector:
                 return [*ordered, *words[position:]]
             if word in groups:
                 members = groups[word][1]
-                ordered += [job.parent.name for job in map(self._zoo.jobs.get, members) if job and job.parent]
+                ordered += [need.name for job in map(self._zoo.jobs.get, members) if job for need in job.needs]
                 ordered += self.depth_first(members, groups)
             ordered.append(word)
         return ordered
 
-    def reads_other_tasks(self, job: Job) -> bool:
-        """Whether the job needs a task other than the job before it."""
-        return len(self._tasks[job.name].task_dep) > bool(job.parent)
+    def reads_other_tasks(self, job: AnyJob) -> bool:
+        """Whether the job needs a task beside its own needs."""
+        return len(self._tasks[job.name].task_dep) > len(job.needs)
 
     def closure(self, names: Iterable[str], within: Callable[[str], bool] = lambda name: True) -> set[str]:
         """The tasks named, and all that they need. Only the needs of tasks that are `within` are followed."""
@@ -80,8 +81,8 @@ class Selector:
     def _resolve(self, word: str) -> str:
         if matching_tasks(word, self._tasks):
             return word
-        if maker := self._makers.of(word):
-            return maker
+        if producer := self._producers.of(word):
+            return producer
         if not word.startswith(_OUR_PREFIXES) and any(task.loader for task in self._theirs):
             return word  # it may name a task that is yet to be created
         raise self._mistyped(word)
@@ -115,9 +116,31 @@ class Selector:
         if prefix in ("build", "check") and target:
             return unknown("target", target, (target.name for target in models[model].targets), _COMMAND_LINE)
         files = "/" in word
-        return unknown("file" if files else "task", word, self._makers.by_file if files else self._tasks, _COMMAND_LINE)
+        return unknown(
+            "file" if files else "task", word, self._producers.by_file if files else self._tasks, _COMMAND_LINE
+        )
 
 
 def _takes_arguments(task: Task | None) -> bool:
     """The words after such a task may be its own."""
     return bool(task and (task.params or task.creator_params or task.pos_arg))
+
+
+def _link_by_files(dependencies: FileDependencies, tasks: Mapping[str, Task], theirs: Sequence[Task]) -> Producers:
+    producers = Producers(tasks, lambda name: tasks[name].targets)
+    for task in theirs:
+        _add_edges(task, map(producers.of, sorted(task.file_dep)))
+    # Unless the user's tasks make files, the jobs that read a task's file are known already.
+    for job in (
+        dependencies.named if any(task.targets for task in theirs) else (*dependencies.suppliers, *dependencies.unmade)
+    ):
+        _add_edges(tasks[job.name], map(producers.of, dependencies.named[job]))
+    return producers
+
+
+def _add_edges(task: Task, producers: Iterable[str]) -> None:
+    task.task_dep += [
+        producer
+        for producer in dict.fromkeys(producers)
+        if producer and producer != task.name and producer not in task.task_dep
+    ]

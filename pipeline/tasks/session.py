@@ -2,23 +2,19 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 from pipeline.engine.build import Build
-from pipeline.engine.plan import Job, groups_of
+from pipeline.engine.jobs.base import AnyJob
+from pipeline.engine.plan import groups_of
 from pipeline.engine.zoo import Zoo
 from pipeline.report.terminal import warn
 from pipeline.store.cache import open_cache
+from pipeline.tasks.doit_internals import Command
 from pipeline.tasks.selection import Selector
-
-Execute = Callable[..., Any]
-"""doit's own part of a command."""
-Options = dict[str, Any]
 
 
 class Session:
-    def __init__(self, command: Any, zoo: Zoo) -> None:
-        """`command` is doit's object for the command being run."""
+    def __init__(self, command: Command, zoo: Zoo) -> None:
         self.command = command
         self.zoo = zoo
         self.build = Build(zoo, open_cache(zoo.manifest.cache, warn))
@@ -27,19 +23,18 @@ class Session:
     @cached_property
     def selector(self) -> Selector:
         """Only once doit has loaded every task."""
-        tasks = {task.name: task for task in self.command.task_list}
-        return Selector(self.zoo, self.build.ledger.links, tasks, self.is_ours)
+        return Selector(self.zoo, self.build.freshness.dependencies, self.command.tasks, self.is_ours)
 
     def is_ours(self, task: str) -> bool:
         return task in self.zoo.jobs or task in self.groups
 
-    def jobs(self, tasks: list[str], within: Callable[[str], bool]) -> list[Job]:
+    def jobs(self, tasks: list[str], within: Callable[[str], bool]) -> list[AnyJob]:
         """The jobs among these tasks and their needs, which are followed from the tasks that are `within`."""
         names = self.selector.closure(tasks, within)
         return [job for name, job in self.zoo.jobs.items() if name in names]
 
-    def force(self, jobs: list[Job], reason: str) -> None:
+    def force(self, jobs: list[AnyJob], reason: str) -> None:
         # A download is pinned by its hash, so it is repeated only when it is asked for by name.
-        named = self.selector.closure(self.command.sel_tasks, lambda name: name == "fetch")
+        named = self.selector.closure(self.command.selection, lambda name: name == "fetch")
         for job in jobs:
-            self.build.ledger.mark(job, again=reason, forced=True, download=job.name in named)
+            self.build.freshness.mark(job, again=reason, forced=True, download=job.name in named)

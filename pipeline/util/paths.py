@@ -1,5 +1,7 @@
 """Where a zoo keeps what, relative to its folder."""
 
+import os
+
 MANIFEST_FILE = "models.toml"
 BUILD, DIST = "build", "dist"
 STATE = f"{BUILD}/.state"
@@ -24,3 +26,8 @@ def artifact_folder(model: str, target: str) -> str:
 
 def evidence_file(model: str, target: str) -> str:
     return f"{model_folder(model)}/{target}.failing-input.npz"
+
+
+def portable(path: str) -> str:
+    """A path without what ties it to this machine."""
+    return os.path.basename(path.rstrip("/")) if os.path.isabs(path) else path.replace(os.sep, "/")

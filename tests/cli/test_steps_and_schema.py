@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 import tomli
 
-from pipeline.engine.step_registry import built_in_names
+from pipeline.engine.code import built_in_names
 from tests.cli.commands import refusal, reported
 from tests.helpers import REPOSITORY
 from tests.real_models import SAMPLES

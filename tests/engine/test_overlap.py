@@ -5,8 +5,9 @@ import pytest
 from onnx import numpy_helper
 
 from pipeline.engine.actions.fetch import fetch
-from pipeline.engine.requests import FetchOrder
-from pipeline.manifest.model import PathSource
+from pipeline.engine.messages import FetchRequest
+from pipeline.sources.base import Destination
+from pipeline.sources.local import PathSource
 from pipeline.store.hashes import stamp
 from tests.helpers import sha256
 from tests.models import dense_model, parse, with_weights
@@ -80,6 +81,7 @@ def test_a_source_that_changed_since_it_was_hashed_is_hashed_again(zoo):
     file = zoo.save("m.onnx", dense_model(0))
     hashed = {str(file): (stamp(str(file)), sha256(file.read_bytes()))}
     zoo.write("new.onnx", dense_model(1).SerializeToString()).replace(file)
-    result = fetch(FetchOrder(PathSource(str(file)), str(zoo.root / "build/m/source.onnx"), {}, "", hashed))
+    destination = Destination(zoo.root / "build/m", zoo.root / "scratch", hashed=hashed)
+    result = fetch(FetchRequest(PathSource(str(file)), destination, str(zoo.root / "build/m/source.onnx")))
     assert result["model_sha256"] == sha256(file.read_bytes())
     assert sorted(path.name for path in (zoo.root / "build/m").iterdir()) == [result["original"], "source.onnx"]

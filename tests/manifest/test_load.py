@@ -5,8 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.manifest.model import CommandSource, HubSource, PathSource, UrlSource, Verify
+from pipeline.manifest.model import Verify
 from pipeline.manifest.names import check_names, safe_name
+from pipeline.sources.command import CommandSource
+from pipeline.sources.hub import HubSource
+from pipeline.sources.local import PathSource
+from pipeline.sources.url import UrlSource
 from tests.manifest.manifests import SHA256, load, model_with
 
 

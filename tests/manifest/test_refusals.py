@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.errors import BuildError
-from pipeline.manifest.conform import MAX_DEPTH
 from pipeline.manifest.document import MAX_BYTES
 from pipeline.manifest.schema import MAX_STEPS
+from pipeline.manifest.validation import MAX_DEPTH
 from tests.manifest.manifests import SHA256, load, model_with
 from tests.server import Server
 

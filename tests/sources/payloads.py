@@ -5,6 +5,8 @@ import random
 import tarfile
 import zipfile
 
+from pipeline.sources.base import Destination
+
 DATA = b"\x08" + random.Random(0).randbytes(99_999)
 OTHER = b"\x08" + random.Random(1).randbytes(99_999)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"a" * 64 + b"\nsize 12345\n"
@@ -34,3 +36,8 @@ def pack(kind, members):
 
 def with_secrets(url):
     return url.replace("://", f"://me:{SECRET}@") + f"?key={SECRET}#{SECRET}"
+
+
+def obtain(source, folder, present):
+    """`present` holds the hashes of the blobs that lie in `folder` already."""
+    return source.obtain(Destination(folder, folder / "scratch", {pin: pin for pin in present}))

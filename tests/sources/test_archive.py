@@ -9,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.errors import BuildError
-from pipeline.manifest.model import UrlSource
 from pipeline.sources import archive
-from pipeline.sources.remote import obtain
+from pipeline.sources.url import UrlSource
 from tests.helpers import sha256
-from tests.sources.payloads import DATA, OTHER, PAGE, pack
+from tests.sources.payloads import DATA, OTHER, PAGE, obtain, pack
 
 KINDS = ["zip", "tar", "gz", "bz2", "xz"]
 each_family = pytest.mark.parametrize("kind", ["zip", "tar", "gz"])

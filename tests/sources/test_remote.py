@@ -3,11 +3,11 @@ import tomllib
 import pytest
 
 from pipeline.errors import BuildError
-from pipeline.manifest.model import HubSource, UrlSource
-from pipeline.sources.remote import obtain
+from pipeline.sources.hub import HubSource
+from pipeline.sources.url import UrlSource
 from tests.helpers import sha256
 from tests.server import Reply, redirect
-from tests.sources.payloads import DATA, OTHER, POINTER
+from tests.sources.payloads import DATA, OTHER, POINTER, obtain
 
 
 def test_only_what_is_not_present_is_downloaded(server, tmp_path, monkeypatch):

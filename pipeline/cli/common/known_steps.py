@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.engine.code import Code
-from pipeline.engine.step_registry import Catalog, StepInfo, built_in_names
+from pipeline.engine.code import Code, built_in_names
+from pipeline.engine.step_registry import StepInfo, StepRegistry
 from pipeline.engine.workers import Workers
 from pipeline.manifest.document import read_document
 from pipeline.store.hashes import FileHashes
@@ -18,7 +18,7 @@ def known_steps(plugins: Sequence[str]) -> dict[str, StepInfo]:
     """The built-in steps in alphabetical order, then those of `plugins`, or else of the zoo's own."""
     journal = Journal(Path(JOURNAL), writable=False)
     with contextlib.closing(Workers()) as workers:
-        catalog = Catalog(journal, Code(journal, FileHashes(journal)), workers)
+        catalog = StepRegistry(journal, Code(journal, FileHashes(journal)), workers)
         steps = catalog.describe(built_in_names(), plugins or zoo_plugins())
     return dict(sorted(steps.items(), key=lambda item: (item[1].plugin, item[0])))
 

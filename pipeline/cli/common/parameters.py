@@ -11,9 +11,9 @@ from typing import Any
 import tomli
 
 from pipeline.errors import BuildError
-from pipeline.manifest.conform import MAX_DEPTH, TOO_DEEP, Mismatch, Schema, conform
 from pipeline.manifest.model import Verify
 from pipeline.manifest.schema import MODEL
+from pipeline.manifest.validation import MAX_DEPTH, TOO_DEEP, Mismatch, Schema, conform
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _TOKEN = re.compile(r"""(?<![^\s,=:\[{(])(?:"(?:[^"\\]|\\.)*"|'[^']*')|.""", re.DOTALL)

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from pipeline.errors import BuildError
-from pipeline.manifest.model import HubSource, UrlSource, pins_of
 from pipeline.onnx_io.external import external_locations
-from pipeline.sources.address import addresses_of, token_for
-from pipeline.sources.download import download
-from pipeline.sources.remote import obtain
+from pipeline.sources.base import Destination, Source
+from pipeline.sources.hub import HubSource
+from pipeline.sources.url import UrlSource
 from pipeline.store.digest import blob_name, keep_as_blob
 from pipeline.util.paths import model_folder
 
@@ -19,23 +18,20 @@ Remote = TypeVar("Remote", bound=UrlSource | HubSource)
 
 def pinned(source: Remote, folder: Path) -> Remote:
     """The source with the hashes of what it serves now, external weights included. The files are left in `folder`."""
-
-    def served(data_file: str = "") -> str:
-        return download(addresses_of(source, data_file), folder, token=token_for(source))
-
-    sha256, data = served(), {}
-    obtained = obtain(replace(source, sha256=sha256, data={}), folder, {sha256})
+    sha256, data = source.download(folder), {}
+    destination = Destination(folder, folder / "scratch", {sha256: sha256})
+    obtained = replace(source, sha256=sha256, data={}).obtain(destination)
     for location in external_locations(obtained.model, obtained.name):
         with contextlib.suppress(BuildError):
             obtained.data_blob(location)
             continue  # it came in the model's archive
-        data[location] = served(location)
+        data[location] = source.download(folder, location)
     return replace(source, sha256=sha256, data=data)
 
 
-def keep_downloads(source: UrlSource | HubSource, folder: Path, model: str) -> None:
+def keep_downloads(source: Source, folder: Path, model: str) -> None:
     """Move the files to where the model's build looks for them, so that it need not download them again."""
     home = Path(model_folder(model))
     home.mkdir(parents=True, exist_ok=True)
-    for pin in pins_of(source):
+    for pin in source.pins():
         keep_as_blob(folder / blob_name(pin), pin, home)

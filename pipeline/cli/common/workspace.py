@@ -13,10 +13,12 @@ from pipeline.api import Changes, Step
 from pipeline.checks.chain import Chain, Stage
 from pipeline.engine.actions import step as step_job
 from pipeline.engine.actions.fetch import fetch
-from pipeline.engine.requests import FetchOrder, Result, StepOrder
+from pipeline.engine.messages import FetchRequest, StepRequest
 from pipeline.errors import BuildError
-from pipeline.manifest.model import HubSource, PathSource, UrlSource, Verify
+from pipeline.manifest.model import Verify
 from pipeline.onnx_io.reader import read_model
+from pipeline.sources.base import Destination, Source
+from pipeline.sources.local import PathSource
 from pipeline.util.paths import SCRATCH
 
 
@@ -25,7 +27,7 @@ class StoredModel:
     """A model in the workspace: its skeleton file, and the result of the job that wrote it."""
 
     path: Path
-    result: Result
+    result: Mapping[str, Any]
 
 
 class Workspace:
@@ -38,18 +40,20 @@ class Workspace:
             read_model(path)  # raises an error that says what is at the path
         return self.load(PathSource(str(path)))
 
-    def load(self, source: PathSource | UrlSource | HubSource, present: Sequence[str] = ()) -> StoredModel:
+    def load(self, source: Source, present: Sequence[str] = ()) -> StoredModel:
         """Fetch a source. `present` lists the hashes of the downloads that are in the workspace already."""
         path = self._new_path()
-        order = FetchOrder(source, str(path), {sha256: sha256 for sha256 in present}, f"{path}.scratch")
-        return StoredModel(path, fetch(order))
+        destination = Destination(self.folder, Path(f"{path}.scratch"), {sha256: sha256 for sha256 in present})
+        return StoredModel(path, fetch(FetchRequest(source, destination, str(path))))
 
     def edit(self, stored: StoredModel, step: Step | str, parameters: Mapping[str, Any]) -> StoredModel:
         """Run a step, or the built-in one of that name, with parameters that fit its schema."""
         path = self._new_path()
         name, own = (step, None) if isinstance(step, str) else (step.name, step)
-        order = StepOrder(name, "", parameters, str(stored.path), str(path), stored.result["flaws"], f"{path}.scratch")
-        return StoredModel(path, step_job.run(order, own))
+        request = StepRequest(
+            name, "", parameters, str(stored.path), str(path), stored.result["flaws"], f"{path}.scratch"
+        )
+        return StoredModel(path, step_job.run(request, own))
 
     def chain(self, before: StoredModel, after: StoredModel, name: str, changes: Changes, verify: Verify) -> Chain:
         """The input of an equivalence check of `after`, which the step `name` made from `before`."""

@@ -1,1 +1,39 @@
-"""Doing one job, in a worker process. Each module takes its order and returns the result as JSON data."""
+"""The part of each job that runs in a worker process. The code in a job's key is what its action imports.
+
+The main process names the functions below, and must not load onnx, so each imports its action only when it runs.
+"""
+
+from pipeline.engine.messages import (
+    CheckRequest,
+    CheckResult,
+    EmitRequest,
+    EmitResult,
+    FetchRequest,
+    FetchResult,
+    StepRequest,
+    StepResult,
+)
+
+
+def run_fetch(request: FetchRequest) -> FetchResult:
+    from pipeline.engine.actions.fetch import fetch  # keyed apart
+
+    return fetch(request)
+
+
+def run_step(request: StepRequest) -> StepResult:
+    from pipeline.engine.actions.step import run  # keyed apart
+
+    return run(request)
+
+
+def run_check(request: CheckRequest) -> CheckResult:
+    from pipeline.engine.actions.check import check  # keyed apart
+
+    return check(request)
+
+
+def run_emit(request: EmitRequest) -> EmitResult:
+    from pipeline.engine.actions.emit import emit  # keyed apart
+
+    return emit(request)

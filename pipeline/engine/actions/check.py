@@ -1,4 +1,4 @@
-"""The check job: the backend's rules, then the equivalence and the real load, on the very files that will ship."""
+"""The check job's action: the backend's rules, the equivalence and the real load, on the very files that will ship."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -6,20 +6,20 @@ from pathlib import Path
 from pipeline.backends import runner
 from pipeline.backends.registry import BACKENDS, MODEL_FILE
 from pipeline.engine.actions.stage import target_model_of, write_ahead, write_stage
-from pipeline.engine.requests import CheckOrder, Result
+from pipeline.engine.messages import CheckRequest, CheckResult
 from pipeline.errors import BuildError
 from pipeline.store.files import remove
 
 
-def check(order: CheckOrder) -> Result:
-    target = target_model_of(order.cargo)
+def check(request: CheckRequest) -> CheckResult:
+    target = target_model_of(request.artifact)
     review = runner.review(target)
     if error := review.error():
         raise error
     backend = {"verdict": "rules-only", "name": target.backend} | review.record()
-    stage = Path(order.stage)
-    if order.chain is None:
-        if order.emits_here:
+    stage = Path(request.stage)
+    if request.chain is None:
+        if request.emits_here:
             write_ahead(target, stage)
         return {"equivalence": {"verdict": "skipped"}, "backend": backend, "checked": None}
     artifact = stage / MODEL_FILE if BACKENDS[target.backend].ships_onnx else target.skeleton
@@ -28,8 +28,8 @@ def check(order: CheckOrder) -> Result:
             writing = writer.submit(write_stage, target, stage)  # while the source runs
             from pipeline.checks.equivalence import check_equivalence  # not needed where verify = false
 
-            equivalence = check_equivalence(order.chain, artifact, await_artifact=writing.result)
-        if order.require_verified and equivalence.record["verdict"] == "unverified":
+            equivalence = check_equivalence(request.chain, artifact, await_artifact=writing.result)
+        if request.require_verified and equivalence.record["verdict"] == "unverified":
             raise BuildError(
                 "the artifact is unverified, and the zoo has require_verified = true",
                 details=[equivalence.record["reason"]],

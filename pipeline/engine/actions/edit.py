@@ -99,7 +99,7 @@ def _apply(step: Step, parameters: Mapping[str, Any], model: onnx.ModelProto) ->
 
 def _call(step: Step, model: onnx.ModelProto, arguments: Mapping[str, Any]) -> Report:
     if takes_graph(step):
-        from pipeline.graph.surgeon import as_graph  # most steps need no graphsurgeon
+        from pipeline.graph.surgeon import as_graph  # keyed apart: most steps need no graphsurgeon
 
         with as_graph(model) as view:
             report = _as_report(step, step.function(view.graph, **arguments), view.graph)

@@ -1,30 +1,29 @@
-"""The emit job: an artifact is put together aside, and enters `dist/` in one step."""
+"""The emit job's action: an artifact is put together aside, and enters `dist/` in one step."""
 
 import errno
 import os
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.engine.actions.stage import target_model_of, write_stage, written_ahead
 from pipeline.engine.artifact import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, read_artifact
-from pipeline.engine.requests import EmitOrder, Result
+from pipeline.engine.messages import EmitRequest, EmitResult, Files
 from pipeline.errors import BuildError
 from pipeline.graph.interface import describe
 from pipeline.store.digest import hash_bytes
 from pipeline.store.files import install_files, json_bytes, remove, replace_folder, sync_file, temp_path_for
 
 
-def emit(order: EmitOrder) -> Result:
-    target, stage, destination = target_model_of(order.cargo), Path(order.stage), Path(order.destination)
+def emit(request: EmitRequest) -> EmitResult:
+    target, stage, destination = target_model_of(request.artifact), Path(request.stage), Path(request.destination)
     try:
-        files = _payload(order, target, stage)
-        home = destination if order.in_place else stage
+        files = _payload(request, target, stage)
+        home = destination if request.in_place else stage
         artifact = {
             "format": ARTIFACT_FORMAT,
-            **order.provenance,
+            **request.provenance,
             **describe(target.model),
             "deploy": runner.deploy_hint(target),
             "bytes": sum((home / name).stat().st_size for name in files),
@@ -32,26 +31,26 @@ def emit(order: EmitOrder) -> Result:
         }
         documents = {
             ARTIFACT_FILE: json_bytes(artifact),
-            CHECKS_FILE: json_bytes({"format": ARTIFACT_FORMAT, **order.checks}),
+            CHECKS_FILE: json_bytes({"format": ARTIFACT_FORMAT, **request.checks}),
         }
         for name, content in documents.items():
             (stage / name).write_bytes(content)
-        _install(stage, destination, whole=not order.in_place)
+        _install(stage, destination, whole=not request.in_place)
     finally:
         remove(stage)
     return {"payload": files, "documents": {name: hash_bytes(content) for name, content in documents.items()}}
 
 
-def _payload(order: EmitOrder, target: TargetModel, stage: Path) -> Mapping[str, str]:
+def _payload(request: EmitRequest, target: TargetModel, stage: Path) -> Files:
     ahead = written_ahead(stage)
-    if order.in_place:
+    if request.in_place:
         remove(stage)
         stage.mkdir(parents=True)
-        return order.in_place
-    if order.checked and stage.is_dir():
-        return order.checked
+        return request.in_place
+    if request.checked and stage.is_dir():
+        return request.checked
     files = ahead or write_stage(target, stage)
-    if order.checked and files != order.checked:
+    if request.checked and files != request.checked:
         raise BuildError(
             "the artifact came out with other bytes than those that were checked",
             fix="run `doit -a` on this target, which checks the bytes that it ships",

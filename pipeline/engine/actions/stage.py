@@ -8,12 +8,10 @@ from pathlib import Path
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.backends.registry import BACKENDS
-from pipeline.engine.requests import Cargo
+from pipeline.engine.messages import ArtifactSpec, Files
 from pipeline.onnx_io import tensor_refs
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.store.files import remove
-
-Files = dict[str, str]
 
 _WORTH_A_THREAD_BYTES = 8 << 20
 _TURN_SECONDS = 0.0002  # the writer waits this long after each system call while a step runs; Python's 5 ms starve it
@@ -22,10 +20,10 @@ _writers = ThreadPoolExecutor(2)
 _begun: dict[Path, Future[Files]] = {}
 
 
-def target_model_of(cargo: Cargo) -> TargetModel:
-    skeleton, original = Path(cargo.skeleton), Path(cargo.original) if cargo.original else None
+def target_model_of(spec: ArtifactSpec) -> TargetModel:
+    skeleton, original = Path(spec.skeleton), Path(spec.original) if spec.original else None
     model = read_skeleton(skeleton)
-    return TargetModel(cargo.backend, model, skeleton, original, cargo.options, cargo.allow, cargo.external_data)
+    return TargetModel(spec.backend, model, skeleton, original, spec.options, spec.allow, spec.external_data)
 
 
 def write_stage(target: TargetModel, stage: Path) -> Files:

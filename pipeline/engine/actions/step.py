@@ -1,4 +1,4 @@
-"""The step job: one edit, from a step file to the next."""
+"""The step job's action: one edit, from a step file to the next."""
 
 import json
 import os
@@ -10,32 +10,34 @@ import onnx
 
 from pipeline.api import Report, Step
 from pipeline.engine.actions.edit import Saved, edit_file, run_step
+from pipeline.engine.messages import StepRequest, StepResult
 from pipeline.engine.plugins import find_step, users_step
-from pipeline.engine.requests import Result, StepOrder
 from pipeline.onnx_io.weights import current_store, take_over
 from pipeline.onnx_io.writer import write_model
 from pipeline.sources.command import run_command
 from pipeline.store.files import remove
 
 
-def run(order: StepOrder, own: Step | None = None) -> Result:
+def run(request: StepRequest, own: Step | None = None) -> StepResult:
     """`own` is a user's step that is given as a function, in place of a plug-in file."""
-    source, output, scratch = (Path(os.path.abspath(path)) for path in (order.source, order.output, order.scratch))
-    if own or order.plugin:
-        with users_step(order.use):
-            step = own or find_step(order.use, order.plugin)
-            return _result(*run_step(step, order.parameters, source, output, order.flaws))
-    if order.use != "command":
-        return _result(*run_step(find_step(order.use, ""), order.parameters, source, output, order.flaws))
+    source, output, scratch = (
+        Path(os.path.abspath(path)) for path in (request.source, request.output, request.scratch)
+    )
+    if own or request.plugin:
+        with users_step(request.use):
+            step = own or find_step(request.use, request.plugin)
+            return _result(*run_step(step, request.parameters, source, output, request.flaws))
+    if request.use != "command":
+        return _result(*run_step(find_step(request.use, ""), request.parameters, source, output, request.flaws))
     try:
-        script = partial(run_script, arguments=order.parameters["run"], scratch=scratch)
-        return _result(*edit_file("the command", script, source, output, order.flaws))
+        script = partial(run_script, arguments=request.parameters["run"], scratch=scratch)
+        return _result(*edit_file("the command", script, source, output, request.flaws))
     finally:
         remove(scratch)
 
 
-def _result(saved: Saved, report: Report) -> Result:
-    result: Result = json.loads(json.dumps(vars(saved) | vars(report), default=str))
+def _result(saved: Saved, report: Report) -> StepResult:
+    result: StepResult = json.loads(json.dumps(vars(saved) | vars(report), default=str))
     return result
 
 

@@ -79,6 +79,18 @@ def map_paths(value: Any, schema: Schema, convert: Callable[[str], str]) -> Any:
     return value
 
 
+def paths_in(value: Any, schema: Schema) -> list[str]:
+    """The parts of a conformed value that name files."""
+    paths: list[str] = []
+
+    def collect(path: str) -> str:
+        paths.append(path)
+        return path
+
+    map_paths(value, schema, collect)
+    return paths
+
+
 def _conform_text(text: str, form: str) -> str:
     try:
         return FORMATS[form](text)

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.engine.import_paths import is_installed
+from pipeline.engine.own_code import OWN_PACKAGE
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
 
-OWN_PACKAGE = "pipeline"
 _TABLE = "imports"
 _SUFFIXES = ("/__init__.py", *importlib.machinery.EXTENSION_SUFFIXES, ".py")
 
 
 @dataclass
-class Reach:
+class Imports:
     """All that some code imports, directly or not."""
 
     files: dict[str, str] = field(default_factory=dict)
@@ -34,39 +34,39 @@ class ImportScanner:
         self._journal = journal
         self._hashes = hashes
 
-    def follow_file(self, file: str, folders: list[str], reach: Reach, name: str = "") -> None:
-        """Add `file` and its imports to `reach`. `folders` are searched ahead of Python's own."""
+    def follow_file(self, file: str, folders: list[str], imports: Imports, name: str = "") -> None:
+        """Add `file` and its imports to `imports`. `folders` are searched ahead of Python's own."""
         file = os.path.normpath(file)
-        if file in reach.files:
+        if file in imports.files:
             return
-        reach.files[file] = name
+        imports.files[file] = name
         for module in self._imports(file) if file.endswith(".py") else ():
             relative = module.lstrip(".")
             if level := len(module) - len(relative):
                 package = os.path.join(os.path.dirname(file), *[".."] * (level - 1))
                 for found, _ in _files_along(package, ["__init__"]) + _files_along(package, relative.split(".")):
-                    self.follow_file(found, folders, reach)
+                    self.follow_file(found, folders, imports)
             else:
-                self.follow_module(module, folders, reach)
+                self.follow_module(module, folders, imports)
 
-    def follow_module(self, module: str, folders: list[str], reach: Reach) -> None:
+    def follow_module(self, module: str, folders: list[str], imports: Imports) -> None:
         parts = module.split(".")
         if parts[0] == OWN_PACKAGE:
-            reach.own.add(module)
+            imports.own.add(module)
             return
-        if parts[0] in reach.installed:
+        if parts[0] in imports.installed:
             return
         for folder in folders if parts[0] in sys.stdlib_module_names else [*folders, *sys.path]:
             files = _files_along(folder, parts)
             if is_installed(os.path.abspath(folder)) and (files or os.path.isdir(os.path.join(folder, parts[0]))):
-                reach.installed[parts[0]] = folder
+                imports.installed[parts[0]] = folder
                 return
             for file, name in files:
-                self.follow_file(file, folders, reach, name)
+                self.follow_file(file, folders, imports, name)
             if files:
                 return
         if parts[0] not in sys.stdlib_module_names and not any(os.path.isdir(f"{f}/{parts[0]}") for f in folders):
-            reach.installed[parts[0]] = ""
+            imports.installed[parts[0]] = ""
 
     def _imports(self, file: str) -> list[str]:
         sha256 = self._hashes.of(file)

@@ -1,0 +1,135 @@
+"""The check job: a target's last model against its source, its backend's rules and its backend's runtime."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from types import NoneType
+from typing import Any, ClassVar
+
+from pipeline.backends.registry import BACKENDS, ONNXRUNTIME
+from pipeline.checks.chain import Chain
+from pipeline.engine.actions import run_check
+from pipeline.engine.jobs.base import INPUT, Context, Job, Reuse, SkeletonJob
+from pipeline.engine.jobs.fetch import FetchJob
+from pipeline.engine.jobs.step import StepJob
+from pipeline.engine.keys import part_of
+from pipeline.engine.messages import ArtifactSpec, CheckRequest, CheckResult
+from pipeline.engine.resources import KeyBuilder, Resources
+from pipeline.manifest.document import place
+from pipeline.manifest.model import Target, Verify
+from pipeline.manifest.validation import paths_in
+from pipeline.store.json_spec import FILES
+from pipeline.util.paths import evidence_file, portable
+
+ACTION = "pipeline.engine.actions.check"
+_LIBRARIES = ("numpy", "onnx", "protobuf")
+_RECORD = {"verdict": str}
+
+
+@dataclass(slots=True, eq=False)
+class CheckJob(Job[CheckResult]):
+    kind = "check"
+    listed = False
+    result_schema: ClassVar = {"equivalence": _RECORD, "backend": _RECORD, "checked": (FILES, NoneType)}
+
+    target: Target
+    fetch: FetchJob
+    steps: Sequence[StepJob]
+    """The model's own, and then the target's."""
+
+    @property
+    def last(self) -> SkeletonJob[Any]:
+        """The job whose model ships."""
+        return self.steps[-1] if self.steps else self.fetch
+
+    @property
+    def where(self) -> str:
+        return place(["models", self.model.name, "targets", self.target.name])
+
+    @property
+    def description(self) -> str:
+        return f"Check {self.model.name} for {self.target.backend}"
+
+    @property
+    def evidence(self) -> str:
+        return evidence_file(self.model.name, self.target.name)
+
+    def add_declared(self, key: KeyBuilder) -> None:
+        target, code, verify = self.target, key.resources.code, self.target.verify
+        backend = BACKENDS[target.backend]
+        self.add_artifact(key)
+        key.add(code.of_action((ACTION, backend.implementation), _LIBRARIES))
+        key.parts |= {"allow": part_of(target.allow), "verify": part_of(verify and _settings(verify))}
+        if verify:
+            if verify.inputs:
+                key.add_file(verify.inputs)
+            key.parts["require_verified"] = str(key.resources.manifest.require_verified)
+            key.parts |= code.versions([*ONNXRUNTIME, *backend.loader_libraries])
+
+    def needed_parts(self, context: Context) -> dict[str, str]:
+        parts = self.model_parts(context)
+        if self.target.verify:
+            # The check reads every file of the chain and all of each stage, so none may be left out here.
+            source = context.result_of(self.fetch)
+            stages = [vars(step.stage(context)) | {"path": context.result_of(step)["sha256"]} for step in self.steps]
+            parts |= {"the source": part_of([source["sha256"], source["samples"]]), "its steps": part_of(stages)}
+        return parts
+
+    def run(self, context: Context, reuse: Reuse) -> CheckResult:
+        resources, verify = context.resources, self.target.verify
+        request = CheckRequest(
+            self.artifact(context),
+            self._chain(context, verify) if verify else None,
+            resources.manifest.require_verified,
+            self.scratch,
+            resources.workers.one_at_a_time,
+        )
+        return self._call(context, run_check, request)
+
+    def warnings(self, result: CheckResult) -> list[str]:
+        equivalence = result["equivalence"]
+        unverified = [f"unverified: {equivalence.get('reason')}"] if equivalence["verdict"] == "unverified" else []
+        return [*unverified, *result["backend"].get("warnings", ())]
+
+    def named_files(self, resources: Resources) -> list[str]:
+        target = self.target
+        samples = [target.verify.inputs] if target.verify else []
+        return [*paths_in(target.options, BACKENDS[target.backend].options), *samples]
+
+    def files_to_clean(self) -> list[str]:
+        return [self.evidence]
+
+    def add_artifact(self, key: KeyBuilder) -> None:
+        """Add the settings that shape the artifact's files, which are in the emit job's key too."""
+        target, backend = self.target, BACKENDS[self.target.backend]
+        key.parts |= {"the backend": target.backend, "external_data": str(target.external_data)}
+        key.add_values("option", target.options, backend.options)
+        key.parts |= key.resources.code.versions(backend.writer_libraries(target.options))
+
+    def model_parts(self, context: Context) -> dict[str, str]:
+        """The model that ships, as parts of a key."""
+        result = context.result_of(self.last)
+        return {INPUT: result["sha256"] + self.last.original(result)}
+
+    def artifact(self, context: Context) -> ArtifactSpec:
+        target, original = self.target, self.last.original(context.result_of(self.last))
+        original = original and f"{self.folder}/{original}"
+        return ArtifactSpec(
+            target.backend, self.last.output, original, target.options, target.allow, target.external_data
+        )
+
+    def _chain(self, context: Context, verify: Verify) -> Chain:
+        source = context.result_of(self.fetch)
+        return Chain(
+            source=Path(self.fetch.output),
+            source_sha256=source["sha256"],
+            stages=tuple(step.stage(context) for step in self.steps),
+            verify=verify,
+            samples=tuple(tuple(Path(self.folder, name) for name in sample) for sample in source["samples"]),
+            evidence=Path(self.evidence),
+        )
+
+
+def _settings(verify: Verify) -> list[object]:
+    settings = {each.name: getattr(verify, each.name) for each in fields(verify)} | {"inputs": portable(verify.inputs)}
+    return [sorted(value.items()) if isinstance(value, Mapping) else value for value in settings.values()]

@@ -1,0 +1,113 @@
+"""What a worker is asked to do, and what it answers. Paths are relative to the zoo, the worker's current folder.
+
+A result is stored in the journal and in the shared cache just as it is, so it is a typed dict of JSON values.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict
+
+if TYPE_CHECKING:
+    from pipeline.checks.chain import Chain
+    from pipeline.sources.base import Destination, Source
+
+Files = dict[str, str]
+"""File names or paths, each with its sha256."""
+
+
+class SkeletonResult(TypedDict):
+    """A model file in `build/`, whose weights lie in blobs beside it."""
+
+    sha256: str
+    blobs: list[str]
+    flaws: dict[str, str]
+    """What ONNX's full check finds wrong with it."""
+    operators: dict[str, int]
+    warnings: list[str]
+
+
+class FetchResult(SkeletonResult):
+    model_sha256: str
+    """The hash of the file as it came."""
+    original: str
+    """That file's blob, if it is a complete model that can be shipped byte for byte."""
+    samples: list[list[str]]
+    """The blobs of each test data set in the source's archive."""
+
+
+class StepResult(SkeletonResult):
+    """With the fields of the step's `Report`."""
+
+    changed: list[str]
+    declined: list[str]
+    renamed: dict[str, str]
+    facts: dict[str, Any]
+
+
+class CheckResult(TypedDict):
+    equivalence: dict[str, Any]
+    backend: dict[str, Any]
+    """These two are the records of checks.json."""
+    checked: Files | None
+    """The files that the checks ran, if they ran any."""
+
+
+class EmitResult(TypedDict):
+    payload: Files
+    documents: Files
+    """artifact.json and checks.json."""
+
+
+@dataclass(frozen=True, slots=True)
+class FetchRequest:
+    source: "Source"
+    destination: "Destination"
+    output: str
+
+
+@dataclass(frozen=True, slots=True)
+class StepRequest:
+    use: str
+    plugin: str
+    parameters: Mapping[str, Any]
+    source: str
+    output: str
+    flaws: dict[str, str]
+    scratch: str
+
+
+@dataclass(frozen=True, slots=True)
+class ArtifactSpec:
+    """What goes into one artifact."""
+
+    backend: str
+    skeleton: str
+    original: str
+    options: Mapping[str, Any]
+    allow: tuple[str, ...]
+    external_data: bool | None
+
+
+@dataclass(frozen=True, slots=True)
+class CheckRequest:
+    artifact: ArtifactSpec
+    chain: "Chain | None"
+    """None if nothing may be run."""
+    require_verified: bool
+    stage: str
+    """Where the artifact is written to be checked, and left for the emit job."""
+    emits_here: bool
+    """Whether the emit job will come to the same worker."""
+
+
+@dataclass(frozen=True, slots=True)
+class EmitRequest:
+    artifact: ArtifactSpec
+    stage: str
+    destination: str
+    checked: Files | None
+    """The files that the checks ran, if they ran any."""
+    in_place: Files | None
+    """The destination's files, if they need no change."""
+    provenance: Mapping[str, Any]
+    checks: Mapping[str, Any]

@@ -1,0 +1,113 @@
+"""What jobs work with: the journal, the hashes of files, the workers, and the steps that the zoo can use."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pipeline.api import Changes
+from pipeline.engine.code import Code
+from pipeline.engine.import_paths import is_installed
+from pipeline.engine.keys import Inputs, add_file_part, part_of
+from pipeline.engine.step_registry import StepInfo
+from pipeline.engine.workers import Workers
+from pipeline.errors import BuildError, no_file
+from pipeline.manifest.formats import possible_paths
+from pipeline.manifest.model import Manifest, StepUse
+from pipeline.manifest.validation import Schema, map_paths
+from pipeline.sources.command import without_folder
+from pipeline.store.files import files_below
+from pipeline.store.hashes import FileHashes
+from pipeline.store.journal import Journal
+from pipeline.util.paths import portable
+
+_SCANNED_BYTES = 1 << 20
+_LOCATION = re.compile(b"\0*".join(bytes([letter]) for letter in b"location"))
+
+
+@dataclass(eq=False)
+class Resources:
+    journal: Journal
+    workers: Workers
+    hashes: FileHashes
+    code: Code
+    steps: Mapping[str, StepInfo]
+    manifest: Manifest
+
+    def changes(self, step: StepUse) -> Changes:
+        """How far the step may move the model's results."""
+        return step.parameters["changes"] if step.use == "command" else self.steps[step.use].changes
+
+    def model_files(self, path: str) -> list[str]:
+        """A local model, and the files that hold its weights."""
+        sha256 = self.hashes.of(path)
+        if not sha256:
+            raise _missing(path)
+        known = self.journal.tables["locations"].get(sha256)
+        if known is None:
+            plain = os.path.getsize(path) < _SCANNED_BYTES and not _LOCATION.search(Path(path).read_bytes())
+            known = [] if plain else self.workers.call(_external_locations, path)
+            if self.hashes.of(path) == sha256:
+                self.journal.put("locations", sha256, known)
+        return [path, *(os.path.join(os.path.dirname(path), location) for location in known)]
+
+
+@dataclass(slots=True)
+class KeyBuilder(Inputs):
+    """A job's inputs, with the means to add the user's files to them by content."""
+
+    resources: Resources = field(kw_only=True)
+
+    def add_file(self, path: str) -> None:
+        """A file, or all the files in a folder."""
+        hashes = self.resources.hashes
+        self.stamps[path], sha256 = hashes.stamped(path)
+        if not sha256:
+            if not os.path.isdir(path):
+                raise _missing(path)
+            listing = []
+            for file in files_below(path):
+                self.stamps[file], file_hash = hashes.stamped(file)
+                listing.append([Path(file).relative_to(path).as_posix(), file_hash])
+            sha256 = part_of(listing)
+        add_file_part(self.parts, "file", path, sha256)
+
+    def add_model(self, path: str) -> None:
+        for file in self.resources.model_files(path):
+            self.add_file(file)
+
+    def add_values(self, role: str, values: Mapping[str, Any], schema: Schema) -> None:
+        """A step's parameters or a backend's options, with the content of each file that they name."""
+
+        def track(path: str) -> str:
+            self.add_file(path)
+            return portable(path)
+
+        for name, value in map_paths(values, schema, track).items():
+            self.parts[f'{role} "{name}"'] = part_of(value)
+
+    def add_command(self, arguments: Sequence[str], deps: Sequence[str]) -> None:
+        code = self.resources.code
+        named = [name for argument in arguments for name in possible_paths(argument) if os.path.isfile(name)]
+        # A file's content counts, and not the folder that it is in.
+        shown = [a if not any(a.endswith(name) for name in named) else without_folder(a) for a in arguments]
+        self.parts["the command"] = part_of(shown)
+        for path in sorted({*named, *deps}):
+            if path.endswith(".py") and os.path.isfile(path) and not is_installed(path):
+                self.add(code.of_file(path))
+            else:
+                self.add_file(path)
+        if "-m" in arguments[1:-1] and "python" in os.path.basename(arguments[0]):
+            self.add(code.of_module(arguments[arguments.index("-m") + 1]))
+
+
+def _external_locations(path: str) -> list[str]:
+    from pipeline.onnx_io.external import external_locations  # it imports onnx, which only a worker may
+
+    return external_locations(Path(path))
+
+
+def _missing(path: str) -> BuildError:
+    return no_file(path, "put the file there, or correct the path, which is relative to the manifest")

@@ -1,0 +1,82 @@
+"""What the engine asks of every kind of source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from pipeline.util.toml_text import toml_pairs
+
+
+class KeyBuilder(Protocol):
+    """Collects what a fetch job depends on."""
+
+    parts: dict[str, str]
+
+    def add_model(self, path: str) -> None:
+        """A local model, with the files that hold its weights."""
+
+    def add_command(self, arguments: Sequence[str], deps: Sequence[str]) -> None:
+        """A command line, with the files that it names and the modules that those import."""
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    """The folder of blobs into which a source brings its files, and what is known of those files beforehand."""
+
+    folder: Path
+    scratch: Path
+    """A folder that does not exist yet, and is removed afterwards."""
+    present: Mapping[str, str] = field(default_factory=dict)
+    """Blobs known to lie whole in the folder: a pinned hash, or a local file's path, to its sha256."""
+    hashed: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """Local files that were hashed already, each with its stamp and the sha256 that it has under that stamp."""
+
+
+@dataclass(frozen=True)
+class Obtained:
+    """A source's files, as blobs."""
+
+    model: Path
+    name: str
+    """What messages call the model's file."""
+    data_blob: Callable[[str], Path]
+    """The blob for one of the model's external-data locations, given in its plain form."""
+    samples: tuple[tuple[Path, ...], ...] = ()
+    """The inputs of each test data set that lies beside the model in its archive."""
+
+
+class Source(ABC):
+    """A subclass is a frozen dataclass whose fields are the keys of its `source` table."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def add_to_key(self, key: KeyBuilder) -> None:
+        """Add all that decides which bytes arrive."""
+
+    @abstractmethod
+    def obtain(self, destination: Destination) -> Obtained:
+        """Bring the files. This runs in a worker."""
+
+    @abstractmethod
+    def provenance(self, model_sha256: str) -> dict[str, Any]:
+        """Its entry in artifact.json, with no credential and no path of this machine."""
+
+    def pins(self) -> list[str]:
+        """The hashes that its downloads must have, the model's own first."""
+        return []
+
+    def local_model(self) -> str:
+        """The model's path, if it is a file of the user's."""
+        return ""
+
+    def named_files(self) -> list[str]:
+        """Its values that may name a file, which another task may have to make first."""
+        return []
+
+
+def unpinned_data(location: str) -> str:
+    """The `data` key that lists a weight file whose hash is not known yet."""
+    return toml_pairs({"data": {location: ""}})

@@ -1,0 +1,29 @@
+"""The `url` source: a model, or an archive that holds one, at an HTTP(S) address."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.sources.address import public_url
+from pipeline.sources.remote import RemoteSource
+
+
+@dataclass(frozen=True, slots=True)
+class UrlSource(RemoteSource):
+    url: str
+    sha256: str = ""
+    mirrors: tuple[str, ...] = ()
+    member: str = ""
+    data: Mapping[str, str] = field(default_factory=dict)
+
+    def model_addresses(self) -> list[str]:
+        return [self.url, *self.mirrors]
+
+    def archive_member(self) -> str:
+        return self.member
+
+    def file_name_in_key(self) -> str:
+        return self.member
+
+    def public_location(self) -> dict[str, Any]:
+        return {"url": public_url(self.url), "member": self.member}
