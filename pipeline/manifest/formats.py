@@ -112,5 +112,6 @@ FORMATS: dict[str, Callable[[str], str]] = {
     "sha256": _hash,
     "uri": _url,
     "trimmed": str.strip,
+    "backend": lambda name: name.strip().lower(),
 }
 """By the `format` that a schema gives to a string."""

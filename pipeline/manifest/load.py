@@ -68,6 +68,16 @@ def step_parts(entry: StepEntry) -> tuple[str, Table]:
     return str(given.pop("use", "")), given
 
 
+def backend_parameters(step: Schema) -> list[str]:
+    """The parameters of a step that name a backend."""
+    return [name for name, each in step.get("properties", {}).items() if each.get("format") == "backend"]
+
+
+def with_backend(given: Table, step: Schema, backend: str) -> Table:
+    """The parameters, with the target's backend for each one that names a backend and was left out."""
+    return dict.fromkeys(backend_parameters(step) if backend else (), backend) | given
+
+
 def check_arguments(arguments: Sequence[str], where: str = "") -> None:
     if not any("{output}" in argument for argument in arguments):
         raise BuildError("the command is not told where to write", where=where, fix='add "{output}" to its arguments')
@@ -113,7 +123,7 @@ def _target(name: str, table: Table, model_verify: bool | Table, keys: Keys, voc
     return Target(
         name=name,
         backend=backend,
-        steps=_steps(table, keys, vocabulary),
+        steps=_steps(table, keys, vocabulary, backend),
         verify=_verify(model_verify, table.get("verify"), keys),
         allow=tuple(table.get("allow", ())),
         external_data=table.get("external_data"),
@@ -135,17 +145,23 @@ def _verify(of_model: bool | Table, of_target: bool | Table | None, keys: Keys) 
     return Verify(**settings)
 
 
-def _steps(owner: Table, keys: Keys, vocabulary: Vocabulary) -> tuple[StepUse, ...]:
-    return tuple(_step(entry, [*keys, "steps", at], vocabulary) for at, entry in enumerate(owner.get("steps", ())))
+def _steps(owner: Table, keys: Keys, vocabulary: Vocabulary, backend: str = "") -> tuple[StepUse, ...]:
+    """`backend` is the target's. A model's own steps have none."""
+    entries = enumerate(owner.get("steps", ()))
+    return tuple(_step(entry, [*keys, "steps", at], vocabulary, backend) for at, entry in entries)
 
 
-def _step(entry: str | Table, keys: Keys, vocabulary: Vocabulary) -> StepUse:
+def _step(entry: str | Table, keys: Keys, vocabulary: Vocabulary, backend: str) -> StepUse:
     (use, given), where = step_parts(entry), place(keys)
     if not use:
         raise BuildError("the step has no name", where=where, fix='add use = "<the step\'s name>"')
     if use not in vocabulary.steps:
         raise unknown("step", use, vocabulary.steps, where)
+    given = with_backend(given, vocabulary.steps[use], backend)
     parameters = checked(given, schema.of_parameters(use, vocabulary.steps[use]), keys)
+    for name in backend_parameters(vocabulary.steps[use]):
+        if name in parameters and parameters[name] not in vocabulary.backends:
+            raise unknown("backend", parameters[name], vocabulary.backends, place([*keys, name]))
     if use == "command":
         parameters["run"] = _arguments(parameters["run"], [*keys, "run"])
     return StepUse(use, parameters, where)

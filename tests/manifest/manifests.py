@@ -6,16 +6,17 @@ from pipeline.backends.registry import BACKENDS
 from pipeline.engine.plugins import describe_built_in
 from pipeline.manifest.document import parse_document
 from pipeline.manifest.load import Vocabulary, load_manifest
-from pipeline.manifest.schema import COMMAND_STEP
+from pipeline.manifest.schema import COMMAND_STEP, table
 
 SHA256 = "ab" * 32
+_ADAPT = table({"backend": {"type": "string", "format": "backend"}})
 
 
 @cache
 def _vocabulary():
     steps = describe_built_in(["rename", "set_outputs", "set_metadata", "remove_uint8_casts"])
     return Vocabulary(
-        {name: step["schema"] for name, step in steps.items()} | {"command": COMMAND_STEP},
+        {name: step["schema"] for name, step in steps.items()} | {"command": COMMAND_STEP, "adapt": _ADAPT},
         {name: backend.options for name, backend in BACKENDS.items()},
     )
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.errors import BuildError
 from pipeline.manifest.model import Verify
 from pipeline.manifest.names import check_names, safe_name
 from pipeline.sources.command import CommandSource
@@ -88,3 +89,21 @@ def test_a_backend_is_named_by_its_target_or_in_any_case():
 def test_the_suggested_name_is_accepted(text):
     assert load(model_with(name=f'"{safe_name(text)}"')).models[0].name == safe_name(text)
     check_names("target", [safe_name(text)], "")
+
+
+def test_a_steps_backend_is_its_targets_unless_it_is_given():
+    [model] = load(
+        model_with(
+            'steps = ["adapt"]',
+            'targets.opencv.steps = ["adapt", { use = "adapt", backend = " AX650" }]',
+            'targets.gpu = { backend = "tensorrt", steps = ["adapt"] }',
+        )
+    ).models
+    given = [[step.parameters.get("backend") for step in owner.steps] for owner in (model, *model.targets)]
+    assert given == [[None], ["opencv", "ax650"], ["tensorrt"]]
+
+
+def test_a_steps_backend_must_exist():
+    with pytest.raises(BuildError, match="tensorrr") as caught:
+        load(model_with('steps = [{ use = "adapt", backend = "tensorrr" }]'))
+    assert "tensorrt" in caught.value.fix
