@@ -15,7 +15,7 @@ from pathlib import Path
 
 from pipeline.cli.common.candidate_paths import candidate_paths
 from pipeline.cli.common.output import add_json_option, report, table
-from pipeline.engine.artifact import ARTIFACT_FORMAT, artifact_files, read_artifact
+from pipeline.engine.artifact import ARTIFACT_FORMAT, read_artifact, written_files
 from pipeline.engine.clean import current_blobs, remove_empty_folders
 from pipeline.engine.freshness import RESULTS, TASKS, Freshness
 from pipeline.engine.jobs.base import SkeletonJob
@@ -145,9 +145,8 @@ def _dropped_artifacts(freshness: Freshness) -> Iterator[str]:
         # A user's copy of an artifact names another folder, and a file that they edited has another hash.
         home = artifact_folder(artifact.get("model", ""), artifact.get("target", ""))
         if artifact.get("format") == ARTIFACT_FORMAT and home == folder:
-            for path in artifact_files(folder):
-                if artifact["files"].get(os.path.basename(path)) in (None, freshness.zoo.hashes.of(path)):
-                    yield path
+            ours = written_files(folder, {}, freshness.zoo.hashes.of)
+            yield from (f"{folder}/{name}" for name, intact in ours.items() if intact)
 
 
 def _dropped_outputs(freshness: Freshness) -> Iterator[str]:

@@ -1,11 +1,11 @@
-"""The two documents in an artifact's folder."""
+"""The two documents in an artifact's folder, and which of the files there are zoomake's."""
 
-import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pipeline.store.files import read_json
-from pipeline.store.json_spec import Absent, is_valid
+from pipeline.store.json_spec import FILES, Absent, is_valid
 
 ARTIFACT_FILE = "artifact.json"
 CHECKS_FILE = "checks.json"
@@ -16,7 +16,7 @@ _CHECK = {"verdict": str, "reason": (str, Absent), "notes": ([str], Absent)}
 def read_artifact(folder: str | Path) -> dict[str, Any]:
     """Its artifact.json, or nothing if that is missing or spoilt."""
     artifact = read_json(Path(folder, ARTIFACT_FILE))
-    return artifact if is_valid(artifact, {"files": dict, "bytes": int}) else {}
+    return artifact if is_valid(artifact, {"files": FILES, "bytes": int}) else {}
 
 
 def read_checks(folder: str | Path) -> dict[str, dict[str, Any]]:
@@ -25,7 +25,18 @@ def read_checks(folder: str | Path) -> dict[str, dict[str, Any]]:
     return {name: checks[name] if is_valid(checks.get(name), _CHECK) else {} for name in ("equivalence", "backend")}
 
 
-def artifact_files(folder: str) -> list[str]:
-    """The files that zoomake wrote into an artifact's folder, first artifact.json, which makes it an artifact."""
-    listed = read_artifact(folder).get("files", ())
-    return [f"{folder}/{name}" for name in (ARTIFACT_FILE, CHECKS_FILE, *listed) if name == os.path.basename(name)]
+def written_files(folder: str, recorded: Mapping[str, str], hash_of: Callable[[str], str]) -> dict[str, bool]:
+    """The names under which zoomake wrote into the folder, each with whether the file may be deleted.
+
+    One that was edited since may not. artifact.json comes first, since it makes the folder an artifact. `recorded` has
+    the journal's hashes by path, which still tell once artifact.json is spoilt.
+    """
+    listings = (
+        read_artifact(folder).get("files", {}),
+        {path.removeprefix(f"{folder}/"): sha256 for path, sha256 in recorded.items()},
+    )
+    if not any(listings):
+        return {}
+    names = [name for listing in listings for name in listing if name not in (ARTIFACT_FILE, CHECKS_FILE)]
+    intact = {name: hash_of(f"{folder}/{name}") in [listing.get(name) for listing in listings] for name in names}
+    return {ARTIFACT_FILE: True, CHECKS_FILE: True} | intact

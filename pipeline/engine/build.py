@@ -109,6 +109,7 @@ class Build:
             downloads=not last.get("download") or is_on("ZOOMAKE_OFFLINE"),
             last=None if self.freshness.is_forced(job) else self.freshness.last_result(job.name),
             changed_parts={name for name, _ in last.get("parts", {}).items() ^ inputs.parts.items()},
+            written=self.freshness.last_files(job),
         )
 
     def _accept(self, job: AnyJob, key: str, remote: RemoteResult) -> Result | None:

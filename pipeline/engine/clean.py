@@ -24,7 +24,8 @@ def clean(freshness: Freshness, jobs: Iterable[AnyJob], delete: Callable[[str], 
         for name in (sorted(os.listdir(folder)) if os.path.isdir(folder) else ())
         if BLOB_NAME.fullmatch(name) and name not in kept
     ]
-    paths = [path for job in cleaned for path in job.files_to_clean()] + unneeded
+    paths = [path for job in cleaned for path in job.files_to_clean(freshness.zoo, freshness.last_files(job))]
+    paths += unneeded
     for path in filter(os.path.lexists, paths):
         delete(path)
     if dry_run:

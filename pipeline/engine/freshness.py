@@ -66,6 +66,11 @@ class Freshness:
     def last_result(self, name: str) -> Result | None:
         return self.recorded(self.last(name).get("key", ""))
 
+    def last_files(self, job: AnyJob) -> dict[str, str]:
+        """The files that the job's last run wrote, with their hashes."""
+        result = self.last_result(job.name)
+        return job.files(result) if result else {}
+
     def keys_in_use(self) -> set[str]:
         return {last["key"] for last in self._tasks.values() if "key" in last}
 

@@ -5,7 +5,7 @@ A result is stored in the journal and in the shared cache just as it is, so it i
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     from pipeline.checks.chain import Chain
@@ -56,6 +56,8 @@ class EmitResult(TypedDict):
     payload: Files
     documents: Files
     """artifact.json and checks.json."""
+    warnings: NotRequired[list[str]]
+    """About the user's files that were in the way."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,3 +113,5 @@ class EmitRequest:
     """The destination's files, if they need no change."""
     provenance: Mapping[str, Any]
     checks: Mapping[str, Any]
+    written: Mapping[str, bool]
+    """The names of zoomake's files in the destination, each with whether it is still as it was written."""

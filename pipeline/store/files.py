@@ -1,6 +1,7 @@
 """Reading, copying, replacing and removing files, so that nobody ever sees half of one."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -48,6 +49,13 @@ def temp_path_for(path: Path) -> Path:
     return path.with_name(f".{path.name}.part")
 
 
+def backup_path(path: Path, *also_free_in: Path) -> Path:
+    """The first of NAME.bak, NAME.bak2 and so on that is not taken."""
+    names = (f"{path.name}.bak{number if number > 1 else ''}" for number in itertools.count(1))
+    folders = (path.parent, *also_free_in)
+    return path.with_name(next(name for name in names if not any(os.path.lexists(each / name) for each in folders)))
+
+
 def truncated_error(path: object) -> OSError:
     return OSError(0, "the file ends too early", str(path))
 
@@ -55,7 +63,7 @@ def truncated_error(path: object) -> OSError:
 def copy_file(source: Path, destination: Path) -> None:
     """Copy a file, inside the kernel where possible. Some file systems then share the bytes."""
     size = source.stat().st_size
-    if sys.platform == "linux" and size >= CHUNK_BYTES:
+    if hasattr(os, "copy_file_range") and size >= CHUNK_BYTES:  # conda-forge builds Python without it
         with (
             open(source, "rb") as reader,
             open(destination, "wb") as writer,

@@ -14,8 +14,10 @@ from typing import Any
 
 from pipeline.store.digest import SHA256
 
-FILE_NAME = re.compile(r"(?!\.\.?\Z)[^/\\:\x00-\x1f]+")
-FILES = {FILE_NAME: SHA256}
+FILE_NAME = re.compile(r"(?!\.\.?(?:/|\Z))[^/\\:\x00-\x1f]+")
+FILE_PATH = re.compile(rf"{FILE_NAME.pattern}(?:/{FILE_NAME.pattern})*")
+"""A relative path that stays inside its folder."""
+FILES = {FILE_PATH: SHA256}
 
 
 class Absent:

@@ -1,19 +1,17 @@
 """The emit job's action: an artifact is put together aside, and enters `dist/` in one step."""
 
-import errno
-import os
-import shutil
 from pathlib import Path
 
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.engine.actions.stage import target_model_of, write_stage, written_ahead
-from pipeline.engine.artifact import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, read_artifact
+from pipeline.engine.artifact import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE
+from pipeline.engine.install import install_artifact
 from pipeline.engine.messages import EmitRequest, EmitResult, Files
 from pipeline.errors import BuildError
 from pipeline.graph.interface import describe
 from pipeline.store.digest import hash_bytes
-from pipeline.store.files import install_files, json_bytes, remove, replace_folder, sync_file, temp_path_for
+from pipeline.store.files import json_bytes, remove
 
 
 def emit(request: EmitRequest) -> EmitResult:
@@ -35,10 +33,13 @@ def emit(request: EmitRequest) -> EmitResult:
         }
         for name, content in documents.items():
             (stage / name).write_bytes(content)
-        _install(stage, destination, whole=not request.in_place)
+        warnings = install_artifact(stage, destination, request.written, whole=not request.in_place)
     finally:
         remove(stage)
-    return {"payload": files, "documents": {name: hash_bytes(content) for name, content in documents.items()}}
+    result = EmitResult(payload=files, documents={name: hash_bytes(content) for name, content in documents.items()})
+    if warnings:
+        result["warnings"] = warnings
+    return result
 
 
 def _payload(request: EmitRequest, target: TargetModel, stage: Path) -> Files:
@@ -56,42 +57,3 @@ def _payload(request: EmitRequest, target: TargetModel, stage: Path) -> Files:
             fix="run `doit -a` on this target, which checks the bytes that it ships",
         )
     return files
-
-
-def _install(stage: Path, destination: Path, whole: bool) -> None:
-    if whole:
-        _keep_foreign_files(destination, stage)
-    try:
-        _move(stage, destination, whole)
-    except OSError as error:
-        if error.errno != errno.EXDEV:
-            raise
-        nearby = temp_path_for(destination)  # dist/ is on another file system
-        remove(nearby)
-        try:
-            _move(Path(shutil.copytree(stage, nearby, symlinks=True)), destination, whole)
-        finally:
-            remove(nearby)
-
-
-def _move(stage: Path, destination: Path, whole: bool) -> None:
-    if not whole:
-        install_files({file: destination / file.name for file in stage.iterdir()})
-        return
-    for file in stage.iterdir():
-        sync_file(file)
-    replace_folder(stage, destination)
-
-
-def _keep_foreign_files(destination: Path, stage: Path) -> None:
-    """What the user put beside the last artifact is not ours to delete."""
-    if not (last := read_artifact(destination)):
-        return
-    ours = {*last["files"], *os.listdir(stage)}
-    for entry in destination.iterdir():
-        if entry.name in ours:
-            continue
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.copytree(entry, stage / entry.name, symlinks=True)
-        else:
-            shutil.copy2(entry, stage / entry.name, follow_symlinks=False)

@@ -49,6 +49,8 @@ class Reuse:
     """Its last result, unless it is forced to run."""
     changed_parts: set[str]
     """The parts of its key that differ from that run's."""
+    written: Files
+    """The files that its last run wrote, which it may replace."""
 
 
 @dataclass(slots=True, eq=False)
@@ -105,7 +107,8 @@ class Job(ABC, Generic[R]):
         """The files that it is certain to write."""
         return [self.output] if self.output else []
 
-    def files_to_clean(self) -> list[str]:
+    def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
+        """`written` has the files of its last run."""
         return self.planned_files()
 
     def downloads(self) -> Files:

@@ -13,7 +13,7 @@ from pipeline.engine.jobs.base import INPUT, Context, Job, Reuse, SkeletonJob
 from pipeline.engine.jobs.fetch import FetchJob
 from pipeline.engine.jobs.step import StepJob
 from pipeline.engine.keys import part_of
-from pipeline.engine.messages import ArtifactSpec, CheckRequest, CheckResult
+from pipeline.engine.messages import ArtifactSpec, CheckRequest, CheckResult, Files
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.document import place
 from pipeline.manifest.model import Target, Verify
@@ -96,7 +96,7 @@ class CheckJob(Job[CheckResult]):
         samples = [target.verify.inputs] if target.verify else []
         return [*paths_in(target.options, BACKENDS[target.backend].options), *samples]
 
-    def files_to_clean(self) -> list[str]:
+    def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
         return [self.evidence]
 
     def add_artifact(self, key: KeyBuilder) -> None:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pipeline.backends.registry import BACKENDS
 from pipeline.engine.actions import run_emit
-from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, artifact_files
+from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, written_files
 from pipeline.engine.jobs.base import Context, Job, Reuse
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.keys import LIBRARY, part_of
@@ -62,11 +62,15 @@ class EmitJob(Job[EmitResult]):
             in_place if checks["checked"] in (None, in_place) else None,
             self._provenance(context),
             {name: record for name, record in checks.items() if name != "checked"},
+            written_files(self.output, reuse.written, context.resources.hashes.of),
         )
         return self._call(context, run_emit, request)
 
     def files(self, result: EmitResult) -> Files:
         return {f"{self.output}/{name}": sha256 for name, sha256 in (result["payload"] | result["documents"]).items()}
+
+    def warnings(self, result: EmitResult) -> list[str]:
+        return list(result.get("warnings", ()))
 
     def named_files(self, resources: Resources) -> list[str]:
         return self.check.named_files(resources)
@@ -75,8 +79,9 @@ class EmitJob(Job[EmitResult]):
         files = BACKENDS[self.target.backend].files(self.target.options, self.target.external_data)
         return [f"{self.output}/{name}" for name in (*files, ARTIFACT_FILE, CHECKS_FILE)]
 
-    def files_to_clean(self) -> list[str]:
-        return artifact_files(self.output)
+    def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
+        ours = written_files(self.output, written, resources.hashes.of)
+        return [f"{self.output}/{name}" for name, intact in ours.items() if intact]
 
     def _in_place(self, resources: Resources, reuse: Reuse) -> Files | None:
         """The artifact's present files, if only the documents beside them are out of date."""
