@@ -147,6 +147,16 @@ def test_the_cache_feeds_a_fresh_checkout(old_zoo, written):
     assert outcome(old_zoo.root / "dist") == outcome(written / "release")
 
 
+@pytest.mark.parametrize("lost", [[], ["build"]])
+def test_an_address_that_changed_since_is_asked(old_zoo, server, lost):
+    for folder in lost:
+        shutil.rmtree(old_zoo.root / folder)
+    old = old_zoo.json("dist/remote/half/artifact.json")["source"]["url"]
+    old_zoo.edit("models.toml", old, server.serve("/v2.onnx", dense_model(9).SerializeToString()))
+    run = old_zoo.fails("--continue", "fetch")
+    assert run.with_status("failed") == ["fetch:remote"] and "wrong hash" in run.stderr
+
+
 def test_gc_removes_a_dropped_model_and_keeps_the_rest(old_zoo, written):
     assert reported(old_zoo, "gc")["removed"] == {}
     old_zoo.manifest((old_zoo.root / "models.toml").read_text().partition("[models.local]")[0])

@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         keys = {key: value for key, value in asdict(source).items() if value}
         steps = {backend: found.steps for backend, found in cures.items()}
         if isinstance(source, UrlSource):
-            keep_downloads(source, workspace.folder, name)
+            keep_downloads(zoo, source, workspace.folder, name)
         append_entry(entry_text(name, keys, arguments.license, steps))
     warnings = [f"{backend}: {remark}" for backend, found in cures.items() for remark in found.remarks]
     if isinstance(source, UrlSource) and public_url(source.url) != source.url:

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         workspace = zoo_workspace()
         new = pinned(old, workspace.folder)
         workspace.load(new, new.pins())  # what is no whole model gets no pin
-        keep_downloads(new, workspace.folder, name)
+        keep_downloads(zoo, new, workspace.folder, name)
         if new != old:
             set_source_keys(name, {"sha256": new.sha256} | ({"data": new.data} if new.data != old.data else {}))
     lines = [_line(name, old.sha256, new.sha256)]

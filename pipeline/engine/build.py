@@ -17,7 +17,6 @@ from pipeline.store.cache import SharedCache
 from pipeline.store.hashes import stamp
 from pipeline.util.paths import BUILD
 from pipeline.util.process import ChildBug, ChildDied
-from pipeline.util.settings import is_on
 
 
 class Build:
@@ -87,26 +86,43 @@ class Build:
         forced = self.freshness.is_forced(job)
         if isinstance(job, SkeletonJob):
             self._retire(job.name, job.output)
-        remote = self.remote_result(job)
+        remote, unchecked = self.remote_result(job), ""
         if remote and (result := self._accept(job, key, remote)):
             outcome = remote.outcome
             outcome.reason = f'{state.reason} (on worker "{remote.worker}")'
         else:
             result = known = None if forced else self.restorer.restore(job, key)
             if result is None or not job.restorable:
-                result = job.run(self.freshness.context, self._reuse(job, inputs))
+                result, unchecked = self._run(job, inputs)
             outcome = Outcome("restored" if result == known else "ran", state.reason, warnings=job.warnings(result))
             if remote and not known:
                 outcome.warnings.append("it ran here: the worker's result is for other inputs, or not in the cache")
         self.freshness.results[job.name] = result
-        self._keep(job, key, inputs, outcome)
+        if unchecked:
+            outcome.warnings.append(unchecked)
+            self.zoo.journal.put(TASKS, job.name, {"again": "its new address is not checked yet", "output": job.output})
+        else:
+            self._keep(job, key, inputs, outcome)
         return outcome
 
-    def _reuse(self, job: AnyJob, inputs: Inputs) -> Reuse:
+    def _run(self, job: AnyJob, inputs: Inputs) -> tuple[Result, str]:
+        """The job's result, and a warning if it had to take an old file for a new address."""
+        context, addresses = self.freshness.context, self.restorer.addresses
+        new = addresses.unchecked(job)
+        if offline := next(filter(None, (source.offline_setting() for source in job.sources())), ""):
+            warning = new and (
+                f"{new[0].shown} was not checked, as {offline} is set: the file at hand has the pinned sha256, but "
+                "came from elsewhere; the next build with a network checks it"
+            )
+            return job.run(context, self._reuse(job, inputs, set(), offline=True)), warning or ""
+        with addresses.recording(job, new):
+            return job.run(context, self._reuse(job, inputs, {each.sha256 for each in new}, offline=False)), ""
+
+    def _reuse(self, job: AnyJob, inputs: Inputs, to_download: set[str], *, offline: bool) -> Reuse:
         last = self.freshness.last(job.name)
         return Reuse(
-            self.restorer.bring,
-            downloads=not last.get("download") or is_on("ZOOMAKE_OFFLINE"),
+            lambda path, sha256: sha256 not in to_download and self.restorer.bring(path, sha256),
+            downloads=not last.get("download") or offline,
             last=None if self.freshness.is_forced(job) else self.freshness.last_result(job.name),
             changed_parts={name for name, _ in last.get("parts", {}).items() ^ inputs.parts.items()},
             written=self.freshness.last_files(job),
@@ -130,6 +146,7 @@ class Build:
             self.zoo.journal.put(TASKS, job.name, again)
         else:
             self.freshness.record(job, key, inputs, self.freshness.results[job.name])
+            self.restorer.addresses.record(job, self.freshness.results[job.name])
             self.restorer.share(job)
         self.zoo.journal.flush()
 

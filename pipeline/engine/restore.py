@@ -5,6 +5,7 @@ import os
 import threading
 from pathlib import Path
 
+from pipeline.engine.addresses import CheckedAddresses
 from pipeline.engine.freshness import Freshness
 from pipeline.engine.jobs.base import AnyJob, Result
 from pipeline.store.cache import SharedCache
@@ -17,6 +18,7 @@ class Restorer:
         self._freshness = freshness
         self._hashes = freshness.zoo.hashes
         self._cache = cache
+        self.addresses = CheckedAddresses(freshness.zoo, cache, self.bring)
         self._locks: dict[str, threading.Lock] = {}
 
     def restore(self, job: AnyJob, key: str) -> Result | None:
@@ -55,6 +57,7 @@ class Restorer:
         last = self._freshness.last(job.name)
         if self._cache and self._cache.writable and "again" not in last and last.get("shared") != self._cache.identity:
             result = self._freshness.results[job.name]
+            self.addresses.share(job, result)
             # An archive is no part of the result, but it spares the origin when the result's key has changed.
             pinned = job.downloads()
             at_hand = {path: pin for path, pin in pinned.items() if self._hashes.of(path) == pin}

@@ -5,6 +5,11 @@ from urllib.parse import quote, unquote
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d{1,5})?")
+_SELECTOR = re.compile(
+    r"(file|model|version|artifact|run|res)?[_-]?(id|name|path)|files?|model|artifact|format|dir"
+    r"|v|ver|version|ref|rev|revision|tag|branch|commit|at|generation",
+    re.IGNORECASE,
+)
 _MALFORMED_USER_INFO = re.compile(r"^.*@(?=[^/?#]*/)|^[^?#]*@", re.DOTALL)
 
 
@@ -18,6 +23,12 @@ def public_url(url: str) -> str:
     # What is no host and port may be the start of a password with a bare "/", "?" or "#" in it.
     rest = host + rest.removeprefix(authority) if _HOST_AND_PORT.fullmatch(host) else _MALFORMED_USER_INFO.sub("", rest)
     return scheme + _split_query(rest)[0]
+
+
+def file_selectors(url: str) -> list[str]:
+    """The query's parameters that choose a file, such as `id=7`. Any other may be a secret, or expire."""
+    pairs = _split_query(url)[1].removeprefix("?").split("&")
+    return sorted(pair for pair in pairs if _SELECTOR.fullmatch(pair.partition("=")[0]))
 
 
 def beside(url: str, name: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from pipeline.util.settings import is_on
 from pipeline.util.toml_text import toml_pairs
 
 
@@ -47,6 +48,19 @@ class Obtained:
     """The inputs of each test data set that lies beside the model in its archive."""
 
 
+@dataclass(frozen=True, slots=True)
+class Download:
+    """A pinned file of a source."""
+
+    sha256: str
+    address: str
+    """A hash of where it comes from, which no credential or signature goes into."""
+    location: Mapping[str, str]
+    """The keys with which artifact.json says where its source is."""
+    shown: str
+    """Its address as a message may give it."""
+
+
 class Source(ABC):
     """A subclass is a frozen dataclass whose fields are the keys of its `source` table."""
 
@@ -64,9 +78,17 @@ class Source(ABC):
     def provenance(self, model_sha256: str) -> dict[str, Any]:
         """Its entry in artifact.json, with no credential and no path of this machine."""
 
+    def downloads(self) -> list[Download]:
+        """Its pinned files, the model's own first."""
+        return []
+
     def pins(self) -> list[str]:
         """The hashes that its downloads must have, the model's own first."""
-        return []
+        return list(dict.fromkeys(download.sha256 for download in self.downloads()))
+
+    def offline_setting(self) -> str:
+        """The environment variable that forbids its downloads, if one does."""
+        return "ZOOMAKE_OFFLINE" if is_on("ZOOMAKE_OFFLINE") else ""
 
     def local_model(self) -> str:
         """The model's path, if it is a file of the user's."""

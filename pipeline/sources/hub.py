@@ -25,6 +25,9 @@ class HubSource(RemoteSource):
         endpoint = setting("HF_ENDPOINT").rstrip("/") or _DEFAULT_ENDPOINT
         return [f"{endpoint}/{quote(self.hf)}/resolve/{quote(self.revision, safe='')}/{quote(self.file)}"]
 
+    def identity(self) -> list[str]:
+        return [self.hf, self.revision, self.file]  # another endpoint is a mirror
+
     def token(self) -> str:
         token = setting("HF_TOKEN")
         if not re.fullmatch(r"[!-~]*", token):

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import BuildError
-from pipeline.sources.address import beside, file_name
-from pipeline.sources.base import Destination, KeyBuilder, Obtained, Source, unpinned_data
-from pipeline.store.digest import blob_name
+from pipeline.sources.address import beside, file_name, public_url
+from pipeline.sources.base import Destination, Download, KeyBuilder, Obtained, Source, unpinned_data
+from pipeline.store.digest import blob_name, hash_bytes
 from pipeline.store.file_types import archive_format, describe_placeholder, describe_wrong_format
 from pipeline.util.text import quoted
 from pipeline.util.toml_text import toml_pairs
@@ -25,6 +25,10 @@ class RemoteSource(Source):
     @abstractmethod
     def model_addresses(self) -> list[str]:
         """Where the model is, in the order to try."""
+
+    @abstractmethod
+    def identity(self) -> list[str]:
+        """What tells its address from another's. Credentials and mirrors are no part of it."""
 
     @abstractmethod
     def file_name_in_key(self) -> str:
@@ -44,11 +48,23 @@ class RemoteSource(Source):
         """Where the model is, or a file beside it."""
         return [beside(url, data_file) if data_file else url for url in self.model_addresses()]
 
-    def pins(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, [self.sha256, *self.data.values()])))
+    def downloads(self) -> list[Download]:
+        place, location, url = self.identity(), self.public_location(), self.model_addresses()[0]
+        location.pop("member", None)
+        return [
+            Download(
+                pin,
+                hash_bytes(ascii([*place, name]).encode()),
+                location,
+                public_url(beside(url, name) if name else url),
+            )
+            for name, pin in [("", self.sha256), *self.data.items()]
+            if pin
+        ]
 
     def add_to_key(self, key: KeyBuilder) -> None:
         key.parts |= {"the source's sha256": self.sha256, "the model's file name": self.file_name_in_key()}
+        key.parts["the source's address"] = hash_bytes(ascii(self.identity()).encode())
         key.parts |= {f"the sha256 of {name}": sha256 for name, sha256 in self.data.items()}
 
     def provenance(self, model_sha256: str) -> dict[str, Any]:

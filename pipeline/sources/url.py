@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.sources.address import public_url
+from pipeline.sources.address import file_selectors, public_url
 from pipeline.sources.remote import RemoteSource
 
 
@@ -18,6 +18,9 @@ class UrlSource(RemoteSource):
 
     def model_addresses(self) -> list[str]:
         return [self.url, *self.mirrors]
+
+    def identity(self) -> list[str]:
+        return [public_url(self.url), *file_selectors(self.url)]
 
     def archive_member(self) -> str:
         return self.member

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from pipeline.engine.addresses import record_checked
+from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError
 from pipeline.onnx_io.external import external_locations
 from pipeline.sources.base import Destination, Source
@@ -29,9 +31,10 @@ def pinned(source: Remote, folder: Path) -> Remote:
     return replace(source, sha256=sha256, data=data)
 
 
-def keep_downloads(source: Source, folder: Path, model: str) -> None:
+def keep_downloads(zoo: Zoo, source: Source, folder: Path, model: str) -> None:
     """Move the files to where the model's build looks for them, so that it need not download them again."""
     home = Path(model_folder(model))
     home.mkdir(parents=True, exist_ok=True)
     for pin in source.pins():
         keep_as_blob(folder / blob_name(pin), pin, home)
+    record_checked(zoo.journal, source.downloads())

@@ -9,6 +9,7 @@ from pipeline.engine.keys import Inputs
 from pipeline.engine.messages import Files, SkeletonResult
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import Model
+from pipeline.sources.base import Source
 from pipeline.store.digest import BLOB_NAME, BLOB_SUFFIX, SHA256, hash_bytes
 from pipeline.store.json_spec import is_valid
 from pipeline.util.paths import SCRATCH, model_folder
@@ -110,6 +111,10 @@ class Job(ABC, Generic[R]):
     def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
         """`written` has the files of its last run."""
         return self.planned_files()
+
+    def sources(self) -> Sequence[Source]:
+        """The sources that it obtains."""
+        return ()
 
     def downloads(self) -> Files:
         """The blobs that it downloads, by path."""

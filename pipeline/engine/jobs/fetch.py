@@ -11,7 +11,7 @@ from pipeline.engine.messages import FetchRequest, FetchResult, Files
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.document import place
 from pipeline.manifest.model import Model
-from pipeline.sources.base import Destination
+from pipeline.sources.base import Destination, Source
 from pipeline.store.digest import BLOB_NAME, SHA256, blob_name
 from pipeline.util.paths import model_folder
 
@@ -57,6 +57,9 @@ class FetchJob(SkeletonJob[FetchResult]):
 
     def named_files(self, resources: Resources) -> list[str]:
         return self.model.source.named_files()
+
+    def sources(self) -> list[Source]:
+        return [self.model.source]
 
     def downloads(self) -> Files:
         return downloads(self.model)
