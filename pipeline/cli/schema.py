@@ -4,6 +4,7 @@ It covers the backends' options and the steps' parameters, those of the zoo's pl
 """
 
 import argparse
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ EXAMPLE = """
 zoomake schema > models.schema.json
 """
 
-
+_PLACEHOLDER = {"type": "string", "pattern": r"^\{[^{}]+\}$"}
 _PATTERNS = {"sha256": r"^\s*((sha256:)?[0-9a-fA-F]{64})?\s*$", "uri": r"^\s*[hH][tT][tT][pP][sS]?://"}
 
 
@@ -47,11 +48,19 @@ def editor_schema(steps: Sequence[StepInfo]) -> Schema:
         "target": {**target, "allOf": [_when("backend", name, _options(each)) for name, each in BACKENDS.items()]},
         "step": {"if": {"type": "string"}, "then": _step_name(steps), "else": _step_table(steps)},
     }
+    # A table that others complete may lack any key, and one with a matrix may have "{axis}" for any value.
+    definitions |= {f"open-{name}": _opened(each) for name, each in definitions.items()}
+    definitions["target"] = _either("matrix", _reference("open-target"), definitions["target"])
+    definitions["model"] = _either("extends", _reference("open-model"), definitions["model"])
     whole: Schema = _standard(
         {
             "$schema": "https://json-schema.org/draft/2020-12/schema",
             "title": "A zoomake manifest",
-            **_refined(schema.MANIFEST, models={"additionalProperties": _reference("model")}),
+            **_refined(
+                schema.MANIFEST,
+                models={"additionalProperties": _reference("model")},
+                templates={"additionalProperties": _reference("open-model")},
+            ),
             "$defs": definitions,
         }
     )
@@ -63,7 +72,7 @@ def _named_target(backend: Backend) -> Schema:
         "description": backend.summary,
         "allOf": [_reference("target")],
         "if": {"not": {"required": ["backend"]}},
-        "then": _options(backend),
+        "then": _either("matrix", _opened(_options(backend)), _options(backend)),
     }
 
 
@@ -86,6 +95,36 @@ def _step_table(steps: Sequence[StepInfo]) -> Schema:
 
 def _when(key: str, value: str, then: Schema) -> Schema:
     return {"if": {"properties": {key: {"const": value}}, "required": [key]}, "then": then}
+
+
+def _either(key: str, present: Schema, absent: Schema) -> Schema:
+    return {"if": {"type": "object", "required": [key]}, "then": present, "else": absent}
+
+
+def _opened(part: Any) -> Any:
+    """The schema with no key required, and with a matrix's placeholder allowed in the place of any value."""
+    if not isinstance(part, Mapping):
+        return list(map(_opened, part)) if isinstance(part, list) else part
+    result: dict[str, Any] = {}
+    for key, value in part.items():
+        if key == "properties":
+            result[key] = {name: _or_placeholder(inner) for name, inner in value.items()}
+        elif key in ("items", "additionalProperties"):
+            result[key] = _or_placeholder(value)
+        elif key == "prefixItems":
+            result[key] = list(map(_or_placeholder, value))
+        elif key in ("allOf", "anyOf", "oneOf", "then", "else"):
+            result["anyOf" if key == "oneOf" else key] = _opened(value)
+        elif key != "required":
+            result[key] = re.sub("/(?!open-)(?=[a-z]+$)", "/open-", value) if key == "$ref" else value
+    return result
+
+
+def _or_placeholder(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    described = {"description": value["description"]} if "description" in value else {}
+    return described | {"if": _PLACEHOLDER, "else": _opened(value)}
 
 
 def _refined(table: Schema, **keys: Schema) -> Schema:

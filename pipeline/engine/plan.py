@@ -33,9 +33,15 @@ def groups_of(manifest: Manifest) -> Groups:
     for model in models:
         targets = [target.name for target in model.targets]
         groups[f"build:{model.name}"] = (
-            f"Build {model.name}: {', '.join(targets)}",
+            f"Build {model.name}: {', '.join(dict.fromkeys(target.family or target.name for target in model.targets))}",
             [f"build:{model.name}:{t}" for t in targets],
         )
+        for target in model.targets:
+            if target.family:
+                family = f"Build {model.name} for each combination of {target.family}", list[str]()
+                groups.setdefault(f"build:{model.name}:{target.family}", family)[1].append(
+                    f"build:{model.name}:{target.name}"
+                )
         for tag in model.tags:
             tagged[tag].append(f"build:{model.name}")
     return groups | {

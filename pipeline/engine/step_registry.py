@@ -11,7 +11,7 @@ from pipeline.engine.code import STEP_ACTION, Code, built_in_names
 from pipeline.engine.keys import Inputs
 from pipeline.engine.workers import Workers
 from pipeline.errors import BuildError, nearest
-from pipeline.manifest.document import place
+from pipeline.manifest.places import place
 from pipeline.manifest.schema import COMMAND_STEP
 from pipeline.manifest.validation import Schema
 from pipeline.store.digest import hash_bytes

@@ -1,8 +1,9 @@
-"""Reading `models.toml` into checked tables, and naming places in it."""
+"""Reading `models.toml` into checked tables."""
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,17 @@ import tomli
 
 from pipeline.errors import BuildError
 from pipeline.manifest import schema
+from pipeline.manifest.expansion import Origin, expand
 from pipeline.manifest.formats import require_decoded
+from pipeline.manifest.places import Keys, Place, line_of, place
 from pipeline.manifest.validation import MAX_DEPTH, TOO_DEEP, TOO_LARGE, Mismatch, Schema, conform
 from pipeline.store.text import read_text
 from pipeline.util.paths import MANIFEST_FILE
 
 MAX_BYTES = 16 << 20
 
-Keys = Sequence[str | int]
 
-_NAMED_BY = {"models": "model", "targets": "target"}
+_EXPANDS = re.compile("extends|matrix")
 _NAMESAKE = re.compile(r"models?\.toml(\.txt)?", re.IGNORECASE)
 _SLIPS = (
     (r"^\s*```", "remove the code fence (```) from around the manifest"),
@@ -37,7 +39,38 @@ _LONG_KEY = re.compile(
 )
 
 
-def read_document(root: Path) -> dict[str, Any]:
+class Document(dict[str, Any]):
+    """The manifest's tables, with its templates and matrices expanded."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.origins: dict[str, Origin] = {}
+        """For each model that was expanded."""
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Point an error in an expanded model at what the user wrote."""
+        try:
+            yield
+        except BuildError as error:
+            keys = error.where.keys if isinstance(error.where, Place) else ()
+            if len(keys) > 1 and keys[0] == "models" and (origin := self.origins.get(str(keys[1]))):
+                written, use = origin.trace(keys)
+                error.where = place(written, use, line_of(self._text, written))
+            raise
+
+    @contextlib.contextmanager
+    def with_lines(self) -> Iterator[None]:
+        """Add its line to an error whose place is one that the user wrote."""
+        try:
+            yield
+        except BuildError as error:
+            if isinstance(where := error.where, Place):
+                error.where = place(where.keys, where.use, line_of(self._text, where.keys))
+            raise
+
+
+def read_document(root: Path) -> Document:
     """The manifest in `root`, checked in all but its steps, sources and backends."""
     require_decoded(str(root.absolute()), f"the name of the folder {root.absolute()}", "folder")
     if not (root / MANIFEST_FILE).is_file():
@@ -49,11 +82,16 @@ def read_document(root: Path) -> dict[str, Any]:
     return parse_document(read_text(root / MANIFEST_FILE, MANIFEST_FILE, MAX_BYTES))
 
 
-def parse_document(text: str) -> dict[str, Any]:
+def parse_document(text: str) -> Document:
     tables = _parse_toml(text)
     _refuse_later_format(tables.get("zoo"))
     _refuse_dotted_names(tables.get("models"))
-    document: dict[str, Any] = checked(tables, schema.MANIFEST, [])
+    document = Document(text)
+    if "templates" in tables or _EXPANDS.search(text):
+        with document.with_lines():
+            tables, document.origins = expand(tables)
+    with document.tracing():
+        document.update(checked(tables, schema.MANIFEST, []))
     return document
 
 
@@ -63,23 +101,6 @@ def checked(value: Any, expected: Schema, keys: Keys) -> Any:
         return conform(value, expected)
     except Mismatch as mismatch:
         raise mismatch.error.at(place([*keys, *mismatch.keys])) from None
-
-
-def place(keys: Keys) -> str:
-    """A place in the user's words, such as: models.toml, model "m", target "t", step 2, names."""
-    words, rest = [MANIFEST_FILE], list(keys)
-    for container, word in _NAMED_BY.items():
-        if len(rest) > 1 and rest[0] == container:
-            words.append(f'{word} "{rest[1]}"')
-            rest = rest[2:]
-    if len(rest) > 1 and rest[0] == "steps" and isinstance(rest[1], int):
-        words.append(f"step {rest[1] + 1}")
-        rest = rest[2:]
-    if rest:
-        words.append(
-            "".join(f" (entry {key + 1})" if isinstance(key, int) else f".{key}" for key in rest[:8]).lstrip(". ")
-        )
-    return ", ".join(words)
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
@@ -117,7 +138,11 @@ def _refuse_dotted_names(models: object) -> None:
     """TOML reads [models.yolo-v8.1] as a table "1" inside a model "yolo-v8"."""
     for name, model in models.items() if isinstance(models, dict) else ():
         for key, inner in model.items() if isinstance(model, dict) else ():
-            if key not in schema.MODEL["properties"] and isinstance(inner, dict) and "source" in inner:
+            if (
+                key not in schema.MODEL["properties"]
+                and isinstance(inner, dict)
+                and inner.keys() & {"source", "extends"}
+            ):
                 raise BuildError(
                     f'the name "{name}.{key}" has a dot, which TOML reads as a table inside a table',
                     where=place(["models", name]),

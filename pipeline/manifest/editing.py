@@ -42,10 +42,10 @@ def append_entry(entry: str) -> None:
 def set_source_keys(model: str, keys: Mapping[str, Any]) -> None:
     old = _read()
     expected = tomli.loads(old)
-    expected["models"][model]["source"] |= keys
+    expected["models"][model].setdefault("source", {}).update(keys)  # the rest of it may be in a template
     try:
         document: Any = tomlkit.parse(old)
-        _update(document["models"][model]["source"], keys)
+        _update(document["models"][model], {"source": keys}, replace=False)
         new = tomlkit.dumps(document)
         if repr(_sorted(tomli.loads(new))) != repr(_sorted(expected)):  # by repr, a NaN equals itself
             raise ValueError("the edit changed something else")
@@ -57,10 +57,11 @@ def set_source_keys(model: str, keys: Mapping[str, Any]) -> None:
     _write(old, new)
 
 
-def _update(table: Any, keys: Mapping[str, Any]) -> None:
+def _update(table: Any, keys: Mapping[str, Any], *, replace: bool = True) -> None:
+    """With `replace`, an inner table loses the keys that `keys` does not give it."""
     for key, value in keys.items():
         if isinstance(value, Mapping) and key in table:
-            for gone in [name for name in table[key] if name not in value]:
+            for gone in [name for name in table[key] if replace and name not in value]:
                 del table[key][gone]
             _update(table[key], value)
         elif table.get(key) != value:

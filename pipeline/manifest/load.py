@@ -9,10 +9,12 @@ from typing import Any
 
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest import schema
-from pipeline.manifest.document import Keys, checked, place
+from pipeline.manifest.document import Document, checked
+from pipeline.manifest.expansion import Origin
 from pipeline.manifest.formats import inner_name, require_encodable
 from pipeline.manifest.model import Manifest, Model, StepEntry, StepUse, Target, Verify
 from pipeline.manifest.names import RESERVED_NAMES, check_names
+from pipeline.manifest.places import Keys, place
 from pipeline.manifest.validation import Schema
 from pipeline.sources.base import Source
 from pipeline.sources.command import CommandSource
@@ -50,15 +52,17 @@ def local_paths(document: Table) -> Iterator[str]:
     return (source["path"] for source in sources if isinstance(source.get("path"), str))
 
 
-def load_manifest(document: Table, vocabulary: Vocabulary) -> Manifest:
+def load_manifest(document: Document, vocabulary: Vocabulary) -> Manifest:
     zoo, models = document.get("zoo", {}), document.get("models", {})
     check_names("model", models, place(["models"]), RESERVED_NAMES)
+    with document.tracing():
+        loaded = tuple(_model(name, table, document.origins.get(name), vocabulary) for name, table in models.items())
     return Manifest(
         default=tuple(zoo["default"]) if "default" in zoo else None,
         plugins=tuple(zoo.get("plugins", ())),
         require_verified=zoo.get("require_verified", False),
         cache=zoo.get("cache", ""),
-        models=tuple(_model(name, table, vocabulary) for name, table in models.items()),
+        models=loaded,
     )
 
 
@@ -93,11 +97,12 @@ def _step_owners(document: Table) -> Iterator[Table]:
         yield from model.get("targets", {}).values()
 
 
-def _model(name: str, table: Table, vocabulary: Vocabulary) -> Model:
+def _model(name: str, table: Table, origin: Origin | None, vocabulary: Vocabulary) -> Model:
     keys = ["models", name]
     targets = table.get("targets") or {"onnx": {}}
     tags = tuple(dict.fromkeys(table.get("tags", ())))
-    check_names("target", targets, place(keys))
+    families = {target: variant.family for target, variant in origin.variants.items()} if origin else {}
+    check_names("target", [*dict.fromkeys(families.values()), *targets], place([*keys, "targets"] if origin else keys))
     for tag in tags:
         check_names("tag", [tag], place(keys))
     return Model(
@@ -107,16 +112,26 @@ def _model(name: str, table: Table, vocabulary: Vocabulary) -> Model:
         tags=tags,
         steps=_steps(table, keys, vocabulary),
         targets=tuple(
-            _target(target, entry, table.get("verify", True), [*keys, "targets", target], vocabulary)
+            _target(
+                target,
+                families.get(target, ""),
+                entry,
+                table.get("verify", True),
+                [*keys, "targets", target],
+                vocabulary,
+            )
             for target, entry in targets.items()
         ),
+        origin=origin,
     )
 
 
-def _target(name: str, table: Table, model_verify: bool | Table, keys: Keys, vocabulary: Vocabulary) -> Target:
-    backend = table.get("backend", name).lower()
+def _target(
+    name: str, family: str, table: Table, model_verify: bool | Table, keys: Keys, vocabulary: Vocabulary
+) -> Target:
+    backend = table.get("backend", family or name).lower()
     if backend not in vocabulary.backends:
-        error = unknown("backend", table.get("backend", name), vocabulary.backends, place(keys))
+        error = unknown("backend", table.get("backend", family or name), vocabulary.backends, place(keys))
         if "backend" not in table:
             error.details.append('a target without `backend = "..."` uses the backend of its own name')
         raise error
@@ -128,6 +143,7 @@ def _target(name: str, table: Table, model_verify: bool | Table, keys: Keys, voc
         allow=tuple(table.get("allow", ())),
         external_data=table.get("external_data"),
         options=checked(table.get("options", {}), vocabulary.backends[backend], [*keys, "options"]),
+        family=family,
     )
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.manifest.expansion import Origin
+from pipeline.manifest.places import Place, place
 from pipeline.sources.base import Source
 
 StepEntry = str | Mapping[str, Any]
@@ -28,7 +30,7 @@ class StepUse:
     use: str
     parameters: Mapping[str, Any]
     """Checked against the step's schema, with its defaults filled in."""
-    where: str
+    where: Place
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,8 @@ class Target:
     allow: tuple[str, ...]
     external_data: bool | None
     options: Mapping[str, Any]
+    family: str = ""
+    """The target with a matrix that became this one, if any."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +56,12 @@ class Model:
     tags: tuple[str, ...]
     steps: tuple[StepUse, ...]
     targets: tuple[Target, ...]
+    origin: Origin | None = None
+    """How it was put together, if it has a template or a matrix."""
+
+    def as_written(self, where: Place) -> str:
+        """A place in this model, as the user wrote it."""
+        return place(*self.origin.trace(where.keys)) if self.origin else where
 
 
 @dataclass(frozen=True, slots=True)

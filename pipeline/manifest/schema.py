@@ -123,6 +123,10 @@ TARGET = table(
         "allow": _list(_NAME, "Operators or rule names to accept in spite of the backend's rules."),
         "external_data": {"type": "boolean", "description": "Keep the weights in model.onnx.data."},
         "options": {"type": "object", "description": "The backend's options."},
+        "matrix": _by_name(
+            {"anyOf": [{"type": "array"}, {"type": "object"}]},
+            'Axes of values. Each combination is a target, in which "{axis}" stands for the value.',
+        ),
     }
 )
 MODEL = table(
@@ -131,6 +135,10 @@ MODEL = table(
             "type": "object",
             "properties": {kind: {} for kind in SOURCES},
             "description": "Where the model comes from: url, hf, path or command.",
+        },
+        "extends": {
+            "anyOf": [_NAME, {"type": "array", "items": _NAME}],
+            "description": "Templates whose keys it takes. Tables merge, and anything else is replaced.",
         },
         "license": _text("The model's licence, recorded in each artifact."),
         "tags": _list(_NAME, "Names for `doit tag:TAG`."),
@@ -149,4 +157,10 @@ ZOO = table(
         "cache": _text("A shared cache: a folder, or a URL such as s3://bucket/prefix.", "trimmed"),
     }
 )
-MANIFEST = table({"zoo": ZOO, "models": _by_name(MODEL, "The models, by name.")})
+MANIFEST = table(
+    {
+        "zoo": ZOO,
+        "templates": _by_name({"type": "object"}, "Keys that models share, by name."),
+        "models": _by_name(MODEL, "The models, by name."),
+    }
+)

@@ -9,7 +9,7 @@ from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.plan import Groups, matching_tasks, task_for, task_parts
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, unknown
-from pipeline.manifest.document import place
+from pipeline.manifest.places import place
 from pipeline.util.paths import BUILD, DIST
 
 _OUR_PREFIXES = ("build:", "fetch:", "tag:", "step:", "check:", f"{DIST}/", f"{BUILD}/")

@@ -15,8 +15,8 @@ from pipeline.engine.jobs.step import StepJob
 from pipeline.engine.keys import part_of
 from pipeline.engine.messages import ArtifactSpec, CheckRequest, CheckResult, Files
 from pipeline.engine.resources import KeyBuilder, Resources
-from pipeline.manifest.document import place
 from pipeline.manifest.model import Target, Verify
+from pipeline.manifest.places import place
 from pipeline.manifest.validation import paths_in
 from pipeline.store.json_spec import FILES
 from pipeline.util.paths import evidence_file, portable
@@ -44,7 +44,7 @@ class CheckJob(Job[CheckResult]):
 
     @property
     def where(self) -> str:
-        return place(["models", self.model.name, "targets", self.target.name])
+        return self.model.as_written(place(["models", self.model.name, "targets", self.target.name]))
 
     @property
     def description(self) -> str:

@@ -9,8 +9,8 @@ from pipeline.engine.actions import run_fetch
 from pipeline.engine.jobs.base import SKELETON_SCHEMA, Context, Reuse, SkeletonJob
 from pipeline.engine.messages import FetchRequest, FetchResult, Files
 from pipeline.engine.resources import KeyBuilder, Resources
-from pipeline.manifest.document import place
 from pipeline.manifest.model import Model
+from pipeline.manifest.places import place
 from pipeline.sources.base import Destination, Source
 from pipeline.store.digest import BLOB_NAME, SHA256, blob_name
 from pipeline.util.paths import model_folder
@@ -30,7 +30,7 @@ class FetchJob(SkeletonJob[FetchResult]):
 
     @property
     def where(self) -> str:
-        return place(["models", self.model.name, "source"])
+        return self.model.as_written(place(["models", self.model.name, "source"]))
 
     @property
     def description(self) -> str:

@@ -32,7 +32,7 @@ class StepJob(SkeletonJob[StepResult]):
 
     @property
     def where(self) -> str:
-        return self.step.where
+        return self.model.as_written(self.step.where)
 
     @property
     def description(self) -> str:
