@@ -73,8 +73,8 @@ def _axera(name: str) -> Backend:
         {
             "calibration": {
                 "type": "string",
-                "format": "path",
-                "description": "An .npz of preprocessed samples, by the names of the artifact's inputs",
+                "format": "samples",
+                "description": '"data:NAME", or an .npz of samples by the names of the artifact\'s inputs',
             },
             "config": {"type": "object", "default": {}, "description": "A table merged into Pulsar2's config"},
         },

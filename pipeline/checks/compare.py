@@ -17,8 +17,8 @@ from pipeline.checks.plan import CheckPlan, Transition, coarsest, trace
 from pipeline.checks.samples import SampleSet
 from pipeline.checks.tolerance import EXACT, FP16, Difference, Tolerance, UserTolerance, measure, worst
 from pipeline.checks.weights import drifted_weight
+from pipeline.data.npz import save_feed
 from pipeline.errors import BuildError
-from pipeline.graph.npz_inputs import save_feed
 from pipeline.runtimes.refusal import Refused
 from pipeline.util.process import ChildDied
 from pipeline.util.text import some_quoted

@@ -20,11 +20,13 @@ from pipeline.checks.model_file import Values
 from pipeline.checks.plan import CheckPlan
 from pipeline.checks.shapes import Shape, fixed_axes, overlay
 from pipeline.checks.tolerance import arrays_in, is_float
+from pipeline.data.npz import ShapeMismatch
+from pipeline.data.samples import read_samples
 from pipeline.errors import BuildError, require_known
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of, type_name
-from pipeline.graph.npz_inputs import read_samples
+from pipeline.manifest.image_folder import ImageFolder
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io.weights import Array
 from pipeline.runtimes.refusal import Refused
@@ -38,6 +40,7 @@ MOST_VALUES = 1 << 29
 _MOST_GUESSED_VALUES = 1 << 24
 _ENOUGH_VALUES = 96
 _MOST_DRAWS = 8
+_REAL_BATCH = 4  # where the batch is free: a step can be right for one sample and wrong for several
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,7 @@ class Sampler:
         """Ever less likely inputs, for the caller to try until the source runs on one."""
         verify = self._verify
         if verify.inputs:
-            path = Path(verify.inputs)
-            if feeds := self._given(read_samples(path, list(self._inputs.values())), path.name):
+            if feeds := self._from_data_set():
                 yield feeds
                 return
         elif not (verify.shapes or verify.dims or verify.ranges or verify.values):
@@ -106,6 +108,29 @@ class Sampler:
 
     def _sizes(self, guess: Guess) -> dict[str, list[int]]:
         return guessing.choose_sizes(self._settings.shapes, self._settings.dims, guess)
+
+    def _from_data_set(self) -> SampleSet | None:
+        """The first samples of `verify.inputs`, regrouped to the batch that the steps fix."""
+        source, inputs, sizes = self._verify.inputs, list(self._inputs.values()), self._sizes(GUESSES[1])
+        fixed = {name: self._fill(name, sizes[name]) for name in self._settings.fixed}
+        is_images = isinstance(source, ImageFolder)
+        if isinstance(source, ImageFolder):  # the first images of a sorted folder would all be of one class
+            source = replace(source, limit=min(source.limit or MOST_SAMPLES, MOST_SAMPLES))
+        shapes = self._settings.shapes if is_images else self._plan.shapes[0]
+        try:
+            stream = read_samples(source, inputs, shapes=shapes, fixed=fixed, batch=_REAL_BATCH)
+        except ShapeMismatch:  # an error only if the source does not take them either
+            stream = read_samples(source, inputs, fixed=fixed)
+        feeds: list[Values] = []
+        used = 0
+        for batch in stream.batches():
+            feeds.append(dict(batch.feed))
+            if (used := used + len(batch.names)) >= MOST_SAMPLES:
+                break
+        if used < stream.count:
+            self._notes.append(f"the first {used} of the {stream.count} samples in {stream.name} were used")
+        given = self._given(feeds, stream.name)
+        return given and replace(given, description=f"{counted(used, 'sample')} from {stream.name}")
 
     def _given(self, samples: list[Values], origin: str) -> SampleSet | None:
         shapes = self._plan.shapes[0]

@@ -123,7 +123,8 @@ def _type_text(schema: Schema) -> str:
         return f"list of {_inner_text(schema['items'])}"
     if schema.get("type") == "object":
         return f"table of {_inner_text(schema['additionalProperties'])}"
-    return "path" if schema.get("format") == "path" else str(schema.get("type", "any value"))
+    words = {"path": "path", "samples": 'path or "data:NAME"'}
+    return words.get(schema.get("format", ""), str(schema.get("type", "any value")))
 
 
 def _inner_text(schema: Schema) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.api import Changes
+from pipeline.data.folder import image_files
 from pipeline.engine.code import Code
 from pipeline.engine.import_paths import is_installed
 from pipeline.engine.keys import Inputs, add_file_part, part_of
@@ -15,6 +16,7 @@ from pipeline.engine.step_registry import StepInfo
 from pipeline.engine.workers import Workers
 from pipeline.errors import BuildError, no_file
 from pipeline.manifest.formats import possible_paths
+from pipeline.manifest.image_folder import ImageFolder
 from pipeline.manifest.model import Manifest, StepUse
 from pipeline.manifest.validation import Schema, map_paths
 from pipeline.sources.command import without_folder
@@ -74,6 +76,20 @@ class KeyBuilder(Inputs):
             sha256 = part_of(listing)
         add_file_part(self.parts, "file", path, sha256)
 
+    def track(self, source: str | ImageFolder) -> object:
+        """Add a file, or each image of a data set. Returns what stands for `source` in a part of the key."""
+        if not isinstance(source, ImageFolder):
+            self.add_file(source)
+            return portable(source)
+        hashes, listing = self.resources.hashes, []
+        for file in image_files(source):
+            self.stamps[file.path], sha256 = hashes.stamped(file.path)
+            listing.append([file.name, sha256])
+        self.stamps[source.images] = hashes.stamped(source.images)[0]
+        add_file_part(self.parts, "the images in", source.images, part_of(listing))
+        self.parts |= self.resources.code.versions(["pillow"])
+        return vars(source) | {"images": portable(source.images)}
+
     def add_model(self, path: str) -> None:
         for file in self.resources.model_files(path):
             self.add_file(file)
@@ -81,11 +97,7 @@ class KeyBuilder(Inputs):
     def add_values(self, role: str, values: Mapping[str, Any], schema: Schema) -> None:
         """A step's parameters or a backend's options, with the content of each file that they name."""
 
-        def track(path: str) -> str:
-            self.add_file(path)
-            return portable(path)
-
-        for name, value in map_paths(values, schema, track).items():
+        for name, value in map_paths(values, schema, self.track, self.track).items():
             self.parts[f'{role} "{name}"'] = part_of(value)
 
     def add_command(self, arguments: Sequence[str], deps: Sequence[str]) -> None:

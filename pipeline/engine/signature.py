@@ -15,6 +15,7 @@ import onnx
 
 from pipeline.api import Step
 from pipeline.errors import BuildError
+from pipeline.manifest.image_folder import ImageFolder
 from pipeline.manifest.schema import table
 
 Schema = dict[str, Any]
@@ -25,6 +26,7 @@ _SCALARS: dict[object, Schema] = {
     float: {"type": "number"},
     str: {"type": "string"},
     Path: {"type": "string", "format": "path"},
+    ImageFolder: {"type": "string", "format": "samples"},
     Any: {},
     object: {},
     datetime.date: {},
@@ -104,7 +106,8 @@ def _schema(annotation: Any) -> Schema:
     if origin is Literal:
         return {"enum": list(inner)}
     if origin in _UNIONS:
-        options = [_schema(option) for option in inner if option is not type(None)]
+        implied = (type(None), Path) if ImageFolder in inner else (type(None),)  # `Samples` is one kind of string
+        options = [_schema(option) for option in inner if option not in implied]
         return options[0] if len(options) == 1 else {"anyOf": options}
     if origin is tuple and inner and inner[-1] is not Ellipsis:
         items = [_schema(item) for item in inner]

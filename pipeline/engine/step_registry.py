@@ -13,7 +13,7 @@ from pipeline.engine.workers import Workers
 from pipeline.errors import BuildError, nearest
 from pipeline.manifest.places import place
 from pipeline.manifest.schema import COMMAND_STEP
-from pipeline.manifest.validation import Schema
+from pipeline.manifest.validation import PATH_FORMATS, Schema
 from pipeline.store.digest import hash_bytes
 from pipeline.store.journal import Journal
 from pipeline.util.process import ChildDied
@@ -127,5 +127,5 @@ def _describe_plugin(plugin: str) -> dict[str, dict[str, Any]]:
 
 def _info(name: str, plugin: str, found: dict[str, Any]) -> StepInfo:
     schema = found["schema"]
-    path_schema = schema if '"format": "path"' in json.dumps(schema) else {}
+    path_schema = schema if any(f'"format": "{form}"' in json.dumps(schema) for form in PATH_FORMATS) else {}
     return StepInfo(name, plugin, schema, found["changes"], found["help"], path_schema)

@@ -10,10 +10,12 @@ import unicodedata
 from collections.abc import Callable
 
 from pipeline.errors import BuildError
+from pipeline.manifest.image_folder import DATA_PREFIX
 from pipeline.store.digest import SHA256
 from pipeline.store.files import leaves_folder, plain_name
 from pipeline.util.text import quoted
 
+METRICS = ("top1", "cosine", "boxes")
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _LONGEST_SHOWN = 80
 
@@ -73,6 +75,22 @@ def _path(text: str) -> str:
     return next(filter(os.path.exists, spellings), path)
 
 
+def _samples(text: str) -> str:
+    name = text.strip()
+    return DATA_PREFIX + name.removeprefix(DATA_PREFIX).strip() if name.startswith(DATA_PREFIX) else _path(text)
+
+
+def _metric(text: str) -> str:
+    if (name := text.strip().lower()) in METRICS:
+        return name
+    file, _, function = (part.strip() for part in text.rpartition(":"))
+    if not file.endswith(".py") or not function.isidentifier():
+        raise BuildError(
+            f"unknown metric {shown(text)}", fix=f'use {quoted(METRICS)}, or your own function as "metrics.py:name"'
+        )
+    return f"{_path(file)}:{function}"
+
+
 def _file_name(text: str, instead_of_address: str) -> str:
     if "://" in text:
         raise BuildError("expected a path, found an address", fix=instead_of_address)
@@ -108,6 +126,8 @@ def _url(text: str) -> str:
 
 FORMATS: dict[str, Callable[[str], str]] = {
     "path": _path,
+    "samples": _samples,
+    "metric": _metric,
     "inner-name": inner_name,
     "sha256": _hash,
     "uri": _url,

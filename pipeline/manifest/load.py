@@ -4,15 +4,16 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest import schema
+from pipeline.manifest.data_sets import DataSets, load_data_sets, with_data_sets
 from pipeline.manifest.document import Document, checked
 from pipeline.manifest.expansion import Origin
-from pipeline.manifest.formats import inner_name, require_encodable
-from pipeline.manifest.model import Manifest, Model, StepEntry, StepUse, Target, Verify
+from pipeline.manifest.formats import METRICS, inner_name, require_encodable
+from pipeline.manifest.model import Accuracy, Manifest, Model, StepEntry, StepUse, Target, Verify
 from pipeline.manifest.names import RESERVED_NAMES, check_names
 from pipeline.manifest.places import Keys, place
 from pipeline.manifest.validation import Schema
@@ -39,6 +40,8 @@ class Vocabulary:
 
     steps: Mapping[str, Schema]
     backends: Mapping[str, Schema]
+    data: DataSets = field(default_factory=dict)
+    """The manifest's own data sets, which `load_manifest` fills in."""
 
 
 def step_names(document: Table) -> set[str]:
@@ -55,6 +58,7 @@ def local_paths(document: Table) -> Iterator[str]:
 def load_manifest(document: Document, vocabulary: Vocabulary) -> Manifest:
     zoo, models = document.get("zoo", {}), document.get("models", {})
     check_names("model", models, place(["models"]), RESERVED_NAMES)
+    vocabulary = replace(vocabulary, data=load_data_sets(document))
     with document.tracing():
         loaded = tuple(_model(name, table, document.origins.get(name), vocabulary) for name, table in models.items())
     return Manifest(
@@ -116,7 +120,7 @@ def _model(name: str, table: Table, origin: Origin | None, vocabulary: Vocabular
                 target,
                 families.get(target, ""),
                 entry,
-                table.get("verify", True),
+                table,
                 [*keys, "targets", target],
                 vocabulary,
             )
@@ -126,9 +130,7 @@ def _model(name: str, table: Table, origin: Origin | None, vocabulary: Vocabular
     )
 
 
-def _target(
-    name: str, family: str, table: Table, model_verify: bool | Table, keys: Keys, vocabulary: Vocabulary
-) -> Target:
+def _target(name: str, family: str, table: Table, model: Table, keys: Keys, vocabulary: Vocabulary) -> Target:
     backend = table.get("backend", family or name).lower()
     if backend not in vocabulary.backends:
         error = unknown("backend", table.get("backend", family or name), vocabulary.backends, place(keys))
@@ -139,15 +141,45 @@ def _target(
         name=name,
         backend=backend,
         steps=_steps(table, keys, vocabulary, backend),
-        verify=_verify(model_verify, table.get("verify"), keys),
+        verify=_verify(model.get("verify", True), table.get("verify"), keys, vocabulary.data),
         allow=tuple(table.get("allow", ())),
         external_data=table.get("external_data"),
-        options=checked(table.get("options", {}), vocabulary.backends[backend], [*keys, "options"]),
+        options=_values(table.get("options", {}), vocabulary.backends[backend], [*keys, "options"], vocabulary.data),
+        accuracy=_accuracy(model.get("accuracy"), table.get("accuracy"), keys, vocabulary.data),
         family=family,
     )
 
 
-def _verify(of_model: bool | Table, of_target: bool | Table | None, keys: Keys) -> Verify | None:
+def _values(given: Table, expected: Schema, keys: Keys, data: DataSets) -> Table:
+    values: Table = with_data_sets(checked(given, expected, keys), expected, data, place(keys))
+    return values
+
+
+def _accuracy(
+    of_model: bool | Table | None, of_target: bool | Table | None, keys: Keys, data: DataSets
+) -> Accuracy | None:
+    if not isinstance(of_model if of_target is None else of_target, dict):
+        return None
+    settings = {key: value for side in (of_model, of_target) if isinstance(side, dict) for key, value in side.items()}
+    complete = {**schema.ACCURACY, "required": ["inputs", "metric"]}
+    values = _values(settings, complete, [*keys, "accuracy"], data)
+    for key in ("min", "score_threshold"):
+        if not math.isfinite(values.get(key, 0)):
+            raise BuildError(
+                f"{values[key]} is out of range", where=place([*keys, "accuracy", key]), fix="give a finite number"
+            )
+    if values["metric"] in METRICS:
+        for key in ("min", "max_drop"):
+            if values.get(key, 0) > 1:
+                raise BuildError(
+                    f"{key} is {values[key]:g}, and {values['metric']} is never above 1",
+                    where=place([*keys, "accuracy", key]),
+                    fix=f"write a share, not a percentage: {key} = {values[key] / 100:g}",
+                )
+    return Accuracy(**values)
+
+
+def _verify(of_model: bool | Table, of_target: bool | Table | None, keys: Keys, data: DataSets) -> Verify | None:
     if (of_model if of_target is None else of_target) is False:
         return None
     settings = {key: value for side in (of_model, of_target) if isinstance(side, dict) for key, value in side.items()}
@@ -158,7 +190,7 @@ def _verify(of_model: bool | Table, of_target: bool | Table | None, keys: Keys) 
                 where=place([*keys, "verify", "ranges"]),
                 fix="give two finite numbers, the lower first",
             )
-    return Verify(**settings)
+    return Verify(**with_data_sets(settings, schema.VERIFY_TABLE, data, place([*keys, "verify", "inputs"])))
 
 
 def _steps(owner: Table, keys: Keys, vocabulary: Vocabulary, backend: str = "") -> tuple[StepUse, ...]:
@@ -174,7 +206,7 @@ def _step(entry: str | Table, keys: Keys, vocabulary: Vocabulary, backend: str) 
     if use not in vocabulary.steps:
         raise unknown("step", use, vocabulary.steps, where)
     given = with_backend(given, vocabulary.steps[use], backend)
-    parameters = checked(given, schema.of_parameters(use, vocabulary.steps[use]), keys)
+    parameters = _values(given, schema.of_parameters(use, vocabulary.steps[use]), keys, vocabulary.data)
     for name in backend_parameters(vocabulary.steps[use]):
         if name in parameters and parameters[name] not in vocabulary.backends:
             raise unknown("backend", parameters[name], vocabulary.backends, place([*keys, name]))

@@ -5,11 +5,33 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.manifest.expansion import Origin
+from pipeline.manifest.image_folder import ImageFolder
 from pipeline.manifest.places import Place, place
 from pipeline.sources.base import Source
 
 StepEntry = str | Mapping[str, Any]
 """A step as a manifest lists it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Accuracy:
+    """What to measure on real data, and the least that the artifact must score."""
+
+    inputs: str | ImageFolder
+    metric: str
+    """A built-in metric's name, or a function of the user's as "file.py:name"."""
+    output: str = ""
+    min: float | None = None
+    max_drop: float | None = None
+    boxes: str = ""
+    scores: str = ""
+    classes: str = ""
+    score_threshold: float = 0.5
+
+    @property
+    def metric_file(self) -> str:
+        """The file of the user's own metric, if it is one."""
+        return self.metric.rpartition(":")[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +42,7 @@ class Verify:
     dims: Mapping[str, int] = field(default_factory=dict)
     ranges: Mapping[str, list[float]] = field(default_factory=dict)
     values: Mapping[str, Any] = field(default_factory=dict)
-    inputs: str = ""
+    inputs: str | ImageFolder = ""
     rtol: float | None = None
     atol: float | None = None
 
@@ -46,6 +68,8 @@ class Target:
     options: Mapping[str, Any]
     family: str = ""
     """The target with a matrix that became this one, if any."""
+    accuracy: Accuracy | None = None
+    """The model's keys overlaid with the target's."""
 
 
 @dataclass(frozen=True, slots=True)

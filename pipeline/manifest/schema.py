@@ -86,7 +86,7 @@ COMMAND_STEP = table(
     "run",
 )
 
-_VERIFY_TABLE = table(
+VERIFY_TABLE = table(
     {
         "shapes": _by_name({"type": "array", "items": _SIZE}, "The shape to feed, by input."),
         "dims": _by_name(_SIZE, "The size of each symbolic axis."),
@@ -100,15 +100,55 @@ _VERIFY_TABLE = table(
             "The lowest and highest value to feed, by input.",
         ),
         "values": _by_name({}, "A fixed value, by input."),
-        "inputs": _text("An .npz of real inputs by name.", "path"),
+        "inputs": _text('Real inputs: an .npz with arrays by name, or "data:NAME".', "samples"),
         "rtol": {"type": "number", "minimum": 0, "description": "The relative tolerance."},
         "atol": {"type": "number", "minimum": 0, "description": "The absolute tolerance."},
     }
 )
 _VERIFY: Schema = {
-    "anyOf": [{"type": "boolean"}, _VERIFY_TABLE],
+    "anyOf": [{"type": "boolean"}, VERIFY_TABLE],
     "description": "How to feed the source's inputs, or false for no check that runs or loads the model.",
 }
+ACCURACY = table(
+    {
+        "inputs": _text('The samples to measure on: an .npz, or "data:NAME".', "samples"),
+        "metric": _text('top1, cosine, boxes, or a function of your own as "metrics.py:name".', "metric"),
+        "output": _text("The output to score; may be left out where there is one."),
+        "min": {"type": "number", "description": "The least that the artifact may score."},
+        "max_drop": {"type": "number", "minimum": 0, "description": "The most that it may score below the source."},
+        "boxes": _text("For the metric boxes: the output with the corners."),
+        "scores": _text("For the metric boxes: the output with the scores."),
+        "classes": _text("For the metric boxes: the output with the classes."),
+        "score_threshold": {
+            "type": "number",
+            "description": "For the metric boxes: a detection scores above it (0.5).",
+        },
+    }
+)
+_ACCURACY: Schema = {
+    "anyOf": [{"enum": [False]}, ACCURACY],
+    "description": "What the artifact must score on real data, or false for no such gate.",
+}
+_PER_CHANNEL = [{"type": "number"}, {"type": "array", "items": {"type": "number"}, "minItems": 1, "maxItems": 4}]
+DATA_SET = table(
+    {
+        "images": _text("A folder of images, in any depth. Its sub-folders give the labels.", "path"),
+        "scale": {"type": "number", "description": "A value is (pixel * scale - mean) / std; 1 if absent."},
+        "mean": {"anyOf": _PER_CHANNEL, "description": "One number, or one for each channel; 0 if absent."},
+        "std": {"anyOf": _PER_CHANNEL, "description": "One number, or one for each channel; 1 if absent."},
+        "color": {"enum": ["rgb", "bgr"], "description": "The order of the channels; rgb if absent."},
+        "fit": {"enum": ["stretch", "crop", "letterbox"], "description": "How an image gets the input's size."},
+        "limit": {"type": "integer", "minimum": 1, "description": "Use only so many images, evenly spread."},
+        "size": _list(
+            {"type": "integer", "minimum": 1},
+            "Height and width, where the input leaves them open.",
+            minItems=2,
+            maxItems=2,
+        ),
+        "layout": {"enum": ["nchw", "nhwc"], "description": "Where the channels are, if the input leaves that open."},
+    },
+    "images",
+)
 _STEPS = _list(
     {"anyOf": [_NAME, {"type": "object", "properties": {"use": _NAME}}]},
     "Each step is its name, or a table with `use` and parameters.",
@@ -120,6 +160,7 @@ TARGET = table(
         "backend": _text("The backend; the target's name if absent.", "trimmed"),
         "steps": _STEPS,
         "verify": _VERIFY,
+        "accuracy": _ACCURACY,
         "allow": _list(_NAME, "Operators or rule names to accept in spite of the backend's rules."),
         "external_data": {"type": "boolean", "description": "Keep the weights in model.onnx.data."},
         "options": {"type": "object", "description": "The backend's options."},
@@ -144,6 +185,7 @@ MODEL = table(
         "tags": _list(_NAME, "Names for `doit tag:TAG`."),
         "steps": _STEPS,
         "verify": _VERIFY,
+        "accuracy": _ACCURACY,
         "targets": _by_name(TARGET, "The artifacts to make; one, for the backend onnx, if absent."),
     },
     "source",
@@ -161,6 +203,7 @@ MANIFEST = table(
     {
         "zoo": ZOO,
         "templates": _by_name({"type": "object"}, "Keys that models share, by name."),
+        "data": _by_name(DATA_SET, 'Data sets, for "data:NAME".'),
         "models": _by_name(MODEL, "The models, by name."),
     }
 )

@@ -1,15 +1,18 @@
 """Checking a value against the subset of JSON Schema that zoomake's definitions use, and tidying it on the way."""
 
 import math
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest.formats import FORMATS, hide_address, shown
+from pipeline.manifest.image_folder import ImageFolder
 from pipeline.util.text import quoted
 
 Schema = Mapping[str, Any]
 
+PATH_FORMATS = ("path", "samples")
 MAX_DEPTH = 32
 TOO_DEEP = f"values are nested deeper than the limit of {MAX_DEPTH}"
 TOO_LARGE = "a number does not fit in 64 bits"
@@ -63,31 +66,39 @@ def conform(value: Any, schema: Schema, depth: int = 0) -> Any:
     return float(value) if schema.get("type") == "number" else value
 
 
-def map_paths(value: Any, schema: Schema, convert: Callable[[str], str]) -> Any:
-    """A conformed value, with `convert` applied to the parts that name files."""
+def map_paths(
+    value: Any,
+    schema: Schema,
+    convert: Callable[[str], object],
+    convert_data: Callable[[ImageFolder], object] = str,
+    formats: Collection[str] = PATH_FORMATS,
+) -> Any:
+    """A conformed value, with `convert` applied to the parts that name files, and `convert_data` to its data sets."""
     if not schema:
         return value
+    if isinstance(value, ImageFolder):
+        return convert_data(value)
+    how = convert, convert_data, formats
     fitting = (
         next((option for option in schema["anyOf"] if _has_type(value, option)), {}) if "anyOf" in schema else schema
     )
     if isinstance(value, str):
-        return convert(value) if fitting.get("format") == "path" else value
+        return convert(value) if fitting.get("format") in formats else value
     if isinstance(value, list):
-        return [map_paths(item, _item_schema(fitting, index), convert) for index, item in enumerate(value)]
+        return [map_paths(item, _item_schema(fitting, index), *how) for index, item in enumerate(value)]
     if isinstance(value, dict):
-        return {key: map_paths(item, _entry_schema(fitting, key) or {}, convert) for key, item in value.items()}
+        return {key: map_paths(item, _entry_schema(fitting, key) or {}, *how) for key, item in value.items()}
     return value
 
 
 def paths_in(value: Any, schema: Schema) -> list[str]:
-    """The parts of a conformed value that name files."""
+    """The parts of a conformed value that name files or folders."""
     paths: list[str] = []
 
-    def collect(path: str) -> str:
-        paths.append(path)
-        return path
+    def collect(path: str | ImageFolder) -> None:
+        paths.append(os.fspath(path))
 
-    map_paths(value, schema, collect)
+    map_paths(value, schema, collect, collect)
     return paths
 
 

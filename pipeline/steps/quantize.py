@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,6 +9,7 @@ from onnx import TensorProto
 
 from pipeline import runtimes
 from pipeline.api import Report, step
+from pipeline.data.samples import read_samples
 from pipeline.errors import BuildError
 from pipeline.graph import operators
 from pipeline.graph.elements import FLOATS
@@ -19,9 +19,9 @@ from pipeline.graph.index import GraphIndex, Scope, Tensor
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version
 from pipeline.graph.interface import fed_inputs
 from pipeline.graph.names import FreshNames
-from pipeline.graph.npz_inputs import read_samples
 from pipeline.graph.opsets import convert_opset
 from pipeline.graph.selection import choose_nodes
+from pipeline.manifest.image_folder import Samples
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.weights import Array, read_array
 from pipeline.runtimes import quantizer
@@ -37,7 +37,7 @@ _SMALLEST_EMBEDDING = 16  # a narrower table holds anchors or coordinates, which
 def quantize(
     model: onnx.ModelProto,
     *,
-    calibration: Path | None = None,
+    calibration: Samples | None = None,
     per_channel: bool = False,
     keep_nodes: tuple[str, ...] = (),
 ) -> Report:
@@ -90,8 +90,8 @@ def quantize(
     return report
 
 
-def _samples(path: Path, graph: onnx.GraphProto) -> list[dict[str, Array]]:
-    samples = read_samples(path, fed_inputs(graph))
+def _samples(path: Samples, graph: onnx.GraphProto) -> list[dict[str, Array]]:
+    samples = list(read_samples(path, fed_inputs(graph)))
     for name, array in (item for sample in samples for item in sample.items()):
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise BuildError(f'"{name}" in {path.name} holds NaN or infinity', fix="calibrate on finite values")

@@ -1,4 +1,4 @@
-"""Progress bars for work on many bytes. They show only on a terminal."""
+"""Progress bars for long work. They show only on a terminal."""
 
 import contextlib
 import sys
@@ -21,6 +21,18 @@ def bar(
     from tqdm import tqdm
 
     with tqdm(desc=label, total=total, initial=done, unit="B", unit_scale=True, leave=False) as shown:
+        yield shown.update
+
+
+@contextlib.contextmanager
+def counter(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
+    """Gives a function to call with each count of items done. The bar appears once the work has taken a second."""
+    if not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=label, total=total, unit=f" {unit}", leave=False, delay=1) as shown:
         yield shown.update
 
 

@@ -2,7 +2,7 @@
 
 import io
 import tarfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,9 @@ import numpy as np
 
 from pipeline.backends.base import TargetModel
 from pipeline.backends.registry import CALIBRATION_FILE, MODEL_FILE, PULSAR2_CONFIG
+from pipeline.data.samples import read_samples
 from pipeline.errors import BuildError, unknown
 from pipeline.graph.interface import fed_inputs
-from pipeline.graph.npz_inputs import read_samples
 from pipeline.onnx_io.weights import Array
 from pipeline.store.digest import hash_file, write_atomically
 from pipeline.store.files import json_bytes
@@ -53,10 +53,10 @@ def own_archives(target: TargetModel, merged: Mapping[str, Any]) -> list[str]:
 def write_files(target: TargetModel, folder: Path) -> dict[str, str]:
     files, count = {}, _ALL_SAMPLES
     if calibration := target.options.get("calibration"):
-        samples = read_samples(Path(calibration), fed_inputs(target.model.graph))
+        samples = read_samples(calibration, target.model)
         count = len(samples)
         for name, file in _archives(target).items():
-            _write_archive(folder / file, [sample[name] for sample in samples], name)
+            _write_archive(folder / file, (sample[name] for sample in samples), name)
             files[file] = hash_file(folder / file)
     document = json_bytes(config(target, count))
     return {PULSAR2_CONFIG: write_atomically(folder / PULSAR2_CONFIG, document), **files}
@@ -69,7 +69,7 @@ def _archives(target: TargetModel) -> dict[str, str]:
     return {value.name: CALIBRATION_FILE if number == 1 else f"{stem}-{number}.{suffix}" for number, value in inputs}
 
 
-def _write_archive(path: Path, arrays: Sequence[Array], name: str) -> None:
+def _write_archive(path: Path, arrays: Iterable[Array], name: str) -> None:
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
         for index, array in enumerate(arrays):
             if array.dtype.kind not in "biuf" or not np.isfinite(array).all():

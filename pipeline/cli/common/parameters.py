@@ -6,19 +6,24 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import tomli
 
 from pipeline.errors import BuildError
+from pipeline.manifest.data_sets import load_data_sets, with_data_sets
+from pipeline.manifest.document import read_document
+from pipeline.manifest.image_folder import DATA_PREFIX
 from pipeline.manifest.model import Verify
-from pipeline.manifest.schema import MODEL
-from pipeline.manifest.validation import MAX_DEPTH, TOO_DEEP, Mismatch, Schema, conform
+from pipeline.manifest.schema import VERIFY_TABLE
+from pipeline.manifest.validation import MAX_DEPTH, TOO_DEEP, Mismatch, Schema, conform, paths_in
+from pipeline.util.paths import MANIFEST_FILE
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _TOKEN = re.compile(r"""(?<![^\s,=:\[{(])(?:"(?:[^"\\]|\\.)*"|'[^']*')|.""", re.DOTALL)
 _SIZES = re.compile(r"-?\d+(x-?\d+)+")
-VERIFY: Schema = {**MODEL["properties"]["verify"]["anyOf"][1], "title": "verify setting"}
+VERIFY: Schema = {**VERIFY_TABLE, "title": "verify setting"}
 
 
 def from_arguments(words: Iterable[str], schema: Schema) -> dict[str, Any]:
@@ -51,12 +56,15 @@ def from_python(values: Mapping[str, object], schema: Schema) -> dict[str, Any]:
 
 
 def conformed(values: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
-    """The values with their defaults, if they fit the schema."""
+    """The values with their defaults, if they fit the schema. "data:NAME" is a data set of the zoo in this folder."""
     try:
         result: dict[str, Any] = conform(dict(values), schema)
     except Mismatch as mismatch:
         name = f'{schema["title"]} "{mismatch.keys[0]}"' if mismatch.keys else ""
         raise mismatch.error.at(name) from None
+    if any(path.startswith(DATA_PREFIX) for path in paths_in(result, schema)):
+        document = read_document(Path()) if os.path.isfile(MANIFEST_FILE) else {}
+        result = with_data_sets(result, schema, load_data_sets(document))
     return result
 
 

@@ -1,5 +1,6 @@
 """The check job: a target's last model against its source, its backend's rules and its backend's runtime."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -15,11 +16,11 @@ from pipeline.engine.jobs.step import StepJob
 from pipeline.engine.keys import part_of
 from pipeline.engine.messages import ArtifactSpec, CheckRequest, CheckResult, Files
 from pipeline.engine.resources import KeyBuilder, Resources
-from pipeline.manifest.model import Target, Verify
+from pipeline.manifest.model import Accuracy, Target, Verify
 from pipeline.manifest.places import place
 from pipeline.manifest.validation import paths_in
 from pipeline.store.json_spec import FILES
-from pipeline.util.paths import evidence_file, portable
+from pipeline.util.paths import evidence_file
 
 ACTION = "pipeline.engine.actions.check"
 _LIBRARIES = ("numpy", "onnx", "protobuf")
@@ -59,10 +60,8 @@ class CheckJob(Job[CheckResult]):
         backend = BACKENDS[target.backend]
         self.add_artifact(key)
         key.add(code.of_action((ACTION, backend.implementation), _LIBRARIES))
-        key.parts |= {"allow": part_of(target.allow), "verify": part_of(verify and _settings(verify))}
+        key.parts |= {"allow": part_of(target.allow), "verify": part_of(verify and _settings(verify, key))}
         if verify:
-            if verify.inputs:
-                key.add_file(verify.inputs)
             key.parts["require_verified"] = str(key.resources.manifest.require_verified)
             key.parts |= code.versions([*ONNXRUNTIME, *backend.loader_libraries])
 
@@ -93,7 +92,7 @@ class CheckJob(Job[CheckResult]):
 
     def named_files(self, resources: Resources) -> list[str]:
         target = self.target
-        samples = [target.verify.inputs] if target.verify else []
+        samples = [os.fspath(each.inputs) for each in (target.verify, target.accuracy) if each]
         return [*paths_in(target.options, BACKENDS[target.backend].options), *samples]
 
     def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
@@ -130,6 +129,8 @@ class CheckJob(Job[CheckResult]):
         )
 
 
-def _settings(verify: Verify) -> list[object]:
-    settings = {each.name: getattr(verify, each.name) for each in fields(verify)} | {"inputs": portable(verify.inputs)}
+def _settings(table: Verify | Accuracy, key: KeyBuilder) -> list[object]:
+    """The table's values for a part of `key`, to which its samples are added."""
+    settings = {each.name: getattr(table, each.name) for each in fields(table)}
+    settings["inputs"] = table.inputs and key.track(table.inputs)
     return [sorted(value.items()) if isinstance(value, Mapping) else value for value in settings.values()]

@@ -3,14 +3,14 @@ import zipfile
 import numpy as np
 import pytest
 
+from pipeline.data.samples import read_samples
 from pipeline.errors import BuildError
-from pipeline.graph.npz_inputs import read_samples
 from tests.models import parse
 
 
 def read(folder, signature, **arrays):
     np.savez(folder / "real.npz", **arrays)
-    return read_samples(folder / "real.npz", inputs(signature))
+    return list(read_samples(folder / "real.npz", inputs(signature)))
 
 
 def inputs(signature):
@@ -24,7 +24,14 @@ def inputs(signature):
         ("[2, 3]", (5, 2, 3), 5, (2, 3)),
         ("[2, 3]", (6, 3), 3, (2, 3)),
         ("[1, 3]", (4, 3), 4, (1, 3)),
-        ("[n, 3]", (6, 3), 1, (6, 3)),
+        ("[n, 3]", (6, 3), 6, (1, 3)),
+        ("[?, 3]", (6, 1, 3), 6, (1, 3)),
+        ("[2, 3]", (6, 1, 3), 3, (2, 3)),
+        ("[2, 3]", (2, 3, 3), 3, (2, 3)),
+        ("[n]", (6,), 1, (6,)),
+        ("[n, n]", (6, 6), 1, (6, 6)),
+        ("[seq_len, 3]", (6, 3), 1, (6, 3)),
+        ("[?, batch, 3]", (6, 2, 3), 1, (6, 2, 3)),
         ("[n, ?]", (4, 6, 3), 4, (6, 3)),
         ("", (), 1, ()),
         ("", (3,), 3, ()),
@@ -48,7 +55,7 @@ def test_a_single_sample_is_held_while_the_others_vary(tmp_path):
     [
         ("float[1] images", {"image": [1]}, '(?s)unknown input "image".*did you mean "images"'),
         ("float[1] x, float[1] mask", {"x": [1]}, 'no array for input "mask"'),
-        ("float[2, n] x", {"x": np.ones((3, 4))}, r"shape \[3, 4\], and that input takes \[2, n\]"),
+        ("float[n, 2] x", {"x": np.ones((3, 4))}, r"shape \[3, 4\], and that input takes \[n, 2\]"),
         ("float[2] x", {"x": np.ones((0, 2))}, r"shape \[0, 2\]"),
         ("float[1] x, float[1] z", {"x": [1, 2], "z": [1, 2, 3]}, "different numbers of samples"),
         ("int64[1] x", {"x": [0.5]}, "do not fit int64"),
