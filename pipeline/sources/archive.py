@@ -8,30 +8,25 @@ import errno
 import gzip
 import io
 import lzma
-import posixpath
-import re
 import stat
 import tarfile
 import tempfile
-import unicodedata
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from pipeline.errors import BuildError, from_os_error, unknown
-from pipeline.sources.base import Obtained, unpinned_data
+from pipeline.errors import BuildError, from_os_error
+from pipeline.sources.base import member_name
 from pipeline.sources.limits import unpack_limit
 from pipeline.store.digest import HashingWriter, blob_name, keep_as_blob
-from pipeline.store.file_types import archive_format
-from pipeline.store.files import CHUNK_BYTES, leaves_folder, plain_name, temp_path_for
-from pipeline.util.text import abridged
-from pipeline.util.toml_text import toml_value
+from pipeline.store.file_types import archive_format, describe_wrong_format
+from pipeline.store.files import CHUNK_BYTES, leaves_folder, temp_path_for
 
 MAX_MEMBERS = 100_000
 _PLAIN_ZIP_MODES = (0, stat.S_IFREG, stat.S_IFIFO)  # the last marks a file that was packed from a pipe
@@ -47,21 +42,16 @@ class _Member:
     open: Callable[[], IO[bytes] | None]
 
 
-def member_name(name: str) -> str:
-    """The one spelling by which a member is known, whichever system packed it."""
-    return unicodedata.normalize("NFC", plain_name(name))
-
-
-_MODEL_SUFFIXES = (".onnx", ".onnxtxt")
-_SAMPLE = re.compile(r"test_data_set_([0-9]{1,9})/input_([0-9]{1,9})\.pb")
-
-
 class Archive:
-    """An open archive, which errors call `name`. Members go beside it, where the blobs of `present` already are."""
+    """An open archive, which errors call `name`. Members go into `folder`, which has the blobs of `present`."""
 
-    def __init__(self, path: Path, name: str, present: Collection[str]) -> None:
+    def __init__(self, path: Path, name: str, folder: Path, present: Collection[str] = ()) -> None:
+        if not archive_format(path):
+            what, fix = describe_wrong_format(path) or ("it has no members", "remove `member`")
+            raise BuildError(f"{name} is not a zip or tar archive: {what}", fix=fix)
         self.name = name
         self._path = path
+        self._folder = folder
         self._present = present
         self._limit = unpack_limit(path.stat().st_size)
         self._members: dict[str, _Member] = {}
@@ -91,7 +81,8 @@ class Archive:
         if leaves_folder(name) or not member.is_plain_file:
             fault = "lies outside the archive's folder" if leaves_folder(name) else "is a link or a special file"
             raise BuildError(f'"{name}" in {self.name} {fault}', fix="use a plain file that lies inside the archive")
-        with self._reading(), HashingWriter(temp_path_for(self._path)) as writer, member.open() or io.BytesIO() as file:
+        incoming = temp_path_for(self._folder / "incoming")
+        with self._reading(), HashingWriter(incoming) as writer, member.open() or io.BytesIO() as file:
             while chunk := file.read(CHUNK_BYTES):
                 self._limit.check(self.name, writer.size + len(chunk))
                 writer.write(chunk)
@@ -99,7 +90,11 @@ class Archive:
             if sha256 not in self._present:
                 return keep_as_blob(writer.path, sha256)
             writer.discard()
-        return self._path.with_name(blob_name(sha256))
+        return self._folder / blob_name(sha256)
+
+    def extract_all(self) -> dict[str, Path]:
+        """The blob of each member that is a plain file inside the archive's folder."""
+        return {name: self.extract(name) for name in self.names if self.is_plain_file(name) and not leaves_folder(name)}
 
     def _list(self) -> Iterator[tuple[str, _Member | None]]:
         """Each entry's name, with None for a folder. An entry's content is not touched before the next is asked for."""
@@ -113,7 +108,7 @@ class Archive:
             return
         decompress = _DECOMPRESSORS.get(packing)
         stream = self._files.enter_context(decompress(self._path) if decompress else self._path.open("rb"))
-        copy = self._files.enter_context(tempfile.TemporaryFile(dir=self._path.parent))  # noqa: SIM115
+        copy = self._files.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
         source: Any = _TarSource(stream, copy if decompress else stream, partial(self._limit.check, self.name))
         tar = tarfile.TarFile(fileobj=source)
         for info in tar:
@@ -163,49 +158,3 @@ def _zipped_name(entry: zipfile.ZipInfo) -> str:
     with suppress(UnicodeError):
         return entry.filename.encode("cp437").decode()
     return entry.filename
-
-
-def model_in(archive: Archive, member: str, data: Mapping[str, Path]) -> Obtained:
-    """Extract `member`, or else the only model. `data` holds the weight files that came beside the archive."""
-    member = member_name(member) if member else _only_model(archive)
-    if member not in archive.names:
-        raise unknown(f"member of {archive.name}", member, archive.names)
-    model = archive.extract(member)
-    home, name = posixpath.split(member)
-
-    def data_blob(location: str) -> Path:
-        inside = member_name(posixpath.join(home, location))
-        if location not in data and inside not in archive.names:
-            raise BuildError(
-                f'{name} keeps weights in "{location}", and {archive.name} has no "{inside}"',
-                fix=f"if that file lies beside the archive, add {unpinned_data(location)} to the source",
-            )
-        return data.get(location) or archive.extract(inside)
-
-    return Obtained(model, name, data_blob, _samples(archive, posixpath.join(home, "")))
-
-
-def _only_model(archive: Archive) -> str:
-    # macOS packs a "._" file of attributes with each real one.
-    names = [name for name in sorted(archive.names) if not posixpath.basename(name).startswith("._")]
-    models = [name for name in names if name.lower().endswith(_MODEL_SUFFIXES)]
-    if len(models) == 1:
-        return models[0]
-    listed = models or names
-    if models:
-        fix = f"choose one in the source, like member = {toml_value(models[0])}"
-    elif any(name.endswith("/data.pkl") for name in names):
-        fix = "this is a PyTorch checkpoint; export it to ONNX with a `command` source"
-    else:
-        fix = "name the model with `member`, or check the address"
-    what = f"{archive.name} holds {len(models)} models" if models else f"{archive.name} holds no .onnx file"
-    raise BuildError(what, details=abridged([toml_value(name) for name in listed]), fix=fix)
-
-
-def _samples(archive: Archive, prefix: str) -> tuple[tuple[Path, ...], ...]:
-    sets: dict[int, dict[int, str]] = {}
-    for name in archive.names:
-        if name.startswith(prefix) and (match := _SAMPLE.fullmatch(name, len(prefix))):
-            sets.setdefault(int(match[1]), {})[int(match[2])] = name
-    ordered = [[inputs[index] for index in sorted(inputs)] for _, inputs in sorted(sets.items())]
-    return tuple(tuple(map(archive.extract, names)) for names in ordered if all(map(archive.is_plain_file, names)))

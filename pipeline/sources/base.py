@@ -1,19 +1,25 @@
 """What the engine asks of every kind of source."""
 
+import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from pipeline.store.files import plain_name
 from pipeline.util.settings import is_on
 from pipeline.util.toml_text import toml_pairs
+
+MODEL_SUFFIXES = (".onnx", ".onnxtxt")
 
 
 class KeyBuilder(Protocol):
     """Collects what a fetch job depends on."""
 
     parts: dict[str, str]
+
+    def add_file(self, path: str) -> None: ...
 
     def add_model(self, path: str) -> None:
         """A local model, with the files that hold its weights."""
@@ -33,6 +39,8 @@ class Destination:
     """Blobs known to lie whole in the folder: a pinned hash, or a local file's path, to its sha256."""
     hashed: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """Local files that were hashed already, each with its stamp and the sha256 that it has under that stamp."""
+    members: Mapping[str, Path] = field(default_factory=dict)
+    """For a member of another source: the blob of each of that source's files."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,19 @@ class Source(ABC):
 
     @abstractmethod
     def obtain(self, destination: Destination) -> Obtained:
-        """Bring the files. This runs in a worker."""
+        """Bring its model. This runs in a worker, as the next two do."""
+
+    @abstractmethod
+    def obtain_file(self, destination: Destination) -> Path:
+        """Bring its one file, whatever that holds, and return the blob."""
+
+    def obtain_members(self, destination: Destination) -> dict[str, Path]:
+        """Bring each file of the archive or folder that it gives, and return their blobs by name."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def shown(self) -> str:
+        """What messages call the file or folder that it gives."""
 
     @abstractmethod
     def provenance(self, model_sha256: str) -> dict[str, Any]:
@@ -90,6 +110,22 @@ class Source(ABC):
         """The environment variable that forbids its downloads, if one does."""
         return "ZOOMAKE_OFFLINE" if is_on("ZOOMAKE_OFFLINE") else ""
 
+    def add_files_to_key(self, key: KeyBuilder) -> None:
+        """Like `add_to_key`, where its bytes are not read as a model."""
+        self.add_to_key(key)
+
+    def split(self) -> tuple["Source", str]:
+        """The source that gives all the files, and the member that this one picks from them, if any."""
+        return self, ""
+
+    def listed_data(self) -> Collection[str]:
+        """The names of the weight files that it brings beside the model."""
+        return ()
+
+    def local_member(self, member: str) -> str:
+        """The path of one of its members, if they lie on this machine as files."""
+        return ""
+
     def local_model(self) -> str:
         """The model's path, if it is a file of the user's."""
         return ""
@@ -102,3 +138,8 @@ class Source(ABC):
 def unpinned_data(location: str) -> str:
     """The `data` key that lists a weight file whose hash is not known yet."""
     return toml_pairs({"data": {location: ""}})
+
+
+def member_name(name: str) -> str:
+    """The one spelling by which a member is known, whichever system packed it."""
+    return unicodedata.normalize("NFC", plain_name(name))

@@ -11,11 +11,13 @@ from typing import Any
 
 from pipeline.errors import BuildError
 from pipeline.sources.address import public_url
-from pipeline.sources.base import Destination, KeyBuilder, Obtained, Source
+from pipeline.sources.base import Destination, KeyBuilder, Obtained, Source, member_name
 from pipeline.sources.local import copy_as_blob
 from pipeline.store.digest import hash_file, keep_as_blob
+from pipeline.store.files import files_below
 from pipeline.util.process import describe_exit
 
+OUTPUT_DIR = "{output_dir}"
 _LINES_SHOWN = 15
 _TAIL_BYTES = 8192
 _EXPORTED = "the command's output"
@@ -40,6 +42,18 @@ class CommandSource(Source):
             _move(exported, folder), _EXPORTED, lambda name: _move(data_file(exported, name, _EXPORTED), folder)
         )
 
+    def obtain_file(self, destination: Destination) -> Path:
+        return _move(run_command(self.command, destination.scratch), destination.folder)
+
+    def obtain_members(self, destination: Destination) -> dict[str, Path]:
+        written = run_command(self.command, destination.scratch).parent
+        files = [file for file in map(Path, files_below(str(written))) if file.is_file()]
+        files.sort(key=lambda file: not file.is_symlink())  # a link is copied before the file behind it moves away
+        return {member_name(file.relative_to(written).as_posix()): _move(file, destination.folder) for file in files}
+
+    def shown(self) -> str:
+        return _EXPORTED
+
     def provenance(self, model_sha256: str) -> dict[str, Any]:
         return {"command": public_arguments(self.command), "sha256": model_sha256}
 
@@ -48,10 +62,10 @@ class CommandSource(Source):
 
 
 def run_command(arguments: Sequence[str], scratch: Path, given: Path | None = None) -> Path:
-    """Run the program with no shell, and return the file that it wrote. `given` is what `{input}` stands for."""
+    """Run the program with no shell, and return the file that `{output}` stands for. `given` is `{input}`."""
     output = scratch / "output" / "model.onnx"
     output.parent.mkdir(parents=True)
-    files = {"{output}": output} | ({"{input}": given} if given else {})
+    files = {"{output}": output, OUTPUT_DIR: output.parent} | ({"{input}": given} if given else {})
     filled = [
         re.sub("|".join(map(re.escape, files)), lambda found: str(files[found.group()].absolute()), argument)
         for argument in arguments
@@ -69,11 +83,16 @@ def run_command(arguments: Sequence[str], scratch: Path, given: Path | None = No
         said = [f"| {line}" for line in log.read().decode(errors="replace").splitlines()[-_LINES_SHOWN:]]
     if status:
         raise BuildError(f'the command "{program}" {describe_exit(status)}', details=said, fix="correct the command")
-    if not output.is_file():
+    wanted = OUTPUT_DIR if writes_folder(arguments) else "{output}"
+    if not (any(output.parent.iterdir()) if wanted == OUTPUT_DIR else output.is_file()):
         raise BuildError(
-            f'the command "{program}" wrote no model', details=said, fix="have it write to the path given as {output}"
+            f'the command "{program}" wrote no model', details=said, fix=f"have it write to the path given as {wanted}"
         )
     return output
+
+
+def writes_folder(arguments: Sequence[str]) -> bool:
+    return any(OUTPUT_DIR in argument for argument in arguments)
 
 
 def without_folder(argument: str) -> str:

@@ -1,15 +1,18 @@
-"""The `path` source: a model file on this machine."""
+"""The `path` source: a model file, a folder or an archive on this machine."""
 
 import os
+import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.sources.base import Destination, KeyBuilder, Obtained, Source
+from pipeline.sources.base import MODEL_SUFFIXES, Destination, KeyBuilder, Obtained, Source
 from pipeline.store.digest import blob_name, copy_hashing, keep_as_blob
 from pipeline.store.files import copy_file, temp_path_for
 from pipeline.store.hashes import stamp
 from pipeline.util.paths import portable
+
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +29,29 @@ class PathSource(Source):
         return Obtained(
             _store(path, destination), self.path, lambda name: _store(data_file(path, name, self.path), destination)
         )
+
+    def obtain_file(self, destination: Destination) -> Path:
+        return copy_as_blob(Path(self.path), destination.folder)
+
+    def obtain_members(self, destination: Destination) -> dict[str, Path]:
+        from pipeline.sources.archive import Archive  # zipfile and tarfile are slow to import
+
+        return Archive(Path(self.path), self.path, destination.folder).extract_all()
+
+    def add_files_to_key(self, key: KeyBuilder) -> None:
+        key.add_file(self.path)
+
+    def shown(self) -> str:
+        return self.path
+
+    def local_member(self, member: str) -> str:
+        """The members of a model's file are the files beside it."""
+        if self.path.lower().endswith(MODEL_SUFFIXES):
+            return posixpath.join(posixpath.dirname(self.path), member)
+        is_archive = os.path.isfile(self.path) or self.path.lower().endswith(
+            _ARCHIVE_SUFFIXES
+        )  # a task may yet make it
+        return "" if is_archive else posixpath.join(self.path, member)
 
     def provenance(self, model_sha256: str) -> dict[str, Any]:
         return {"path": portable(self.path), "sha256": model_sha256}

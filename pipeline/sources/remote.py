@@ -1,15 +1,16 @@
 """What the sources that are downloaded have in common: pinned hashes, external weights and archives."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import BuildError
 from pipeline.sources.address import beside, file_name, public_url
 from pipeline.sources.base import Destination, Download, KeyBuilder, Obtained, Source, unpinned_data
+from pipeline.sources.member import model_in
 from pipeline.store.digest import blob_name, hash_bytes
-from pipeline.store.file_types import archive_format, describe_placeholder, describe_wrong_format
+from pipeline.store.file_types import archive_format, describe_placeholder
 from pipeline.util.text import quoted
 from pipeline.util.toml_text import toml_pairs
 
@@ -78,18 +79,13 @@ class RemoteSource(Source):
         return download(self.addresses(data_file), folder, sha256, token=self.token())
 
     def obtain(self, destination: Destination) -> Obtained:
-        folder, present = destination.folder, set(destination.present.values())
-        name = file_name(self.addresses()[0])
-        self._download_all(folder, set(present))
-        blob = folder / blob_name(self.sha256)
-        data = {location: folder / blob_name(sha256) for location, sha256 in self.data.items()}
-        if archive_format(blob):
-            from pipeline.sources.archive import Archive, model_in  # zipfile and tarfile are slow to import
+        blob, data = self._download_all(destination)
+        name = self.shown()
+        if archive_format(blob) or self.archive_member():
+            from pipeline.sources.archive import Archive  # zipfile and tarfile are slow to import
 
-            return model_in(Archive(blob, name, present), self.archive_member(), data)
-        if self.archive_member():
-            what, fix = describe_wrong_format(blob) or ("it has no members", "remove `member`")
-            raise BuildError(f"{name} is not a zip or tar archive: {what}", fix=fix)
+            archive = Archive(blob, name, destination.folder, set(destination.present.values()))
+            return model_in(archive, self.archive_member(), data)
 
         def data_blob(location: str) -> Path:
             if location not in data:
@@ -104,7 +100,25 @@ class RemoteSource(Source):
 
         return Obtained(blob, name, data_blob)
 
-    def _download_all(self, folder: Path, present: set[str]) -> None:
+    def obtain_file(self, destination: Destination) -> Path:
+        return self._download_all(destination)[0]
+
+    def obtain_members(self, destination: Destination) -> dict[str, Path]:
+        from pipeline.sources.archive import Archive
+
+        blob, data = self._download_all(destination)
+        return Archive(blob, self.shown(), destination.folder, set(destination.present.values())).extract_all() | data
+
+    def shown(self) -> str:
+        return file_name(self.addresses()[0])
+
+    def listed_data(self) -> Collection[str]:
+        return self.data.keys()
+
+    def _download_all(self, destination: Destination) -> tuple[Path, dict[str, Path]]:
+        """The blob of its own file, and those of the weight files beside that."""
+        folder, present = destination.folder, set(destination.present.values())
+
         def fetch(location: str, sha256: str) -> str:
             if sha256 not in present:
                 present.add(sha256 := self.download(folder, location, sha256))
@@ -113,7 +127,7 @@ class RemoteSource(Source):
         sha256 = fetch("", self.sha256)
         data = {location: fetch(location, expected) for location, expected in self.data.items()}
         unpinned = {location: data[location] for location, expected in self.data.items() if not expected}
-        hashes = ([] if self.sha256 else [(file_name(self.addresses()[0]), sha256)]) + list(unpinned.items())
+        hashes = ([] if self.sha256 else [(self.shown(), sha256)]) + list(unpinned.items())
         if hashes:
             keys: dict[str, object] = {} if self.sha256 else {"sha256": sha256}
             keys |= {"data": data} if unpinned else {}
@@ -123,3 +137,4 @@ class RemoteSource(Source):
                 details=[f"{name} has the sha256 {real}" for name, real in hashes],
                 fix=f"if you trust the download, run `zoomake pin MODEL`, or put this in the source: {pins}",
             )
+        return folder / blob_name(sha256), {location: folder / blob_name(pin) for location, pin in data.items()}

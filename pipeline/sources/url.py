@@ -1,10 +1,11 @@
 """The `url` source: a model, or an archive that holds one, at an HTTP(S) address."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipeline.sources.address import file_selectors, public_url
+from pipeline.sources.base import Source
 from pipeline.sources.remote import RemoteSource
 
 
@@ -21,6 +22,9 @@ class UrlSource(RemoteSource):
 
     def identity(self) -> list[str]:
         return [public_url(self.url), *file_selectors(self.url)]
+
+    def split(self) -> tuple[Source, str]:
+        return replace(self, member=""), self.member
 
     def archive_member(self) -> str:
         return self.member
