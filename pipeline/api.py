@@ -11,6 +11,7 @@ EXPORTS = {
     "Declined": "pipeline.errors",
     "Report": "pipeline.api",
     "apply": "pipeline.cli.apply",
+    "backend": "pipeline.backends.declaration",
     "step": "pipeline.api",
     "toolkit": "pipeline.graph.surgeon.toolkit",
 }

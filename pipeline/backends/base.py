@@ -1,21 +1,27 @@
-"""What a backend is given, what it must define, and what its real load gives back."""
+"""What a backend is given, and what its runtime gives back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple
 
 import onnx
 
-from pipeline.backends.findings import Review
-from pipeline.backends.registry import MODEL_FILE
+from pipeline.backends.declaration import Backend
+from pipeline.backends.registry import MODEL_FILE, STEM, built_in, file_name
 from pipeline.onnx_io.writer import write_model
 from pipeline.store.digest import copy_hashing
 
-if TYPE_CHECKING:
-    from pipeline.checks.trial import Trial
-
 Verdict = Literal["rules-only", "parsed", "built", "ran"]
+Feeds = Sequence[Mapping[str, Any]]
+"""The inputs of several runs, by their names in the ONNX model."""
+
+
+class Results(NamedTuple):
+    runtime: str
+    """Its name and version. Empty if nothing was run or loaded."""
+    outputs: list[dict[str, Any]]
+    """For each feed, by the names and in the layouts of the ONNX model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,12 +38,28 @@ class TargetModel:
     """With the defaults filled in. Paths can be opened as they stand."""
     allow: tuple[str, ...]
     external_data: bool | None
+    stem: str = STEM
+    """What stands for "model" in the names of its files: a part's name, where the model has several."""
+    plugin: Backend | None = None
+    """The backend's declaration, unless it is built in."""
 
-    def write_model(self, folder: Path) -> dict[str, str]:
-        """Write the complete ONNX model into `folder`. Returns each file's name and sha256."""
+    @property
+    def declaration(self) -> Backend:
+        return self.plugin or built_in(self.backend)
+
+    def file(self, name: str) -> str:
+        """The path in the artifact of the file that the backend declares as `name`."""
+        return file_name(name, self.stem, self.declaration.files)
+
+    def write_model(self, folder: Path, name: str = MODEL_FILE) -> dict[str, str]:
+        """Write the complete ONNX model into `folder`, as the file `name`. Returns each file's path and sha256."""
+        path = folder / self.file(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
         if self.original and not self.external_data:
-            return {MODEL_FILE: copy_hashing(self.original, folder / MODEL_FILE)}
-        return write_model(self.model, self.skeleton.parent, folder / MODEL_FILE, self.external_data)
+            files = {path.name: copy_hashing(self.original, path)}
+        else:
+            files = write_model(self.model, self.skeleton.parent, path, self.external_data)
+        return {path.with_name(file).relative_to(folder).as_posix(): sha256 for file, sha256 in files.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,17 +117,3 @@ class LoadResult:
         if self.nodes:
             figures |= {"nodes": self.nodes.total, "nodes_parsed": self.nodes.parsed, "nodes_built": self.nodes.built}
         return figures
-
-
-class Implementation(Protocol):
-    """What a backend's module defines. `runner` documents each function."""
-
-    RULES: tuple[str, ...]
-
-    def apply_rules(self, target: TargetModel, review: Review) -> None: ...
-
-    def write(self, target: TargetModel, folder: Path) -> dict[str, str]: ...
-
-    def load(self, target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult: ...
-
-    def deploy_hint(self, target: TargetModel) -> str: ...

@@ -1,11 +1,12 @@
 """Reaching a backend's real runtime, which may be missing, or may crash or hang."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from pipeline import runtimes
-from pipeline.backends.base import Comparison, LoadResult, Verdict
-from pipeline.errors import install_hint
+from pipeline.backends.base import Comparison, LoadResult, Results, Verdict
+from pipeline.errors import BuildError, install_hint
 from pipeline.runtimes.libraries import import_problem
 from pipeline.runtimes.refusal import Refused
 from pipeline.util.process import Arguments, ChildDied, ChildTimedOut, Result
@@ -16,27 +17,36 @@ if TYPE_CHECKING:
 _NOT_RUN = "it was not run, because the equivalence check has no inputs and results to compare it on"
 
 
+class Unavailable(BuildError):
+    """The runtime is not installed. That lowers a verdict, and fails whatever needs its results."""
+
+
 def call(name: str, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
     """Run a function of `pipeline.runtimes` in the child. The death of the runtime `name` is raised as `Refused`."""
-    try:
+    with death_as_refusal(name):
         return runtimes.call(function, *arguments)
+
+
+@contextmanager
+def death_as_refusal(name: str) -> Iterator[None]:
+    try:
+        yield
     except ChildDied as ending:
         fix = "set ZOOMAKE_TIMEOUT to more seconds" if isinstance(ending, ChildTimedOut) else ""
         raise Refused(f"{name} {ending} on this model", fix=fix) from None
 
 
-def without_extra(name: str, module: str, extra: str) -> LoadResult | None:
-    """The result to give if the runtime's `module` cannot be imported, or None if it can."""
+def require_extra(name: str, module: str, extra: str) -> None:
+    """Raise `Unavailable` unless the runtime's `module` can be imported."""
     if problem := call(name, import_problem, module):
-        hint = f'{name} {problem}, so only the rules were applied; for the "{extra}" extra, {install_hint(extra)}'
-        return LoadResult("rules-only", warnings=[hint])
-    return None
+        raise Unavailable(f"{name} {problem}", fix=f'for the "{extra}" extra, {install_hint(extra)}')
 
 
-def judged(
-    trial: "Trial | None", outputs: list[dict[str, Any]], name: str, *, unrun: Verdict, precision: bool = False
-) -> LoadResult:
+def judged(trial: "Trial | None", results: Results, *, unrun: Verdict, precision: bool = False) -> LoadResult:
     """Compare what the runtime gave for the trial's feeds. With no trial to run, the verdict is `unrun`."""
+    name, outputs = results
+    if not name:
+        return LoadResult("rules-only", notes=[_NOT_RUN])
     if trial is None:
         return LoadResult(unrun, name, notes=[f"{name} loaded the model; {_NOT_RUN}"])
     comparison = Comparison(**trial.compare(outputs, name, precision=precision))

@@ -1,12 +1,13 @@
 """The `onnxruntime` backend. Its limits are those of onnxruntime 1.32."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from pipeline.backends import cures, loading, rules
-from pipeline.backends.base import LoadResult, TargetModel
+from pipeline.backends.base import Feeds, LoadResult, Results, TargetModel
+from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review
-from pipeline.backends.registry import MODEL_FILE, OPTIMIZED_FILE
+from pipeline.backends.registry import MODEL_FILE, ONNXRUNTIME
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.writer import write_model
@@ -18,7 +19,7 @@ from pipeline.util.paths import DATA_SUFFIX
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
 
-RULES = ("opset", "operator")
+OPTIMIZED_FILE = "model.optimized.onnx"
 
 _NAME = "onnxruntime"
 _GUARANTEED_OPSET, _HIGHEST_OPSET = 7, 28
@@ -36,48 +37,78 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     rules.check_operators(review, target.model, _NAME, _DOMAINS, cure=cure)
 
 
-def write(target: TargetModel, folder: Path) -> dict[str, str]:
-    files = target.write_model(folder)
-    if target.options.get("optimize"):
-        files |= _write_optimized(folder, external=MODEL_FILE + DATA_SUFFIX in files)
-    return files
+def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
+    return _run(target, folder, _deployed(target), feeds)
 
 
-def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
-    result = _run(folder / MODEL_FILE, trial, "")
+def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+    feeds = trial.feeds if trial else []
+    try:
+        result = loading.judged(trial, _run(target, folder, MODEL_FILE, feeds), unrun="built")
+    except Refused as refusal:
+        if trial:  # the equivalence check has just run this file
+            refusal.details.append("the same file runs with onnxruntime's graph optimizer off")
+            refusal.fix = refusal.fix or "try the target without each of its steps, to find what trips the optimizer"
+        raise
     if target.options.get("optimize"):
-        optimized = _run(folder / OPTIMIZED_FILE, trial, f" on {OPTIMIZED_FILE}")
+        optimized = loading.judged(trial, _run(target, folder, OPTIMIZED_FILE, feeds), unrun="built")
         result.warnings += optimized.warnings
         result.notes += optimized.notes
         result.optimized = optimized
     return result
 
 
-def deploy_hint(target: TargetModel) -> str:
-    file = OPTIMIZED_FILE if target.options.get("optimize") else MODEL_FILE
+def _deploy_hint(target: TargetModel) -> str:
+    file = target.file(_deployed(target))
     return f'import onnxruntime\nsession = onnxruntime.InferenceSession("{file}")\noutputs = session.run(None, inputs)'
 
 
-def _run(path: Path, trial: "Trial | None", which: str) -> LoadResult:
-    try:
-        version, outputs = loading.call(_NAME, ort.run_deployed, path, trial.feeds if trial else [])
-    except Refused as refusal:
-        if trial and not which:  # the equivalence check has just run this file
-            refusal.details.append("the same file runs with onnxruntime's graph optimizer off")
-            refusal.fix = refusal.fix or "try the target without each of its steps, to find what trips the optimizer"
-        raise
-    return loading.judged(trial, outputs, f"{_NAME} {version} with its default options{which}", unrun="built")
+@backend(
+    name=_NAME,
+    files=[MODEL_FILE],
+    optional_files={"optimize": [OPTIMIZED_FILE]},
+    optional_libraries={"optimize": ONNXRUNTIME},
+    runtime_libraries=ONNXRUNTIME,
+    onnx_file=MODEL_FILE,
+    rules=apply_rules,
+    rule_names=("opset", "operator"),
+    run_feeds=_run_feeds,
+    load=_load,
+    deploy=_deploy_hint,
+)
+def write(
+    target: TargetModel,
+    folder: Path,
+    *,
+    optimize: Annotated[bool, f"Also write {OPTIMIZED_FILE}, the graph after the portable optimizations"] = False,
+) -> dict[str, str]:
+    """ONNX Runtime: loaded with its default options, and run"""
+    files = target.write_model(folder)
+    if optimize:
+        model = target.file(MODEL_FILE)
+        files |= _write_optimized(folder / model, folder / target.file(OPTIMIZED_FILE), model + DATA_SUFFIX in files)
+    return files
 
 
-def _write_optimized(folder: Path, *, external: bool) -> dict[str, str]:
+def _deployed(target: TargetModel) -> str:
+    return OPTIMIZED_FILE if target.options.get("optimize") else MODEL_FILE
+
+
+def _run(target: TargetModel, folder: Path, file: str, feeds: Feeds) -> Results:
+    version, outputs = loading.call(_NAME, ort.run_deployed, folder / target.file(file), feeds)
+    which = "" if file == MODEL_FILE else f" on {target.file(file)}"
+    return Results(f"{_NAME} {version} with its default options{which}", outputs)
+
+
+def _write_optimized(source: Path, path: Path, external: bool) -> dict[str, str]:
     """onnxruntime's own file may refer to the weights of the first, so it is written again to stand alone."""
-    draft = temp_path_for(folder / OPTIMIZED_FILE)
+    draft = temp_path_for(path)
     draft_data = draft.with_name(draft.name + DATA_SUFFIX)
     try:
-        loading.call(_NAME, ort.optimize, folder / MODEL_FILE, draft, draft_data.name)
-        model = read_model(draft, name=OPTIMIZED_FILE)
+        loading.call(_NAME, ort.optimize, source, draft, draft_data.name)
+        model = read_model(draft, name=path.name)
         model.opset_import.sort(key=lambda entry: entry.domain)  # they come out of a hash table
-        return write_model(model, folder, folder / OPTIMIZED_FILE, external or None)
+        return write_model(model, path.parent, path, external or None)
     except Refused as refusal:
         refusal.fix = refusal.fix or "remove the optimize option, which needs a model that onnxruntime can load"
         raise

@@ -1,153 +1,87 @@
-"""The backends, their options and their files. A build with nothing to do reads this, so it imports no library."""
+"""Where the built-in backends are, and what a build knows of any backend without importing it."""
 
-from collections.abc import Callable, Mapping
+import importlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any
 
-from pipeline.manifest.schema import table
+from pipeline.backends.declaration import Backend, backends_in
 from pipeline.manifest.validation import Schema
 from pipeline.util.paths import DATA_SUFFIX
 
 Options = Mapping[str, Any]
 
+STEM = "model"
 MODEL_FILE = "model.onnx"
-OPTIMIZED_FILE = "model.optimized.onnx"
-OPENVINO_FILES = ("model.xml", "model.bin")
-TRTEXEC_SCRIPT = "trtexec.sh"
-PULSAR2_SCRIPT = "pulsar2.sh"
-PULSAR2_CONFIG = "pulsar2.json"
-CALIBRATION_FILE = "calibration.tar"
-
-
-def _nothing(options: Options) -> tuple[str, ...]:
-    return ()
-
-
-@dataclass(frozen=True)
-class Backend:
-    name: str
-    summary: str
-    module: str
-    """The module or folder of this package that implements it, as `base.Implementation` describes."""
-    option_schemas: dict[str, Schema]
-    own_files: Callable[[Options], tuple[str, ...]] = _nothing
-    writer_libraries: Callable[[Options], tuple[str, ...]] = _nothing
-    """The distributions, beyond onnx, whose versions shape the artifact's bytes."""
-    loader_libraries: tuple[str, ...] = ()
-    """The distributions whose presence or version decides the real check."""
-    ships_onnx: bool = True
-
-    @property
-    def implementation(self) -> str:
-        return f"{__package__}.{self.module}"
-
-    @cached_property
-    def options(self) -> Schema:
-        return table(self.option_schemas, title=f"{self.name} option")
-
-    def files(self, options: Options, external_data: bool | None) -> tuple[str, ...]:
-        """The files that are certain to be in the artifact."""
-        names = (*([MODEL_FILE] if self.ships_onnx else []), *self.own_files(options))
-        return (*names, *(name + DATA_SUFFIX for name in names if external_data and name.endswith(".onnx")))
-
-
-def _flag(description: str) -> dict[str, Any]:
-    return {"type": "boolean", "default": False, "description": description}
-
-
-def _shapes(which: str) -> dict[str, Any]:
-    return {
-        "type": "object",
-        "additionalProperties": {"type": "array", "items": {"type": "integer", "minimum": 0}},
-        "default": {},
-        "description": f"The {which} shape of each dynamic input, by its name in the artifact",
-    }
-
-
-def _axera(name: str) -> Backend:
-    return Backend(
-        name,
-        f"Axera {name.upper()}: the model with its Pulsar2 config, build command and calibration archive",
-        "axera",
-        {
-            "calibration": {
-                "type": "string",
-                "format": "samples",
-                "description": '"data:NAME", or an .npz of samples by the names of the artifact\'s inputs',
-            },
-            "config": {"type": "object", "default": {}, "description": "A table merged into Pulsar2's config"},
-        },
-        own_files=lambda options: (
-            PULSAR2_CONFIG,
-            PULSAR2_SCRIPT,
-            *([CALIBRATION_FILE] if options.get("calibration") else []),
-        ),
-        writer_libraries=lambda options: ("numpy",) if options.get("calibration") else (),
-    )
-
-
 ONNXRUNTIME = ("onnxruntime", "onnxruntime-gpu")
-_ALL = (
-    Backend("onnx", "A checked ONNX file, with no rules", "plain", {}),
-    Backend(
-        "onnxruntime",
-        "ONNX Runtime: loaded with its default options, and run",
-        "ort",
-        {"optimize": _flag(f"Also write {OPTIMIZED_FILE}, the graph after the portable optimizations")},
-        own_files=lambda options: (OPTIMIZED_FILE,) if options.get("optimize") else (),
-        writer_libraries=lambda options: ONNXRUNTIME if options.get("optimize") else (),
-        loader_libraries=ONNXRUNTIME,
-    ),
-    Backend(
-        "opencv",
-        "OpenCV DNN: a single file, run with forward()",
-        "opencv",
-        {},
-        loader_libraries=(
-            "opencv-python-headless",
-            "opencv-python",
-            "opencv-contrib-python-headless",
-            "opencv-contrib-python",
-            "opencv-python-rolling",
-            "opencv",
-        ),
-    ),
-    Backend(
-        "openvino",
-        "OpenVINO: model.xml and model.bin, run on the CPU",
-        "openvino",
-        {"fp16": _flag("Store the weights as FP16")},
-        own_files=lambda options: OPENVINO_FILES,
-        writer_libraries=lambda options: ("openvino",),
-        loader_libraries=("openvino",),
-        ships_onnx=False,
-    ),
-    Backend(
-        "tensorrt",
-        "TensorRT: the model with its trtexec command, parsed and built by TensorRT-RTX",
-        "tensorrt",
-        {
-            "version": {"type": "integer", "enum": [10, 11], "default": 11, "description": "TensorRT's major version"},
-            "min_shapes": _shapes("smallest"),
-            "opt_shapes": _shapes("usual"),
-            "max_shapes": _shapes("largest"),
-            "plugins": {
-                "type": "array",
-                "items": {"type": "string"},
-                "default": [],
-                "description": "The paths of plug-in libraries on the machine that runs trtexec",
-            },
-        },
-        own_files=lambda options: (TRTEXEC_SCRIPT,),
-        loader_libraries=(
-            "tensorrt-rtx-cu13-bindings",
-            "tensorrt-rtx-cu13-libs",
-            "tensorrt-rtx-cu12-bindings",
-            "tensorrt-rtx-cu12-libs",
-        ),
-    ),
-    *map(_axera, ("ax637", "ax650", "ax620e")),
-)
 
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in _ALL}
+BUILT_IN = {
+    "onnx": "pipeline.backends.plain",
+    "onnxruntime": "pipeline.backends.ort",
+    "opencv": "pipeline.backends.opencv",
+    "openvino": "pipeline.backends.openvino",
+    "tensorrt": "pipeline.backends.tensorrt",
+    "ax637": "pipeline.backends.axera",
+    "ax650": "pipeline.backends.axera",
+    "ax620e": "pipeline.backends.axera",
+}
+"""The module that declares each."""
+
+
+@cache
+def built_in(name: str) -> Backend:
+    """This imports onnx."""
+    return backends_in(vars(importlib.import_module(BUILT_IN[name])))[name]
+
+
+def file_name(name: str, stem: str, declared: Iterable[str]) -> str:
+    """The name of a backend's file for the part `stem` of a model. `declared` are all the files that it declares.
+
+    The stem takes the place of "model", or else is a prefix. A backend that lays out folders gets one for each part.
+    """
+    if stem == STEM:
+        return name
+    if any("/" in file for file in declared):
+        return f"{stem}/{name}"
+    return f"{stem}.{name.removeprefix(f'{STEM}.')}"
+
+
+@dataclass(frozen=True, slots=True)
+class BackendInfo:
+    """The part of a declaration that is plain data, and is kept in the journal."""
+
+    name: str
+    plugin: str
+    """The user's file that declares it. Empty for a built-in one."""
+    home: str
+    """The module that defines its function."""
+    summary: str
+    options: Schema
+    operators: Sequence[str] | None
+    """ONNX's operators that it has. None if it has no list, and takes any."""
+    opsets: Sequence[int | None] | None
+    own_files: Sequence[str]
+    optional_files: Mapping[str, Sequence[str]]
+    libraries: Sequence[str]
+    optional_libraries: Mapping[str, Sequence[str]]
+    runtime_libraries: Sequence[str]
+    """Those whose presence or version decides the real check."""
+
+    def files(self, options: Options, external_data: bool | None, stem: str = STEM) -> tuple[str, ...]:
+        """The files that are certain to be in the artifact."""
+        names = [
+            file_name(name, stem, self.own_files)
+            for name in with_optional(self.own_files, self.optional_files, options)
+        ]
+        has_data = external_data and not self.plugin
+        return (*names, *(name + DATA_SUFFIX for name in names if has_data and name.endswith(".onnx")))
+
+    def writer_libraries(self, options: Options) -> tuple[str, ...]:
+        """The libraries, beyond onnx, whose versions shape the artifact's bytes."""
+        return with_optional(self.libraries, self.optional_libraries, options)
+
+
+def with_optional(always: Sequence[str], by_option: Mapping[str, Sequence[str]], options: Options) -> tuple[str, ...]:
+    """The names in `always`, and those that come with an option that is set."""
+    return (*always, *(name for option, names in by_option.items() if options.get(option) for name in names))

@@ -6,7 +6,8 @@ from typing import TypeVar
 import onnx
 
 from pipeline.backends import cures, operator_table
-from pipeline.backends.analysis import Analysis, inlined, is_onnx_operator, operator_nodes
+from pipeline.backends.analysis import Analysis, Dependence, inlined, is_onnx_operator, operator_nodes
+from pipeline.backends.base import TargetModel
 from pipeline.backends.cures import REPLACE, Cure
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.operator_table import Table
@@ -36,6 +37,39 @@ def labels(nodes: Iterable[Node]) -> tuple[str, ...]:
 
 def refuse(review: Review, rule: str, message: str, cure: Cure, nodes: Iterable[Node], operator: str) -> None:
     review.broken.append(Violation(rule, message, cure.words, labels(nodes), list(cure.steps), operator))
+
+
+def check_declared(target: TargetModel, review: Review) -> None:
+    """The rules that follow from `opsets`, `static_shapes` and `operators`, in the order in which their cures run."""
+    declared = target.declaration
+    if declared.opsets:
+        check_opset(review, target.model, declared.name, *declared.opsets)
+    if declared.static_shapes:
+        check_static(review, target.model, declared.name)
+    if declared.operators is not None:
+        _check_listed(target, review, declared.operators)
+
+
+def check_static(review: Review, model: onnx.ModelProto, runtime: str) -> None:
+    if inputs := tuple(map(input_label, cures.dynamic_inputs(model))):
+        message, cure = f"{runtime} needs a size for every axis of the inputs", cures.fixed_shapes(model)
+        review.broken.append(Violation("static-shape", message, cure.words, inputs, list(cure.steps)))
+
+
+def _check_listed(target: TargetModel, review: Review, listed: Container[str]) -> None:
+    """An operator of another domain is listed with that in front. Constant stands for a weight, and needs no entry."""
+    analysis = Analysis(target.model)
+
+    def name_of(node: Node) -> str:
+        return node.op_type if walk.is_standard(node.proto) else f"{node.proto.domain}.{node.op_type}"
+
+    unlisted = (node for node in analysis.nodes if name_of(node) not in listed and name_of(node) != "Constant")
+    groups = grouped(unlisted, lambda node: (name_of(node), analysis.needed_to_fold(node) < Dependence.DATA))
+    for (operator, foldable), nodes in groups.items():
+        cure = Cure(REPLACE)
+        if foldable and operator != "DequantizeLinear":
+            cure = cures.folding(target.model, [analysis.needed_to_fold(node) for node in nodes])
+        refuse(review, "operator", f"{target.backend} has no operator {operator}", cure, nodes, nodes[0].op_type)
 
 
 def check_opset(review: Review, model: onnx.ModelProto, runtime: str, lowest: int, highest: int | None) -> None:

@@ -1,14 +1,13 @@
-"""What the engine asks of any backend: to review a model, to write its files, and to load them in its runtime."""
+"""What the engine asks of any backend: to review a model, to write its files, and to run them in its runtime."""
 
-import importlib
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any
 
 import onnx
 
-from pipeline.backends.base import Implementation, LoadResult, TargetModel
+from pipeline.backends import loading, rules
+from pipeline.backends.base import Feeds, LoadResult, Results, TargetModel
 from pipeline.backends.findings import Review
-from pipeline.backends.registry import BACKENDS
 from pipeline.errors import unknown
 from pipeline.graph.interface import count_operators
 from pipeline.runtimes.refusal import Refused
@@ -22,44 +21,79 @@ LOAD_RULE = "load"
 
 
 def review(target: TargetModel) -> Review:
-    """Apply the backend's rules. A broken rule is part of the result; only a mistake in the target is raised."""
+    """Apply the backend's rules. A broken rule is part of the result; only a mistake in the target is raised.
+
+    The keyword `rules` takes the place of those that follow from the declaration. `rule_names` are for `allow`.
+    """
     accepted = _accepted(target)
     found = Review(target.backend)
-    _implementation(target).apply_rules(target, found)
+    (target.declaration.rules or rules.check_declared)(target, found)
     found.allowed = [broken for broken in found.broken if accepted & {broken.rule, broken.operator}]
     found.broken = [broken for broken in found.broken if not accepted & {broken.rule, broken.operator}]
     return found
 
 
 def write_artifact(target: TargetModel, folder: Path) -> dict[str, str]:
-    """Write the model and the backend's own files into an empty folder. Returns each file's name and sha256."""
-    return _implementation(target).write(target, folder.absolute())
+    """Write the backend's files into an empty folder. Returns each file's path in it and its sha256."""
+    files: dict[str, str] = target.declaration.function(target, folder.absolute(), **target.options)
+    return files
+
+
+def checked_model(target: TargetModel, folder: Path) -> Path:
+    """The model for the equivalence check: the shipped `onnx_file`, or else the one that is converted."""
+    name = target.declaration.onnx_file
+    return folder / target.file(name) if name else target.skeleton
+
+
+def can_run(target: TargetModel) -> bool:
+    return target.declaration.run_feeds is not None
+
+
+def run(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
+    """Run the written files in the real runtime, with `run_feeds`. With no feeds they are only loaded.
+
+    Raises `loading.Unavailable` if the runtime is not installed, and `Refused` if it fails.
+    """
+    assert target.declaration.run_feeds
+    return target.declaration.run_feeds(target, folder.absolute(), feeds)
 
 
 def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
-    """Try the written files in the real runtime. A refusal is raised, unless `allow` accepts it."""
+    """Run the written files and compare the results, or do what the keyword `load` does in place of that.
+
+    A refusal is raised, unless `allow` accepts it.
+    """
     try:
-        return _implementation(target).load(target, folder.absolute(), trial)
+        return (target.declaration.load or _run_and_compare)(target, folder.absolute(), trial)
+    except loading.Unavailable as missing:
+        return LoadResult("rules-only", warnings=[f"{missing.what}, so only the rules were applied; {missing.fix}"])
     except Refused as refusal:
         return _allowed_refusal(target, refusal)
 
 
-def deploy_hint(target: TargetModel) -> str:
-    """A few lines on how to deploy the artifact, from inside its folder."""
-    return _implementation(target).deploy_hint(target)
+def deployment(target: TargetModel, folder: Path) -> dict[str, Any]:
+    """For artifact.json: a few lines to run inside the artifact's folder, and whatever `describe` adds to them."""
+    declared = target.declaration
+    hint = declared.deploy(target) if callable(declared.deploy) else declared.deploy
+    return {"deploy": hint, **(declared.describe(target, folder.absolute()) if declared.describe else {})}
 
 
-def _implementation(target: TargetModel) -> Implementation:
-    return cast(Implementation, importlib.import_module(BACKENDS[target.backend].implementation))
+def _run_and_compare(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+    if not can_run(target):
+        return LoadResult("rules-only")
+    fp16 = target.declaration.fp16
+    precision = bool(target.options.get(fp16)) if isinstance(fp16, str) else fp16
+    return loading.judged(trial, run(target, folder, trial.feeds if trial else []), unrun="parsed", precision=precision)
 
 
 def _accepted(target: TargetModel) -> set[str]:
     """The rules and operators that `allow` names, the operators without their domains."""
     if not target.allow:
         return set()
-    rules = [*_implementation(target).RULES, *([LOAD_RULE] if BACKENDS[target.backend].loader_libraries else [])]
+    declared = target.declaration
+    rule_names = [*declared.rule_names, *([LOAD_RULE] if declared.runtime_libraries or declared.run_feeds else [])]
     operators = [*count_operators(target.model), *sorted(schema.name for schema in onnx.defs.get_all_schemas())]
-    known = {rule: rule for rule in rules}
+    known = {rule: rule for rule in rule_names}
     for operator in operators:
         bare = operator.rpartition(".")[2]
         known |= {bare: bare, operator: bare}
@@ -67,7 +101,7 @@ def _accepted(target: TargetModel) -> set[str]:
         if name not in known:
             error = unknown("operator or rule", name, known)
             error.what += f" in allow, for the {target.backend} backend"
-            error.details = [f"its rules are {', '.join(rules)}" if rules else "it has no rules"]
+            error.details = [f"its rules are {', '.join(rule_names)}" if rule_names else "it has no rules"]
             raise error
     return {known[name] for name in target.allow}
 

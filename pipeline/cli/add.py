@@ -29,9 +29,7 @@ zoomake add exports/model.onnx --name detector --backend tensorrt --backend open
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="URL_OR_PATH", help="a model, or the address of a zip or tar that holds one")
-    parser.add_argument(
-        "-b", "--backend", action="append", type=backend_named, help=f"{BACKEND_HELP}; may be repeated (default: onnx)"
-    )
+    parser.add_argument("-b", "--backend", action="append", help=f"{BACKEND_HELP}; may be repeated (default: onnx)")
     parser.add_argument("--name", help="the model's name in the zoo (default: from the file's)")
     parser.add_argument("--member", default="", help="the model's name inside the archive, if that holds several")
     parser.add_argument("--license", default="", help="the model's licence")
@@ -48,6 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     file = source.path if isinstance(source, PathSource) else source.member or file_name(source.url)
     name = name_for(Path(file).name) if arguments.name is None else arguments.name
     with open_zoo(writable=True) as zoo:
+        backends = [backend_named(word, zoo.backends) for word in arguments.backend or ()]
         _require_free(name, zoo)
         workspace = zoo_workspace()
         if isinstance(source, UrlSource):
@@ -55,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
             stored = workspace.load(source, source.pins())
         else:
             stored = workspace.load_file(Path(source.path))
-        cures = {backend: cure(workspace, stored, backend, {}) for backend in arguments.backend or ()}
+        cures = {backend.name: cure(workspace, stored, backend, {}) for backend in backends}
         keys = {key: value for key, value in asdict(source).items() if value}
         steps = {backend: found.steps for backend, found in cures.items()}
         if isinstance(source, UrlSource):

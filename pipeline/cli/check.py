@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.backends.registry import BACKENDS
-from pipeline.cli.common.options import BACKEND_HELP, backend_named
+from pipeline.cli.common.options import BACKEND_HELP, add_plugin_option
 from pipeline.cli.common.output import add_json_option, report
 
 if TYPE_CHECKING:
@@ -24,20 +23,22 @@ zoomake check model.onnx --backend tensorrt version=10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="an .onnx or .onnxtxt file")
     parser.add_argument("options", nargs="*", metavar="NAME=VALUE", help="the backend's options")
-    parser.add_argument("-b", "--backend", required=True, type=backend_named, help=BACKEND_HELP)
+    parser.add_argument("-b", "--backend", required=True, help=BACKEND_HELP)
+    add_plugin_option(parser)
     add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pipeline.cli.common.cure_search import cure
+    from pipeline.cli.common.cure_search import cure, resolve_backend
     from pipeline.cli.common.parameters import from_arguments
     from pipeline.cli.common.workspace import temporary_workspace
     from pipeline.manifest.editing import name_for, target_text
 
-    options = from_arguments(arguments.options, BACKENDS[arguments.backend].options)
+    backend = resolve_backend(arguments.backend, arguments.plugin)
+    options = from_arguments(arguments.options, backend.options)
     with temporary_workspace() as workspace:
         stored = workspace.load_file(arguments.file)
-        found = cure(workspace, stored, arguments.backend, options)
+        found = cure(workspace, stored, backend, options)
     review = found.before
     review.warnings[:0] = stored.result["warnings"]
     toml = target_text(name_for(arguments.file.name), review.backend, found.steps, options) if found.steps else ""

@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipeline.backends.registry import BACKENDS, Backend
-from pipeline.cli.common.known_steps import known_steps
+from pipeline.backends.registry import BackendInfo
+from pipeline.cli.common.known_steps import known_backends, known_steps
 from pipeline.cli.common.options import add_plugin_option
 from pipeline.cli.common.output import print_json
 from pipeline.engine.step_registry import StepInfo
@@ -30,22 +30,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print_json(editor_schema(list(known_steps(arguments.plugin).values())))
+    with known_backends(arguments.plugin) as backends:
+        print_json(editor_schema(list(known_steps(arguments.plugin).values()), backends))
     return 0
 
 
-def editor_schema(steps: Sequence[StepInfo]) -> Schema:
+def editor_schema(steps: Sequence[StepInfo], backends: Mapping[str, BackendInfo]) -> Schema:
     """One JSON Schema of the whole manifest, put together from the schemas that a build validates it against."""
     step_list = {"items": _reference("step")}
     targets = {
-        "properties": {name: _named_target(backend) for name, backend in BACKENDS.items()},
+        "properties": {name: _named_target(backend) for name, backend in backends.items()},
         "additionalProperties": {"allOf": [_reference("target")], "required": ["backend"]},
     }
     source = {"properties": {}, "oneOf": list(schema.SOURCES.values())}
-    target = _refined(schema.TARGET, steps=step_list, backend={"enum": list(BACKENDS)})
+    target = _refined(schema.TARGET, steps=step_list, backend={"enum": list(backends)})
     definitions = {
         "model": _refined(schema.MODEL, source=source, steps=step_list, targets=targets),
-        "target": {**target, "allOf": [_when("backend", name, _options(each)) for name, each in BACKENDS.items()]},
+        "target": {**target, "allOf": [_when("backend", name, _options(each)) for name, each in backends.items()]},
         "step": {"if": {"type": "string"}, "then": _step_name(steps), "else": _step_table(steps)},
     }
     # A table that others complete may lack any key, and one with a matrix may have "{axis}" for any value.
@@ -67,7 +68,7 @@ def editor_schema(steps: Sequence[StepInfo]) -> Schema:
     return whole
 
 
-def _named_target(backend: Backend) -> Schema:
+def _named_target(backend: BackendInfo) -> Schema:
     return {
         "description": backend.summary,
         "allOf": [_reference("target")],
@@ -76,7 +77,7 @@ def _named_target(backend: Backend) -> Schema:
     }
 
 
-def _options(backend: Backend) -> Schema:
+def _options(backend: BackendInfo) -> Schema:
     return {"properties": {"options": backend.options}}
 
 

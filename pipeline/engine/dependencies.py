@@ -77,7 +77,7 @@ class FileDependencies:
 
     def _link(self, zoo: Zoo, reads: list[tuple[AnyJob, str]]) -> None:
         by_task = jobs_by_task(zoo.manifest, zoo.jobs)
-        producers = Producers(by_task, lambda task: zoo.jobs[task].planned_files() if task in zoo.jobs else ())
+        producers = Producers(by_task, lambda task: zoo.jobs[task].planned_files(zoo) if task in zoo.jobs else ())
         for job, name in reads:
             if (producer := producers.of(name)) and producer != job.name:
                 self.suppliers.setdefault(job, []).extend(by_task[producer])

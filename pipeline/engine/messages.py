@@ -83,11 +83,15 @@ class ArtifactSpec:
     """What goes into one artifact."""
 
     backend: str
+    plugin: str
+    """The user's file that declares the backend. Empty for a built-in one."""
     skeleton: str
     original: str
     options: Mapping[str, Any]
     allow: tuple[str, ...]
     external_data: bool | None
+    stem: str = "model"
+    """What stands for "model" in the names of the files."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,8 +102,8 @@ class CheckRequest:
     require_verified: bool
     stage: str
     """Where the artifact is written to be checked, and left for the emit job."""
-    emits_here: bool
-    """Whether the emit job will come to the same worker."""
+    write_ahead: bool
+    """Whether the emit job will come to the same worker, and the files can be written without a runtime."""
 
 
 @dataclass(frozen=True, slots=True)

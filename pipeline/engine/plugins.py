@@ -84,10 +84,14 @@ def _describe(step: Step) -> dict[str, Any]:
 
 
 @cache
-def _steps_of(plugin: str) -> dict[str, Step]:
+def load_plugin(plugin: str) -> ModuleType:
     with user_code(f"the plug-in {plugin}"):
-        module = _import(plugin)
-    steps = filter(None, map(declaration, vars(module).values()))
+        return _import(plugin)
+
+
+@cache
+def _steps_of(plugin: str) -> dict[str, Step]:
+    steps = filter(None, map(declaration, vars(load_plugin(plugin)).values()))
     return {step.name: step for step in steps if not step.function.__module__.startswith(f"{BUILT_IN}.")}
 
 

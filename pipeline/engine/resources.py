@@ -1,4 +1,4 @@
-"""What jobs work with: the journal, the hashes of files, the workers, and the steps that the zoo can use."""
+"""What jobs work with: the journal, the hashes of files, the workers, and the zoo's steps and backends."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.api import Changes
+from pipeline.backends.registry import BackendInfo
 from pipeline.data.folder import image_files
 from pipeline.engine.code import Code
 from pipeline.engine.import_paths import is_installed
@@ -36,6 +37,7 @@ class Resources:
     hashes: FileHashes
     code: Code
     steps: Mapping[str, StepInfo]
+    backends: Mapping[str, BackendInfo]
     manifest: Manifest
 
     def changes(self, step: StepUse) -> Changes:
@@ -99,6 +101,13 @@ class KeyBuilder(Inputs):
 
         for name, value in map_paths(values, schema, self.track, self.track).items():
             self.parts[f'{role} "{name}"'] = part_of(value)
+
+    def add_backend_code(self, backend: BackendInfo, action: str, libraries: Sequence[str]) -> None:
+        """The code of an action, with that of the backend which it calls."""
+        code = self.resources.code
+        self.add(code.of_action([action] if backend.plugin else [action, backend.home], libraries))
+        if backend.plugin:
+            self.add(code.of_file(backend.plugin))
 
     def add_command(self, arguments: Sequence[str], deps: Sequence[str]) -> None:
         code = self.resources.code

@@ -1,4 +1,4 @@
-"""A step's signature as its schema, and a manifest's values as its arguments."""
+"""A step's or a backend's signature as its schema, and a manifest's values as its arguments."""
 
 import collections.abc
 import datetime
@@ -6,10 +6,10 @@ import enum
 import inspect
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path, PurePath
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import onnx
 
@@ -40,7 +40,7 @@ _OPTIONAL = {"type": "boolean", "default": False}
 
 def takes_graph(step: Step) -> bool:
     """Whether the step edits a `gs.Graph`, and not an `onnx.ModelProto`."""
-    first = next(iter(_annotations(step).values()), None)
+    first = next(iter(_annotations(step.function, f'step "{step.name}"', extras=False).values()), None)
     if first is onnx.ModelProto:
         return False
     if isinstance(first, type) and first.__name__ == "Graph" and first.__module__.startswith("onnx_graphsurgeon"):
@@ -54,44 +54,55 @@ def takes_graph(step: Step) -> bool:
 def parameter_schema(step: Step) -> Schema:
     """The JSON Schema of the step's keyword parameters."""
     takes_graph(step)
+    schema = keyword_schema(step.function, f'step "{step.name}"', skip=1, reserved="use")
+    if step.must_match:
+        schema["properties"]["optional"] = _OPTIONAL
+    return schema
+
+
+def keyword_schema(function: Callable[..., Any], subject: str, *, skip: int, reserved: str = "") -> Schema:
+    """The JSON Schema of the parameters after the first `skip`. `subject` is what errors call the function."""
+    annotations = _annotations(function, subject)
     properties: dict[str, Schema] = {}
     required = []
-    for parameter in list(inspect.signature(step.function).parameters.values())[1:]:
+    for parameter in list(inspect.signature(function).parameters.values())[skip:]:
         try:
             if parameter.kind not in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD):
                 raise TypeError("a variable or positional-only parameter")
-            if parameter.name == "use":
-                raise TypeError('the name "use"')
-            properties[parameter.name] = dict(_schema(_annotations(step)[parameter.name]))
+            if parameter.name == reserved:
+                raise TypeError(f'the name "{reserved}"')
+            properties[parameter.name] = dict(_schema(annotations[parameter.name]))
         except TypeError as error:
             raise BuildError(
-                f'a manifest cannot give parameter "{parameter.name}" of step "{step.name}": {error} is not supported',
+                f'a manifest cannot give parameter "{parameter.name}" of {subject}: {error} is not supported',
                 fix="use named parameters of type bool, int, float, str, Path or Literal, or lists and dicts of those",
             ) from None
         if parameter.default is parameter.empty:
             required.append(parameter.name)
         elif (default := _as_data(parameter.default)) is not None:
             properties[parameter.name]["default"] = default
-    if step.must_match:
-        properties["optional"] = _OPTIONAL
     return dict(table(dict(properties), *required))
 
 
 def arguments_for(step: Step, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Values that fit the schema, as the types that the step asks for."""
-    annotations = _annotations(step)
-    return {name: _convert(value, annotations[name]) for name, value in parameters.items()}
+    return converted(step.function, parameters)
+
+
+def converted(function: Callable[..., Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Values that fit the schema, as the types that the function asks for."""
+    annotations = _annotations(function, function.__name__, extras=False)
+    return {name: _convert(value, annotations[name]) for name, value in values.items()}
 
 
 @cache
-def _annotations(step: Step) -> dict[str, Any]:
+def _annotations(function: Callable[..., Any], subject: str, extras: bool = True) -> dict[str, Any]:
     try:
-        hints = typing.get_type_hints(step.function)
+        hints = typing.get_type_hints(function, include_extras=extras)
     except NameError as error:
         raise BuildError(
-            f'an annotation of step "{step.name}" cannot be read: {error}', fix="import that name in the step's file"
+            f"an annotation of {subject} cannot be read: {error}", fix="import that name in its file"
         ) from None
-    parameters = inspect.signature(step.function).parameters.values()
+    parameters = inspect.signature(function).parameters.values()
     return {parameter.name: hints.get(parameter.name, _implied(parameter.default)) for parameter in parameters}
 
 
@@ -103,6 +114,9 @@ def _implied(default: object) -> Any:
 
 def _schema(annotation: Any) -> Schema:
     origin, inner = get_origin(annotation) or annotation, get_args(annotation)
+    if origin is Annotated:  # a string describes the parameter, and a dict adds to its schema
+        notes = ({"description": note} if isinstance(note, str) else note for note in inner[1:])
+        return _schema(inner[0]) | {key: note[key] for note in notes if isinstance(note, dict) for key in note}
     if origin is Literal:
         return {"enum": list(inner)}
     if origin in _UNIONS:

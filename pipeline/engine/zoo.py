@@ -7,7 +7,8 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from pipeline.backends.registry import BACKENDS
+from pipeline.backends.registry import BackendInfo
+from pipeline.engine.backend_registry import BackendRegistry, OptionSchemas
 from pipeline.engine.code import Code, built_in_names
 from pipeline.engine.jobs.emit import EmitJob
 from pipeline.engine.jobs.step import StepJob
@@ -35,21 +36,24 @@ class Zoo(Resources):
         if manifest:
             used = {job.step.use for job in plan_jobs(manifest).values() if isinstance(job, StepJob)}
             steps = registry.describe(used, manifest.plugins)
+            backends = BackendRegistry(journal, code, workers, manifest.plugins)
         else:
             document = read_document(Path())
             with hashes.prefetching(local_paths(document)):  # describing may have to wait for a worker to start
-                steps = registry.describe(step_names(document), document.get("zoo", {}).get("plugins", ()))
-            manifest = load_manifest(document, _vocabulary(steps))
-        super().__init__(journal, workers, hashes, code, steps, manifest)
+                plugins = document.get("zoo", {}).get("plugins", ())
+                steps = registry.describe(step_names(document), plugins)
+                backends = BackendRegistry(journal, code, workers, plugins)
+                manifest = load_manifest(document, _vocabulary(steps, backends))
+        super().__init__(journal, workers, hashes, code, steps, backends, manifest)
         self.jobs = plan_jobs(manifest)
         self.artifacts = {job.output: job for job in self.jobs.values() if isinstance(job, EmitJob)}
         """The emit job of each artifact, by its folder."""
 
 
-def _vocabulary(steps: Mapping[str, StepInfo]) -> Vocabulary:
+def _vocabulary(steps: Mapping[str, StepInfo], backends: Mapping[str, BackendInfo]) -> Vocabulary:
     # The unused steps matter only as the nearest names to a misspelt one.
     schemas = {name: steps[name].schema if name in steps else {} for name in (*built_in_names(), *steps)}
-    return Vocabulary(schemas, {name: backend.options for name, backend in BACKENDS.items()})
+    return Vocabulary(schemas, OptionSchemas(backends))
 
 
 @contextlib.contextmanager

@@ -19,8 +19,12 @@ def warm_up() -> None:
     _child.start()
 
 
+def time_limit() -> float:
+    """The seconds that a runtime or a converter gets for one call."""
+    return number_setting("ZOOMAKE_TIMEOUT", 600, lowest=0.001, highest=10**9)
+
+
 def call(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
     """Run a function of this package in the child. Raises `ChildDied` after a crash or past the time limit."""
-    timeout = number_setting("ZOOMAKE_TIMEOUT", 600, lowest=0.001, highest=10**9)
     with _turn:
-        return _child.call(function, *arguments, timeout=timeout)
+        return _child.call(function, *arguments, timeout=time_limit())

@@ -39,7 +39,7 @@ def define_tasks(zoo: Zoo, groups: Groups, perform: Callable[[AnyJob], Outcome])
             job.name,
             [JobAction(job, perform)],
             task_dep=[need.name for need in job.needs],
-            targets=job.planned_files(),
+            targets=job.planned_files(zoo),
             subtask_of=None if job.listed else f"build:{job.model.name}",
             doc=job.description,
             io=_UNCAPTURED,

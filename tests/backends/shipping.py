@@ -7,9 +7,10 @@ from pathlib import Path
 
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
-from pipeline.backends.registry import BACKENDS
+from pipeline.backends.registry import built_in
 from pipeline.checks.tolerance import EXACT, ROUNDING
 from pipeline.checks.trial import Sensitivity, Trial
+from pipeline.engine.backend_plugins import describe
 from pipeline.onnx_io.reader import read_skeleton
 from tests.models import parse
 from tests.oracle import run
@@ -24,7 +25,7 @@ def with_input(name):
 
 
 def with_defaults(backend, options):
-    schemas = BACKENDS[backend].options["properties"]
+    schemas = describe(built_in(backend)).options["properties"]
     return {name: schema["default"] for name, schema in schemas.items() if "default" in schema} | options
 
 

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from pipeline.backends.registry import BACKENDS
+from pipeline.backends.registry import BUILT_IN
 from tests.models import dense_model
 from tests.zoo import Zoo
 
@@ -48,7 +48,7 @@ def built(tmp_path_factory):
     return zoo
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BUILT_IN)
 def test_each_backend_has_its_files_and_its_verdict(built, backend):
     _, verdict, files = TARGETS[backend]
     assert sorted(os.listdir(built.root / "dist/dense" / backend)) == sorted([*files, "artifact.json", "checks.json"])

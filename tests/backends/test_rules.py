@@ -5,7 +5,7 @@ import pytest
 import tomli
 
 from pipeline.backends.operator_table import read_table
-from pipeline.backends.registry import BACKENDS
+from pipeline.backends.registry import BUILT_IN
 from pipeline.errors import BuildError
 from pipeline.util.toml_text import toml_value
 from tests.backends.shipping import broken, review
@@ -99,7 +99,7 @@ def test_a_cure_is_valid_toml_whatever_the_names():
 
 @pytest.mark.parametrize("backend", RULED[1:])
 def test_each_table_states_its_source_and_version(backend):
-    operators = read_table(f"pipeline.backends.{BACKENDS[backend].module}", backend)
+    operators = read_table(BUILT_IN[backend], backend)
     assert operators.source and any(map(str.isdigit, operators.version))
     assert {"Conv", "Relu", "Softmax"} <= operators.operators.keys()
     assert operators.citation in review(BRANCHED, backend).notes

@@ -2,7 +2,8 @@
 
 from functools import cache
 
-from pipeline.backends.registry import BACKENDS
+from pipeline.backends.registry import BUILT_IN, built_in
+from pipeline.engine.backend_plugins import describe
 from pipeline.engine.plugins import describe_built_in
 from pipeline.manifest.document import parse_document
 from pipeline.manifest.load import Vocabulary, load_manifest
@@ -17,7 +18,7 @@ def _vocabulary():
     steps = describe_built_in(["rename", "set_outputs", "set_metadata", "remove_uint8_casts"])
     return Vocabulary(
         {name: step["schema"] for name, step in steps.items()} | {"command": COMMAND_STEP, "adapt": _ADAPT},
-        {name: backend.options for name, backend in BACKENDS.items()},
+        {name: describe(built_in(name)).options for name in BUILT_IN},
     )
 
 

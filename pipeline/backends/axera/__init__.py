@@ -3,8 +3,9 @@
 The vendor's limits on attributes only warn. Its own published models go past them, with Resize's nearest_mode for one.
 """
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
 
 import onnx
 
@@ -13,9 +14,10 @@ from pipeline.backends.analysis import Analysis, Dependence, element_type, is_on
 from pipeline.backends.axera import pulsar2
 from pipeline.backends.base import LoadResult, TargetModel
 from pipeline.backends.cures import Cure
-from pipeline.backends.findings import Review, Violation
+from pipeline.backends.declaration import backend
+from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
-from pipeline.backends.registry import CALIBRATION_FILE, PULSAR2_SCRIPT
+from pipeline.backends.registry import MODEL_FILE
 from pipeline.graph.elements import HALVES, element_name, element_types
 from pipeline.graph.index import Node
 from pipeline.util.text import shortened
@@ -23,8 +25,7 @@ from pipeline.util.text import shortened
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
 
-RULES = ("opset", "static-shape", "operator", "type")
-
+_SCRIPT = "pulsar2.sh"
 _LOWEST_OPSET = 11
 _NEEDED_ATTRIBUTES = {"Elu": ("alpha",), "LeakyRelu": ("alpha",), "TopK": ("largest", "sorted")}
 _CURES = {
@@ -41,7 +42,7 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     config = pulsar2.config(target)
     analysis, operators = Analysis(target.model), read_table(__package__, target.backend)
     rules.check_opset(review, target.model, "Pulsar2", _LOWEST_OPSET, None)
-    _check_static(target.model, review)
+    rules.check_static(review, target.model, "Pulsar2")
     _check_casts(target, analysis, review)
     _check_operators(target, analysis, review, quantized=config.get("model_type") == "QuantONNX")
     rules.check_limits(review, analysis, operators, "Pulsar2")
@@ -53,33 +54,54 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     if not target.options.get("calibration") and (missing := pulsar2.own_archives(target, config)):
         review.warnings.append(
             f"there is no calibration set, and Pulsar2 needs one: set the option calibration to an .npz of real "
-            f"inputs, or supply {shortened(missing)} (.npy files of such inputs) where you run pulsar2.sh"
+            f"inputs, or supply {shortened(missing)} (.npy files of such inputs) where you run {target.file(_SCRIPT)}"
         )
     review.notes.append(operators.citation)
 
 
-def write(target: TargetModel, folder: Path) -> dict[str, str]:
-    own = pulsar2.write_files(target, folder)
-    command = script.write_script(folder / PULSAR2_SCRIPT, pulsar2.command(target))
-    return target.write_model(folder) | own | command
-
-
-def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
     return LoadResult("rules-only", notes=["Pulsar2 was not run: a listed operator is no promise that it compiles"])
 
 
-def deploy_hint(target: TargetModel) -> str:
-    needs = "" if target.options.get("calibration") else f", once {CALIBRATION_FILE} is here"
+def _deploy_hint(target: TargetModel) -> str:
+    needs = "" if target.options.get("calibration") else f", once {target.file(pulsar2.CALIBRATION_FILE)} is here"
     return (
-        f"# In Pulsar2's container{needs}. It writes out/compiled.axmodel; `sh {PULSAR2_SCRIPT}` does the same.\n"
-        f"{script.command_text(pulsar2.command(target))}"
+        f"# In Pulsar2's container{needs}. It writes {target.file(pulsar2.OUTPUT_FOLDER)}/compiled.axmodel; "
+        f"`sh {target.file(_SCRIPT)}` does the same.\n{script.command_text(pulsar2.command(target))}"
     )
 
 
-def _check_static(model: onnx.ModelProto, review: Review) -> None:
-    if inputs := tuple(map(rules.input_label, cures.dynamic_inputs(model))):
-        message, cure = "Pulsar2 needs a size for every axis of the inputs", cures.fixed_shapes(model)
-        review.broken.append(Violation("static-shape", message, cure.words, inputs, list(cure.steps)))
+def _chip(name: str) -> Callable[..., dict[str, str]]:
+    @backend(
+        name=name,
+        files=[MODEL_FILE, pulsar2.CONFIG_FILE, _SCRIPT],
+        optional_files={"calibration": [pulsar2.CALIBRATION_FILE]},
+        optional_libraries={"calibration": ["numpy"]},
+        operators=read_table(__package__, name).operators,
+        onnx_file=MODEL_FILE,
+        rules=apply_rules,
+        rule_names=("opset", "static-shape", "operator", "type"),
+        load=_load,
+        deploy=_deploy_hint,
+    )
+    def write(
+        target: TargetModel,
+        folder: Path,
+        *,
+        calibration: Annotated[
+            str | None, '"data:NAME", or an .npz of samples by the names of the inputs', {"format": "samples"}
+        ] = None,
+        config: Annotated[Mapping[str, Any], "A table merged into Pulsar2's config"] = {},
+    ) -> dict[str, str]:
+        """An Axera NPU: the model with its Pulsar2 config, build command and calibration archive"""
+        own = pulsar2.write_files(target, folder)
+        command = script.write_script(folder / target.file(_SCRIPT), pulsar2.command(target))
+        return target.write_model(folder) | own | command
+
+    return write
+
+
+ax637, ax650, ax620e = map(_chip, ("ax637", "ax650", "ax620e"))
 
 
 def _check_casts(target: TargetModel, analysis: Analysis, review: Review) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.backends.base import TargetModel
-from pipeline.backends.registry import CALIBRATION_FILE, MODEL_FILE, PULSAR2_CONFIG
+from pipeline.backends.registry import MODEL_FILE
 from pipeline.data.samples import read_samples
 from pipeline.errors import BuildError, unknown
 from pipeline.graph.interface import fed_inputs
@@ -17,14 +17,18 @@ from pipeline.onnx_io.weights import Array
 from pipeline.store.digest import hash_file, write_atomically
 from pipeline.store.files import json_bytes
 
+CONFIG_FILE = "pulsar2.json"
+CALIBRATION_FILE = "calibration.tar"
+OUTPUT_FOLDER = "out"
+
 _NPU_MODES = {"ax637": ("NPU1",), "ax620e": ("NPU1", "NPU2"), "ax650": ("NPU1", "NPU2", "NPU3")}
 _ALL_SAMPLES = -1
 _EVERY_TENSOR = "DEFAULT"
 
 
 def command(target: TargetModel) -> list[str]:
-    options = {"target_hardware": target.backend.upper(), "input": MODEL_FILE, "output_dir": "out"}
-    pairs = (options | {"config": PULSAR2_CONFIG}).items()
+    files = {"input": MODEL_FILE, "output_dir": OUTPUT_FOLDER, "config": CONFIG_FILE}
+    pairs = [("target_hardware", target.backend.upper()), *((key, target.file(name)) for key, name in files.items())]
     return ["pulsar2", "build", *(part for option, value in pairs for part in (f"--{option}", value))]
 
 
@@ -59,14 +63,16 @@ def write_files(target: TargetModel, folder: Path) -> dict[str, str]:
             _write_archive(folder / file, (sample[name] for sample in samples), name)
             files[file] = hash_file(folder / file)
     document = json_bytes(config(target, count))
-    return {PULSAR2_CONFIG: write_atomically(folder / PULSAR2_CONFIG, document), **files}
+    config_file = target.file(CONFIG_FILE)
+    return {config_file: write_atomically(folder / config_file, document), **files}
 
 
 def _archives(target: TargetModel) -> dict[str, str]:
     """Each input's archive. They are numbered, since a tensor's name may be no file name."""
-    stem, _, suffix = CALIBRATION_FILE.rpartition(".")
+    first = target.file(CALIBRATION_FILE)
+    stem, _, suffix = first.rpartition(".")
     inputs = enumerate(fed_inputs(target.model.graph), 1)
-    return {value.name: CALIBRATION_FILE if number == 1 else f"{stem}-{number}.{suffix}" for number, value in inputs}
+    return {value.name: first if number == 1 else f"{stem}-{number}.{suffix}" for number, value in inputs}
 
 
 def _write_archive(path: Path, arrays: Iterable[Array], name: str) -> None:

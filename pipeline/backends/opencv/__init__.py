@@ -1,13 +1,13 @@
 """The `opencv` backend. What 4.x cannot take is refused if it has a cure, and is otherwise a warning."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnx
 
 from pipeline.backends import cures, loading, rules
 from pipeline.backends.analysis import inlined, is_onnx_operator
-from pipeline.backends.base import LoadResult, TargetModel
+from pipeline.backends.base import Feeds, Results, TargetModel
+from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
@@ -19,12 +19,15 @@ from pipeline.onnx_io.wire import PROTOBUF_LIMIT
 from pipeline.runtimes import opencv
 from pipeline.util.text import shortened
 
-if TYPE_CHECKING:
-    from pipeline.checks.trial import Trial
-
-RULES = ("single-file", "type", "function", "operator")
-
 _NAME = "OpenCV"
+_DISTRIBUTIONS = (
+    "opencv-python-headless",
+    "opencv-python",
+    "opencv-contrib-python-headless",
+    "opencv-contrib-python",
+    "opencv-python-rolling",
+    "opencv",
+)
 
 
 def apply_rules(target: TargetModel, review: Review) -> None:
@@ -36,28 +39,39 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     review.notes.append(read_table(__package__, "opencv").citation)
 
 
-def write(target: TargetModel, folder: Path) -> dict[str, str]:
-    return target.write_model(folder)
-
-
-def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
-    if missing := loading.without_extra(_NAME, "cv2", "opencv"):
-        return missing
+def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
+    loading.require_extra(_NAME, "cv2", "opencv")
     names = list(dict.fromkeys(value.name for value in target.model.graph.output))
-    version, outputs = loading.call(_NAME, opencv.run, folder / MODEL_FILE, trial.feeds if trial else [], names)
-    return loading.judged(trial, outputs, f"{_NAME} {version}", unrun="parsed")
+    version, outputs = loading.call(_NAME, opencv.run, folder / target.file(MODEL_FILE), feeds, names)
+    return Results(f"{_NAME} {version}", outputs)
 
 
-def deploy_hint(target: TargetModel) -> str:
+def _deploy_hint(target: TargetModel) -> str:
     graph = target.model.graph
     return "\n".join(
         [
             "import cv2",
-            f'net = cv2.dnn.readNetFromONNX("{MODEL_FILE}")',
+            f'net = cv2.dnn.readNetFromONNX("{target.file(MODEL_FILE)}")',
             *(f"net.setInput(inputs[{value.name!r}], {value.name!r})" for value in fed_inputs(graph)),
             f"outputs = net.forward({[value.name for value in graph.output]!r})",
         ]
     )
+
+
+@backend(
+    name="opencv",
+    files=[MODEL_FILE],
+    operators=read_table(__package__, "opencv").operators,
+    runtime_libraries=_DISTRIBUTIONS,
+    onnx_file=MODEL_FILE,
+    rules=apply_rules,
+    rule_names=("single-file", "type", "function", "operator"),
+    run_feeds=_run_feeds,
+    deploy=_deploy_hint,
+)
+def write(target: TargetModel, folder: Path) -> dict[str, str]:
+    """OpenCV DNN: a single file, run with forward()"""
+    return target.write_model(folder)
 
 
 def _check_single_file(target: TargetModel, review: Review) -> None:

@@ -1,13 +1,13 @@
 """The `openvino` backend. OpenVINO itself writes the files, so its converter has the last word."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from pipeline.backends import loading, rules
-from pipeline.backends.base import LoadResult, TargetModel
+from pipeline.backends.base import Feeds, LoadResult, Results, TargetModel
+from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
-from pipeline.backends.registry import OPENVINO_FILES
 from pipeline.errors import missing_extra
 from pipeline.runtimes import openvino
 from pipeline.runtimes.refusal import Refused
@@ -16,10 +16,8 @@ from pipeline.store.digest import hash_file
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
 
-RULES = ("operator",)
-
 _NAME = "OpenVINO"
-_XML = OPENVINO_FILES[0]
+_XML, _BIN = "model.xml", "model.bin"
 _DOMAINS = ("com.microsoft", "org.openvinotoolkit", "org.pytorch", "mmdeploy")
 
 
@@ -27,47 +25,66 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     operators = read_table(__package__, "openvino")
     rules.check_operators(review, target.model, _NAME, _DOMAINS, operators.operators)
     if target.external_data is not None:
-        review.notes.append("external_data has no effect here: the weights are always in model.bin")
+        review.notes.append(f"external_data has no effect here: the weights are always in {target.file(_BIN)}")
     review.notes.append(operators.citation)
 
 
-def write(target: TargetModel, folder: Path) -> dict[str, str]:
-    if loading.without_extra(_NAME, "openvino", "openvino"):
-        raise missing_extra("the openvino backend", "openvino")
-    fp16 = bool(target.options.get("fp16"))
+def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
+    return _run(folder / target.file(_XML), feeds)
+
+
+def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+    feeds, fp16 = trial.feeds if trial else [], bool(target.options.get("fp16"))
+    result = loading.judged(trial, _run_feeds(target, folder, feeds), unrun="built", precision=fp16)
+    if fp16 and result.comparison and result.comparison.not_compared:
+        # The weights' rounding may be the cause, but must not hide an operator that is computed wrongly.
+        result.fp32 = loading.judged(trial, _run(target.skeleton.absolute(), feeds), unrun="built")
+    return result
+
+
+def _deploy_hint(target: TargetModel) -> str:
+    xml = target.file(_XML)
+    return "\n".join(
+        [
+            "import openvino",
+            "# Without the hint, a CPU that has bf16 or f16 computes in that type.",
+            f'model = openvino.Core().compile_model("{xml}", "CPU", {{"INFERENCE_PRECISION_HINT": "f32"}})',
+            "outputs = model(inputs)",
+        ]
+    )
+
+
+@backend(
+    name="openvino",
+    files=[_XML, _BIN],
+    operators=read_table(__package__, "openvino").operators,
+    libraries=["openvino"],
+    runtime_libraries=["openvino"],
+    rules=apply_rules,
+    rule_names=("operator",),
+    run_feeds=_run_feeds,
+    load=_load,
+    deploy=_deploy_hint,
+)
+def write(
+    target: TargetModel, folder: Path, *, fp16: Annotated[bool, "Store the weights as FP16"] = False
+) -> dict[str, str]:
+    """OpenVINO: model.xml and model.bin, run on the CPU"""
     try:
-        loading.call(_NAME, openvino.convert, target.skeleton.absolute(), folder / _XML, fp16)
+        loading.require_extra(_NAME, "openvino", "openvino")
+        loading.call(_NAME, openvino.convert, target.skeleton.absolute(), folder / target.file(_XML), fp16)
+    except loading.Unavailable:
+        raise missing_extra("the openvino backend", "openvino") from None
     except Refused as refusal:
         refusal.fix = refusal.fix or (
             "if it names an operator that it lacks, replace that in a step of your own; "
             "if it cannot tell a shape or a rank, try set_input_shapes and fold_constants"
         )
         raise
-    return {name: hash_file(folder / name) for name in OPENVINO_FILES}
+    return {name: hash_file(folder / name) for name in map(target.file, (_XML, _BIN))}
 
 
-def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
-    if missing := loading.without_extra(_NAME, "openvino", "openvino"):
-        return missing
-    fp16 = bool(target.options.get("fp16"))
-    result = _run(folder / _XML, trial, precision=fp16)
-    if fp16 and result.comparison and result.comparison.not_compared:
-        # The weights' rounding may be the cause, but must not hide an operator that is computed wrongly.
-        result.fp32 = _run(target.skeleton.absolute(), trial, precision=False)
-    return result
-
-
-def deploy_hint(target: TargetModel) -> str:
-    return "\n".join(
-        [
-            "import openvino",
-            "# Without the hint, a CPU that has bf16 or f16 computes in that type.",
-            f'model = openvino.Core().compile_model("{_XML}", "CPU", {{"INFERENCE_PRECISION_HINT": "f32"}})',
-            "outputs = model(inputs)",
-        ]
-    )
-
-
-def _run(path: Path, trial: "Trial | None", *, precision: bool) -> LoadResult:
-    version, outputs = loading.call(_NAME, openvino.run, path, trial.feeds if trial else [])
-    return loading.judged(trial, outputs, f"{_NAME} {version}", unrun="built", precision=precision)
+def _run(path: Path, feeds: Feeds) -> Results:
+    loading.require_extra(_NAME, "openvino", "openvino")
+    version, outputs = loading.call(_NAME, openvino.run, path, feeds)
+    return Results(f"{_NAME} {version}", outputs)

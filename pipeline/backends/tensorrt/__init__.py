@@ -1,7 +1,8 @@
 """The `tensorrt` backend: the rules of TensorRT 10 and 11, and the trtexec command."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from onnx import TensorProto
 
@@ -9,9 +10,10 @@ from pipeline.backends import cures, loading, rules, script
 from pipeline.backends.analysis import Analysis, Dependence, is_onnx_operator
 from pipeline.backends.base import LoadResult, TargetModel
 from pipeline.backends.cures import REPLACE, Cure
+from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
-from pipeline.backends.registry import MODEL_FILE, TRTEXEC_SCRIPT
+from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.tensorrt import rtx
 from pipeline.backends.tensorrt.element_types import check_types
 from pipeline.backends.tensorrt.profile import read_profile
@@ -24,10 +26,11 @@ from pipeline.util.toml_text import toml_value
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
 
-RULES = ("opset", "operator", "restriction", "uint8", "type")
+_Size = Annotated[int, {"minimum": 0}]
 
 _LOWEST_OPSET = 9
 _HIGHEST_OPSET = {10: 20, 11: 24}
+_SCRIPT = "trtexec.sh"
 _PLAN_FILE = "model.plan"
 _PLUGINS_GONE_IN_11 = ("BatchedNMS_TRT", "BatchedNMSDynamic_TRT", "NMS_TRT", "NMSDynamic_TRT", "EfficientNMS_ONNX_TRT")
 _PLUGIN_NOTES = {
@@ -50,20 +53,41 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     review.notes.append(operators.citation)
 
 
-def write(target: TargetModel, folder: Path) -> dict[str, str]:
-    return target.write_model(folder) | script.write_script(folder / TRTEXEC_SCRIPT, _command(target))
+def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+    loading.require_extra(rtx.NAME, "tensorrt_rtx_bindings", "tensorrt")
+    return rtx.check(folder / target.file(MODEL_FILE), read_profile(target))
 
 
-def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
-    missing = loading.without_extra(rtx.NAME, "tensorrt_rtx_bindings", "tensorrt")
-    return missing or rtx.check(folder / MODEL_FILE, read_profile(target))
-
-
-def deploy_hint(target: TargetModel) -> str:
+def _deploy_hint(target: TargetModel) -> str:
     return (
-        f"# On the GPU that will run it, with TensorRT {_version(target)}. `sh {TRTEXEC_SCRIPT}` does the same.\n"
+        f"# On the GPU that will run it, with TensorRT {_version(target)}. `sh {target.file(_SCRIPT)}` does the same.\n"
         f"{script.command_text(_command(target))}"
     )
+
+
+@backend(
+    name="tensorrt",
+    files=[MODEL_FILE, _SCRIPT],
+    operators=read_table(__package__, "tensorrt").operators,
+    runtime_libraries=[f"tensorrt-rtx-{cuda}-{part}" for cuda in ("cu13", "cu12") for part in ("bindings", "libs")],
+    onnx_file=MODEL_FILE,
+    rules=apply_rules,
+    rule_names=("opset", "operator", "restriction", "uint8", "type"),
+    load=_load,
+    deploy=_deploy_hint,
+)
+def write(
+    target: TargetModel,
+    folder: Path,
+    *,
+    version: Annotated[Literal[10, 11], "TensorRT's major version"] = 11,
+    min_shapes: Annotated[Mapping[str, list[_Size]], "The smallest shape of each dynamic input of the artifact"] = {},
+    opt_shapes: Annotated[Mapping[str, list[_Size]], "The usual shape of each dynamic input of the artifact"] = {},
+    max_shapes: Annotated[Mapping[str, list[_Size]], "The largest shape of each dynamic input of the artifact"] = {},
+    plugins: Annotated[Sequence[str], "The paths of plug-in libraries on the machine that runs trtexec"] = (),
+) -> dict[str, str]:
+    """TensorRT: the model with its trtexec command, parsed and built by TensorRT-RTX"""
+    return target.write_model(folder) | script.write_script(folder / target.file(_SCRIPT), _command(target))
 
 
 def _version(target: TargetModel) -> int:
@@ -123,7 +147,8 @@ def _warn_of_profile(target: TargetModel, review: Review) -> None:
 
 
 def _command(target: TargetModel) -> list[str]:
-    arguments = ["trtexec", f"--onnx={MODEL_FILE}", f"--saveEngine={_PLAN_FILE}", "--skipInference"]
+    model, plan = target.file(MODEL_FILE), target.file(_PLAN_FILE)
+    arguments = ["trtexec", f"--onnx={model}", f"--saveEngine={plan}", "--skipInference"]
     if _version(target) == 10 and _NARROW & element_types(target.model):
         arguments.append("--stronglyTyped")  # as 11 always is; --fp16 would also narrow what was kept in FP32
     if profile := read_profile(target):

@@ -1,16 +1,19 @@
-"""Reproduction the steps that make a model pass a backend's rules, by trying each and reviewing again."""
+"""Finding the steps that make a model pass a backend's rules, by trying each and reviewing again."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.backends.findings import Review
-from pipeline.backends.registry import BACKENDS
+from pipeline.backends.registry import BUILT_IN, BackendInfo, built_in
+from pipeline.cli.common.known_steps import known_backends
+from pipeline.cli.common.options import backend_named
 from pipeline.cli.common.parameters import conformed
 from pipeline.cli.common.step_lookup import resolve_step
 from pipeline.cli.common.workspace import StoredModel, Workspace
+from pipeline.engine.backend_plugins import describe, find_backend
 from pipeline.errors import BuildError
 from pipeline.manifest.load import step_parts
 from pipeline.manifest.model import StepEntry
@@ -38,11 +41,21 @@ class Cure:
         return [*guesses, *uncured, *(self.failures if uncured else ())]
 
 
-def cure(workspace: Workspace, stored: StoredModel, backend: str, options: Mapping[str, Any]) -> Cure:
-    settled = conformed(options, BACKENDS[backend].options)
+def resolve_backend(word: str, plugins: Sequence[str]) -> BackendInfo:
+    """Look a name up among the built-in backends, and in `plugins` or else the plug-ins of the zoo in this folder."""
+    if word in BUILT_IN and not plugins:
+        return describe(built_in(word))
+    with known_backends(plugins) as backends:
+        return backend_named(word, backends)
+
+
+def cure(workspace: Workspace, stored: StoredModel, backend: BackendInfo, options: Mapping[str, Any]) -> Cure:
+    settled = conformed(options, backend.options)
+    plugin = find_backend(backend.name, backend.plugin) if backend.plugin else None
 
     def review(each: StoredModel) -> Review:
-        return runner.review(TargetModel(backend, read_skeleton(each.path), each.path, None, settled, (), None))
+        model = read_skeleton(each.path)
+        return runner.review(TargetModel(backend.name, model, each.path, None, settled, (), None, plugin=plugin))
 
     first = review(stored)
     found = Cure(first, first)

@@ -1,18 +1,19 @@
 """Options that several subcommands take."""
 
 import argparse
+from collections.abc import Mapping
 
-from pipeline.backends.registry import BACKENDS
+from pipeline.backends.registry import BUILT_IN, BackendInfo
 from pipeline.engine.step_registry import require_plugin
 from pipeline.errors import unknown
 
-BACKEND_HELP = f"one of {', '.join(BACKENDS)}"
+BACKEND_HELP = f"one of {', '.join(BUILT_IN)}, or a plug-in's"
 
 
-def backend_named(word: str) -> str:
-    if (name := word.strip().lower()) not in BACKENDS:
-        raise unknown("backend", word, BACKENDS)
-    return name
+def backend_named(word: str, backends: Mapping[str, BackendInfo]) -> BackendInfo:
+    if (name := word.strip().lower()) not in backends:
+        raise unknown("backend", word, backends)
+    return backends[name]
 
 
 def add_plugin_option(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def add_plugin_option(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=require_plugin,
         metavar="FILE",
-        help="a Python file of your own steps (default: the plug-ins of the zoo in this folder)",
+        help="a Python file of your own steps or backends (default: the plug-ins of the zoo in this folder)",
     )
 
 

@@ -1,4 +1,4 @@
-"""Reproduction a step by its name or its function, with no manifest needed."""
+"""Finding a step by its name or its function, with no manifest needed."""
 
 import os
 import shlex

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pipeline.backends import runner
-from pipeline.backends.registry import BACKENDS, MODEL_FILE
 from pipeline.engine.actions.stage import target_model_of, write_ahead, write_stage
 from pipeline.engine.messages import CheckRequest, CheckResult
 from pipeline.errors import BuildError
@@ -19,10 +18,10 @@ def check(request: CheckRequest) -> CheckResult:
     backend = {"verdict": "rules-only", "name": target.backend} | review.record()
     stage = Path(request.stage)
     if request.chain is None:
-        if request.emits_here:
+        if request.write_ahead:
             write_ahead(target, stage)
         return {"equivalence": {"verdict": "skipped"}, "backend": backend, "checked": None}
-    artifact = stage / MODEL_FILE if BACKENDS[target.backend].ships_onnx else target.skeleton
+    artifact = runner.checked_model(target, stage)
     try:
         with ThreadPoolExecutor(1) as writer:
             writing = writer.submit(write_stage, target, stage)  # while the source runs

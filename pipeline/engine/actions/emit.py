@@ -23,7 +23,7 @@ def emit(request: EmitRequest) -> EmitResult:
             "format": ARTIFACT_FORMAT,
             **request.provenance,
             **describe(target.model),
-            "deploy": runner.deploy_hint(target),
+            **runner.deployment(target, home),
             "bytes": sum((home / name).stat().st_size for name in files),
             "files": files,
         }

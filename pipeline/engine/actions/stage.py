@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
-from pipeline.backends.registry import BACKENDS
+from pipeline.engine.backend_plugins import find_backend
 from pipeline.engine.messages import ArtifactSpec, Files
 from pipeline.onnx_io import tensor_refs
 from pipeline.onnx_io.reader import read_skeleton
@@ -23,7 +23,10 @@ _begun: dict[Path, Future[Files]] = {}
 def target_model_of(spec: ArtifactSpec) -> TargetModel:
     skeleton, original = Path(spec.skeleton), Path(spec.original) if spec.original else None
     model = read_skeleton(skeleton)
-    return TargetModel(spec.backend, model, skeleton, original, spec.options, spec.allow, spec.external_data)
+    plugin = find_backend(spec.backend, spec.plugin) if spec.plugin else None
+    return TargetModel(
+        spec.backend, model, skeleton, original, spec.options, spec.allow, spec.external_data, spec.stem, plugin
+    )
 
 
 def write_stage(target: TargetModel, stage: Path) -> Files:
@@ -34,8 +37,7 @@ def write_stage(target: TargetModel, stage: Path) -> Files:
 
 def write_ahead(target: TargetModel, stage: Path) -> None:
     """Begin on a large artifact while other jobs go on. Copying and hashing leave the interpreter to them."""
-    needs_runtime = BACKENDS[target.backend].writer_libraries(target.options)
-    if not needs_runtime and sum(map(tensor_refs.byte_size, target.model.graph.initializer)) >= _WORTH_A_THREAD_BYTES:
+    if sum(map(tensor_refs.byte_size, target.model.graph.initializer)) >= _WORTH_A_THREAD_BYTES:
         sys.setswitchinterval(_TURN_SECONDS)
         # A user's step may change the current folder meanwhile.
         original = target.original and target.original.absolute()

@@ -104,13 +104,13 @@ class Job(ABC, Generic[R]):
         """Its values in the manifest that may name a file, which another task may have to make first."""
         return []
 
-    def planned_files(self) -> list[str]:
+    def planned_files(self, resources: Resources) -> list[str]:
         """The files that it is certain to write."""
         return [self.output] if self.output else []
 
     def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
         """`written` has the files of its last run."""
-        return self.planned_files()
+        return [self.output] if self.output else []
 
     def sources(self) -> Sequence[Source]:
         """The sources that it obtains."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, ClassVar
 
-from pipeline.backends.registry import BACKENDS, ONNXRUNTIME
+from pipeline.backends.registry import ONNXRUNTIME, BackendInfo
 from pipeline.checks.chain import Chain
 from pipeline.engine.actions import run_check
 from pipeline.engine.jobs.base import INPUT, Context, Job, Reuse, SkeletonJob
@@ -55,15 +55,18 @@ class CheckJob(Job[CheckResult]):
     def evidence(self) -> str:
         return evidence_file(self.model.name, self.target.name)
 
+    def backend(self, resources: Resources) -> BackendInfo:
+        return resources.backends[self.target.backend]
+
     def add_declared(self, key: KeyBuilder) -> None:
         target, code, verify = self.target, key.resources.code, self.target.verify
-        backend = BACKENDS[target.backend]
+        backend = self.backend(key.resources)
         self.add_artifact(key)
-        key.add(code.of_action((ACTION, backend.implementation), _LIBRARIES))
+        key.add_backend_code(backend, ACTION, _LIBRARIES)
         key.parts |= {"allow": part_of(target.allow), "verify": part_of(verify and _settings(verify, key))}
         if verify:
             key.parts["require_verified"] = str(key.resources.manifest.require_verified)
-            key.parts |= code.versions([*ONNXRUNTIME, *backend.loader_libraries])
+            key.parts |= code.versions([*ONNXRUNTIME, *backend.runtime_libraries])
 
     def needed_parts(self, context: Context) -> dict[str, str]:
         parts = self.model_parts(context)
@@ -75,13 +78,13 @@ class CheckJob(Job[CheckResult]):
         return parts
 
     def run(self, context: Context, reuse: Reuse) -> CheckResult:
-        resources, verify = context.resources, self.target.verify
+        resources, verify, backend = context.resources, self.target.verify, self.backend(context.resources)
         request = CheckRequest(
             self.artifact(context),
             self._chain(context, verify) if verify else None,
             resources.manifest.require_verified,
             self.scratch,
-            resources.workers.one_at_a_time,
+            resources.workers.one_at_a_time and not (backend.plugin or backend.writer_libraries(self.target.options)),
         )
         return self._call(context, run_check, request)
 
@@ -93,14 +96,14 @@ class CheckJob(Job[CheckResult]):
     def named_files(self, resources: Resources) -> list[str]:
         target = self.target
         samples = [os.fspath(each.inputs) for each in (target.verify, target.accuracy) if each]
-        return [*paths_in(target.options, BACKENDS[target.backend].options), *samples]
+        return [*paths_in(target.options, self.backend(resources).options), *samples]
 
     def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
         return [self.evidence]
 
     def add_artifact(self, key: KeyBuilder) -> None:
         """Add the settings that shape the artifact's files, which are in the emit job's key too."""
-        target, backend = self.target, BACKENDS[self.target.backend]
+        target, backend = self.target, self.backend(key.resources)
         key.parts |= {"the backend": target.backend, "external_data": str(target.external_data)}
         key.add_values("option", target.options, backend.options)
         key.parts |= key.resources.code.versions(backend.writer_libraries(target.options))
@@ -113,8 +116,9 @@ class CheckJob(Job[CheckResult]):
     def artifact(self, context: Context) -> ArtifactSpec:
         target, original = self.target, self.last.original(context.result_of(self.last))
         original = original and f"{self.folder}/{original}"
+        backend = self.backend(context.resources)
         return ArtifactSpec(
-            target.backend, self.last.output, original, target.options, target.allow, target.external_data
+            backend.name, backend.plugin, self.last.output, original, target.options, target.allow, target.external_data
         )
 
     def _chain(self, context: Context, verify: Verify) -> Chain:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from pipeline.backends.registry import BACKENDS
 from pipeline.engine.actions import run_emit
 from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, written_files
 from pipeline.engine.jobs.base import Context, Job, Reuse
@@ -43,7 +42,7 @@ class EmitJob(Job[EmitResult]):
 
     def add_declared(self, key: KeyBuilder) -> None:
         self.check.add_artifact(key)
-        key.add(key.resources.code.of_action((ACTION, BACKENDS[self.target.backend].implementation), _LIBRARIES))
+        key.add_backend_code(self.check.backend(key.resources), ACTION, _LIBRARIES)
 
     def needed_parts(self, context: Context) -> dict[str, str]:
         return self.check.model_parts(context) | {
@@ -75,8 +74,8 @@ class EmitJob(Job[EmitResult]):
     def named_files(self, resources: Resources) -> list[str]:
         return self.check.named_files(resources)
 
-    def planned_files(self) -> list[str]:
-        files = BACKENDS[self.target.backend].files(self.target.options, self.target.external_data)
+    def planned_files(self, resources: Resources) -> list[str]:
+        files = self.check.backend(resources).files(self.target.options, self.target.external_data)
         return [f"{self.output}/{name}" for name in (*files, ARTIFACT_FILE, CHECKS_FILE)]
 
     def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
@@ -93,8 +92,10 @@ class EmitJob(Job[EmitResult]):
 
     def _provenance(self, context: Context) -> dict[str, Any]:
         """How the artifact came about, as its artifact.json tells it."""
-        target, check, backend = self.target, self.check, BACKENDS[self.target.backend]
+        target, check, backend = self.target, self.check, self.check.backend(context.resources)
         versions = context.resources.code.versions(backend.writer_libraries(target.options))
+        if backend.plugin:
+            versions.update(context.resources.code.of_file(backend.plugin).libraries())
         for job in (check.fetch.name, *(step.name for step in check.steps)):
             versions.update(context.libraries[job])
         return {

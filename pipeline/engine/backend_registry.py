@@ -1,0 +1,86 @@
+"""The backends that a zoo can use. What they declare is kept by their code's hash, so reading it imports no library."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pipeline.backends.registry import BUILT_IN, BackendInfo
+from pipeline.engine.code import Code
+from pipeline.engine.step_registry import require_plugin
+from pipeline.engine.workers import Workers
+from pipeline.errors import BuildError
+from pipeline.manifest.places import place
+from pipeline.manifest.validation import Schema
+from pipeline.store.digest import hash_bytes
+from pipeline.store.journal import Journal
+from pipeline.util.process import ChildDied
+
+_TABLE = "backends"
+_DESCRIBER = "pipeline.engine.backend_plugins"
+
+
+class BackendRegistry(Mapping[str, BackendInfo]):
+    """A built-in backend is described when it is first asked for."""
+
+    def __init__(self, journal: Journal, code: Code, workers: Workers, plugins: Sequence[str]) -> None:
+        self._journal = journal
+        self._code = code
+        self._workers = workers
+        self._known: dict[str, BackendInfo] = {}
+        for plugin in dict.fromkeys(plugins):
+            for info in self._declared_in(require_plugin(plugin, place(["zoo", "plugins"])), plugin):
+                first = self._known.setdefault(info.name, info)
+                if info.name in BUILT_IN or first.home != info.home:
+                    rivals = f"{'zoomake' if info.name in BUILT_IN else first.plugin} and {plugin}"
+                    what = f'the backend "{info.name}" is defined by both {rivals}'
+                    raise BuildError(what, where=plugin, fix="rename yours")
+        self._names = [*BUILT_IN, *self._known]
+
+    def __getitem__(self, name: str) -> BackendInfo:
+        if name not in self._known:
+            self._known |= {info.name: info for info in self._declared_in(BUILT_IN[name], "")}
+        return self._known[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def _declared_in(self, home: str, plugin: str) -> list[BackendInfo]:
+        """`home` is a module of zoomake, or the file `plugin`."""
+        code = self._code.of_file(plugin) if plugin else self._code.of_action([home])
+        key = hash_bytes(json.dumps([self._code.of_action([_DESCRIBER]).parts, code.parts]).encode())
+        known_key, found = self._journal.tables[_TABLE].get(home, ("", []))
+        if known_key != key:
+            where = place(["zoo", "plugins"]) if plugin else ""
+            try:
+                found = self._workers.call(_describe, home, plugin)
+            except ChildDied as ending:
+                raise BuildError(f"the process importing {home} {ending}", where=where, fix="correct it") from None
+            except BuildError as error:
+                raise error.at(where) from None
+            self._journal.put(_TABLE, home, [key, found])
+        return [BackendInfo(**fields) for fields in found]
+
+
+class OptionSchemas(Mapping[str, Schema]):
+    """The schema of each backend's options, which describes only the backends that are asked for."""
+
+    def __init__(self, backends: Mapping[str, BackendInfo]) -> None:
+        self._backends = backends
+
+    def __getitem__(self, name: str) -> Schema:
+        return self._backends[name].options
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._backends)
+
+    def __len__(self) -> int:
+        return len(self._backends)
+
+
+def _describe(home: str, plugin: str) -> list[dict[str, Any]]:
+    from pipeline.engine.backend_plugins import describe_backends  # keyed apart
+
+    return describe_backends(home, plugin)
