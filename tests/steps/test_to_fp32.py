@@ -106,3 +106,26 @@ def test_widened_jasper_matches_pytorch():
     assert result.graph.node == onnx.load(source).graph.node
     actual = run_as_declared(result, {"input__0": np.float32(reference["jasper_input"])})["output__0"]
     np.testing.assert_allclose(actual, reference["jasper_output"], atol=5e-5, rtol=0, strict=True)
+
+
+DOUBLES = """g (double[1, 1, 2] x) => (double[1, 1, 2] y) <double[1, 1, 1] w = {0.1}, double top = {1e300}> {
+    half = Cast<to = 10>(x)
+    wide = Cast<to = 11>(half)
+    c = Conv(wide, w)
+    y = Min(c, top)
+}"""
+
+
+def test_doubles_are_narrowed_only_when_asked():
+    assert apply_step(to_fp32, parse(DOUBLES)).graph.input[0].type.tensor_type.elem_type == TensorProto.DOUBLE
+    result, report = apply_reporting(to_fp32, parse(DOUBLES), doubles=True)
+    x = np.array([[[1.5, -3]]], np.float32)
+    assert_same(run_as_declared(result, {"x": x}), {"y": x * np.float32(0.1)})
+    assert report.warnings == ['"top" was clamped to FLOAT\'s range']
+    assert numpy_helper.to_array(result.graph.initializer[1]) == np.finfo(np.float32).max
+
+
+def test_a_bit_cast_of_a_double_is_declined():
+    model = parse("g (double[2] x) => (int64[2] y) { y = BitCast<to = 7>(x) }", opset=26, ir=13)
+    with pytest.raises(BuildError, match="reinterprets 64 bits"):
+        apply_step(to_fp32, model, doubles=True)
