@@ -20,7 +20,8 @@ from pipeline.cli.common.workspace import temporary_workspace
 from pipeline.errors import BuildError, from_os_error
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io.external import external_locations
-from pipeline.onnx_io.reader import TEXT_SUFFIX, read_skeleton
+from pipeline.onnx_io.limits import TEXT_SUFFIX
+from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.writer import write_model
 from pipeline.report.terminal import warn
 from pipeline.store.files import install_files

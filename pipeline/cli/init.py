@@ -16,7 +16,8 @@ zoomake init
 doit
 """
 
-_SAMPLES = Path(__file__).parent.parent / "samples"
+_PACKAGE = Path(__file__).parent.parent
+_SAMPLES = _PACKAGE / "samples"
 _DODO, _IMPORT = "dodo.py", "from pipeline.tasks import *"
 _IGNORED = b"/build/\n/dist/\n.doit.db*\n__pycache__/\n"
 
@@ -40,6 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
     report(arguments, {"created": created, "kept": kept}, [*lines, "", "`doit` builds the zoo into dist/"])
     if not (os.path.isfile(_DODO) and b"pipeline.tasks" in Path(_DODO).read_bytes()):
         warn(f"{_DODO} does not load the zoo's tasks; add this line to it: {_IMPORT}")
+    for name in ("pipeline.py", "pipeline/__init__.py"):
+        if os.path.isfile(name) and not os.path.samefile(name, _PACKAGE / "__init__.py"):
+            warn(f'{name} hides zoomake\'s package "pipeline" from doit; rename it, or make the zoo in a sub-folder')
     return 0
 
 

@@ -38,14 +38,18 @@ def external_locations(path: str | Path, name: str = "") -> list[str]:
 
 
 def data_file(model_path: Path, location: str, name: str = "") -> Path:
-    """The file that an external-data location names. It must exist, and must not leave the model's folder."""
+    """The file that an external-data location names. The name must stay inside the model's folder.
+
+    A link there may lead anywhere, as those of Hugging Face's cache, DVC and git-annex do: the user laid it.
+    """
     name = name or str(model_path)
     found = model_path.parent / safe_location(location, name)
-    # A Hugging Face snapshot links the model and its data into one other folder.
-    homes = (model_path.parent.resolve(), model_path.resolve().parent)
-    # Unlike Path's methods, these two raise nothing on a loop of links or an overlong name.
-    if not any(Path(os.path.realpath(found)).is_relative_to(home) for home in homes):
-        raise _outside(location, name)
+    # Unlike Path's methods, these raise nothing on a loop of links or an overlong name.
+    if os.path.islink(found) and not os.path.isfile(found):
+        raise BuildError(
+            f'{name} keeps weights in "{location}", which is a link that leads to no file',
+            fix="fetch the file that it stands for, as with `git annex get` or `dvc pull`",
+        )
     if not os.path.isfile(found):
         raise BuildError(
             f'{name} keeps weights in "{location}", which is missing', fix="put that file beside the model"
@@ -59,15 +63,11 @@ def safe_location(location: str, name: str) -> str:
     if not isinstance(location, str) or not location:
         raise BuildError(f"{name} keeps weights in a file, but has no readable name for it", fix="export it again")
     if leaves_folder(location):
-        raise _outside(location, name)
+        raise BuildError(
+            f'{name} keeps weights in "{location}", which is outside its folder',
+            fix="save the model again, with its external data beside it",
+        )
     return plain_name(location)
-
-
-def _outside(location: str, name: str) -> BuildError:
-    return BuildError(
-        f'{name} keeps weights in "{location}", which is outside its folder',
-        fix="save the model again, with its external data beside it",
-    )
 
 
 def locate_external(

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 from pathlib import Path
 
 import onnx
@@ -10,12 +11,12 @@ from google.protobuf.message import DecodeError
 
 from pipeline.errors import BuildError, no_file
 from pipeline.onnx_io import tensor_refs, wire
+from pipeline.onnx_io.limits import MAX_TEXT_BYTES, is_text, refuse_oversized, too_deep
 from pipeline.store.file_types import describe_placeholder, describe_wrong_format
 from pipeline.store.files import first_bytes
 from pipeline.store.text import read_text
 
-TEXT_SUFFIX = ".onnxtxt"
-MAX_TEXT_BYTES = 64 << 20
+_TOO_DEEP = re.compile("MaxDepth|recursion depth")  # in the words of protobuf, and of ONNX's text parser
 _FIRST_BYTE = b"\x08"  # of a binary model: the tag of its IR version
 _LONGEST_LINE_SHOWN = 200
 
@@ -28,7 +29,8 @@ def read_model(path: Path, *, name: str = "") -> onnx.ModelProto:
     name = name or str(path)
     if not path.is_file():
         raise no_file(path, "name a model file", name)
-    model = _read_text(path, name) if name.lower().endswith(TEXT_SUFFIX) else _read_binary(path, name)
+    refuse_oversized(path, name)
+    model = _read_text(path, name) if is_text(name) else _read_binary(path, name)
     if not model.ir_version or not model.HasField("graph"):
         raise _not_a_model(path, name, "it holds no graph")
     if not model.opset_import and model.ir_version >= 3:
@@ -51,6 +53,8 @@ def _read_text(path: Path, name: str) -> onnx.ModelProto:
     except (onnx.parser.ParseError, DecodeError, ValueError, IndexError) as error:
         cause = error.args[0] if error.args else ""
         message = cause.decode(errors="replace") if isinstance(cause, bytes) else str(cause)
+    if _TOO_DEEP.search(message):
+        raise too_deep(name)
     lines = [line[:_LONGEST_LINE_SHOWN] for line in message.split("\n")]
     hidden = [character for character in "".join(lines) if not character.isprintable() and character != "\t"]
     fix = f"remove the invisible character U+{ord(hidden[0]):04X} from that line" if hidden else "correct the text"
@@ -61,9 +65,6 @@ def _read_binary(path: Path, name: str) -> onnx.ModelProto:
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
-            if size > wire.PROTOBUF_LIMIT:
-                fix = "name the model and not its data file, or export it with external data"
-                raise _not_a_model(path, name, f"it takes {size / 1e9:.1f} GB, and one holds 2 GB at most", fix)
             if size < tensor_refs.LARGE_BYTES:
                 return onnx.ModelProto.FromString(file.read())
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -76,6 +77,8 @@ def _read_binary(path: Path, name: str) -> onnx.ModelProto:
                 )
         return onnx.ModelProto.FromString(b"".join(piece for piece in pieces if isinstance(piece, bytes)))
     except (wire.WireError, DecodeError) as error:
+        if (isinstance(error, wire.TooDeep) or _TOO_DEEP.search(str(error))) and first_bytes(path, 1) == _FIRST_BYTE:
+            raise too_deep(name) from None
         raise _not_a_model(path, name, f"it is cut short, damaged or of another format ({error})") from None
 
 

@@ -56,7 +56,8 @@ def range_of(tensor: onnx.TensorProto, folder: Path) -> FileRange:
     """Where a lazy tensor's bytes are, for a model in `folder`."""
     entries = _entries(tensor)
     try:
-        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or byte_size(tensor))
+        offset = int(entries.get("offset") or 0)
+        length = int(entries.get("length") or 0) or byte_size(tensor)  # to onnxruntime, 0 means "not stated"
     except ValueError:
         offset = length = -1
     if offset < 0 or length < 0:

@@ -29,6 +29,10 @@ class WireError(ValueError):
     """The bytes are no whole protobuf message."""
 
 
+class TooDeep(WireError):
+    """The messages are nested past protobuf's limit."""
+
+
 @dataclass(frozen=True, slots=True)
 class FileRange:
     path: Path
@@ -92,7 +96,7 @@ def rewrite_tensors(
         if message == "tensor":
             return rewrite(start, end)
         if depth > _DEEPEST:
-            raise WireError("its graphs are nested too deeply")
+            raise TooDeep("its graphs are nested too deeply")
         children = _CHILDREN[message]
         if message == "attribute" and sum(field[0] == _ONE_TENSOR for field in fields(data, start, end)) > 1:
             return [data[start:end]]  # protobuf merges these into one tensor, so no part can be judged alone

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import BuildError
+from pipeline.onnx_io.limits import refuse_oversized
 from pipeline.sources.address import public_url
 from pipeline.sources.base import Destination, KeyBuilder, Obtained, Source, member_name
 from pipeline.sources.local import copy_as_blob
@@ -70,10 +71,10 @@ def run_command(arguments: Sequence[str], scratch: Path, given: Path | None = No
         re.sub("|".join(map(re.escape, files)), lambda found: str(files[found.group()].absolute()), argument)
         for argument in arguments
     ]
-    program = os.path.basename(arguments[0])
+    program, environment = os.path.basename(arguments[0]), _environment(scratch)
     with open(scratch / "log", "w+b") as log:
         try:
-            status = subprocess.call(filled, stdout=log, stderr=subprocess.STDOUT, env=_environment())
+            status = subprocess.call(filled, stdout=log, stderr=subprocess.STDOUT, env=environment)
         except OSError as error:
             raise BuildError(
                 f'the command "{arguments[0]}" cannot be started: {error.strerror}',
@@ -88,6 +89,7 @@ def run_command(arguments: Sequence[str], scratch: Path, given: Path | None = No
         raise BuildError(
             f'the command "{program}" wrote no model', details=said, fix=f"have it write to the path given as {wanted}"
         )
+    refuse_oversized(output, _EXPORTED)
     return output
 
 
@@ -120,9 +122,14 @@ def _move(file: Path, folder: Path) -> Path:
     return keep_as_blob(file, hash_file(file), folder)
 
 
-def _environment() -> dict[str, str]:
+def _environment(scratch: Path) -> dict[str, str]:
     """With `python` meaning the zoo's own, and no bytecode left behind that could outlive an edit."""
-    path = os.environ.get("PATH", os.defpath)
-    if sys.prefix != sys.base_prefix:
-        path = os.path.dirname(sys.executable) + os.pathsep + path
+    folder = Path(sys.executable).parent
+    if sys.prefix == sys.base_prefix and sys.platform != "win32":
+        # Outside a virtual environment that folder may lack `python`, and has programs that must not come first.
+        folder = scratch.absolute() / "bin"
+        folder.mkdir()
+        for name in ("python", "python3"):
+            (folder / name).symlink_to(sys.executable)
+    path = f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     return {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": "1"}

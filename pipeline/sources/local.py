@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.onnx_io.limits import refuse_oversized
 from pipeline.sources.base import MODEL_SUFFIXES, Destination, KeyBuilder, Obtained, Source
 from pipeline.store.digest import blob_name, copy_hashing, keep_as_blob
 from pipeline.store.files import copy_file, temp_path_for
@@ -26,6 +27,7 @@ class PathSource(Source):
         from pipeline.onnx_io.external import data_file  # it imports onnx, which only a worker may
 
         path = Path(self.path)
+        refuse_oversized(self.path)
         return Obtained(
             _store(path, destination), self.path, lambda name: _store(data_file(path, name, self.path), destination)
         )

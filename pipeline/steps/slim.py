@@ -6,14 +6,16 @@ import onnx
 
 from pipeline import runtimes
 from pipeline.api import Report, step
-from pipeline.errors import missing_extra
+from pipeline.errors import BuildError, missing_extra
 from pipeline.graph import names, operators
 from pipeline.graph.external_tool import ToolEdit
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version, withhold_defaults
+from pipeline.graph.opsets import convert_opset
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.runtimes import simplifier
 
 _LARGEST_FOLDED_BYTES = 1 << 20
+_OLDEST_OPSET = 7  # onnxslim infers no shapes below it, and then crashes
 
 
 @step(changes="rounding", weights=False, cleanup=False)
@@ -22,7 +24,7 @@ def slim(model: onnx.ModelProto) -> Report:
 
     onnxslim folds constants, drops nodes that do nothing, merges repeated ones, and fuses patterns such as Conv and
     BatchNormalization. Inner tensors may vanish or change names, so put the steps that name them first. It does most on
-    fixed shapes, so put `set_input_shapes` first too.
+    fixed shapes, so put `set_input_shapes` first too. A model of an opset below 7 is converted to 7 first.
 
     The inputs, outputs, metadata and functions stay as they are, and so do random operators. No folded tensor is larger
     than 1 MiB or the largest weight. An initializer that is also an input can be overridden, and is left alone; to
@@ -34,6 +36,16 @@ def slim(model: onnx.ModelProto) -> Report:
         raise missing_extra("the step slim", "slim") from None
     if not walk.opset(model):
         return Report(declined=["the model: it has no standard operators"])
+    report = Report()
+    if (opset := walk.opset(model)) < _OLDEST_OPSET:
+        try:
+            report.warnings += convert_opset(model, _OLDEST_OPSET)[1]
+        except BuildError as error:
+            fix = "use fold_constants in place of slim, or export the model again at a newer opset"
+            raise BuildError(
+                f"slim needs opset {_OLDEST_OPSET}", details=[error.what, *error.details], fix=fix
+            ) from None
+        report.changed.append(f"raised the opset from {opset} to {_OLDEST_OPSET}, which onnxslim needs")
     raise_ir_version(model, OVERRIDABLE_FROM_IR)
     before = sum(1 for _ in walk.nodes(model))
     edit = ToolEdit(model)
@@ -44,7 +56,6 @@ def slim(model: onnx.ModelProto) -> Report:
         "onnxslim", lambda given, written, external: runtimes.call(simplifier.slim, given, written, external, limit)
     )
 
-    report = Report()
     if (after := sum(1 for _ in walk.nodes(model))) != before:
         report.changed.append(f"went from {before} to {after} nodes")
     if overridable:

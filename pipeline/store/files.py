@@ -13,6 +13,7 @@ from typing import Any
 from pipeline.util import progress
 
 CHUNK_BYTES = 4 << 20
+_SKIPPED_FOLDERS = {"__pycache__", ".git"}
 
 
 def read_chunks(
@@ -75,6 +76,16 @@ def copy_file(source: Path, destination: Path) -> None:
             if os.fstat(writer.fileno()).st_size == size:
                 return
     shutil.copyfile(source, destination)
+
+
+def break_hard_link(path: Path, temporary: Path) -> None:
+    """Give a file bytes of its own, if it shares them with another name, as after `cp -al`."""
+    if path.is_file() and path.stat().st_nlink > 1:
+        try:
+            copy_file(path, temporary)
+            os.replace(temporary, path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 def sync_file(path: Path) -> None:
@@ -146,12 +157,31 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def files_below(path: str) -> Iterator[str]:
-    """The file, or every file in the folder, in a fixed order."""
+    """The file, or every file in the folder, in a fixed order. Links to folders are passed over."""
     if not os.path.isdir(path):
         yield path
     for folder, subfolders, names in os.walk(path):
-        subfolders[:] = sorted(set(subfolders) - {"__pycache__", ".git"})
+        subfolders[:] = sorted(set(subfolders) - _SKIPPED_FOLDERS)
         yield from (os.path.join(folder, name) for name in sorted(names))
+
+
+def files_reachable(top: str) -> Iterator[tuple[str, str]]:
+    """Every file in the folder, behind links too, in a fixed order, each paired with an empty string.
+
+    No folder is entered twice. Met again, it is paired with its first place, relative to `top`. A link to the current
+    folder or above it, where a build writes, counts as a loop back to `top`.
+    """
+    current, seen = Path.cwd(), {os.path.realpath(top): "."}
+    for folder, subfolders, names in os.walk(top, followlinks=True):
+        yield from ((os.path.join(folder, name), "") for name in sorted(names))
+        found, subfolders[:] = sorted(set(subfolders) - _SKIPPED_FOLDERS), []
+        for name in found:
+            real = os.path.realpath(path := os.path.join(folder, name))
+            if real in seen or (os.path.islink(path) and current.is_relative_to(real)):
+                yield path, seen.get(real, ".")
+            else:
+                seen[real] = Path(path).relative_to(top).as_posix()
+                subfolders.append(name)
 
 
 def plain_name(name: str) -> str:

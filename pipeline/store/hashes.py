@@ -1,6 +1,7 @@
 """The hashes of files, worked out again only when a file's size, times or inode changed."""
 
 import contextlib
+import errno
 import itertools
 import os
 import threading
@@ -20,8 +21,10 @@ def stamp(path: str) -> str:
     """A file's times, size and inode as text, which changes whenever the file does. Empty if it is missing."""
     try:
         status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return ""
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return ""
+        raise
     return f"{status.st_ctime_ns} {status.st_mtime_ns} {status.st_size} {status.st_ino}"
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.cli import main
 from tests.cli.commands import reported, snapshot
 from tests.helpers import REPOSITORY
 
@@ -21,6 +22,15 @@ source = { path = "samples/detector.onnxtxt" }
 targets.openvino = {}
 targets.onnx.steps = ["slim"]
 """
+
+
+@pytest.mark.parametrize("name", ["pipeline.py", "pipeline/__init__.py"])
+def test_it_names_a_module_that_hides_the_package(tmp_path, monkeypatch, capsys, name):
+    monkeypatch.chdir(tmp_path)
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).touch()
+    assert main(["init"]) == 0
+    assert f"{name} hides zoomake's package" in capsys.readouterr().err
 
 
 def test_it_overwrites_nothing(zoo):

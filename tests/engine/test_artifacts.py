@@ -128,6 +128,17 @@ def test_a_users_file_beside_an_artifact_survives_a_rebuild(zoo):
     assert "engine" not in zoo.sums()
 
 
+def test_a_snapshot_made_of_hard_links_stops_no_step(zoo):
+    build_chain(zoo)
+    subprocess.run(["cp", "-al", "build", "snapshot"], cwd=zoo.root, check=True)
+    before = {path: path.read_bytes() for path in (zoo.root / "snapshot/m").iterdir()}
+    assert any(path.suffix == ".blob" for path in before)
+    zoo.edit("models.toml", '"one"', '"two"')
+    assert len(zoo.doit().with_status("ran", "step")) == 3
+    onnx.checker.check_model(zoo.model("build/m/3-rename.onnx"), full_check=True)
+    assert before == {path: path.read_bytes() for path in before}
+
+
 def test_a_report_of_one_line_is_recorded_as_a_list(zoo):
     zoo.save("m.onnx", dense_model())
     plugin = PLUGIN.replace("import step", "import Report, step").replace("-> None", "-> Report")

@@ -8,6 +8,7 @@ from tests.runner import store_source
 
 GOOD = "y = Abs(x) z = Abs(x)"
 BAD_ADD = "y = Add(x, three) z = Abs(x)"
+FALSE_SHAPE = "y = Abs(three) z = Abs(x)"
 DANGLING = "y = Abs(nowhere) z = Abs(x)"
 
 
@@ -36,6 +37,8 @@ def test_a_valid_model_has_no_flaw(flaws):
         (BAD_ADD, "y = Add(x, three) z = Mul(x, three)", "Mul"),
         (BAD_ADD, "y = Add(x, three) z = Add(x, three)", "Add"),
         (BAD_ADD, DANGLING, "nowhere"),
+        (FALSE_SHAPE, "y = Neg(three) z = Neg(three)", "Neg"),
+        (FALSE_SHAPE, "y = ReduceSum(three) z = Abs(x)", "ReduceSum"),
         ("y = Abs<odd = 1>(x) z = Abs(x)", "y = Abs<odd = 1>(x) z = Mul(x, three)", "Mul"),
     ],
 )
@@ -48,6 +51,7 @@ def test_a_new_flaw_is_blamed_on_the_edit(flaws, before, after, blamed):
     [
         (BAD_ADD, BAD_ADD),
         (BAD_ADD, GOOD),
+        (FALSE_SHAPE, "t = Abs(three) y = Cast<to = 1>(t) z = Abs(x)"),
         (BAD_ADD, "z = Neg(x) [renamed] y = Add(z, three)"),
         (DANGLING, "y = Abs(elsewhere) z = Neg(x)"),
         ("y = Add(x, three) z = Mul(x, three)", BAD_ADD),

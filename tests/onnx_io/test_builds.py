@@ -142,7 +142,7 @@ def test_a_file_that_is_no_model_is_named(zoo):
         "page.onnxtxt": (PAGE, "HTML page"),
         "binary.onnxtxt": (whole, 'suffix ".onnx"'),
         "typo.onnxtxt": (b"<ir_version: 10>\ng () => () {\n y = Relu(x }", "line: 3"),
-        "deep.onnxtxt": (b"<ir_version: 10> g () => () {" + b"y = If<b = g () => () {" * 50_000, "recursion depth"),
+        "deep.onnxtxt": (b"<ir_version: 10> g () => () {" + b"y = If<b = g () => () {" * 50_000, "31 levels"),
         "pasted.onnxtxt": ("<ir_version: 10>\ng\u00a0() => () {}".encode(), "U+00A0"),
     }
     for file, (content, _) in cases.items():

@@ -43,13 +43,10 @@ def _external(folder, place="initializer", **entries):
 
 
 @pytest.mark.parametrize("place", ["initializer", "sparse", "default", "training", "mistyped attribute"])
-@pytest.mark.parametrize(
-    "location", ["../private", "a/../../private", "{root}/private", "..\\private", "C:\\w", "link"]
-)
+@pytest.mark.parametrize("location", ["../private", "a/../../private", "{root}/private", "..\\private", "C:\\w"])
 def test_a_location_cannot_leave_the_folder(tmp_path, place, location):
     (tmp_path / "private").write_bytes(WEIGHT.raw_data)
     (tmp_path / "model").mkdir()
-    (tmp_path / "model/link").symlink_to(tmp_path / "private")
     path = _external(tmp_path / "model", place, location=location.format(root=tmp_path))
     with pytest.raises(BuildError, match="outside its folder"):
         take_in(path, tmp_path / "store")
@@ -85,7 +82,9 @@ def test_a_bad_reference_is_refused_by_name(tmp_path, entries):
     assert "m.onnx" in str(caught.value)
 
 
-@pytest.mark.parametrize("entries", [{}, {"location": "./w"}, {"offset": "0", "checksum": "00"}], ids=str)
+@pytest.mark.parametrize(
+    "entries", [{}, {"location": "./w"}, {"length": "0"}, {"offset": "0", "checksum": "00"}], ids=str
+)
 def test_offset_and_length_may_be_left_out(tmp_path, entries):
     skeleton, is_single_file = take_in(_external(tmp_path, **entries), tmp_path / "store")
     assert (loaded(skeleton, tmp_path / "store"), is_single_file) == (holding(WEIGHT), False)
@@ -100,6 +99,24 @@ def test_a_snapshot_of_links_into_one_folder_is_followed(tmp_path):
     for name in ("m.onnx", "w"):
         (tmp_path / "snapshot" / name).symlink_to(f"../blobs/{name}")
     assert loaded(take_in(tmp_path / "snapshot/m.onnx", tmp_path / "store")[0], tmp_path / "store") == model
+
+
+@pytest.mark.parametrize("location", ["link", "folder/bb/data"])
+def test_a_link_beside_the_model_may_lead_anywhere(tmp_path, location):
+    for folder in ("blobs/aa", "blobs/bb", "snapshot"):
+        (tmp_path / folder).mkdir(parents=True)
+    _external(tmp_path / "blobs/aa", location=location)
+    (tmp_path / "blobs/aa/w").rename(tmp_path / "blobs/bb/data")
+    for name, target in {"m.onnx": "../blobs/aa/m.onnx", "link": "../blobs/bb/data", "folder": "../blobs"}.items():
+        (tmp_path / "snapshot" / name).symlink_to(target)
+    skeleton, _ = take_in(tmp_path / "snapshot/m.onnx", tmp_path / "store")
+    assert loaded(skeleton, tmp_path / "store") == holding(WEIGHT)
+
+
+def test_a_link_to_weights_that_were_not_fetched_is_named(tmp_path):
+    (tmp_path / "link").symlink_to(".git/annex/objects/absent")
+    with pytest.raises(BuildError, match="a link that leads to no file"):
+        take_in(_external(tmp_path, location="link"), tmp_path / "store")
 
 
 def test_a_tensor_past_two_gigabytes_is_edited_without_being_copied(tmp_path):

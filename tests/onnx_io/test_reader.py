@@ -161,6 +161,22 @@ def test_endless_nesting_is_refused(tmp_path):
     assert not assert_read_as_onnx_does(holding().SerializeToString() + field(7, graph), tmp_path)
 
 
+@pytest.mark.parametrize("weights", [[], [WEIGHT]], ids=["small", "large"])
+def test_the_limit_on_subgraphs_is_exact_and_named(tmp_path, weights):
+    def nested(levels):
+        graph = (model := holding(*weights)).graph
+        for _ in range(levels):
+            graph = graph.node.add().attribute.add().g
+        graph.output.append(onnx.helper.make_tensor_value_info("y", TensorProto.FLOAT, [2]))
+        (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+        return tmp_path / "m.onnx"
+
+    assert read_model(nested(31)).graph.node
+    for levels in (32, 40):
+        with pytest.raises(BuildError, match="limit of 31 levels of subgraphs"):
+            read_model(nested(levels))
+
+
 def test_a_single_file_past_two_gigabytes_is_refused(tmp_path):
     size = 1_200_000_000
     head = TensorProto(dims=[size], data_type=TensorProto.UINT8).SerializeToString() + header(9, size)

@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -147,3 +148,25 @@ def test_a_recorded_rank_serves_where_inference_finds_none():
     )
     result = converted_alike(parse(text, 13), 12, {"x": np.arange(6, dtype=np.float32), "s": np.int64([3, 2])})
     assert len(result.graph.node) == 2
+
+
+@pytest.mark.parametrize("zero_point", ["int8", "uint8"])
+@pytest.mark.parametrize("version", [20, 21])
+@pytest.mark.parametrize(
+    ("tail", "affected"),
+    [
+        ("y = Transpose(d)", True),
+        ("t = MaxPool<kernel_shape = [1, 1]>(d)  y = Sin(t)", True),
+        ("t = Transpose(d)  p = QuantizeLinear(t, s, z)  y = DequantizeLinear(p, s, z)", False),
+        ("y = Relu(d)", False),
+    ],
+)
+def test_it_warns_where_a_default_session_may_not_load_the_result(zero_point, version, tail, affected):
+    text = f"""g (float[1, 2, 5, 7] x) => (float[a, b, c, e] y) <float s = {{0.1}}, {zero_point} z = {{0}}> {{
+        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  {tail} }}"""
+    result, report = apply_reporting(set_opset, parse(text, 13), version=version)
+    assert bool(report.warnings) == (affected and (zero_point, version) == ("int8", 21))
+    options = onnxruntime.SessionOptions()
+    if report.warnings:
+        options.add_session_config_entry("session.qdqisint8allowed", "1")
+    onnxruntime.InferenceSession(result.SerializeToString(), options)

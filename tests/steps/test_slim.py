@@ -53,6 +53,15 @@ def test_before_ir_4_a_weight_among_the_inputs_is_constant():
     assert_same(run(result, {"x": X}), run(model, {"x": X}))
 
 
+def test_an_opset_too_old_for_onnxslim_is_raised():
+    text = "g (float[3, 2, 4] x) => (float[3, 2, 4] y) { i = Identity(x)  r = Relu(i)  y = Add(r, x) }"
+    result, report = apply_reporting(slim, parse(text, 6, 3))
+    assert report.changed == ["raised the opset from 6 to 7, which onnxslim needs", "went from 3 to 2 nodes"]
+    np.testing.assert_array_equal(run(result, {"x": X})["y"], np.maximum(X, 0) + X)
+    with pytest.raises(BuildError, match="slim needs opset 7"):  # no shapes are inferred in opset 1
+        apply_step(slim, parse(text, 1, 3))
+
+
 def test_a_shape_left_over_from_a_trace_is_not_believed():
     text = "g (float[n, 2, 4] x) => (float[n, 2, 4] y) { t = Relu(x)  s = Shape(t)  f = Flatten(x)  y = Reshape(f, s) }"
     np.testing.assert_array_equal(run(apply_step(slim, record(parse(text), t=[1, 2, 4])), {"x": X})["y"], X)

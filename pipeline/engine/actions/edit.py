@@ -17,7 +17,7 @@ from pipeline.graph.validity import Flaws, find_flaws, new_flaw
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.weights import WeightStore, load_weights, weights_in
 from pipeline.store.digest import HashingWriter
-from pipeline.store.files import temp_path_for
+from pipeline.store.files import break_hard_link, temp_path_for
 from pipeline.util.text import abridged
 
 _MOST_REASONS_SHOWN = 12
@@ -56,6 +56,8 @@ def save_skeleton(
 ) -> Saved:
     """Write `model` and check it. The file takes its name only if `judge` accepts its flaws."""
     blobs = store.settle(model)
+    for blob in blobs:  # onnx refuses weights that have a second name
+        break_hard_link(store.folder / blob, temp_path_for(destination))
     with HashingWriter(temp_path_for(destination)) as writer:
         writer.write(model.SerializeToString())
         sha256 = writer.finish()

@@ -17,6 +17,7 @@ from pipeline.graph.initializers import raise_ir_version
 from pipeline.graph.names import FreshNames
 from pipeline.graph.opsets.converter import Converter
 from pipeline.graph.opsets.rules import rule_for
+from pipeline.graph.opsets.runtime_faults import runtime_warnings
 from pipeline.graph.opsets.version_change import Scope, VersionChange
 from pipeline.onnx_io import walk
 from pipeline.util.text import some_quoted
@@ -32,7 +33,7 @@ def convert_opset(model: onnx.ModelProto, version: int) -> tuple[int, list[str]]
     owners: list[onnx.ModelProto | onnx.FunctionProto] = [model, *model.functions]
     if all(walk.opset(owner) in (0, version) for owner in owners):
         return 0, []
-    was_valid = not _type_errors(model)
+    was_valid, old_opset = not _type_errors(model), walk.opset(model)
     conversion = _Conversion(model.ir_version, version)
     if not was_valid:
         conversion.warnings += _correct_ranks(model)
@@ -51,7 +52,7 @@ def convert_opset(model: onnx.ModelProto, version: int) -> tuple[int, list[str]]
             details=errors,
             fix="choose another version",
         )
-    return conversion.rewritten, list(dict.fromkeys(conversion.warnings))
+    return conversion.rewritten, [*dict.fromkeys(conversion.warnings), *runtime_warnings(model, old_opset)]
 
 
 class _Conversion:
