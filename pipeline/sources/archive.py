@@ -23,10 +23,10 @@ from typing import IO, Any
 
 from pipeline.errors import BuildError, from_os_error
 from pipeline.sources.base import member_name
-from pipeline.sources.limits import unpack_limit
 from pipeline.store.digest import HashingWriter, blob_name, keep_as_blob
 from pipeline.store.file_types import archive_format, describe_wrong_format
 from pipeline.store.files import CHUNK_BYTES, leaves_folder, temp_path_for
+from pipeline.store.limits import unpack_limit
 
 MAX_MEMBERS = 100_000
 _PLAIN_ZIP_MODES = (0, stat.S_IFREG, stat.S_IFIFO)  # the last marks a file that was packed from a pipe

@@ -17,13 +17,13 @@ import requests
 import urllib3
 
 from pipeline.errors import BuildError, from_os_error
-from pipeline.sources import transport
 from pipeline.sources.address import file_name, public_url
-from pipeline.sources.limits import RetryPolicy, download_limit, unpack_limit
-from pipeline.sources.transport import Failure, TooSlow, TransientFailure
+from pipeline.store import transport
 from pipeline.store.digest import hash_bytes, keep_as_blob
 from pipeline.store.file_types import describe_placeholder
 from pipeline.store.files import CHUNK_BYTES, read_chunks, temp_path_for
+from pipeline.store.limits import RetryPolicy, download_limit, unpack_limit
+from pipeline.store.transport import Failure, TooSlow, TransientFailure
 from pipeline.util import progress
 from pipeline.util.settings import is_on
 from pipeline.util.units import size_text

@@ -17,7 +17,7 @@ import requests
 import urllib3
 from requests.auth import HTTPBasicAuth
 
-from pipeline.sources.limits import RetryPolicy
+from pipeline.store.limits import RetryPolicy
 from pipeline.util.threads import in_background
 
 _MAX_REDIRECTS = 20
