@@ -1,0 +1,1 @@
+"""What the steps that quantize share: finding the weights, and rewriting the nodes that read them."""
