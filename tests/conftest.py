@@ -13,6 +13,8 @@ from tests.zoo import Zoo
 
 for variable in ("ZOOMAKE_CACHE", "ZOOMAKE_CLUSTER", "ZOOMAKE_OFFLINE", "ZOOMAKE_TIMEOUT"):
     os.environ.pop(variable, None)
+os.environ.pop("HF_HUB_OFFLINE", None)
+os.environ["HF_TOKEN_PATH"] = os.devnull  # or the tests would send the developer's own token
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or botocore asks the network for credentials
 os.environ["PYTHONPATH"] = python_path(None)  # the environment may have another checkout installed
 Zoo.servers = Servers()

@@ -109,6 +109,9 @@ class _Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(OSError):  # the client hung up
             self._answer(reply)
 
+    def do_HEAD(self):
+        self.do_GET()
+
     def _answer(self, reply):
         if reply.stall == -1:
             return self._stall()
@@ -125,6 +128,8 @@ class _Handler(BaseHTTPRequestHandler):
             if value is not None:
                 self.send_header(name, str(value))
         self.end_headers()
+        if self.command == "HEAD":
+            return None
         if reply.trickle or reply.endless:
             return self._repeat(b"x", _TRICKLE_PAUSE) if reply.trickle else self._repeat(body, 0)
         sent = body[: reply.stall if reply.cut is None else reply.cut]

@@ -5,12 +5,12 @@ import gzip
 import hashlib
 import re
 import shutil
+import sys
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from http.client import responses
 from pathlib import Path
 
 import requests
@@ -29,10 +29,32 @@ from pipeline.util.settings import is_on
 from pipeline.util.units import size_text
 
 _LONGEST_PAUSE = 30
-_TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
+_LONGEST_RATE_LIMIT = 600  # the Hugging Face Hub counts requests in windows of five minutes
 _ENCODINGS = {"x-gzip", *urllib3.HTTPResponse.CONTENT_DECODERS}
-_LOG_IN = "check the address and its credentials; a private or gated Hugging Face repository needs HF_TOKEN"
+_HUB_LOG_IN = "set HF_TOKEN or run `hf auth login`"
+_LOG_IN = f"check the address and its credentials; for Hugging Face, use an `hf` source and {_HUB_LOG_IN}"
 _FIXES = {401: _LOG_IN, 403: _LOG_IN, 404: "check the address, or the repository, revision and file"}
+_HUB_ERRORS = {
+    "GatedRepo": (
+        "the repository is gated",
+        f"ask for access on its page, name it in an `hf` source, and {_HUB_LOG_IN}",
+    ),
+    "RepoNotFound": (
+        "the repository does not exist, or is private",
+        f"check its name; if it is private, {_HUB_LOG_IN}",
+    ),
+    "RevisionNotFound": ("the repository has no such revision", "name one of its branches, tags or commits"),
+    "EntryNotFound": ("the repository has no such file", 'check the path under "Files and versions" on its page'),
+}
+"""By the header X-Error-Code."""
+_RATE_LIMIT = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*([0-9]{1,9})\b")
+"""In the header RateLimit, a quota that is used up, and the seconds until it is renewed."""
+
+OnHeaders = Callable[[Mapping[str, str]], None]
+
+
+class RateLimited(TransientFailure):
+    """The server said when it will answer again, so that trying sooner is in vain."""
 
 
 class WrongFile(Failure):
@@ -45,6 +67,8 @@ class Address:
 
     url: str
     token: str
+    on_headers: OnHeaders | None
+    token_refused: bool = False
     failed_tries: int = 0
     furthest: int = 0
     started_over: bool = False
@@ -114,21 +138,30 @@ class PartialFile:
             self.discard()
 
 
-def download(urls: Sequence[str], folder: Path, sha256: str = "", *, token: str = "") -> str:
+def download(
+    urls: Sequence[str],
+    folder: Path,
+    sha256: str = "",
+    *,
+    token: str = "",
+    offline: str = "",
+    on_headers: OnHeaders | None = None,
+) -> str:
     """Fetch the file that each of `urls` names, as a blob in `folder`, and return its hash.
 
     With no `sha256`, any whole file but a pointer or a page will do.
-    `token` is sent as a bearer token to the origin of the first address, and nowhere else.
+    `token` is sent as a bearer token to the origin of the first address, and nowhere else. `on_headers` is called
+    with those of each answer that leads to the file. `offline` names a variable that forbids the download.
     """
     name = file_name(urls[0])
-    if is_on("ZOOMAKE_OFFLINE"):
+    if offline := "ZOOMAKE_OFFLINE" if is_on("ZOOMAKE_OFFLINE") else offline:
         raise BuildError(
-            f"{name} is not downloaded yet, and ZOOMAKE_OFFLINE forbids the network",
+            f"{name} is not downloaded yet, and {offline} forbids the network",
             details=[public_url(urls[0])],
-            fix="run `doit fetch` once without ZOOMAKE_OFFLINE",
+            fix=f"run `doit fetch` once without {offline}",
         )
     policy = RetryPolicy.from_environment()
-    addresses = [Address(url, "" if index else token) for index, url in enumerate(urls)]
+    addresses = [Address(url, "" if index else token, on_headers) for index, url in enumerate(urls)]
     path = temp_path_for(folder / (sha256 or hash_bytes(public_url(urls[0]).encode())))
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -156,13 +189,15 @@ def _complete(partial: PartialFile, addresses: list[Address], sha256: str, polic
                 partial.restart()
             if blob := _while_advancing(address, partial, sha256, policy):
                 return blob
-        asked = [
-            (address, address.failure.wait) for address in addresses if isinstance(address.failure, TransientFailure)
-        ]
-        waits = [(address, wait) for address, wait in asked if address.failed_tries <= policy.retries]
+        asked = [(address, address.failure) for address in addresses if isinstance(address.failure, TransientFailure)]
+        waits = [(address, failure) for address, failure in asked if address.failed_tries <= policy.retries]
         if not waits:
             return None
-        time.sleep(min(max(pause, *(wait for _, wait in waits)), _LONGEST_PAUSE))
+        longest = _LONGEST_RATE_LIMIT if any(isinstance(each, RateLimited) for _, each in waits) else _LONGEST_PAUSE
+        seconds = min(max(pause, *(failure.wait for _, failure in waits)), longest)
+        if seconds > _LONGEST_PAUSE:
+            print(f"{file_name(addresses[0].url)}: waiting {seconds:g} s for the server's rate limit", file=sys.stderr)
+        time.sleep(seconds)
         pause = min(2 * pause, _LONGEST_PAUSE)
         addresses = [address for address, _ in waits]
 
@@ -251,14 +286,20 @@ def _receive(address: Address, partial: PartialFile, expected: str, policy: Retr
         if status == 200 or (status == 206 and _continues(response, offset, "" if expected else address.version)):
             if status == 200:
                 partial.restart()
+            if address.on_headers:
+                for each in (*response.history, response):
+                    address.on_headers(each.headers)
             resumed = partial.size > 0
             address.version = _version(response)
             size = _stated_size(response)
             _store(response, partial, size, file_name(address.url), policy)
             return _Body(resumed, _encoding(response), size is not None or response.raw.chunked)
-        if not offset or status not in (206, 400, 416, 501):
-            raise _refusal(response)
-    partial.restart()  # this server cannot go on from there
+        if status == 401 and address.token and "X-Error-Code" not in response.headers:
+            address.token, address.token_refused = "", True  # an expired token must not cost a public file
+        elif not offset or status not in (206, 400, 416, 501):
+            raise _refusal(response, address.token_refused)
+        else:
+            partial.restart()  # this server cannot go on from there
     return _receive(address, partial, expected, policy)
 
 
@@ -336,12 +377,15 @@ def _stated_size(response: requests.Response) -> int | None:
     return length
 
 
-def _refusal(response: requests.Response) -> Failure:
-    status = response.status_code
-    reason = f"HTTP {status} {responses.get(status, '')}".strip()  # the server's own words could echo a secret
-    if status not in _TRANSIENT_STATUSES:
-        return Failure(reason, _FIXES.get(status, ""))
-    try:
-        return TransientFailure(reason, urllib3.Retry().parse_retry_after(response.headers.get("Retry-After", "0")))
-    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
-        return TransientFailure(reason)
+def _refusal(response: requests.Response, token_refused: bool) -> Failure:
+    status, failure = response.status_code, transport.refusal(response)
+    if status == 429 and (limit := _RATE_LIMIT.search(response.headers.get("RateLimit", ""))):
+        reason, wait = f"{failure.reason}: the rate limit ends in {limit[1]} s", int(limit[1]) + 1  # it is rounded down
+        failure = RateLimited(reason, wait) if wait <= _LONGEST_RATE_LIMIT else Failure(reason)
+        failure.fix = f"try again then; the Hugging Face Hub allows more if you {_HUB_LOG_IN}"
+    elif known := _HUB_ERRORS.get(response.headers.get("X-Error-Code", "")):
+        failure = Failure(f"{failure.reason}: {known[0]}", known[1])
+    else:
+        failure.fix = _FIXES.get(status, "")
+    failure.reason += " (the token was refused, and may have expired)" if token_refused and status == 401 else ""
+    return failure

@@ -1,16 +1,29 @@
-"""The `hf` source: a file in a repository of the Hugging Face Hub."""
+"""The `hf` source: a file in a repository of the Hugging Face Hub. Its settings are those of the Hub's own client."""
 
+import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from pipeline.errors import BuildError
+from pipeline.sources.address import public_url
 from pipeline.sources.remote import RemoteSource
-from pipeline.util.settings import setting
+from pipeline.store.limits import RetryPolicy
+from pipeline.store.text import read_text
+from pipeline.util.settings import is_on, setting
 
 _DEFAULT_ENDPOINT = "https://huggingface.co"
+_SITE = r"https?://(?:www\.)?(?:huggingface\.co|hf\.co)"
+_REPOSITORY = r"(?P<kind>datasets/|spaces/)?(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)"
+_FILE_PAGE = re.compile(
+    rf"{_REPOSITORY}/(?:blob|resolve|raw)/(?P<revision>(?:refs/(?:pr|convert)/)?[^/]+)/(?P<file>.+)"
+)
+_FOLDER_PAGE = re.compile(rf"{_REPOSITORY}/tree/.+")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,20 +35,81 @@ class HubSource(RemoteSource):
     data: Mapping[str, str] = field(default_factory=dict)
 
     def model_addresses(self) -> list[str]:
-        endpoint = setting("HF_ENDPOINT").rstrip("/") or _DEFAULT_ENDPOINT
-        return [f"{endpoint}/{quote(self.hf)}/resolve/{quote(self.revision, safe='')}/{quote(self.file)}"]
+        return [f"{_endpoint()}/{quote(self.hf)}/resolve/{quote(self.revision, safe='')}/{quote(self.file)}"]
 
     def identity(self) -> list[str]:
         return [self.hf, self.revision, self.file]  # another endpoint is a mirror
 
     def token(self) -> str:
-        token = setting("HF_TOKEN")
+        variable = next(filter(setting, ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")), "")
+        token = setting(variable) if variable else _stored_token()
         if not re.fullmatch(r"[!-~]*", token):
-            raise BuildError("HF_TOKEN holds a space or a character that no token has", fix="set it to the token alone")
+            what = f"{variable or _token_file()} holds a space or a character that no token has"
+            raise BuildError(what, fix="set it to the token alone" if variable else "run `hf auth login` again")
         return token
+
+    def offline_setting(self) -> str:
+        return next(filter(is_on, ("ZOOMAKE_OFFLINE", "HF_HUB_OFFLINE")), "")
 
     def file_name_in_key(self) -> str:
         return self.file
 
     def public_location(self) -> dict[str, Any]:
         return {"hf": self.hf, "file": self.file, "revision": self.revision}
+
+    def download_at_commit(self, folder: Path) -> "HubSource":
+        """Download the model. Returns the source with its hash, and with the commit if the Hub names it."""
+        from pipeline.store import transport  # importing requests is slow
+
+        answers: list[Mapping[str, str]] = []
+        sha256 = self.download(folder, on_headers=answers.append)
+        if not _commit_in(answers):  # some mirrors name it only when asked as the Hub's client asks
+            url, policy = self.model_addresses()[0], RetryPolicy.from_environment()
+            with suppress(transport.Failure), transport.get(url, {}, self.token(), policy, "HEAD") as response:
+                answers = [each.headers for each in (*response.history, response)]
+        return replace(self, sha256=sha256, revision=_commit_in(answers) or self.revision)
+
+
+def parse_hub_address(url: str) -> HubSource | str:
+    """The source that an address on the Hub names, as a browser shows it. Any other address is returned.
+
+    A file of a data set or a Space, which `hf` cannot name, gives the address from which it downloads.
+    """
+    plain = public_url(url)
+    site = re.match(rf"({_SITE}|{re.escape(public_url(_endpoint()))})/", plain, re.IGNORECASE)
+    if not site or not url.startswith(site.group()):  # an address with a password of its own stays as it is
+        return url
+    path = plain[site.end() :]
+    if page := _FILE_PAGE.fullmatch(path):
+        if page["kind"]:
+            return f"{site.group()}{page['kind']}{page['repository']}/resolve/{page['revision']}/{page['file']}"
+        return HubSource(page["repository"], unquote(page["file"]), unquote(page["revision"]))
+    if _FOLDER_PAGE.fullmatch(path) or re.fullmatch(rf"{_SITE}/{_REPOSITORY}/?", plain):
+        raise BuildError(
+            f"{plain} is the page of a repository or a folder",
+            fix='open the model\'s file under "Files and versions", and give that address',
+        )
+    return url
+
+
+def _commit_in(answers: list[Mapping[str, str]]) -> str:
+    named = (headers.get("X-Repo-Commit", "") for headers in reversed(answers))
+    return next(filter(_COMMIT.fullmatch, named), "")
+
+
+def _endpoint() -> str:
+    return setting("HF_ENDPOINT").rstrip("/") or _DEFAULT_ENDPOINT
+
+
+def _token_file() -> str:
+    home = setting("HF_HOME") or os.path.join(setting("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    return os.path.expandvars(os.path.expanduser(setting("HF_TOKEN_PATH") or os.path.join(home, "token")))
+
+
+def _stored_token() -> str:
+    """The token that `hf auth login` saved, if this user can read one."""
+    path = _token_file()
+    try:
+        return "" if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") else read_text(Path(path), path, 1 << 20).strip()
+    except OSError:
+        return ""

@@ -1,7 +1,7 @@
 """What the sources that are downloaded have in common: pinned hashes, external weights and archives."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,11 +72,18 @@ class RemoteSource(Source):
         keys = self.public_location() | {"sha256": self.sha256, "data": dict(sorted(self.data.items()))}
         return {name: value for name, value in keys.items() if value}
 
-    def download(self, folder: Path, data_file: str = "", sha256: str = "") -> str:
+    def download(
+        self,
+        folder: Path,
+        data_file: str = "",
+        sha256: str = "",
+        on_headers: Callable[[Mapping[str, str]], None] | None = None,
+    ) -> str:
         """Download the model, or a file beside it, as a blob. Returns its hash, which must be `sha256` if given."""
         from pipeline.sources.download import download  # importing requests takes longer than a small build
 
-        return download(self.addresses(data_file), folder, sha256, token=self.token())
+        urls, offline = self.addresses(data_file), self.offline_setting()
+        return download(urls, folder, sha256, token=self.token(), offline=offline, on_headers=on_headers)
 
     def obtain(self, destination: Destination) -> Obtained:
         blob, data = self._download_all(destination)

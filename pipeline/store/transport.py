@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from http.client import HTTPException
+from http.client import HTTPException, responses
 from urllib.parse import SplitResult, unquote_to_bytes, urljoin, urlsplit
 
 import requests
@@ -23,6 +23,7 @@ from pipeline.util.threads import in_background
 _MAX_REDIRECTS = 20
 _READ_BYTES = 1 << 20
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _THREAD_NAME = "zoomake-request"
 _NETWORK_ERRORS = (OSError, ValueError, HTTPException, urllib3.exceptions.HTTPError)
 
@@ -62,10 +63,13 @@ class _Session(requests.Session):
 
 
 @contextmanager
-def get(url: str, headers: Mapping[str, str], token: str, policy: RetryPolicy) -> Iterator[requests.Response]:
+def get(
+    url: str, headers: Mapping[str, str], token: str, policy: RetryPolicy, method: str = "GET"
+) -> Iterator[requests.Response]:
     """The response at the end of the redirects, with its body unread. `token` is for the origin of `url` alone."""
     credentials: dict[Origin, Authorize] = {}
     sessions: dict[Origin, requests.Session] = {}  # cookies alone would not tell ports apart
+    redirects: list[requests.Response] = []
     with ExitStack() as stack:
         for hop in range(_MAX_REDIRECTS + 1):
             parts, origin = _parse(url, "the redirect's target" if hop else "it")
@@ -78,16 +82,30 @@ def get(url: str, headers: Mapping[str, str], token: str, policy: RetryPolicy) -
                 sessions[origin] = stack.enter_context(_Session())
             url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
             try:
-                response = _send(sessions[origin], url, headers, _credential(credentials, origin), policy)
+                response = _send(sessions[origin], method, url, headers, _credential(credentials, origin), policy)
             except Failure as failure:
                 failure.reason += f" (after a redirect to {origin[1]})" if hop else ""
                 raise
             with response:
                 if not response.is_redirect:
+                    response.history = redirects
                     yield response
                     return
+            redirects.append(response)
             url = _redirect_target(url, response.headers["Location"])
     raise Failure(f"it redirects more than {_MAX_REDIRECTS} times")
+
+
+def refusal(response: requests.Response) -> Failure:
+    """The failure that a response's status stands for."""
+    status = response.status_code
+    reason = f"HTTP {status} {responses.get(status, '')}".strip()  # the server's own words could echo a secret
+    if status not in TRANSIENT_STATUSES:
+        return Failure(reason)
+    try:
+        return TransientFailure(reason, urllib3.Retry().parse_retry_after(response.headers.get("Retry-After", "0")))
+    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        return TransientFailure(reason)
 
 
 def read_body(response: requests.Response, policy: RetryPolicy) -> Generator[bytes, None, None]:
@@ -153,7 +171,12 @@ def _credential(credentials: Mapping[Origin, Authorize], origin: Origin) -> Auth
 
 
 def _send(
-    session: requests.Session, url: str, headers: Mapping[str, str], auth: Authorize | None, policy: RetryPolicy
+    session: requests.Session,
+    method: str,
+    url: str,
+    headers: Mapping[str, str],
+    auth: Authorize | None,
+    policy: RetryPolicy,
 ) -> requests.Response:
     """Ask on another thread, since a socket's time limit bounds neither a name's look-up nor trickling headers."""
     variables = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
@@ -162,7 +185,9 @@ def _send(
         raise Failure(f"the CA certificates at {trusted} do not exist", f"correct {' or '.join(variables)}")
 
     def ask() -> requests.Response:
-        return session.get(url, headers=headers, auth=auth, stream=True, timeout=policy.timeout, verify=trusted or True)
+        return session.request(
+            method, url, headers=headers, auth=auth, stream=True, timeout=policy.timeout, verify=trusted or True
+        )
 
     answer = in_background(ask, _THREAD_NAME)
     try:

@@ -11,6 +11,7 @@ def quick_and_local(monkeypatch):
         if variable.lower().endswith("_proxy") or variable.startswith(("HF_", "ZOOMAKE_DOWNLOAD_", "ZOOMAKE_MAX_")):
             monkeypatch.delenv(variable)
     monkeypatch.setenv("ZOOMAKE_DOWNLOAD_BACKOFF", "0")
+    monkeypatch.setenv("HF_TOKEN_PATH", os.devnull)
     monkeypatch.setenv("NETRC", os.devnull)
 
 

@@ -18,9 +18,12 @@ from pipeline.util.paths import model_folder
 Remote = TypeVar("Remote", bound=UrlSource | HubSource)
 
 
-def pinned(source: Remote, folder: Path) -> Remote:
-    """The source with the hashes of what it serves now, external weights included. The files are left in `folder`."""
-    sha256, data = source.download(folder), {}
+def pinned(source: Remote, folder: Path, downloaded: str = "") -> Remote:
+    """The source with the hashes of what it serves now, external weights included. The files are left in `folder`.
+
+    `downloaded` is the hash of the model's own file, if that is there already.
+    """
+    sha256, data = downloaded or source.download(folder), {}
     destination = Destination(folder, folder / "scratch", {sha256: sha256})
     obtained = replace(source, sha256=sha256, data={}).obtain(destination)
     for location in external_locations(obtained.model, obtained.name):
