@@ -106,9 +106,23 @@ def install_hint(extra: str) -> str:
     return f'run pip install ".[{extra}]" -c constraints.txt in a clone of zoomake'
 
 
+def out_of_memory(evidence: str) -> BuildError:
+    """The error for a job that the machine had no room for. It says nothing about the model or its steps."""
+    return BuildError(
+        "this job ran out of memory",
+        details=[evidence],
+        fix="run fewer jobs at once, or where there is more memory; a check needs less with smaller or fewer inputs "
+        "in verify, and verify = false skips it",
+    )
+
+
 def from_os_error(error: OSError) -> BuildError:
     """A failure of the file system, in the user's terms."""
     subject = f": {error.filename}" if error.filename else ""
+    if error.errno == errno.ENOMEM:
+        return out_of_memory(f"{error.strerror}{subject}")
+    if error.errno == errno.EROFS:
+        return BuildError(f"{error.strerror}{subject}", fix="a build writes into build/ and dist/; work in a copy")
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return BuildError(
             f"no space left to write ({error.strerror}){subject}",

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from pipeline import __version__
-from pipeline.errors import BuildError, unknown
+from pipeline.errors import BuildError, out_of_memory, unknown
 from pipeline.manifest.formats import hide_address, require_decoded
 from pipeline.report.terminal import print_error
 
@@ -48,6 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except (BuildError, OSError) as error:
         print_error(error)
+        return _REFUSED
+    except MemoryError as error:
+        print_error(out_of_memory(str(error) or "an allocation failed"))
         return _REFUSED
 
 

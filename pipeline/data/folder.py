@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.errors import BuildError
 from pipeline.manifest.image_folder import ImageFolder
-from pipeline.store.files import files_below
+from pipeline.store.files import files_reachable
 
 # HEIC is here although Pillow cannot read it: a phone's photos must not be passed over as stray files.
 _SUFFIXES = (
@@ -34,10 +34,10 @@ def image_files(data: ImageFolder) -> list[ImageFile]:
             fix="name a folder of images, relative to the manifest",
         )
     found, start = [], len(os.path.join(data.images, ""))
-    for path in files_below(data.images):
+    for path, seen_before in files_reachable(data.images):
         parts = unicodedata.normalize("NFC", path[start:]).split(os.sep)
         hidden = any(part.startswith(".") or part in _THUMBNAIL_FOLDERS for part in parts)
-        if path.lower().endswith(_SUFFIXES) and not hidden:
+        if path.lower().endswith(_SUFFIXES) and not (hidden or seen_before):
             found.append((parts, path))
     if not found:
         raise BuildError(

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable
 
+from pipeline.engine.bytecode import drop_stale_bytecode
 from pipeline.engine.freshness import TASKS, Freshness, JobState
 from pipeline.engine.jobs.base import AnyJob, Result, Reuse, SkeletonJob
 from pipeline.engine.keys import Inputs, key_of
@@ -94,7 +95,9 @@ class Build:
             result = known = None if forced else self.restorer.restore(job, key)
             if result is None or not job.restorable:
                 result, unchecked = self._run(job, inputs)
-            outcome = Outcome("restored" if result == known else "ran", state.reason, warnings=job.warnings(result))
+            # An artifact's warnings are about what it met in dist/, and make it no other result.
+            same = known is not None and {**result, "warnings": []} == {**known, "warnings": []}
+            outcome = Outcome("restored" if same else "ran", state.reason, warnings=job.warnings(result))
             if remote and not known:
                 outcome.warnings.append("it ran here: the worker's result is for other inputs, or not in the cache")
         self.freshness.results[job.name] = result
@@ -107,6 +110,7 @@ class Build:
 
     def _run(self, job: AnyJob, inputs: Inputs) -> tuple[Result, str]:
         """The job's result, and a warning if it had to take an old file for a new address."""
+        drop_stale_bytecode(inputs.stamps)
         context, addresses = self.freshness.context, self.restorer.addresses
         new = addresses.unchecked(job)
         if offline := next(filter(None, (source.offline_setting() for source in job.sources())), ""):

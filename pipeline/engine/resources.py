@@ -20,8 +20,9 @@ from pipeline.manifest.formats import possible_paths
 from pipeline.manifest.image_folder import ImageFolder
 from pipeline.manifest.model import Manifest, StepUse
 from pipeline.manifest.validation import Schema, map_paths
+from pipeline.onnx_io.limits import refuse_oversized
 from pipeline.sources.command import without_folder
-from pipeline.store.files import files_below
+from pipeline.store.files import files_reachable
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
 from pipeline.util.paths import portable
@@ -46,6 +47,7 @@ class Resources:
 
     def model_files(self, path: str) -> list[str]:
         """A local model, and the files that hold its weights."""
+        refuse_oversized(path)
         sha256 = self.hashes.of(path)
         if not sha256:
             raise _missing(path)
@@ -72,9 +74,10 @@ class KeyBuilder(Inputs):
             if not os.path.isdir(path):
                 raise _missing(path)
             listing = []
-            for file in files_below(path):
-                self.stamps[file], file_hash = hashes.stamped(file)
-                listing.append([Path(file).relative_to(path).as_posix(), file_hash])
+            for file, content in files_reachable(path):
+                if not content:  # else it is a second way into a folder, and stands for that folder's first place
+                    self.stamps[file], content = hashes.stamped(file)
+                listing.append([Path(file).relative_to(path).as_posix(), content])
             sha256 = part_of(listing)
         add_file_part(self.parts, "file", path, sha256)
 

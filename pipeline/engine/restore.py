@@ -53,16 +53,17 @@ class Restorer:
         self._hashes.forget(path)
 
     def share(self, job: AnyJob) -> None:
-        """Put a finished job's result in the shared cache, unless it was put there before."""
-        last = self._freshness.last(job.name)
-        if self._cache and self._cache.writable and "again" not in last and last.get("shared") != self._cache.identity:
-            result = self._freshness.results[job.name]
+        """Put a finished job's result in the shared cache, unless it was put there before and is there still."""
+        cache, last = self._cache, self._freshness.last(job.name)
+        if not cache or not cache.writable or "again" in last:
+            return
+        result, pinned = self._freshness.results[job.name], job.downloads()
+        # An archive is no part of the result, but it spares the origin when the result's key has changed.
+        files = {path: pin for path, pin in pinned.items() if self._hashes.of(path) == pin} | job.stored_files(result)
+        if last.get("shared") != cache.identity or cache.has_lost(last["key"], files.values()):
             self.addresses.share(job, result)
-            # An archive is no part of the result, but it spares the origin when the result's key has changed.
-            pinned = job.downloads()
-            at_hand = {path: pin for path, pin in pinned.items() if self._hashes.of(path) == pin}
-            if self._cache.put(last["key"], dict(result), at_hand | job.stored_files(result), pinned.values()):
-                self._freshness.mark(job, shared=self._cache.identity)
+            if cache.put(last["key"], dict(result), files, pinned.values()):
+                self._freshness.mark(job, shared=cache.identity)
 
     def shared_result(self, job: AnyJob, key: str) -> Result | None:
         if not self._cache or (result := self._cache.get_result(key)) is None:

@@ -4,6 +4,7 @@ The zoo is the current folder, as it is for doit.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from pipeline.errors import from_os_error
 from pipeline.manifest.document import read_document
 from pipeline.manifest.load import Vocabulary, load_manifest, local_paths, step_names
 from pipeline.manifest.model import Manifest
+from pipeline.onnx_io.limits import is_oversized
 from pipeline.store.files import remove
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
@@ -39,7 +41,8 @@ class Zoo(Resources):
             backends = BackendRegistry(journal, code, workers, manifest.plugins)
         else:
             document = read_document(Path())
-            with hashes.prefetching(local_paths(document)):  # describing may have to wait for a worker to start
+            models = itertools.filterfalse(is_oversized, local_paths(document))
+            with hashes.prefetching(models):  # describing may have to wait for a worker to start
                 plugins = document.get("zoo", {}).get("plugins", ())
                 steps = registry.describe(step_names(document), plugins)
                 backends = BackendRegistry(journal, code, workers, plugins)

@@ -19,7 +19,10 @@ def is_text(name: str) -> bool:
 
 def is_oversized(path: str | Path, name: str = "") -> bool:
     limit = MAX_TEXT_BYTES if is_text(name or str(path)) else PROTOBUF_LIMIT
-    return os.path.isfile(path) and os.path.getsize(path) > limit
+    try:
+        return os.path.getsize(path) > limit
+    except (OSError, ValueError):  # whoever reads the file reports that
+        return False
 
 
 def refuse_oversized(path: str | Path, name: str = "") -> None:

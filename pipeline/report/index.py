@@ -10,13 +10,15 @@ from pipeline.engine.freshness import Freshness
 from pipeline.report.overview import arrange
 from pipeline.report.page import render_page
 from pipeline.report.survey import Survey, survey
+from pipeline.report.terminal import warn
 from pipeline.store.digest import hash_bytes, write_atomically
-from pipeline.store.files import json_bytes
+from pipeline.store.files import backup_path, json_bytes, read_json
 from pipeline.store.json_spec import is_valid
 from pipeline.util.paths import DIST, INDEX, INDEX_FILES, PAGE, SUMS
 
 FORMAT = 1
 
+_INDEX = {"format": int, "artifacts": list, "failures": list}
 _VALUES = [{"shape": (list, NoneType)}]
 _ARTIFACT = {
     "source": {"operators": dict, "sha256": str},
@@ -35,8 +37,12 @@ def refresh_index(freshness: Freshness) -> Survey:
     )
     if journal.tables["index"].get("written") != [state, *map(hashes.of, INDEX_FILES)]:
         Path(DIST).mkdir(exist_ok=True)
+        ours = "written" in journal.tables["index"] or is_valid(read_json(Path(INDEX)), _INDEX)
         for path, content in _render(found, freshness).items():
             if hashes.of(path) != hash_bytes(content):
+                if not ours and hashes.of(path):
+                    backup = Path(path).rename(backup_path(Path(path)))
+                    warn(f"{path} was not written by zoomake, and is kept as {backup.name}")
                 hashes.note(path, write_atomically(Path(path), content))
         journal.put("index", "written", [state, *map(hashes.of, INDEX_FILES)])
     return found

@@ -7,7 +7,8 @@ caller can name it without loading that runtime.
 import threading
 from collections.abc import Callable
 
-from pipeline.util.process import Arguments, Child, Result
+from pipeline.errors import out_of_memory
+from pipeline.util.process import Arguments, Child, ChildKilled, Result
 from pipeline.util.settings import number_setting
 
 _child = Child(preload=["onnxruntime"], quiet=True)
@@ -27,4 +28,7 @@ def time_limit() -> float:
 def call(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
     """Run a function of this package in the child. Raises `ChildDied` after a crash or past the time limit."""
     with _turn:
-        return _child.call(function, *arguments, timeout=time_limit())
+        try:
+            return _child.call(function, *arguments, timeout=time_limit())
+        except ChildKilled as ending:
+            raise out_of_memory(f"the runtime {ending}, which is how the system frees memory") from None

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline.errors import BuildError
+from pipeline.errors import BuildError, out_of_memory
+from pipeline.util.memory import lacks_memory
 
 _LONGEST_MESSAGE = 800
 _SOURCE_FILE = r"[^\s\[(]*\.(?:cpp|hpp|cc|h)"
@@ -30,10 +31,15 @@ class Refused(BuildError):
 
 
 def refusal(what: str, message: object, path: Path, *, loaded: bool = False, lacks_operator: bool = False) -> Refused:
-    """A runtime's complaint about the model at `path`, without that folder or the places in the runtime's code."""
+    """A runtime's complaint about the model at `path`, without that folder or the places in the runtime's code.
+
+    A lack of memory is no verdict on the model, so it is raised instead.
+    """
     words = " ".join(_NOISE.sub("", str(message).replace(f"{path.parent}{os.sep}", "")).split())
     if len(words) > _LONGEST_MESSAGE:
         words = f"{words[: _LONGEST_MESSAGE // 2]} ... {words[-_LONGEST_MESSAGE // 2 :]}"
+    if lacks_memory(message):
+        raise out_of_memory(f"{what}: {words}")
     error = Refused(what, details=[words])
     error.loaded, error.lacks_operator = loaded, lacks_operator
     return error

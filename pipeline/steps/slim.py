@@ -10,7 +10,7 @@ from pipeline.errors import BuildError, missing_extra
 from pipeline.graph import names, operators
 from pipeline.graph.external_tool import ToolEdit
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version, withhold_defaults
-from pipeline.graph.opsets import convert_opset
+from pipeline.graph.opsets import convert_opset, correct_ranks
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.runtimes import simplifier
 
@@ -49,6 +49,7 @@ def slim(model: onnx.ModelProto) -> Report:
     raise_ir_version(model, OVERRIDABLE_FROM_IR)
     before = sum(1 for _ in walk.nodes(model))
     edit = ToolEdit(model)
+    correct_ranks(edit.copy)  # onnxslim crashes on an output that is declared with a false rank
     overridable = len(withhold_defaults(edit.copy))
     _hide_misread_nodes(edit)
     limit = max([_LARGEST_FOLDED_BYTES, *map(tensor_refs.byte_size, walk.tensors(model))])

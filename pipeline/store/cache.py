@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,23 @@ class SharedCache:
         """
         entry, record = record_entry(key), Record(key, result, sorted({*files.values(), *related}))
         return self.put_files(files) and self._write(lambda storage: storage.write(entry, record.encode()))
+
+    def has_lost(self, key: str, hashes: Iterable[str]) -> bool:
+        """Whether a record or one of its files is known to be gone, as after a trim.
+
+        This is asked for every job of a run with nothing to do, so a server is asked once, for a listing.
+        """
+        entries = [record_entry(key), *map(file_entry, hashes)]
+        if self._folder:
+            return not all(os.path.exists(f"{self.location}/{entry}") for entry in entries)
+        return self._listed is not None and not self._listed.issuperset(entries)
+
+    @cached_property
+    def _listed(self) -> set[str] | None:
+        with contextlib.suppress(StorageError):  # a key may lack the right to list
+            if storage := self._open():
+                return set(storage.listing(ROOT))
+        return None
 
     def put_files(self, files: Mapping[str, str]) -> bool:
         """Store files (path to sha256) with no record. Returns whether all of them are there now."""

@@ -6,17 +6,31 @@ records and the index must not depend on that, so they are wrapped around the ru
 
 import functools
 import inspect
+import sqlite3
 from collections.abc import Callable
 from typing import Any, TextIO
 
 from doit import doit_cmd
 from doit.cmd_base import DoitCmdBase
-from doit.dependency import DependencyStatus, SqliteDB
+from doit.dependency import DatabaseException, DependencyStatus, SqliteDB
 from doit.task import Task
 
 Execute = Callable[..., Any]
 """doit's own part of a command. It takes the options as keywords."""
 Options = dict[str, Any]
+
+
+def open_databases_with(opener: Callable[[Callable[[str], sqlite3.Connection], str], sqlite3.Connection]) -> None:
+    """Have `opener` called with doit's own function and the path. doit does this before it loads any task."""
+    doits_own = SqliteDB._sqlite3
+
+    def connect(database: Any, path: str) -> Any:
+        try:
+            return doits_own(database, path)
+        except DatabaseException as error:
+            raise error.__context__ or error from None
+
+    SqliteDB._sqlite3 = lambda database, path: opener(functools.partial(connect, database), path)
 
 
 class Command:

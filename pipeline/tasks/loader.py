@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import signal
+import sqlite3
 import sys
 import threading
 from collections.abc import Iterator
@@ -17,16 +18,19 @@ from pipeline.errors import BuildError
 from pipeline.report.last_run import write_last_run
 from pipeline.report.terminal import print_error
 from pipeline.tasks import commands
+from pipeline.tasks.database import REFUSED, database_error
 from pipeline.tasks.definitions import define_tasks
 from pipeline.tasks.doit_internals import Command, Execute, Options
 from pipeline.tasks.session import Session
+from pipeline.util.streams import outlive_readers
 
-_REFUSED, _INTERRUPTED = 3, 130
+_INTERRUPTED = 130
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def load_tasks(workers: Workers) -> list[Task]:
     """Open the zoo for the command that is loading its tasks, and return them."""
+    outlive_readers()
     command = Command()
     stack = contextlib.ExitStack()
     with _exit_cleanly(command.name), contextlib.ExitStack() as until_loaded:
@@ -63,13 +67,16 @@ def _exit_cleanly(command: str) -> Iterator[None]:
         raise SystemExit(_INTERRUPTED) from None
     except OSError as failure:
         print_error(failure)
-        raise SystemExit(_REFUSED) from None
+        raise SystemExit(REFUSED) from None
+    except sqlite3.Error as failure:
+        print_error(database_error(failure))
+        raise SystemExit(REFUSED) from None
     except BuildError as error:
         print_error(error)
         if command == "run":
             with contextlib.suppress(OSError):
                 write_last_run([], error.summary)
-        raise SystemExit(_REFUSED) from None
+        raise SystemExit(REFUSED) from None
     finally:
         if previous is not None:
             signal.signal(signal.SIGTERM, previous)

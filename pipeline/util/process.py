@@ -18,11 +18,14 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import IO, TypeVar, TypeVarTuple
 
-from pipeline.errors import BuildError, from_os_error
+from pipeline.errors import BuildError, from_os_error, out_of_memory
+from pipeline.util.memory import lacks_memory
+from pipeline.util.streams import outlive_readers
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
+_SIGKILL = 9  # Windows has no name for it
 _BOOT = "import sys; sys.path[:] = {path!r}; from pipeline.util.process import serve; serve({preload!r})"
 
 
@@ -32,6 +35,10 @@ class ChildDied(Exception):
 
 class ChildTimedOut(ChildDied):
     """The child was stopped at its time limit."""
+
+
+class ChildKilled(ChildDied):
+    """The child got a SIGKILL that was not ours, which is how Linux frees memory."""
 
 
 class ChildBug(Exception):
@@ -87,7 +94,8 @@ class Child:
             self.close()
             if expired.is_set():
                 raise ChildTimedOut(f"did not finish in {timeout:g} s") from None
-            raise ChildDied(describe_exit(process.returncode)) from None
+            ending = ChildKilled if process.returncode == -_SIGKILL else ChildDied
+            raise ending(describe_exit(process.returncode)) from None
         except BaseException:
             self.close()  # its answer would be taken for the next call's
             raise
@@ -128,6 +136,7 @@ def serve(preload: Sequence[str]) -> None:
     # Whatever the functions read or print must stay out of the pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    outlive_readers()
     pending: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, pending), daemon=True).start()
     gc.disable()  # imports make many objects and free few
@@ -160,7 +169,9 @@ def _answer(request: bytes) -> tuple[bool, object]:
         return False, error
     except OSError as error:
         return False, from_os_error(error)
-    except Exception:
+    except Exception as error:
+        if isinstance(error, MemoryError) or lacks_memory(error):
+            return False, out_of_memory(str(error) or "an allocation failed")
         return False, ChildBug(traceback.format_exc().rstrip())
 
 

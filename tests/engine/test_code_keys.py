@@ -30,7 +30,7 @@ def keep_first(model: onnx.ModelProto) -> None:
 RECORDER = """
 import sys
 
-before = {"pipeline.util.process"}  # it only carries the call
+before = {"pipeline.util.process", "pipeline.util.memory", "pipeline.util.streams"}  # these only carry the call
 
 def run_recording(function, arguments):
     return function(*arguments), sorted(name for name in sys.modules.keys() - before if name.startswith("pipeline."))

@@ -56,6 +56,15 @@ def test_a_spoilt_artifact_json_loses_nothing(small, journal):
     assert {path.name for path in folder.iterdir()} == names | (set() if journal else {"artifact.json.bak"})
 
 
+def test_a_page_of_the_users_in_dist_is_kept(small):
+    lay(small.root / "dist", {"index.html": "my site"})
+    assert "dist/index.html was not written by zoomake" in small.doit().stderr
+    shutil.rmtree(small.root / "build")
+    small.save("m.onnx", dense_model(seed=1))
+    small.doit()
+    assert [path.read_text() for path in (small.root / "dist").glob("*.bak*")] == ["my site"]
+
+
 def test_clean_keeps_an_edited_file(small):
     small.doit()
     folder = lay(small.root / FOLDER, {"model.onnx": "edited"})

@@ -62,6 +62,12 @@ def test_an_opset_too_old_for_onnxslim_is_raised():
         apply_step(slim, parse(text, 1, 3))
 
 
+def test_an_output_declared_with_a_false_rank_does_not_stop_it():
+    model = parse("g (float[3, 2, 4] x) => (float[1] y) { i = Identity(x)  y = ReduceL1<keepdims = 0>(i) }", 16)
+    result = apply_step(slim, model)
+    assert count_operators(result) == {"ReduceL1": 1} and result.graph.output == model.graph.output
+
+
 def test_a_shape_left_over_from_a_trace_is_not_believed():
     text = "g (float[n, 2, 4] x) => (float[n, 2, 4] y) { t = Relu(x)  s = Shape(t)  f = Flatten(x)  y = Reshape(f, s) }"
     np.testing.assert_array_equal(run(apply_step(slim, record(parse(text), t=[1, 2, 4])), {"x": X})["y"], X)

@@ -78,6 +78,20 @@ def test_an_evicted_file_is_made_again(zoo, server, download, tmp_path):
     assert (tmp_path / "cache" / file_entry(sha256(download))).read_bytes() == download
 
 
+@pytest.mark.parametrize("lost", ["v1", "v1/files", "v1/jobs"])
+def test_an_up_to_date_zoo_refills_a_trimmed_cache(zoo, server, download, location, lost):
+    env, storage = {"ZOOMAKE_CACHE": location}, open_storage(location)
+    zoo.doit(env=env)
+    whole = set(storage.listing("v1"))
+    for name in storage.listing(lost):
+        storage.delete(name)
+    assert zoo.doit(env=env).did_nothing
+    refilled = storage.listing("v1")
+    assert set(refilled) == whole
+    assert zoo.doit(env=env).did_nothing and storage.listing("v1") == refilled
+    assert restored_all(checkout(zoo, "runner").doit(env=env)) and len(server.requests) == 1
+
+
 def test_a_read_only_run_restores_and_adds_nothing(zoo, download, location):
     zoo.doit(env={"ZOOMAKE_CACHE": location})
     before = open_storage(location).listing("v1")

@@ -36,7 +36,7 @@ def convert_opset(model: onnx.ModelProto, version: int) -> tuple[int, list[str]]
     was_valid, old_opset = not _type_errors(model), walk.opset(model)
     conversion = _Conversion(model.ir_version, version)
     if not was_valid:
-        conversion.warnings += _correct_ranks(model)
+        conversion.warnings += correct_ranks(model)
     inferred = inference.infer_shapes(model, ignore="sizes", data_prop=True)
     for owner, root, typed in zip(owners, walk.roots(model), walk.roots(inferred), strict=True):
         if start := walk.opset(owner):
@@ -100,7 +100,7 @@ class _Conversion:
             yield from self._node(each, scope, change.end, origin)
 
 
-def _correct_ranks(model: onnx.ModelProto) -> list[str]:
+def correct_ranks(model: onnx.ModelProto) -> list[str]:
     """Correct the declared ranks that inference contradicts, since many conversions use them. Returns warnings."""
     bare = inference.infer_shapes(model, ignore="shapes")
     corrected = []
