@@ -3,25 +3,30 @@
 Its comments, layout, encoding and line ends stay, and it is replaced atomically.
 """
 
+import functools
+import operator
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tomli
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import InlineTable
 
 from pipeline.errors import BuildError
 from pipeline.manifest.document import MAX_BYTES, parse_document
 from pipeline.manifest.model import StepEntry
 from pipeline.manifest.names import safe_name
+from pipeline.manifest.places import Keys
 from pipeline.store.files import install_files, temp_path_for
 from pipeline.store.text import encode_like, read_text
 from pipeline.util.paths import MANIFEST_FILE
 from pipeline.util.toml_text import toml_key, toml_pairs, toml_value
 
+_LONGEST_LIST = 60
 _SUFFIXES = re.compile(r"(\.(onnx|onnxtxt|zip|tar|tgz|gz|bz2|xz))+$", re.IGNORECASE)
 
 
@@ -40,19 +45,75 @@ def append_entry(entry: str) -> None:
 
 
 def set_source_keys(model: str, keys: Mapping[str, Any]) -> None:
-    old = _read()
-    expected = tomli.loads(old)
-    expected["models"][model].setdefault("source", {}).update(keys)  # the rest of it may be in a template
+    def plainly(tables: Any) -> None:
+        tables["models"][model]["source"] |= keys
+
+    fix = f'put this in the source of "{model}" yourself: {toml_pairs(keys)}'
+    _edit(plainly, lambda document: _update(document["models"][model]["source"], keys), fix)
+
+
+def set_step_list(at: Keys, key: str, names: Sequence[str]) -> None:
+    """Give the step at `at` a parameter that is a list of names. A step that is only a name becomes a table."""
+
+    def table_in(tables: Any, new_table: Callable[[str], object]) -> Any:
+        steps = functools.reduce(operator.getitem, at[:-1], tables)
+        if isinstance(steps[at[-1]], str):
+            steps[at[-1]] = new_table(str(steps[at[-1]]))
+        return steps[at[-1]]
+
+    def plainly(tables: Any) -> None:
+        table_in(tables, lambda use: {"use": use})[key] = list(names)
+
+    def in_place(document: Any) -> None:
+        step = table_in(document, lambda use: tomlkit.value(toml_value({"use": use})))
+        if isinstance(old := step.get(key), list) and old and old == names[: len(old)]:
+            old.extend(names[len(old) :])  # keeps the comments between its entries
+        elif isinstance(step, InlineTable) and key not in step:
+            steps = functools.reduce(operator.getitem, at[:-1], document)
+            steps[at[-1]] = tomlkit.value(_with_pair(step.as_string(), f"{key} = {_list_text(names)}"))
+        else:
+            step[key] = tomlkit.value(_list_text(names))
+
+    _edit(plainly, in_place, f"give the step this yourself: {toml_pairs({key: names})}")
+
+
+def _with_pair(table: str, pair: str) -> str:
+    """The text of an inline table, with one more pair. tomlkit would put it after the padding, with no comma."""
+    head = table.removesuffix("}").rstrip()
+    if not table.removesuffix("}").rstrip(" \t").endswith("\n"):
+        return f"{head.removesuffix(',')}, {pair} }}"
+    indent = re.findall(r"(?m)^[ \t]*", head)[-1]
+    closing = table.rpartition("\n")[2]
+    if not _is_toml(f"{head}\n{pair}}}"):  # the last pair has no comma, and may have a comment
+        return f"{{ {pair},{table[1:]}"
+    return f"{head}\n{indent}{pair},\n{closing}"
+
+
+def _is_toml(value: str) -> bool:
     try:
-        document: Any = tomlkit.parse(old)
-        _update(document["models"][model], {"source": keys}, replace=False)
+        tomli.loads(f"value = {value}")
+    except tomli.TOMLDecodeError:
+        return False
+    return True
+
+
+def _list_text(names: Sequence[str]) -> str:
+    text = toml_value(list(names))
+    return text if len(text) <= _LONGEST_LIST else "[\n" + "".join(f"    {toml_value(n)},\n" for n in names) + "]"
+
+
+def _edit(plainly: Callable[[Any], None], in_place: Callable[[Any], None], fix: str) -> None:
+    """Make an edit `in_place` in the document, if that comes to the same as making it `plainly` in its values."""
+    old = _read()
+    try:
+        plainly(expected := tomli.loads(old))
+        in_place(document := tomlkit.parse(old))
         new = tomlkit.dumps(document)
         if repr(_sorted(tomli.loads(new))) != repr(_sorted(expected)):  # by repr, a NaN equals itself
             raise ValueError("the edit changed something else")
     except (TOMLKitError, ValueError) as error:
         raise BuildError(
-            f"{MANIFEST_FILE} is laid out in a way that cannot be edited safely: {error}",
-            fix=f'put this in the source of "{model}" yourself: {toml_pairs(keys)}',
+            f"{MANIFEST_FILE} is laid out in a way that cannot be edited safely: {error}", fix=fix
         ) from None
     _write(old, new)
 
@@ -69,6 +130,8 @@ def _update(table: Any, keys: Mapping[str, Any], *, replace: bool = True) -> Non
 
 
 def _sorted(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_sorted, value))
     return sorted((key, _sorted(item)) for key, item in value.items()) if isinstance(value, dict) else value
 
 

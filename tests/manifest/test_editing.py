@@ -6,7 +6,7 @@ import re
 import pytest
 import tomli
 
-from pipeline.manifest.editing import set_source_keys
+from pipeline.manifest.editing import set_source_keys, set_step_list
 
 OLD, NEW = "a" * 64, "b" * 64
 TWIN = f'# twin\n[models.twin]\nsource = {{ url = "http://h/m.onnx", sha256 = "{OLD}" }}\n'
@@ -55,3 +55,49 @@ def test_weight_files_follow_the_model(edit):
     after = edit(before, {"data": {"kept": NEW, "new": NEW}})
     assert tomli.loads(after)["models"]["m"]["source"]["data"] == {"kept": NEW, "new": NEW}
     assert f'kept = "{NEW}"  # why' in after
+
+
+STEP_LAYOUTS = {
+    "a name": ('steps = ["slim", "quantize"]  # why\n', '"quantize"', '{ use = "quantize", keep_nodes = ["a", "b"] }'),
+    "a name on its own line": (
+        'steps = [\n  "slim",  # first\n  "quantize",  # why\n]\n',
+        '"quantize"',
+        '{ use = "quantize", keep_nodes = ["a", "b"] }',
+    ),
+    "inline": ('steps = ["slim", {use="quantize"}]\n', '"quantize"}', '"quantize", keep_nodes = ["a", "b"] }'),
+    "another list": ('steps = ["slim", { use = "quantize", keep_nodes = ["z"] }]\n', '["z"]', '["a", "b"]'),
+    "a shorter list": (
+        'steps = ["slim", { use = "quantize", keep_nodes = [\n  "a",  # why\n] }]\n',
+        "# why\n",
+        '# why\n  "b",\n',
+    ),
+    "tables": (
+        '[[models.m.steps]]\nuse = "slim"\n[[models.m.steps]]  # why\nuse = "quantize"\n',
+        '"quantize"\n',
+        '"quantize"\nkeep_nodes = ["a", "b"]\n',
+    ),
+    "no last comma": ('steps = ["slim", {\n  use = "quantize"  # why\n}]\n', "{", '{ keep_nodes = ["a", "b"],'),
+    "a table over lines": (
+        'steps = ["slim", {\n  use = "quantize",  # why\n}]\n',
+        "# why\n",
+        '# why\n  keep_nodes = ["a", "b"],\n',
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", STEP_LAYOUTS)
+def test_a_steps_list_is_written_and_nothing_else_changes(tmp_path, monkeypatch, layout):
+    monkeypatch.chdir(tmp_path)
+    steps, old, new = STEP_LAYOUTS[layout]
+    (path := tmp_path / "models.toml").write_text(f"{TWIN}[models.m]\n{steps}")
+    set_step_list(["models", "m", "steps", 1], "keep_nodes", ["a", "b"])
+    assert path.read_text() == f"{TWIN}[models.m]\n{steps.replace(old, new)}"
+
+
+def test_a_long_list_of_odd_names_gets_a_line_for_each(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = ['say "hi"', "back\\slash", "two\nlines", "/encoder/layer.0/attention/self/query/MatMul"]
+    (path := tmp_path / "models.toml").write_bytes(b'[models.m]\r\ntargets.t.steps = ["quantize"]\r\n')
+    set_step_list(["models", "m", "targets", "t", "steps", 0], "keep_nodes", names)
+    assert tomli.loads(path.read_text())["models"]["m"]["targets"]["t"]["steps"][0]["keep_nodes"] == names
+    assert path.read_bytes().count(b"\r\n") == path.read_bytes().count(b"\n") == 7

@@ -1,0 +1,160 @@
+"""Searching for a short list of layers to keep in full precision, with few trials.
+
+A layer's harm is the error that narrowing it alone causes on a few samples. Harms roughly add up, so a run of layers
+is measured as one, and split only while it may hold the worst layer. The gate, which runs every sample, is tried on
+the worst 1, 2, 4, ... layers until it passes. Bisection then shortens that list, and layers are dropped one by one.
+"""
+
+import heapq
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+_PARTS = 6
+_RANKING_SHARE = 0.6  # of the time; the rest is for the gate
+_STEEP_FALL = 10
+_MOST_FUTILE_DROPS = 3
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    """Its entry in `keep_nodes`."""
+    operator: str
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The gate's result for one choice of layers to keep."""
+
+    kept: tuple[Layer, ...]
+    score: float
+    passed: bool
+    size: int
+    narrows: bool = True
+    """Whether anything was left for the step to do."""
+
+
+class Judge(Protocol):
+    def harm(self, narrowed: Sequence[Layer]) -> float: ...
+    def trial(self, kept: Sequence[Layer]) -> Trial: ...
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+Ending = Literal["passes already", "found", "fails unnarrowed", "nothing passes", "out of time"]
+
+
+@dataclass
+class Search:
+    """`run` fills the fields in."""
+
+    layers: Sequence[Layer]
+    judge: Judge
+    seconds: float
+    clock: Callable[[], float] = time.monotonic
+    harms: dict[Layer, float] = field(default_factory=dict)
+    """Of the layers that were measured alone."""
+    trials: list[Trial] = field(default_factory=list)
+    """The first keeps nothing, and the second everything."""
+    probes: int = 0
+    cut_short: bool = False
+    _started: float = 0
+
+    def __post_init__(self) -> None:
+        self._weight_bytes = sum(layer.weight_bytes for layer in self.layers)
+
+    def run(self) -> Ending:
+        self._started = self.clock()
+        if self._passes([]):
+            return "passes already"
+        try:
+            if not self._passes(self.layers):
+                return "fails unnarrowed"
+            self._shorten(self._grow())
+        except _OutOfTime:
+            self.cut_short = True
+        return "found" if self.best.passed else "out of time" if self.cut_short else "nothing passes"
+
+    @property
+    def best(self) -> Trial:
+        """The smallest model that passes, or else the one that scores highest."""
+        usable = [trial for trial in self.trials if trial.narrows and len(trial.kept) < len(self.layers)]
+        passing = [trial for trial in usable if trial.passed]
+        if passing:
+            return min(passing, key=lambda trial: (sum(map(self._cost, trial.kept)), trial.size))
+        return max(usable or self.trials, key=lambda trial: trial.score)
+
+    def _grow(self) -> list[Layer]:
+        """The shortest start of the ranking that passes, or nothing."""
+        ranking, ranked = self._ranking(), list[Layer]()
+        failing, most = 0, len(self.layers) - 1
+        while failing < most:
+            for layer in ranking:
+                ranked += [layer] if layer else []
+                if len(ranked) == min(2 * failing or 1, most) or (not layer and len(ranked) > failing):
+                    break
+            enough = len(ranked)
+            if self._passes(ranked):
+                while enough - failing > 1:
+                    middle = (failing + enough) // 2
+                    failing, enough = (failing, middle) if self._passes(ranked[:middle]) else (middle, enough)
+                return ranked[:enough]
+            failing = enough
+        return []
+
+    def _shorten(self, kept: list[Layer]) -> None:
+        """The last layer is known to be needed. Of the others, those ranked lowest are the likeliest to be idle."""
+        futile = 0
+        for layer in reversed(kept[:-1]):
+            if self._passes(rest := [other for other in kept if other != layer]):
+                kept, futile = rest, 0
+            elif (futile := futile + 1) == _MOST_FUTILE_DROPS:
+                return
+
+    def _ranking(self) -> Iterator[Layer | None]:
+        """The layers by falling harm for their cost. Once time is short, a run of layers comes unsplit.
+
+        None marks a steep fall, where the gate is worth a try before the rest is ranked.
+        """
+        runs: list[tuple[float, int, Sequence[Layer]]] = [(-math.inf, 0, self.layers)]
+        order = itertools.count(1)
+        while runs:
+            urgency, _, run = heapq.heappop(runs)
+            if len(run) == 1 or not urgency or not self._may_rank():
+                yield from run
+                if runs and runs[0][0] * _STEEP_FALL > urgency:
+                    yield None
+                continue
+            size = len(run) if len(run) <= _PARTS * 1.5 else _PARTS
+            for part in (run[len(run) * at // size : len(run) * (at + 1) // size] for at in range(size)):
+                own = -self._harm(part) / min(map(self._cost, part)) if self._may_rank() else urgency / size
+                heapq.heappush(runs, (own, next(order), part))
+
+    def _may_rank(self) -> bool:
+        self.cut_short |= (late := self.clock() - self._started > self.seconds * _RANKING_SHARE)
+        return not late
+
+    def _cost(self, layer: Layer) -> float:
+        """Half for its weights and half for being one more entry, so that the list is both light and short."""
+        total = self._weight_bytes
+        return 1 / len(self.layers) + (layer.weight_bytes / total if total else 0)
+
+    def _harm(self, layers: Sequence[Layer]) -> float:
+        self.probes += 1
+        harm = self.judge.harm(layers)
+        if len(layers) == 1:
+            self.harms[layers[0]] = harm
+        return harm
+
+    def _passes(self, kept: Sequence[Layer]) -> bool:
+        if self.trials and self.clock() - self._started > self.seconds:
+            raise _OutOfTime
+        self.trials.append(trial := self.judge.trial(kept))
+        return trial.passed
