@@ -145,8 +145,8 @@ def _geometry(data: ImageFolder, name: str, declared: Shape | None, raw: bool) -
     if len(sizes) not in (3, 4) or 0 in sizes:
         raise refusal("is no image", "use an .npz of samples")
     layouts = {"nchw": sizes[-3], "nhwc": sizes[-1]}
-    possible = [layout for layout, channels in layouts.items() if channels in _MODES]
-    possible = possible or [layout for layout, channels in layouts.items() if channels is None]
+    choices = ([layout for layout, channels in layouts.items() if channels in kind] for kind in ((1, 3), (4,), (None,)))
+    possible = next(filter(None, choices), None)
     if not possible:
         raise refusal("has no axis of 1, 3 or 4 channels", "use an .npz of samples")
     if len(possible) > 1 and not data.layout:
@@ -170,7 +170,8 @@ def _open(path: str, mode: str) -> "Image":
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about odd metadata, or a large image that is still within the limit
-            with Image.open(path, formats=_FORMATS) as file:
+            # Given a path, Pillow maps a plain TIFF into memory, and scrambles one that is stored sideways.
+            with open(path, "rb") as stream, Image.open(stream, formats=_FORMATS) as file:
                 image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip and not scale
                 image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))

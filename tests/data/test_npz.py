@@ -1,20 +1,18 @@
+import tracemalloc
 import zipfile
 
 import numpy as np
 import pytest
 
+from pipeline.data.npz import save_feed
 from pipeline.data.samples import read_samples
 from pipeline.errors import BuildError
-from tests.models import parse
+from tests.data.folders import inputs
 
 
 def read(folder, signature, **arrays):
     np.savez(folder / "real.npz", **arrays)
     return list(read_samples(folder / "real.npz", inputs(signature)))
-
-
-def inputs(signature):
-    return parse(f"g ({signature}) => (float y) {{ y = Constant<value_float = 1.0>() }}").graph.input
 
 
 @pytest.mark.parametrize(
@@ -82,3 +80,62 @@ def test_other_files_are_refused(tmp_path):
             read_samples(tmp_path / name, inputs("float[1] x"))
     with pytest.raises(BuildError, match="is missing"):
         read_samples(tmp_path / "absent.npz", inputs("float[1] x"))
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("saved", [(5, 2), (5, 1, 2)])
+def test_rows_are_regrouped_to_any_batch_with_their_labels(tmp_path, save, order, saved):
+    rows = np.arange(10.0).reshape(5, 2)
+    save(tmp_path / "real.npz", np.asarray(rows.reshape(saved), ">f8", order=order), labels=[5, 6, 7, 8, 9])
+    first, last = read_samples(tmp_path / "real.npz", inputs("float[3, 2] x")).batches()
+    assert (first.feed["x"].tolist(), last.feed["x"].tolist()) == (rows[:3].tolist(), rows[[3, 4, 3]].tolist())
+    assert (last.names, last.labels.tolist(), last.rows) == (["real.npz[3]", "real.npz[4]"], [8, 9], 3)
+    free = read_samples(tmp_path / "real.npz", inputs("float[n, 2] x"), batch=2)
+    assert [feed["x"].tolist() for feed in free] == [rows[:2].tolist(), rows[2:4].tolist(), rows[4:].tolist()]
+
+
+@pytest.mark.parametrize(
+    ("signature", "saved", "count", "each"),
+    [
+        ("float[b, t] x, float[b] z", [(4, 7), (4,)], 4, [(1, 7), (1,)]),
+        ("float[b, t] x, float[b, t] z", [(4, 7), (1, 7)], 4, [(1, 7), (1, 7)]),
+        ("float[2, 7] x, float[2, 7] z", [(5, 7), (5, 7)], 3, [(2, 7), (2, 7)]),
+        ("float[2, 7] x, float[2, 7] z", [(6, 7), (2, 7)], 3, [(2, 7), (2, 7)]),
+        ("float[b, 7] x, float z", [(4, 7), ()], 4, [(1, 7), ()]),
+        ("float[1, 7] x, float[2, 1, 5] z", [(4, 7), (4, 2, 1, 5)], 4, [(1, 7), (2, 1, 5)]),
+        ("float[?, 7] x, float[2, ?, 5] z", [(4, 7), (2, 4, 5)], 1, [(4, 7), (2, 4, 5)]),
+        ("float[n, 7] x, float[m, 7] z", [(4, 7), (3, 7)], 1, [(4, 7), (3, 7)]),
+    ],
+)
+def test_inputs_are_split_together_or_not_at_all(tmp_path, signature, saved, count, each):
+    samples = read(tmp_path, signature, x=np.ones(saved[0]), z=np.ones(saved[1]))
+    assert [[sample["x"].shape, sample["z"].shape] for sample in samples] == [each] * count
+
+
+def test_an_input_may_be_named_labels(tmp_path):
+    (sample,) = read(tmp_path, "float[1] x, int64[1] labels", x=[1], labels=[2])
+    assert sample["labels"] == [2]
+
+
+def test_a_saved_feed_comes_back_whole(tmp_path):
+    save_feed({"x": np.ones((3, 2), np.float32)}, tmp_path / "failing.npz")
+    assert [feed["x"].shape for feed in read_samples(tmp_path / "failing.npz", inputs("float[n, 2] x"))] == [(3, 2)]
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    np.savez(tmp_path / "real.npz", x=np.ones((200, 3, 64, 64), np.float32))
+    tracemalloc.start()
+    total = sum(feed["x"].nbytes for feed in read_samples(tmp_path / "real.npz", inputs("float[n, 3, 64, 64] x")))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < total / 10
+
+
+def test_a_flipped_byte_is_found(tmp_path):
+    np.savez(tmp_path / "real.npz", x=np.zeros((100, 64), np.float32))
+    data = bytearray((tmp_path / "real.npz").read_bytes())
+    data[len(data) // 2] = 1
+    (tmp_path / "real.npz").write_bytes(data)
+    with pytest.raises(BuildError, match="cannot be read: Bad CRC"):
+        list(read_samples(tmp_path / "real.npz", inputs("float[n, 64] x")))
