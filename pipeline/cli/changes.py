@@ -10,11 +10,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pipeline.cli.common.index_diff import causes, differing_files, effects, operator_counts
-from pipeline.cli.common.index_reader import Entry, Index, find_index, read_index
+from pipeline.cli.common.index_reader import Entry, Index, accuracy_of, find_index, read_index
 from pipeline.cli.common.output import add_json_option, report
 from pipeline.report.terminal import warn
 from pipeline.store.storage import shown
 from pipeline.util.paths import INDEX
+from pipeline.util.text import accuracy_text
 from pipeline.util.units import size_text
 
 EXAMPLE = """
@@ -80,8 +81,8 @@ def markdown(changes: Changes) -> str:
         "failed": [f"{_item(row, 'in')} {_code(row['task'])}: {_escaped(row['reason'])}" for row in changes.failed],
         "stale": [_item(row, row["reason"] or "out of date") for row in changes.stale],
         "changed": ["\n".join(_change_lines(row)) for row in changes.changed],
-        "added": [_item(row, f"{row['backend']}, {size_text(row['bytes'])}") for row in changes.added],
-        "removed": [_item(row, f"{row['backend']}, {size_text(row['bytes'])}") for row in changes.removed],
+        "added": list(map(_brief_item, changes.added)),
+        "removed": list(map(_brief_item, changes.removed)),
     }
     counts = [f"{len(items)} {title}" for title, items in sections.items() if items] or ["No changes"]
     blocks = ["## Artifacts", f"{', '.join(counts)}; {changes.unchanged} unchanged."]
@@ -91,21 +92,27 @@ def markdown(changes: Changes) -> str:
 
 
 def _brief(name: str, entry: Entry) -> dict[str, Any]:
-    return {"artifact": name, "backend": entry["backend"], "bytes": entry["bytes"]}
+    row = {"artifact": name, "backend": entry["backend"], "bytes": entry["bytes"]}
+    return row | ({"accuracy": accuracy} if (accuracy := accuracy_of(entry)) else {})
+
+
+def _brief_item(row: dict[str, Any]) -> str:
+    accuracy = [accuracy_text(row["accuracy"])] if "accuracy" in row else []
+    return _item(row, ", ".join([row["backend"], size_text(row["bytes"]), *accuracy]))
 
 
 def _change(name: str, old: Entry, new: Entry) -> dict[str, Any] | None:
-    files = differing_files(old, new)
-    if not files and old["verdicts"] == new["verdicts"]:
+    files, differences = differing_files(old, new), effects(old, new)
+    if not files and not differences:
         return None
     return {
         "artifact": name,
         "files": files,
         "why": causes(old, new) if files else ["the files are the same, and their checks came out otherwise"],
-        "differences": list(map(str, effects(old, new))),
+        "differences": list(map(str, differences)),
         "operators": operator_counts(old, new),
         "bytes": [old["bytes"], new["bytes"]],
-    }
+    } | ({"accuracy": accuracy} if any(accuracy := [accuracy_of(old), accuracy_of(new)]) else {})
 
 
 def _change_lines(row: dict[str, Any]) -> Iterator[str]:

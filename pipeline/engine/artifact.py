@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from pipeline.store.files import read_json
@@ -11,6 +12,14 @@ ARTIFACT_FILE = "artifact.json"
 CHECKS_FILE = "checks.json"
 ARTIFACT_FORMAT = 1
 _CHECK = {"verdict": str, "reason": (str, Absent), "notes": ([str], Absent)}
+ACCURACY_RECORD = {
+    "metric": str,
+    "samples": int,
+    "source": (float, int, NoneType),
+    "artifact": (float, int),
+    "passed": bool,
+    "runtime": str,
+}
 
 
 def read_artifact(folder: str | Path) -> dict[str, Any]:
@@ -23,6 +32,12 @@ def read_checks(folder: str | Path) -> dict[str, dict[str, Any]]:
     """The two records of its checks.json. One that is missing or spoilt is empty."""
     checks = read_json(Path(folder, CHECKS_FILE))
     return {name: checks[name] if is_valid(checks.get(name), _CHECK) else {} for name in ("equivalence", "backend")}
+
+
+def read_accuracy(folder: str | Path) -> dict[str, Any]:
+    """The record `accuracy` of its checks.json, or nothing if that is missing or spoilt."""
+    record = read_json(Path(folder, CHECKS_FILE)).get("accuracy")
+    return dict(record) if record and is_valid(record, ACCURACY_RECORD) else {}
 
 
 def written_files(folder: str, recorded: Mapping[str, str], hash_of: Callable[[str], str]) -> dict[str, bool]:

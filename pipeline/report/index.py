@@ -5,7 +5,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, read_artifact, read_checks
+from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, read_accuracy, read_artifact, read_checks
 from pipeline.engine.freshness import Freshness
 from pipeline.report.overview import arrange
 from pipeline.report.page import render_page
@@ -70,4 +70,6 @@ def _entry(
     verdicts = {name: part.get("verdict") for name, part in checks.items()}
     rest = {name: value for name, value in artifact.items() if name not in ("format", "files", *head)}
     status = {"stale": bool(reason), "stale_reason": reason, "verdicts": verdicts}
+    if accuracy := read_accuracy(folder):
+        status["accuracy"] = accuracy
     return head | status | {"files": dict(sorted(files.items()))} | rest

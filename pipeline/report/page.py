@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.report.overview import OTHER_TARGETS, Overview
-from pipeline.util.text import shape_text
+from pipeline.util.text import accuracy_text, score_text, shape_text
 from pipeline.util.units import size_text
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ def load_template() -> "jinja2.Template":
         auto_reload=False,
     )
     environment.filters |= {"size": size_text, "shape": shape_text, "value": _value, "figure": _figure}
+    environment.filters |= {"accuracy": accuracy_text, "score": score_text}
     return environment.get_template("page.html")
 
 

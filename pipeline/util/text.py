@@ -1,7 +1,8 @@
 """How messages and reports write lists, counts, shapes, nodes and changes."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 
 def quoted(names: Iterable[str], separator: str = ", ") -> str:
@@ -30,6 +31,19 @@ def counted(count: int, noun: str) -> str:
 def tally(kinds: Iterable[str]) -> str:
     """Counts by kind, such as "3 Conv, 1 Relu"."""
     return ", ".join(f"{count} {kind}" for kind, count in Counter(kinds).most_common())
+
+
+def score_text(score: float) -> str:
+    return f"{score:.4f}"
+
+
+def accuracy_text(record: Mapping[str, Any]) -> str:
+    """The record `accuracy` of checks.json in a few words, such as: top1 0.9933 (source 0.9950)."""
+    source = record["source"]
+    is_agreement = source is None or (source == 1 and not record.get("labelled"))
+    return f"{record['metric']} {score_text(record['artifact'])}" + (
+        "" if is_agreement else f" (source {score_text(source)})"
+    )
 
 
 def shape_text(shape: Iterable[object] | None) -> str:

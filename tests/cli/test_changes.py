@@ -146,3 +146,14 @@ def test_an_index_is_read_from_the_web(server):
     with pytest.raises(BuildError, match="there is no index") as refusal:
         read_index(f"{server.address}/zoo?token=hunter2")
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_change_of_accuracy_is_told_even_if_the_files_are_the_same():
+    record = {"metric": "top1", "samples": 600, "source": 0.995, "artifact": 0.99, "passed": True, "runtime": "r"}
+    old, new = (ENTRY | {"accuracy": record | {"artifact": score}} for score in (0.995, 0.99))
+    (row,) = compare_indexes(index_of(old), index_of(new)).changed
+    assert [each["artifact"] for each in row["accuracy"]] == [0.995, 0.99]
+    (difference,) = row["differences"]
+    assert "top1 0.9950 (source 0.9950) on 600 samples" in difference and "top1 0.9900" in difference
+    assert "0.9900" in markdown(compare_indexes(index_of(), index_of(new)))
+    assert not compare_indexes(index_of(ENTRY | {"accuracy": {"metric": 3}}), index_of(ENTRY)).changed

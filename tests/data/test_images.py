@@ -170,3 +170,11 @@ def test_a_folder_must_be_there_and_hold_images(tmp_path):
     for folder, message in ((tmp_path, "holds no images"), (tmp_path / "absent", "is missing")):
         with pytest.raises(BuildError, match=message):
             stream(folder, "float[1, 3, 6, 8] x")
+
+
+def test_linked_class_folders_are_followed(tmp_path):
+    save_image(tmp_path / "elsewhere/a.png", PIXELS)
+    save_image(tmp_path / "photos/dog/a.png", PIXELS)
+    (tmp_path / "photos/cat").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "photos/dog/loop").symlink_to(tmp_path / "photos")
+    assert stream(tmp_path / "photos", "float[1, 3, 6, 8] x").labels.tolist() == [0, 1]

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.cli.common.index_reader import Entry
+from pipeline.cli.common.index_reader import Entry, accuracy_of
 from pipeline.engine.artifact import ARTIFACT_FILE
-from pipeline.util.text import change_text, changed_order, shape_text
+from pipeline.util.text import accuracy_text, change_text, changed_order, counted, shape_text
 
 _LONGEST_VALUE = 120
 _DERIVED_FROM_THE_SOURCE = ("skeleton_sha256", "operators")
@@ -65,10 +65,16 @@ def causes(old: Entry, new: Entry) -> list[str]:
 
 
 def effects(old: Entry, new: Entry) -> list[Difference]:
-    """The differences that a user of the artifact would notice: interface, opsets and verdicts."""
+    """The differences that a user of the artifact would notice: interface, opsets, verdicts and accuracy."""
     found = [*_interface("input", old["inputs"], new["inputs"]), *_interface("output", old["outputs"], new["outputs"])]
     found += differences("opset {}", old["opsets"], new["opsets"])
-    return [*found, *differences("the {} verdict", old["verdicts"], new["verdicts"])]
+    found += differences("the {} verdict", old["verdicts"], new["verdicts"])
+    return [*found, *differences("the {}", _accuracy(old), _accuracy(new))]
+
+
+def _accuracy(entry: Entry) -> dict[str, str]:
+    record = accuracy_of(entry)
+    return {"accuracy": f"{accuracy_text(record)} on {counted(record['samples'], 'sample')}"} if record else {}
 
 
 def operator_counts(old: Entry, new: Entry) -> dict[str, list[Any]]:

@@ -6,9 +6,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.engine.artifact import ACCURACY_RECORD
 from pipeline.errors import BuildError
 from pipeline.report.index import FORMAT
-from pipeline.store.json_spec import FILE_NAME, FILES, validate
+from pipeline.store.json_spec import FILE_NAME, FILES, is_valid, validate
 from pipeline.store.storage import local_folder, open_storage, shown
 from pipeline.util.paths import INDEX
 
@@ -96,6 +97,11 @@ def parse_index(data: bytes, location: str) -> Index:
             fix=f"name the {INDEX_NAME} that `doit` or `zoomake publish` wrote",
         ) from None
     return Index(*({name_of(entry): entry for entry in document[key]} for key in ("artifacts", "failures")))
+
+
+def accuracy_of(entry: Entry) -> Entry | None:
+    """An entry's measured accuracy, if it has one."""
+    return entry["accuracy"] if is_valid(entry.get("accuracy"), ACCURACY_RECORD) else None
 
 
 def name_of(entry: Entry) -> str:
