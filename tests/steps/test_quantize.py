@@ -258,6 +258,13 @@ def test_entropy_does_not_cut_into_evenly_spread_pixels(tmp_path):
     assert 127 * scale_of(apply_step(quantize, model, method="entropy", **options), "x") > 15.5
 
 
+def test_uneven_channels_get_a_warning_that_per_channel_cures():
+    model = parse("g (float[2, 32] x) => (float[2, 8] y) { y = MatMul(x, w) }")
+    with_weights(model, w=noise(32, 8) * np.float32([20, *[1] * 7]))
+    assert "per_channel = true" in apply_reporting(quantize, model)[1].warnings[0]
+    assert not apply_reporting(quantize, model, per_channel=True)[1].warnings
+
+
 def test_a_method_needs_calibration():
     with pytest.raises(BuildError, match="give calibration"):
         apply_step(quantize, network(), method="entropy")

@@ -10,7 +10,8 @@ from pipeline.graph.selection import choose_nodes
 from pipeline.manifest.image_folder import Samples
 from pipeline.steps.quantize import dynamic, static
 from pipeline.steps.quantize.calibration import Method, calibrate
-from pipeline.util.text import some_quoted
+from pipeline.steps.quantize.int8 import has_uneven_channels
+from pipeline.util.text import counted, some_quoted
 
 
 @step(changes="precision", weights=False, must_match=True)
@@ -39,15 +40,17 @@ def quantize(
     the part that loses the least information, but no less than 99%. The last two read the samples twice.
 
     `reduce_range` gives the weights 7 of their 8 bits. On all 8, onnxruntime's sums saturate on an x86 CPU without
-    VNNI, and results can be far off. Switch it off only for a model that never runs there. `per_channel` gives each
-    output channel of a weight its own scale, which is more accurate; a MatMul's 3-D weight keeps a single one.
+    VNNI, and results can be far off. Switch it off only for a model that never runs there.
+
+    `per_channel` gives each output channel of a weight its own scale; a MatMul's 3-D weight keeps a single one. On
+    trained models that is far more accurate, so set it unless your runtime refuses it. The step warns where it matters.
 
     `keep_nodes` lists nodes to leave in FP32, by name or glob; an unnamed node goes by its first output. Nodes that
     share their weights stay FP32 too. The opset rises if it is below 11, or below 13 with `calibration`.
 
     Dynamic quantization gives the same bytes on every CPU. Calibration runs the model, and CPUs differ in the last bits
-    of its activations. Ranges are rounded up to 8 significant bits, which nearly always hides that; now and then one
-    scale differs by under 1%, and so does the file's hash.
+    of its activations. Ranges are rounded up to 8 significant bits, which mostly hides that; but now and then a
+    scale differs, and so does the file's hash.
 
     INT8 errors add up from layer to layer, so the verdict is often `unverified` unless the target has an `accuracy`
     gate. With `calibration`, also give real `inputs` in `verify`, since made-up ones may leave the calibrated ranges.
@@ -59,6 +62,11 @@ def quantize(
     selection, report = select(model, dynamic.RULES if samples is None else static.RULES, is_kept)
     if not selection.weights:
         return report
+    if not per_channel and (uneven := sum(map(has_uneven_channels, selection.weights))):
+        report.warnings.append(
+            f"in {counted(uneven, 'weight')}, a single scale leaves most channels under a quarter of the codes; "
+            "per_channel = true is more accurate"
+        )
     if samples is None:
         dynamic.quantize_dynamically(selection, per_channel=per_channel, reduce_range=reduce_range)
         return report
