@@ -12,14 +12,26 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 if TYPE_CHECKING:
-    from pipeline.api import Report, step
+    from pipeline.api import Effects, NearTie, Report, Run, Tensors, step
     from pipeline.backends.declaration import backend
     from pipeline.cli.apply import apply
     from pipeline.errors import BuildError, Declined
     from pipeline.graph.surgeon import toolkit
 
 __version__ = "0.1.0"
-__all__ = ["BuildError", "Declined", "Report", "apply", "backend", "step", "toolkit"]
+__all__ = [
+    "BuildError",
+    "Declined",
+    "Effects",
+    "NearTie",
+    "Report",
+    "Run",
+    "Tensors",
+    "apply",
+    "backend",
+    "step",
+    "toolkit",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -66,7 +66,8 @@ class TargetModel:
 class Comparison:
     """How a runtime's outputs compare with the source's."""
 
-    max_abs_error: float
+    max_abs_error: float | None
+    """None if no output was judged."""
     outputs: list[dict[str, Any]]
     """The row of checks.json for each output that was judged."""
     not_compared: list[str]
@@ -113,7 +114,7 @@ class LoadResult:
         if self.runtime:
             figures["runtime"] = self.runtime
         if self.comparison:
-            figures |= asdict(self.comparison)
+            figures |= {key: value for key, value in asdict(self.comparison).items() if value is not None}
         if self.nodes:
             figures |= {"nodes": self.nodes.total, "nodes_parsed": self.nodes.parsed, "nodes_built": self.nodes.built}
         return figures

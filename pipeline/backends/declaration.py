@@ -44,6 +44,7 @@ class Backend:
     run_feeds: "Callable[[TargetModel, Path, Feeds], Results] | None"
     load: "Callable[[TargetModel, Path, Trial | None], LoadResult] | None"
     describe: "Callable[[TargetModel, Path], dict[str, Any]] | None"
+    sizes: "Callable[[TargetModel], list[dict[str, list[int]]]] | None"
 
 
 def backend(
@@ -68,6 +69,7 @@ def backend(
     run_feeds: "Callable[[TargetModel, Path, Feeds], Results] | None" = None,
     load: "Callable[[TargetModel, Path, Trial | None], LoadResult] | None" = None,
     describe: "Callable[[TargetModel, Path], dict[str, Any]] | None" = None,
+    sizes: "Callable[[TargetModel], list[dict[str, list[int]]]] | None" = None,
 ) -> Callable[[Function], Function]:
     """Declare a backend: a function `(model, folder, *, options...)` that writes `files` into `folder`.
 
@@ -121,6 +123,7 @@ def backend(
             run_feeds,
             load,
             describe,
+            sizes,
         )
         return marked
 

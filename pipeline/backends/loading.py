@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from pipeline import runtimes
@@ -22,9 +23,9 @@ class Unavailable(BuildError):
 
 
 def call(name: str, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-    """Run a function of `pipeline.runtimes` in the child. The death of the runtime `name` is raised as `Refused`."""
+    """Run a function of `pipeline.runtimes` in the child of the runtime `name`. Its death is raised as `Refused`."""
     with death_as_refusal(name):
-        return runtimes.call(function, *arguments)
+        return runtimes.call(function, *arguments, runtime=name)
 
 
 @contextmanager
@@ -43,15 +44,18 @@ def require_extra(name: str, module: str, extra: str) -> None:
 
 
 def judged(trial: "Trial | None", results: Results, *, unrun: Verdict, precision: bool = False) -> LoadResult:
-    """Compare what the runtime gave for the trial's feeds. With no trial to run, the verdict is `unrun`."""
+    """Compare what the runtime gave for the trial's feeds. The verdict is `unrun` unless that is shown to agree."""
     name, outputs = results
     if not name:
         return LoadResult("rules-only", notes=[_NOT_RUN])
     if trial is None:
         return LoadResult(unrun, name, notes=[f"{name} loaded the model; {_NOT_RUN}"])
-    comparison = Comparison(**trial.compare(outputs, name, precision=precision))
-    warnings = [
-        f'"{output}" differs in {name} and was not judged: it is random, or follows a decision that rounding can turn'
-        for output in comparison.not_compared
-    ]
-    return LoadResult("ran", name, comparison, warnings=warnings)
+    found = trial.compare(outputs, name, precision=precision)
+    rows = list(map(asdict, found.outputs))
+    comparison = Comparison(
+        max((row.max_abs_error for row in found.outputs), default=None), rows, list(found.not_compared)
+    )
+    warnings = [f'"{output}" {reason}' for output, reason in found.not_compared.items()]
+    if not found.outputs and not warnings:
+        warnings = [f"{name} ran the model, but its outputs are all empty or NaN on these inputs, which proves nothing"]
+    return LoadResult("ran" if found.agrees else unrun, name, comparison, warnings=warnings, notes=found.notes)

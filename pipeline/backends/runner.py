@@ -1,5 +1,8 @@
 """What the engine asks of any backend: to review a model, to write its files, and to run them in its runtime."""
 
+import tempfile
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +14,9 @@ from pipeline.backends.findings import Review
 from pipeline.errors import unknown
 from pipeline.graph.interface import count_operators
 from pipeline.runtimes.refusal import Refused
+from pipeline.store.digest import hash_bytes
+from pipeline.store.files import remove
+from pipeline.util.paths import TRIAL_PREFIX
 from pipeline.util.toml_text import toml_value
 
 if TYPE_CHECKING:
@@ -63,6 +69,8 @@ def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult
 
     A refusal is raised, unless `allow` accepts it.
     """
+    if trial and can_run(target):
+        trial = replace(trial, rerun=partial(_run_copy, target, folder, trial.feeds))
     try:
         return (target.declaration.load or _run_and_compare)(target, folder.absolute(), trial)
     except loading.Unavailable as missing:
@@ -84,6 +92,24 @@ def _run_and_compare(target: TargetModel, folder: Path, trial: "Trial | None") -
     fp16 = target.declaration.fp16
     precision = bool(target.options.get(fp16)) if isinstance(fp16, str) else fp16
     return loading.judged(trial, run(target, folder, trial.feeds if trial else []), unrun="parsed", precision=precision)
+
+
+def _run_copy(target: TargetModel, folder: Path, feeds: Feeds, model: onnx.ModelProto) -> list[dict[str, Any]]:
+    """Convert and run `model`, an edited copy of the target's skeleton, in a scratch folder beside `folder`."""
+    skeleton = target.skeleton.with_name(f"{TRIAL_PREFIX}{hash_bytes(bytes(folder.absolute()))[:16]}.part")
+    try:
+        skeleton.write_bytes(model.SerializeToString())
+        copy = replace(target, model=model, skeleton=skeleton, original=None)
+        with tempfile.TemporaryDirectory(prefix=".copy-", dir=folder.parent) as scratch:
+            write_artifact(copy, Path(scratch))
+            return run(copy, Path(scratch), feeds).outputs
+    finally:
+        remove(skeleton)
+
+
+def sizes_to_run(target: TargetModel) -> list[dict[str, list[int]]]:
+    """The shapes of the inputs that the target's options promise, such as the ends of a TensorRT profile."""
+    return target.declaration.sizes(target) if target.declaration.sizes else []
 
 
 def _accepted(target: TargetModel) -> set[str]:

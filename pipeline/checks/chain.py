@@ -1,24 +1,34 @@
-"""What the checks are told about one target: its source, and the file after each step."""
+"""What the checks are told about one target: its source, and the file after each step.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+The main process imports this module, so it needs neither onnx nor numpy.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from pipeline.api import Changes
+from pipeline.api import Changes, Effects, Run, Tensors
 from pipeline.manifest.model import Verify
+
+
+class Reference(Protocol):
+    """A step's reference, with the step's parameters filled in."""
+
+    def expected(self, before: Run, inputs: Tensors) -> object: ...
+    def test_tensors(self, tensors: Tensors, rng: Any) -> Iterable[Tensors]: ...
 
 
 @dataclass(frozen=True)
 class Stage:
     label: str
     """How messages name the step, such as 'step 2 (rename)'."""
-    use: str
     path: Path
     """The skeleton that the step wrote."""
-    changes: Changes
-    renamed: Mapping[str, str]
-    facts: Mapping[str, Any]
+    changes: Changes = "nothing"
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    effects: Effects = field(default_factory=Effects)
+    reference: Reference | None = None
 
 
 @dataclass(frozen=True)

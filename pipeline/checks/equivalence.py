@@ -1,138 +1,212 @@
-"""Whether an artifact computes what its source does."""
+"""Whether an artifact computes what its source does.
+
+A step with a reference is checked against that. The steps between two such steps are checked together, against the file
+before them. So a chain falls into sections. Their inputs are chosen from the last to the first, since a reference
+decides what the model before it is fed, and they are compared from the first to the last, so that the first faulty step
+is the one that is blamed.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from pipeline.checks.chain import Chain
-from pipeline.checks.compare import ChainComparison
+from pipeline.checks.ends import ChainEnds, NotComparable
+from pipeline.checks.findings import Doubt, Findings
 from pipeline.checks.model_file import only
-from pipeline.checks.plan import CheckPlan, coarsest, trace
-from pipeline.checks.samples import Coverage, Sampler, coverage, run_source
-from pipeline.checks.tolerance import EXACT, Difference, measure
-from pipeline.checks.trial import OutputError, Sensitivity, Trial
-from pipeline.graph import dataflow
+from pipeline.checks.real_samples import read_real_samples
+from pipeline.checks.resizing import SizeCheck, Sizes, named_shapes
+from pipeline.checks.samples import Coverage, coverage, require_known_names
+from pipeline.checks.sections import Outcome, Section, sections_of
+from pipeline.checks.tolerance import INT8, ROUNDING, Difference, measure, worst
+from pipeline.checks.transition import coarsest
+from pipeline.checks.trial import OutputError, Trial
+from pipeline.graph.declared import could_equal
 from pipeline.graph.interface import shape_of
+from pipeline.manifest.model import Verify
 from pipeline.onnx_io import walk
+from pipeline.runtimes.refusal import Refused
+from pipeline.util.process import ChildDied
 from pipeline.util.text import some_quoted
 
 
 @dataclass(frozen=True)
 class Equivalence:
-    verdict: Literal["identical", "close", "unverified"]
-    reason: str = ""
-    """Why the verdict is "unverified"."""
-    notes: list[str] = field(default_factory=list)
-    inputs: str = "none"
+    moved: bool
+    """Whether any value differs at all."""
+    doubts: list[Doubt]
+    notes: list[str]
+    inputs: str
     """What was fed, in words."""
     outputs: list[OutputError] = field(default_factory=list)
     trial: Trial | None = None
     """What a backend needs to compare its own runtime. None if onnxruntime did not run the artifact."""
 
     @property
+    def verdict(self) -> Literal["identical", "close", "unverified"]:
+        return "unverified" if self.doubts else "close" if self.moved else "identical"
+
+    @property
+    def reason(self) -> str:
+        """Why the verdict is "unverified"."""
+        return "; ".join(dict.fromkeys(doubt.text for doubt in self.doubts))
+
+    @property
     def record(self) -> dict[str, Any]:
         """The entry in checks.json."""
-        reason = {"reason": self.reason} if self.reason else {}
+        reason = {"reason": self.reason} if self.doubts else {}
         outputs = list(map(asdict, self.outputs))
         return {"verdict": self.verdict, **reason, "notes": self.notes, "inputs": self.inputs, "outputs": outputs}
 
+    def settled(self) -> "Equivalence":
+        """The result once a measured accuracy has passed, which answers the doubts about precision and no others."""
+        left = [doubt for doubt in self.doubts if not doubt.precision]
+        if left == self.doubts:
+            return self
+        note = "the steps that change precision were judged by the measured accuracy"
+        return replace(self, moved=True, doubts=left, notes=[*self.notes, note])
 
-def check_equivalence(chain: Chain, artifact: Path, await_artifact: Callable[[], object] = lambda: None) -> Equivalence:
+
+def check_equivalence(
+    chain: Chain,
+    artifact: Path,
+    await_artifact: Callable[[], object] = lambda: None,
+    *,
+    profile: Sequence[Sizes] = (),
+    has_accuracy_gate: bool = False,
+) -> Equivalence:
     """Compare `artifact`, the emitted model or the last skeleton, with the source. A mismatch raises `BuildError`.
 
-    The artifact is not read before `await_artifact` returns, so it can be written while the source runs.
+    The artifact is not read before `await_artifact` returns, so it can be written while the source runs. `profile` has
+    the sizes that the backend will be built for. With `has_accuracy_gate`, clipping after calibration is no error.
     """
     if chain.evidence.resolve() != Path(chain.verify.inputs).resolve():  # the user may be replaying it
         chain.evidence.unlink(missing_ok=True)
-    plan = CheckPlan(chain, artifact)
-    sampler = Sampler(chain, plan)
-    baseline = run_source(plan, sampler)
+    ends, findings = ChainEnds.of(chain, artifact), Findings(chain, has_accuracy_gate=has_accuracy_gate)
+    require_known_names(
+        chain.verify, [ends.source, *(each.after for each in ends.transitions if each.reference)], ends.artifact
+    )
+    verify, sizes = _split_sizes(chain.verify, ends)
+    real = read_real_samples(replace(chain, verify=verify), ends.source, ends.transitions)
+    sections = sections_of(ends, verify, real, findings)
     await_artifact()
-    if isinstance(baseline, str):
-        return Equivalence("unverified", baseline)
-    feeds = baseline.feeds
-    comparison = ChainComparison(chain, plan, feeds, baseline.samples)
-    comparison.run()
-    finished = comparison.point.index == len(plan.transitions)
-    reasons, notes = comparison.reasons, [*feeds.notes, *comparison.notes, *_freed_axes(plan)]
-    if finished:
-        _note_unseen(plan, comparison, sampler, reasons, notes)
+    outcome, moved_before_reference = None, False
+    for section in sections:
+        moved_before_reference |= findings.moved and section.has_reference
+        outcome = section.compare(outcome.errors if outcome else {})
+    inputs = _describe_inputs(sections)
+    if outcome:
+        if any(section.changes_sizes for section in sections):
+            sizes += [("the backend's profile", each) for each in profile]
+        inputs += _try_named_sizes(sections[-1], outcome, sizes, real.feeds.samples if real and real.position else [])
+        _note_unseen(ends, sections[-1], outcome, findings)
+        if moved_before_reference:
+            outcome = _measure_end_to_end(ends, outcome, findings)
     return Equivalence(
-        "unverified" if reasons else "close" if comparison.moved else "identical",
-        "; ".join(dict.fromkeys(reasons)),
-        notes,
-        feeds.description,
-        _output_errors(comparison) if finished else [],
-        _trial(plan, comparison) if finished and not plan.artifact.foreign_nodes else None,
+        findings.moved,
+        findings.doubts,
+        list(dict.fromkeys(findings.notes)),
+        inputs,
+        [OutputError.of(name, diff) for name, diff in outcome.errors.items() if math.isfinite(diff.error)]
+        if outcome
+        else [],
+        _trial(ends, outcome, findings) if outcome and not ends.artifact.foreign_nodes else None,
     )
 
 
-def _note_unseen(
-    plan: CheckPlan, comparison: ChainComparison, sampler: Sampler, reasons: list[str], notes: list[str]
-) -> None:
+def _split_sizes(verify: Verify, ends: ChainEnds) -> tuple[Verify, list[tuple[str, Sizes]]]:
+    """`verify` without the sizes that only the artifact takes, and those sizes, each with the key that names it."""
+    source, artifact = (
+        {name: shape_of(value) for name, value in file.inputs.items()} for file in (ends.source, ends.artifact)
+    )
+    shapes = {
+        name: shape
+        for name, shape in verify.shapes.items()
+        if name in source and name in artifact and could_equal(shape, artifact[name])
+        if not could_equal(shape, source[name]) and shape != artifact[name]
+    }
+    old_axes, new_axes = ({axis for shape in side.values() for axis in shape or ()} for side in (source, artifact))
+    new: Sizes = {**{axis: size for axis, size in verify.dims.items() if axis in new_axes - old_axes}, **shapes}
+    rest = replace(verify, shapes={name: shape for name, shape in verify.shapes.items() if name not in shapes})
+    return rest, [*([("verify", new)] if new else []), *(("verify.sizes", each) for each in verify.sizes)]
+
+
+def _try_named_sizes(
+    last: Section, outcome: Outcome, sizes: Sequence[tuple[str, Sizes]], real: Sequence[dict[str, Any]]
+) -> str:
+    """Run the artifact at the sizes that the user names, and say which new sizes it was run at."""
+    check: SizeCheck = last.size_check
+    feeds = [only(values, last.plan.artifact.inputs) for values in outcome.samples]
+    named = [named_shapes(each, last.plan.artifact, feeds[0], key) for key, each in sizes]
+    ran = [{name: list(np.shape(value)) for name, value in feed.items()} for feed in feeds]
+    for shapes in named:
+        if shapes not in ran:
+            check.try_shapes(feeds, shapes)
+    if real and check.axes and {name: list(np.shape(value)) for name, value in real[0].items()} not in ran:
+        check.try_feed(real[0])
+    return "".join(f"; and at {text}" for text in check.tried)
+
+
+def _describe_inputs(sections: Sequence[Section]) -> str:
+    return next((section.description for section in reversed(sections) if section.description), "none")
+
+
+def _note_unseen(ends: ChainEnds, last: Section, outcome: Outcome, findings: Findings) -> None:
     """Say which of the artifact's outputs the comparison could not vouch for."""
-    artifact, samples, compared = plan.artifact, comparison.point.samples, plan.compared[-1]
+    artifact, compared = ends.artifact, last.plan.compared[-1]
     if not artifact.uncomputable.isdisjoint(artifact.outputs):
         nodes = ", ".join(map(walk.label, artifact.foreign_nodes[:3]))
-        plugins = sum(1 for transition in plan.transitions if transition.nms and transition.nms["kind"] != "onnx")
-        if len(artifact.foreign_nodes) <= plugins:
-            notes.append(f"the plug-in node {nodes} itself was not run; the trunk that feeds it was checked")
+        if len(artifact.foreign_nodes) <= sum(bool(transition.plugin_inputs) for transition in ends.transitions):
+            findings.notes.append(f"the plug-in node {nodes} itself was not run; the trunk that feeds it was checked")
         else:
-            reasons.append(f"onnxruntime lacks {nodes}, so only the graph before that was checked")
-    missed = [] if reasons else [name for name in compared if name not in comparison.totals]
-    of_tail = [name for name in missed if trace(plan.transitions, name) is None]  # any other new tensor gave a reason
-    if exposed := [name for name in of_tail if name in artifact.outputs]:
-        reasons.append(
-            f"{some_quoted(exposed)} lies inside the NMS tail, and the source has nothing to compare it with"
+            findings.doubt(f"onnxruntime lacks {nodes}, so only the graph before that was checked")
+    missed = [name for name in compared if name not in outcome.errors and name in artifact.outputs]
+    if missed and not findings.doubts:
+        findings.doubt(f"the source has nothing to compare {some_quoted(missed)} with")
+    compared = [name for name in compared if name in outcome.samples[0]]
+    if compared and coverage(outcome.samples, compared) == Coverage.NONE:
+        findings.doubt(
+            f"the outputs are all empty or NaN on these inputs, which proves nothing; {last.sampler.advice()}"
         )
-    if random := [name for name in compared if name in artifact.random or (name in missed and name not in of_tail)]:
-        reasons.append(f"{some_quoted(random)} depends on a random operator, so the source differs from itself")
-    if compared and coverage(samples, compared) == Coverage.NONE:
-        reasons.append(f"the outputs are all empty or NaN on these inputs, which proves nothing; {sampler.advice()}")
-    elif void := [name for name in compared if coverage(samples, [name]) == Coverage.NONE]:
-        notes.append(f"{some_quoted(void)} held no numbers on these inputs")
+    elif void := [name for name in compared if coverage(outcome.samples, [name]) == Coverage.NONE]:
+        findings.notes.append(f"{some_quoted(void)} held no numbers on these inputs")
 
 
-def _freed_axes(plan: CheckPlan) -> list[str]:
-    return [
-        f'{transition.stage.label} frees an axis of "{name}" that the source fixes; only one size was tried'
-        for transition in plan.transitions
-        if transition.stage.use == "set_input_shapes"
-        for name, value in transition.after.inputs.items()
-        if any(
-            isinstance(old, int) and not isinstance(new, int)
-            for old, new in zip(shape_of(transition.before.inputs[name]) or [], shape_of(value) or [], strict=False)
-        )
-    ]
+def _measure_end_to_end(ends: ChainEnds, outcome: Outcome, findings: Findings) -> Outcome:
+    """Errors before a reference cannot be added to those after it, so the artifact is compared with the source too."""
+    tolerance, names = max(coarsest(ends.transitions), ROUNDING), list(outcome.errors)
+    with suppress(Refused, ChildDied, NotComparable):
+        expected = [ends.run_source(only(values, ends.artifact.inputs), names) for values in outcome.samples]
+        errors = dict(_errors(expected, outcome, findings.override or tolerance))
+        if fault := next((f'end to end, "{name}" {diff.fault}' for name, diff in errors.items() if diff.fault), ""):
+            if findings.override or tolerance == INT8:
+                findings.doubt(f"each step passes alone, but {fault}", precision=not findings.override)
+            else:
+                findings.notes.append(f"each step passes alone, but rounding turns a later decision: {fault}")
+            return replace(outcome, errors={name: diff for name, diff in errors.items() if not diff.fault})
+        return replace(outcome, expected=expected, errors=errors)
+    return outcome
 
 
-def _output_errors(comparison: ChainComparison) -> list[OutputError]:
-    rows = []
-    for name, total in comparison.totals.items():
-        error = total.error
-        if error and name in comparison.expected[0]:
-            pairs = zip(comparison.expected, comparison.point.samples, strict=True)
-            measured = max(measure(want[name], got[name], EXACT).error for want, got in pairs)
-            error = min(error, measured)  # a sum of the steps' errors is only a bound
-        if math.isfinite(error):
-            rows.append(OutputError.of(name, Difference(error, total.allowed)))
-    return rows
+def _errors(expected: list[dict[str, Any]], outcome: Outcome, tolerance: Any) -> Iterator[tuple[str, Difference]]:
+    for name in outcome.errors:
+        pairs = zip(expected, outcome.samples, strict=True)
+        yield name, worst([measure(want[name], got[name], tolerance) for want, got in pairs])
 
 
-def _trial(plan: CheckPlan, comparison: ChainComparison) -> Trial:
-    artifact, samples = plan.artifact, comparison.point.samples
-
-    def sensitivity() -> Sensitivity:
-        discrete = dataflow.downstream(artifact.model.graph, artifact.decisions)
-        unstable = artifact.outputs.keys() if comparison.unstable else artifact.random
-        return Sensitivity(artifact.arithmetic, coarsest(plan.transitions), frozenset(discrete), frozenset(unstable))
-
+def _trial(ends: ChainEnds, outcome: Outcome, findings: Findings) -> Trial:
+    artifact = ends.artifact
     return Trial(
-        feeds=[only(values, artifact.inputs) for values in samples],
-        expected=[only(values, artifact.outputs) for values in comparison.expected],
-        own=[{name: values[name] for name in artifact.outputs} for values in samples],
-        sensitivity=sensitivity,
-        override=comparison.override,
+        artifact=artifact,
+        feeds=[only(values, artifact.inputs) for values in outcome.samples],
+        expected=[only(values, artifact.outputs) for values in outcome.expected],
+        own=[{name: values[name] for name in artifact.outputs} for values in outcome.samples],
+        steps=coarsest(ends.transitions),
+        unstable=findings.unstable,
+        override=findings.override,
     )

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx
 
 from pipeline.checks import model_file
 from pipeline.checks.model_file import ModelFile, Values
-from pipeline.checks.plan import Transition, trace
 from pipeline.checks.tolerance import (
     EXACT,
     FP16,
@@ -21,13 +21,17 @@ from pipeline.checks.tolerance import (
     Difference,
     RelativeTolerance,
     Tolerance,
-    is_float,
+    arrays_in,
     measure,
 )
-from pipeline.graph import dataflow
+from pipeline.checks.transition import Transition, trace
+from pipeline.graph import dataflow, operators
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
 from pipeline.runtimes.refusal import Refused
+from pipeline.util.text import node_handle
+
+_FP16_LIMIT = 65504
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ def compare_layers(
     old_pins = {origins[name]: pin.astype(old_types[origins[name]], copy=False) for name, pin in pins.items()}
     try:
         actual = after.run_pinned(feeds[1], pins, list(origins))
-        if any(np.float16 in (types[name], old_types[origins[name]]) for name in pins):
+        if before.has_halves or after.has_halves:
             expected = before.run_pinned(feeds[0], old_pins, fetched)  # both sides start from the same rounded values
     except Refused:
         actual, pins, old_pins = after.run([feeds[1]], list(origins))[0], {}, {}
@@ -91,7 +95,7 @@ def _findings(
     after: ModelFile, origins: Mapping[str, str], expected: Values, actual: Values, tolerance: Tolerance
 ) -> Iterator[LayerMismatch]:
     for name, origin in origins.items():
-        own = INT8_LAYER if tolerance == INT8 and name not in after.outputs else tolerance
+        own = INT8_LAYER if tolerance == INT8 else tolerance
         if (diff := measure(expected[origin], actual[name], own)).fault:
             yield LayerMismatch(name, walk.label(after.producers[name]), diff)
 
@@ -115,7 +119,7 @@ def _shared(transitions: Sequence[Transition], wanted: Sequence[str]) -> dict[st
 
 
 def _narrowed(value: Array, dtype: np.dtype[Any]) -> Array:
-    if is_float(dtype) and dtype.itemsize < value.itemsize:
+    if dtype.kind == "f" and dtype.itemsize < value.itemsize:
         limit = np.finfo(dtype).max
         value = np.where(np.isinf(value), value, np.clip(value, -limit, limit))
     with np.errstate(all="ignore"):
@@ -124,9 +128,46 @@ def _narrowed(value: Array, dtype: np.dtype[Any]) -> Array:
 
 def _unstable_tensors(file: ModelFile, pins: Values, tolerance: Tolerance) -> set[str]:
     """The tensors that may jump although the pinned ones are the same on both sides."""
-    nodes = list(file.random_nodes)
-    if tolerance != EXACT:
-        coarse = isinstance(tolerance, RelativeTolerance) and tolerance >= FP16  # then thresholds are rounded too
-        loose = file.varying if coarse else file.varying - pins.keys() - file.inputs.keys()
-        nodes += model_file.decisions(file.model, loose)
-    return dataflow.downstream(file.model.graph, nodes, pins)
+    if tolerance == EXACT:
+        return set()
+    coarse = isinstance(tolerance, RelativeTolerance) and tolerance >= FP16  # then thresholds are rounded too
+    loose = file.varying if coarse else file.varying - pins.keys() - file.inputs.keys()
+    return dataflow.downstream(file.model.graph, model_file.decisions(file.model, loose), pins)
+
+
+def overflowing_nodes(
+    transitions: Sequence[Transition], samples: Sequence[Values], wanted: Sequence[str], first: str
+) -> list[str]:
+    """The nodes that must stay FP32 for no value to overflow, if the steps narrowed to FP16 and that is the fault.
+
+    `samples` are of the file before the steps, and `first` is the first tensor that differs after them.
+    """
+    before, after = transitions[0].before, transitions[-1].after
+    if before.has_halves or not after.has_halves:
+        return []
+    nodes = dataflow.upstream(before.model.graph, filter(None, (trace(transitions, name) for name in wanted)))
+    tensors = [*before.inputs, *(name for node in nodes for name in node.output if name in before.varying)]
+    large = set()
+    for sample in samples:
+        values = before.run([model_file.only(sample, before.inputs)], tensors, keep=True)[0]
+        large |= {name for name in tensors if any(map(_nears_fp16_limit, arrays_in(values[name])))}
+    # An unnamed node goes by its output, which narrowing may have renamed. Such a node counts as narrowed.
+    wide = {
+        _handle(node)
+        for node in after.model.graph.node
+        if after.half_types.keys().isdisjoint({*node.input, *node.output})
+    }
+    found = [node for node in nodes if large & {*node.input, *node.output} and _handle(node) not in wide]
+    culprit = before.producers.get(trace(transitions, first) or "")
+    if culprit and (any(walk.subgraphs(culprit)) or operators.function_calls(before.model)(culprit)):
+        found.append(culprit)  # its inner values cannot be seen
+    return list(dict.fromkeys(map(_handle, found)))
+
+
+def _nears_fp16_limit(array: Array) -> bool:
+    """Half the limit counts, to leave room for other inputs."""
+    return array.dtype.kind == "f" and bool((np.isfinite(array) & (np.abs(array) > _FP16_LIMIT / 2)).any())
+
+
+def _handle(node: onnx.NodeProto) -> str:
+    return node_handle(node.name, node.output)

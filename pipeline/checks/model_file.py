@@ -1,6 +1,7 @@
-"""One model file of a chain: which of its nodes are random, discrete or unknown, and running it."""
+"""One model file of a chain: what its nodes are like, and running it for any of its tensors."""
 
-from collections import ChainMap
+import pickle
+import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -9,39 +10,50 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from pipeline import runtimes
-from pipeline.checks import tolerance
+from pipeline.api import Tensors, TensorSpec
+from pipeline.checks import half_precision, random_draws, tolerance
+from pipeline.checks.instrument import inlined
 from pipeline.checks.tolerance import RelativeTolerance
 from pipeline.graph import dataflow, declared, interface, liveness, names, operators
 from pipeline.graph.declared import could_equal
-from pipeline.graph.elements import element_name, numpy_type, type_from_string
+from pipeline.graph.elements import dtype_of, element_name, numpy_type, type_from_string
+from pipeline.graph.fields import keep_only
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.graph.operators import MEASURING
 from pipeline.onnx_io import walk
+from pipeline.onnx_io.reader import read_model
 from pipeline.runtimes import ort
+from pipeline.runtimes.refusal import Refused
+from pipeline.store.digest import hash_bytes
 
-Values = dict[str, Any]
-"""Tensors by name. A sequence is a list, a map is a dict, and an absent optional is None."""
+Values = Tensors
 
 _RANDOM_WORDS = [name.encode() for name in (*operators.RANDOM, "Dropout")]
 
 
 class ModelFile:
-    """One model file of a chain. It can be run for any of its tensors, inner ones too."""
+    """One model file of a chain. It runs with real FP16 and BF16 rounding, and with fixed random draws."""
 
-    def __init__(self, skeleton: Path, scratch: Path, *, source_sha256: str = "", emitted: Path | None = None) -> None:
-        """Edited copies go to `scratch`, beside the skeleton. `emitted` is the complete file to run in its place."""
+    def __init__(self, skeleton: Path, scratch: str, *, source_sha256: str = "", emitted: Path | None = None) -> None:
+        """`emitted` is the complete file to run in the skeleton's place. Edited copies go beside it, as `scratch`."""
         self.folder = skeleton.parent
         self._path = (emitted or skeleton).absolute()
-        self._scratch = scratch.absolute()
+        self.is_emitted = emitted is not None
+        self._scratch = self._path.with_name(scratch)
         self.sha256 = source_sha256
         """Empty unless this is the source."""
+        self.prunable = bool(source_sha256)
+        """Whether a run may leave out what it does not need. A step is to blame for breaking any part of a model."""
+        self.streams: dict[str, int] = {}
+        """The seed of each random node's draws, by its first output."""
+        self._session_key = source_sha256 or uuid.uuid4().hex
         self._bytes = skeleton.read_bytes()
         self.model = onnx.ModelProto.FromString(self._bytes)
         self.inputs = {value.name: value for value in fed_inputs(self.model.graph)}
         self.outputs = {value.name: value for value in self.model.graph.output}
+        self._last_copy: tuple[str, bytes] = "", b""
 
     def has(self, name: str) -> bool:
         return name in self.outputs or name in self.inputs or name in self.producers or name in self._weights
@@ -59,6 +71,10 @@ class ModelFile:
         return tolerance.arithmetic(self.model)
 
     @cached_property
+    def float_arithmetic(self) -> RelativeTolerance:
+        return tolerance.float_arithmetic(self.model)
+
+    @cached_property
     def varying(self) -> set[str]:
         return varying(self.model.graph)
 
@@ -67,12 +83,20 @@ class ModelFile:
         return decisions(self.model, self.varying)
 
     @cached_property
-    def random_nodes(self) -> list[onnx.NodeProto]:
-        return random_nodes(self.model) if any(word in self._bytes for word in _RANDOM_WORDS) else []
+    def random_outputs(self) -> list[str]:
+        """The first output of each random node, wherever that is."""
+        if not any(word in self._bytes for word in _RANDOM_WORDS):
+            return []
+        return [node.output[0] for node in random_draws.random_nodes(inlined(self.model))]
 
     @cached_property
-    def random(self) -> set[str]:
-        return dataflow.downstream(self.model.graph, self.random_nodes)
+    def has_halves(self) -> bool:
+        return half_precision.has_halves(self.model)
+
+    @property
+    def half_types(self) -> dict[str, np.dtype[Any]]:
+        """The tensors of the main graph that are FP16 or BF16."""
+        return self._runnable[1] if self.has_halves else {}
 
     @cached_property
     def foreign_nodes(self) -> list[onnx.NodeProto]:
@@ -94,45 +118,77 @@ class ModelFile:
         ]
         return [name for name in dict.fromkeys([*self.outputs, *reads]) if name not in self.uncomputable]
 
-    def run(self, feeds: Sequence[Values], wanted: Sequence[str]) -> list[Values]:
-        """Each feed together with the `wanted` tensors. Raises `Refused` or `ChildDied`."""
+    def run(self, feeds: Sequence[Values], wanted: Sequence[str], *, keep: bool = False) -> list[Values]:
+        """Each feed together with the `wanted` tensors. Raises `Refused` or `ChildDied`.
+
+        With `keep` the model stays loaded for the next call, as the source always does.
+        """
         fetched = [name for name in wanted if name in self.outputs or name not in self.inputs]
         if not fetched:
             return [dict(feed) for feed in feeds]
-        # A seeded random operator goes on from where the last run left it.
-        keep_as = "" if self.random_nodes else self.sha256
         resized = self._is_resized(feeds)
-        if not resized and not self.foreign_nodes and all(name in self.outputs for name in fetched):
-            results = runtimes.call(ort.run, self._path, feeds, fetched, keep_as)
+        as_it_is = not (resized or self.foreign_nodes or self.has_halves or self.random_outputs)
+        key = self._session_key if keep or self.sha256 else ""
+        if (
+            as_it_is
+            and self.outputs.keys() >= set(fetched)
+            and not (self.prunable and len(fetched) < len(self.outputs))
+        ):
+            results = runtimes.call(ort.run, self._path, feeds, fetched, key)
         else:
-            # Only the source is cut down, since a step is to blame for breaking any part of the model.
-            model = self._exposing(fetched, prune=bool(self.sha256 or self.foreign_nodes), resized=resized)
-            with self._saved(model) as path:
-                results = runtimes.call(ort.run, path, feeds, fetched, keep_as and repr((keep_as, fetched, resized)))
+            if self._last_copy[0] != (form := repr((fetched, resized, self.prunable))):
+                copy = self._copy(resized=resized)
+                liveness.expose(copy, fetched, prune=self.prunable or bool(self.foreign_nodes))
+                self._last_copy = form, copy.SerializeToString()
+            results = self._run_copy(self._last_copy[1], feeds, fetched, key and key + form)
         return [feed | result for feed, result in zip(feeds, results, strict=True)]
 
     def run_pinned(self, feed: Values, pins: Values, wanted: Sequence[str]) -> Values:
-        """The `wanted` tensors as their own nodes compute them, while every reader of a tensor in `pins` gets that."""
-        model = self._exposing([], prune=False, resized=True)
+        """The `wanted` tensors as their own nodes compute them, while every reader of a tensor in `pins` gets that.
+
+        `feed` may lack the inputs that the pins make needless.
+        """
+        model = self._copy(resized=True)
         fresh = names.FreshNames(model.graph)
         stand_ins = {name: fresh.take(f"{name}_pinned") for name in pins}
         names.redirect_readers(model.graph, stand_ins)
         for name, value in pins.items():
-            element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+            element = onnx.helper.np_dtype_to_tensor_dtype(self._as_fed(value).dtype)
             model.graph.input.append(onnx.helper.make_tensor_value_info(stand_ins[name], element, [None] * value.ndim))
         liveness.expose(model, wanted, prune=True)
-        with self._saved(model) as path:
-            feed = feed | {stand_ins[name]: value for name, value in pins.items()}
-            result: Values = runtimes.call(ort.run, path, [feed], wanted)[0]
-        return result
+        needless = self.inputs.keys() - feed.keys() - liveness.live_names(model)
+        keep_only(model.graph.input, lambda value: value.name not in needless)
+        feed = feed | {stand_ins[name]: value for name, value in pins.items()}
+        return self._run_copy(model.SerializeToString(), [feed], wanted)[0]
+
+    def run_unrounded(self, feeds: Sequence[Values]) -> list[Values]:
+        """The outputs as onnxruntime computes them when it is left to skip FP16 roundings."""
+        with self._saved(self.with_fixed_draws().SerializeToString(), self.folder) as path:
+            return runtimes.call(ort.run, path, feeds)
+
+    def require_loadable(self) -> None:
+        """Raise `Refused` if onnxruntime finds fault with the file itself, where `run` loads only a copy."""
+        try:
+            if (self.has_halves or self.random_outputs) and not self.foreign_nodes:
+                runtimes.call(ort.output_types, self._path)
+        except Refused as refusal:
+            if not refusal.lacks_operator:
+                raise
+
+    def with_fixed_draws(self) -> onnx.ModelProto:
+        """A copy of the skeleton whose results depend on its inputs alone."""
+        model = onnx.ModelProto.FromString(self._bytes)
+        return random_draws.fix_draws(inlined(model), self.streams) if self.random_outputs else model
 
     def element_types(self, tensors: Sequence[str]) -> dict[str, np.dtype[Any]]:
         """The types of those `tensors` that are plain arrays of numbers."""
-        with self._saved(self._exposing(tensors, prune=True, resized=True)) as path:
+        model = self._copy(resized=True)
+        liveness.expose(model, tensors, prune=True)
+        with self._saved(model.SerializeToString()) as path:
             types: dict[str, str] = runtimes.call(ort.output_types, path)
         dtypes = {name: numpy_type(type_from_string(types[name])) for name in tensors}
         return {
-            name: dtype
+            name: self.half_types.get(name, dtype)
             for name, dtype in dtypes.items()
             if dtype is not None and dtype.isbuiltin == 1 and dtype.kind in "biuf"
         }
@@ -142,25 +198,54 @@ class ModelFile:
         arrays = [(name, value) for feed in feeds for name, value in feed.items() if isinstance(value, np.ndarray)]
         return not all(could_equal(value.shape, shape_of(self.inputs[name])) for name, value in arrays)
 
-    def _exposing(self, wanted: Sequence[str], *, prune: bool, resized: bool) -> onnx.ModelProto:
-        model = onnx.ModelProto.FromString(self._bytes)
+    @cached_property
+    def _runnable(self) -> tuple[bytes, dict[str, np.dtype[Any]]]:
+        """The model that stands in for this one in a run, and the true types of the tensors that it widens."""
+        model = read_model(self._path, name="the artifact") if self.is_emitted else self.model
+        if self.random_outputs:
+            model = random_draws.fix_draws(inlined(model), self.streams)
+        model, types = half_precision.emulate_halves(inlined(model)) if self.has_halves else (model, {})
+        return model.SerializeToString(), types
+
+    def _copy(self, *, resized: bool) -> onnx.ModelProto:
+        model = onnx.ModelProto.FromString(self._runnable[0])
         if resized:
             for graph in walk.graphs(model.graph):
                 for value in (*graph.value_info, *graph.output, *fed_inputs(graph)):
                     declared.forget_sizes(value.type)
-        liveness.expose(model, wanted, prune=prune)
         return model
 
+    def _as_fed(self, value: Any) -> Any:
+        return half_precision.widened(value) if self.has_halves else value
+
+    def _run_copy(self, model: bytes, feeds: Sequence[Values], wanted: Sequence[str], key: str = "") -> list[Values]:
+        fed = [{name: self._as_fed(value) for name, value in feed.items()} for feed in feeds]
+        with self._saved(model) as path:
+            results = runtimes.call(ort.run, path, fed, wanted, key)
+        types = self.half_types
+        return [{name: half_precision.narrowed(each[name], types.get(name)) for name in each} for each in results]
+
     @contextmanager
-    def _saved(self, model: onnx.ModelProto) -> Iterator[Path]:
+    def _saved(self, model: bytes, folder: Path | None = None) -> Iterator[Path]:
+        path = folder.absolute() / self._scratch.name if folder else self._scratch
         try:
-            self._scratch.write_bytes(model.SerializeToString())
-            yield self._scratch
+            path.write_bytes(model)
+            yield path
         finally:
-            self._scratch.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
 
 
-def only(values: Mapping[str, Any], wanted: Mapping[str, object]) -> Values:
+def fingerprint(feed: Values) -> str:
+    """Equal for feeds with the same names and values."""
+    plain = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in sorted(feed.items())}
+    return hash_bytes(b"".join(pickle.dumps(item) for item in plain.items()))
+
+
+def specs(values: Mapping[str, onnx.ValueInfoProto]) -> dict[str, TensorSpec]:
+    return {name: TensorSpec(dtype_of(value), shape_of(value)) for name, value in values.items()}
+
+
+def only(values: Mapping[str, Any], wanted: Collection[str]) -> Values:
     return {name: value for name, value in values.items() if name in wanted}
 
 
@@ -168,25 +253,13 @@ _DISCRETE = {
     *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Unique", "Hardmax", "ThresholdedRelu", "Shrink"),
     *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Floor", "Ceil", "Round", "Sign", "Mod"),
     *("Binarizer", "LinearClassifier", "SVMClassifier", "TreeEnsemble", "TreeEnsembleClassifier"),
-    "TreeEnsembleRegressor",
+    *("TreeEnsembleRegressor", "Bernoulli", "Multinomial"),
 }
 _KNOWN_DOMAINS = ("ai.onnx", "com.microsoft")
 
 
 def _holding(model: onnx.ModelProto, test: Callable[[onnx.NodeProto], bool]) -> list[onnx.NodeProto]:
     return list(filter(operators.holding(model, test), model.graph.node))
-
-
-def random_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    constants = ChainMap(*map(operators.stored_tensors, walk.bodies(model)))
-
-    def is_random(node: onnx.NodeProto) -> bool:
-        if node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]:
-            training = constants.get(node.input[2], onnx.TensorProto())
-            return training.data_type != training.BOOL or bool(numpy_helper.to_array(training).any())
-        return node.op_type in operators.RANDOM
-
-    return _holding(model, is_random)
 
 
 def foreign_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
@@ -197,10 +270,11 @@ def foreign_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
 
 
 def varying(graph: onnx.GraphProto) -> set[str]:
-    """The tensors that depend on the inputs' values, and not just on their shapes."""
+    """The tensors that depend on random draws or on the inputs' values, and not just on their shapes."""
     found = {value.name for value in interface.fed_inputs(graph)}
     for node in graph.node:
-        if node.op_type not in MEASURING and not found.isdisjoint(dataflow.reads(node)):
+        reads_values = node.op_type not in MEASURING and not found.isdisjoint(dataflow.reads(node))
+        if reads_values or node.op_type in operators.RANDOM:
             found.update(node.output)
     return found - {""}
 

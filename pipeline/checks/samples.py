@@ -2,24 +2,24 @@
 
 import math
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
-from onnx import numpy_helper
 
 from pipeline.checks import guess as guessing
-from pipeline.checks.chain import Chain
+from pipeline.checks.agreement import ENOUGH_DECISIONS
 from pipeline.checks.guess import GUESSES, Guess
-from pipeline.checks.model_file import Values
+from pipeline.checks.model_file import ModelFile, Values, fingerprint
 from pipeline.checks.plan import CheckPlan
 from pipeline.checks.shapes import Shape, fixed_axes, overlay
 from pipeline.checks.tolerance import arrays_in, is_float
+from pipeline.checks.transition import Transition
 from pipeline.data.npz import ShapeMismatch
 from pipeline.data.samples import read_samples
 from pipeline.errors import BuildError, require_known
@@ -40,6 +40,7 @@ MOST_VALUES = 1 << 29
 _MOST_GUESSED_VALUES = 1 << 24
 _ENOUGH_VALUES = 96
 _MOST_DRAWS = 8
+_MOST_PASSED = 4
 _REAL_BATCH = 4  # where the batch is free: a step can be right for one sample and wrong for several
 
 
@@ -50,6 +51,8 @@ class SampleSet:
     notes: list[str] = field(default_factory=list)
     guess: Guess | None = None
     """What they were drawn from, unless they are real inputs."""
+    origin: str = ""
+    """Where they come from, if they are real inputs."""
 
     def noting(self, notes: list[str]) -> "SampleSet":
         return replace(self, notes=self.notes + notes)
@@ -64,26 +67,28 @@ class SampleSet:
 class Sampler:
     """Chooses what the source is fed."""
 
-    def __init__(self, chain: Chain, plan: CheckPlan) -> None:
-        """Raises if `verify` does not fit the source."""
-        self._chain = chain
+    def __init__(
+        self, plan: CheckPlan, verify: Verify, seed: int, real: SampleSet | None = None, passed: Sequence[Values] = ()
+    ) -> None:
+        """Raises if `verify` does not fit the source. `passed` are guesses that a later step's reference fed it."""
         self._plan = plan
-        self._verify = chain.verify
+        self._verify = verify
+        self._seed = seed
+        self._real = real
+        self._passed = passed
         self._inputs = plan.source.inputs
-        self._settings = InputSettings(chain.verify, plan)
-        self._notes = list(self._settings.notes)
+        self._settings = InputSettings(verify, plan)
+        self._notes = [*self._settings.notes, *(real.notes if real else ())]
 
     def candidates(self) -> Iterator[SampleSet]:
         """Ever less likely inputs, for the caller to try until the source runs on one."""
-        verify = self._verify
-        if verify.inputs:
-            if feeds := self._from_data_set():
-                yield feeds
+        if self._real and (feeds := self._given(self._real)):
+            yield feeds
+            if self._verify.inputs:
                 return
-        elif not (verify.shapes or verify.dims or verify.ranges or verify.values):
-            samples = [sample for files in self._chain.samples if (sample := self._read_test_set(files))]
-            if feeds := self._given(samples, "the archive's test data"):
-                yield feeds
+        yield from self.guesses()
+
+    def guesses(self) -> Iterator[SampleSet]:
         tried = set()
         for guess in GUESSES:
             feeds = self._guessed(guess)
@@ -101,15 +106,29 @@ class Sampler:
                 tried.append(sizes)
                 yield feeds
 
+    def passed_on(self, own: SampleSet) -> SampleSet | None:
+        """The feeds that a later step's reference made, as far as they fit and `own` lacks them."""
+        known = set(map(fingerprint, own.samples))
+        new = [each for each in self._passed if own.guess and self._fits(each) and fingerprint(each) not in known]
+        snapped = [{name: self._snap(name, value) for name, value in each.items()} for each in new[:_MOST_PASSED]]
+        return SampleSet(snapped, "") if new else None
+
+    def as_pixels(self, first: SampleSet) -> SampleSet | None:
+        """Inputs like `first`, but from 0 to 255."""
+        return self._guessed(replace(first.guess, values="pixels")) if first.guess else None
+
     def advice(self) -> str:
         advice = verify_advice(self._inputs, self._sizes(GUESSES[1]))
-        fixes_sizes = any(transition.stage.use == "set_input_shapes" for transition in self._plan.transitions)
-        return f"see that set_input_shapes gives sizes that the model takes; {advice}" if fixes_sizes else advice
+        return f"see that the steps fix sizes that the model takes; {advice}" if self._plan.fixes_sizes else advice
+
+    def _fits(self, feed: Values) -> bool:
+        arrays = ((name, value) for name, value in feed.items() if isinstance(value, np.ndarray))
+        return all(could_equal(value.shape, self._plan.shapes[0][name]) for name, value in arrays)
 
     def _sizes(self, guess: Guess) -> dict[str, list[int]]:
         return guessing.choose_sizes(self._settings.shapes, self._settings.dims, guess)
 
-    def _from_data_set(self) -> SampleSet | None:
+    def read_data_set(self) -> SampleSet:
         """The first samples of `verify.inputs`, regrouped to the batch that the steps fix."""
         source, inputs, sizes = self._verify.inputs, list(self._inputs.values()), self._sizes(GUESSES[1])
         fixed = {name: self._fill(name, sizes[name]) for name in self._settings.fixed}
@@ -127,18 +146,13 @@ class Sampler:
             feeds.append(dict(batch.feed))
             if (used := used + len(batch.names)) >= MOST_SAMPLES:
                 break
-        if used < stream.count:
-            self._notes.append(f"the first {used} of the {stream.count} samples in {stream.name} were used")
-        given = self._given(feeds, stream.name)
-        return given and replace(given, description=f"{counted(used, 'sample')} from {stream.name}")
+        notes = [f"the first {used} of the {stream.count} samples in {stream.name} were used"] * (used < stream.count)
+        return SampleSet(feeds, f"{counted(used, 'sample')} from {stream.name}", notes, origin=stream.name)
 
-    def _given(self, samples: list[Values], origin: str) -> SampleSet | None:
-        shapes = self._plan.shapes[0]
-        usable = [each for each in samples if all(could_equal(each[name].shape, shapes[name]) for name in each)]
-        if len(usable) < len(samples):
-            self._notes.append(
-                f"{len(samples) - len(usable)} of the samples in {origin} lack the sizes that a step fixed"
-            )
+    def _given(self, real: SampleSet) -> SampleSet | None:
+        usable, origin = list(filter(self._fits, real.samples)), real.origin
+        if lacking := len(real.samples) - len(usable):
+            self._notes.append(f"{lacking} of the samples in {origin} lack the sizes that a step fixed")
         if len(usable) > MOST_SAMPLES:
             self._notes.append(f"the first {MOST_SAMPLES} of the {len(usable)} samples in {origin} were used")
         chosen = [
@@ -148,19 +162,9 @@ class Sampler:
             }
             for each in usable[:MOST_SAMPLES]
         ]
-        return SampleSet(chosen, f"{counted(len(chosen), 'sample')} from {origin}", self._notes) if chosen else None
-
-    def _read_test_set(self, files: tuple[Path, ...]) -> Values | None:
-        try:
-            tensors = [onnx.TensorProto.FromString(file.read_bytes()) for file in files]
-            if any(tensor.external_data for tensor in tensors):
-                return None
-            named = {tensor.name for tensor in tensors} == set(self._inputs)
-            order = [tensor.name for tensor in tensors] if named else self._inputs
-            return dict(zip(order, map(numpy_helper.to_array, tensors), strict=True))
-        except (DecodeError, ValueError, TypeError, KeyError):
-            self._notes.append("a test set of the archive does not hold one tensor for each input")
-            return None
+        whole = len(chosen) == len(real.samples) and real.description
+        description = whole or f"{counted(len(chosen), 'sample')} from {origin}"
+        return SampleSet(chosen, description, self._notes, origin=origin) if chosen else None
 
     def _guessed(self, guess: Guess) -> SampleSet | None:
         sizes = self._sizes(guess)
@@ -171,12 +175,16 @@ class Sampler:
         # A few values could all miss a fault, and a flag must be seen both ways.
         flags = [n for n, v in self._inputs.items() if type_name(v.type) == "bool" and math.prod(sizes[n]) == 1]
         count = max(min(-(-_ENOUGH_VALUES // (total or _ENOUGH_VALUES)), _MOST_DRAWS), 2 if flags else 1)
-        samples: list[Values] = [{} for _ in range(count if guess.values == "usual" else 1)]
+        count = count if guess.values == "usual" else 1
+        if any(step.quantizes and not step.calibrates for step in self._plan.transitions):
+            count = max(count, ENOUGH_DECISIONS // 2)  # the other size gives as many again
+            count *= 1 + all(isinstance(size, int) for shape in self._settings.shapes.values() for size in shape or ())
+        samples: list[Values] = [{} for _ in range(count)]
         parts = []
         for name, value in self._inputs.items():
             dtype, spread = self._distribution(name, sizes, guess)
             for index, sample in enumerate(samples):
-                rng = guessing.generator(self._chain.seed, name, index)
+                rng = guessing.generator(self._seed, name, index)
                 if dtype is None:
                     sample[name] = guessing.draw_container(rng, value.type, guess)
                 elif name in self._settings.fixed:
@@ -187,9 +195,7 @@ class Sampler:
                     sample[name] = self._snap(name, drawn)
             shape = "" if dtype is None else f" {sizes[name]}"
             parts.append(f'"{name}" {type_name(value.type)}{shape}{_spread_text(spread)}')
-        text = (
-            f"{counted(len(samples), 'sample')} drawn with seed {self._chain.seed}: {'; '.join(parts) or 'no inputs'}"
-        )
+        text = f"{counted(len(samples), 'sample')} drawn with seed {self._seed}: {'; '.join(parts) or 'no inputs'}"
         return SampleSet(samples, text, self._notes, guess)
 
     def _distribution(self, name: str, sizes: dict[str, list[int]], guess: Guess) -> tuple[np.dtype[Any] | None, Any]:
@@ -205,7 +211,7 @@ class Sampler:
 
     def _snap(self, name: str, value: Array) -> Array:
         """Round to values that survive every retyping of the input."""
-        types = self._plan.input_types(name)
+        types = self._plan.input_types(name) if isinstance(value, np.ndarray) else []
         with np.errstate(all="ignore"):
             for dtype in (*types[1:], *types[:1]):
                 if (dtype.kind == "O") == (value.dtype.kind == "O"):
@@ -231,11 +237,7 @@ class InputSettings:
         self._plan = plan
         self._inputs = plan.source.inputs
         self.notes: list[str] = []
-        for key in (verify.shapes, verify.ranges, verify.values):
-            require_known("input in verify", key, self._inputs)
         declared = {name: shape_of(value) or [] for name, value in self._inputs.items()}
-        symbols = [axis for shape in declared.values() for axis in shape if isinstance(axis, str)]
-        require_known("symbolic axis in verify", verify.dims, symbols)
         self.fixed = {name: self._fixed_value(name, value) for name, value in verify.values.items()}
         self.shapes = {name: self._shape(name) for name in self._inputs}
         implied = dict(axis for name in declared for axis in fixed_axes(declared[name], self.shapes[name]))
@@ -292,6 +294,44 @@ class InputSettings:
             )
 
 
+def settings_after(verify: Verify, source: ModelFile, steps: Sequence[Transition]) -> Verify:
+    """The part of `verify` that applies to the file after `steps`, under the names that the inputs have there.
+
+    An entry follows its input for as long as that takes the same values. One that names no input of the source is meant
+    for an input that a step brought in.
+    """
+    file = steps[-1].after if steps else source
+    keys = {name: name for name in source.inputs}
+    for step in steps:
+        followed = {name: keys.get(step.origin(name) or "") for name in step.after.inputs if step.takes_the_same(name)}
+        keys = {name: name for name in step.after.inputs if name not in source.inputs}
+        keys |= {name: key for name, key in followed.items() if key}
+
+    def applying(table: Mapping[str, Any], shape: Callable[[Any], Sequence[int] | None]) -> dict[str, Any]:
+        entries = {name: table[key] for name, key in keys.items() if key in table}
+        if not steps:
+            return entries
+        return {name: each for name, each in entries.items() if could_equal(shape(each), shape_of(file.inputs[name]))}
+
+    symbols = {axis for value in file.inputs.values() for axis in shape_of(value) or ()}
+    return replace(
+        verify,
+        shapes=applying(verify.shapes, list),
+        ranges=applying(verify.ranges, lambda _: None),
+        values=applying(verify.values, lambda value: np.array(value, object).shape or None),
+        dims={axis: size for axis, size in verify.dims.items() if axis in symbols},
+    )
+
+
+def require_known_names(verify: Verify, files: Iterable[ModelFile], artifact: ModelFile) -> None:
+    """Raise unless `verify` speaks only of the inputs of `files`, and of their axes or the artifact's."""
+    inputs = [value for file in files for value in file.inputs.values()]
+    for table in (verify.shapes, verify.ranges, verify.values):
+        require_known("input in verify", table, [value.name for value in inputs])
+    axes = (axis for value in (*inputs, *artifact.inputs.values()) for axis in shape_of(value) or ())
+    require_known("symbolic axis in verify", verify.dims, [axis for axis in axes if isinstance(axis, str)])
+
+
 def verify_advice(inputs: Mapping[str, onnx.ValueInfoProto], sizes: Mapping[str, list[int]]) -> str:
     """The line that would let the user say what the guesses missed."""
     tables: dict[str, dict[str, object]] = {"shapes": {}, "ranges": {}, "values": {}}
@@ -330,32 +370,51 @@ class Coverage(IntEnum):
     FULL = 2
 
 
-def run_source(plan: CheckPlan, sampler: Sampler) -> Baseline | str:
-    """The source's results on the most informative inputs that it runs on, or else why it runs on none."""
+Runner = Callable[[list[Values]], list[Values]]
+"""Gives each feed together with its results. Raises `Refused` or `ChildDied`."""
+
+
+def run_source(plan: CheckPlan, sampler: Sampler, subject: str = "the source") -> Baseline | str:
+    """The results of the plan's first file on the most informative inputs that it runs on, or why it runs on none."""
+    return find_baseline(partial(_run_cached, plan), plan.compared[0], sampler, subject)
+
+
+def find_baseline(run: Runner, names: Sequence[str], sampler: Sampler, subject: str) -> Baseline | str:
+    """The same for any way to compute the tensors `names`. `subject` is what messages call it."""
     best: tuple[Coverage, Baseline] | None = None
     reason = ""
     for feeds in sampler.candidates():
         try:
-            samples = _run_cached(plan, feeds)
+            samples = run(feeds.samples)
         except ChildDied as death:
+            place = "the source model, before any step" if subject == "the source" else subject
             raise BuildError(
-                f"onnxruntime {death} on the source model, before any step",
+                f"onnxruntime {death} on {place}",
                 details=[f"fed {feeds.description}"],
                 fix=f"{sampler.advice()}; ZOOMAKE_TIMEOUT sets the time limit, and verify = false skips the check",
             ) from None
         except Refused as refusal:
             if not refusal.loaded:
-                return f"onnxruntime cannot load the source: {refusal.details[0]}"
-            reason = reason or f"the source does not run on {feeds.description} ({refusal.details[0]})"
+                return f"onnxruntime cannot load {subject}: {refusal.details[0]}"
+            reason = reason or f"{subject} does not run on {feeds.description} ({refusal.details[0]})"
             continue
-        value = coverage(samples, plan.compared[0])
+        value = coverage(samples, [name for name in names if name in samples[0]])
         if best is None or value > best[0]:
             best = value, Baseline(feeds, samples)
         if value == Coverage.FULL:
             break
-    if best:
-        return _with_other_sizes(best[1], plan, sampler)
-    return f"{reason or f'the inputs hold more than {MOST_VALUES:,} values'}; {sampler.advice()}"
+    if not best:
+        return f"{reason or f'the inputs hold more than {MOST_VALUES:,} values'}; {sampler.advice()}"
+    baseline = _with_other_sizes(best[1], run, sampler)
+    return extended(baseline, run, sampler.passed_on(baseline.feeds))
+
+
+def extended(baseline: Baseline, run: Runner, more: SampleSet | None) -> Baseline:
+    """The baseline with `more` feeds, if those run."""
+    with suppress(Refused, ChildDied):
+        if more:
+            return Baseline(baseline.feeds.followed_by(more), baseline.samples + run(more.samples))
+    return baseline
 
 
 def coverage(samples: list[Values], names: Iterable[str]) -> Coverage:
@@ -372,21 +431,22 @@ def _holds_numbers(arrays: list[Array]) -> bool:
     return any(np.isfinite(array).any() if is_float(array.dtype) else array.size for array in arrays)
 
 
-def _with_other_sizes(first: Baseline, plan: CheckPlan, sampler: Sampler) -> Baseline:
+def _with_other_sizes(first: Baseline, run: Runner, sampler: Sampler) -> Baseline:
     """A step can be right at one batch size or length and wrong at another."""
     notes: list[str] = []
     for feeds in sampler.other_sizes(first.feeds):
-        try:
-            return Baseline(first.feeds.followed_by(feeds), first.samples + _run_cached(plan, feeds))
-        except (Refused, ChildDied):
-            notes = ["the source ran at only one of the sizes that were tried for its free axes"]
+        if (both := extended(first, run, feeds)) is not first:
+            return both
+        notes = ["the source ran at only one of the sizes that were tried for its free axes"]
     return Baseline(first.feeds.noting(notes), first.samples)
 
 
-def _run_cached(plan: CheckPlan, feeds: SampleSet) -> list[Values]:
-    key = hash_bytes(pickle.dumps((plan.source.sha256, plan.fetched[0], feeds.samples)))
+def _run_cached(plan: CheckPlan, feeds: list[Values]) -> list[Values]:
+    if not plan.source.sha256:
+        return plan.source.run(feeds, plan.fetched[0])
+    key = hash_bytes(pickle.dumps((plan.source.sha256, plan.fetched[0], feeds)))
     if key not in _recent:
-        _recent[key] = plan.source.run(feeds.samples, plan.fetched[0])
+        _recent[key] = plan.source.run(feeds, plan.fetched[0])
         if len(_recent) > _REMEMBERED_RUNS:
             del _recent[next(iter(_recent))]
     return _recent[key]

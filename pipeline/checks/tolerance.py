@@ -74,6 +74,11 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name
 
 
+def rounding_of(array: Array) -> RelativeTolerance:
+    """The tolerance for a few operations in the array's own type."""
+    return {"float16": FP16, "bfloat16": BF16}.get(array.dtype.name, ROUNDING)
+
+
 def measure(expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
     """Compare two values of any ONNX type. Element types may differ: only the numbers count."""
     if isinstance(expected, dict) and isinstance(actual, dict):
@@ -163,6 +168,14 @@ def _place(weights: Array) -> tuple[int, ...]:
     return tuple(int(index) for index in np.unravel_index(weights.argmax(), weights.shape))
 
 
+def shaped_like(actual: Any, own: Any) -> Any:
+    """A runtime's result in the shape of onnxruntime's, where it only added or dropped axes of length 1."""
+    if not isinstance(own, np.ndarray):
+        return actual
+    array = np.asarray(actual)
+    return array.reshape(own.shape) if array.squeeze().shape == own.squeeze().shape else array
+
+
 def arrays_in(value: Any) -> list[Array]:
     """The tensors of a value, which may be a sequence, a map or absent."""
     if isinstance(value, list):
@@ -179,8 +192,24 @@ def arithmetic(model: onnx.ModelProto) -> RelativeTolerance:
     """The tolerance of the narrowest number type that the model computes in."""
     if any(name.endswith("QuantizeLinear") or "DynamicQuantize" in name for name in interface.count_operators(model)):
         return INT8
+    return float_arithmetic(model)
+
+
+def float_arithmetic(model: onnx.ModelProto) -> RelativeTolerance:
+    """The tolerance of the narrowest floating-point type that the model computes in."""
     types = element_types(model)
     return max((tolerance for element, tolerance in _NARROW_TYPES.items() if element in types), default=ROUNDING)
+
+
+def has_quantized_weights(model: onnx.ModelProto) -> bool:
+    """Whether a matrix product reads weights that are stored as integers."""
+    nodes = list(walk.nodes(model))
+    dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    for node in nodes if dequantized else ():
+        if node.op_type in ("Reshape", "Transpose", "Cast") and node.input[0] in dequantized:
+            dequantized.add(node.output[0])
+    products = (node for node in nodes if node.op_type.startswith(("MatMul", "Gemm")))
+    return any(node.op_type == "MatMulNBits" or dequantized.intersection(node.input[1:2]) for node in products)
 
 
 def narrow_weight_bytes(model: onnx.ModelProto) -> int:

@@ -1,25 +1,41 @@
-"""Inputs and expected results, for a backend to compare its own runtime with the source."""
+"""Comparing a backend's own runtime with onnxruntime and the source."""
 
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from pipeline.checks.agreement import fitted, measure_agreement, score_axis
+from pipeline.checks.model_file import ModelFile, Values
+from pipeline.checks.near_ties import Rerun, TieCheck, check_ties
+from pipeline.checks.samples import Coverage, coverage
 from pipeline.checks.tolerance import (
+    EXACT,
     FP16,
+    INT8,
     OTHER_RUNTIME,
     Difference,
     RelativeTolerance,
     Tolerance,
     UserTolerance,
+    has_quantized_weights,
     is_float,
     measure,
+    shaped_like,
     worst,
 )
 from pipeline.errors import BuildError
-from pipeline.onnx_io.weights import Array
+from pipeline.graph import dataflow
+from pipeline.runtimes.refusal import Refused
+from pipeline.util.process import ChildDied
+from pipeline.util.text import some_quoted
+
+_TIE = 0.05
+"""In INT8, two scores that lie closer than this share of their row's spread may change places."""
 
 
 @dataclass(frozen=True)
@@ -36,86 +52,142 @@ class OutputError:
         return cls(name, float(f"{diff.error:.4g}"), float(f"{diff.allowed:.4g}"))
 
 
-@dataclass(frozen=True)
-class Sensitivity:
-    """What the artifact's graph says about comparing it across runtimes."""
+@dataclass
+class RuntimeComparison:
+    outputs: list[OutputError] = field(default_factory=list)
+    """The outputs that hold numbers, and agree."""
+    not_compared: dict[str, str] = field(default_factory=dict)
+    """The outputs that are shown to be neither right nor wrong, each with the reason. It reads on from the name."""
+    notes: list[str] = field(default_factory=list)
 
-    limits: RelativeTolerance
-    """The tolerance of its narrowest number type."""
-    steps: RelativeTolerance
-    """The tolerance of the steps that lead to it from the source."""
-    discrete: frozenset[str]
-    """The outputs that follow a decision, such as a threshold or a sort."""
-    unstable: frozenset[str]
-    """The outputs that are random, or known to move far under rounding."""
+    @property
+    def agrees(self) -> bool:
+        return bool(self.outputs) and not self.not_compared
 
 
 @dataclass(frozen=True)
 class Trial:
-    feeds: list[dict[str, Array]]
-    """In the artifact's input names, types and shapes."""
-    expected: list[dict[str, Any]]
-    """The source's results, for those of the artifact's outputs that have a counterpart there."""
-    own: list[dict[str, Any]]
-    """The artifact's results in onnxruntime."""
-    sensitivity: Callable[[], Sensitivity]
-    """Called on demand, since it walks the graph."""
-    override: UserTolerance | None
+    """The inputs on which the artifact passed the equivalence check, and what a runtime must give for them."""
 
-    def compare(self, outputs: list[dict[str, Array]], runtime: str, *, precision: bool = False) -> dict[str, Any]:
+    artifact: ModelFile
+    feeds: list[Values]
+    """In the artifact's input names, types and shapes."""
+    expected: list[Values]
+    """The source's results, for those of the artifact's outputs that have a counterpart there."""
+    own: list[Values]
+    """The artifact's results in onnxruntime."""
+    steps: RelativeTolerance = EXACT
+    """The tolerance of the steps that lead to it from the source."""
+    unstable: bool = False
+    """Whether its results are known to move far under rounding."""
+    override: UserTolerance | None = None
+    rerun: Rerun | None = None
+
+    def compare(self, outputs: Sequence[Values], runtime: str, *, precision: bool = False) -> RuntimeComparison:
         """Judge what `runtime` computed from `feeds`. `precision` says that it computes or stores in FP16.
 
-        Returns the largest error, a row for each output, and the outputs that cannot be judged. Raises on a mismatch.
+        Raises on a mismatch that nothing explains.
         """
-        sensitivity = self.sensitivity()
-        limits = max(sensitivity.limits, FP16 if precision else OTHER_RUNTIME)
-        diffs = {name: self._difference(name, outputs, runtime, limits, sensitivity.steps) for name in self.own[0]}
-        faulty = [name for name, diff in diffs.items() if diff.fault]
-        excused = set(sensitivity.unstable)
-        if sensitivity.discrete.intersection(faulty) and (
-            limits >= FP16 or self._only_reordered(outputs, sensitivity, limits)
-        ):
-            excused |= sensitivity.discrete
-        for name in faulty:
-            if name not in excused or diffs[name].lost_number:
-                raise BuildError(
-                    f'{runtime} computes other results than onnxruntime: "{name}" {diffs[name].fault}',
-                    fix="rewrite the operator that it gets wrong, or accept the error with rtol and atol in verify",
-                )
-        rows = [asdict(OutputError.of(name, diff)) for name, diff in diffs.items() if name not in faulty]
-        return {
-            "max_abs_error": max((entry["max_abs_error"] for entry in rows), default=0.0),
-            "outputs": rows,
-            "not_compared": faulty,
-        }
+        if missing := [name for name in self.own[0] if any(name not in results for results in outputs)]:
+            raise BuildError(f'{runtime} gives no output "{missing[0]}"', fix="choose other outputs for this target")
+        found = RuntimeComparison()
+        if self.artifact.random_outputs:
+            try:
+                outputs = self._with_same_draws()
+                found.notes.append(f"{runtime} ran the model, and was compared on a copy with fixed random draws")
+            except BuildError as error:
+                reason = f"may be random, and {runtime} does not run a copy with fixed draws ({error.what})"
+                return RuntimeComparison(not_compared=dict.fromkeys(self.own[0], reason))
+        outputs = [
+            {name: shaped_like(results[name], own[name]) for name in own}
+            for own, results in zip(self.own, outputs, strict=True)
+        ]
+        floats = max(self.artifact.float_arithmetic, FP16 if precision else OTHER_RUNTIME)
+        # A runtime may fuse quantized weights into their MatMul, and then computes that in INT8.
+        limits = INT8 if has_quantized_weights(self.artifact.model) else max(self.artifact.arithmetic, floats)
+        diffs = {name: self._difference(name, outputs, limits) for name in self.own[0]}
+        if faulty := {name: diff for name, diff in diffs.items() if diff.fault}:
+            diffs |= self._explain(faulty, outputs, runtime, (floats, limits), found)
+        for name, diff in diffs.items():
+            if limits == INT8 and name not in faulty and (doubt := self._int8_doubt(name, outputs, floats)):
+                found.not_compared[name] = f"is within INT8's tolerance in {runtime}, but {doubt}"
+            elif name not in found.not_compared and coverage(self.own, [name]) != Coverage.NONE:
+                found.outputs.append(OutputError.of(name, diff))
+        return found
 
-    def _difference(
-        self,
-        name: str,
-        outputs: list[dict[str, Array]],
-        runtime: str,
-        limits: RelativeTolerance,
-        steps: RelativeTolerance,
-    ) -> Difference:
+    def _with_same_draws(self) -> list[Values]:
+        if not self.rerun:
+            raise BuildError("it cannot be given another model")
+        return self.rerun(self.artifact.with_fixed_draws())
+
+    def _difference(self, name: str, outputs: Sequence[Values], limits: RelativeTolerance) -> Difference:
         """The distance from the source. The runtime gets only its own tolerance, not that of the steps too."""
         diffs = []
-        for expected, own, results in zip(self.expected, self.own, outputs, strict=True):
-            if name not in results:
-                raise BuildError(f'{runtime} gives no output "{name}"', fix="choose other outputs for this target")
-            actual, source = _shaped_like(results[name], own[name]), expected.get(name, own[name])
-            attempts: list[tuple[Any, Tolerance]] = [(own[name], limits), (source, limits)]
+        tolerance = fitted(limits, [own[name] for own in self.own], self.artifact, name)
+        for index, (expected, own, results) in enumerate(zip(self.expected, self.own, outputs, strict=True)):
+            actual, source = results[name], expected.get(name, own[name])
+            attempts: list[tuple[Any, Tolerance]] = [(own[name], tolerance), (source, tolerance)]
             attempts += [(source, self.override)] if self.override else []
-            measured = [measure(reference, actual, tolerance) for reference, tolerance in attempts]
+            measured = [measure(reference, actual, each) for reference, each in attempts]
             if passed := [diff for diff in measured if not diff.fault]:
-                whole = measure(source, actual, steps) if steps > limits else measured[1]
+                whole = measure(source, actual, self.steps) if self.steps > limits else measured[1]
                 diffs.append(passed[-1] if whole.fault else whole)
+            elif self._unrounded and not (diff := measure(self._unrounded[index][name], actual, tolerance)).fault:
+                diffs.append(diff)
             else:
                 diffs.append(measured[0])
         return worst(diffs)
 
-    def _only_reordered(
-        self, outputs: list[dict[str, Array]], sensitivity: Sensitivity, limits: RelativeTolerance
-    ) -> bool:
+    @cached_property
+    def _unrounded(self) -> list[Values]:
+        """A runtime on a CPU may keep FP32 between FP16 nodes, which is no fault."""
+        with suppress(Refused, ChildDied):
+            if self.artifact.has_halves:
+                return self.artifact.run_unrounded(self.feeds)
+        return []
+
+    def _explain(
+        self,
+        faulty: dict[str, Difference],
+        outputs: Sequence[Values],
+        runtime: str,
+        limits: tuple[RelativeTolerance, RelativeTolerance],
+        found: RuntimeComparison,
+    ) -> dict[str, Difference]:
+        """The errors of the outputs that differ by near-ties alone. Raises if the runtime is at fault."""
+        decided = dataflow.downstream(self.artifact.model.graph, self.artifact.decisions)
+        for name, diff in faulty.items():
+            if diff.lost_number or not (name in decided or self.unstable):
+                raise _mismatch(runtime, f'"{name}" {diff.fault}')
+        ties = TieCheck({})
+        if self.rerun and decided.issuperset(faulty):
+            ties = check_ties(self.artifact, self.feeds, outputs, list(faulty), self.rerun, limits)
+        if ties.diffs:
+            found.notes.append(
+                f"{some_quoted(faulty)} differs in {runtime} by near-ties alone: what goes into each decision agrees, "
+                "and so do the outputs, given the same decisions"
+            )
+            return {name: worst(each) for name, each in ties.diffs.items()}
+        name, diff = next(iter(faulty.items()))
+        may_be_rounding = limits[1] >= FP16 or self._only_reordered(outputs, decided, limits[0])
+        if not self.unstable and (ties.wrong or not may_be_rounding):
+            raise _mismatch(
+                runtime, f'"{name}" {diff.fault}', f"no near-tie explains that: {ties.wrong}" * bool(ties.wrong)
+            )
+        found.not_compared |= {
+            name: f"{diff.fault} in {runtime}; rounding may have turned a decision, but that could not be shown"
+            for name, diff in faulty.items()
+        }
+        return {}
+
+    def _int8_doubt(self, name: str, outputs: Sequence[Values], floats: RelativeTolerance) -> str:
+        own, actual = [each[name] for each in self.own], [each[name] for each in outputs]
+        if self.override or not worst([measure(*pair, floats) for pair in zip(own, actual, strict=True)]).fault:
+            return ""
+        figures = measure_agreement(name, own, actual, score_axis(self.artifact, name, own[0]), _TIE)
+        return str(figures) if figures and not figures.holds else ""
+
+    def _only_reordered(self, outputs: Sequence[Values], decided: set[str], limits: RelativeTolerance) -> bool:
         """Whether some output, such as a detector's scores, holds the same numbers: runtimes break ties differently."""
 
         def same_numbers(own: Any, actual: Any) -> bool:
@@ -124,12 +196,14 @@ class Trial:
             return not measure(np.sort(own, axis=None), np.sort(actual, axis=None), limits).fault
 
         pairs = list(zip(self.own, outputs, strict=True))
-        return any(all(same_numbers(own[name], got[name]) for own, got in pairs) for name in sensitivity.discrete)
+        return any(
+            all(same_numbers(own[name], got[name]) for own, got in pairs) for name in decided & self.own[0].keys()
+        )
 
 
-def _shaped_like(actual: Any, own: Any) -> Any:
-    """Some runtimes add or drop axes of length 1."""
-    if not isinstance(own, np.ndarray):
-        return actual
-    array = np.asarray(actual)
-    return array.reshape(own.shape) if array.squeeze().shape == own.squeeze().shape else array
+def _mismatch(runtime: str, fault: str, cause: str = "") -> BuildError:
+    return BuildError(
+        f"{runtime} computes other results than onnxruntime: {fault}",
+        details=filter(None, [cause]),
+        fix="rewrite the operator that it gets wrong, or accept the error with rtol and atol in verify",
+    )

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from pipeline.checks.plan import Transition
 from pipeline.checks.tolerance import ROUNDING
+from pipeline.checks.transition import Transition
 from pipeline.graph import dataflow, operators
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.weights import Array

@@ -16,8 +16,10 @@ from onnx import numpy_helper
 
 from pipeline.checks.model_file import only
 from pipeline.checks.plan import CheckPlan
-from pipeline.checks.samples import Sampler, run_source
+from pipeline.checks.real_samples import read_real_samples
+from pipeline.checks.samples import Sampler, require_known_names, run_source
 from pipeline.checks.tolerance import EXACT, arrays_in, measure, worst
+from pipeline.checks.transition import transitions_of
 from pipeline.cli.common.options import add_verify_option
 from pipeline.cli.common.output import add_json_option, report, section
 from pipeline.cli.common.parameters import VERIFY, from_arguments, verify_settings
@@ -220,12 +222,14 @@ def measure_drift(first: Path, second: Path, verify: Verify) -> dict[str, Any]:
     with temporary_workspace() as workspace:
         models = workspace.load_file(first), workspace.load_file(second)
         chain = workspace.chain(*models, str(second), "precision", verify)
-        plan = CheckPlan(chain, models[1].path)
-        transition = plan.transitions[0]
+        source, [transition] = transitions_of(chain)
+        plan = CheckPlan(source, [transition])
         pairs = {name: old for name in transition.after.outputs if (old := transition.origin(name)) in plan.fetched[0]}
         if not pairs:
             raise BuildError("the two models have no output in common that can be run", fix="leave out --run")
-        baseline = run_source(plan, Sampler(chain, plan))
+        require_known_names(verify, [source], source)
+        real = read_real_samples(chain, source, [transition])
+        baseline = run_source(plan, Sampler(plan, verify, chain.seed, real.at(0, [transition]) if real else None))
         if isinstance(baseline, str):
             raise BuildError(f"{first} runs on none of the inputs that were tried", details=[baseline], fix=_ADVICE)
         expected = baseline.samples

@@ -42,6 +42,9 @@ class StepResult(SkeletonResult):
     declined: list[str]
     renamed: dict[str, str]
     facts: dict[str, Any]
+    effects: dict[str, Any]
+    has_reference: bool
+    """Whether the step has a reference, and was not skipped as optional."""
 
 
 class CheckResult(TypedDict):

@@ -63,9 +63,9 @@ def user_code(what: str) -> Iterator[None]:
 
 
 @contextmanager
-def users_step(name: str) -> Iterator[None]:
+def users_step(name: str, part: str = "") -> Iterator[None]:
     """The same around a step, which may also change the current folder."""
-    with user_code(f'step "{name}"'), chdir("."):
+    with user_code(f'{part}step "{name}"'), chdir("."):
         yield
 
 

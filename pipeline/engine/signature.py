@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import onnx
 
 from pipeline.api import Step
-from pipeline.errors import BuildError
+from pipeline.errors import BuildError, unknown
 from pipeline.manifest.image_folder import ImageFolder
 from pipeline.manifest.schema import table
 
@@ -92,6 +92,24 @@ def converted(function: Callable[..., Any], values: Mapping[str, Any]) -> dict[s
     """Values that fit the schema, as the types that the function asks for."""
     annotations = _annotations(function, function.__name__, extras=False)
     return {name: _convert(value, annotations[name]) for name, value in values.items()}
+
+
+def keywords_for(function: Callable[..., Any], step: Step, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the step's arguments, with their defaults filled in, that its reference or its `test_tensors` names."""
+    own = list(inspect.signature(step.function).parameters.values())[1:]
+    arguments = {each.name: each.default for each in own}
+    arguments |= arguments_for(step, {name: value for name, value in parameters.items() if name in arguments})
+    named = list(inspect.signature(function).parameters.values())[2:]
+    for each in named:
+        if (
+            each.name not in arguments
+            and each.default is each.empty
+            and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        ):
+            raise unknown("parameter", each.name, arguments, named_by=f'{function.__name__}, for step "{step.name}",')
+    if any(each.kind == each.VAR_KEYWORD for each in named):
+        return arguments
+    return {each.name: arguments[each.name] for each in named if each.name in arguments}
 
 
 @cache

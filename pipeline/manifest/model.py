@@ -1,6 +1,6 @@
 """What a manifest declares. Paths are as the user wrote them, with forward slashes, relative to the manifest."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,8 @@ class Verify:
     inputs: str | ImageFolder = ""
     rtol: float | None = None
     atol: float | None = None
+    sizes: Sequence[Mapping[str, int | list[int]]] = ()
+    """More sizes to run the artifact at, each a table of its inputs' shapes or its axes' sizes."""
 
 
 @dataclass(frozen=True, slots=True)

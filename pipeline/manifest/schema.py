@@ -101,6 +101,10 @@ VERIFY_TABLE = table(
         ),
         "values": _by_name({}, "A fixed value, by input."),
         "inputs": _text('Real inputs: an .npz with arrays by name, or "data:NAME".', "samples"),
+        "sizes": _list(
+            _by_name({"anyOf": [_SIZE, {"type": "array", "items": _SIZE}]}, "A shape by input, or a size by axis."),
+            "More sizes to run the artifact at.",
+        ),
         "rtol": {"type": "number", "minimum": 0, "description": "The relative tolerance."},
         "atol": {"type": "number", "minimum": 0, "description": "The absolute tolerance."},
     }

@@ -1,6 +1,7 @@
-"""The child process in which onnxruntime and the other runtimes run, since they can crash or hang.
+"""The child processes in which onnxruntime and the other runtimes run, since they can crash or hang.
 
-The functions of this package run inside that child, through `call`. Each imports its runtime in its body, so that the
+Each runtime has a child of its own, so that one which damages its memory cannot make another crash.
+The functions of this package run inside a child, through `call`. Each imports its runtime in its body, so that the
 caller can name it without loading that runtime.
 """
 
@@ -8,16 +9,20 @@ import threading
 from collections.abc import Callable
 
 from pipeline.errors import out_of_memory
-from pipeline.util.process import Arguments, Child, ChildKilled, Result
+from pipeline.util.process import Arguments, Child, ChildDied, ChildKilled, ChildTimedOut, Result
 from pipeline.util.settings import number_setting
 
-_child = Child(preload=["onnxruntime"], quiet=True)
+_ONNXRUNTIME = "onnxruntime"
+
+_children = {_ONNXRUNTIME: Child(preload=["onnxruntime"], quiet=True)}
+_used: set[str] = set()
+"""The runtimes whose present child has answered a call."""
 _turn = threading.Lock()
 
 
 def warm_up() -> None:
-    """Start the child now, so that its imports overlap other work."""
-    _child.start()
+    """Start onnxruntime's child now, so that its imports overlap other work."""
+    _children[_ONNXRUNTIME].start()
 
 
 def time_limit() -> float:
@@ -25,10 +30,24 @@ def time_limit() -> float:
     return number_setting("ZOOMAKE_TIMEOUT", 600, lowest=0.001, highest=10**9)
 
 
-def call(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-    """Run a function of this package in the child. Raises `ChildDied` after a crash or past the time limit."""
+def call(function: Callable[[*Arguments], Result], *arguments: *Arguments, runtime: str = _ONNXRUNTIME) -> Result:
+    """Run a function of this package in the child of `runtime`. Raises `ChildDied` on a crash or a timeout."""
     with _turn:
+        was_used = runtime in _used
         try:
-            return _child.call(function, *arguments, timeout=time_limit())
-        except ChildKilled as ending:
+            return _call(runtime, function, *arguments)
+        except ChildDied as ending:
+            if not was_used or isinstance(ending, ChildTimedOut):
+                raise
+        return _call(runtime, function, *arguments)  # in a fresh process: an earlier model may have done the damage
+
+
+def _call(runtime: str, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    _used.add(runtime)
+    try:
+        return _children.setdefault(runtime, Child(quiet=True)).call(function, *arguments, timeout=time_limit())
+    except ChildDied as ending:
+        _used.discard(runtime)
+        if isinstance(ending, ChildKilled):
             raise out_of_memory(f"the runtime {ending}, which is how the system frees memory") from None
+        raise

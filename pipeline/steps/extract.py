@@ -1,6 +1,6 @@
 import onnx
 
-from pipeline.api import Report, step
+from pipeline.api import Effects, Report, step
 from pipeline.errors import BuildError
 from pipeline.graph import boundary, dataflow, liveness, names, selection, value_info
 from pipeline.graph.fields import keep_only, replace_all
@@ -28,7 +28,7 @@ def extract(model: onnx.ModelProto, *, inputs: tuple[str, ...] = (), outputs: tu
     if missing := [name for name in own_inputs if name in needed and name not in given]:
         raise _incomplete_cut(missing, nodes, results)
 
-    report = Report(changed=[f"kept {len(nodes)} of {len(graph.node)} nodes"])
+    report = Report(changed=[f"kept {len(nodes)} of {len(graph.node)} nodes"], effects=Effects(selects_outputs=True))
     if not inputs:
         sources = [name for name in sources if name in needed]
     elif unread := [name for name in sources if name not in needed]:

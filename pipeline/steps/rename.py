@@ -3,7 +3,7 @@ from collections.abc import Mapping
 
 import onnx
 
-from pipeline.api import Report, step
+from pipeline.api import Effects, Report, step
 from pipeline.errors import BuildError, require_known
 from pipeline.graph.dataflow import defined
 from pipeline.graph.names import rename_mentions
@@ -32,7 +32,8 @@ def rename(model: onnx.ModelProto, *, names: Mapping[str, str]) -> Report:
     for graph in graphs:
         drop_records(graph, unused)
         rename_mentions(graph, moves)
-    return Report(changed=[f'"{old}" is now "{new}"' for old, new in moves.items()], renamed=moves)
+    changed = [f'"{old}" is now "{new}"' for old, new in moves.items()]
+    return Report(changed=changed, renamed=moves, effects=Effects(trades_names=bool(moves)))
 
 
 def _refuse_collisions(moves: Mapping[str, str], existing: Mapping[str, None]) -> None:

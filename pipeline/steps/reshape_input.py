@@ -4,7 +4,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from pipeline.api import Report, step
+from pipeline.api import Effects, Report, step
 from pipeline.errors import BuildError, require_known
 from pipeline.graph import declared, names, value_info
 from pipeline.graph.builder import Builder
@@ -44,7 +44,7 @@ def reshape_input(
     value_info.drop_records(graph, {value.name})
     graph.value_info.add(name=reshaped, type=value.type)
     builder.prepend()
-    report = Report(changed=[f'"{value.name}" is reshaped to {list(shape)}'])
+    report = Report(changed=[f'"{value.name}" is reshaped to {list(shape)}'], effects=Effects(reshapes_inputs=True))
     if fed is not None and fed != before:
         echoes = [output for output in graph.output if output.name == value.name]
         for entry in (value, *echoes):

@@ -2,7 +2,7 @@ from collections.abc import Mapping
 
 import onnx
 
-from pipeline.api import Report, step
+from pipeline.api import Effects, Report, step
 from pipeline.errors import BuildError, require_known
 from pipeline.graph import declared, inference, value_info
 from pipeline.graph.interface import Dimension, fed_inputs
@@ -49,6 +49,7 @@ def set_input_shapes(
             value.type.CopyFrom(found[value.name])
 
     report = Report(changed=[f'"{name}" is now {shape_text(shape)}' for name, shape in changed.items()])
+    report.effects = Effects(resizes_inputs=True)
     if stuck := [node for node in reshapes if _restores_a_size(found[node.input[0]], found[node.output[0]], resized)]:
         report.warnings.append(
             f"{walk.label(stuck[0])} seems to have an old input size written into it, so the model may fail or mix up "

@@ -1,6 +1,6 @@
 import onnx
 
-from pipeline.api import Report, step
+from pipeline.api import Effects, Report, step
 from pipeline.errors import BuildError
 from pipeline.graph import boundary, liveness, selection
 
@@ -23,6 +23,7 @@ def set_outputs(model: onnx.ModelProto, *, outputs: tuple[str, ...], keep: bool 
     report = Report()
     if chosen != before:
         boundary.replace_outputs(graph, boundary.describe_tensors(model, chosen, report))
+        report.effects = Effects(selects_outputs=True)
         report.changed.append(f"outputs: {len(chosen)}, of which {len(set(chosen) - set(before))} new")
     if prune:
         count = len(graph.node)

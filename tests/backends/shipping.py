@@ -8,8 +8,9 @@ from pathlib import Path
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.backends.registry import built_in
-from pipeline.checks.tolerance import EXACT, ROUNDING
-from pipeline.checks.trial import Sensitivity, Trial
+from pipeline.checks.model_file import ModelFile
+from pipeline.checks.tolerance import EXACT
+from pipeline.checks.trial import Trial
 from pipeline.engine.backend_plugins import describe
 from pipeline.onnx_io.reader import read_skeleton
 from tests.models import parse
@@ -60,9 +61,9 @@ def loaded(shipped, trial=None):
 
 def trial_of(model, *feeds, steps=EXACT, override=None):
     results = [run(model, feed) for feed in feeds]
-    return Trial(
-        list(feeds), results, results, lambda: Sensitivity(ROUNDING, steps, frozenset(), frozenset()), override
-    )
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(model.SerializeToString())
+        return Trial(ModelFile(Path(file.name), ".copy"), list(feeds), results, results, steps, override=override)
 
 
 def arguments_of(script, program):

@@ -13,9 +13,11 @@ from onnx import numpy_helper
 
 from pipeline import step
 from pipeline.api import declaration
-from pipeline.checks.chain import Chain, Stage
+from pipeline.checks.chain import Chain
 from pipeline.checks.equivalence import check_equivalence
 from pipeline.engine.actions.edit import run_step
+from pipeline.engine.actions.step import result_of
+from pipeline.engine.references import StepReference, stage_of
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io.reader import read_skeleton
@@ -38,7 +40,8 @@ def build(folder, model, *steps, **verify):
         declared, path = declaration(function), folder / f"{number}.onnx"
         saved, report = run_step(declared, parameters, last, path, saved.flaws)
         label = f"step {number} ({declared.name})"
-        stages.append(Stage(label, declared.name, path, declared.changes, report.renamed, report.facts))
+        reference = StepReference(declared.name, "", parameters, declared)
+        stages.append(stage_of(label, path, declared.changes, result_of(saved, report, declared), reference))
         last = path
     artifact = folder / "dist" / "model.onnx"
     artifact.parent.mkdir()

@@ -91,11 +91,11 @@ def test_uncommon_interfaces_need_no_settings(tmp_path, graph):
     assert check(tmp_path, parse(f"g {graph}"), HARMLESS)["verdict"] == "identical"
 
 
-def test_a_random_model_is_unverified_and_its_trunk_is_still_watched(tmp_path):
+def test_a_random_model_is_compared_on_the_same_draws(tmp_path):
     model = parse("""g (float[40] x) => (float[40] y) <float w = {3}> {
         h = Mul(x, w)  noise = RandomNormalLike(h)  y = Add(h, noise)
     }""")
-    assert "random operator" in check(tmp_path, model, HARMLESS)["reason"]
+    assert check(tmp_path, model, HARMLESS)["verdict"] == "identical"
     assert '"h"' in failure(tmp_path, model, scale("w")).what
 
 

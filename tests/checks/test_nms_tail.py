@@ -5,8 +5,8 @@ from copy import deepcopy
 import numpy as np
 import pytest
 
-from pipeline.checks.nms import detect
 from pipeline.steps.append_nms import append_nms
+from pipeline.steps.append_nms.reference import detect
 from pipeline.steps.rename import rename
 from pipeline.steps.set_outputs import set_outputs
 from tests.checks.chains import HARMLESS, check, edit, failure
@@ -50,14 +50,14 @@ def test_the_reference_gives_the_results_of_tflite(case):
 )
 def test_a_wrong_tail_is_stopped(tmp_path, wrong):
     error = failure(tmp_path, real("ssd"), HARMLESS, miswritten(**wrong), HARMLESS)
-    assert error.what.startswith("step 2 (planted) wrote a tail that disagrees with the NumPy reference")
+    assert error.what.startswith("step 2 (planted) disagrees with its reference")
 
 
 def test_a_sound_tail_is_followed_through_later_steps(tmp_path):
     record = check(tmp_path, real("ssd"), append_nms, (rename, {"names": {"nmsed_boxes": "found"}}))
     assert record["verdict"] in ("identical", "close")
     assert {"found", "num_detections", "nmsed_scores", "nmsed_classes"} == {row["name"] for row in record["outputs"]}
-    assert "agrees with a NumPy reference" in record["notes"][0]
+    assert "agrees with its reference, on invented tensors too" in record["notes"][0]
 
 
 @pytest.mark.parametrize(("kind", "node"), [("tflite_trt", "TFLiteNMS_TRT"), ("efficient_trt", "EfficientNMS_TRT")])
@@ -73,4 +73,4 @@ def test_a_tensor_from_inside_the_tail_is_unverified(tmp_path):
     inner = next(node.output[0] for node in apply_step(append_nms, real("ssd")).graph.node if node.op_type == "Exp")
     record = check(tmp_path, real("ssd"), append_nms, (set_outputs, {"outputs": (inner,), "keep": True}))
     assert record["verdict"] == "unverified"
-    assert "inside the NMS tail" in record["reason"]
+    assert "inside what step 1 (append_nms) wrote" in record["reason"]

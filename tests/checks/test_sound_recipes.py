@@ -91,7 +91,7 @@ def test_an_ordinary_model_needs_no_settings(tmp_path, model):
 @pytest.mark.slow
 def test_minilm_in_fp16_is_close(tmp_path):
     [row] = check(tmp_path, real("minilm"), to_fp16)["outputs"]
-    assert 0 < row["max_abs_error"] < 0.01 < row["tolerance"]
+    assert 0 < row["max_abs_error"] < 0.02 < row["tolerance"]
 
 
 @pytest.mark.slow

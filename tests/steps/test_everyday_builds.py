@@ -54,10 +54,11 @@ def test_new_calibration_data_reruns_quantize_and_narrow_data_is_no_failure(zoo)
     declare(zoo, "m.onnx", ["static"])
     np.savez(zoo.root / "data.npz", x=np.random.default_rng(0).standard_normal((64, 32)))
     zoo.doit()
-    assert verdicts(zoo, ["static"]) == {"static": "close"}
+    reason = zoo.json("dist/m/static/checks.json")["equivalence"]["reason"]
+    assert "lowest cosine of 0.99" in reason and "give real ones as inputs" in reason
     np.savez(zoo.root / "data.npz", x=np.random.default_rng(0).standard_normal((64, 32)) / 100)
     assert len(zoo.doit().with_status("ran", "step")) == 1
-    assert "calibrated ranges" in zoo.json("dist/m/static/checks.json")["equivalence"]["reason"]
+    assert "may have left the calibrated ranges" in zoo.json("dist/m/static/checks.json")["equivalence"]["reason"]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The `openvino` backend. OpenVINO itself writes the files, so its converter has the last word."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,7 +39,9 @@ def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResul
     result = loading.judged(trial, _run_feeds(target, folder, feeds), unrun="built", precision=fp16)
     if fp16 and result.comparison and result.comparison.not_compared:
         # The weights' rounding may be the cause, but must not hide an operator that is computed wrongly.
-        result.fp32 = loading.judged(trial, _run(target.skeleton.absolute(), feeds), unrun="built")
+        result.fp32 = loading.judged(
+            trial and replace(trial, rerun=None), _run(target.skeleton.absolute(), feeds), unrun="built"
+        )
     return result
 
 

@@ -16,7 +16,7 @@ from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.tensorrt import rtx
 from pipeline.backends.tensorrt.element_types import check_types
-from pipeline.backends.tensorrt.profile import read_profile
+from pipeline.backends.tensorrt.profile import extreme_shapes, read_profile
 from pipeline.graph.elements import element_types
 from pipeline.graph.index import Node
 from pipeline.onnx_io import walk
@@ -74,6 +74,7 @@ def _deploy_hint(target: TargetModel) -> str:
     rules=apply_rules,
     rule_names=("opset", "operator", "restriction", "uint8", "type"),
     load=_load,
+    sizes=extreme_shapes,
     deploy=_deploy_hint,
 )
 def write(

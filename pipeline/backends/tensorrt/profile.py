@@ -40,6 +40,13 @@ def read_profile(target: TargetModel) -> dict[str, Range]:
     return profile
 
 
+def extreme_shapes(target: TargetModel) -> list[dict[str, list[int]]]:
+    """The smallest and the largest shapes of the profile, if there is one."""
+    profile = read_profile(target)
+    smallest = {name: each.smallest for name, each in profile.items()}
+    return [smallest, {name: each.largest for name, each in profile.items()}] if profile else []
+
+
 def _check_fit(key: str, value: onnx.ValueInfoProto, shape: list[int]) -> None:
     what = f'{key} gives "{value.name}" the shape {list(shape)}'
     if not all(0 <= size <= _LARGEST_SIZE for size in shape):

@@ -5,15 +5,16 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pipeline.api import Changes, Step
-from pipeline.checks.chain import Chain, Stage
+from pipeline.checks.chain import Chain
 from pipeline.engine.actions import step as step_job
 from pipeline.engine.actions.fetch import fetch
 from pipeline.engine.messages import FetchRequest, StepRequest
+from pipeline.engine.references import StepReference, stage_of
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io.reader import read_model
@@ -28,6 +29,8 @@ class StoredModel:
 
     path: Path
     result: Mapping[str, Any]
+    step: StepReference = field(default_factory=lambda: StepReference("", "", {}))
+    """The step that wrote it, if one did."""
 
 
 class Workspace:
@@ -53,11 +56,11 @@ class Workspace:
         request = StepRequest(
             name, "", parameters, str(stored.path), str(path), stored.result["flaws"], f"{path}.scratch"
         )
-        return StoredModel(path, step_job.run(request, own))
+        return StoredModel(path, step_job.run(request, own), StepReference(name, "", parameters, own))
 
     def chain(self, before: StoredModel, after: StoredModel, name: str, changes: Changes, verify: Verify) -> Chain:
         """The input of an equivalence check of `after`, which the step `name` made from `before`."""
-        stage = Stage(name, name, after.path, changes, after.result.get("renamed", {}), after.result.get("facts", {}))
+        stage = stage_of(name, after.path, changes, after.result, after.step)
         return Chain(before.path, before.result["sha256"], (stage,), verify, (), self.folder / "failing-input.npz")
 
     def _new_path(self) -> Path:

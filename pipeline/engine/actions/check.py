@@ -27,11 +27,13 @@ def check(request: CheckRequest) -> CheckResult:
             writing = writer.submit(write_stage, target, stage)  # while the source runs
             from pipeline.checks.equivalence import check_equivalence  # not needed where verify = false
 
-            equivalence = check_equivalence(request.chain, artifact, await_artifact=writing.result)
-        if request.require_verified and equivalence.record["verdict"] == "unverified":
+            equivalence = check_equivalence(
+                request.chain, artifact, writing.result, profile=runner.sizes_to_run(target)
+            )
+        if request.require_verified and equivalence.verdict == "unverified":
             raise BuildError(
                 "the artifact is unverified, and the zoo has require_verified = true",
-                details=[equivalence.record["reason"]],
+                details=[equivalence.reason],
                 fix="make the check possible, or give this target verify = false",
             )
         loaded = runner.load(target, stage, equivalence.trial)

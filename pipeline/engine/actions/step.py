@@ -3,15 +3,17 @@
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import onnx
 
-from pipeline.api import Report, Step
+from pipeline.api import Effects, Report, Step
 from pipeline.engine.actions.edit import Saved, edit_file, run_step
 from pipeline.engine.messages import StepRequest, StepResult
 from pipeline.engine.plugins import find_step, users_step
+from pipeline.errors import BuildError
 from pipeline.onnx_io.weights import current_store, take_over
 from pipeline.onnx_io.writer import write_model
 from pipeline.sources.command import run_command
@@ -26,19 +28,40 @@ def run(request: StepRequest, own: Step | None = None) -> StepResult:
     if own or request.plugin:
         with users_step(request.use):
             step = own or find_step(request.use, request.plugin)
-            return _result(*run_step(step, request.parameters, source, output, request.flaws))
+            return result_of(*run_step(step, request.parameters, source, output, request.flaws), step)
     if request.use != "command":
-        return _result(*run_step(find_step(request.use, ""), request.parameters, source, output, request.flaws))
+        step = find_step(request.use, "")
+        return result_of(*run_step(step, request.parameters, source, output, request.flaws), step)
     try:
         script = partial(run_script, arguments=request.parameters["run"], scratch=scratch)
-        return _result(*edit_file("the command", script, source, output, request.flaws))
+        return result_of(*edit_file("the command", script, source, output, request.flaws))
     finally:
         remove(scratch)
 
 
-def _result(saved: Saved, report: Report) -> StepResult:
-    result: StepResult = json.loads(json.dumps(vars(saved) | vars(report), default=str))
+def result_of(saved: Saved, report: Report, step: Step | None = None) -> StepResult:
+    has_reference = bool(step and step.reference and (report.changed or not step.must_match))
+    fields = vars(saved) | vars(report) | {"effects": vars(_checked(report.effects)), "has_reference": has_reference}
+    result: StepResult = json.loads(json.dumps(fields, default=str))
     return result
+
+
+def _checked(effects: Effects) -> Effects:
+    if not isinstance(effects, Effects):
+        raise BuildError("the effects in the step's Report are no Effects", fix="give effects=pipeline.Effects(...)")
+    if effects.same_as and not _has_reference(effects.same_as):
+        raise BuildError(
+            f'the step reports same_as = "{effects.same_as}", which is no built-in step with a reference',
+            fix="give the step a reference of its own",
+        )
+    return replace(effects, plugin_inputs=list(effects.plugin_inputs))
+
+
+def _has_reference(built_in: str) -> bool:
+    try:
+        return bool(find_step(built_in, "").reference)
+    except (ImportError, AttributeError):
+        return False
 
 
 def run_script(model: onnx.ModelProto, arguments: Sequence[str], scratch: Path) -> Report:

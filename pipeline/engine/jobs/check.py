@@ -73,7 +73,7 @@ class CheckJob(Job[CheckResult]):
         if self.target.verify:
             # The check reads every file of the chain and all of each stage, so none may be left out here.
             source = context.result_of(self.fetch)
-            stages = [vars(step.stage(context)) | {"path": context.result_of(step)["sha256"]} for step in self.steps]
+            stages = [step.stage_key(context) for step in self.steps]
             parts |= {"the source": part_of([source["sha256"], source["samples"]]), "its steps": part_of(stages)}
         return parts
 

@@ -8,13 +8,16 @@ from pipeline.checks.chain import Stage
 from pipeline.engine.actions import run_step
 from pipeline.engine.code import STEP_ACTION
 from pipeline.engine.jobs.base import INPUT, SKELETON_SCHEMA, Context, Reuse, SkeletonJob
+from pipeline.engine.keys import part_of
 from pipeline.engine.messages import StepRequest, StepResult
 from pipeline.engine.provenance import public_values
+from pipeline.engine.references import StepReference, stage_of
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import StepUse
 from pipeline.manifest.validation import paths_in
 from pipeline.sources.command import public_arguments
 
+_REFERENCES = "pipeline.engine.references"
 _LIBRARIES = ("numpy", "onnx", "onnx-graphsurgeon", "protobuf")
 
 
@@ -22,7 +25,14 @@ _LIBRARIES = ("numpy", "onnx", "onnx-graphsurgeon", "protobuf")
 class StepJob(SkeletonJob[StepResult]):
     kind = "step"
     listed = False
-    result_schema: ClassVar = SKELETON_SCHEMA | {"changed": list, "declined": list, "renamed": dict, "facts": dict}
+    result_schema: ClassVar = SKELETON_SCHEMA | {
+        "changed": list,
+        "declined": list,
+        "renamed": dict,
+        "facts": dict,
+        "effects": dict,
+        "has_reference": bool,
+    }
 
     previous: SkeletonJob[Any]
     """The job whose model it edits."""
@@ -81,5 +91,14 @@ class StepJob(SkeletonJob[StepResult]):
 
     def stage(self, context: Context) -> Stage:
         """What the checks are told of this step."""
-        result, changes = context.result_of(self), context.resources.changes(self.step)
-        return Stage(self.label, self.step.use, Path(self.output), changes, result["renamed"], result["facts"])
+        resources, step = context.resources, self.step
+        reference = StepReference(step.use, resources.steps[step.use].plugin, step.parameters)
+        return stage_of(self.label, Path(self.output), resources.changes(step), context.result_of(self), reference)
+
+    def stage_key(self, context: Context) -> dict[str, Any]:
+        """The same for the check's key, in which a reference stands for the step's code and parameters."""
+        stage, result, key = self.stage(context), context.result_of(self), KeyBuilder(resources=context.resources)
+        if stage.reference:
+            self.add_declared(key)
+            key.parts["its caller"] = part_of(context.resources.code.of_action((_REFERENCES,)).parts)
+        return vars(stage) | {"path": result["sha256"], "effects": vars(stage.effects), "reference": key.parts}

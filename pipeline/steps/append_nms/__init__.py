@@ -4,18 +4,18 @@ from dataclasses import asdict
 
 import onnx
 
-from pipeline.api import Report, step
+from pipeline.api import Effects, Report, step
 from pipeline.errors import BuildError, require_known
 from pipeline.graph import boundary, dataflow, names, value_info
 from pipeline.graph.builder import Builder
 from pipeline.onnx_io import walk
-from pipeline.steps.append_nms import standard, tensorrt
+from pipeline.steps.append_nms import reference, standard, tensorrt
 from pipeline.steps.append_nms.inputs import OUTPUTS, Kind, Settings, read_head
 
 _WRITERS = {"onnx": standard.write, "tflite_trt": tensorrt.write_tflite, "efficient_trt": tensorrt.write_efficient}
 
 
-@step(weights=False)
+@step(changes="rounding", weights=False, reference=reference.expected, test_tensors=reference.invented_scenes)
 def append_nms(
     model: onnx.ModelProto,
     *,
@@ -76,7 +76,9 @@ def append_nms(
     tensors = [boxes, scores, anchors]
     require_known("tensor", tensors, dataflow.defined(graph))
     _refuse_taken_outputs(graph, tensors)
-    report = Report(facts={"nms": asdict(settings)})
+    plugin_inputs = tensors if kind != "onnx" else []
+    effects = Effects(plugin_inputs=plugin_inputs, same_as="append_nms", parameters=asdict(settings))
+    report = Report(facts={"nms": asdict(settings)}, effects=effects)
     head = read_head(settings, num_classes, boundary.ranked_types(model, tensors, report))
     builder = Builder(model, "nms")
     results = _WRITERS[kind](builder, head, settings)

@@ -1,4 +1,4 @@
-"""Checking the tail that `append_nms` writes against TFLite's detection post-processing in plain NumPy."""
+"""What the standard tail must compute: TFLite's detection post-processing in plain NumPy."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -6,13 +6,36 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks.model_file import Values, only
-from pipeline.checks.plan import NMS_INPUTS, NMS_OUTPUTS, Transition
-from pipeline.checks.tolerance import EXACT, FP16, ROUNDING, Difference, measure
+from pipeline.api import NearTie, Run, Tensors
 from pipeline.onnx_io.weights import Array
 
+_CROWD = 4
+"""Candidates for each detection in the crowded scene."""
 _MOST_PER_CLASS = 100
 _CLOSE_CALL = 1e-5
+
+
+def expected(before: Run, inputs: Tensors, *, boxes: str, scores: str, anchors: str, **options: Any) -> Tensors:
+    trunk = before(inputs, tensors=[boxes, scores, anchors])
+    found = detect(trunk[boxes], trunk[scores], trunk[anchors], options)
+    return NearTie(found.outputs) if found.close_call else found.outputs
+
+
+def invented_scenes(
+    trunk: Tensors, rng: np.random.Generator, *, boxes: str, scores: str, max_detections: int, score_threshold: float
+) -> Iterator[Tensors]:
+    """A detector finds little in noise. So: fewer candidates than rows, and many that lie next to each other."""
+    encodings = rng.standard_normal(trunk[boxes].shape)
+    batch, count = trunk[scores].shape[:2]
+    for candidates in (max_detections // 2 + 1, max_detections * _CROWD):
+        invented = np.zeros_like(trunk[scores]).reshape(batch, count, -1)
+        for image in invented:
+            near = image[rng.integers(max(count - candidates, 0) + 1) :][:candidates]
+            near[:] = rng.uniform(0, score_threshold, near.shape) if score_threshold > 0 else 0
+            for row in near:
+                labels = rng.choice(min(len(row), 3), 2)
+                row[labels] = score_threshold + abs(1 - score_threshold) * rng.uniform(-0.2, 1, 2)
+        yield {boxes: encodings, scores: invented.reshape(trunk[scores].shape)}
 
 
 @dataclass
@@ -100,51 +123,3 @@ def _overlaps(box: Array, others: Array) -> Array:
     shared = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0).prod(axis=1)
     area, areas = (box[2:] - box[:2]).prod(), (others[:, 2:] - others[:, :2]).prod(axis=1)
     return np.where((area > 0) & (areas > 0), shared / (area + areas - shared), 0)
-
-
-_CROWD = 4
-"""Candidates for each detection in the crowded scene."""
-
-
-@dataclass(frozen=True)
-class TailResult:
-    sample: int
-    diffs: dict[str, Difference]
-    close_call: bool
-
-
-def check_tail(transition: Transition, samples: list[Values], seed: int) -> Iterator[TailResult]:
-    """Run the tail on the trunk's results, and on invented ones: a detector finds little in noise."""
-    assert transition.nms
-    trunk = [transition.successor(transition.nms[role]) or transition.nms[role] for role in NMS_INPUTS]
-    scenes = [(index, [values[name] for name in trunk]) for index, values in enumerate(samples)]
-    scenes += [(0, scene) for scene in _invented(scenes[0][1], transition, seed)]
-    for index, tensors in scenes:
-        reference = detect(tensors[0], tensors[1], tensors[2], transition.nms)
-        pins = dict(zip(trunk[:2], tensors, strict=False))
-        actual = transition.after.run_pinned(only(samples[index], transition.after.inputs), pins, NMS_OUTPUTS)
-        boxes = FP16 if actual["nmsed_boxes"].itemsize < 4 else ROUNDING
-        diffs = {
-            name: measure(reference.outputs[name], actual[name], boxes if name == "nmsed_boxes" else EXACT)
-            for name in NMS_OUTPUTS
-        }
-        yield TailResult(index, diffs, reference.close_call)
-
-
-def _invented(real: list[Any], transition: Transition, seed: int) -> Iterator[list[Any]]:
-    """A scene with fewer candidates than rows, and one whose candidates are many and lie next to each other."""
-    assert transition.nms
-    encodings, scores, anchors = real
-    rng = np.random.default_rng(seed)
-    boxes = rng.standard_normal(encodings.shape).astype(encodings.dtype)
-    batch, count = scores.shape[:2]
-    for candidates in (transition.nms["max_detections"] // 2 + 1, transition.nms["max_detections"] * _CROWD):
-        threshold = transition.nms["score_threshold"]
-        invented = np.zeros(scores.shape, scores.dtype).reshape(batch, count, -1)
-        for image in invented:
-            near = image[rng.integers(max(count - candidates, 0) + 1) :][:candidates]
-            near[:] = rng.uniform(0, threshold, near.shape) if threshold > 0 else 0
-            for row in near:
-                labels = rng.choice(min(len(row), 3), 2)
-                row[labels] = threshold + abs(1 - threshold) * rng.uniform(-0.2, 1, 2)
-        yield [boxes, invented.reshape(scores.shape), anchors]

@@ -1,0 +1,104 @@
+"""Real inputs, which may name the source's inputs or the artifact's, and bringing them to any file of the chain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from pipeline.checks.chain import Chain
+from pipeline.checks.guess import complete_feed
+from pipeline.checks.model_file import ModelFile, Values
+from pipeline.checks.plan import CheckPlan
+from pipeline.checks.samples import Sampler, SampleSet, settings_after
+from pipeline.checks.transition import Transition
+from pipeline.errors import BuildError
+from pipeline.graph.interface import shape_of
+from pipeline.manifest.model import Verify
+
+
+@dataclass(frozen=True)
+class RealSamples:
+    feeds: SampleSet
+    position: int = 0
+    """How many steps lie before the file whose inputs they name."""
+
+    def at(self, position: int, transitions: Sequence[Transition]) -> SampleSet | None:
+        """The same samples for the file after `position` steps, if they can be brought there."""
+        if position >= self.position:
+            samples = feeds_after(self.feeds.samples, transitions[self.position : position])
+        else:
+            samples = feeds_before(self.feeds.samples, transitions[position : self.position])
+        return replace(self.feeds, samples=samples) if samples or not self.feeds.samples else None
+
+
+def feeds_after(feeds: list[Values], transitions: Sequence[Transition]) -> list[Values]:
+    """Those of the feeds that can be followed through the steps, as the last file takes them."""
+    for transition in transitions:
+        feeds = [moved for feed in feeds if (moved := transition.feed_after(feed)) is not None]
+    return feeds
+
+
+def feeds_before(feeds: list[Values], transitions: Sequence[Transition]) -> list[Values]:
+    """The reverse of `feeds_after`. An input that a step removed is guessed."""
+    for transition in reversed(transitions):
+        if transition.reference or transition.cuts:
+            return []
+        shapes = {name: shape_of(value) for name, value in transition.before.inputs.items()}
+        moved = (transition.feed_before(feed) for feed in feeds)
+        feeds = [complete_feed(transition.before, shapes, feed, 0) for feed in moved if feed is not None]
+    return feeds
+
+
+def read_real_samples(chain: Chain, source: ModelFile, transitions: Sequence[Transition]) -> RealSamples | None:
+    """The user's inputs, or else an archive's test data, unless `verify` steers the guesses."""
+    verify = chain.verify
+    if verify.inputs:
+        return _read_for_either_end(verify, source, transitions)
+    if verify.shapes or verify.dims or verify.ranges or verify.values or not chain.samples:
+        return None
+    samples = [sample for files in chain.samples if (sample := _read_test_set(files, source))]
+    notes = ["a test set of the archive does not hold one tensor for each input"] * (len(samples) < len(chain.samples))
+    return RealSamples(SampleSet(samples, "", notes, origin="the archive's test data"))
+
+
+def _read_for_either_end(verify: Verify, source: ModelFile, transitions: Sequence[Transition]) -> RealSamples:
+    """The samples for the source if they fit it and reach the artifact, and else for the artifact if they fit that."""
+
+    def read_for_artifact() -> RealSamples:
+        plan = CheckPlan(transitions[-1].after if transitions else source, [])
+        sampler = Sampler(plan, settings_after(verify, source, transitions), 0)
+        return RealSamples(sampler.read_data_set(), len(transitions))
+
+    first = CheckPlan(source, list(takewhile(lambda step: not step.reference, transitions)))
+    sampler = Sampler(first, settings_after(verify, source, []), 0)
+    try:
+        found = RealSamples(sampler.read_data_set())
+    except BuildError as error:
+        try:
+            return read_for_artifact()
+        except BuildError as other:
+            if other.what != error.what:
+                error.details.append(f"it does not fit the artifact either: {other.what}")
+            raise error from None
+    if any(step.cuts or step.is_opaque for step in transitions) or found.at(len(transitions), transitions):
+        return found
+    try:
+        return read_for_artifact()
+    except BuildError:
+        return found
+
+
+def _read_test_set(files: tuple[Path, ...], source: ModelFile) -> Values | None:
+    try:
+        tensors = [onnx.TensorProto.FromString(file.read_bytes()) for file in files]
+        if any(tensor.external_data for tensor in tensors):
+            return None
+        named = {tensor.name for tensor in tensors} == set(source.inputs)
+        order = [tensor.name for tensor in tensors] if named else source.inputs
+        return dict(zip(order, map(numpy_helper.to_array, tensors), strict=True))
+    except (DecodeError, ValueError, TypeError, KeyError):
+        return None

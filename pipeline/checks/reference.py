@@ -1,0 +1,380 @@
+"""Checking a step against its reference: what it says, in NumPy, that the new model computes from the one before."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline.api import NearTie
+from pipeline.checks import agreement
+from pipeline.checks.findings import Findings
+from pipeline.checks.model_file import Values, only, specs
+from pipeline.checks.samples import Baseline, Sampler, extended, find_baseline
+from pipeline.checks.tolerance import (
+    EXACT,
+    INT8,
+    ROUNDING,
+    Difference,
+    Tolerance,
+    arrays_in,
+    is_float,
+    measure,
+    rounding_of,
+    worst,
+)
+from pipeline.checks.transition import Transition
+from pipeline.checks.weights import drifted_weight
+from pipeline.errors import BuildError, unknown
+from pipeline.graph.dataflow import defined
+from pipeline.graph.declared import could_equal
+from pipeline.graph.elements import dtype_of
+from pipeline.runtimes.refusal import Refused
+from pipeline.util.process import ChildDied
+from pipeline.util.text import quoted, shape_text, some_quoted
+
+RunBefore = Callable[[Values, list[str]], Values]
+"""Gives these tensors of the model before the step, for one feed."""
+
+_FIX = "correct the step or its reference"
+_FAINT = 0.02
+"""Inputs that a reference scales down to below this hardly move a model's outputs."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One run of the model before the step."""
+
+    feed: Values
+    results: Values
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What a reference gave for one feed."""
+
+    outputs: Values
+    calls: list[Call]
+    near_tie: bool
+
+
+class _Before:
+    """The `before` that a reference gets. It refuses a wrong call in words that the reference's author can act on."""
+
+    def __init__(self, transition: Transition, run: RunBefore) -> None:
+        self._file, self._run = transition.before, run
+        self._subject = f"the reference of {transition.stage.label}"
+        self.inputs, self.outputs = specs(self._file.inputs), specs(self._file.outputs)
+        self.calls: list[Call] = []
+        self.failure: Refused | ChildDied | None = None
+
+    def __call__(self, inputs: Mapping[str, Any], tensors: Sequence[str] | None = None) -> Values:
+        feed = self._checked(inputs)
+        names = self._file.ends if tensors is None else [tensors] if isinstance(tensors, str) else list(tensors)
+        for name in names:
+            if not self._file.has(name):
+                raise unknown("tensor", name, defined(self._file.model.graph), named_by=self._subject)
+        try:
+            results = self._run(feed, names)
+        except (Refused, ChildDied) as failure:
+            self.failure = failure
+            raise
+        self.calls.append(Call(feed, {name: results[name] for name in names}))
+        return deepcopy(self.calls[-1].results)
+
+    def _checked(self, inputs: Mapping[str, Any]) -> Values:
+        if not isinstance(inputs, Mapping) or set(inputs) != set(self.inputs):
+            given = quoted(map(str, inputs)) if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
+            raise BuildError(
+                f"{self._subject} feeds {given or 'nothing'} to the model before the step, "
+                f"which takes {quoted(self.inputs)}",
+                fix="call before() with a dict that has an array for each of those inputs",
+            )
+        feed = {}
+        for name, spec in self.inputs.items():
+            feed[name] = inputs[name] if spec.dtype is None else np.asarray(inputs[name])
+            if spec.dtype is None:
+                continue
+            array = feed[name]
+            castable = np.can_cast(array.dtype, spec.dtype, "same_kind") or (
+                is_float(spec.dtype) and is_float(array.dtype)
+            )
+            if not could_equal(array.shape, spec.shape) or not (castable or array.dtype.kind + spec.dtype.kind == "iu"):
+                raise BuildError(
+                    f'{self._subject} feeds "{name}" {array.dtype} {list(array.shape)}, '
+                    f"and the model before the step takes {spec.dtype} {shape_text(spec.shape)}",
+                    fix=_FIX,
+                )
+            with np.errstate(all="ignore"):
+                feed[name] = array.astype(spec.dtype, order="C")
+        return feed
+
+
+def evaluate(transition: Transition, run: RunBefore, feed: Values) -> Evaluation:
+    """What the step's reference says that the model gives for `feed`. Raises `Refused` or `ChildDied` as `run` does."""
+    assert transition.reference
+    before = _Before(transition, run)
+    try:
+        with np.errstate(all="ignore"):
+            returned = transition.reference.expected(before, deepcopy(feed))
+    finally:
+        if before.failure:  # whatever the reference made of it
+            raise before.failure from None
+    return Evaluation(_checked_outputs(transition, returned), before.calls, isinstance(returned, NearTie))
+
+
+def _checked_outputs(transition: Transition, returned: object) -> Values:
+    after, subject = transition.after, f"the reference of {transition.stage.label}"
+    if not isinstance(returned, Mapping):
+        raise BuildError(
+            f"{subject} returned {'nothing' if returned is None else f'a {type(returned).__name__}'}",
+            fix=f"return a dict with an array for each of the outputs {quoted(after.outputs)}",
+        )
+    if set(returned) != set(after.outputs) and not after.foreign_nodes:
+        raise BuildError(
+            f"{subject} gives {quoted(map(str, returned)) or 'nothing'}, "
+            f"and the step's model gives {quoted(after.outputs)}",
+            fix=_FIX,
+        )
+    outputs = only(returned, after.ends)
+    for name, value in outputs.items():
+        if name in after.outputs and (dtype := dtype_of(after.outputs[name])) is not None:
+            outputs[name] = _as_output(value, dtype, f'{subject} gives "{name}"')
+    return outputs
+
+
+def _as_output(value: Any, dtype: np.dtype[Any], what: str) -> Any:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        array = np.asarray(None)
+    if array.dtype.kind in "OUS" and dtype.kind != "O":
+        raise BuildError(f"{what} as a {type(value).__name__}, which is no array of numbers", fix=_FIX)
+    with np.errstate(all="ignore"):  # NumPy slips into float64 at the least excuse
+        return array.astype(dtype) if array.dtype == np.float64 and is_float(dtype) else array
+
+
+class ReferenceCheck:
+    """Compares one step's model with its reference, on the inputs on which the reference works."""
+
+    def __init__(self, transition: Transition, sampler: Sampler, findings: Findings) -> None:
+        """Evaluates the reference, so that the steps before can be checked on what it feeds their model."""
+        self._transition, self._findings = transition, findings
+        self._label, self._after = transition.stage.label, transition.after
+        self._evaluations: dict[int, tuple[Values, Evaluation]] = {}
+        self.attempted: list[dict[str, tuple[int, ...]]] = []
+        """The shapes in which the model before the step was fed, whether it ran or not."""
+        transition.before.prunable = True
+        subject = "the source" if transition.before.sha256 else f"the model before {self._label}"
+        self.baseline = self._find_baseline(sampler, subject)
+        self.passed_feeds = [call.feed for call in self.calls]
+        """What the model before the step was fed. These are real inputs if the reference's were."""
+        if isinstance(self.baseline, Baseline):
+            self.baseline = self._extended(self.baseline, sampler)
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for _, evaluation in self._evaluated() for call in evaluation.calls]
+
+    def compare(self) -> tuple[list[Values], list[Values], dict[str, Difference]] | None:
+        """The model's results, the reference's, and the errors. None if it cannot tell. Raises on a mismatch."""
+        if isinstance(self.baseline, str):
+            self._require_loadable()
+            self._findings.doubt(self.baseline)
+            return None
+        feeds, evaluations = zip(*self._evaluated(), strict=True)
+        names = [name for name in self._after.ends if name in evaluations[0].outputs]
+        scenes = self._scenes(evaluations[0])
+        pinned = {name: self._successor(name) for scene in scenes for name in scene}
+        try:
+            self._after.require_loadable()
+            actual = self._after.run(feeds, [*names, *pinned.values()])
+            judged = [self._judge(*each) for each in zip(feeds, evaluations, actual, strict=True)]
+            self._compare_trunk(feeds[0], evaluations[0], actual[0], pinned)
+            judged += [self._judge_scene(feeds[0], evaluations[0], scene, pinned) for scene in scenes]
+        except (Refused, ChildDied) as failure:
+            self._refused(failure, feeds[failure.sample if isinstance(failure, Refused) else 0])
+            return None
+        if self._transition.stage.changes == "precision":
+            self._judge_precision(feeds[0], [each.outputs for each in evaluations], actual)
+        sound = [diffs for diffs in judged if diffs is not None]
+        if not sound or names != self._after.ends:
+            why = "near-ties left no sample to compare" if not sound else "onnxruntime lacks one of its operators"
+            self._findings.doubt(f"{self._label} could not be judged by its reference: {why}")
+            return None
+        totals = {name: worst([diffs[name] for diffs in sound]) for name in names}
+        self._findings.moved |= any(diff.error for diff in totals.values())
+        self._findings.notes.append(
+            f"{self._label} agrees with its reference{', on invented tensors too' * bool(scenes)}"
+        )
+        return actual, [each.outputs for each in evaluations], totals
+
+    def _find_baseline(self, sampler: Sampler, subject: str) -> Baseline | str:
+        try:
+            return find_baseline(self._evaluate, self._after.ends, sampler, subject)
+        except BuildError:
+            if not self._transition.before.foreign_nodes:
+                raise
+            return f"the reference of {self._label} needs an operator that onnxruntime lacks"
+
+    def _extended(self, baseline: Baseline, sampler: Sampler) -> Baseline:
+        """The baseline with more inputs, where its own would let a fault through."""
+        if baseline.feeds.origin and self._transition.frees_axes:  # real samples often have the old sizes
+            tries = (extended(baseline, self._evaluate, feeds) for feeds in sampler.guesses())
+            return next((each for each in tries if each is not baseline), baseline)
+        return extended(baseline, self._evaluate, sampler.as_pixels(baseline.feeds)) if self._is_faint() else baseline
+
+    def _evaluate(self, feeds: list[Values]) -> list[Values]:
+        self._evaluations |= {id(feed): (feed, evaluate(self._transition, self._run_before, feed)) for feed in feeds}
+        return [feed | self._evaluations[id(feed)][1].outputs for feed in feeds]
+
+    def _run_before(self, feed: Values, names: list[str]) -> Values:
+        self.attempted.append({name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)})
+        return self._transition.before.run([feed], names, keep=True)[0]
+
+    def _evaluated(self) -> Iterator[tuple[Values, Evaluation]]:
+        feeds = self.baseline.feeds.samples if isinstance(self.baseline, Baseline) else []
+        return (self._evaluations[id(feed)] for feed in feeds)
+
+    def _is_faint(self) -> bool:
+        fed = [array for call in self.calls for array in arrays_in(list(call.feed.values())) if array.dtype.kind == "f"]
+        return any(0 < np.abs(array).max(initial=0) < _FAINT for array in fed)
+
+    def _strict(self, actual: Any) -> Tolerance:
+        """What the step's own nodes may add, however coarse the rest of the model is."""
+        if self._findings.override or self._transition.stage.changes == "nothing":
+            return self._findings.override or EXACT
+        return max(map(rounding_of, arrays_in(actual)), default=ROUNDING)
+
+    def _diffs(self, expected: Values, actual: Values, tolerance: Tolerance | None = None) -> dict[str, Difference]:
+        return {
+            name: measure(want, actual[name], tolerance or self._strict(actual[name]))
+            for name, want in expected.items()
+        }
+
+    def _judge(self, feed: Values, evaluation: Evaluation, actual: Values) -> dict[str, Difference] | None:
+        """Each output's error on one feed, or None if that feed cannot tell. Raises on a mismatch."""
+        diffs = self._diffs(evaluation.outputs, actual)
+        if not (fault := _first_fault(diffs)):
+            return diffs
+        if evaluation.near_tie:
+            return None
+        seam, seam_fault = self._seam(feed, evaluation)
+        if seam and not seam_fault:
+            # The model amplifies the rounding of the step's new first nodes, so let the reference go on from them.
+            again = evaluate(self._transition, lambda fed, names: self._run_before(fed | seam, names), feed)
+            if not _first_fault(retried := self._diffs(again.outputs, actual)):
+                self._findings.moved = True
+                return retried
+        tolerance = max(self._transition.tolerance, self._after.arithmetic)
+        same_shapes = all(
+            np.shape(want) == np.shape(actual[name])
+            for name, want in evaluation.outputs.items()
+            if isinstance(want, np.ndarray)
+        )
+        if not self._findings.override and not seam_fault and self._transition.stage.changes != "nothing":
+            diffs = self._diffs(evaluation.outputs, actual, tolerance)
+            if not _first_fault(diffs) and (tolerance != INT8 or self._transition.stage.changes == "precision"):
+                return diffs
+        # In a batch, a dynamic quantizer's ranges and a random node's draws depend on the other samples.
+        coupled = len(evaluation.calls) > 1 and (self._after.arithmetic == INT8 or self._after.random_outputs)
+        if coupled and (same_shapes or self._after.random_outputs):
+            self._findings.doubt(
+                f"after {self._label}, {fault}; the samples of a batch affect each other's rounding or draws"
+            )
+            return diffs
+        raise self._failure(f"disagrees with its reference: {fault}", feed, [seam_fault] if seam_fault else [])
+
+    def _seam(self, feed: Values, evaluation: Evaluation) -> tuple[Values, str]:
+        """What the step's model computes in place of the old inputs, and how that differs from the reference."""
+        if len(evaluation.calls) != 1:
+            return {}, ""
+        places: dict[str, str] = {}
+        for node in self._transition.before.model.graph.node:
+            successor = (
+                self._after.producers.get(self._transition.successor(node.output[0]) or "") if node.output else None
+            )
+            if successor and successor.op_type == node.op_type:
+                pairs = zip(node.input, successor.input, strict=False)
+                places |= {
+                    old: new for old, new in pairs if old in evaluation.calls[0].feed and new in self._after.producers
+                }
+        values = self._after.run([feed], list(places.values()))[0]
+        seam = {old: values[new] for old, new in places.items()}
+        fault = _first_fault(self._diffs(only(evaluation.calls[0].feed, seam), seam))
+        return seam, fault and f"in place of the old input, {fault}"
+
+    def _scenes(self, evaluation: Evaluation) -> list[Values]:
+        assert self._transition.reference
+        if len(evaluation.calls) != 1:
+            return []
+        read, rng = evaluation.calls[0].results, np.random.default_rng(self._findings.seed)
+        scenes = list(self._transition.reference.test_tensors(deepcopy(read), rng))
+        if not all(isinstance(scene, Mapping) and scene.keys() <= read.keys() for scene in scenes):
+            raise BuildError(
+                f"the test_tensors of {self._label} gave something other than values for {some_quoted(read)}",
+                fix="yield dicts that have an array for some of those tensors",
+            )
+        return [{name: np.asarray(value, read[name].dtype) for name, value in scene.items()} for scene in scenes]
+
+    def _successor(self, name: str) -> str:
+        if (successor := self._transition.successor(name)) is None:
+            raise BuildError(
+                f'the test_tensors of {self._label} give "{name}", which the step\'s model no longer has',
+                fix="keep that tensor's name, or list its new name in the Report's renamed",
+            )
+        return successor
+
+    def _compare_trunk(self, feed: Values, evaluation: Evaluation, actual: Values, pinned: Mapping[str, str]) -> None:
+        """The new nodes may hide a fault in what they read, as an NMS does that finds nothing."""
+        expected = {new: evaluation.calls[0].results[old] for old, new in pinned.items()}
+        if fault := _first_fault(self._diffs(expected, actual)):
+            raise self._failure(f"changed the results: {fault}", feed)
+
+    def _judge_scene(
+        self, feed: Values, first: Evaluation, scene: Values, pinned: Mapping[str, str]
+    ) -> dict[str, Difference] | None:
+        evaluation = evaluate(self._transition, lambda *_: first.calls[0].results | scene, feed)
+        actual = self._after.run_pinned(
+            feed, {pinned[name]: value for name, value in scene.items()}, list(evaluation.outputs)
+        )
+        diffs = self._diffs(evaluation.outputs, actual)
+        if (fault := _first_fault(diffs)) and not evaluation.near_tie:
+            raise self._failure(
+                f"disagrees with its reference: {fault}", feed, [f"with invented values for {some_quoted(scene)}"]
+            )
+        return None if fault else diffs
+
+    def _judge_precision(self, feed: Values, expected: list[Values], actual: list[Values]) -> None:
+        assert isinstance(self.baseline, Baseline)
+        if not self._findings.override and (fault := drifted_weight(self._transition, self._after.ends)):
+            raise self._failure(f"changed the results: {fault}", feed)
+        if self._transition.tolerance == INT8:
+            agreement.judge_steps([self._transition], self.baseline.feeds, expected, actual, self._findings)
+
+    def _require_loadable(self) -> None:
+        """With no input to try, a step can still be caught leaving a model that does not load."""
+        for file in (self._transition.before, self._after):
+            try:
+                file.element_types(file.ends)
+            except (Refused, ChildDied) as failure:
+                if file is self._after:
+                    self._refused(failure, {})
+                return
+
+    def _refused(self, failure: Refused | ChildDied, feed: Values) -> None:
+        if isinstance(failure, ChildDied):
+            raise self._failure(f"left a model on which onnxruntime {failure}", feed)
+        verb = "run" if failure.loaded else "load"
+        if not failure.lacks_operator:
+            raise self._failure(f"left a model that onnxruntime cannot {verb}", feed, failure.details)
+        self._findings.doubt(f"onnxruntime cannot {verb} the model from {self._label} on: {failure.details[0]}")
+
+    def _failure(self, what: str, feed: Values, details: Sequence[str] = ()) -> BuildError:
+        description = self.baseline.feeds.description if isinstance(self.baseline, Baseline) else "nothing"
+        return self._findings.failure(f"{self._label} {what}", feed, description, details, _FIX)
+
+
+def _first_fault(diffs: Mapping[str, Difference]) -> str:
+    return next((f'"{name}" {diff.fault}' for name, diff in diffs.items() if diff.fault), "")

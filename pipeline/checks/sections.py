@@ -1,0 +1,241 @@
+"""The sections of a chain: each step that has a reference, and each run of steps between those."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from pipeline.checks.compare import ChainComparison
+from pipeline.checks.ends import ChainEnds
+from pipeline.checks.findings import Findings
+from pipeline.checks.guess import complete_feed
+from pipeline.checks.model_file import ModelFile, Values, only
+from pipeline.checks.plan import CheckPlan
+from pipeline.checks.real_samples import RealSamples, feeds_before
+from pipeline.checks.reference import ReferenceCheck
+from pipeline.checks.resizing import SizeCheck
+from pipeline.checks.samples import Baseline, Sampler, SampleSet, run_source, settings_after
+from pipeline.checks.tolerance import EXACT, Difference, is_float, measure
+from pipeline.checks.transition import Transition
+from pipeline.errors import BuildError
+from pipeline.graph.declared import is_static
+from pipeline.graph.elements import dtype_of
+from pipeline.manifest.model import Verify
+from pipeline.runtimes.refusal import Refused
+from pipeline.util.process import ChildDied
+from pipeline.util.text import some_quoted
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a section's last file gave."""
+
+    samples: list[Values]
+    """Each feed, together with the results."""
+    expected: list[Values]
+    """What the results were compared with."""
+    errors: dict[str, Difference]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the later sections need of a file, so that the section which ends in it checks just that."""
+
+    tensors: list[str] | None = None
+    """None for its outputs."""
+    feeds: Sequence[Values] = ()
+    origin: str = ""
+    """Where the feeds come from, unless they are guesses."""
+    shapes: Sequence[Mapping[str, Sequence[int]]] | None = None
+    """The shapes in which a reference tried to feed it. None if it is not a reference that does."""
+
+
+class Section:
+    """Steps without a reference, which are compared with the file before them."""
+
+    has_reference = False
+
+    def __init__(
+        self, ends: ChainEnds, start: int, verify: Verify, real: SampleSet | None, demand: Demand, findings: Findings
+    ) -> None:
+        """`ends` leads from the source to the section's last file, and the section starts after `start` steps."""
+        self._findings, self._demand, self._ends = findings, demand, ends
+        earlier, own = ends.transitions[:start], ends.transitions[start:]
+        self.plan = CheckPlan(earlier[-1].after if earlier else ends.source, own, demand.tensors)
+        self._verify = settings_after(verify, ends.source, earlier)
+        self._subject = f"the model of {earlier[-1].stage.label}" if earlier else "the source"
+        passed = feeds_before(list(demand.feeds), own)
+        real = SampleSet(passed, "", origin=demand.origin) if passed and demand.origin else real
+        self.sampler = Sampler(self.plan, self._verify, findings.seed, real, passed)
+        self.size_check = SizeCheck(self.plan, ends, findings)
+        self.description = ""
+        """What was fed."""
+        self._baseline: Baseline | str = ""
+        self._error: BuildError | None = None
+
+    @property
+    def changes_sizes(self) -> bool:
+        return bool(self.size_check.axes)
+
+    def prepare(self) -> Demand:
+        """Choose the inputs. An error waits for `compare`, since an earlier step may be its cause."""
+        try:
+            self._baseline = self._find_baseline()
+        except BuildError as error:
+            self._error = error
+        return self._own_demand()
+
+    def compare(self, earlier: Mapping[str, Difference]) -> Outcome | None:
+        """None if the last file could not be compared. `earlier` has the first file's errors. Raises on a fault."""
+        if self._error:
+            raise self._error
+        if isinstance(self._baseline, Baseline):
+            self.description = self._baseline.feeds.description
+            self._findings.notes += self._baseline.feeds.notes
+        return self._compare(earlier)
+
+    def _find_baseline(self) -> Baseline | str:
+        return run_source(self.plan, self.sampler, self._subject)
+
+    def _own_demand(self) -> Demand:
+        if isinstance(self._baseline, str):
+            return Demand(self.plan.compared[0])
+        return Demand(self.plan.compared[0], self._baseline.feeds.samples, self._baseline.feeds.origin)
+
+    def _compare(self, earlier: Mapping[str, Difference]) -> Outcome | None:
+        baseline, plan, sizes = self._baseline, self.plan, self.size_check
+        if isinstance(baseline, str):
+            return self._compare_directly(baseline)
+        is_fixed_anew = any(not axis.is_free for axis in sizes.axes) and self._is_asked_for_new_sizes()
+        if is_fixed_anew and not sizes.source_allows(self._last_feed(baseline.samples[0])):
+            return self._compare_directly("")
+        comparison = ChainComparison(plan, baseline, self._findings, earlier)
+        comparison.run()
+        if not comparison.finished:
+            return None
+        samples = comparison.point.samples
+        feeds = [only(values, plan.artifact.inputs) for values in samples]
+        sizes.check_leading_axis(feeds[0], samples[0])
+        if self._is_asked_for_new_sizes():
+            sizes.try_freed_axes(feeds)
+        errors = {}
+        for name, total in comparison.totals.items():
+            if total.error and name in comparison.expected[0] and not any(diff.error for diff in earlier.values()):
+                pairs = zip(comparison.expected, samples, strict=True)
+                measured = max(measure(want[name], got[name], EXACT).error for want, got in pairs)
+                total = replace(total, error=min(total.error, measured))  # a sum of the steps' errors is only a bound
+            errors[name] = total
+        return Outcome(samples, comparison.expected, errors)
+
+    def _is_asked_for_new_sizes(self) -> bool:
+        """A later step may mend a size that is broken here. Its reference then feeds this file only the old one."""
+        tried = self._demand.shapes
+        return tried is None or any(
+            each[axis.input][axis.index] != axis.old for each in tried for axis in self.size_check.axes
+        )
+
+    def _compare_directly(self, reason: str) -> Outcome | None:
+        """Judge the last file alone, where the first does not work at the sizes that the steps fix."""
+        failed: tuple[Values, Refused | ChildDied] | None = None
+        file, sizes = self.plan.artifact, self.size_check
+        for feeds in self.sampler.candidates() if self.plan.fixes_sizes else ():
+            feed = self._last_feed(feeds.samples[0])
+            try:
+                file.run([feed], self.plan.compared[-1], keep=True)
+            except (Refused, ChildDied) as failure:
+                failed = failed or (feed, failure)
+                continue
+            self.description = feeds.description
+            judged = [sizes.try_feed(self._last_feed(sample)) for sample in feeds.samples]
+            sizes.tried.clear()
+            sizes.try_freed_axes([only(values, file.inputs) for values, _ in judged])
+            errors = {
+                name: max((diffs.get(name, diff) for _, diffs in judged), key=lambda each: each.error)
+                for name, diff in judged[0][1].items()
+            }
+            return Outcome([values for values, _ in judged], [{} for _ in judged], errors)
+        if failed and not (isinstance(failed[1], Refused) and failed[1].lacks_operator) and self._sizes_are_to_blame():
+            raise sizes.refusal(*failed)
+        self._findings.doubt(reason or "the artifact runs on none of the inputs that were tried")
+        return None
+
+    def _sizes_are_to_blame(self) -> bool:
+        """Whether a model that runs on no guess lacks the right sizes, and not just the right values."""
+        types = [dtype_of(value) if is_static(value.type) else None for value in self.plan.artifact.inputs.values()]
+        alone = CheckPlan(self.plan.source, [], self.plan.compared[0])
+        scalars = {name: value for name, value in self._verify.values.items() if not isinstance(value, list)}
+        sampler = Sampler(alone, Verify(ranges=self._verify.ranges, values=scalars), self._findings.seed)
+        if isinstance(run_source(alone, sampler, self._subject), Baseline):
+            return True
+        return _loads(self.plan.source) and all(dtype is not None and is_float(dtype) for dtype in types)
+
+    def _last_feed(self, values: Values) -> Values:
+        plan = self.plan
+        carried = plan.carry(values, 0, len(plan.transitions))
+        return complete_feed(plan.artifact, plan.shapes[-1], carried, self._findings.seed)
+
+
+class ReferenceSection(Section):
+    """One step, which is compared with its reference. Its plan has only the step's own file."""
+
+    has_reference = True
+    _check: ReferenceCheck | None = None
+
+    @property
+    def _transition(self) -> Transition:
+        return self._ends.transitions[-1]
+
+    @property
+    def changes_sizes(self) -> bool:
+        return self._transition.frees_axes
+
+    def _find_baseline(self) -> Baseline | str:
+        self._check = ReferenceCheck(self._transition, self.sampler, self._findings)
+        return self._check.baseline
+
+    def _inner_origins(self) -> dict[str, str | None]:
+        """The origin of each inner tensor that later steps use. The reference says nothing of those."""
+        after = self._transition.after
+        inner = [name for name in self.plan.ends if name not in (*after.inputs, *after.ends)]
+        return {name: self._transition.origin(name) for name in inner}
+
+    def _own_demand(self) -> Demand:
+        if not self._check or not isinstance(self._baseline, Baseline):
+            return Demand()
+        calls, origin = self._check.calls, self._baseline.feeds.origin
+        tensors = [*(name for call in calls for name in call.results), *filter(None, self._inner_origins().values())]
+        return Demand(list(dict.fromkeys(tensors)), self._check.passed_feeds, origin, self._check.attempted)
+
+    def _compare(self, earlier: Mapping[str, Difference]) -> Outcome | None:
+        assert self._check
+        if new := [name for name, origin in self._inner_origins().items() if origin is None]:
+            self._findings.doubt(
+                f"{some_quoted(new)} lies inside what {self._transition.stage.label} wrote, "
+                "and its reference gives only the outputs"
+            )
+        compared = self._check.compare()
+        return compared and Outcome(*compared)
+
+
+def sections_of(ends: ChainEnds, verify: Verify, real: RealSamples | None, findings: Findings) -> list[Section]:
+    """The chain's sections in order, each with its inputs chosen."""
+    steps = ends.transitions
+    bounds = {0, len(steps)} | {at + side for at, step in enumerate(steps) if step.reference for side in (0, 1)}
+    if real and real.position:  # samples for the artifact cannot be brought back across a cut
+        bounds |= {at + 1 for at, step in enumerate(steps) if step.cuts}
+    places = sorted(bounds)
+    sections: list[Section] = []
+    demand = Demand()
+    for start, stop in reversed(list(pairwise(places)) or [(0, 0)]):
+        head = ChainEnds(ends.source, steps[:stop])
+        kind, first = (ReferenceSection, stop) if stop and steps[stop - 1].reference else (Section, start)
+        sections.append(kind(head, first, verify, real.at(first, steps) if real else None, demand, findings))
+        demand = sections[-1].prepare()
+    return sections[::-1]
+
+
+def _loads(file: ModelFile) -> bool:
+    try:
+        file.element_types(file.ends)
+    except (Refused, ChildDied):
+        return False
+    return True
