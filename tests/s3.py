@@ -16,6 +16,8 @@ import pytest
 
 WRITER = ("dummy-writer", "dummy-writer-secret")
 READER = ("dummy-reader", "dummy-reader-secret")
+UNLISTING = ("dummy-unlisting", "dummy-unlisting-secret")
+"""May read and write, but not list."""
 _BUCKET = "zoo"
 _SERVICES = ("master", "volume", "filer", "s3")
 _PORTS = [f"{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
@@ -92,7 +94,11 @@ def s3(s3_server, monkeypatch):
 def _seaweed(folder):
     identities = [
         {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": actions}
-        for (key, secret), actions in ((WRITER, ["Admin", "Read", "List", "Write"]), (READER, ["Read", "List"]))
+        for (key, secret), actions in (
+            (WRITER, ["Admin", "Read", "List", "Write"]),
+            (READER, ["Read", "List"]),
+            (UNLISTING, ["Read", "Write"]),
+        )
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))

@@ -143,13 +143,14 @@ class _Handler(BaseHTTPRequestHandler):
         body = gzip.compress(reply.body, mtime=0) if reply.gzip else reply.body
         tag = f'"{sha256(body)[:16]}"'
         headers = {"Connection": "close", "ETag": tag, "Content-Encoding": "gzip" if reply.gzip else None}
-        asked = re.fullmatch(r"bytes=(\d+)-", self.headers["Range"] or "")
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
         if reply.status != 200 or not reply.ranges or not asked or self.headers["If-Range"] not in (None, tag):
             return reply.status, headers, body
         start = int(asked[1])
         if start >= len(body):
             return 416, headers | {"Content-Range": f"bytes */{len(body)}"}, b""
-        return 206, headers | {"Content-Range": f"bytes {start}-{len(body) - 1}/{len(body)}"}, body[start:]
+        end = min(int(asked[2] or len(body)) + 1, len(body))
+        return 206, headers | {"Content-Range": f"bytes {start}-{end - 1}/{len(body)}"}, body[start:end]
 
     def _repeat(self, data, pause):
         while not self.owner._closing.wait(pause):

@@ -30,7 +30,6 @@ from pipeline.util.units import size_text
 
 _LONGEST_PAUSE = 30
 _LONGEST_RATE_LIMIT = 600  # the Hugging Face Hub counts requests in windows of five minutes
-_ENCODINGS = {"x-gzip", *urllib3.HTTPResponse.CONTENT_DECODERS}
 _HUB_LOG_IN = "set HF_TOKEN or run `hf auth login`"
 _LOG_IN = f"check the address and its credentials; for Hugging Face, use an `hf` source and {_HUB_LOG_IN}"
 _FIXES = {401: _LOG_IN, 403: _LOG_IN, 404: "check the address, or the repository, revision and file"}
@@ -283,17 +282,19 @@ def _receive(address: Address, partial: PartialFile, expected: str, policy: Retr
         status = response.status_code
         if offset and status == 416 and response.headers.get("Content-Range") == f"bytes */{offset}":
             return _Body(resumed=True)
-        if status == 200 or (status == 206 and _continues(response, offset, "" if expected else address.version)):
+        if status == 200 or (
+            status == 206 and transport.continues(response, offset, "" if expected else address.version)
+        ):
             if status == 200:
                 partial.restart()
             if address.on_headers:
                 for each in (*response.history, response):
                     address.on_headers(each.headers)
             resumed = partial.size > 0
-            address.version = _version(response)
+            address.version = transport.version(response)
             size = _stated_size(response)
             _store(response, partial, size, file_name(address.url), policy)
-            return _Body(resumed, _encoding(response), size is not None or response.raw.chunked)
+            return _Body(resumed, transport.content_encoding(response), size is not None or response.raw.chunked)
         if status == 401 and address.token and "X-Error-Code" not in response.headers:
             address.token, address.token_refused = "", True  # an expired token must not cost a public file
         elif not offset or status not in (206, 400, 416, 501):
@@ -319,7 +320,7 @@ def _store(response: requests.Response, partial: PartialFile, size: int | None, 
         if size is not None and partial.size < size:
             raise TransientFailure("the download was cut short")
     except Failure:
-        if _encoding(response):
+        if transport.content_encoding(response):
             partial.restart()  # the server need not compress the same way twice
         raise
 
@@ -350,22 +351,6 @@ def _decoded_chunks(path: Path, encoding: str) -> Iterator[bytes]:
                 yield from body.stream(CHUNK_BYTES, decode_content=True)
     except (EOFError, zlib.error, gzip.BadGzipFile, urllib3.exceptions.DecodeError):
         raise TransientFailure(f"its {encoding} encoding is damaged or cut short") from None
-
-
-def _continues(response: requests.Response, offset: int, version: str) -> bool:
-    """Whether a partial response carries on from `offset`, in the same file."""
-    starts_there = response.headers.get("Content-Range", "").startswith(f"bytes {offset}-")
-    return starts_there and not (offset and (_encoding(response) or version not in ("", _version(response))))
-
-
-def _version(response: requests.Response) -> str:
-    tag = response.headers.get("ETag", "")
-    return tag if tag.startswith('"') else response.headers.get("Last-Modified", "")
-
-
-def _encoding(response: requests.Response) -> str:
-    encoding = response.headers.get("Content-Encoding", "").strip().lower()
-    return encoding if encoding in _ENCODINGS else ""
 
 
 def _stated_size(response: requests.Response) -> int | None:

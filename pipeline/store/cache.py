@@ -1,7 +1,7 @@
 """The shared cache: files by their hash, and the records of jobs by their key.
 
-Nothing read from it is used before it is hashed, and no failure of it stops a build: the first one is a warning, after
-which the cache is left alone for the rest of the run.
+Nothing read from it is used before it is hashed, and no failure of it stops a build: one that outlasts the storage's
+retries is a warning, after which the cache is left alone for the rest of the run.
 """
 
 import contextlib
@@ -16,7 +16,16 @@ from typing import Any
 
 from pipeline.store.digest import hash_bytes
 from pipeline.store.files import temp_path_for
-from pipeline.store.storage import SourceChanged, Storage, StorageError, local_folder, open_storage, shown
+from pipeline.store.storage import (
+    AccessDenied,
+    SourceChanged,
+    Storage,
+    StorageError,
+    is_web,
+    local_folder,
+    open_storage,
+    shown,
+)
 from pipeline.util.settings import is_on, setting
 
 FORMAT = 1
@@ -66,7 +75,7 @@ class SharedCache:
         """An absolute path, or the URL with any secret in it."""
         endpoints = [] if self._folder else [os.environ.get(f"AWS_ENDPOINT_URL{end}", "") for end in ("", "_S3")]
         self.identity = hash_bytes(json.dumps([ROOT, shown(self.location), *endpoints]).encode())[:16]
-        self.writable = writable and not (self._folder is None and is_on("ZOOMAKE_OFFLINE"))
+        self.writable = writable and not is_web(location) and not (self._folder is None and is_on("ZOOMAKE_OFFLINE"))
         """Turns false once a write has failed."""
         self._may_create = writable
         self._warn = warn
@@ -75,6 +84,8 @@ class SharedCache:
         self._readable = True
         self._intact: set[str] = set()
         self._damaged: set[str] = set()
+        self._denial: AccessDenied | None = None
+        self._let_in = False
 
     def get_result(self, key: str) -> dict[str, Any] | None:
         entry = record_entry(key)
@@ -135,12 +146,17 @@ class SharedCache:
         """Store files (path to sha256) with no record. Returns whether all of them are there now."""
         return all(self._put_file(Path(path), sha256) for path, sha256 in files.items())
 
+    def warn_if_locked_out(self) -> None:
+        """For the end of a run. A denied read counts as a missing entry, so a wrong key would go unnoticed."""
+        if self._denial and not self._let_in:
+            self._report("denied every read, so it has nothing for this build or may not be read", self._denial)
+
     def _put_file(self, path: Path, sha256: str) -> bool:
         entry = file_entry(sha256)
 
         def send(storage: Storage) -> None:
             # Once any entry was found damaged, a matching size no longer proves that another is intact.
-            if self._damaged or not path.is_file() or storage.size(entry) != path.stat().st_size:
+            if self._damaged or not path.is_file() or _size(storage, entry) != path.stat().st_size:
                 storage.upload(path, entry, sha256)
             self._intact.add(entry)
 
@@ -150,10 +166,15 @@ class SharedCache:
         if not (storage := self._open()):
             return None
         try:
-            return action(storage)
+            found = action(storage)
+        except AccessDenied as error:
+            self._denial = error
+            return None
         except StorageError as error:
             self._give_up(error)
             return None
+        self._let_in = True
+        return found
 
     def _write(self, action: Callable[[Storage], None]) -> bool:
         if not self.writable or not (storage := self._open()):
@@ -168,6 +189,7 @@ class SharedCache:
                     self.writable = False
                     self._report("cannot be written, so this run adds nothing to it", error)
             return False
+        self._let_in = True
         return True
 
     def _open(self) -> Storage | None:
@@ -198,6 +220,13 @@ class SharedCache:
         if self.writable and self._storage:
             with contextlib.suppress(StorageError):  # a writer that may not delete overwrites it instead
                 self._storage.delete(entry)
+
+
+def _size(storage: Storage, entry: str) -> int | None:
+    try:
+        return storage.size(entry)
+    except AccessDenied:
+        return None
 
 
 def open_cache(declared: str, warn: Callable[[str], None]) -> SharedCache | None:

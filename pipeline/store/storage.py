@@ -1,27 +1,33 @@
-"""A place that holds files by name: a folder, or a URL through fsspec. The shared cache and releases live in one.
+"""A place that holds files by name: a folder, a web server or a bucket. The shared cache and releases live in one.
 
 A URL may hold credentials and the libraries' messages quote it, so every error is cleaned of secrets.
 """
 
 import contextlib
 import datetime
+import io
+import math
 import os
 import posixpath
 import re
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
-from urllib.parse import unquote
+from typing import Any, BinaryIO, NoReturn, Protocol, TypeVar
+from urllib.parse import quote, unquote
 
-from pipeline.errors import BuildError, install_hint
+from pipeline.errors import BuildError, from_os_error, install_hint
 from pipeline.store.digest import copy_hashing, hash_file
 from pipeline.store.files import sync_file
 from pipeline.store.hashes import stamp
+from pipeline.store.limits import RetryPolicy, download_limit
 from pipeline.util.settings import is_on, number_setting
 from pipeline.util.threads import in_background
+
+T = TypeVar("T")
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+(?:::[\w+.-]+)*://)(.*)", re.DOTALL)
 _FILE_URL = re.compile(r"file://(localhost(?=/))?(/(?=[A-Za-z]:))?", re.IGNORECASE)
@@ -30,6 +36,10 @@ TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{32}\.part")
 
 class StorageError(BuildError):
     """The storage cannot be reached, or refuses a request. The message holds no secret."""
+
+
+class AccessDenied(StorageError):
+    """HTTP 403, which is also how S3 tells of a missing file to someone who may not list the bucket."""
 
 
 class SourceChanged(Exception):
@@ -70,7 +80,11 @@ def open_storage(location: str, *, durable: bool = False) -> Storage:
     if folder := local_folder(location):
         return FolderStorage(folder, durable)
     refuse_if_offline(location)
-    return RemoteStorage(location)
+    return WebStorage(location) if is_web(location) else RemoteStorage(location)
+
+
+def is_web(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
 
 
 def local_folder(location: str) -> Path | None:
@@ -178,66 +192,159 @@ class FolderStorage:
             ) from None
 
 
+_TIMEOUT, _DEFAULT_SECONDS = "ZOOMAKE_STORAGE_TIMEOUT", 10
+_MORE_TIME = f"check the address, or allow more time with {_TIMEOUT}"
+_CHECK = "check the address, the network and the credentials"
+_HIDDEN = f"{_CHECK}; S3 also denies a missing file to a key without s3:ListBucket"
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2
+_TIMEOUTS_OF_PATIENCE = 3
+_PROBE = "index.json"
+
+
+class _Interrupted(StorageError):
+    """A connection broke or fell silent."""
+
+
+class _Busy(StorageError):
+    """The server asks to be tried again later."""
+
+
+def _retrying(action: Callable[[], T], timeout: float, *, first_contact: bool = False) -> T:
+    """Try until a failure has lasted for a few timeouts. A server that never answered is not waited for."""
+    passing = (_Busy,) if first_contact else (_Busy, _Interrupted)
+    pause, deadline = _FIRST_PAUSE, math.inf
+    while True:
+        try:
+            return action()
+        except passing:
+            deadline = min(deadline, time.monotonic() + timeout * (1 if first_contact else _TIMEOUTS_OF_PATIENCE))
+            if time.monotonic() + pause > deadline:
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+class WebStorage:
+    """Read-only storage behind an HTTP(S) address, whose query goes with every request."""
+
+    def __init__(self, url: str) -> None:
+        """Makes one request, so that a server that is down or silent is reported at once."""
+        self._url = url
+        try:
+            self._policy = replace(RetryPolicy.from_environment(), timeout=_timeout_seconds())
+            self._limit = download_limit()
+        except BuildError as error:
+            raise StorageError(error.what, fix=error.fix) from None
+        with contextlib.suppress(AccessDenied):
+            self._copy(_PROBE, io.BytesIO(), 1, first_contact=True)
+
+    def read(self, name: str, max_bytes: int) -> bytes | None:
+        return file.getvalue() if self._copy(name, file := io.BytesIO(), max_bytes) else None
+
+    def download(self, name: str, destination: Path) -> str | None:
+        try:
+            with open(destination, "wb") as file:
+                found = self._copy(name, file, self._limit.most + 1)
+            self._limit.check(name, destination.stat().st_size)
+        except StorageError:
+            raise
+        except (OSError, BuildError) as failure:
+            error = from_os_error(failure) if isinstance(failure, OSError) else failure
+            raise StorageError(error.what, where=shown(self._url), fix=error.fix) from None
+        if not found:
+            destination.unlink()
+        return hash_file(destination) if found else None
+
+    def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
+        fix = "name a folder, or s3://bucket/prefix"
+        raise StorageError("a web address can only be read", where=shown(self._url), fix=fix)
+
+    size = listing = write = upload = delete = _refuse
+
+    def _copy(self, name: str, file: BinaryIO, most: int, *, first_contact: bool = False) -> bool:
+        """Returns whether there is such a file."""
+        from pipeline.store import transport, web  # importing requests takes longer than a small build
+
+        root, mark, query = self._url.partition("#")[0].partition("?")
+        transfer = web.Transfer(f"{root.rstrip('/')}/{quote(name)}{mark}{query}", file, most, self._policy, name[-40:])
+
+        def attempt() -> bool:
+            try:
+                transfer.run()
+            except transport.Failure as failure:
+                if transfer.status in (404, 410):
+                    return False
+                kind, fix = (AccessDenied, _HIDDEN) if transfer.status == 403 else (StorageError, failure.fix or _CHECK)
+                if isinstance(failure, transport.TransientFailure):
+                    kind = _Busy if transfer.status in transport.TRANSIENT_STATUSES else _Interrupted
+                    fix = _MORE_TIME
+                raise kind(failure.reason, where=shown(self._url), fix=fix) from None
+            return True
+
+        return _retrying(attempt, self._policy.timeout, first_contact=first_contact)
+
+
 _S3 = ("s3", "s3a")
-_WEB = ("http", "https")
 # These have no folders, and show an object only once it is whole.
 _OBJECT_STORES = (*_S3, "gs", "gcs", "az", "abfs", "abfss")
 _S3_WITH_KEYS = re.compile(r"(s3a?://)([^/:@]+):(.*)@(.*)", re.DOTALL)
-_TIMEOUT, _DEFAULT_SECONDS = "ZOOMAKE_STORAGE_TIMEOUT", 10
+# The base classes of a broken connection in Python, botocore and aiohttp. By name, as the last two are optional.
+_BROKEN = {
+    *("ConnectionError", "TimeoutError"),
+    *("HTTPClientError", "IncompleteReadError"),
+    *("ClientConnectionError", "ClientPayloadError"),
+}
 
 
 class RemoteStorage:
-    """Storage behind a URL."""
+    """Storage behind any other URL, through fsspec."""
 
     def __init__(self, url: str) -> None:
         """Makes one request, so that a server that is down or silent is reported at once."""
         self._url = url
         self._protocol = url.partition("://")[0].rpartition(":")[2]
-        self._query = ""
-        connect, seconds = self._connector(), _timeout_seconds()
+        connect, self._timeout = self._connector(), _timeout_seconds()
+
+        def ask() -> None:
+            self._files, self._root = connect()
+            self._first_bytes(_PROBE, 1)  # the answer to a HEAD would not say why a key is refused
 
         def first_contact() -> None:
-            self._files, self._root = connect()
-            with contextlib.suppress(FileNotFoundError):
-                self._files.info(self._path("index.json"))
+            if not wait([answer := in_background(ask)], self._timeout).done:
+                raise self._error(f"no answer for {self._timeout:g} s", _MORE_TIME)
+            self._once(answer.result, missing_ok=True)
 
-        answer = in_background(first_contact)
-        if not wait([answer], seconds).done:
-            raise self._error(f"no answer for {seconds:g} s", f"check the address, or allow more time with {_TIMEOUT}")
-        with self._translating_errors():
-            answer.result()
+        with contextlib.suppress(AccessDenied):
+            _retrying(first_contact, self._timeout, first_contact=True)
 
     def size(self, name: str) -> int | None:
-        with self._translating_errors(missing_ok=True):
-            found = self._files.info(self._path(name))
-            return int(found["size"] or 0) if found["type"] == "file" else None
-        return None
+        found = self._call(lambda: self._files.info(self._path(name)), missing_ok=True)
+        return int(found["size"] or 0) if found and found["type"] == "file" else None
 
     def listing(self, folder: str) -> dict[str, FileInfo]:
-        with self._translating_errors(missing_ok=True):
-            top = self._path(folder)
-            found = self._files.find(top, detail=True).items()
-            return {folder + path.removeprefix(top): FileInfo(info["size"], _modified(info)) for path, info in found}
-        return {}
+        top = self._path(folder)
+        found = self._call(lambda: self._files.find(top, detail=True), missing_ok=True) or {}
+        return {
+            folder + path.removeprefix(top): FileInfo(info["size"], _modified(info)) for path, info in found.items()
+        }
 
     def read(self, name: str, max_bytes: int) -> bytes | None:
-        # A build reads a record for each job, so S3 is not asked for the size first. Its ranges may overshoot.
-        if (size := max_bytes if self._protocol in _S3 else self.size(name)) is None:
-            return None
-        with self._translating_errors(missing_ok=True):
-            try:
-                return bytes(self._files.cat_file(self._path(name), end=min(size, max_bytes))) if size else b""
-            except OSError as error:
-                if isinstance(error, FileNotFoundError) or self.size(name) != 0:  # an empty file has no range
-                    raise
-                return b""
-        return None
+        return self._call(lambda: self._first_bytes(name, max_bytes), missing_ok=True)
 
     def download(self, name: str, destination: Path) -> str | None:
-        with self._translating_errors(missing_ok=True):
-            self._files.get_file(self._path(name), str(destination))
+        options: dict[str, int] = {}
+
+        def receive() -> str:
+            try:
+                self._files.get_file(self._path(name), str(destination), **options)
+            except Exception:
+                destination.unlink(missing_ok=True)  # other parts may still be arriving in it
+                if self._protocol in _S3:
+                    options["max_concurrency"] = 1  # s3fs resumes only a download that is not split into parts
+                raise
             return hash_file(destination)
-        return None
+
+        return self._call(receive, missing_ok=True)
 
     def write(self, name: str, data: bytes) -> None:
         self._put(name, lambda path: self._files.pipe_file(path, data))
@@ -256,9 +363,7 @@ class RemoteStorage:
             raise SourceChanged
 
     def delete(self, name: str) -> None:
-        self._refuse_web()
-        with self._translating_errors(missing_ok=True):
-            self._files.rm_file(self._path(name))
+        self._call(lambda: self._files.rm_file(self._path(name)), missing_ok=True)
 
     def _connector(self) -> Callable[[], tuple[Any, str]]:
         """A function that connects. The imports happen here, so that they do not count against the time limit."""
@@ -267,16 +372,13 @@ class RemoteStorage:
 
             fsspec.get_filesystem_class(self._protocol)
         except ImportError as error:
-            ours = self._protocol in (*_S3, *_WEB) or error.name == "fsspec"
+            ours = self._protocol in _S3 or error.name == "fsspec"
             fix = install_hint("s3") if ours else str(error)
             raise self._error(f"the library for {self._protocol}:// is not installed", fix) from None
         except ValueError:
             raise self._error(f'unknown protocol "{self._protocol}"', "name a folder, or s3://bucket/prefix") from None
         url, options = self._url, dict[str, Any](use_listings_cache=False, skip_instance_cache=True)
-        if self._protocol in _WEB:
-            url, mark, query = url.partition("?")
-            self._query = mark + query
-        elif self._protocol in _S3:
+        if self._protocol in _S3:
             options |= {"max_concurrency": 4, "config_kwargs": {"retries": {"total_max_attempts": 2}}}
             if keys := _S3_WITH_KEYS.fullmatch(url):
                 url = keys[1] + keys[4]
@@ -290,38 +392,42 @@ class RemoteStorage:
 
         return connect
 
-    def _put(self, name: str, send: Callable[[str], object]) -> None:
-        self._refuse_web()
+    def _first_bytes(self, name: str, most: int) -> bytes:
         path = self._path(name)
-        with self._translating_errors():
-            if self._protocol in _OBJECT_STORES:
-                send(path)
-                return
+        # A build reads a record for each job, so S3 is not asked for the size first. Its ranges may overshoot.
+        size = most if self._protocol in _S3 else self._files.size(path)
+        try:
+            return bytes(self._files.cat_file(path, end=min(size, most))) if size else b""
+        except OSError as error:
+            if _s3_answer(error)[0] != 416:  # an empty file has no range
+                raise
+            return b""
+
+    def _put(self, name: str, send: Callable[[str], object]) -> None:
+        path = self._path(name)
+
+        def send_and_rename() -> None:
             self._files.makedirs(posixpath.dirname(path), exist_ok=True)
             temporary = self._path(temporary_name())  # not beside it: `mv` takes brackets in a folder for a pattern
             send(temporary)
             self._files.mv(temporary, path)
 
-    def _refuse_web(self) -> None:
-        if self._protocol in _WEB:
-            raise self._error("a web address can only be read", "name a folder, or s3://bucket/prefix")
+        self._call(partial(send, path) if self._protocol in _OBJECT_STORES else send_and_rename)
 
     def _path(self, name: str) -> str:
-        return f"{self._root}/{name}{self._query}"
+        return f"{self._root}/{name}"
 
-    @contextlib.contextmanager
-    def _translating_errors(self, *, missing_ok: bool = False) -> Iterator[None]:
+    def _call(self, action: Callable[[], T], *, missing_ok: bool = False) -> T | None:
+        return _retrying(lambda: self._once(action, missing_ok), self._timeout)
+
+    def _once(self, action: Callable[[], T], missing_ok: bool) -> T | None:
         try:
-            yield
+            return action()
         except Exception as error:  # each protocol's library has exceptions of its own
-            cause = error
-            if isinstance(error, FileNotFoundError):
-                # Over HTTP, fsspec calls every failure a missing file.
-                cause = (self._protocol in _WEB and _web_failure(error)) or error
-                if missing_ok and cause is error:
-                    return
-            what = self._without_secrets(str(cause)) or type(cause).__name__
-            raise self._error(what, "check the address, the network and the credentials") from None
+            if missing_ok and isinstance(error, FileNotFoundError):
+                return None
+            what, kind = self._without_secrets(str(error)) or type(error).__name__, _kind_of(error)
+            raise kind(what, where=shown(self._url), fix=_HIDDEN if kind is AccessDenied else _CHECK) from None
 
     def _without_secrets(self, text: str) -> str:
         text = re.sub(r"\w+://[^\s\"']+", lambda url: shown(url.group()), text.replace(self._url, shown(self._url)))
@@ -334,10 +440,22 @@ class RemoteStorage:
         return StorageError(what, where=shown(self._url), fix=fix)
 
 
-def _web_failure(error: FileNotFoundError) -> Exception | None:
-    cause = error.__cause__
-    missing = isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404
-    return cause if isinstance(cause, Exception) and not missing else None
+def _kind_of(error: Exception) -> type[StorageError]:
+    status, code = _s3_answer(error)
+    if status == 403 and code in ("AccessDenied", "403"):  # the answer to a HEAD has no code of its own
+        return AccessDenied
+    if status in (408, 429) or (status >= 500 and status != 501) or code == "RequestTimeout":
+        return _Busy
+    classes = {base.__name__ for each in (error, error.__cause__) for base in type(each).__mro__}
+    return _Interrupted if classes & _BROKEN else StorageError
+
+
+def _s3_answer(error: Exception) -> tuple[int, str]:
+    """The HTTP status and the error code in the botocore error that s3fs translated."""
+    response = getattr(error.__cause__ or error, "response", None)
+    if not isinstance(response, dict):
+        return 0, ""
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code", "")
 
 
 def _timeout_seconds() -> float:

@@ -24,6 +24,7 @@ _MAX_REDIRECTS = 20
 _READ_BYTES = 1 << 20
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
+_ENCODINGS = {"x-gzip", *urllib3.HTTPResponse.CONTENT_DECODERS}
 _THREAD_NAME = "zoomake-request"
 _NETWORK_ERRORS = (OSError, ValueError, HTTPException, urllib3.exceptions.HTTPError)
 
@@ -106,6 +107,23 @@ def refusal(response: requests.Response) -> Failure:
         return TransientFailure(reason, urllib3.Retry().parse_retry_after(response.headers.get("Retry-After", "0")))
     except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
         return TransientFailure(reason)
+
+
+def continues(response: requests.Response, offset: int, begun: str) -> bool:
+    """Whether a partial response carries on from `offset`, in the version of the file that was `begun`."""
+    starts_there = response.headers.get("Content-Range", "").startswith(f"bytes {offset}-")
+    return starts_there and not (offset and (content_encoding(response) or begun not in ("", version(response))))
+
+
+def version(response: requests.Response) -> str:
+    """The file's strong ETag or its date, as If-Range takes them."""
+    tag = response.headers.get("ETag", "")
+    return tag if tag.startswith('"') else response.headers.get("Last-Modified", "")
+
+
+def content_encoding(response: requests.Response) -> str:
+    encoding = response.headers.get("Content-Encoding", "").strip().lower()
+    return encoding if encoding in _ENCODINGS else ""
 
 
 def read_body(response: requests.Response, policy: RetryPolicy) -> Generator[bytes, None, None]:

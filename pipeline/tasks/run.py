@@ -118,6 +118,8 @@ class Run:
             if self._page_loader.ident:
                 self._page_loader.join()
             survey = refresh_index(build.freshness)
+        if build.cache:
+            build.cache.warn_if_locked_out()
         if log:
             log.summary(outcomes, survey)
 
