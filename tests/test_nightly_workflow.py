@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -11,8 +13,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.helpers import REPOSITORY
-from tests.small_zoos import BREAK_SECOND, checkout, write_pair
+from tests.helpers import REPOSITORY, wait_until
+from tests.small_zoos import BREAK_SECOND, PAIR, checkout, write_pair
 
 WORKFLOW = REPOSITORY / ".github/workflows/nightly.yml"
 
@@ -25,8 +27,11 @@ class Night:
     statuses: dict
 
 
-def play(zoo, name):
-    """Run the job as GitHub would. Folders beside the zoo stand for its cache and its uploads."""
+def play(zoo, name, time_is_up=None):
+    """Run the job as GitHub would. Folders beside the zoo stand for its cache and its uploads.
+
+    A step with a time limit is interrupted once the file `time_is_up` appears.
+    """
     workflow, runner = yaml.safe_load(WORKFLOW.read_text()), checkout(zoo, name)
     saved, upload, summary = (zoo.root.with_name(place) for place in ("saved", f"{name}.upload", f"{name}.md"))
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
@@ -38,7 +43,11 @@ def play(zoo, name):
             continue
         action, folder = step.get("uses", "").partition("@")[0], runner.root / step.get("with", {}).get("path", "")
         if "run" in step:
-            if subprocess.run(["bash", "-eo", "pipefail", "-c", step["run"]], cwd=runner.root, env=env).returncode:
+            process = subprocess.Popen(["bash", "-eo", "pipefail", "-c", step["run"]], cwd=runner.root, env=env)
+            if time_is_up and "timeout-minutes" in step:
+                wait_until((runner.root / time_is_up).exists, process)
+                process.send_signal(signal.SIGINT)
+            if process.wait():
                 failed.append(step["name"])
         elif action == "actions/cache/restore" and saved.exists():
             shutil.move(saved, folder)
@@ -53,6 +62,23 @@ def test_actionlint_passes():
         pytest.skip("`actionlint` is not on PATH (.ci/run installs it)")
     linted = subprocess.run(["actionlint", WORKFLOW], capture_output=True, text=True)
     assert linted.returncode == 0, linted.stdout + linted.stderr
+
+
+def test_no_action_runs_on_node_20():
+    first_on_node_24 = {"checkout": 5, "setup-python": 6, "cache/restore": 5, "cache/save": 5, "upload-artifact": 6}
+    used = re.findall(r"uses: actions/(\S+)@v(\d+)", WORKFLOW.read_text())
+    assert {name for name, version in used if int(version) >= first_on_node_24[name]} == set(first_on_node_24)
+
+
+@pytest.mark.slow
+def test_a_night_that_runs_out_of_time_saves_its_cache(zoo):
+    job = yaml.safe_load(WORKFLOW.read_text())["jobs"]["build"]
+    assert sum(step.get("timeout-minutes", 0) for step in job["steps"]) <= job["timeout-minutes"] - 20
+    endless = ["python", "-c", "import time; open('started', 'w'); time.sleep(60)", "{output}"]
+    write_pair(zoo).manifest(f"{PAIR}[models.third]\nsource.command = {json.dumps(endless)}")
+    assert play(zoo, "monday", time_is_up="started").failed == ["Build"]
+    zoo.manifest(PAIR)
+    assert set(play(zoo, "tuesday").statuses.values()) == {"restored"}
 
 
 def test_one_broken_model_fails_the_job_and_costs_no_other(zoo):

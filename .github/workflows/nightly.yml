@@ -38,28 +38,30 @@ jobs:
         run: python -m pip install -c constraints.txt ".[opencv,openvino,tensorrt,slim]"
 
       - name: Restore the cache and the last index
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v5
         with:
           path: .nightly
           key: nightly-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: nightly-
 
       # A broken model fails this step, and so the job. The steps after it run all the same.
+      # It has a time limit of its own, since the job's would cancel them, and so lose the night's cache.
       - name: Build
-        run: doit --continue
+        timeout-minutes: 90
+        run: exec doit --continue
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
 
       - name: Write the changes to the job summary
         if: ${{ !cancelled() }}
         run: |
-          zoomake changes --missing-ok .nightly/index.json >>"$GITHUB_STEP_SUMMARY"
           mkdir -p .nightly/cache
+          zoomake changes --missing-ok .nightly/index.json >>"$GITHUB_STEP_SUMMARY"
           cp dist/index.json .nightly/index.json
 
       - name: Upload dist
         if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: dist
           path: dist
@@ -72,7 +74,7 @@ jobs:
 
       - name: Save the cache and the index
         if: ${{ !cancelled() }}
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: .nightly
           key: nightly-${{ github.run_id }}-${{ github.run_attempt }}
