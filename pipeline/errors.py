@@ -92,6 +92,18 @@ def require_known(kind: str, names: Iterable[str], known: Collection[str], where
             raise unknown(kind, name, known, where)
 
 
+def named_or_only(kind: str, name: str | None, known: Collection[str]) -> str:
+    """The value of a step's parameter `kind`, such as "input", which may be left out where there is one choice."""
+    if name is None and len(known) != 1:
+        raise BuildError(
+            f"the model has {len(known)} {kind}s, and the step names none",
+            fix=f"set {kind} to {quoted(list(known)[:20], ' or ')}" if known else "remove the step",
+        )
+    chosen = next(iter(known)) if name is None else name
+    require_known(kind, [chosen], known)
+    return chosen
+
+
 def no_file(path: str | Path, fix: str, name: str = "") -> BuildError:
     """The error for a path at which there is no file. `name` is what to call it instead."""
     return BuildError(f"{name or path} {'is a folder' if os.path.isdir(path) else 'is missing'}", fix=fix)

@@ -3,6 +3,9 @@
 A built-in step that never raises the opset imports `editor` instead, which keeps the opset converter out of its key.
 """
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from pipeline.errors import DeclinedNode
 from pipeline.graph.opsets import convert_opset
 from pipeline.graph.surgeon.arguments import OpsetTooOld
@@ -11,7 +14,19 @@ from pipeline.graph.surgeon.exporting import export_alone
 from pipeline.graph.surgeon.importing import import_model
 from pipeline.graph.surgeon.lookup import is_op, label, writer
 
-__all__ = ["DeclinedNode", "Editor", "OpsetTooOld", "is_op", "label", "producer", "raise_opset", "writer"]
+__all__ = [
+    "DeclinedNode",
+    "Editor",
+    "OpsetTooOld",
+    "is_op",
+    "label",
+    "producer",
+    "raise_opset",
+    "with_needed_opset",
+    "writer",
+]
+
+_Result = TypeVar("_Result")
 
 
 def raise_opset(edit: Editor, version: int, needed_for: str) -> None:
@@ -30,3 +45,16 @@ def raise_opset(edit: Editor, version: int, needed_for: str) -> None:
     edit.report.renamed |= renamed
     edit.report.changed.append(f"raised the opset from {before} to {version} for {needed_for}")
     edit.report.warnings += warnings
+
+
+def with_needed_opset(edit: Editor, action: Callable[[], _Result], needed_for: str) -> _Result:
+    """Call `action`. If a node that it adds needs a newer opset, raise the opset and call it again.
+
+    So `action` must look up its tensors itself, and add its nodes before it changes an existing one.
+    """
+    while True:
+        try:
+            with edit.inside(edit.graph):
+                return action()
+        except OpsetTooOld as reason:
+            raise_opset(edit, reason.needed, needed_for)
