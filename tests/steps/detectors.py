@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from pipeline.graph.interface import describe
 from tests.models import parse
@@ -67,3 +68,28 @@ def recorded_parameters(recorded, case):
         "score_threshold": options["nms_score_threshold"],
         "per_class": bool(options.get("use_regular_nms")),
     }
+
+
+def yolo(shape="B, 7, 40", element="float", opset=17):
+    """A model that is fed what its head gives."""
+    return parse(f"g ({element}[{shape}] x) => ({element}[{shape}] output0) {{ output0 = Identity(x) }}", opset, 8)
+
+
+def random_yolo_head(rng, batch, classes=3, count=40):
+    parts = [rng.uniform(40, 80, (batch, 2, count)), rng.uniform(10, 50, (batch, 2, count))]
+    return np.concatenate([*parts, rng.random((batch, classes, count))], 1).astype(np.float32)
+
+
+def by_opencv(head, score_threshold, iou_threshold, most, per_class=False):
+    """The corners, scores and classes that `cv2.dnn.NMSBoxes` keeps of one image's YOLO head."""
+    cv2 = pytest.importorskip("cv2")
+    centres, sizes, table = head[:2].T, head[2:4].T, head[4:]
+    boxes = np.hstack([centres - sizes / 2, sizes]).tolist()
+    groups = [np.full(len(boxes), label) for label in range(len(table))] if per_class else [table.argmax(0)]
+    kept = [
+        (labels[anchor], anchor)
+        for labels in groups
+        for anchor in cv2.dnn.NMSBoxes(boxes, table[labels, range(len(boxes))].tolist(), score_threshold, iou_threshold)
+    ]
+    classes, anchors = np.array(sorted(kept, key=lambda pair: -table[pair])[:most], int).reshape(-1, 2).T
+    return np.hstack([centres - sizes / 2, centres + sizes / 2])[anchors], table[classes, anchors], classes

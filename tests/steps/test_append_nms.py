@@ -150,6 +150,7 @@ def test_the_checks_are_told_about_the_tail():
     assert report.facts == {
         "nms": {
             "kind": "onnx",
+            "head": "ssd",
             "boxes": "concat",
             "scores": "convert_scores",
             "anchors": "anchors",
@@ -193,10 +194,16 @@ def test_num_classes_supplies_a_width_that_the_graph_does_not_tell():
         ({}, {"h_scale": 0}, "h_scale = 0"),
         ({}, {"kind": "tflite_trt", "max_detections": 13}, "up to 12"),
         ({}, {"kind": "efficient_trt", "score_threshold": -1}, "0 or more"),
-        ({"opset": 10}, {}, "set_opset"),
         ({"element": "uint8"}, {}, "dequantized"),
     ],
 )
 def test_refuses_what_does_not_fit(shapes, parameters, message):
     with pytest.raises(BuildError, match=message):
         apply_step(append_nms, detector(**shapes), **parameters)
+
+
+def test_an_old_opset_is_raised():
+    model, report = apply_reporting(append_nms, detector(opset=10))
+    assert report.changed[0] == "raised the opset from 10 to 11 for NMS"
+    feeds = random_head(np.random.default_rng(0), 1, 12, 3)
+    assert_same_detections(run(model, feeds), kernel_results(feeds))

@@ -10,7 +10,8 @@ from tests.helpers import REPOSITORY
 from tests.models import mentioned
 from tests.oracle import run, run_as_declared, values_of
 from tests.pages import blocks_of
-from tests.real_models import corpus
+from tests.real_models import EXPORTS, corpus, minilm_path
+from tests.steps.detectors import by_opencv
 
 HEAD = "dfl/Transpose dfl/Softmax dfl/conv/Conv dfl/Reshape_1 Slice Slice_1 Sub Add_1 Sub_1 Concat_4 Mul_2 Sigmoid"
 TF2ONNX_NAMES = {
@@ -112,3 +113,46 @@ def test_the_ssd_detects_what_tflite_does(zoo):
         found = run(models["onnxruntime"], {"normalized_input_image_tensor": pixels[None]})
         for part in ("boxes", "scores", "classes"):
             np.testing.assert_allclose(found[f"nmsed_{part}"][0], recorded[f"fast_{part}"][photo], rtol=0, atol=1e-4)
+
+
+def test_the_digit_classifier_takes_all_its_images_at_once(zoo):
+    digits = np.load(corpus("models/digits.npz"))
+    models, verdicts = build(zoo, "digits", corpus("models/digits-cnn.onnx"))
+    assert verdicts <= {"identical", "close"}
+    found = run_as_declared(models["onnxruntime"], {"image": digits["images"][..., None]})
+    assert (found["digit"] == digits["labels"]).sum() == 597
+
+
+@pytest.mark.slow
+def test_minilm_gives_sentence_embeddings(zoo):
+    models, verdicts = build(zoo, "minilm", minilm_path())
+    assert verdicts <= {"identical", "close"}
+    declared = tomli.loads((REPOSITORY / "models.toml").read_text())["models"]["minilm"]["targets"]["embeddings"]
+    assert declared == tomli.loads((zoo.root / "models.toml").read_text())["models"]["minilm"]["targets"]["embeddings"]
+    padded = EXPORTS["minilm"]
+    found = run_as_declared(models["embeddings"], {name: array.astype(np.int32) for name, array in padded.items()})
+    for row, length in enumerate(padded["attention_mask"].sum(1)):
+        alone = run(minilm_path(), {name: array[row : row + 1, :length] for name, array in padded.items()})
+        mean = alone["last_hidden_state"][0].mean(0)
+        np.testing.assert_allclose(found["embedding"][row], mean / np.linalg.norm(mean), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_yolo_goes_from_bgr_frames_to_the_boxes_that_opencv_finds(zoo):
+    cv2 = pytest.importorskip("cv2")
+    source = corpus("models/yolo11n.onnx")
+    models, verdicts = build(zoo, "camera", source)
+    assert verdicts <= {"identical", "close"}
+    assert models["tensorrt"].graph.node[-1].op_type == "EfficientNMS_TRT"
+    photos = np.load(corpus("models/ssd-postprocess-cases.npz"))["input"]
+    frames = np.stack([cv2.resize(photo[..., ::-1], (640, 480)) for photo in photos[:3]])
+    found = run_as_declared(models["onnxruntime"], {"frames": frames})
+    for index, frame in enumerate(frames):
+        blob = cv2.dnn.blobFromImage(frame.astype(np.float32), 1 / 255, (320, 320), swapRB=True)
+        boxes, scores, classes = by_opencv(run(source, {"images": blob})["output0"][0], 0.25, 0.45, 100)
+        count = found["num_detections"][index, 0]
+        assert count == len(boxes) > 0
+        np.testing.assert_allclose(found["nmsed_scores"][index, :count], scores, atol=1e-3)
+        # Scores that differ only by rounding may change places.
+        ours = np.column_stack([found["nmsed_boxes"][index, :count], found["nmsed_classes"][index, :count]])
+        assert np.abs(ours[:, None] - np.column_stack([boxes, classes])).max(2).min(0).max() < 0.5

@@ -1,4 +1,4 @@
-"""Replacing an SSD-style detector's post-processing with NMS, in standard operators or as a TensorRT plug-in."""
+"""Replacing an SSD's or a YOLO's post-processing with NMS, in standard operators or as a TensorRT plug-in."""
 
 from dataclasses import asdict
 
@@ -8,9 +8,10 @@ from pipeline.api import Effects, Report, step
 from pipeline.errors import BuildError, require_known
 from pipeline.graph import boundary, dataflow, names, value_info
 from pipeline.graph.builder import Builder
+from pipeline.graph.opsets import convert_opset
 from pipeline.onnx_io import walk
 from pipeline.steps.append_nms import reference, standard, tensorrt
-from pipeline.steps.append_nms.inputs import OUTPUTS, Kind, Settings, read_head
+from pipeline.steps.append_nms.inputs import OUTPUTS, Head, Kind, Settings, head_tensors, read_head, split_yolo_head
 
 _WRITERS = {"onnx": standard.write, "tflite_trt": tensorrt.write_tflite, "efficient_trt": tensorrt.write_efficient}
 
@@ -20,7 +21,8 @@ def append_nms(
     model: onnx.ModelProto,
     *,
     kind: Kind = "onnx",
-    boxes: str = "concat",
+    head: Head = "ssd",
+    boxes: str | None = None,
     scores: str = "convert_scores",
     anchors: str = "anchors",
     max_detections: int = 10,
@@ -37,53 +39,68 @@ def append_nms(
 ) -> Report:
     """Replace a detector's tail with box decoding and non-maximum suppression.
 
-    It reads three tensors by name. `boxes` holds encodings (y, x, h, w) as `[B,N,4]` or `[B,N,1,4]`, which are divided
-    by `y_scale`, `x_scale`, `h_scale` and `w_scale`. `scores` holds activated scores as `[B,N,C]`. `anchors` holds
-    (y centre, x centre, h, w) as `[N,4]` or `[B,N,4]`. `num_classes` is C, background included, and is needed only if
-    the graph does not tell it. `background_label_id` is the column to ignore, or -1 for none. Shapes that contradict
-    the parameters are refused.
+    `head = "ssd"` reads three tensors by name. `boxes`, by default "concat", holds encodings (y, x, h, w) as `[B,N,4]`
+    or `[B,N,1,4]`, which are divided by `y_scale`, `x_scale`, `h_scale` and `w_scale`. `scores` holds activated scores
+    as `[B,N,C]`. `anchors` holds (y centre, x centre, h, w) as `[N,4]` or `[B,N,4]`. `num_classes` is C, background
+    included, and is needed only if the graph does not tell it. `background_label_id` is the column to ignore, or -1 for
+    none. Shapes that contradict the parameters are refused.
+
+    `head = "yolo"` reads the only output, or `boxes`, as `[B,4+C,N]`: centre x, centre y, width, height, and the
+    activated scores, as Ultralytics exports YOLOv8 and YOLO11. It has no anchors, scales or background, and its boxes
+    come out as (x1, y1, x2, y2) in the units that they had. Its `kind` is `onnx` or `efficient_trt`.
 
     The outputs become `num_detections` (int32, `[B,1]`), `nmsed_boxes` (`[B,K,4]`), `nmsed_scores` and `nmsed_classes`
     (`[B,K]`), and the old tail is removed. At most `max_detections` boxes stay. A box needs a score of
     `score_threshold`, and is suppressed by a better one that overlaps it by more than `iou_threshold`.
 
-    `kind = "onnx"` uses standard operators of opset 11 or later, and equals TFLite's kernel, padded with zeros. It
+    `kind = "onnx"` uses standard operators, raises an opset below 11, and equals TFLite's kernel, padded with zeros. It
     drops the background column and numbers the other classes from 0. K is `max_detections` times
-    `max_classes_per_detection`. With `per_class` only boxes of one class suppress each other, and at most 100 of a
-    class stay (TFLite's regular mode). Without it each anchor competes with its best class (the fast mode).
+    `max_classes_per_detection`. With `per_class` only boxes of one class suppress each other, and of an SSD's at most
+    100 of a class stay (TFLite's regular mode). Without it each anchor competes with its best class (the fast mode).
 
     `tflite_trt` and `efficient_trt` write the TensorRT plug-in nodes `TFLiteNMS_TRT` and `EfficientNMS_TRT`. Both
     ignore `max_classes_per_detection` and give the score's column as the class. `TFLiteNMS_TRT` always suppresses per
-    class, and gives boxes as (xmin, ymin, xmax, ymax) where the other kinds give y first.
+    class, and gives boxes as (xmin, ymin, xmax, ymax) where the other kinds give an SSD's y first.
     """
+    graph = model.graph
+    tensors = head_tensors(head, boxes, scores, anchors, [value.name for value in graph.output])
     settings = Settings(
         kind=kind,
-        boxes=boxes,
+        head=head,
+        boxes=tensors[0],
         scores=scores,
         anchors=anchors,
         max_detections=max_detections,
         max_classes_per_detection=max_classes_per_detection,
         iou_threshold=iou_threshold,
         score_threshold=score_threshold,
-        background_label_id=background_label_id,
+        background_label_id=-1 if head == "yolo" and background_label_id == 0 else background_label_id,
         y_scale=y_scale,
         x_scale=x_scale,
         h_scale=h_scale,
         w_scale=w_scale,
         per_class=per_class,
     )
-    graph = model.graph
-    tensors = [boxes, scores, anchors]
     require_known("tensor", tensors, dataflow.defined(graph))
     _refuse_taken_outputs(graph, tensors)
     plugin_inputs = tensors if kind != "onnx" else []
     effects = Effects(plugin_inputs=plugin_inputs, same_as="append_nms", parameters=asdict(settings))
     report = Report(facts={"nms": asdict(settings)}, effects=effects)
-    head = read_head(settings, num_classes, boundary.ranked_types(model, tensors, report))
-    builder = Builder(model, "nms")
-    results = _WRITERS[kind](builder, head, settings)
+    if kind == "onnx" and 0 < (opset := walk.opset(model)) < standard.LOWEST_OPSET:
+        report.warnings += convert_opset(model, standard.LOWEST_OPSET)[1]
+        report.changed.append(f"raised the opset from {opset} to {standard.LOWEST_OPSET} for NMS")
+    types, builder = boundary.ranked_types(model, tensors, report), Builder(model, "nms")
+    if head == "yolo":
+        found = split_yolo_head(builder, settings.boxes, num_classes, types)
+        if found.anchor_count and found.anchor_count < found.classes:
+            report.warnings.append(
+                f'"{settings.boxes}" is read as {found.anchor_count} boxes with {found.classes} classes; '
+                "if its boxes are on axis 1, transpose it first with postprocess and kind to_nhwc"
+            )
+    else:
+        found = read_head(settings, num_classes, types)
+    results = _WRITERS[kind](builder, found, settings)
 
-    # Nothing above touches the model, and nothing below can fail.
     builder.append()
     report.renamed = {name: builder.names.take(f"{name}_replaced") for name in OUTPUTS if builder.names.is_tensor(name)}
     moves = report.renamed | {result.name: name for result, name in zip(results, OUTPUTS, strict=True)}
@@ -92,7 +109,7 @@ def append_nms(
         value_info.drop_records(scope, set(OUTPUTS))
         names.rename_mentions(scope, moves)
 
-    report.changed.append(f"the tail is now {kind} NMS over {head.classes} score columns")
+    report.changed.append(f"the tail is now {kind} NMS over {found.classes} score columns")
     if kind != "onnx":
         tensorrt.import_domain(model)
         if max_classes_per_detection > 1:

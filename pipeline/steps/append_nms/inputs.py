@@ -13,13 +13,15 @@ from pipeline.graph.builder import Builder
 from pipeline.graph.elements import FLOATS
 from pipeline.graph.interface import Dimension, type_name
 from pipeline.onnx_io.weights import Array
-from pipeline.util.text import shape_text
+from pipeline.util.text import quoted, shape_text
 
 Kind = Literal["onnx", "tflite_trt", "efficient_trt"]
+Head = Literal["ssd", "yolo"]
 
 OUTPUTS = ("num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes")
 
 _MOST_ROWS = 1_000_000
+_SPLIT_SIZES_AS_INPUT_FROM = 13
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 # The accepted shapes. A number is a size that the axis must have, and a letter a size that the tensors share.
@@ -34,6 +36,7 @@ _MEANINGS = {"B": "batch size", "N": "number of anchors"}
 @dataclass(frozen=True)
 class Settings:
     kind: Kind
+    head: Head
     boxes: str
     scores: str
     anchors: str
@@ -49,6 +52,9 @@ class Settings:
     per_class: bool
 
     def __post_init__(self) -> None:
+        if self.head == "yolo":
+            self.expect("kind", self.kind != "tflite_trt", "of onnx or efficient_trt for a YOLO head")
+            self.expect("background_label_id", self.background_label_id == -1, "of -1: a YOLO head has no background")
         self.expect("max_detections", 1 <= self.max_detections <= _MOST_ROWS, f"from 1 to {_MOST_ROWS}")
         most_classes = _MOST_ROWS // self.max_detections
         self.expect("max_classes_per_detection", 0 < self.rows <= _MOST_ROWS, f"from 1 to {most_classes}")
@@ -93,11 +99,12 @@ class HeadTensor:
 
 @dataclass(frozen=True)
 class DetectionHead:
-    """The three tensors that the detector computes ahead of NMS, and the sizes on which they agree."""
+    """The tensors that the detector computes ahead of NMS, and the sizes on which they agree."""
 
     boxes: HeadTensor
     scores: HeadTensor
-    anchors: HeadTensor
+    anchors: HeadTensor | None
+    """Without them the boxes are decoded already, as centres and sizes."""
     batch: Dimension
     anchor_count: int | None
     classes: int
@@ -114,6 +121,18 @@ def integers(*values: int) -> Array:
     return np.array(values, np.int64)
 
 
+def head_tensors(head: Head, boxes: str | None, scores: str, anchors: str, outputs: Sequence[str]) -> list[str]:
+    """The names of the tensors that the tail reads, the boxes first."""
+    if head == "ssd":
+        return [boxes or "concat", scores, anchors]
+    if not boxes and len(outputs) != 1:
+        raise BuildError(
+            f"the model has {len(outputs)} outputs, and append_nms names none as the YOLO head",
+            fix=f"set boxes to {quoted(outputs[:20], ' or ')}",
+        )
+    return [boxes or outputs[0]]
+
+
 def read_head(settings: Settings, num_classes: int | None, types: Mapping[str, onnx.TypeProto]) -> DetectionHead:
     tensors = {role: _tensor(role, getattr(settings, role), types) for role in _SHAPES}
     sizes = [_sizes(role, tensor) for role, tensor in tensors.items()]
@@ -125,6 +144,35 @@ def read_head(settings: Settings, num_classes: int | None, types: Mapping[str, o
     return DetectionHead(
         **tensors, batch=batch, anchor_count=count if isinstance(count, int) else None, classes=classes
     )
+
+
+def split_yolo_head(
+    builder: Builder, name: str, num_classes: int | None, types: Mapping[str, onnx.TypeProto]
+) -> DetectionHead:
+    """Cut [B,4+C,N] into boxes [B,N,4] and scores [B,N,C]."""
+    whole = _tensor("boxes", name, types)
+    if len(whole.shape) != 3 or whole.shape[2] == 0 or (isinstance(whole.shape[1], int) and whole.shape[1] <= 4):
+        raise BuildError(
+            f"{whole} is no YOLO head, which has the shape [B, 4 + C, N]",
+            fix="set boxes to the tensor that holds 4 box rows and C score rows, for a batch of B images with N boxes",
+        )
+    batch, rows, count = whole.shape
+    classes = rows - 4 if isinstance(rows, int) else num_classes
+    if classes is None or not 0 < classes < 2**31 or num_classes not in (None, classes):
+        raise BuildError(
+            f"{whole} has {classes} score rows, and num_classes is {num_classes}"
+            if isinstance(rows, int)
+            else f"the graph does not tell how many classes {whole} has",
+            fix="set num_classes to the number of rows after the first 4",
+        )
+    by_box = builder.add("Transpose", name, perm=[0, 2, 1])
+    widths = [4, classes]
+    if builder.opset < _SPLIT_SIZES_AS_INPUT_FROM:
+        parts = builder.add_with_outputs(2, "Split", by_box, axis=2, split=widths)
+    else:
+        parts = builder.add_with_outputs(2, "Split", by_box, integers(*widths), axis=2)
+    boxes, scores = (HeadTensor(part, whole.element, [batch, count, n]) for part, n in zip(parts, widths, strict=True))
+    return DetectionHead(boxes, scores, None, batch, count if isinstance(count, int) else None, classes)
 
 
 def _tensor(role: str, name: str, types: Mapping[str, onnx.TypeProto]) -> HeadTensor:

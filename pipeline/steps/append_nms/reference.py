@@ -1,4 +1,4 @@
-"""What the standard tail must compute: TFLite's detection post-processing in plain NumPy."""
+"""What the standard tail must compute: box decoding and TFLite's detection post-processing, in plain NumPy."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.api import NearTie, Run, Tensors
 from pipeline.onnx_io.weights import Array
+from pipeline.steps.append_nms.inputs import Head, head_tensors
 
 _CROWD = 4
 """Candidates for each detection in the crowded scene."""
@@ -15,27 +16,48 @@ _MOST_PER_CLASS = 100
 _CLOSE_CALL = 1e-5
 
 
-def expected(before: Run, inputs: Tensors, *, boxes: str, scores: str, anchors: str, **options: Any) -> Tensors:
-    trunk = before(inputs, tensors=[boxes, scores, anchors])
-    found = detect(trunk[boxes], trunk[scores], trunk[anchors], options)
+def expected(
+    before: Run, inputs: Tensors, *, head: Head, boxes: str | None, scores: str, anchors: str, **options: Any
+) -> Tensors:
+    names = head_tensors(head, boxes, scores, anchors, list(before.outputs))
+    trunk = before(inputs, tensors=names)
+    if head == "yolo":
+        found = detect_yolo(trunk[names[0]], options)
+    else:
+        found = detect(trunk[names[0]], trunk[scores], trunk[anchors], options)
     return NearTie(found.outputs) if found.close_call else found.outputs
 
 
 def invented_scenes(
-    trunk: Tensors, rng: np.random.Generator, *, boxes: str, scores: str, max_detections: int, score_threshold: float
+    trunk: Tensors, rng: np.random.Generator, *, head: Head, scores: str, max_detections: int, score_threshold: float
 ) -> Iterator[Tensors]:
-    """A detector finds little in noise. So: fewer candidates than rows, and many that lie next to each other."""
-    encodings = rng.standard_normal(trunk[boxes].shape)
-    batch, count = trunk[scores].shape[:2]
-    for candidates in (max_detections // 2 + 1, max_detections * _CROWD):
-        invented = np.zeros_like(trunk[scores]).reshape(batch, count, -1)
-        for image in invented:
-            near = image[rng.integers(max(count - candidates, 0) + 1) :][:candidates]
-            near[:] = rng.uniform(0, score_threshold, near.shape) if score_threshold > 0 else 0
-            for row in near:
-                labels = rng.choice(min(len(row), 3), 2)
-                row[labels] = score_threshold + abs(1 - score_threshold) * rng.uniform(-0.2, 1, 2)
-        yield {boxes: encodings, scores: invented.reshape(trunk[scores].shape)}
+    """A detector finds little in noise. So: fewer candidates than rows, as few at the threshold, and a crowd."""
+    boxes, values = next(iter(trunk.items()))
+    few, headroom = max_detections // 2 + 1, abs(1 - score_threshold)
+    for candidates, spread in ((few, headroom), (few, headroom / 50), (max_detections * _CROWD, headroom)):
+        if head == "yolo":
+            batch, rows, count = values.shape
+            centres, sizes = rng.uniform(100, 140, (batch, 2, count)), rng.uniform(20, 80, (batch, 2, count))
+            invented = _invented_scores((batch, count, rows - 4), candidates, score_threshold, spread, rng)
+            yield {boxes: np.concatenate([centres, sizes, invented.swapaxes(1, 2)], axis=1)}
+        else:
+            encodings = rng.standard_normal(values.shape)
+            invented = _invented_scores(trunk[scores].shape[:3], candidates, score_threshold, spread, rng)
+            yield {boxes: encodings, scores: invented.reshape(trunk[scores].shape)}
+
+
+def _invented_scores(
+    shape: tuple[int, ...], candidates: int, threshold: float, spread: float, rng: np.random.Generator
+) -> Array:
+    """[B,N,C], in which a run of anchors of each image scores from just below the threshold to `spread` above it."""
+    invented = np.zeros(shape, np.float32)
+    for image in invented:
+        near = image[rng.integers(max(len(image) - candidates, 0) + 1) :][:candidates]
+        near[:] = rng.uniform(0, threshold, near.shape) if threshold > 0 else 0
+        for row in near:
+            labels = rng.choice(min(len(row), 3), 2)
+            row[labels] = threshold + spread * rng.uniform(-0.2, 1, 2)
+    return invented
 
 
 @dataclass
@@ -52,6 +74,18 @@ def detect(encodings: Array, scores: Array, anchors: Array, options: Mapping[str
     scores = scores.reshape(batch, count, -1).astype(np.float32)
     if options["background_label_id"] >= 0:
         scores = np.delete(scores, options["background_label_id"], axis=2)
+    with np.errstate(all="ignore"):
+        return _select(_decode(encodings, anchors, options), scores, {**options, "most_per_class": _MOST_PER_CLASS})
+
+
+def detect_yolo(head: Array, options: Mapping[str, Any]) -> Detections:
+    centres, sizes, scores = np.split(head.astype(np.float32).swapaxes(1, 2), [2, 4], axis=2)
+    corners = np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=2)
+    return _select(corners, scores, {**options, "most_per_class": options["max_detections"]})
+
+
+def _select(corners: Array, scores: Array, options: Mapping[str, Any]) -> Detections:
+    batch = len(scores)
     rows = options["max_detections"] * options["max_classes_per_detection"]
     result = Detections(
         {
@@ -63,7 +97,7 @@ def detect(encodings: Array, scores: Array, anchors: Array, options: Mapping[str
     )
     choose = _per_class if options["per_class"] else _across_classes
     with np.errstate(all="ignore"):
-        for image, boxes in enumerate(_decode(encodings, anchors, options)):
+        for image, boxes in enumerate(corners):
             found, result.outputs["num_detections"][image] = choose(boxes, scores[image], options, result)
             for row, anchor, label in found:
                 result.outputs["nmsed_boxes"][image, row] = boxes[anchor]
@@ -100,7 +134,8 @@ def _per_class(boxes: Array, scores: Array, options: Mapping[str, Any], result: 
     for label, column in enumerate(scores.T):
         if len(best) == most:  # whatever scores lower than the last of them cannot get in
             column = np.where(column >= scores[best[-1]], column, np.nan)
-        best += [(anchor, label) for anchor in _suppress(boxes, column, min(most, _MOST_PER_CLASS), options, result)]
+        kept = _suppress(boxes, column, min(most, options["most_per_class"]), options, result)
+        best += [(anchor, label) for anchor in kept]
         best = sorted(best, key=lambda pair: -scores[pair])[:most]
     return [(row, anchor, label) for row, (anchor, label) in enumerate(best)], len(best)
 

@@ -8,22 +8,17 @@ TFLite's rule: the lower class, then the lower anchor.
 import numpy as np
 import onnx
 
-from pipeline.errors import BuildError
 from pipeline.graph.builder import Builder, Operand
 from pipeline.steps.append_nms.inputs import DetectionHead, Settings, integers
 
+LOWEST_OPSET = 11
+
 _FLOAT = onnx.TensorProto.FLOAT
-_LOWEST_OPSET = 11
-_DETECTIONS_PER_CLASS = 100
+_TFLITE_DETECTIONS_PER_CLASS = 100
 _SUPPRESSED = np.float32(-np.inf)
 
 
 def write(builder: Builder, head: DetectionHead, settings: Settings) -> list[onnx.ValueInfoProto]:
-    if builder.opset < _LOWEST_OPSET:
-        raise BuildError(
-            f"append_nms needs opset {_LOWEST_OPSET} or later for standard NMS, and the model has {builder.opset}",
-            fix=f'put {{ use = "set_opset", version = {_LOWEST_OPSET} }} before it',
-        )
     writer = _Writer(builder, head, settings)
     return head.declare(writer.regular() if settings.per_class else writer.fast(), settings.rows, _FLOAT, _FLOAT)
 
@@ -62,7 +57,9 @@ class _Writer:
     def regular(self) -> list[str]:
         """Suppression within each class, and then the best of all classes."""
         add, settings = self._add, self._settings
-        per_class = min(_DETECTIONS_PER_CLASS, settings.max_detections)
+        per_class = settings.max_detections
+        if self._head.anchors:
+            per_class = min(per_class, _TFLITE_DETECTIONS_PER_CLASS)
         ranked, positions = self._survivors(self._scores, self._classes, per_class)
         classes, anchors = self._split(positions)
         valid = add("Greater", ranked, _SUPPRESSED)
@@ -73,14 +70,18 @@ class _Writer:
         return [self._count(valid), boxes, *(self._pad(table, 2, 1, spare) for table in tables)]
 
     def _decode(self) -> str:
-        """The corners (ymin, xmin, ymax, xmax) as [B,N,4]."""
+        """The corners as [B,N,4], the low ones first, in the head's own order of x and y."""
         add, builder, head = self._add, self._builder, self._head
-        scales = np.array(self._settings.scales, np.float32)
-        encodings = add("Div", head.boxes.with_three_axes(builder, _FLOAT, 4), scales)
-        anchors, last = head.anchors.cast(builder, _FLOAT), len(head.anchors.shape) - 1
-        anchor_centre, anchor_size = self._slice(anchors, 0, 2, last), self._slice(anchors, 2, 4, last)
-        centre = add("Add", add("Mul", self._slice(encodings, 0, 2, 2), anchor_size), anchor_centre)
-        half = add("Mul", add("Mul", add("Exp", self._slice(encodings, 2, 4, 2)), anchor_size), np.float32(0.5))
+        boxes = head.boxes.with_three_axes(builder, _FLOAT, 4)
+        if head.anchors is None:
+            centre, size = self._slice(boxes, 0, 2, 2), self._slice(boxes, 2, 4, 2)
+        else:
+            encodings = add("Div", boxes, np.array(self._settings.scales, np.float32))
+            anchors, last = head.anchors.cast(builder, _FLOAT), len(head.anchors.shape) - 1
+            anchor_centre, anchor_size = self._slice(anchors, 0, 2, last), self._slice(anchors, 2, 4, last)
+            centre = add("Add", add("Mul", self._slice(encodings, 0, 2, 2), anchor_size), anchor_centre)
+            size = add("Mul", add("Exp", self._slice(encodings, 2, 4, 2)), anchor_size)
+        half = add("Mul", size, np.float32(0.5))
         return add("Concat", add("Sub", centre, half), add("Add", centre, half), axis=2)
 
     def _drop_background(self) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from pipeline.graph.builder import Builder
-from pipeline.steps.append_nms.inputs import OUTPUTS, DetectionHead, Settings, integers
+from pipeline.steps.append_nms.inputs import OUTPUTS, DetectionHead, HeadTensor, Settings, integers
 
 DOMAIN = "trt.plugins"
 
@@ -25,6 +25,7 @@ def write_tflite(builder: Builder, head: DetectionHead, settings: Settings) -> l
     settings.expect(
         "max_detections", settings.max_detections <= most, f"up to {most}, or TFLiteNMS_TRT writes no boxes"
     )
+    assert head.anchors
     element = _element(head)
     scores = head.scores.cast(builder, element)
     results = builder.add_with_outputs(
@@ -32,7 +33,7 @@ def write_tflite(builder: Builder, head: DetectionHead, settings: Settings) -> l
         "TFLiteNMS_TRT",
         head.boxes.cast(builder, element),
         scores,
-        _for_each_image(builder, head, _batched_anchors(builder, head, element), scores),
+        _for_each_image(builder, head, head.anchors, element, scores),
         domain=DOMAIN,
         maxClassesPerDetection=settings.max_classes_per_detection,
         keepTopK=settings.max_detections,
@@ -52,13 +53,15 @@ def write_tflite(builder: Builder, head: DetectionHead, settings: Settings) -> l
 def write_efficient(builder: Builder, head: DetectionHead, settings: Settings) -> list[onnx.ValueInfoProto]:
     settings.expect("score_threshold", settings.score_threshold >= 0, "of 0 or more, as EfficientNMS_TRT demands")
     element = _element(head)
-    scales = np.array(settings.scales, onnx.helper.tensor_dtype_to_np_dtype(element))
+    boxes = head.boxes.with_three_axes(builder, element, 4)
+    if head.anchors:  # the plug-in has no scales
+        boxes = builder.add("Div", boxes, np.array(settings.scales, onnx.helper.tensor_dtype_to_np_dtype(element)))
     results = builder.add_with_outputs(
         len(OUTPUTS),
         "EfficientNMS_TRT",
-        builder.add("Div", head.boxes.with_three_axes(builder, element, 4), scales),  # the plug-in has no scales
+        boxes,
         head.scores.with_three_axes(builder, element, head.classes),
-        _batched_anchors(builder, head, element),
+        *([_batched(builder, head.anchors, element)] if head.anchors else []),
         domain=DOMAIN,
         score_threshold=float(settings.score_threshold),
         iou_threshold=float(settings.iou_threshold),
@@ -77,14 +80,14 @@ def _element(head: DetectionHead) -> int:
     return onnx.TensorProto.FLOAT16 if halves else onnx.TensorProto.FLOAT
 
 
-def _batched_anchors(builder: Builder, head: DetectionHead, element: int) -> str:
-    anchors = head.anchors.cast(builder, element)
-    return anchors if len(head.anchors.shape) == 3 else builder.add("Reshape", anchors, integers(1, -1, 4))
+def _batched(builder: Builder, anchors: HeadTensor, element: int) -> str:
+    name = anchors.cast(builder, element)
+    return name if len(anchors.shape) == 3 else builder.add("Reshape", name, integers(1, -1, 4))
 
 
-def _for_each_image(builder: Builder, head: DetectionHead, anchors: str, scores: str) -> str:
+def _for_each_image(builder: Builder, head: DetectionHead, given: HeadTensor, element: int, scores: str) -> str:
     """TFLiteNMS_TRT does not broadcast its anchors."""
-    present = head.anchors.shape[0] if len(head.anchors.shape) == 3 else 1
+    anchors, present = _batched(builder, given, element), given.shape[0] if len(given.shape) == 3 else 1
     if head.batch is not None and present == head.batch:
         return anchors
     if isinstance(head.batch, int):

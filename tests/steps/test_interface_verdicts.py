@@ -1,0 +1,146 @@
+"""A step that changes what a model takes or gives gets a real verdict, and the check stops a fault in it."""
+
+import tomllib
+
+import numpy as np
+import pytest
+import tomlkit
+
+from pipeline.api import declaration, step
+from pipeline.steps.append_nms import append_nms
+from pipeline.steps.bind_inputs import bind_inputs
+from pipeline.steps.postprocess import postprocess
+from pipeline.steps.preprocess import preprocess
+from pipeline.steps.set_batch import set_batch
+from pipeline.steps.set_types import set_types
+from tests.checks.chains import check, failure
+from tests.models import parse, with_noise
+from tests.oracle import run
+from tests.real_models import corpus
+from tests.steps.detectors import yolo
+from tests.steps.references import assert_close
+
+CLASSIFIER = with_noise(
+    parse(
+        """g (float[1,3,8,8] image) => (float[1,5] logits) <int64[2] flat = {1, -1}> {
+            c = Conv(image, k)  r = Relu(c)  f = Reshape(r, flat)  s = Softmax(f)  logits = MatMul(s, w) }"""
+    ),
+    k=(2, 3, 3, 3),
+    w=(72, 5),
+)
+ENCODER = with_noise(
+    parse(
+        """g (int64[n,t] input_ids, int64[n,t] attention_mask, float gain) => (float[n,t,4] hidden) {
+            e = Gather(table, input_ids)  hidden = Mul(e, gain) }"""
+    ),
+    table=(1000, 4),
+)
+CAMERA = {"size": ["h", "w"], "swap_channels": True, "scale": 1 / 255, "mean": [0.485, 0.456, 0.406], "std": 0.25}
+POOLED = {"kind": "mean_pool", "mask": "attention_mask"}
+BOXES = {"head": "yolo", "score_threshold": 0.25, "iou_threshold": 0.45}
+
+
+def with_fault(function, fault):
+    """The step, with its own reference and parameters, and with `fault` applied to the graph that it leaves."""
+    declared = declaration(function)
+
+    def planted(graph, **parameters):
+        report = function(graph, **(parameters | fault if isinstance(fault, dict) else parameters))
+        if callable(fault):
+            fault(graph)
+        return report
+
+    planted.__wrapped__, planted.__annotations__ = function, function.__annotations__
+    options = {name: getattr(declared, name) for name in ("changes", "weights", "reference", "test_tensors")}
+    return step(**options)(planted)
+
+
+def last(graph, op):
+    return [node for node in graph.nodes if node.op == op][-1]
+
+
+def attribute(op, **values):
+    return lambda graph: last(graph, op).attrs.update(values)
+
+
+def operator(old, new):
+    return lambda graph: setattr(last(graph, old), "op", new)
+
+
+def lost_fraction(graph):
+    cast = last(graph, "Cast")
+    cast.inputs[0] = graph.layer(op="Floor", inputs=[cast.inputs[0]], outputs=["whole"])[0]
+
+
+FAULTS = {
+    "set_batch: a Softmax over the batch": (CLASSIFIER, set_batch, {"size": "n"}, attribute("Softmax", axis=0)),
+    "set_batch: the same at a fixed size": (CLASSIFIER, set_batch, {"size": 4}, attribute("Softmax", axis=0)),
+    "preprocess: no swap": (CLASSIFIER, preprocess, CAMERA, {"swap_channels": False}),
+    "preprocess: the mean in the frames' order": (CLASSIFIER, preprocess, CAMERA, {"mean": CAMERA["mean"][::-1]}),
+    "preprocess: 256 for 255": (CLASSIFIER, preprocess, CAMERA, {"scale": 1 / 256}),
+    "preprocess: nearest": (CLASSIFIER, preprocess, CAMERA, attribute("Resize", mode="nearest")),
+    "preprocess: aligned corners": (
+        CLASSIFIER,
+        preprocess,
+        CAMERA | {"size": [12, 20]},
+        attribute("Resize", coordinate_transformation_mode="align_corners"),
+    ),
+    "softmax: another axis": (CLASSIFIER, postprocess, {"kind": "softmax"}, {"axis": 0}),
+    "sigmoid: tanh": (CLASSIFIER, postprocess, {"kind": "sigmoid"}, operator("Sigmoid", "Tanh")),
+    "argmax: argmin": (CLASSIFIER, postprocess, {"kind": "argmax"}, operator("ArgMax", "ArgMin")),
+    "top_k: the smallest": (CLASSIFIER, postprocess, {"kind": "top_k", "k": 2}, attribute("TopK", largest=0)),
+    "l2_normalize: L1": (CLASSIFIER, postprocess, {"kind": "l2_normalize"}, operator("ReduceL2", "ReduceL1")),
+    "mean_pool: no mask": (ENCODER, postprocess, POOLED, {"mask": None}),
+    "last_token: no mask": (ENCODER, postprocess, POOLED | {"kind": "last_token"}, {"mask": None}),
+    "set_types: a lost fraction": (CLASSIFIER, set_types, {"types": {"logits": "float16"}}, lost_fraction),
+    "bind_inputs: another value": (ENCODER, bind_inputs, {"values": {"gain": 2}}, {"values": {"gain": 2.01}}),
+    "yolo: another overlap": (yolo(), append_nms, BOXES, {"iou_threshold": 0.7}),
+    "yolo: another score": (yolo(), append_nms, BOXES, {"score_threshold": 0.27}),
+    "yolo: by class": (yolo(), append_nms, BOXES, {"per_class": True}),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_step_is_verified_and_a_fault_is_stopped(tmp_path, name):
+    source, function, parameters, fault = FAULTS[name]
+    assert check(tmp_path, source, (function, parameters))["verdict"] in ("identical", "close")
+    assert "disagrees with its reference" in failure(tmp_path, source, (with_fault(function, fault), parameters)).what
+
+
+def test_references_compose(tmp_path):
+    steps = [(set_batch, {"size": "n"}), (preprocess, CAMERA), (postprocess, {"kind": "top_k", "k": 2})]
+    steps.append((set_types, {"types": {"logits_indices": "int32"}}))
+    assert check(tmp_path, CLASSIFIER, *steps)["verdict"] in ("identical", "close")
+
+
+@pytest.mark.parametrize(
+    "name", ["batch_in_reshape", "batch_in_reshape_silent", "batch_in_reshape_fixed4", "batch_in_class_token"]
+)
+def test_set_batch_cures_a_baked_batch(zoo, name):
+    (case,) = [
+        case for case in tomllib.loads(corpus("cases/verdicts.toml").read_text())["case"] if case["name"] == name
+    ]
+    source, x = parse(case["graph"], case["opset"], case["ir"]), np.float32(case["inputs"]["x"])
+    zoo.save("m.onnx", source)
+    steps = [{"use": "set_batch", "size": case["steps"][0]["shapes"]["x"][0]}]
+    model = {"source": {"path": "m.onnx"}, "targets": {case["backend"]: {"steps": steps}}}
+    zoo.manifest(tomlkit.dumps({"models": {"m": model}}))
+    zoo.doit()
+    (entry,) = zoo.json("dist/index.json")["artifacts"]
+    assert entry["verdicts"]["equivalence"] in ("identical", "close")
+    singles = np.concatenate([run(source, {"x": sample[None]})["y"] for sample in x])
+    assert_close(run(zoo.model(f"dist/{entry['path']}/model.onnx"), {"x": x}), {"y": singles})
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "ax620e", "ax637", "ax650"])
+@pytest.mark.parametrize("element", ["float", "uint8"])
+def test_preprocess_passes_the_rules(zoo, backend, element):
+    text = f"g ({element}[1,3,8,8] x) => (float[1,2,6,6] y) {{ f = Cast<to=1>(x)  y = Conv(f, k) }}"
+    zoo.save("m.onnx", with_noise(parse(text, 13, 8), k=(2, 3, 3, 3)))
+    steps = [{"use": "preprocess", "size": [12, 16], "swap_channels": True, "mean": [1, 2, 3], "std": 2, "scale": 0.7}]
+    zoo.manifest(
+        tomlkit.dumps({"models": {"m": {"source": {"path": "m.onnx"}, "targets": {backend: {"steps": steps}}}}})
+    )
+    zoo.doit()
+    (entry,) = zoo.json("dist/index.json")["artifacts"]
+    assert entry["verdicts"]["equivalence"] in ("identical", "close")
