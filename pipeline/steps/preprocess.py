@@ -52,7 +52,7 @@ def expected(
         return before(others | {input: values.astype(image.dtype)})
     limits = np.iinfo(image.dtype)
     results = before(others | {input: np.floor(values + 0.5).clip(limits.min, limits.max).astype(image.dtype)})
-    return NearTie(results) if (abs(values % 1 - 0.5) < _ROUNDING_MARGIN).any() else results
+    return NearTie(results) if (abs(np.mod(values, 1) - 0.5) < _ROUNDING_MARGIN).any() else results
 
 
 def _bilinear(pixels: Array, axis: int, size: Dimension) -> Array:
