@@ -5,6 +5,7 @@ import copy
 import heapq
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -33,8 +34,8 @@ class Metric(ABC):
         self.outputs = outputs
         """The outputs that it reads."""
         self.notes: list[str] = []
-        self.chance = -math.inf
-        """What guessing would score, where that is known."""
+        self.chance = 0.0
+        """What guessing would score, or 0 if that is unknown."""
         self._worst: list[tuple[float, int, str]] = []
         self._blamed = 0
 
@@ -86,7 +87,11 @@ class Top1(Metric):
     """The share of right classes, or without labels of the source's. An output of integers holds the classes itself."""
 
     uses_labels = True
-    _rows = _source_right = _right = 0
+
+    def __init__(self, outputs: list[str]) -> None:
+        super().__init__(outputs)
+        self._rows = self._source_right = self._right = 0
+        self._labels: Counter[object] = Counter()
 
     def add(self, name: str, result: Outputs, source: Outputs, label: Array | None) -> None:
         scores = _tensor(source, self.outputs[0])
@@ -99,6 +104,8 @@ class Top1(Metric):
         self._rows += wanted.size
         self._source_right += wanted.size if label is None else source_right
         self._right += right
+        if label is not None:
+            self._labels.update(dict(zip(*np.unique(wanted, return_counts=True), strict=True)))
         if right < wanted.size:
             line = f"{wanted.size - right} of {wanted.size} rows are wrong"
             if wanted.size == ours.size == 1:
@@ -109,6 +116,8 @@ class Top1(Metric):
     def scores(self) -> tuple[float, float]:
         if not self._rows:
             raise BuildError(f'"{self.outputs[0]}" is empty for every sample', fix="measure on other samples")
+        if len(self._labels) > 1:
+            self.chance = max(self._labels.values()) / self._rows  # by always naming the commonest class
         return self._source_right / self._rows, self._right / self._rows
 
     def _classes(self, name: str, value: Array, label: Array | None) -> Array:

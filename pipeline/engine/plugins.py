@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from functools import cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Any
 from pipeline.api import Step, declaration
 from pipeline.engine.import_paths import import_folders, is_installed, module_name
 from pipeline.engine.signature import parameter_schema
-from pipeline.errors import BuildError
+from pipeline.errors import BuildError, unknown
 
 BUILT_IN = "pipeline.steps"
 
@@ -29,6 +29,19 @@ def find_step(name: str, plugin: str) -> Step:
     step = declaration(getattr(importlib.import_module(f"{BUILT_IN}.{name}"), name))
     assert step
     return step
+
+
+def find_function(file: str, name: str, role: str) -> Callable[..., Any]:
+    """A function in a file of the user's, such as a metric. What it raises becomes an error that names their line."""
+    members = vars(load_plugin(file))
+    if not callable(function := members.get(name)):
+        raise unknown(f"function in {file}", name, (each for each in members if inspect.isfunction(members[each])))
+
+    def call(*arguments: object) -> object:
+        with user_code(f"the {role} {file}:{name}"), chdir("."):
+            return function(*arguments)
+
+    return call
 
 
 def describe_built_in(names: Sequence[str]) -> dict[str, dict[str, Any]]:

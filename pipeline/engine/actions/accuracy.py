@@ -1,0 +1,46 @@
+"""The check job's accuracy gate, on the very files that will ship."""
+
+from pathlib import Path
+
+from pipeline.backends import runner
+from pipeline.backends.base import TargetModel
+from pipeline.backends.loading import Unavailable
+from pipeline.checks.accuracy import Benchmark, Runtime, Score, default_session, require_passed
+from pipeline.checks.chain import Chain
+from pipeline.checks.metrics import UserFunction
+from pipeline.engine.plugins import find_function
+from pipeline.manifest.model import Accuracy
+from pipeline.runtimes.refusal import Refused
+
+
+def run_gate(accuracy: Accuracy, chain: Chain, shared_folder: str, target: TargetModel, stage: Path) -> Score:
+    """Score the artifact that is written in `stage`. Raises on a miss."""
+    shared = Path(shared_folder).absolute() if shared_folder else None
+    if shared:
+        shared.mkdir(parents=True, exist_ok=True)
+    benchmark = Benchmark(chain, accuracy, users_metric(accuracy), shared=shared)
+    runtime, problem = _own_runtime(target, stage)
+    score = benchmark.score(runtime or default_session(runner.checked_model(target, stage)))
+    if problem:
+        score.notes.append(f"it was not measured in the backend's own runtime: {problem}")
+    require_passed(score)
+    return score
+
+
+def users_metric(accuracy: Accuracy) -> UserFunction | None:
+    if not accuracy.metric_file:
+        return None
+    return find_function(accuracy.metric_file, accuracy.metric.rpartition(":")[2], "metric")
+
+
+def _own_runtime(target: TargetModel, stage: Path) -> tuple[Runtime | None, str]:
+    """The backend's runtime if it runs here, and else why a backend that has one does not."""
+    if not runner.can_run(target):
+        return None, ""
+    try:
+        runner.run(target, stage, [])
+    except Unavailable as missing:
+        return None, missing.what
+    except Refused as refusal:
+        return None, refusal.what
+    return lambda feeds: runner.run(target, stage, feeds), ""
