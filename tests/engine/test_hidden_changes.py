@@ -5,7 +5,9 @@ import py_compile
 
 import pytest
 
+from pipeline.data.folder import image_files
 from pipeline.engine.bytecode import drop_stale_bytecode
+from pipeline.manifest.image_folder import ImageFolder
 from pipeline.store.files import files_reachable
 from tests.engine.chain import ARTIFACT, overwrite_quietly
 from tests.models import dense_model
@@ -52,6 +54,15 @@ def test_a_second_link_to_a_folder_counts_by_where_it_leads(tmp_path):
     (tmp_path / "current").symlink_to("b")
     found = {os.path.relpath(path, tmp_path): same for path, same in files_reachable(str(tmp_path))}
     assert found == {"a/file": "", "b/file": "", "current": "b"}
+
+
+def test_images_behind_a_link_are_found_once(zoo):
+    zoo.write("elsewhere/a.png", "")
+    zoo.write("photos/cats/b.png", "")
+    for name, target in {"dogs": "../elsewhere", "loop": "."}.items():
+        (zoo.root / "photos" / name).symlink_to(target)
+    found = image_files(ImageFolder(name="photos", images=str(zoo.root / "photos")))
+    assert [file.name for file in found] == ["cats/b.png", "dogs/a.png"]
 
 
 def test_a_script_never_runs_from_stale_bytecode(exported):

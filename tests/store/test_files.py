@@ -70,3 +70,10 @@ def test_a_copy_is_whole_also_where_the_kernel_gives_up_midway(source, tmp_path,
     monkeypatch.setattr(os, "copy_file_range", give_up, raising=False)
     copy_file(source, tmp_path / "plain")
     assert {path.read_bytes() for path in tmp_path.iterdir()} == {DATA}
+
+
+def test_a_large_file_is_copied_by_a_python_without_copy_file_range(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.copy_file_range", raising=False)
+    (tmp_path / "a").write_bytes(DATA)
+    copy_file(tmp_path / "a", tmp_path / "b")
+    assert (tmp_path / "b").read_bytes() == DATA
