@@ -122,7 +122,7 @@ def out_of_memory(evidence: str) -> BuildError:
     """The error for a job that the machine had no room for. It says nothing about the model or its steps."""
     return BuildError(
         "this job ran out of memory",
-        details=[evidence],
+        details=evidence.strip().splitlines()[-1:],
         fix="run fewer jobs at once, or where there is more memory; a check needs less with smaller or fewer inputs "
         "in verify, and verify = false skips it",
     )
@@ -136,6 +136,7 @@ def from_os_error(error: OSError) -> BuildError:
     if error.errno == errno.EROFS:
         return BuildError(f"{error.strerror}{subject}", fix="a build writes into build/ and dist/; work in a copy")
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        subject = f": {error.filename2}" if error.filename2 else subject  # of a copy's two files, the one being written
         return BuildError(
             f"no space left to write ({error.strerror}){subject}",
             fix="free some disk space, for instance with `zoomake gc`, and run again; finished work is kept",

@@ -12,7 +12,7 @@ from typing import Any
 
 from doit.task import Task
 
-from pipeline.engine.workers import Workers
+from pipeline.engine.workers import Workers, as_build_error
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
 from pipeline.report.last_run import write_last_run
@@ -22,6 +22,7 @@ from pipeline.tasks.database import REFUSED, database_error
 from pipeline.tasks.definitions import define_tasks
 from pipeline.tasks.doit_internals import Command, Execute, Options
 from pipeline.tasks.session import Session
+from pipeline.util.process import ChildDied
 from pipeline.util.streams import outlive_readers
 
 _INTERRUPTED = 130
@@ -65,8 +66,8 @@ def _exit_cleanly(command: str) -> Iterator[None]:
     except KeyboardInterrupt:
         print("interrupted; the next run goes on from the last finished job", file=sys.stderr)
         raise SystemExit(_INTERRUPTED) from None
-    except OSError as failure:
-        print_error(failure)
+    except (OSError, ChildDied) as failure:
+        print_error(as_build_error(failure))
         raise SystemExit(REFUSED) from None
     except sqlite3.Error as failure:
         print_error(database_error(failure))

@@ -104,3 +104,10 @@ def test_a_runtime_without_memory_has_not_refused_the_model(function, argument):
     with pytest.raises(BuildError, match="ran out of memory") as caught:
         runtimes.call(function, argument)
     assert not isinstance(caught.value, Refused)
+
+
+def test_a_worker_that_dies_while_the_tasks_are_loaded(small):
+    small.edit("models.toml", "verify", 'steps = ["fold_constants"]\nverify')
+    small.write("broken/onnx.py", "import os\nos._exit(1)\n")  # as OpenBLAS does when it finds no memory
+    run = small.fails(env={"PYTHONPATH": str(small.root / "broken")})
+    assert run.returncode == 3 and "worker process died" in run.stderr
