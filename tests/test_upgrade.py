@@ -19,6 +19,7 @@ from tests.cli.commands import reported
 from tests.helpers import REPOSITORY, sha256
 from tests.models import dense_model
 from tests.server import Server
+from tests.small_zoos import contents
 from tests.sources.payloads import pack
 from tests.zoo import Zoo
 
@@ -180,6 +181,12 @@ def test_the_release_is_reproduced(old_zoo):
     assert sorted(each["artifact"] for each in artifacts) == ARTIFACTS
     for each in artifacts:
         assert each["status"] == "same" or (each["status"], each["files"]) == ("differs", ["artifact.json"])
+
+
+@pytest.mark.parametrize("place", ["release", "zoo/dist"])
+def test_an_artifact_is_pulled(written, zoo, place):
+    zoo.zoomake("pull", written / place, "remote:onnxruntime", "served")
+    assert contents(zoo.root / "served") == contents(written / "zoo/dist/remote/onnxruntime")
 
 
 def test_the_release_is_compared_and_published_to_again(old_zoo, written):

@@ -29,6 +29,7 @@ COMMANDS = {
     "schema": "print a JSON Schema of models.toml",
     "reproduce": "build again in an empty folder, and compare every file",
     "publish": "send dist/ to a folder or to S3",
+    "pull": "fetch one artifact of a release, and check every hash",
     "changes": "compare two indexes, in Markdown",
     "gc": "free what the manifest no longer reaches, and trim a cache",
 }

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from pipeline.cli.common.index_reader import INDEX_NAME, MAX_BYTES, Entry, Index, parse_index, read_index
+from pipeline.cli.common.index_reader import CHECKS_HASH, INDEX_NAME, MAX_BYTES, Entry, Index, parse_index, read_index
 from pipeline.cli.common.output import add_json_option, report, table
 from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.engine.freshness import Freshness
@@ -18,16 +18,20 @@ from pipeline.errors import BuildError
 from pipeline.report.index import FORMAT
 from pipeline.report.survey import survey
 from pipeline.report.terminal import warn
-from pipeline.store.digest import hash_file
-from pipeline.store.files import json_bytes
+from pipeline.store.digest import hash_bytes, hash_file
+from pipeline.store.files import files_below, json_bytes
 from pipeline.store.storage import SourceChanged, Storage, local_folder, open_storage, shown
-from pipeline.util.paths import BUILD, DIST, INDEX, JOURNAL
+from pipeline.util.paths import BUILD, DIST, INDEX, JOURNAL, MANIFEST_FILE
+from pipeline.util.text import quoted
 from pipeline.util.units import size_text
 
 EXAMPLE = """
 zoomake publish /srv/models
 zoomake publish s3://bucket/releases
 """
+
+_NAMES_SHOWN = 5
+_CLUTTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 @dataclass(slots=True)
@@ -79,7 +83,13 @@ def publish(destination: str, warn: Callable[[str], None]) -> Release:
         if reason := entry["stale_reason"] or behind.get(f"{DIST}/{name}"):
             warn(f"{name} is published as stale: {reason}")
             entry = entry | {"stale": True, "stale_reason": reason}
-        entries[name] = entry | {"path": _send(storage, name, entry, release, warn)}
+        if left_out := _left_out(name, entry):
+            more = f" and {len(left_out) - _NAMES_SHOWN} more" if len(left_out) > _NAMES_SHOWN else ""
+            warn(
+                f"{DIST}/{name} holds {quoted(left_out[:_NAMES_SHOWN])}{more}, which the release leaves out; "
+                f"to ship a file with the model, list it under `files` in {MANIFEST_FILE}"
+            )
+        entries[name] = entry | _send(storage, name, entry, last.artifacts.get(name, {}), release, warn)
     for name, entry in last.artifacts.items():
         if name not in entries and name in index.failures:
             entries[name] = entry | {"stale": True, "stale_reason": f"{index.failures[name]['task']} failed"}
@@ -131,8 +141,18 @@ def _last_release(data: bytes, destination: str) -> Index:
         ) from None
 
 
-def _send(storage: Storage, name: str, entry: Entry, release: Release, warn: Callable[[str], None]) -> str:
-    """Send those of an artifact's files that are not there yet, and return its folder."""
+def _left_out(name: str, entry: Entry) -> list[str]:
+    """The files in an artifact's folder that are no part of it, less those that a file manager leaves."""
+    folder = f"{DIST}/{name}"
+    found = (Path(path).relative_to(folder) for path in files_below(folder) if path != folder)
+    names = (path.as_posix() for path in found if path.name not in _CLUTTER)
+    return [file for file in names if file not in entry["files"] and file != CHECKS_FILE]
+
+
+def _send(
+    storage: Storage, name: str, entry: Entry, last: Entry, release: Release, warn: Callable[[str], None]
+) -> dict[str, str]:
+    """Send those of an artifact's files that are not there yet, and return what the index must add to its entry."""
     local, files = Path(DIST, name), dict(entry["files"])
     try:
         # artifact.json holds the hash of every other file, so its own stands for them all. It is sent last.
@@ -143,9 +163,13 @@ def _send(storage: Storage, name: str, entry: Entry, release: Release, warn: Cal
         raise _altered(f"a file of {local.as_posix()} is missing") from None
     folder = f"{name}/{identity}"
     there, sent = storage.listing(folder), False
+    # checks.json has measured numbers, so the one that was published first stays, unless it is known to be damaged.
+    checks = storage.read(f"{folder}/{CHECKS_FILE}", MAX_BYTES) if f"{folder}/{CHECKS_FILE}" in there else None
+    recorded = last[CHECKS_HASH] if last.get("path") == folder else ""
+    checks_hash = hash_bytes(checks) if checks and recorded in ("", hash_bytes(checks)) else ""
     for file, sha256 in files.items():
         found = there.get(f"{folder}/{file}")
-        if found and (found.size == sizes[file] or file == CHECKS_FILE):  # checks.json has measured numbers
+        if found and (checks_hash if file == CHECKS_FILE else found.size == sizes[file]):
             continue
         try:
             storage.upload(local / file, f"{folder}/{file}", sha256)
@@ -156,7 +180,7 @@ def _send(storage: Storage, name: str, entry: Entry, release: Release, warn: Cal
         release.bytes_sent += sizes[file]
         sent = True
     (release.sent if sent else release.present).append(name)
-    return folder
+    return {"path": folder, CHECKS_HASH: checks_hash or files[CHECKS_FILE]}
 
 
 def _altered(what: str) -> BuildError:

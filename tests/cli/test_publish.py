@@ -130,6 +130,27 @@ def test_a_destination_that_would_lose_something_is_refused(copy, destination, m
     assert contents(copy.root) == before
 
 
+def test_a_file_that_is_left_out_is_named(copy, tmp_path):
+    for name in ("labels.txt", "notes/a.md", ".DS_Store"):
+        copy.write(f"dist/first/onnx/{name}", "mine")
+    warnings = []
+    publish(str(tmp_path / "out"), warnings.append)
+    assert len(warnings) == 1 and '"labels.txt", "notes/a.md", which' in warnings[0] and "`files`" in warnings[0]
+    assert not list((tmp_path / "out").rglob("labels.txt"))
+
+
+def test_published_checks_stay_unless_they_are_damaged(copy, tmp_path):
+    warnings, checks = [], copy.root / "dist/first/onnx/checks.json"
+    publish(str(tmp_path / "out"), warnings.append)
+    (published,) = (tmp_path / "out/first").rglob("checks.json")
+    checks.write_bytes(checks.read_bytes() + b"\n")
+    assert publish(str(tmp_path / "out"), warnings.append).sent == [] and warnings == []
+    published.write_bytes(published.read_bytes()[::-1])
+    assert publish(str(tmp_path / "out"), warnings.append).sent == ["first/onnx"] and "damaged" in warnings[0]
+    assert read_as_a_client(tmp_path / "out")[0]["checks_sha256"] == sha256(checks.read_bytes())
+    assert published.read_bytes() == checks.read_bytes()
+
+
 def test_credentials_that_may_not_write_fail_the_command(built, s3, monkeypatch):
     use_endpoint(monkeypatch, s3.endpoint, READER)
     run = built[0].zoomake("publish", s3.url, check=False)

@@ -5,20 +5,23 @@ import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from pipeline.engine.artifact import ACCURACY_RECORD
 from pipeline.errors import BuildError
 from pipeline.report.index import FORMAT
 from pipeline.store.json_spec import FILE_NAME, FILES, is_valid, validate
-from pipeline.store.storage import local_folder, open_storage, shown
+from pipeline.store.storage import is_web, local_folder, open_storage, shown
 from pipeline.util.paths import INDEX
 
 Entry = dict[str, Any]
 
 INDEX_NAME = os.path.basename(INDEX)
 MAX_BYTES = 256 << 20
+CHECKS_HASH = "checks_sha256"
+"""The key under which a release gives the hash of checks.json. That file has measured numbers, so `files` lacks it."""
 
-_URL_OF_A_FILE = re.compile(r"(.*)/([^/?]+\.json)(\?.*)?", re.DOTALL)
+_URL_OF_A_FILE = re.compile(r"([^?]*)/([^/?]+\.json)(\?.*)?", re.DOTALL)
 _VALUE = {"name": str, "type": str}
 # The fields given as patterns are required. Any other that is absent is read as empty.
 _SPEC = {
@@ -31,6 +34,7 @@ _SPEC = {
             "stale_reason": str,
             "verdicts": dict,
             "files": FILES,
+            CHECKS_HASH: str,
             "license": str,
             "source": dict,
             "steps": [{"use": str, "parameters": dict, "sha256": str}],
@@ -72,9 +76,17 @@ def find_index(location: str) -> Index | None:
         except FileNotFoundError:
             return None
     url = _URL_OF_A_FILE.fullmatch(location)
-    place, name = (url[1] + (url[3] or ""), url[2]) if url else (location, INDEX_NAME)
-    data = open_storage(place).read(name, MAX_BYTES + 1)
+    name = INDEX_NAME if not url else unquote(url[2]) if is_web(location) else url[2]
+    data = open_storage(place_of(location)).read(name, MAX_BYTES + 1)
     return None if data is None else parse_index(data, location)
+
+
+def place_of(location: str) -> str:
+    """The folder or URL prefix from which the paths in the index at `location` start."""
+    if path := local_folder(location):
+        return str(path if path.is_dir() else path.parent)
+    url = _URL_OF_A_FILE.fullmatch(location)
+    return url[1] + (url[3] or "") if url else location
 
 
 def parse_index(data: bytes, location: str) -> Index:
