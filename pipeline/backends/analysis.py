@@ -1,7 +1,7 @@
 """The graph as a backend's compiler meets it: functions inlined, types inferred, and what could be folded away."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from itertools import filterfalse
 
@@ -60,6 +60,11 @@ def element_type(tensor: Tensor) -> int:
     return tensor.element_type
 
 
+def _size_inputs(node: Node) -> Sequence[Tensor]:
+    first = 1 if node.op_type.startswith("Reduce") else _SIZED_BY_INPUTS.get(node.op_type, len(node.inputs))
+    return node.inputs[first:]
+
+
 class Analysis:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model = inference.infer_shapes(inlined(model))
@@ -93,15 +98,26 @@ class Analysis:
         """What must be known for fold_constants to remove the node. For an If, that is only its condition."""
         return self.dependence(node.inputs[0] if node.op_type == "If" and node.inputs else node)
 
+    def deciding_sizes(self) -> set[Tensor]:
+        """The tensors whose values some node's size is computed from."""
+        pending = [tensor for node in self.nodes for tensor in _size_inputs(node)]
+        pending += [node.inputs[0] for node in self.nodes if node.op_type == "Loop" and node.inputs]
+        found: set[Tensor] = set()
+        while pending:
+            if (tensor := pending.pop()) and tensor not in found:
+                found.add(tensor)
+                if tensor.producer and tensor.producer.op_type not in (*MEASURING, *_SIZED_BY_DATA):
+                    pending += tensor.producer.inputs
+        return found
+
     def _propagate(self, node: Node) -> None:
         dependence = self._dependence[node] = self._of_results(node)
         for tensor in node.outputs:
             self._dependence[tensor] = dependence
-        first = 1 if node.op_type.startswith("Reduce") else _SIZED_BY_INPUTS.get(node.op_type, len(node.inputs))
         if dependence == Dependence.DATA and (
             node.op_type in _SIZED_BY_DATA
             or not self._sized_by_data.isdisjoint(node.inputs)
-            or Dependence.DATA in map(self.dependence, node.inputs[first:])
+            or Dependence.DATA in map(self.dependence, _size_inputs(node))
         ):
             self._sized_by_data.update(node.outputs)
 

@@ -9,6 +9,7 @@ from pipeline.runtimes.refusal import refusal
 
 _ERRORS_SHOWN = 3
 _NO_KERNEL = ("has no runners", "not supported by a dedicated kernel")
+_NO_INT8_KERNEL = "CHECK(dtype == myelinTypeFloat || dtype == myelinTypeHalf || dtype == myelinTypeBF16"
 
 
 @cache
@@ -52,14 +53,16 @@ def check(path: Path, part: bytes | None, profile: Mapping[str, Sequence[Sequenc
     if profile is None:
         return ""
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
-    if sizes := [tensor.name for tensor in inputs if tensor.is_shape_tensor]:
-        return f'the values of input "{sizes[0]}" decide a shape, and a profile gives no values'
+    if sizes := [tensor.name for tensor in inputs if tensor.is_shape_tensor and tensor.name not in profile]:
+        return f'the values of input "{sizes[0]}" decide a shape, and the profile does not give them'
     config = builder.create_builder_config()
     if profile:
         ranges = builder.create_optimization_profile()
         for tensor in inputs:
             if tensor.name in profile:
-                ranges.set_shape(tensor.name, *profile[tensor.name])
+                (ranges.set_shape_input if tensor.is_shape_tensor else ranges.set_shape)(
+                    tensor.name, *profile[tensor.name]
+                )
         config.add_optimization_profile(ranges)
     logger.errors.clear()
     if builder.build_serialized_network(network, config) is not None:
@@ -67,6 +70,8 @@ def check(path: Path, part: bytes | None, profile: Mapping[str, Sequence[Sequenc
     error = refusal(
         f"TensorRT-RTX {version()} cannot build the model", "; ".join(logger.errors[:_ERRORS_SHOWN]), path, loaded=True
     )
+    if any(_NO_INT8_KERNEL in message for message in logger.errors):
+        return "RTX has no kernel for a layer in INT8, which is no verdict on full TensorRT"
     if any(words in message for message in logger.errors for words in _NO_KERNEL):
         return f"RTX has no kernel for one of its layers ({error.details[0]})"
     raise error

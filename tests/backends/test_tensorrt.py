@@ -3,10 +3,14 @@
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
 
+from pipeline.backends.tensorrt.profile import shape_tensors
 from pipeline.errors import BuildError
+from pipeline.steps.append_nms import append_nms
+from pipeline.steps.quantize import quantize
 from pipeline.steps.remove_uint8_casts import remove_uint8_casts
 from tests.backends.shipping import arguments_of, broken, loaded, review, target_model, with_input, written
 from tests.models import parse
@@ -20,7 +24,8 @@ builder = trt.Builder(logger)
 network = builder.create_network(0)
 parser = trt.OnnxParser(network, logger)
 if parser.parse_from_file(sys.argv[1]):
-    print("parsed")
+    inputs = map(network.get_input, range(network.num_inputs))
+    print("parsed", *(tensor.name for tensor in inputs if tensor.is_shape_tensor))
 else:
     print(parser.get_error(0).node_name(), parser.get_error(0).desc())
 """
@@ -156,3 +161,92 @@ def test_an_unknown_operator_may_come_from_a_plug_in():
 def test_a_wrong_profile_is_refused(options, message):
     with pytest.raises(BuildError, match=message):
         review(with_input("x"), "tensorrt", **options)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        ("Conv(x, w)", (8, 8, 3, 3)),
+        ("Conv<group = 8>(x, w)", (8, 1, 3, 3)),
+        ("ConvTranspose(x, w)", (8, 8, 2, 2)),
+        ("MatMul(x, w)", (16, 16)),
+    ],
+)
+def test_a_layer_in_int8_is_parsed_even_where_rtx_has_no_kernel(tmp_path, layer, shape):
+    model = parse(f"g (float[1, 8, 16, 16] x) => (float[1, 8, ?, ?] y) {{ c = {layer}  y = Relu(c) }}")
+    noise = np.random.default_rng(0)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(noise.normal(size=shape).astype(np.float32), "w"))
+    np.savez(tmp_path / "real.npz", x=noise.normal(size=(2, 8, 16, 16)).astype(np.float32))
+    model = apply_step(quantize, model, calibration=tmp_path / "real.npz")
+    assert broken(model, "tensorrt") == []
+    result = loaded(target_model(tmp_path, model, "tensorrt"))
+    assert result["nodes_parsed"] == result["nodes"]
+    assert result["verdict"] == "built" or "RTX has no kernel" in result["notes"][0]
+    assert result["verdict"] == "parsed" or not layer.startswith("Conv(")
+
+
+RESHAPE = parse("g (float[2, 6] x, int64[2] s) => (float[?, ?] y) { y = Reshape(x, s) }")
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "(float[2, 6] x, int64[2] s) => (float[?, ?] y) { y = Reshape(x, s) }",
+        "(float[1] x, int32[1] s) => (float[?] y) { c = Cast<to = 7>(s)  t = Add(c, c)  y = Expand(x, t) }",
+        "(int64 s) => (int64[?] y) <int64 one = {1}> { y = Range(one, s, one) }",
+        "(float[8] x, int64[2] ids) => (float[2] y) { y = Gather(x, ids) }",
+        "(float[2] x, int64[2] ids) => (float[2] y) { n = Shape(ids)  y = Reshape(x, n) }",
+    ],
+)
+def test_the_real_parser_agrees_on_which_inputs_are_shape_tensors(tmp_path, graph):
+    model = parse(f"g {graph}")
+    assert parser_says(model, tmp_path).split() == ["parsed", *shape_tensors(model)]
+
+
+def test_a_shape_tensor_gets_its_values_from_the_profile(tmp_path):
+    model = parse("g (float[1, 1] x, int64[2] s) => (float[?, ?] y) { y = Expand(x, s) }")
+    values = {"min_shapes": {"s": [2, 3]}, "max_shapes": {"s": [8, 9]}}
+    assert review(model, "tensorrt", **values).warnings == []
+    assert command(tmp_path, model, **values)[3:] == ["--minShapes=s:2x3", "--optShapes=s:2x3", "--maxShapes=s:8x9"]
+    assert loaded(target_model(tmp_path, model, "tensorrt", **values))["verdict"] == "built"
+
+
+@pytest.mark.parametrize("options", [{}, {"opt_shapes": {"s": [2]}}])
+def test_a_shape_tensor_without_values_gets_a_warning(options):
+    [warning] = review(RESHAPE, "tensorrt", **options).warnings
+    assert 'the values of input "s" decide a shape' in warning
+
+
+def test_a_shape_tensor_needs_all_its_values():
+    with pytest.raises(BuildError, match="give its 2 values"):
+        review(RESHAPE, "tensorrt", opt_shapes={"s": [3, 2, 2]})
+
+
+@pytest.mark.parametrize("operator", ["InstanceNormalization_TRT", "ModulatedDeformConv2d", "TRT_FP8QuantizeLinear"])
+def test_what_comes_with_tensorrt_passes_with_a_note(operator):
+    found = review(parse(f"g (float[2] x) => (float[2] y) {{ y = trt.{operator}(x) }}", domains=["trt"]), "tensorrt")
+    assert not found.broken
+    assert operator in found.notes[0]
+
+
+def test_the_real_parser_reads_the_operators_of_its_own(tmp_path):
+    model = parse(
+        "g (float[4, 4] x) => (float[4, 4] y) <float s = {0.1}> "
+        "{ q = trt.TRT_FP8QuantizeLinear(x, s)  y = trt.TRT_FP8DequantizeLinear(q, s) }",
+        domains=["trt"],
+    )
+    result = loaded(target_model(tmp_path, model, "tensorrt"))
+    assert (result["verdict"], result["nodes_parsed"]) == ("parsed", 2)
+
+
+def test_the_script_for_the_tflite_plug_in_has_only_flags_that_version_8_knows(tmp_path):
+    model = apply_step(append_nms, real("ssd"), kind="tflite_trt", max_detections=4)
+    assert command(tmp_path, model, plugins=["libnms.so"], version=10) == [
+        *("--onnx=model.onnx", "--saveEngine=model.plan", "--plugins=libnms.so")
+    ]
+
+
+@pytest.mark.parametrize(("threshold", "warned"), [(0.0, True), (0.0069, True), (0.007, False)])
+def test_a_threshold_at_which_efficient_nms_keeps_rejected_boxes_gets_a_warning(threshold, warned):
+    model = apply_step(append_nms, real("ssd"), kind="efficient_trt", score_threshold=threshold)
+    assert any("num_detections" in warning for warning in review(model, "tensorrt").warnings) == warned

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
+import numpy as np
 from onnx import TensorProto
 
 from pipeline.backends import cures, loading, rules, script
@@ -16,7 +17,7 @@ from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.tensorrt import rtx
 from pipeline.backends.tensorrt.element_types import check_types
-from pipeline.backends.tensorrt.profile import extreme_shapes, read_profile
+from pipeline.backends.tensorrt.profile import extreme_shapes, read_profile, shape_tensors
 from pipeline.graph.elements import element_types
 from pipeline.graph.index import Node
 from pipeline.onnx_io import walk
@@ -26,18 +27,19 @@ from pipeline.util.toml_text import toml_value
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
 
-_Size = Annotated[int, {"minimum": 0}]
 
 _LOWEST_OPSET = 9
 _HIGHEST_OPSET = {10: 20, 11: 24}
 _SCRIPT = "trtexec.sh"
 _PLAN_FILE = "model.plan"
 _PLUGINS_GONE_IN_11 = ("BatchedNMS_TRT", "BatchedNMSDynamic_TRT", "NMS_TRT", "NMSDynamic_TRT", "EfficientNMS_ONNX_TRT")
+_TFLITE_NMS = "TFLiteNMS_TRT"
 _PLUGIN_NOTES = {
     "EfficientNMS_TRT": "a plug-in that comes with TensorRT, deprecated since 10.12",
-    "TFLiteNMS_TRT": "a plug-in that TensorRT does not come with: `plugins` must name a library that has it",
+    _TFLITE_NMS: "a plug-in from a fork of TensorRT 8.2, whose flags the script keeps to: `plugins` must name it",
     **dict.fromkeys(_PLUGINS_GONE_IN_11, "a plug-in that was deprecated in TensorRT 9 and removed from 11"),
 }
+_DENSE_BELOW = float(np.float32(0.007))  # kernelSelectThreshold in the plug-in's efficientNMSInference.cu
 _NARROW = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.INT8, TensorProto.FLOAT8E4M3FN, TensorProto.INT4}
 
 
@@ -48,6 +50,7 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     rules.check_opset(review, target.model, f"TensorRT {version}.1", _LOWEST_OPSET, _HIGHEST_OPSET[version])
     for operator, nodes in rules.grouped(analysis.nodes, lambda node: node.op_type).items():
         _check_operator(target, analysis, review, operator, nodes)
+    _warn_of_low_threshold(analysis, review)
     check_types(target, review, analysis, operators)
     rules.check_limits(review, analysis, operators, "TensorRT")
     review.notes.append(operators.citation)
@@ -59,8 +62,11 @@ def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResul
 
 
 def _deploy_hint(target: TargetModel) -> str:
+    release = f"TensorRT {_version(target)}"
+    if _needs_version_8(target):
+        release = f"the TensorRT that has {_TFLITE_NMS} (on 8.2, add --fp16 or --int8 for those types)"
     return (
-        f"# On the GPU that will run it, with TensorRT {_version(target)}. `sh {target.file(_SCRIPT)}` does the same.\n"
+        f"# On the GPU that will run it, with {release}. `sh {target.file(_SCRIPT)}` does the same.\n"
         f"{script.command_text(_command(target))}"
     )
 
@@ -82,9 +88,15 @@ def write(
     folder: Path,
     *,
     version: Annotated[Literal[10, 11], "TensorRT's major version"] = 11,
-    min_shapes: Annotated[Mapping[str, list[_Size]], "The smallest shape of each dynamic input of the artifact"] = {},
-    opt_shapes: Annotated[Mapping[str, list[_Size]], "The usual shape of each dynamic input of the artifact"] = {},
-    max_shapes: Annotated[Mapping[str, list[_Size]], "The largest shape of each dynamic input of the artifact"] = {},
+    min_shapes: Annotated[
+        Mapping[str, list[int]], "The smallest shape of each dynamic input, or a shape tensor's values"
+    ] = {},
+    opt_shapes: Annotated[
+        Mapping[str, list[int]], "The usual shape of each dynamic input, or a shape tensor's values"
+    ] = {},
+    max_shapes: Annotated[
+        Mapping[str, list[int]], "The largest shape of each dynamic input, or a shape tensor's values"
+    ] = {},
     plugins: Annotated[Sequence[str], "The paths of plug-in libraries on the machine that runs trtexec"] = (),
 ) -> dict[str, str]:
     """TensorRT: the model with its trtexec command, parsed and built by TensorRT-RTX"""
@@ -116,8 +128,8 @@ def _check_operator(target: TargetModel, analysis: Analysis, review: Review, ope
         cure = Cure(f"set version = {entry.since}, or allow it if your release of TensorRT {version} has it")
     elif operator in _PLUGINS_GONE_IN_11 and version >= 11 and not plugins:
         cure = Cure("set version = 10, or replace the detector's tail with append_nms")
-    elif operator in _PLUGIN_NOTES:
-        review.notes.append(f"{shortened(names)} is {_PLUGIN_NOTES[operator]}")
+    elif note := _origin(operator):
+        review.notes.append(f"{shortened(names)} is {note}")
         return
     elif not is_onnx_operator(first) and first.domain not in rules.ONNXRUNTIME_DOMAINS:
         if plugins:
@@ -131,6 +143,29 @@ def _check_operator(target: TargetModel, analysis: Analysis, review: Review, ope
     rules.refuse(review, "operator", message, cure, nodes, operator)
 
 
+def _origin(operator: str) -> str:
+    """Where an operator comes from that TensorRT has, though ONNX does not."""
+    if operator in _PLUGIN_NOTES:
+        return _PLUGIN_NOTES[operator]
+    if operator in read_table(__package__, "plugins").operators:
+        return "a plug-in that comes with TensorRT 10; most are deprecated, so see that your release still has it"
+    if operator in read_table(__package__, "extensions").operators:
+        return "an operator of TensorRT's own parser; see that your release has it already"
+    return ""
+
+
+def _warn_of_low_threshold(analysis: Analysis, review: Review) -> None:
+    def is_low(node: Node) -> bool:
+        return any(each.name == "score_threshold" and each.f < _DENSE_BELOW for each in node.proto.attribute)
+
+    if low := [node for node in analysis.nodes if node.op_type == "EfficientNMS_TRT" and is_low(node)]:
+        review.warnings.append(
+            f"with a score_threshold below {_DENSE_BELOW:g}, {shortened(rules.labels(low))} keeps the boxes that it "
+            "rejects, with a score of -32768, and may count them in num_detections; raise the threshold, or drop "
+            "the rows with a negative score"
+        )
+
+
 def _warn_of_profile(target: TargetModel, review: Review) -> None:
     profile = read_profile(target)
     if missing := [value for value in cures.dynamic_inputs(target.model) if value.name not in profile]:
@@ -139,6 +174,11 @@ def _warn_of_profile(target: TargetModel, review: Review) -> None:
             f"there is no shape profile for {shortened([rules.input_label(value) for value in missing])}, and an "
             f"engine needs one: set min_shapes, opt_shapes and max_shapes, such as opt_shapes = {toml_value(example)}"
             ", or fix the axes with set_input_shapes"
+        )
+    if unset := [name for name in shape_tensors(target.model) if name not in profile]:
+        review.warnings.append(
+            f"the values of input {quoted(unset)} decide a shape, and trtexec would build an engine that takes only "
+            "ones for them: give their range in min_shapes, opt_shapes and max_shapes, or fix them with bind_inputs"
         )
     if awkward := [name for name in profile if "," in name or "'" in name]:
         review.warnings.append(
@@ -149,14 +189,22 @@ def _warn_of_profile(target: TargetModel, review: Review) -> None:
 
 def _command(target: TargetModel) -> list[str]:
     model, plan = target.file(MODEL_FILE), target.file(_PLAN_FILE)
-    arguments = ["trtexec", f"--onnx={model}", f"--saveEngine={plan}", "--skipInference"]
-    if _version(target) == 10 and _NARROW & element_types(target.model):
+    arguments = ["trtexec", f"--onnx={model}", f"--saveEngine={plan}"]
+    # trtexec 8.2 stops at a flag that it does not know. Later ones take --plugins too, with a warning.
+    is_old = _needs_version_8(target)
+    arguments += [] if is_old else ["--skipInference"]
+    if _version(target) == 10 and not is_old and _NARROW & element_types(target.model):
         arguments.append("--stronglyTyped")  # as 11 always is; --fp16 would also narrow what was kept in FP32
     if profile := read_profile(target):
         for position, option in enumerate(("minShapes", "optShapes", "maxShapes")):
             shapes = (_shape_option(name, each[position]) for name, each in profile.items())
             arguments.append(f"--{option}={','.join(shapes)}")
-    return arguments + [f"--staticPlugins={library}" for library in target.options.get("plugins") or ()]
+    flag = "--plugins" if is_old else "--staticPlugins"
+    return arguments + [f"{flag}={library}" for library in target.options.get("plugins") or ()]
+
+
+def _needs_version_8(target: TargetModel) -> bool:
+    return any(node.op_type == _TFLITE_NMS for node in walk.nodes(target.model))
 
 
 def _shape_option(name: str, shape: list[int]) -> str:

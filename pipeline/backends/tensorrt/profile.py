@@ -1,11 +1,16 @@
-"""TensorRT's shape profile: the smallest, usual and largest shape of each dynamic input."""
+"""TensorRT's shape profile: the smallest, usual and largest shape of each dynamic input.
 
+For a shape tensor, which is an input whose values decide a shape, the profile holds those values instead.
+"""
+
+import math
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
 import onnx
 
+from pipeline.backends.analysis import Analysis
 from pipeline.backends.base import TargetModel
 from pipeline.errors import BuildError, unknown
 from pipeline.graph import declared
@@ -23,18 +28,24 @@ class Range(NamedTuple):
 
 
 def read_profile(target: TargetModel) -> dict[str, Range]:
-    """The range of each dynamic input that the options mention, in the model's order. Raises on a mistake."""
+    """The range of each dynamic input and shape tensor that the options mention. Raises on a mistake."""
     inputs = {value.name: value for value in fed_inputs(target.model.graph)}
-    given: list[Mapping[str, list[int]]] = [target.options.get(key) or {} for key in _KEYS]
+    given: list[dict[str, list[int]]] = [dict(target.options.get(key) or {}) for key in _KEYS]
+    counts = shape_tensors(target.model) if any(given) else {}
     for key, shapes in zip(_KEYS, given, strict=True):
-        for name, shape in shapes.items():
+        for name, shape in list(shapes.items()):
             if name not in inputs:
                 raise unknown("input", name, inputs, named_by=key)
-            _check_fit(key, inputs[name], shape)
+            if name not in counts:
+                _check_fit(key, inputs[name], shape)
+            elif len(shape) != counts[name] and list(shape) == shape_of(inputs[name]):
+                del shapes[name]  # its own shape, which says nothing new
+            else:
+                _check_values(key, name, shape, counts[name])
     profile = {
         name: _complete(name, *(shapes.get(name) for shapes in given))
         for name, value in inputs.items()
-        if any(name in shapes for shapes in given) and not declared.is_static(value.type)
+        if any(name in shapes for shapes in given) and (name in counts or not declared.is_static(value.type))
     }
     _check_shared_axes(profile, inputs)
     return profile
@@ -42,9 +53,34 @@ def read_profile(target: TargetModel) -> dict[str, Range]:
 
 def extreme_shapes(target: TargetModel) -> list[dict[str, list[int]]]:
     """The smallest and the largest shapes of the profile, if there is one."""
-    profile = read_profile(target)
+    dynamic = {value.name for value in fed_inputs(target.model.graph) if not declared.is_static(value.type)}
+    profile = {name: each for name, each in read_profile(target).items() if name in dynamic}
     smallest = {name: each.smallest for name, each in profile.items()}
     return [smallest, {name: each.largest for name, each in profile.items()}] if profile else []
+
+
+def shape_tensors(model: onnx.ModelProto) -> dict[str, int]:
+    """The inputs whose values decide a shape, each with the number of its values."""
+    counts = {
+        value.name: math.prod(axis.dim_value for axis in declared.axes(value.type))
+        for value in fed_inputs(model.graph)
+        if value.type.tensor_type.elem_type in (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+        and declared.is_static(value.type)
+        and len(declared.axes(value.type)) <= 1
+    }
+    if not counts:
+        return {}
+    analysis = Analysis(model)
+    deciding = analysis.deciding_sizes()
+    return {name: count for name, count in counts.items() if analysis.main.tensors.get(name) in deciding}
+
+
+def _check_values(key: str, name: str, values: list[int], count: int) -> None:
+    if len(values) != count or any(abs(value) > _LARGEST_SIZE for value in values):
+        raise BuildError(
+            f'{key} gives "{name}" {list(values)}, but the values of that input decide a shape',
+            fix=f"give its {count} values, each within {_LARGEST_SIZE} of 0, in place of a shape",
+        )
 
 
 def _check_fit(key: str, value: onnx.ValueInfoProto, shape: list[int]) -> None:

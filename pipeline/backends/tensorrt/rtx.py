@@ -37,16 +37,17 @@ def check(path: Path, profile: Mapping[str, Range]) -> LoadResult:
     version = loading.call(NAME, tensorrt.version)
     reads_nonzero = tuple(map(int, version.split(".")[:2])) <= _LAST_TO_READ_NONZERO
     model = inlined(read_model(path))
+    standard, extensions = (read_table(__package__, name).operators for name in ("tensorrt", "extensions"))
 
     def is_unreadable(node: onnx.NodeProto) -> bool:
         if node.op_type == "ScatterElements":  # full TensorRT reduces with a plug-in of its own
             return any(each.name == "reduction" and each.s != b"none" for each in node.attribute)
         if node.op_type == "NonZero":
             return not reads_nonzero
-        return node.op_type in _UNREADABLE or node.op_type not in read_table(__package__, "tensorrt").operators
+        return node.op_type in _UNREADABLE or not (node.op_type in standard or node.op_type in extensions)
 
     def is_unbuildable(node: onnx.NodeProto) -> bool:
-        return node.op_type in _UNBUILDABLE or is_unreadable(node)
+        return node.op_type in _UNBUILDABLE or node.op_type in extensions or is_unreadable(node)
 
     attempt = _Attempt(path, model, profile)
     if not (unbuildable := Counter(node.op_type for node in walk.nodes(model) if is_unbuildable(node))):
