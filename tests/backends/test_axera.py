@@ -132,3 +132,48 @@ def test_fold_log_exp_is_offered_for_none_of_many_logs_that_it_declines():
 def test_folding_is_not_offered_for_a_shape_that_the_data_decides(operator):
     model = parse(f"g (float[2, 3] x, int64[n] p) => (int64[?] y) {{ a = {operator}(x, p)  y = Shape(a) }}")
     assert "fold_constants" not in review(model, "ax650").steps
+
+
+def input_configs(folder):
+    return json.loads((folder / "pulsar2.json").read_text())["quant"]["input_configs"]
+
+
+@pytest.mark.parametrize("tensor", ["x", "DEFAULT"])
+@pytest.mark.parametrize("archive", ["./dataset/imagenet-32-images.tar", "calibration.tar"])
+def test_the_vendors_entry_for_photos_stays_as_it_is(tmp_path, tensor, archive):
+    entry = {"tensor_name": tensor, "calibration_dataset": archive, "calibration_mean": [104], "calibration_std": [58]}
+    config = {"quant": {"input_configs": [entry]}}
+    model = apply_step(set_input_shapes, with_input("x"), dims={"batch": 1})
+    assert input_configs(written(target_model(tmp_path, model, "ax650", config=config))) == [entry]
+    assert review(model, "ax650", config=config).warnings == []
+
+
+def test_settings_for_the_default_input_reach_both_inputs_and_keep_their_archives(tmp_path):
+    entries = [{"tensor_name": "DEFAULT", "calibration_mean": [3]}]
+    arrays = {"a": np.ones((1, 4)), "b": np.zeros((1, 4))}
+    folder = calibrated(tmp_path, PAIR, arrays, config={"quant": {"input_configs": entries}})
+    assert {name: samples[0].sum() for name, samples in samples_by_input(folder).items()} == {"a": 4, "b": 0}
+    assert [entry["calibration_mean"] for entry in input_configs(folder)] == [[3], [3]]
+
+
+def test_an_archive_of_ours_that_the_config_leaves_unread_gets_a_warning():
+    config = {"quant": {"input_configs": [{"tensor_name": "b", "calibration_dataset": "photos.tar"}]}}
+    [warning] = review(PAIR, "ax650", calibration="real.npz", config=config).warnings
+    assert warning.endswith("will not read calibration-2.tar")
+
+
+def test_our_archive_cannot_be_read_as_images():
+    config = {"quant": {"input_configs": [{"tensor_name": "a", "calibration_format": "Image"}]}}
+    with pytest.raises(BuildError, match=r"holds \.npy files"):
+        review(PAIR, "ax650", calibration="real.npz", config=config)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_a_quantized_model_is_documented_for_the_ax650_only(chip):
+    model = parse(
+        "g (float[1, 4] x) => (float[1, 4] y) <float s = {0.1}> { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }"
+    )
+    assert {"QuantONNX" in each.cure for each in review(model, chip).broken} == {chip == "ax650"}
+    found = review(model, chip, calibration="real.npz", config={"model_type": "QuantONNX"})
+    assert not found.broken
+    assert any("not for the" in warning for warning in found.warnings) == (chip != "ax650")

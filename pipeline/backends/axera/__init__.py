@@ -28,12 +28,11 @@ if TYPE_CHECKING:
 _SCRIPT = "pulsar2.sh"
 _LOWEST_OPSET = 11
 _NEEDED_ATTRIBUTES = {"Elu": ("alpha",), "LeakyRelu": ("alpha",), "TopK": ("largest", "sorted")}
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+_TAKES_QUANTIZED = "ax650"
 _CURES = {
     "NonMaxSuppression": "run NMS on the host: cut the tail off with set_outputs (prune = true)",
-    **dict.fromkeys(
-        ("QuantizeLinear", "DequantizeLinear"),
-        'ship the float model, which Pulsar2 quantizes; or set model_type = "QuantONNX" in the option config',
-    ),
+    **dict.fromkeys(_QUANTIZERS, "ship the float model, which Pulsar2 quantizes"),
 }
 
 
@@ -44,7 +43,13 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     rules.check_opset(review, target.model, "Pulsar2", _LOWEST_OPSET, None)
     rules.check_static(review, target.model, "Pulsar2")
     _check_casts(target, analysis, review)
-    _check_operators(target, analysis, review, quantized=config.get("model_type") == "QuantONNX")
+    quantized = config.get("model_type") == "QuantONNX"
+    _check_operators(target, analysis, review, quantized=quantized)
+    if quantized and target.backend != _TAKES_QUANTIZED:
+        review.warnings.append(
+            f'Pulsar2 documents model_type = "QuantONNX" for the AX650, and not for the {target.backend.upper()}; '
+            "if it refuses, ship the float model"
+        )
     rules.check_limits(review, analysis, operators, "Pulsar2")
     if halves := sorted(element_types(target.model).intersection(HALVES)):
         review.warnings.append(f"Pulsar2 documents no {element_name(halves[0])} tensors; to_fp32 widens them")
@@ -55,6 +60,10 @@ def apply_rules(target: TargetModel, review: Review) -> None:
         review.warnings.append(
             f"there is no calibration set, and Pulsar2 needs one: set the option calibration to an .npz of real "
             f"inputs, or supply {shortened(missing)} (.npy files of such inputs) where you run {target.file(_SCRIPT)}"
+        )
+    if target.options.get("calibration") and (unread := pulsar2.unread_archives(target, config)):
+        review.warnings.append(
+            f"the option config names a calibration_dataset of its own, so Pulsar2 will not read {shortened(unread)}"
         )
     review.notes.append(operators.citation)
 
@@ -126,7 +135,7 @@ def _check_casts(target: TargetModel, analysis: Analysis, review: Review) -> Non
 def _check_operators(target: TargetModel, analysis: Analysis, review: Review, *, quantized: bool) -> None:
     listed = {
         *read_table(__package__, target.backend).operators,
-        *(("QuantizeLinear", "DequantizeLinear") if quantized else ()),
+        *(_QUANTIZERS if quantized else ()),
     }
 
     def is_listed(node: Node) -> bool:  # the vendor's own operators have no set domain
@@ -135,7 +144,10 @@ def _check_operators(target: TargetModel, analysis: Analysis, review: Review, *,
     unlisted = (node for node in analysis.nodes if not is_listed(node))
     groups = rules.grouped(unlisted, lambda node: (node.op_type, analysis.needed_to_fold(node) < Dependence.DATA))
     for (operator, foldable), nodes in groups.items():
-        remedies = [(Cure(_CURES.get(operator, cures.REPLACE)), nodes)]
+        words = _CURES.get(operator, cures.REPLACE)
+        if operator in _QUANTIZERS and target.backend == _TAKES_QUANTIZED:
+            words += '; or set model_type = "QuantONNX" in the option config'
+        remedies = [(Cure(words), nodes)]
         if foldable and operator != "DequantizeLinear":
             remedies = [(cures.folding(target.model, [analysis.needed_to_fold(node) for node in nodes]), nodes)]
         elif operator == "Log":

@@ -2,7 +2,7 @@
 
 import io
 import tarfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ _NPU_MODES = {"ax637": ("NPU1",), "ax620e": ("NPU1", "NPU2"), "ax650": ("NPU1", 
 _ALL_SAMPLES = -1
 _EVERY_TENSOR = "DEFAULT"
 
+Entry = Mapping[str, Any]
+
 
 def command(target: TargetModel) -> list[str]:
     files = {"input": MODEL_FILE, "output_dir": OUTPUT_FOLDER, "config": CONFIG_FILE}
@@ -34,7 +36,7 @@ def command(target: TargetModel) -> list[str]:
 
 def config(target: TargetModel, samples: int = _ALL_SAMPLES) -> dict[str, Any]:
     """Our config with the user's merged into it. Raises on a mistake in theirs."""
-    input_configs = [
+    input_configs: list[Entry] = [
         {"tensor_name": name, "calibration_dataset": file, "calibration_format": "Numpy", "calibration_size": samples}
         for name, file in _archives(target).items()
     ]
@@ -44,14 +46,23 @@ def config(target: TargetModel, samples: int = _ALL_SAMPLES) -> dict[str, Any]:
         "quant": {"input_configs": input_configs, "calibration_method": "MinMax"},
     }
     merged: dict[str, Any] = _merged(ours, target.options.get("config") or {})
+    theirs = _entries(merged["quant"], "input_configs")
+    if theirs is not input_configs:
+        calibrated = bool(target.options.get("calibration"))
+        merged["quant"]["input_configs"] = _input_configs(input_configs, theirs, calibrated=calibrated)
     _check(target, merged)
     return merged
 
 
 def own_archives(target: TargetModel, merged: Mapping[str, Any]) -> list[str]:
-    """The archives of ours that the config still names."""
-    named = [entry.get("calibration_dataset") for entry in _entries(merged["quant"], "input_configs")]
+    """The archives of ours that the config still reads."""
+    entries = _entries(merged["quant"], "input_configs")
+    named = [entry.get("calibration_dataset") for entry in entries if entry.get("calibration_format") == "Numpy"]
     return [file for file in _archives(target).values() if file in named]
+
+
+def unread_archives(target: TargetModel, merged: Mapping[str, Any]) -> list[str]:
+    return [file for file in _archives(target).values() if file not in own_archives(target, merged)]
 
 
 def write_files(target: TargetModel, folder: Path) -> dict[str, str]:
@@ -92,18 +103,30 @@ def _write_archive(path: Path, arrays: Iterable[Array], name: str) -> None:
 
 
 def _merged(ours: Any, theirs: Any) -> Any:
-    """Tables merge key by key, and lists by `tensor_name`. Their entry for DEFAULT stands for all of ours."""
-    if isinstance(theirs, Mapping):
-        base = ours if isinstance(ours, Mapping) else {}
-        return {**base, **{key: _merged(base.get(key), value) for key, value in theirs.items()}}
-    if not isinstance(theirs, list | tuple):
+    """Tables merge key by key. Anything else of theirs replaces ours."""
+    if not isinstance(theirs, Mapping):
         return theirs
-    by_tensor = {entry["tensor_name"]: entry for entry in ours} if isinstance(ours, list) else {}
-    names = [str(entry.get("tensor_name", _EVERY_TENSOR)) if isinstance(entry, Mapping) else "" for entry in theirs]
-    rest = [] if _EVERY_TENSOR in names else [entry for name, entry in by_tensor.items() if name not in names]
-    if len(by_tensor) == 1:
-        by_tensor[_EVERY_TENSOR] = ours[0]
-    return [*(_merged(by_tensor.get(name), entry) for name, entry in zip(names, theirs, strict=True)), *rest]
+    base = ours if isinstance(ours, Mapping) else {}
+    return {**base, **{key: _merged(base.get(key), value) for key, value in theirs.items()}}
+
+
+def _input_configs(ours: list[Entry], theirs: Sequence[Entry], *, calibrated: bool) -> list[Entry]:
+    """Their entries, completed from ours for the same tensor. DEFAULT stands for each input that has no entry."""
+    by_tensor = {entry["tensor_name"]: entry for entry in ours}
+    named = [str(entry.get("tensor_name", _EVERY_TENSOR)) for entry in theirs]
+    rest = [entry for name, entry in by_tensor.items() if name not in named]
+    our_archives = [entry["calibration_dataset"] for entry in ours] if calibrated else []
+    merged: list[Entry] = []
+    for name, entry in zip(named, theirs, strict=True):
+        if "calibration_dataset" in entry and entry["calibration_dataset"] not in our_archives:
+            merged.append({"tensor_name": name, **entry})  # Pulsar2's own defaults, which are for images, apply
+        elif name != _EVERY_TENSOR:
+            merged.append({**by_tensor.get(name, {}), **entry})
+        elif len(ours) == 1:
+            merged.append({**ours[0], **entry})
+        else:
+            merged += [{**each, **entry, "tensor_name": each["tensor_name"]} for each in rest]
+    return merged if _EVERY_TENSOR in named else [*merged, *rest]
 
 
 def _check(target: TargetModel, merged: Mapping[str, Any]) -> None:
@@ -117,6 +140,13 @@ def _check(target: TargetModel, merged: Mapping[str, Any]) -> None:
     if merged["npu_mode"] not in (modes := _NPU_MODES[target.backend]):
         what = f'{target.backend.upper()} has no npu_mode "{merged["npu_mode"]}"'
         raise BuildError(what, fix=f"in the option config, use {' or '.join(modes)}")
+    for entry in _entries(merged["quant"], "input_configs") if target.options.get("calibration") else ():
+        archive, form = entry.get("calibration_dataset"), entry.get("calibration_format")
+        if archive in _archives(target).values() and form != "Numpy":
+            raise BuildError(
+                f'the option config has Pulsar2 read {archive} as "{form}", but it holds .npy files',
+                fix="remove calibration_format, or name an archive of your own as calibration_dataset",
+            )
     inputs, outputs = list(_archives(target)), [value.name for value in target.model.graph.output]
     for table, key, kind, known in (
         (merged["quant"], "input_configs", "input", inputs),
@@ -128,7 +158,7 @@ def _check(target: TargetModel, merged: Mapping[str, Any]) -> None:
                 raise unknown(kind, name, known, named_by=f"{key} in the option config")
 
 
-def _entries(table: Any, key: str) -> list[Mapping[str, Any]]:
+def _entries(table: Any, key: str) -> list[Entry]:
     entries = table.get(key, []) if isinstance(table, Mapping) else None
     if not isinstance(entries, list) or not all(isinstance(entry, Mapping) for entry in entries):
         raise BuildError(
