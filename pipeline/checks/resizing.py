@@ -143,6 +143,10 @@ class SizeCheck:
         self._plan, self._ends, self._findings = plan, ends, findings
         self._file = plan.artifact
         self._names = [name for name in plan.ends if name not in self._file.uncomputable]
+        if added := [index for index, step in enumerate(plan.transitions, 1) if step.plugin_inputs]:
+            # The source has the trunk that feeds a plug-in, but not the nodes in between.
+            unknown_to_source = self._file.uncomputable | {name for index in added for name in plan.untraced[index]}
+            self._names = [name for name in plan.compared[-1] if name not in unknown_to_source]
         self.axes = changed_axes(plan)
         self.tried: list[str] = []
         """The sizes that were run, in words."""

@@ -144,3 +144,9 @@ def test_preprocess_passes_the_rules(zoo, backend, element):
     zoo.doit()
     (entry,) = zoo.json("dist/index.json")["artifacts"]
     assert entry["verdicts"]["equivalence"] in ("identical", "close")
+
+
+def test_the_trunk_of_a_plug_in_is_compared_at_other_sizes(tmp_path):
+    steps = [(set_batch, {"size": "n"}), (append_nms, BOXES | {"kind": "efficient_trt"})]
+    record = check(tmp_path, yolo("1,7,40"), *steps, sizes=({"n": 3},))
+    assert (record["verdict"], '"x" [3, 7, 40]' in record["inputs"]) == ("identical", True)
