@@ -19,7 +19,6 @@ from pipeline.engine.artifact import ARTIFACT_FORMAT, read_artifact, written_fil
 from pipeline.engine.clean import current_blobs, remove_empty_folders
 from pipeline.engine.freshness import RESULTS, TASKS, Freshness
 from pipeline.engine.jobs.base import SkeletonJob
-from pipeline.engine.jobs.fetch import downloads
 from pipeline.engine.plan import task_parts
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
@@ -174,14 +173,14 @@ def _loose_files(freshness: Freshness) -> Iterator[str]:
         unrecorded = isinstance(job, SkeletonJob) and not freshness.last_result(job.name)
         if unrecorded and os.path.exists(job.output):
             unknown.add(job.folder)
-    pinned = {path: pin for model in zoo.manifest.models for path, pin in downloads(model).items()}
+    pinned = {path: pin for job in zoo.jobs.values() for path, pin in job.downloads().items()}
     # A download that its model lacks may be under way, or lie in the folder of the model's former name.
     awaited = {pin for path, pin in pinned.items() if not os.path.exists(path)}
     spared = {name for pin in awaited for name in (pin + BLOB_SUFFIX, temp_path_for(Path(pin)).name)}
     hashed = {path for path in zoo.hashes.known_paths() if path.endswith(BLOB_SUFFIX)}
     ours = {*needed, *map(os.path.dirname, hashed)}
     ours.update(model_folder(task_parts(name)[1]) for name in zoo.journal.tables[TASKS])
-    for folder in _folders(BUILD):
+    for folder in (each for model in _folders(BUILD) for each in (model, *_folders(model))):  # parts have their own
         for name in sorted(set(os.listdir(folder)) - spared) if folder in ours else ():
             path = f"{folder}/{name}"
             loose = BLOB_NAME.fullmatch(name) and not (folder in unknown or path in pinned or name in needed[folder])

@@ -1,9 +1,10 @@
-"""Download a model again, and write the hash of what arrives into models.toml.
+"""Download a model again, with its parts and side files, and write the hash of what arrives into models.toml.
 
 Use it when you trust a change at the source, or have changed the address. The manifest keeps its comments.
 """
 
 import argparse
+from dataclasses import replace
 
 from pipeline.cli.common.output import add_json_option, report
 from pipeline.engine.zoo import open_zoo
@@ -28,22 +29,35 @@ def run(arguments: argparse.Namespace) -> int:
 
     name = arguments.model
     with open_zoo(writable=True) as zoo:
-        sources = {model.name: model.source for model in zoo.manifest.models}
-        if name not in sources:
-            raise unknown("model", name, sources)
-        old = sources[name]
-        if not isinstance(old, UrlSource | HubSource):
+        models = {model.name: model for model in zoo.manifest.models}
+        if name not in models:
+            raise unknown("model", name, models)
+        model, workspace = models[name], zoo_workspace()
+        downloads = [(where, old) for where, old in model.declared_sources if isinstance(old, UrlSource | HubSource)]
+        if not downloads:
             raise BuildError(f'"{name}" is no download, so it has no hash to pin', fix="run `doit`, which sees changes")
-        workspace = zoo_workspace()
-        new = pinned(old, workspace.folder)
-        workspace.load(new, new.pins())  # what is no whole model gets no pin
-        keep_downloads(zoo, new, workspace.folder, name)
-        if new != old:
-            set_source_keys(name, {"sha256": new.sha256} | ({"data": new.data} if new.data != old.data else {}))
-    lines = [_line(name, old.sha256, new.sha256)]
-    lines += [_line(file, old.data.get(file, ""), sha256) for file, sha256 in new.data.items()]
-    document = {"model": name, "changed": new != old, "sha256": new.sha256, "previous": old.sha256, "data": new.data}
-    report(arguments, document, lines)
+        pins = {}
+        for where, old in downloads:
+            if any(each.source == old for each in model.parts or [model]):
+                new = pinned(old, workspace.folder)
+                workspace.load(new, new.pins())  # what is no whole model gets no pin
+            else:
+                data = {file: old.download(workspace.folder, file) for file in old.data}
+                new = replace(old, sha256=old.download(workspace.folder), data=data)
+            keep_downloads(zoo, new, workspace.folder, name)
+            path = (model.origin.trace(where.keys)[0] if model.origin else where.keys)[2:]
+            if new != old:
+                keys = {"sha256": new.sha256} | ({"data": new.data} if new.data != old.data else {})
+                set_source_keys(name, keys, path)
+            pins[".".join(map(str, path))] = old, new
+    lines, rows = [], {}
+    for label, (old, new) in pins.items():
+        lines += [_line(name if label == "source" else label, old.sha256, new.sha256)]
+        lines += [_line(file, old.data.get(file, ""), sha256) for file, sha256 in new.data.items()]
+        rows[label] = {"changed": new != old, "sha256": new.sha256, "previous": old.sha256, "data": new.data}
+    changed = any(row["changed"] for row in rows.values())
+    document = {"model": name, **next(iter(rows.values())), "changed": changed}
+    report(arguments, document | ({} if list(rows) == ["source"] else {"sources": rows}), lines)
     return 0
 
 

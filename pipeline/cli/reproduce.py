@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Literal
 
 from pipeline.cli.common.candidate_paths import candidate_paths
-from pipeline.cli.common.index_diff import declared_causes, differing_files, first_divergence
+from pipeline.cli.common.index_diff import declared_causes, differing_files, first_divergence, paired_parts
 from pipeline.cli.common.index_reader import Entry, Index, find_index, read_index
 from pipeline.cli.common.output import add_json_option, report
 from pipeline.engine.jobs.base import AnyJob
-from pipeline.engine.jobs.fetch import downloads
+from pipeline.engine.jobs.emit import EmitJob
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError, require_known
-from pipeline.manifest.model import Manifest, Model
+from pipeline.manifest.model import Manifest
 from pipeline.report.terminal import warn
 from pipeline.store.cache import NO_CACHE, SharedCache, cache_location
 from pipeline.store.digest import copy_hashing, hash_file
@@ -101,7 +101,7 @@ def reproduce(
     built = Index()
     if jobs:
         mirror = _mirror_zoo(manifest, home)
-        _copy_downloads(manifest, (job.model for job in jobs), mirror, warn)
+        _copy_downloads(manifest, (each for job in jobs for each in job.chain()), mirror, warn)
         _build_mirror(mirror, [job.name for job in jobs])
         built = find_index(str(mirror / INDEX)) or built
     return [_compare(name, entry, built, emits.get(name)) for name, entry in expected.items()]
@@ -121,7 +121,7 @@ def _as_on_disk(name: str, entry: Entry) -> Entry:
     return entry | {"files": files, "altered": files != entry["files"]}
 
 
-def _compare(name: str, expected: Entry, built: Index, emit: AnyJob | None) -> Reproduction:
+def _compare(name: str, expected: Entry, built: Index, emit: EmitJob | None) -> Reproduction:
     if emit is None:
         return Reproduction(name, "failed", reasons=["it is not in the manifest"])
     if failure := built.failures.get(name):
@@ -136,8 +136,9 @@ def _compare(name: str, expected: Entry, built: Index, emit: AnyJob | None) -> R
         reasons.append(f"the index calls it stale: {expected['stale_reason']}")
     if expected.get("altered"):
         reasons.append(f"its files in {DIST}/ were changed after the build")
-    stage = first_divergence(expected, entry)
-    return Reproduction(name, "differs", (emit if stage is None else emit.chain()[stage]).name, files, reasons)
+    stages = {part: first_divergence(old, new) for part, old, new in paired_parts(expected, entry)}
+    diverged = (check.chain_jobs[at] for check in emit.checks if (at := stages.get(check.model.part)) is not None)
+    return Reproduction(name, "differs", next(diverged, emit).name, files, reasons)
 
 
 def _mirror_zoo(manifest: Manifest, home: Path) -> Path:
@@ -147,8 +148,9 @@ def _mirror_zoo(manifest: Manifest, home: Path) -> Path:
     """
     root = Path.cwd()
     height = min(max((path.split("/").count("..") for path in candidate_paths()), default=0), len(root.parents))
+    sources = (source for model in manifest.models for _, source in model.declared_sources)
     # Weights may lie behind a link only if their model does.
-    linked = {os.path.abspath(path) for model in manifest.models if (path := model.source.local_model())}
+    linked = {os.path.abspath(path) for source in sources if (path := source.local_model())}
     mirror = home
     for level in range(height, 0, -1):
         below = root.parts[-level]
@@ -162,11 +164,11 @@ def _mirror_zoo(manifest: Manifest, home: Path) -> Path:
     return mirror
 
 
-def _copy_downloads(manifest: Manifest, models: Iterable[Model], mirror: Path, warn: Callable[[str], None]) -> None:
-    """Copy the models' downloads from build/, or else from the shared cache. The build downloads the rest."""
+def _copy_downloads(manifest: Manifest, jobs: Iterable[AnyJob], mirror: Path, warn: Callable[[str], None]) -> None:
+    """Copy the jobs' downloads from build/, or else from the shared cache. The build downloads the rest."""
     location = cache_location(manifest.cache)
     cache = SharedCache(location, writable=False, warn=warn) if location else None
-    for path, sha256 in {path: pin for model in models for path, pin in downloads(model).items()}.items():
+    for path, sha256 in {path: pin for job in jobs for path, pin in job.downloads().items()}.items():
         (mirror / path).parent.mkdir(parents=True, exist_ok=True)
         # A copy, since onnx refuses weights behind a link.
         if not (os.path.isfile(path) and copy_hashing(Path(path), mirror / path) == sha256) and cache:

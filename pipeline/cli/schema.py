@@ -43,9 +43,13 @@ def editor_schema(steps: Sequence[StepInfo], backends: Mapping[str, BackendInfo]
         "additionalProperties": {"allOf": [_reference("target")], "required": ["backend"]},
     }
     source = {"properties": {}, "oneOf": list(schema.SOURCES.values())}
-    target = _refined(schema.TARGET, steps=step_list, backend={"enum": list(backends)})
-    definitions = {
-        "model": _refined(schema.MODEL, source=source, steps=step_list, targets=targets),
+    files = {"additionalProperties": {"anyOf": [{"type": "string"}, schema.MEMBER, *schema.SOURCES.values()]}}
+    parts = {"additionalProperties": _refined(schema.PART, source=source, steps=step_list)}
+    target_parts = {"additionalProperties": _refined(schema.TARGET_PART, steps=step_list)}
+    target = _refined(schema.TARGET, files=files, parts=target_parts, steps=step_list, backend={"enum": list(backends)})
+    model = _refined(schema.MODEL, source=source, steps=step_list, targets=targets, parts=parts, files=files)
+    definitions: dict[str, Schema] = {
+        "model": {**model, "anyOf": [{"required": ["source"]}, {"required": ["parts"]}]},
         "target": {**target, "allOf": [_when("backend", name, _options(each)) for name, each in backends.items()]},
         "step": {"if": {"type": "string"}, "then": _step_name(steps), "else": _step_table(steps)},
     }

@@ -34,7 +34,9 @@ def pack(freshness: Freshness, jobs: Sequence[AnyJob]) -> Bundle:
     read = [*map(zoo.code.of_file, zoo.manifest.plugins), *(job.declared_inputs(zoo) for job in jobs)]
     files = {path: zoo.hashes.of(path) for inputs in read for path in inputs.stamps}
     return Bundle(
-        manifest=dataclasses.replace(zoo.manifest, models=(jobs[0].model,)),
+        manifest=dataclasses.replace(
+            zoo.manifest, models=tuple(each for each in zoo.manifest.models if each.name == jobs[0].model.name)
+        ),
         jobs=[job.name for job in jobs],
         forced=[job.name for job in jobs if freshness.is_forced(job)],
         files=files,

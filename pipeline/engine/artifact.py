@@ -1,16 +1,22 @@
 """The two documents in an artifact's folder, and which of the files there are zoomake's."""
 
-from collections.abc import Callable, Mapping
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import NoneType
 from typing import Any
 
+from pipeline.errors import BuildError
 from pipeline.store.files import read_json
-from pipeline.store.json_spec import FILES, Absent, is_valid
+from pipeline.store.json_spec import ANY_TEXT, FILES, Absent, is_valid
 
 ARTIFACT_FILE = "artifact.json"
 CHECKS_FILE = "checks.json"
 ARTIFACT_FORMAT = 1
+_WEAKEST_FIRST = {
+    "equivalence": ("skipped", "unverified", "close", "identical"),
+    "backend": ("rules-only", "parsed", "built", "ran"),
+}
 _CHECK = {"verdict": str, "reason": (str, Absent), "notes": ([str], Absent)}
 ACCURACY_RECORD = {
     "metric": str,
@@ -28,16 +34,64 @@ def read_artifact(folder: str | Path) -> dict[str, Any]:
     return artifact if is_valid(artifact, {"files": FILES, "bytes": int}) else {}
 
 
-def read_checks(folder: str | Path) -> dict[str, dict[str, Any]]:
+def read_checks(folder: str | Path, part: str = "") -> dict[str, dict[str, Any]]:
     """The two records of its checks.json. One that is missing or spoilt is empty."""
-    checks = read_json(Path(folder, CHECKS_FILE))
+    checks = _checks_of(folder, part)
     return {name: checks[name] if is_valid(checks.get(name), _CHECK) else {} for name in ("equivalence", "backend")}
 
 
-def read_accuracy(folder: str | Path) -> dict[str, Any]:
+def read_accuracy(folder: str | Path, part: str = "") -> dict[str, Any]:
     """The record `accuracy` of its checks.json, or nothing if that is missing or spoilt."""
-    record = read_json(Path(folder, CHECKS_FILE)).get("accuracy")
+    record = _checks_of(folder, part).get("accuracy")
     return dict(record) if record and is_valid(record, ACCURACY_RECORD) else {}
+
+
+def _checks_of(folder: str | Path, part: str) -> dict[str, Any]:
+    checks = read_json(Path(folder, CHECKS_FILE))
+    own: dict[str, Any] = checks["parts"][part] if part and is_valid(checks, {"parts": {part: dict}}) else checks
+    return own
+
+
+def combined_checks(by_part: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """checks.json: the records of a single model, or the weakest part's verdicts with each part's under "parts"."""
+    if "" in by_part:
+        return dict(by_part[""])
+    combined = {}
+    for check, order in _WEAKEST_FIRST.items():
+        part = min(by_part, key=lambda name: order.index(by_part[name][check]["verdict"]))
+        record = by_part[part][check]
+        combined[check] = {"verdict": record["verdict"], "part": part}
+        if "reason" in record:
+            combined[check]["reason"] = f'part "{part}": {record["reason"]}'
+    if measured := [records["accuracy"] | {"part": part} for part, records in by_part.items() if "accuracy" in records]:
+        combined["accuracy"] = min(measured, key=lambda record: record["artifact"])
+    return combined | {"parts": dict(by_part)}
+
+
+def parts_of(record: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """An artifact.json or an entry of the index, as it would be for each part alone.
+
+    A model with no parts counts as one part with an empty name.
+    """
+    parts = record.get("parts")
+    if not parts or not is_valid(parts, {ANY_TEXT: dict}):
+        return {"": dict(record)}
+    shared = {key: value for key, value in record.items() if key not in ("parts", "accuracy")}
+    return {name: shared | own for name, own in parts.items()}
+
+
+def require_distinct(names: Iterable[str]) -> None:
+    """Refuse names that would be one file on some system, or of which one is the other's folder."""
+    files: dict[str, str] = {}
+    folders: dict[str, str] = {}
+    for name in names:
+        folded = unicodedata.normalize("NFC", name).casefold()
+        above = [folded[:at] for at, letter in enumerate(folded) if letter == "/"]
+        if other := files.get(folded) or folders.get(folded) or next(filter(None, map(files.get, above)), ""):
+            what = f'"{name}" clashes with the artifact\'s own file "{other}"'
+            raise BuildError(what, fix="give the side file or the part another name")
+        files[folded] = name
+        folders |= dict.fromkeys(above, name)
 
 
 def written_files(folder: str, recorded: Mapping[str, str], hash_of: Callable[[str], str]) -> dict[str, bool]:

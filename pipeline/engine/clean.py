@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pipeline.engine.freshness import RESULTS, TASKS, Freshness
-from pipeline.engine.jobs.base import AnyJob, SkeletonJob
-from pipeline.engine.jobs.fetch import downloads
+from pipeline.engine.jobs.base import AnyJob
 from pipeline.store.digest import BLOB_NAME
 
 
 def clean(freshness: Freshness, jobs: Iterable[AnyJob], delete: Callable[[str], None], *, dry_run: bool) -> None:
     """Call `delete` for each file of these jobs, and for the blobs that only they or no job needed."""
     cleaned = dict.fromkeys(jobs)
-    needed = {job.folder: set(map(os.path.basename, downloads(job.model))) for job in cleaned}
+    needed = {job.folder: set[str]() for job in cleaned}
     for job in freshness.zoo.jobs.values():
-        if job not in cleaned and job.folder in needed:
-            needed[job.folder].update(current_blobs(freshness, job))
+        if job.folder in needed:
+            needed[job.folder].update(map(os.path.basename, job.downloads()))
+            needed[job.folder].update(() if job in cleaned else current_blobs(freshness, job))
     unneeded = [
         f"{folder}/{name}"
         for folder, kept in needed.items()
@@ -43,7 +43,7 @@ def clean(freshness: Freshness, jobs: Iterable[AnyJob], delete: Callable[[str], 
 def current_blobs(freshness: Freshness, job: AnyJob) -> list[str]:
     """The blobs that the job's last result needs."""
     result = freshness.last_result(job.name)
-    return job.blobs(result) if result and isinstance(job, SkeletonJob) else []
+    return job.blobs(result) if result else []
 
 
 def remove_empty_folders(paths: Iterable[str]) -> None:

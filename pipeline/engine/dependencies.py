@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
-from pipeline.backends.registry import MODEL_FILE
 from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.plan import jobs_by_task
 from pipeline.engine.zoo import Zoo
@@ -30,7 +29,7 @@ class Producers:
         plain = _plain(path)
         parts = plain.split("/")
         # Whether an artifact has a data file can depend on its size, which no plan knows.
-        is_artifact = parts[0] == DIST and (len(parts) in (2, 3) or parts[3:] == [MODEL_FILE + DATA_SUFFIX])
+        is_artifact = parts[0] == DIST and (len(parts) in (2, 3) or plain.endswith(f".onnx{DATA_SUFFIX}"))
         artifact = ":".join(["build", *parts[1:3]]) if is_artifact else ""
         return self.by_file.get(plain) or (artifact if artifact in self._tasks else "")
 

@@ -35,6 +35,13 @@ class FetchResult(SkeletonResult):
     """The blobs of each test data set in the source's archive."""
 
 
+class UnpackResult(TypedDict):
+    files: Files
+    """By their names in the source. A source that was taken whole has one, with no name."""
+    weights: dict[str, list[str]]
+    """For each model among them, the names of its weight files."""
+
+
 class StepResult(SkeletonResult):
     """With the fields of the step's `Report`."""
 
@@ -68,6 +75,13 @@ class FetchRequest:
     source: "Source"
     destination: "Destination"
     output: str
+
+
+@dataclass(frozen=True, slots=True)
+class UnpackRequest:
+    source: "Source"
+    destination: "Destination"
+    whole: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,12 +124,25 @@ class CheckRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class EmitRequest:
+class StagedModel:
+    """An artifact's model, or one of its parts."""
+
+    part: str
     artifact: ArtifactSpec
     stage: str
-    destination: str
     checked: Files | None
     """The files that the checks ran, if they ran any."""
+    shipped: bool
+    """Whether the destination has those very files already."""
+    provenance: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class EmitRequest:
+    models: list[StagedModel]
+    side_files: list[tuple[str, str]]
+    """Each name in the artifact, with the file to copy there."""
+    destination: str
     in_place: Files | None
     """The destination's files, if they need no change."""
     provenance: Mapping[str, Any]

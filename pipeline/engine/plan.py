@@ -10,8 +10,12 @@ from pipeline.engine.jobs.base import AnyJob, SkeletonJob
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.emit import EmitJob
 from pipeline.engine.jobs.fetch import FetchJob
+from pipeline.engine.jobs.source import FilesJob
 from pipeline.engine.jobs.step import StepJob
 from pipeline.manifest.model import Manifest, Model, StepUse, Target
+from pipeline.sources.base import Source
+from pipeline.sources.member import MemberSource
+from pipeline.store.digest import hash_bytes
 from pipeline.util.paths import artifact_folder, model_folder
 
 Groups = dict[str, tuple[str, list[str]]]
@@ -23,12 +27,15 @@ def plan_jobs(manifest: Manifest) -> dict[str, AnyJob]:
     return {job.name: job for model in manifest.models for job in _jobs_of(model)}
 
 
-def groups_of(manifest: Manifest) -> Groups:
+def groups_of(manifest: Manifest, jobs: Mapping[str, AnyJob]) -> Groups:
     models = manifest.models
     groups = {
         "build": ("Build every model", [f"build:{model.name}" for model in models]),
         "fetch": ("Get every model's source, and build nothing", [f"fetch:{model.name}" for model in models]),
     }
+    for job in jobs.values():
+        if job.kind == "fetch" and (name := f"fetch:{job.model.name}") not in jobs:
+            groups.setdefault(name, (f"Get all the files of {job.model.name}", []))[1].append(job.name)
     tagged = defaultdict(list)
     for model in models:
         targets = [target.name for target in model.targets]
@@ -51,7 +58,7 @@ def groups_of(manifest: Manifest) -> Groups:
 
 def jobs_by_task(manifest: Manifest, jobs: Mapping[str, AnyJob]) -> dict[str, list[AnyJob]]:
     """Each job by its name, and each group with the jobs that it gathers."""
-    groups = groups_of(manifest)
+    groups = groups_of(manifest, jobs)
 
     def jobs_of(task: str) -> list[AnyJob]:
         return [job for member in groups[task][1] for job in jobs_of(member)] if task in groups else [jobs[task]]
@@ -76,8 +83,58 @@ def task_parts(name: str) -> tuple[str, str, str]:
 
 
 def _jobs_of(model: Model) -> Iterator[AnyJob]:
-    name = model.name
-    fetch = FetchJob(f"fetch:{name}", model, (), f"{model_folder(name)}/source.onnx")
+    obtaining = _FilesJobs(model)
+    jobs: list[AnyJob] = []
+    checks: dict[str, list[CheckJob]] = defaultdict(list)
+    sole = not model.parts and not obtaining.is_needed
+    for chain in model.parts or [model]:
+        container = obtaining.job_for(chain.source) if isinstance(chain.source, MemberSource) else None
+        name = f"fetch:{chain.full_name}" + ("" if sole or chain.part else ":model")
+        output = f"{model_folder(chain.full_name)}/source.onnx"
+        for job in _chain(FetchJob(name, chain, [container] if container else [], output, container)):
+            jobs.append(job)
+            if isinstance(job, CheckJob):
+                checks[job.target.name].append(job)
+    for target in model.targets:
+        fetched = {name: obtaining.job_for(each) for name, each in target.files.items() if not each.local_model()}
+        needs: list[AnyJob] = [*checks[target.name], *dict.fromkeys(fetched.values())]
+        name, output = f"build:{model.name}:{target.name}", artifact_folder(model.name, target.name)
+        # After its last check, so that a model's jobs are listed target by target.
+        after = jobs.index(checks[target.name][-1]) + 1
+        jobs.insert(after, EmitJob(name, model, needs, output, target, checks[target.name], fetched))
+    yield from obtaining.jobs
+    yield from jobs
+
+
+class _FilesJobs:
+    """The jobs that obtain a model's archives, folders and side files. Equal sources share one."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.jobs: list[FilesJob] = []
+
+    @property
+    def is_needed(self) -> bool:
+        model = self._model
+        remote = any(not source.local_model() for target in model.targets for source in target.files.values())
+        return remote or isinstance(model.source, MemberSource)
+
+    def job_for(self, source: Source) -> FilesJob:
+        model, whole, (container, _) = self._model, not isinstance(source, MemberSource), source.split()
+        if job := next((job for job in self.jobs if (job.source, job.whole) == (container, whole)), None):
+            return job
+        where = next(where for where, each in model.declared_sources if each.split()[0] == container)
+        name, folder = "/".join(map(str, where.keys[2:])), model_folder(model.name)
+        name += "/whole" * any(job.place == where for job in self.jobs)  # an archive may also be shipped as it is
+        if name != "source":  # jobs that run at once must not write into one folder
+            folder += f"/.files-{hash_bytes(name.encode())[:12]}"
+        self.jobs.append(FilesJob(f"fetch:{model.name}:{name}", model, [], "", container, whole, where, folder))
+        return self.jobs[-1]
+
+
+def _chain(fetch: FetchJob) -> Iterator[AnyJob]:
+    """The jobs of a model or a part, from its fetch to its checks."""
+    model = fetch.model
     yield fetch
     trunk: list[StepJob] = []
     for number, step in enumerate(model.steps, 1):
@@ -94,9 +151,7 @@ def _jobs_of(model: Model) -> Iterator[AnyJob]:
                 shared[same] = _step_job(last, step, number, target)
                 yield shared[same]
             steps.append(last := shared[same])
-        check = CheckJob(f"check:{name}:{target.name}", model, [last], "", target, fetch, steps)
-        yield check
-        yield EmitJob(f"build:{name}:{target.name}", model, [check], artifact_folder(name, target.name), check)
+        yield CheckJob(f"check:{model.full_name}:{target.name}", model, [last], "", target, fetch, steps)
 
 
 def _step_job(previous: SkeletonJob[Any], step: StepUse, number: int, target: Target | None) -> StepJob:
@@ -106,4 +161,4 @@ def _step_job(previous: SkeletonJob[Any], step: StepUse, number: int, target: Ta
         name, file = f"{target.name}:{name}", f"{target.name}.{file}"
         label += f' of target "{target.name}"' if model.steps else ""
     output = f"{previous.folder}/{file}.onnx"
-    return StepJob(f"step:{model.name}:{name}", model, [previous], output, previous, step, label)
+    return StepJob(f"step:{model.full_name}:{name}", model, [previous], output, previous, step, label)

@@ -51,6 +51,9 @@ class Zoo(Resources):
         self.jobs = plan_jobs(manifest)
         self.artifacts = {job.output: job for job in self.jobs.values() if isinstance(job, EmitJob)}
         """The emit job of each artifact, by its folder."""
+        for job in self.artifacts.values():
+            if job.target.files or job.model.parts:
+                job.require_distinct_names(self)
 
 
 def _vocabulary(steps: Mapping[str, StepInfo], backends: Mapping[str, BackendInfo]) -> Vocabulary:

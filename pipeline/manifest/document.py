@@ -141,7 +141,7 @@ def _refuse_dotted_names(models: object) -> None:
             if (
                 key not in schema.MODEL["properties"]
                 and isinstance(inner, dict)
-                and inner.keys() & {"source", "extends"}
+                and inner.keys() & {"source", "extends", "parts"}
             ):
                 raise BuildError(
                     f'the name "{name}.{key}" has a dot, which TOML reads as a table inside a table',

@@ -44,12 +44,17 @@ def append_entry(entry: str) -> None:
     _write(old, new)
 
 
-def set_source_keys(model: str, keys: Mapping[str, Any]) -> None:
-    def plainly(tables: Any) -> None:
-        tables["models"][model]["source"] |= keys
+def set_source_keys(model: str, keys: Mapping[str, Any], path: Keys = ("source",)) -> None:
+    """`path` leads from the model's table to the source. The rest of that source may be in a template."""
 
-    fix = f'put this in the source of "{model}" yourself: {toml_pairs(keys)}'
-    _edit(plainly, lambda document: _update(document["models"][model]["source"], keys), fix)
+    def source_in(tables: Any, new_table: Callable[[], Any]) -> Any:
+        return functools.reduce(lambda table, key: table.setdefault(key, new_table()), path, tables["models"][model])
+
+    _edit(
+        lambda tables: source_in(tables, dict).update(keys),
+        lambda document: _update(source_in(document, tomlkit.inline_table), keys),
+        f'put this in the {".".join(map(str, path))} of "{model}" yourself: {toml_pairs(keys)}',
+    )
 
 
 def set_step_list(at: Keys, key: str, names: Sequence[str]) -> None:
@@ -111,18 +116,17 @@ def _edit(plainly: Callable[[Any], None], in_place: Callable[[Any], None], fix: 
         new = tomlkit.dumps(document)
         if repr(_sorted(tomli.loads(new))) != repr(_sorted(expected)):  # by repr, a NaN equals itself
             raise ValueError("the edit changed something else")
-    except (TOMLKitError, ValueError) as error:
+    except (TOMLKitError, ValueError, AttributeError) as error:
         raise BuildError(
             f"{MANIFEST_FILE} is laid out in a way that cannot be edited safely: {error}", fix=fix
         ) from None
     _write(old, new)
 
 
-def _update(table: Any, keys: Mapping[str, Any], *, replace: bool = True) -> None:
-    """With `replace`, an inner table loses the keys that `keys` does not give it."""
+def _update(table: Any, keys: Mapping[str, Any]) -> None:
     for key, value in keys.items():
         if isinstance(value, Mapping) and key in table:
-            for gone in [name for name in table[key] if replace and name not in value]:
+            for gone in [name for name in table[key] if name not in value]:
                 del table[key][gone]
             _update(table[key], value)
         elif table.get(key) != value:
@@ -154,10 +158,22 @@ def name_for(file_name: str) -> str:
     return safe_name(_SUFFIXES.sub("", file_name))
 
 
-def entry_text(name: str, source: Mapping[str, object], licence: str, steps: Mapping[str, Sequence[StepEntry]]) -> str:
-    """A model's entry as TOML, with a target for each backend in `steps`."""
-    targets = [target_text(name, backend, own, {}) for backend, own in steps.items()]
-    return "\n".join([_table_text(["models", name], {"source": source, "license": licence}), *targets])
+def entry_text(
+    name: str,
+    source: Mapping[str, object],
+    licence: str,
+    steps: Mapping[str, Mapping[str, Sequence[StepEntry]]],
+    parts: Mapping[str, str],
+) -> str:
+    """A model's entry as TOML. `steps` has each backend's by part, and `parts` the member that each part is."""
+    tables = [_table_text(["models", name], {"source": source, "license": licence})]
+    tables[0] += "".join(f"parts.{toml_pairs({part: {'member': member}})}\n" for part, member in parts.items())
+    for backend, by_part in steps.items():
+        own = (
+            f"parts.{toml_key(part)}.steps = {toml_value(each)}\n" for part, each in by_part.items() if part and each
+        )
+        tables.append(target_text(name, backend, by_part.get("", ()), {}) + "".join(own))
+    return "\n".join(tables)
 
 
 def target_text(model: str, backend: str, steps: Sequence[StepEntry], options: Mapping[str, object]) -> str:

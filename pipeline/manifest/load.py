@@ -1,37 +1,24 @@
 """From the manifest's tables to its dataclasses."""
 
 import math
-import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pipeline.errors import BuildError, unknown
+from pipeline.errors import BuildError, require_known, unknown
 from pipeline.manifest import schema
 from pipeline.manifest.data_sets import DataSets, load_data_sets, with_data_sets
 from pipeline.manifest.document import Document, checked
 from pipeline.manifest.expansion import Origin
-from pipeline.manifest.formats import METRICS, inner_name, require_encodable
+from pipeline.manifest.formats import METRICS
 from pipeline.manifest.model import Accuracy, Manifest, Model, StepEntry, StepUse, Target, Verify
 from pipeline.manifest.names import RESERVED_NAMES, check_names
 from pipeline.manifest.places import Keys, place
+from pipeline.manifest.sources import ModelSources, command_arguments
 from pipeline.manifest.validation import Schema
 from pipeline.sources.base import Source
-from pipeline.sources.command import CommandSource
-from pipeline.sources.hub import HubSource
-from pipeline.sources.local import PathSource
-from pipeline.sources.url import UrlSource
-from pipeline.util.text import quoted
 
 Table = dict[str, Any]
-
-_SOURCE_CLASSES: dict[str, type[Source]] = {
-    "url": UrlSource,
-    "hf": HubSource,
-    "path": PathSource,
-    "command": CommandSource,
-}
 
 
 @dataclass(frozen=True)
@@ -51,7 +38,7 @@ def step_names(document: Table) -> set[str]:
 
 def local_paths(document: Table) -> Iterator[str]:
     """The files that its sources seem to name."""
-    sources = (model["source"] for model in document.get("models", {}).values())
+    sources = (model.get("source", {}) for model in document.get("models", {}).values())
     return (source["path"] for source in sources if isinstance(source.get("path"), str))
 
 
@@ -86,68 +73,95 @@ def with_backend(given: Table, step: Schema, backend: str) -> Table:
     return dict.fromkeys(backend_parameters(step) if backend else (), backend) | given
 
 
-def check_arguments(arguments: Sequence[str], where: str = "") -> None:
-    if not any("{output}" in argument for argument in arguments):
-        raise BuildError("the command is not told where to write", where=where, fix='add "{output}" to its arguments')
-    for argument in arguments:
-        if "\0" in argument:
-            raise BuildError("an argument holds a NUL character", where=where, fix="remove it")
-        require_encodable(argument, where)
-
-
 def _step_owners(document: Table) -> Iterator[Table]:
     for model in document.get("models", {}).values():
-        yield model
-        yield from model.get("targets", {}).values()
+        for owner in (model, *model.get("targets", {}).values()):
+            yield owner
+            yield from owner.get("parts", {}).values()
 
 
 def _model(name: str, table: Table, origin: Origin | None, vocabulary: Vocabulary) -> Model:
     keys = ["models", name]
-    targets = table.get("targets") or {"onnx": {}}
+    tables, parts = table.get("targets") or {"onnx": {}}, table.get("parts", {})
     tags = tuple(dict.fromkeys(table.get("tags", ())))
     families = {target: variant.family for target, variant in origin.variants.items()} if origin else {}
-    check_names("target", [*dict.fromkeys(families.values()), *targets], place([*keys, "targets"] if origin else keys))
+    check_names("target", [*dict.fromkeys(families.values()), *tables], place([*keys, "targets"] if origin else keys))
+    check_names("part", parts, place([*keys, "parts"]) if parts else "")
     for tag in tags:
         check_names("tag", [tag], place(keys))
-    return Model(
-        name=name,
-        source=_source(table["source"], [*keys, "source"]),
-        license=table.get("license", ""),
-        tags=tags,
-        steps=_steps(table, keys, vocabulary),
-        targets=tuple(
-            _target(
-                target,
-                families.get(target, ""),
-                entry,
-                table,
-                [*keys, "targets", target],
-                vocabulary,
-            )
-            for target, entry in targets.items()
-        ),
-        origin=origin,
-    )
+    sources = ModelSources(table, keys)
+    of_parts = {part: sources.of_part(entry, [*keys, "parts", part]) for part, entry in parts.items()}
+    files = sources.of_files(table, keys)
+    steps, targets = _steps(table, keys, vocabulary), []
+    for target, entry in tables.items():
+        at = [*keys, "targets", target]
+        if "parts" in entry:
+            require_known("part", entry["parts"], parts, place([*at, "parts"]))
+        own_files = files | sources.of_files(entry, at)
+        targets.append(_target(target, families.get(target, ""), own_files, [table], [(entry, at)], vocabulary))
+    if parts and "source" in table and not sources.has_members:
+        fix = "give a part a `member` of it, or remove it"
+        raise BuildError("nothing uses the model's source", where=place([*keys, "source"]), fix=fix)
+    source = next(iter(of_parts.values())) if parts else sources.of_model()
+    declared = tuple(sources.declared.items())
+    model = Model(name, source, table.get("license", ""), tags, steps, tuple(targets), origin, declared)
+    if not parts:
+        return model
+    return replace(model, parts=tuple(_part(model, *part, table, vocabulary) for part in of_parts.items()))
 
 
-def _target(name: str, family: str, table: Table, model: Table, keys: Keys, vocabulary: Vocabulary) -> Target:
+def _part(model: Model, part: str, source: Source, table: Table, vocabulary: Vocabulary) -> Model:
+    """The part as a model of its own, with the model's steps and settings under its own."""
+    keys, own, targets = ["models", model.name], table["parts"][part], []
+    for target in model.targets:
+        entry, at = table.get("targets", {}).get(target.name, {}), [*keys, "targets", target.name]
+        layers = [(entry, at), (entry.get("parts", {}).get(part, {}), [*at, "parts", part])]
+        targets.append(_target(target.name, target.family, {}, [table, own], layers, vocabulary))
+    steps = model.steps + _steps(own, [*keys, "parts", part], vocabulary)
+    return replace(model, source=source, steps=steps, targets=tuple(targets), part=part)
+
+
+def _target(
+    name: str,
+    family: str,
+    files: Mapping[str, Source],
+    inherited: Sequence[Table],
+    layers: Sequence[tuple[Table, Keys]],
+    vocabulary: Vocabulary,
+) -> Target:
+    """`layers` has the target's table, and then what it adds for a part. `inherited` has the model's and the part's."""
+    table, keys = layers[0]
     backend = table.get("backend", family or name).lower()
     if backend not in vocabulary.backends:
         error = unknown("backend", table.get("backend", family or name), vocabulary.backends, place(keys))
         if "backend" not in table:
             error.details.append('a target without `backend = "..."` uses the backend of its own name')
         raise error
+    owners = [*inherited, *(layer for layer, _ in layers)]
+    options = {key: value for layer, _ in layers for key, value in layer.get("options", {}).items()}
+    options_at = next((at for layer, at in reversed(layers) if "options" in layer), keys)
+    # Of a model with parts only the parts are checked, and they may complete its `accuracy`.
+    is_checked = len(layers) > 1 or "parts" not in inherited[0]
     return Target(
         name=name,
         backend=backend,
-        steps=_steps(table, keys, vocabulary, backend),
-        verify=_verify(model.get("verify", True), table.get("verify"), keys, vocabulary.data),
-        allow=tuple(table.get("allow", ())),
+        steps=tuple(step for layer, at in layers for step in _steps(layer, at, vocabulary, backend)),
+        verify=_verify(_overlaid(owners, "verify", True), keys, vocabulary.data),
+        allow=tuple(each for layer, _ in layers for each in layer.get("allow", ())),
         external_data=table.get("external_data"),
-        options=_values(table.get("options", {}), vocabulary.backends[backend], [*keys, "options"], vocabulary.data),
-        accuracy=_accuracy(model.get("accuracy"), table.get("accuracy"), keys, vocabulary.data),
+        options=_values(options, vocabulary.backends[backend], [*options_at, "options"], vocabulary.data),
+        accuracy=_accuracy(_overlaid(owners, "accuracy", False), keys, vocabulary.data) if is_checked else None,
         family=family,
+        files=files,
     )
+
+
+def _overlaid(owners: Sequence[Table], key: str, default: bool) -> Table | None:
+    """The tables under `key`, of which a later one's keys win. None if the last word is `false`."""
+    values = [default, *(owner[key] for owner in owners if key in owner)]
+    if values[-1] is False:
+        return None
+    return {name: value for each in values if isinstance(each, dict) for name, value in each.items()}
 
 
 def _values(given: Table, expected: Schema, keys: Keys, data: DataSets) -> Table:
@@ -155,12 +169,9 @@ def _values(given: Table, expected: Schema, keys: Keys, data: DataSets) -> Table
     return values
 
 
-def _accuracy(
-    of_model: bool | Table | None, of_target: bool | Table | None, keys: Keys, data: DataSets
-) -> Accuracy | None:
-    if not isinstance(of_model if of_target is None else of_target, dict):
+def _accuracy(settings: Table | None, keys: Keys, data: DataSets) -> Accuracy | None:
+    if settings is None:
         return None
-    settings = {key: value for side in (of_model, of_target) if isinstance(side, dict) for key, value in side.items()}
     complete = {**schema.ACCURACY, "required": ["inputs", "metric"]}
     values = _values(settings, complete, [*keys, "accuracy"], data)
     for key in ("min", "score_threshold"):
@@ -179,10 +190,9 @@ def _accuracy(
     return Accuracy(**values)
 
 
-def _verify(of_model: bool | Table, of_target: bool | Table | None, keys: Keys, data: DataSets) -> Verify | None:
-    if (of_model if of_target is None else of_target) is False:
+def _verify(settings: Table | None, keys: Keys, data: DataSets) -> Verify | None:
+    if settings is None:
         return None
-    settings = {key: value for side in (of_model, of_target) if isinstance(side, dict) for key, value in side.items()}
     for name, (low, high) in settings.get("ranges", {}).items():
         if not -math.inf < low <= high < math.inf:
             raise BuildError(
@@ -211,42 +221,5 @@ def _step(entry: str | Table, keys: Keys, vocabulary: Vocabulary, backend: str) 
         if name in parameters and parameters[name] not in vocabulary.backends:
             raise unknown("backend", parameters[name], vocabulary.backends, place([*keys, name]))
     if use == "command":
-        parameters["run"] = _arguments(parameters["run"], [*keys, "run"])
+        parameters["run"] = command_arguments(parameters["run"], [*keys, "run"])
     return StepUse(use, parameters, where)
-
-
-def _source(table: Table, keys: Keys) -> Source:
-    kinds = [kind for kind in schema.SOURCES if kind in table]
-    if len(kinds) != 1:
-        every_key: dict[str, Schema] = {key: {} for kind in schema.SOURCES.values() for key in kind["properties"]}
-        checked(table, schema.table(every_key), keys)
-        raise BuildError(
-            f"the source has {quoted(kinds, ' and ') or 'no kind'}",
-            where=place(keys),
-            fix=f"give exactly one of {quoted(schema.SOURCES)}",
-        )
-    values = checked(table, schema.SOURCES[kinds[0]], keys)
-    if "command" in values:
-        values["command"] = _arguments(values["command"], [*keys, "command"])
-    if "data" in values:
-        values["data"] = _data(values["data"], [*keys, "data"])
-    if "hf" in values and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", values["hf"]):
-        raise BuildError("this is no repository's name", where=place([*keys, "hf"]), fix='write it as "owner/name"')
-    fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
-    return _SOURCE_CLASSES[kinds[0]](**fields)
-
-
-def _data(files: Table, keys: Keys) -> dict[str, str]:
-    try:
-        return {inner_name(name): sha256 for name, sha256 in files.items()}
-    except BuildError as error:
-        raise error.at(place(keys)) from None
-
-
-def _arguments(arguments: list[str], keys: Keys) -> list[str]:
-    check_arguments(arguments, place(keys))
-    # A backslash may belong to a pattern, so it is changed only where that reveals a file.
-    return [
-        forward if (forward := argument.replace("\\", "/")) != argument and os.path.isfile(forward) else argument
-        for argument in arguments
-    ]

@@ -72,18 +72,33 @@ class Target:
     """The target with a matrix that became this one, if any."""
     accuracy: Accuracy | None = None
     """The model's keys overlaid with the target's."""
+    files: Mapping[str, Source] = field(default_factory=dict)
+    """The side files, the model's and the target's, by their names in the artifact."""
 
 
 @dataclass(frozen=True, slots=True)
 class Model:
+    """A model, or one part of a model. A part has the model's name, and targets of the same names."""
+
     name: str
     source: Source
+    """Of a model with parts, the first part's."""
     license: str
     tags: tuple[str, ...]
     steps: tuple[StepUse, ...]
     targets: tuple[Target, ...]
     origin: Origin | None = None
     """How it was put together, if it has a template or a matrix."""
+    declared_sources: tuple[tuple[Place, Source], ...] = ()
+    """Every `source` table of the model, its parts and its side files."""
+    parts: tuple["Model", ...] = ()
+    part: str = ""
+    """Its own name, if this is a part."""
+
+    @property
+    def full_name(self) -> str:
+        """As it stands in the names of tasks and in `build/`."""
+        return f"{self.name}/{self.part}" if self.part else self.name
 
     def as_written(self, where: Place) -> str:
         """A place in this model, as the user wrote it."""

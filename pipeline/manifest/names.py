@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Collection, Iterable
 
 from pipeline.errors import BuildError
-from pipeline.manifest.formats import require_encodable
+from pipeline.manifest.formats import inner_name, require_encodable
 from pipeline.util.paths import INDEX_FILES, LAST_RUN
 
 MAX_BYTES = 100
@@ -34,6 +34,21 @@ def check_names(kind: str, names: Iterable[str], where: str, reserved: Collectio
                 where=where,
                 fix="rename one of them",
             )
+
+
+def check_file_name(name: str, where: str) -> str:
+    """A side file's name in its plain form. It may have folders, and must be safe on any system."""
+    try:
+        plain = inner_name(name)
+    except BuildError as error:
+        raise error.at(where) from None
+    for each in plain.split("/"):
+        if problem := _problem(each.lstrip(".-") or each):
+            raise BuildError(
+                f"the file name {name[:MAX_BYTES]!r} is unsafe: it {problem}", where=where, fix="rename it"
+            )
+    require_encodable(plain, where)
+    return plain
 
 
 def safe_name(text: str) -> str:

@@ -42,6 +42,7 @@ _PATH: Schema = {"type": "string", "format": "path"}
 _SIZE: Schema = {"type": "integer", "minimum": 0}
 _SHA256 = _text("The hash of the download. Without it the build stops and prints the real one.", "sha256")
 _DATA = _by_name({"type": "string", "format": "sha256"}, "External weight files beside the model, with their hashes.")
+_MEMBER = _text("A file's name inside the archive or folder that the source gives.", "inner-name")
 _DEPS = _list(_PATH, "Other files and folders that the command reads.", default=[])
 
 SOURCES: dict[str, Schema] = {
@@ -50,7 +51,7 @@ SOURCES: dict[str, Schema] = {
             "url": _text("An HTTP(S) address.", "uri"),
             "sha256": _SHA256,
             "mirrors": _list({"type": "string", "format": "uri"}, "Further addresses, tried in order."),
-            "member": _text("The model's name inside a zip or tar archive.", "inner-name"),
+            "member": _MEMBER,
             "data": _DATA,
         },
         "url",
@@ -66,10 +67,17 @@ SOURCES: dict[str, Schema] = {
         "hf",
         "file",
     ),
-    "path": table({"path": _text("A local .onnx or .onnxtxt file.", "path")}, "path"),
+    "path": table(
+        {"path": _text("A local .onnx or .onnxtxt file, a folder or an archive.", "path"), "member": _MEMBER}, "path"
+    ),
     "command": table(
         {
-            "command": _list(_STRING, "An exporter's arguments; {output} stands for the file to write.", minItems=1),
+            "command": _list(
+                _STRING,
+                "An exporter's arguments; {output} is the file to write, and {output_dir} its folder.",
+                minItems=1,
+            ),
+            "member": _MEMBER,
             "deps": _DEPS,
         },
         "command",
@@ -159,15 +167,31 @@ _STEPS = _list(
     maxItems=MAX_STEPS,
 )
 
+_SOURCE: Schema = {
+    "type": "object",
+    "properties": {kind: {} for kind in SOURCES},
+    "description": "Where the model comes from: url, hf, path or command.",
+}
+_ALLOW = _list(_NAME, "Operators or rule names to accept in spite of the backend's rules.")
+_OPTIONS: Schema = {"type": "object", "description": "The backend's options."}
+_FILES = _by_name(
+    {"anyOf": [_PATH, {"type": "object"}]},
+    "Side files by their names in the artifact. Each is a path, a source, or a `member` of the model's source.",
+)
+MEMBER = table({"member": _MEMBER}, "member")
+PART = table({"source": _SOURCE, "member": _MEMBER, "steps": _STEPS, "verify": _VERIFY, "accuracy": _ACCURACY})
+TARGET_PART = table({"steps": _STEPS, "verify": _VERIFY, "accuracy": _ACCURACY, "allow": _ALLOW, "options": _OPTIONS})
 TARGET = table(
     {
         "backend": _text("The backend; the target's name if absent.", "trimmed"),
         "steps": _STEPS,
         "verify": _VERIFY,
         "accuracy": _ACCURACY,
-        "allow": _list(_NAME, "Operators or rule names to accept in spite of the backend's rules."),
+        "allow": _ALLOW,
         "external_data": {"type": "boolean", "description": "Keep the weights in model.onnx.data."},
-        "options": {"type": "object", "description": "The backend's options."},
+        "options": _OPTIONS,
+        "files": _FILES,
+        "parts": _by_name(TARGET_PART, "What this target adds for single parts."),
         "matrix": _by_name(
             {"anyOf": [{"type": "array"}, {"type": "object"}]},
             'Axes of values. Each combination is a target, in which "{axis}" stands for the value.',
@@ -176,11 +200,9 @@ TARGET = table(
 )
 MODEL = table(
     {
-        "source": {
-            "type": "object",
-            "properties": {kind: {} for kind in SOURCES},
-            "description": "Where the model comes from: url, hf, path or command.",
-        },
+        "source": _SOURCE,
+        "parts": _by_name(PART, "The graphs of a model that has several. Each ships as PART.onnx."),
+        "files": _FILES,
         "extends": {
             "anyOf": [_NAME, {"type": "array", "items": _NAME}],
             "description": "Templates whose keys it takes. Tables merge, and anything else is replaced.",
@@ -191,8 +213,7 @@ MODEL = table(
         "verify": _VERIFY,
         "accuracy": _ACCURACY,
         "targets": _by_name(TARGET, "The artifacts to make; one, for the backend onnx, if absent."),
-    },
-    "source",
+    }
 )
 ZOO = table(
     {

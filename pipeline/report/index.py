@@ -5,7 +5,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, read_accuracy, read_artifact, read_checks
+from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, parts_of, read_accuracy, read_artifact, read_checks
 from pipeline.engine.freshness import Freshness
 from pipeline.report.overview import arrange
 from pipeline.report.page import render_page
@@ -49,27 +49,38 @@ def refresh_index(freshness: Freshness) -> Survey:
 
 
 def _render(found: Survey, freshness: Freshness) -> dict[str, bytes]:
-    artifacts, checks_by_path = [], {}
+    artifacts = []
     for folder, reason in found.stale.items():
-        artifact, checks = read_artifact(folder), read_checks(folder)
-        if is_valid(artifact, _ARTIFACT):  # else it was spoilt, and this run was not asked to mend it
-            artifacts.append(_entry(folder, reason, artifact, checks, freshness))
-            checks_by_path[artifacts[-1]["path"]] = checks
+        artifact = read_artifact(folder)
+        # Else it was spoilt, and this run was not asked to mend it.
+        if all(is_valid(part, _ARTIFACT) for part in parts_of(artifact).values()):
+            artifacts.append(_entry(folder, reason, artifact, freshness))
     index = {"format": FORMAT, "artifacts": artifacts, "failures": found.failures}
     sums = [f"{sha256}  {entry['path']}/{name}\n" for entry in artifacts for name, sha256 in entry["files"].items()]
-    page = render_page(arrange(artifacts, checks_by_path, found.failures))
-    return {SUMS: "".join(sums).encode(), INDEX: json_bytes(index), PAGE: page}
+    return {SUMS: "".join(sums).encode(), INDEX: json_bytes(index), PAGE: _page(artifacts, found.failures)}
 
 
-def _entry(
-    folder: str, reason: str, artifact: dict[str, Any], checks: dict[str, Any], freshness: Freshness
-) -> dict[str, Any]:
+def _page(artifacts: list[dict[str, Any]], failures: list[dict[str, Any]]) -> bytes:
+    """Each part is shown as a model of its own."""
+    shown, checks = [], {}
+    for entry in artifacts:
+        for part, own in parts_of(entry).items():
+            shown.append(own | {"model": f"{entry['model']}/{part}", "part": part} if part else own)
+            checks[entry["path"] + part] = read_checks(f"{DIST}/{entry['path']}", part)
+    return render_page(arrange(shown, checks, failures))
+
+
+def _entry(folder: str, reason: str, artifact: dict[str, Any], freshness: Freshness) -> dict[str, Any]:
     _, model, target = folder.split("/")
     files = artifact["files"] | {ARTIFACT_FILE: freshness.zoo.hashes.of(f"{folder}/{ARTIFACT_FILE}")}
     head = {"model": model, "target": target, "backend": artifact.get("backend"), "path": f"{model}/{target}"}
-    verdicts = {name: part.get("verdict") for name, part in checks.items()}
     rest = {name: value for name, value in artifact.items() if name not in ("format", "files", *head)}
-    status = {"stale": bool(reason), "stale_reason": reason, "verdicts": verdicts}
-    if accuracy := read_accuracy(folder):
-        status["accuracy"] = accuracy
+    if "parts" in rest:
+        rest["parts"] = {part: _verdicts(folder, part) | own for part, own in rest["parts"].items()}
+    status = {"stale": bool(reason), "stale_reason": reason} | _verdicts(folder)
     return head | status | {"files": dict(sorted(files.items()))} | rest
+
+
+def _verdicts(folder: str, part: str = "") -> dict[str, Any]:
+    verdicts = {name: record.get("verdict") for name, record in read_checks(folder, part).items()}
+    return {"verdicts": verdicts} | ({"accuracy": accuracy} if (accuracy := read_accuracy(folder, part)) else {})

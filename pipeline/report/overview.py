@@ -71,7 +71,10 @@ class Overview:
 
 def arrange(artifacts: Sequence[Entry], checks: Mapping[str, Entry], failures: Sequence[Entry]) -> Overview:
     """`checks` holds each artifact's checks.json by its path. The models that need attention come first."""
-    products = {(a["model"], a["target"]): Product(a["model"], a["target"], a, checks[a["path"]]) for a in artifacts}
+    products = {
+        (a["model"], a["target"]): Product(a["model"], a["target"], a, checks[a["path"] + a.get("part", "")])
+        for a in artifacts
+    }
     for failure in failures:
         name = failure["model"], failure["target"]
         products.setdefault(name, Product(*name)).failure = failure

@@ -63,11 +63,12 @@ def _inherited(freshness: Freshness, emit: AnyJob, dropped: list[str]) -> str:
 
 
 def _failure(freshness: Freshness, emit: EmitJob) -> dict[str, Any] | None:
-    chain = emit.chain()
-    stops = ((job, failed) for job in chain if (failed := _failed_before(freshness, job)))
+    stops = ((job, failed) for job in emit.chain() if (failed := _failed_before(freshness, job)))
     if (stop := next(stops, None)) is None:
         return None
     reached, failed = stop
+    check = next((check for check in emit.checks if reached in check.chain()), emit.checks[0])
+    chain = [*check.chain_jobs, check, emit]
     return {
         "model": emit.model.name,
         "target": emit.target.name,
@@ -75,9 +76,9 @@ def _failure(freshness: Freshness, emit: EmitJob) -> dict[str, Any] | None:
         "task": failed.name,
         "kind": failed.kind,
         "reason": freshness.last(failed.name)["failed"],
-        "steps": [job.step.use for job in emit.check.steps],
-        "jobs_passed": chain.index(reached),
-    }
+        "steps": [job.step.use for job in check.steps],
+        "jobs_passed": chain.index(reached) if reached in chain else 0,
+    } | ({"part": reached.model.part} if reached.model.part else {})
 
 
 def _failed_before(freshness: Freshness, job: AnyJob) -> AnyJob | None:

@@ -119,7 +119,8 @@ class _Stored:
         return True
 
     def extract(self, name: str) -> Path:
-        return copy_as_blob(self.destination.members[name], self.destination.folder)
+        blob, folder = self.destination.members[name], self.destination.folder
+        return blob if blob.parent == folder else copy_as_blob(blob, folder)  # onnx takes weights only from beside it
 
 
 def _visible(names: Collection[str]) -> list[str]:

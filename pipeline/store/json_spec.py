@@ -14,6 +14,7 @@ from typing import Any
 
 from pipeline.store.digest import SHA256
 
+ANY_TEXT = re.compile(".*", re.DOTALL)
 FILE_NAME = re.compile(r"(?!\.\.?(?:/|\Z))[^/\\:\x00-\x1f]+")
 FILE_PATH = re.compile(rf"{FILE_NAME.pattern}(?:/{FILE_NAME.pattern})*")
 """A relative path that stays inside its folder."""

@@ -18,7 +18,7 @@ class Session:
         self.command = command
         self.zoo = zoo
         self.build = Build(zoo, open_cache(zoo.manifest.cache, warn))
-        self.groups = groups_of(zoo.manifest)
+        self.groups = groups_of(zoo.manifest, zoo.jobs)
 
     @cached_property
     def selector(self) -> Selector:
@@ -35,6 +35,8 @@ class Session:
 
     def force(self, jobs: list[AnyJob], reason: str) -> None:
         # A download is pinned by its hash, so it is repeated only when it is asked for by name.
-        named = self.selector.closure(self.command.selection, lambda name: name == "fetch")
+        named = self.selector.closure(
+            self.command.selection, lambda name: name in self.groups and name.startswith("fetch")
+        )
         for job in jobs:
             self.build.freshness.mark(job, again=reason, forced=True, download=job.name in named)

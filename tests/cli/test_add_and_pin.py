@@ -112,7 +112,7 @@ def test_the_manifest_is_saved_as_it_was(zoo, server, mark, encoding, line_end):
         (Reply(status=404), [], "404"),
         (b"<!DOCTYPE html><html>log in</html>", [], "HTML page"),
         (MODEL[:-2000], [], "not an ONNX model"),
-        (pack("zip", {"a.onnx": MODEL, "b.onnx": OTHER}), [], "holds 2 models"),
+        (pack("zip", {"a.onnx": MODEL, "b.onnx": OTHER[:-2000]}), [], "b.onnx is not an ONNX model"),
         (MODEL, ["--backend", "tensorr"], 'did you mean "tensorrt"'),
         (MODEL, ["--name", "taken"], "--name"),
         (MODEL, ["--name", "Taken"], "one folder"),

@@ -3,11 +3,12 @@
 import difflib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from pipeline.cli.common.index_reader import Entry, accuracy_of
-from pipeline.engine.artifact import ARTIFACT_FILE
+from pipeline.engine.artifact import ARTIFACT_FILE, parts_of
 from pipeline.util.text import accuracy_text, change_text, changed_order, counted, shape_text
 
 _LONGEST_VALUE = 120
@@ -35,28 +36,39 @@ def first_divergence(old: Entry, new: Entry) -> int | None:
     return next((at for at, stage in enumerate(after) if before[at : at + 1] != [stage]), None)
 
 
+def paired_parts(old: Entry, new: Entry) -> Iterator[tuple[str, Entry, Entry]]:
+    """Each part that both have, with its two entries. A single model is a part with an empty name."""
+    before = parts_of(old)
+    return ((part, before[part], entry) for part, entry in parts_of(new).items() if part in before)
+
+
 def declared_causes(old: Entry, new: Entry) -> list[str]:
-    """The differences in source, steps, backend, licence, options and library versions, one sentence each."""
-    sources = ({k: v for k, v in e["source"].items() if k not in _DERIVED_FROM_THE_SOURCE} for e in (old, new))
-    causes = [
-        *differences("the source's {}", *sources),
-        *_step_differences(old["steps"], new["steps"]),
-        *differences("the {}", *({key: entry[key] for key in ("backend", "license")} for entry in (old, new))),
-        *differences("option {}", old["options"], new["options"]),
-        # A library that was added or removed follows from a change of steps, which is listed already.
-        *(found for found in differences("library {}", old["libraries"], new["libraries"]) if found.old and found.new),
-    ]
+    """The differences in parts, sources, steps, backend, licence, options and library versions, one sentence each."""
+    causes = list(differences('the part "{}"', *(dict.fromkeys(entry["parts"], "") for entry in (old, new))))
+    causes = [Difference(each.subject, each.old and "", each.new and "") for each in causes]
+    for part, *pair in paired_parts(old, new):
+        sources = ({k: v for k, v in e["source"].items() if k not in _DERIVED_FROM_THE_SOURCE} for e in pair)
+        own = [*differences("the source's {}", *sources), *_step_differences(*(each["steps"] for each in pair))]
+        causes += _in_part(part, [*own, *differences("option {}", *(each["options"] for each in pair))])
+    causes += differences("the {}", *({key: entry[key] for key in ("backend", "license")} for entry in (old, new)))
+    causes += differences('the side file "{}"', _side_files(old), _side_files(new))
+    # A library that was added or removed follows from a change of steps, which is listed already.
+    causes += (
+        found for found in differences("library {}", old["libraries"], new["libraries"]) if found.old and found.new
+    )
     return list(map(str, causes))
 
 
 def causes(old: Entry, new: Entry) -> list[str]:
     """Why the files differ: the declared causes, and any step that gave other bytes from the same input."""
-    found, stage, files = declared_causes(old, new), first_divergence(old, new), differing_files(old, new)
-    if stage and _recipe(old["steps"][:stage]) == _recipe(new["steps"][:stage]):
-        found.append(
-            f"step {stage} ({new['steps'][stage - 1]['use']}) gave other bytes from the same input and parameters: "
-            "its code, a library or a file that it reads changed, or it is not reproducible"
-        )
+    found, files = declared_causes(old, new), differing_files(old, new)
+    for part, before, after in paired_parts(old, new):
+        stage = first_divergence(before, after)
+        if stage and _recipe(before["steps"][:stage]) == _recipe(after["steps"][:stage]):
+            found.append(
+                f"{_label(part)}step {stage} ({after['steps'][stage - 1]['use']}) gave other bytes from the same input "
+                "and parameters: its code, a library or a file that it reads changed, or it is not reproducible"
+            )
     if files == [ARTIFACT_FILE]:
         return [*found, f"only {ARTIFACT_FILE} differs; the model's files are the same"]
     if files and not found:
@@ -66,10 +78,28 @@ def causes(old: Entry, new: Entry) -> list[str]:
 
 def effects(old: Entry, new: Entry) -> list[Difference]:
     """The differences that a user of the artifact would notice: interface, opsets, verdicts and accuracy."""
+    return [each for part, *pair in paired_parts(old, new) for each in _in_part(part, _effects(*pair))]
+
+
+def _effects(old: Entry, new: Entry) -> list[Difference]:
     found = [*_interface("input", old["inputs"], new["inputs"]), *_interface("output", old["outputs"], new["outputs"])]
     found += differences("opset {}", old["opsets"], new["opsets"])
     found += differences("the {} verdict", old["verdicts"], new["verdicts"])
     return [*found, *differences("the {}", _accuracy(old), _accuracy(new))]
+
+
+def _label(part: str) -> str:
+    return f'part "{part}": ' if part else ""
+
+
+def _in_part(part: str, found: list[Difference]) -> list[Difference]:
+    return [replace(each, subject=_label(part) + each.subject) for each in found]
+
+
+def _side_files(entry: Entry) -> dict[str, str]:
+    """The start of each one's hash. A folder gives all its files."""
+    names = entry["side_files"]
+    return {file: sha256[:12] for file, sha256 in entry["files"].items() if any(map(Path(file).is_relative_to, names))}
 
 
 def _accuracy(entry: Entry) -> dict[str, str]:
@@ -79,7 +109,10 @@ def _accuracy(entry: Entry) -> dict[str, str]:
 
 def operator_counts(old: Entry, new: Entry) -> dict[str, list[Any]]:
     """The old and new number of each operator whose number changed."""
-    counts = {name: [e["operators"].get(name, 0) for e in (old, new)] for name in old["operators"] | new["operators"]}
+    counts: dict[str, list[Any]] = {}
+    for side, entry in enumerate((old, new)):
+        for name, count in (each for part in parts_of(entry).values() for each in part["operators"].items()):
+            counts.setdefault(name, [0, 0])[side] += count if isinstance(count, int) else 0
     return {name: pair for name, pair in sorted(counts.items()) if pair[0] != pair[1]}
 
 

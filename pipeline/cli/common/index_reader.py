@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from pipeline.engine.artifact import ACCURACY_RECORD
 from pipeline.errors import BuildError
 from pipeline.report.index import FORMAT
-from pipeline.store.json_spec import FILE_NAME, FILES, is_valid, validate
+from pipeline.store.json_spec import ANY_TEXT, FILE_NAME, FILES, is_valid, validate
 from pipeline.store.storage import is_web, local_folder, open_storage, shown
 from pipeline.util.paths import INDEX
 
@@ -23,6 +23,16 @@ CHECKS_HASH = "checks_sha256"
 
 _URL_OF_A_FILE = re.compile(r"([^?]*)/([^/?]+\.json)(\?.*)?", re.DOTALL)
 _VALUE = {"name": str, "type": str}
+_MODEL = {
+    "verdicts": dict,
+    "source": dict,
+    "steps": [{"use": str, "parameters": dict, "sha256": str}],
+    "options": dict,
+    "inputs": [_VALUE],
+    "outputs": [_VALUE],
+    "opsets": dict,
+    "operators": dict,
+}
 # The fields given as patterns are required. Any other that is absent is read as empty.
 _SPEC = {
     "artifacts": [
@@ -32,18 +42,13 @@ _SPEC = {
             "backend": str,
             "stale": bool,
             "stale_reason": str,
-            "verdicts": dict,
             "files": FILES,
             CHECKS_HASH: str,
             "license": str,
-            "source": dict,
-            "steps": [{"use": str, "parameters": dict, "sha256": str}],
-            "options": dict,
             "libraries": dict,
-            "inputs": [_VALUE],
-            "outputs": [_VALUE],
-            "opsets": dict,
-            "operators": dict,
+            "side_files": dict,
+            **_MODEL,
+            "parts": {ANY_TEXT: _MODEL},
             "bytes": int,
         }
     ],

@@ -39,5 +39,5 @@ def keep_downloads(zoo: Zoo, source: Source, folder: Path, model: str) -> None:
     home = Path(model_folder(model))
     home.mkdir(parents=True, exist_ok=True)
     for pin in source.pins():
-        keep_as_blob(folder / blob_name(pin), pin, home)
+        zoo.hashes.note(keep_as_blob(folder / blob_name(pin), pin, home).as_posix(), pin)  # so that a part finds it
     record_checked(zoo.journal, source.downloads())

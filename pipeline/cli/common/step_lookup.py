@@ -14,8 +14,8 @@ from pipeline.engine.plugins import BUILT_IN, describe_plugin, find_step
 from pipeline.engine.signature import parameter_schema
 from pipeline.engine.step_registry import plugin_steps, require_plugin
 from pipeline.errors import BuildError, nearest, no_file, unknown
-from pipeline.manifest.load import check_arguments
 from pipeline.manifest.schema import COMMAND_STEP, of_parameters
+from pipeline.manifest.sources import check_arguments
 from pipeline.manifest.validation import Schema, map_paths
 
 

@@ -43,10 +43,17 @@ class Workspace:
             read_model(path)  # raises an error that says what is at the path
         return self.load(PathSource(str(path)))
 
-    def load(self, source: Source, present: Sequence[str] = ()) -> StoredModel:
-        """Fetch a source. `present` lists the hashes of the downloads that are in the workspace already."""
+    def load(
+        self, source: Source, present: Sequence[str] = (), members: Mapping[str, Path] | None = None
+    ) -> StoredModel:
+        """Fetch a source. `present` lists the hashes of the downloads that are in the workspace already.
+
+        `members` has the files of the archive that it is a member of.
+        """
         path = self._new_path()
-        destination = Destination(self.folder, Path(f"{path}.scratch"), {sha256: sha256 for sha256 in present})
+        destination = Destination(
+            self.folder, Path(f"{path}.scratch"), {sha256: sha256 for sha256 in present}, members=members or {}
+        )
         return StoredModel(path, fetch(FetchRequest(source, destination, str(path))))
 
     def edit(self, stored: StoredModel, step: Step | str, parameters: Mapping[str, Any]) -> StoredModel:

@@ -12,6 +12,8 @@ from pipeline.engine.messages import (
     FetchResult,
     StepRequest,
     StepResult,
+    UnpackRequest,
+    UnpackResult,
 )
 
 
@@ -19,6 +21,12 @@ def run_fetch(request: FetchRequest) -> FetchResult:
     from pipeline.engine.actions.fetch import fetch  # keyed apart
 
     return fetch(request)
+
+
+def run_unpack(request: UnpackRequest) -> UnpackResult:
+    from pipeline.engine.actions.unpack import unpack  # keyed apart
+
+    return unpack(request)
 
 
 def run_step(request: StepRequest) -> StepResult:

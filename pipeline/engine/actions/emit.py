@@ -1,59 +1,89 @@
 """The emit job's action: an artifact is put together aside, and enters `dist/` in one step."""
 
 from pathlib import Path
+from typing import Any
 
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.engine.actions.stage import target_model_of, write_stage, written_ahead
-from pipeline.engine.artifact import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE
+from pipeline.engine.artifact import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, require_distinct
 from pipeline.engine.install import install_artifact
-from pipeline.engine.messages import EmitRequest, EmitResult, Files
+from pipeline.engine.messages import EmitRequest, EmitResult, Files, StagedModel
 from pipeline.errors import BuildError
 from pipeline.graph.interface import describe
-from pipeline.store.digest import hash_bytes
+from pipeline.store.digest import copy_hashing, hash_bytes
 from pipeline.store.files import json_bytes, remove
+
+_FIRST_KEYS = ("format", "model", "target", "backend", "license", "source", "steps", "options", "libraries")
 
 
 def emit(request: EmitRequest) -> EmitResult:
-    target, stage, destination = target_model_of(request.artifact), Path(request.stage), Path(request.destination)
+    """The first model's stage becomes the artifact's folder."""
+    targets = [target_model_of(model.artifact) for model in request.models]
+    stage, destination = Path(request.models[0].stage), Path(request.destination)
     try:
-        files = _payload(request, target, stage)
+        ahead = [written_ahead(Path(model.stage)) for model in request.models]
+        if request.in_place:
+            remove(stage)
+            stage.mkdir(parents=True)
+        files = request.in_place or _assemble(request, targets, ahead, stage)
         home = destination if request.in_place else stage
-        artifact = {
-            "format": ARTIFACT_FORMAT,
-            **request.provenance,
-            **describe(target.model),
-            **runner.deployment(target, home),
-            "bytes": sum((home / name).stat().st_size for name in files),
-            "files": files,
-        }
         documents = {
-            ARTIFACT_FILE: json_bytes(artifact),
+            ARTIFACT_FILE: json_bytes(_description(request, targets, home, files)),
             CHECKS_FILE: json_bytes({"format": ARTIFACT_FORMAT, **request.checks}),
         }
         for name, content in documents.items():
             (stage / name).write_bytes(content)
         warnings = install_artifact(stage, destination, request.written, whole=not request.in_place)
     finally:
-        remove(stage)
+        for model in request.models:
+            remove(Path(model.stage))
     result = EmitResult(payload=files, documents={name: hash_bytes(content) for name, content in documents.items()})
     if warnings:
         result["warnings"] = warnings
     return result
 
 
-def _payload(request: EmitRequest, target: TargetModel, stage: Path) -> Files:
-    ahead = written_ahead(stage)
-    if request.in_place:
-        remove(stage)
-        stage.mkdir(parents=True)
-        return request.in_place
-    if request.checked and stage.is_dir():
-        return request.checked
-    files = ahead or write_stage(target, stage)
-    if request.checked and files != request.checked:
+def _assemble(request: EmitRequest, targets: list[TargetModel], ahead: list[Files | None], stage: Path) -> Files:
+    """Gather every model's files and the side files in `stage`."""
+    written = [_model_files(*each, request.destination) for each in zip(request.models, targets, ahead, strict=True)]
+    names = [*(name for files in written for name in files), *(name for name, _ in request.side_files)]
+    require_distinct([*names, ARTIFACT_FILE, CHECKS_FILE])
+    for model, files in zip(request.models[1:], written[1:], strict=True):
+        for name in files:
+            Path(model.stage, name).replace(_room_for(stage / name))
+    side_files = {name: copy_hashing(Path(file), _room_for(stage / name)) for name, file in request.side_files}
+    return dict(sorted(entry for files in (*written, side_files) for entry in files.items()))
+
+
+def _model_files(model: StagedModel, target: TargetModel, ahead: Files | None, destination: str) -> Files:
+    """Put one model's files in its own stage."""
+    stage = Path(model.stage)
+    if model.checked and stage.is_dir():
+        return model.checked
+    if model.checked and model.shipped:  # copying spares a converter's time
+        files = {name: copy_hashing(Path(destination, name), _room_for(stage / name)) for name in model.checked}
+    else:
+        files = ahead or write_stage(target, stage)
+    if model.checked and files != model.checked:
         raise BuildError(
             "the artifact came out with other bytes than those that were checked",
             fix="run `doit -a` on this target, which checks the bytes that it ships",
         )
     return files
+
+
+def _description(request: EmitRequest, targets: list[TargetModel], home: Path, files: Files) -> dict[str, Any]:
+    """artifact.json. What it says of a single model stands under "parts" for each of several."""
+    models = {
+        model.part: {**model.provenance, **describe(target.model), **runner.deployment(target, home)}
+        for model, target in zip(request.models, targets, strict=True)
+    }
+    size = sum((home / name).stat().st_size for name in files)
+    whole = {"format": ARTIFACT_FORMAT, **request.provenance, **models.get("", {"parts": models})}
+    return {key: whole[key] for key in _FIRST_KEYS if key in whole} | whole | {"bytes": size, "files": files}
+
+
+def _room_for(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path

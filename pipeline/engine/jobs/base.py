@@ -10,7 +10,7 @@ from pipeline.engine.messages import Files, SkeletonResult
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import Model
 from pipeline.sources.base import Source
-from pipeline.store.digest import BLOB_NAME, BLOB_SUFFIX, SHA256, hash_bytes
+from pipeline.store.digest import BLOB_NAME, BLOB_SUFFIX, SHA256, blob_name, hash_bytes
 from pipeline.store.json_spec import is_valid
 from pipeline.util.paths import SCRATCH, model_folder
 
@@ -93,9 +93,13 @@ class Job(ABC, Generic[R]):
     def run(self, context: Context, reuse: Reuse) -> R:
         """Do it in a worker, and note the hashes of the files that it wrote."""
 
+    def blobs(self, result: R) -> list[str]:
+        """The names of the blobs in its folder that a result needs."""
+        return []
+
     def files(self, result: R) -> Files:
         """The files that a result consists of, by path."""
-        return {}
+        return {f"{self.folder}/{name}": name.removesuffix(BLOB_SUFFIX) for name in self.blobs(result)}
 
     def warnings(self, result: R) -> list[str]:
         return []
@@ -118,7 +122,7 @@ class Job(ABC, Generic[R]):
 
     def downloads(self) -> Files:
         """The blobs that it downloads, by path."""
-        return {}
+        return {f"{self.folder}/{blob_name(pin)}": pin for source in self.sources() for pin in source.pins()}
 
     @property
     def evidence(self) -> str:
@@ -127,7 +131,7 @@ class Job(ABC, Generic[R]):
 
     @property
     def folder(self) -> str:
-        return model_folder(self.model.name)
+        return model_folder(self.model.full_name)
 
     @property
     def scratch(self) -> str:
@@ -163,6 +167,8 @@ class Job(ABC, Generic[R]):
         for path, sha256 in self.files(result).items():
             if path not in (unchanged or ()):
                 context.resources.hashes.note(path, sha256)
+        if pinned := self.downloads():  # an archive is no part of the result, but another model may want it
+            context.resources.hashes.note(*next(iter(pinned.items())))
         return result
 
 
@@ -175,7 +181,6 @@ class SkeletonJob(Job[S]):
     __slots__ = ()
 
     def blobs(self, result: S) -> list[str]:
-        """The names of the blobs that a result needs."""
         return result["blobs"]
 
     def original(self, result: S) -> str:
@@ -184,8 +189,7 @@ class SkeletonJob(Job[S]):
 
     def files(self, result: S) -> Files:
         """Blobs come before the skeleton that needs them."""
-        blobs = {f"{self.folder}/{name}": name.removesuffix(BLOB_SUFFIX) for name in self.blobs(result)}
-        return blobs | {self.output: result["sha256"]}
+        return super().files(result) | {self.output: result["sha256"]}
 
     def warnings(self, result: S) -> list[str]:
         return list(result["warnings"])

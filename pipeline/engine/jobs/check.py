@@ -7,10 +7,10 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, ClassVar
 
-from pipeline.backends.registry import ONNXRUNTIME, BackendInfo
+from pipeline.backends.registry import ONNXRUNTIME, STEM, BackendInfo
 from pipeline.checks.chain import Chain
 from pipeline.engine.actions import run_check
-from pipeline.engine.jobs.base import INPUT, Context, Job, Reuse, SkeletonJob
+from pipeline.engine.jobs.base import INPUT, AnyJob, Context, Job, Reuse, SkeletonJob
 from pipeline.engine.jobs.fetch import FetchJob
 from pipeline.engine.jobs.step import StepJob
 from pipeline.engine.keys import part_of
@@ -44,16 +44,27 @@ class CheckJob(Job[CheckResult]):
         return self.steps[-1] if self.steps else self.fetch
 
     @property
+    def chain_jobs(self) -> list[AnyJob]:
+        """Its fetch and its steps."""
+        return [self.fetch, *self.steps]
+
+    @property
     def where(self) -> str:
-        return self.model.as_written(place(["models", self.model.name, "targets", self.target.name]))
+        model, part = self.model, ["parts", self.model.part] * bool(self.model.part)
+        return model.as_written(place(["models", model.name, "targets", self.target.name, *part]))
+
+    @property
+    def stem(self) -> str:
+        """What the names of its files in the artifact begin with."""
+        return self.model.part or STEM
 
     @property
     def description(self) -> str:
-        return f"Check {self.model.name} for {self.target.backend}"
+        return f"Check {self.model.full_name} for {self.target.backend}"
 
     @property
     def evidence(self) -> str:
-        return evidence_file(self.model.name, self.target.name)
+        return evidence_file(self.model.full_name, self.target.name)
 
     def backend(self, resources: Resources) -> BackendInfo:
         return resources.backends[self.target.backend]
@@ -105,6 +116,7 @@ class CheckJob(Job[CheckResult]):
         """Add the settings that shape the artifact's files, which are in the emit job's key too."""
         target, backend = self.target, self.backend(key.resources)
         key.parts |= {"the backend": target.backend, "external_data": str(target.external_data)}
+        key.parts |= {"the part": self.model.part} if self.model.part else {}
         key.add_values("option", target.options, backend.options)
         key.parts |= key.resources.code.versions(backend.writer_libraries(target.options))
 
@@ -118,7 +130,14 @@ class CheckJob(Job[CheckResult]):
         original = original and f"{self.folder}/{original}"
         backend = self.backend(context.resources)
         return ArtifactSpec(
-            backend.name, backend.plugin, self.last.output, original, target.options, target.allow, target.external_data
+            backend.name,
+            backend.plugin,
+            self.last.output,
+            original,
+            target.options,
+            target.allow,
+            target.external_data,
+            self.stem,
         )
 
     def _chain(self, context: Context, verify: Verify) -> Chain:

@@ -1,18 +1,26 @@
-"""The emit job: a checked model becomes an artifact in `dist/`."""
+"""The emit job: a checked model, or all the parts of one, become an artifact in `dist/`, with its side files."""
 
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from pipeline.engine.actions import run_emit
-from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, written_files
+from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, combined_checks, require_distinct, written_files
 from pipeline.engine.jobs.base import Context, Job, Reuse
 from pipeline.engine.jobs.check import CheckJob
+from pipeline.engine.jobs.source import FilesJob
 from pipeline.engine.keys import LIBRARY, part_of
-from pipeline.engine.messages import EmitRequest, EmitResult, Files
+from pipeline.engine.messages import EmitRequest, EmitResult, Files, StagedModel
 from pipeline.engine.provenance import public_values
 from pipeline.engine.resources import KeyBuilder, Resources
+from pipeline.errors import BuildError
 from pipeline.manifest.model import Target
+from pipeline.manifest.places import place
+from pipeline.store.files import files_below
 from pipeline.store.json_spec import FILES
+from pipeline.util.paths import DATA_SUFFIX
 
 ACTION = "pipeline.engine.actions.emit"
 _LIBRARIES = ("onnx", "protobuf")
@@ -26,41 +34,47 @@ class EmitJob(Job[EmitResult]):
     restorable = False  # an artifact is written again from its last step's file, so that weights are kept once
     result_schema: ClassVar = {"payload": FILES, "documents": FILES}
 
-    check: CheckJob
-
-    @property
-    def target(self) -> Target:
-        return self.check.target
+    target: Target
+    checks: Sequence[CheckJob]
+    """One for each part, or one for the model."""
+    fetched: Mapping[str, FilesJob]
+    """The job that obtains each side file that is not a local one."""
 
     @property
     def where(self) -> str:
-        return self.check.where
+        return self.model.as_written(place(["models", self.model.name, "targets", self.target.name]))
 
     @property
     def description(self) -> str:
         return f"Build {self.model.name} for {self.target.backend}"
 
     def add_declared(self, key: KeyBuilder) -> None:
-        self.check.add_artifact(key)
-        key.add_backend_code(self.check.backend(key.resources), ACTION, _LIBRARIES)
+        for check in self.checks:
+            check.add_artifact(own := KeyBuilder(resources=key.resources))
+            key.parts |= _of_part(own.parts, check)
+            key.stamps |= own.stamps
+        for name, path in self._local_files().items():
+            key.add_file(path)
+            key.parts[f'the path of "{name}"'] = part_of(self.target.files[name].provenance(""))
+        key.add_backend_code(key.resources.backends[self.target.backend], ACTION, _LIBRARIES)
 
     def needed_parts(self, context: Context) -> dict[str, str]:
-        return self.check.model_parts(context) | {
-            _PROVENANCE: part_of(self._provenance(context)),
-            _VERDICTS: part_of(context.result_of(self.check)),
-        }
+        parts = {f'the file "{name}"': os.path.basename(blob) for name, blob in self._fetched_files(context).items()}
+        for check in self.checks:
+            parts |= _of_part(check.model_parts(context), check)
+        provenance = [self._provenance(context), *(self._model_provenance(context, check) for check in self.checks)]
+        return parts | {_PROVENANCE: part_of(provenance), _VERDICTS: part_of(list(map(context.result_of, self.checks)))}
 
     def run(self, context: Context, reuse: Reuse) -> EmitResult:
-        checks = context.result_of(self.check)
-        in_place = self._in_place(context.resources, reuse)
+        results = {check.model.part: context.result_of(check) for check in self.checks}
+        records = {part: {key: v for key, v in result.items() if key != "checked"} for part, result in results.items()}
         request = EmitRequest(
-            self.check.artifact(context),
-            self.check.scratch,
+            [self._staged(context, check) for check in self.checks],
+            self._side_files(context),
             self.output,
-            checks["checked"],
-            in_place if checks["checked"] in (None, in_place) else None,
+            self._in_place(context, reuse),
             self._provenance(context),
-            {name: record for name, record in checks.items() if name != "checked"},
+            combined_checks(records),
             written_files(self.output, reuse.written, context.resources.hashes.of),
         )
         return self._call(context, run_emit, request)
@@ -72,39 +86,94 @@ class EmitJob(Job[EmitResult]):
         return list(result.get("warnings", ()))
 
     def named_files(self, resources: Resources) -> list[str]:
-        return self.check.named_files(resources)
+        return [
+            *(name for check in self.checks for name in check.named_files(resources)),
+            *self._local_files().values(),
+        ]
 
     def planned_files(self, resources: Resources) -> list[str]:
-        files = self.check.backend(resources).files(self.target.options, self.target.external_data)
-        return [f"{self.output}/{name}" for name in (*files, ARTIFACT_FILE, CHECKS_FILE)]
+        return [f"{self.output}/{name}" for name in (*self._own_files(resources), *self.target.files)]
 
     def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
         ours = written_files(self.output, written, resources.hashes.of)
         return [f"{self.output}/{name}" for name, intact in ours.items() if intact]
 
-    def _in_place(self, resources: Resources, reuse: Reuse) -> Files | None:
+    def require_distinct_names(self, resources: Resources) -> None:
+        """Refuse a side file or a part that would take the name of another of the artifact's files."""
+        own = self._own_files(resources)
+        possible = {name + DATA_SUFFIX for name in own if name.endswith(".onnx")}.difference(own)
+        try:
+            require_distinct([*own, *possible, *self.target.files])
+        except BuildError as error:
+            raise error.at(self.where) from None
+
+    def _own_files(self, resources: Resources) -> list[str]:
+        backend = resources.backends[self.target.backend]
+        listed = (backend.files(each.target.options, each.target.external_data, each.stem) for each in self.checks)
+        return [*(name for names in listed for name in names), ARTIFACT_FILE, CHECKS_FILE]
+
+    def _local_files(self) -> dict[str, str]:
+        return {name: source.local_model() for name, source in self.target.files.items() if name not in self.fetched}
+
+    def _fetched_files(self, context: Context) -> dict[str, str]:
+        return {name: job.file(context, self.target.files[name].split()[1]) for name, job in self.fetched.items()}
+
+    def _side_files(self, context: Context) -> list[tuple[str, str]]:
+        """Each name in the artifact, with the file to copy there. A local folder gives all its files."""
+        local = [
+            (Path(name, Path(file).relative_to(path)).as_posix(), file)
+            for name, path in self._local_files().items()
+            for file in files_below(path)
+        ]
+        return [*local, *self._fetched_files(context).items()]
+
+    def _staged(self, context: Context, check: CheckJob) -> StagedModel:
+        checked = context.result_of(check)["checked"]
+        shipped = bool(checked) and self._holds(context.resources, checked or {})
+        provenance = self._model_provenance(context, check)
+        return StagedModel(check.model.part, check.artifact(context), check.scratch, checked, shipped, provenance)
+
+    def _in_place(self, context: Context, reuse: Reuse) -> Files | None:
         """The artifact's present files, if only the documents beside them are out of date."""
         if not reuse.last or reuse.changed_parts - {_PROVENANCE, _VERDICTS}:
             return None
         payload: Files = reuse.last["payload"]
-        intact = all(resources.hashes.of(f"{self.output}/{name}") == sha256 for name, sha256 in payload.items())
-        return dict(payload) if intact else None
+        were_checked = all(
+            (context.result_of(each)["checked"] or {}).items() <= payload.items() for each in self.checks
+        )
+        return dict(payload) if were_checked and self._holds(context.resources, payload) else None
+
+    def _holds(self, resources: Resources, files: Files) -> bool:
+        return all(resources.hashes.of(f"{self.output}/{name}") == sha256 for name, sha256 in files.items())
 
     def _provenance(self, context: Context) -> dict[str, Any]:
-        """How the artifact came about, as its artifact.json tells it."""
-        target, check, backend = self.target, self.check, self.check.backend(context.resources)
-        versions = context.resources.code.versions(backend.writer_libraries(target.options))
-        if backend.plugin:
-            versions.update(context.resources.code.of_file(backend.plugin).libraries())
-        for job in (check.fetch.name, *(step.name for step in check.steps)):
-            versions.update(context.libraries[job])
-        return {
+        """How the whole artifact came about, as its artifact.json tells it."""
+        target, code = self.target, context.resources.code
+        backend = context.resources.backends[target.backend]
+        versions = code.of_file(backend.plugin).libraries() if backend.plugin else {}
+        for check in self.checks:
+            versions |= code.versions(backend.writer_libraries(check.target.options))
+            for job in check.chain_jobs:
+                versions |= context.libraries[job.name]
+        provenance = {
             "model": self.model.name,
             "target": target.name,
             "backend": backend.name,
             "license": self.model.license,
-            "source": check.fetch.provenance(context),
-            "steps": [step.provenance(context) for step in check.steps],
-            "options": public_values(target.options, backend.options),
             "libraries": {name.removeprefix(LIBRARY): versions[name] for name in sorted(versions)},
         }
+        origins = {name: source.provenance("") for name, source in sorted(target.files.items())}
+        side_files = {name: {key: value for key, value in each.items() if value} for name, each in origins.items()}
+        return provenance | ({"side_files": side_files} if side_files else {})
+
+    def _model_provenance(self, context: Context, check: CheckJob) -> dict[str, Any]:
+        return {
+            "source": check.fetch.provenance(context),
+            "steps": [step.provenance(context) for step in check.steps],
+            "options": public_values(check.target.options, check.backend(context.resources).options),
+        }
+
+
+def _of_part(parts: dict[str, str], check: CheckJob) -> dict[str, str]:
+    part = check.model.part
+    return {f'{name} of part "{part}"': value for name, value in parts.items()} if part else parts

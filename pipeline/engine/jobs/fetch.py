@@ -1,26 +1,26 @@
 """The fetch job: from a model's source to the skeleton that its steps start from."""
 
-import os
 import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pipeline.engine.actions import run_fetch
 from pipeline.engine.jobs.base import SKELETON_SCHEMA, Context, Reuse, SkeletonJob
-from pipeline.engine.messages import FetchRequest, FetchResult, Files
+from pipeline.engine.jobs.source import FilesJob, destination_of
+from pipeline.engine.messages import FetchRequest, FetchResult
 from pipeline.engine.resources import KeyBuilder, Resources
-from pipeline.manifest.model import Model
 from pipeline.manifest.places import place
-from pipeline.sources.base import Destination, Source
-from pipeline.store.digest import BLOB_NAME, SHA256, blob_name
-from pipeline.util.paths import model_folder
+from pipeline.sources.base import Source
+from pipeline.sources.member import MemberSource
+from pipeline.store.digest import BLOB_NAME, SHA256
 
 ACTION = "pipeline.engine.actions.fetch"
 _LIBRARIES = ("onnx", "protobuf")
 
 
+@dataclass(slots=True, eq=False)
 class FetchJob(SkeletonJob[FetchResult]):
-    __slots__ = ()
     kind = "fetch"
     result_schema: ClassVar = SKELETON_SCHEMA | {
         "model_sha256": SHA256,
@@ -28,25 +28,45 @@ class FetchJob(SkeletonJob[FetchResult]):
         "samples": [[BLOB_NAME]],
     }
 
+    container: FilesJob | None = None
+    """The job that obtains the archive or folder of which the model is a member."""
+
     @property
     def where(self) -> str:
-        return self.model.as_written(place(["models", self.model.name, "source"]))
+        model = self.model
+        return model.as_written(place(["models", model.name, *(["parts", model.part] if model.part else ["source"])]))
 
     @property
     def description(self) -> str:
-        return f"Get the source of {self.model.name}"
+        return f"Get the source of {self.model.full_name}"
 
     def add_declared(self, key: KeyBuilder) -> None:
         source = self.model.source
         source.add_to_key(key)
-        key.add(key.resources.code.of_action((ACTION, type(source).__module__), _LIBRARIES))
+        key.add(
+            key.resources.code.of_action(
+                (ACTION, type(source).__module__, type(source.split()[0]).__module__), _LIBRARIES
+            )
+        )
+
+    def needed_parts(self, context: Context) -> dict[str, str]:
+        """Of a source with several files only its own count, so that a change to another part does not rerun it."""
+        source = self.model.source
+        if not self.container or not isinstance(source, MemberSource):
+            return {}
+        result = context.result_of(self.container)
+        return {
+            f'the member "{name}"': result["files"][name]
+            for name in source.names_used(result["files"], result["weights"])
+        }
 
     def run(self, context: Context, reuse: Reuse) -> FetchResult:
-        request = FetchRequest(self.model.source, self._destination(context.resources, reuse), self.output)
-        result = self._call(context, run_fetch, request)
-        if pinned := self.downloads():  # an archive is no part of the result, but another model may want it
-            context.resources.hashes.note(*next(iter(pinned.items())))
-        return result
+        source, container = self.model.source, self.container
+        destination = destination_of(self, context.resources, reuse, source.local_model())
+        if container:
+            members = {name: Path(container.file(context, name)) for name in container.members(context)}
+            destination = replace(destination, members=members)
+        return self._call(context, run_fetch, FetchRequest(source, destination, self.output))
 
     def blobs(self, result: FetchResult) -> list[str]:
         samples = [name for sample in result["samples"] for name in sample]
@@ -61,28 +81,7 @@ class FetchJob(SkeletonJob[FetchResult]):
     def sources(self) -> list[Source]:
         return [self.model.source]
 
-    def downloads(self) -> Files:
-        return downloads(self.model)
-
     def provenance(self, context: Context) -> dict[str, Any]:
         result = context.result_of(self)
         skeleton = {"skeleton_sha256": result["sha256"], "operators": result["operators"]}
         return self.model.source.provenance(result["model_sha256"]) | skeleton
-
-    def _destination(self, resources: Resources, reuse: Reuse) -> Destination:
-        """With what is known of the source's files, so that the worker need not fetch or hash them again."""
-        hashes, local = resources.hashes, self.model.source.local_model()
-        present = {pin: pin for path, pin in self.downloads().items() if reuse.downloads and reuse.bring(path, pin)}
-        hashed = {}
-        for path in resources.model_files(local) if local else ():
-            stamp, sha256 = hashes.stamped(path)
-            if hashes.of(f"{self.folder}/{blob_name(sha256)}") == sha256:
-                present[os.path.normpath(path)] = sha256
-            elif hashes.cached(path, stamp):
-                hashed[os.path.normpath(path)] = stamp, sha256
-        return Destination(Path(self.folder), Path(self.scratch), present, hashed)
-
-
-def downloads(model: Model) -> Files:
-    """The blobs that the model's source pins, by path."""
-    return {f"{model_folder(model.name)}/{blob_name(pin)}": pin for pin in model.source.pins()}

@@ -42,7 +42,8 @@ class StepJob(SkeletonJob[StepResult]):
 
     @property
     def where(self) -> str:
-        return self.model.as_written(self.step.where)
+        where, part = self.model.as_written(self.step.where), self.model.part
+        return f'{where}, on part "{part}"' if part and "parts" not in self.step.where.keys else where
 
     @property
     def description(self) -> str:
