@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from pipeline.api import Effects, NearTie, Report, Run, Tensors, step
     from pipeline.backends.declaration import backend
     from pipeline.cli.apply import apply
+    from pipeline.data.samples import read_samples
     from pipeline.errors import BuildError, Declined
     from pipeline.graph.surgeon import toolkit
+    from pipeline.manifest.image_folder import Samples
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,9 +28,11 @@ __all__ = [
     "NearTie",
     "Report",
     "Run",
+    "Samples",
     "Tensors",
     "apply",
     "backend",
+    "read_samples",
     "step",
     "toolkit",
 ]

@@ -13,9 +13,11 @@ EXPORTS = {
     "NearTie": "pipeline.api",
     "Report": "pipeline.api",
     "Run": "pipeline.api",
+    "Samples": "pipeline.manifest.image_folder",
     "Tensors": "pipeline.api",
     "apply": "pipeline.cli.apply",
     "backend": "pipeline.backends.declaration",
+    "read_samples": "pipeline.data.samples",
     "step": "pipeline.api",
     "toolkit": "pipeline.graph.surgeon.toolkit",
 }

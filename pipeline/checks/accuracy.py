@@ -141,13 +141,13 @@ class _SharingEnds(ChainEnds):
     folder: Path
     written: list[int] = field(default_factory=lambda: [0])
 
-    def _run_first(self, feed: Values, names: list[str]) -> Values:
+    def run_first(self, feed: Values, names: list[str]) -> Values:
         described = [(name, _described(feed[name])) for name in sorted(feed)]
         path = self.folder / hash_bytes(repr((self.source.sha256, sorted(names), described)).encode())
         if path.exists():
             results: Values = pickle.loads(path.read_bytes())  # written by this very build, in its locked folder
             return results
-        results = super()._run_first(feed, names)
+        results = super().run_first(feed, names)
         if self.written[0] < _MOST_SHARED_BYTES:
             self.written[0] += (draft := path.with_suffix(".part")).write_bytes(pickle.dumps(results))
             draft.replace(path)
@@ -200,11 +200,8 @@ class Benchmark:
         metric = self._new_metric()
         self._outputs = metric.outputs
         self._stream, self._for_source = self._open(chain)
-        if metric.uses_labels and (shape := self._stream.unmatched_labels) is not None:
-            raise BuildError(
-                f"{self._stream.name} has labels of shape {list(shape)} for {counted(self._stream.count, 'sample')}",
-                fix="save one label for each sample",
-            )
+        if metric.uses_labels and self._stream.labels_problem:
+            raise BuildError(self._stream.labels_problem, fix="save a plain array with one label for each sample")
         self._labelled = metric.uses_labels and self._stream.labels is not None
         self._source_problem = ""
         self._kept = list(self._chunks()) if keep else None

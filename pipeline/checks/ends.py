@@ -48,7 +48,7 @@ class ChainEnds:
 
     def _run(self, steps: int, feed: Values, names: list[str]) -> Values:
         if not steps:
-            return self._run_first(feed, names)
+            return self.run_first(feed, names)
         transition = self.transitions[steps - 1]
         after = transition.after
         if transition.reference and not (after.inputs.keys() | after.outputs.keys()).isdisjoint([*feed, *names]):
@@ -59,7 +59,8 @@ class ChainEnds:
         results = self._run(steps - 1, fed, list(origins.values()))
         return {name: results[origin] for name, origin in origins.items()}
 
-    def _run_first(self, feed: Values, names: list[str]) -> Values:
+    def run_first(self, feed: Values, names: list[str]) -> Values:
+        """One run of the source itself, under its own names."""
         if feed.keys() == self.source.inputs.keys():
             return only(self.source.run([feed], names)[0], names)
         pins = {name: value for name, value in feed.items() if name not in self.source.inputs}

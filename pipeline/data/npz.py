@@ -19,7 +19,7 @@ from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import element_name
 from pipeline.graph.interface import type_name
 from pipeline.onnx_io.weights import Array
-from pipeline.util.text import quoted, shape_text
+from pipeline.util.text import counted, quoted, shape_text
 
 Shape = Sequence[int | str | None]
 
@@ -29,6 +29,7 @@ _ONE_FEED = b"zoomake feed 1"
 """The comment of an archive whose arrays are one feed, never to be split."""
 _NO_BATCH = re.compile("seq|time|len|frame|step|token|node|point|box|chan|height|width", re.IGNORECASE)
 _HOW_TO_SAVE = "write it with numpy.savez(file, **arrays), one array for each input name"
+_OBJECTS = "it holds Python objects, which are never unpickled"
 _DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, TypeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -73,6 +74,8 @@ class NpzStream(SampleStream):
         self._inputs = {value.name: value for value in inputs if value.name in members}
         self._fixed = {name: fixed[name] for name in shapes if name not in members}
         for name, member in members.items():
+            if member.dtype.hasobject:
+                raise BuildError(f"{path.name} cannot be read: {_OBJECTS}", fix=_HOW_TO_SAVE)
             _cast(np.empty(0, member.dtype), self._inputs[name], path)  # a wrong kind of value is refused at once
         whole = {name: _as_values(member, shapes[name]) for name, member in members.items()}
         label_count = labels.shape[0] if labels and labels.shape else None
@@ -86,10 +89,13 @@ class NpzStream(SampleStream):
         count = max((column.count for column in (rows or self._columns).values()), default=1)
         super().__init__(path.name, count, None, per_feed)
         self._require_equal_counts()
-        if labels and labels.shape[:1] == (count,):
+        if labels and labels.dtype.hasobject:
+            self.labels_problem = f"the labels of {path.name} cannot be read: {_OBJECTS}"
+        elif labels and labels.shape[:1] != (count,):
+            self.labels_problem = f"{path.name} has labels of shape {list(labels.shape)} for {counted(count, 'sample')}"
+        elif labels:
             with _reading(path) as archive, archive.open(labels.file) as file:
                 self.labels = np.lib.format.read_array(file, allow_pickle=False)
-        self.unmatched_labels = labels.shape if labels and self.labels is None else None
 
     def _read(self) -> Iterator[Batch]:
         with _reading(self._path) as archive, contextlib.ExitStack() as stack:
@@ -174,9 +180,8 @@ def _read_headers(path: Path) -> tuple[dict[str, _Member], bool]:
                     raise BuildError(f"{path.name} is not an .npz file: {quoted([name])} is no array", fix=_HOW_TO_SAVE)
                 read_header = npy.read_array_header_1_0 if file.read(2) == b"\1\0" else npy.read_array_header_2_0
                 shape, fortran_order, dtype = read_header(file)
-                if dtype.hasobject:
-                    raise ValueError("it holds Python objects, which are never unpickled")
-                if file.tell() + math.prod(shape) * dtype.itemsize > archive.getinfo(name).file_size:
+                size = 0 if dtype.hasobject else math.prod(shape) * dtype.itemsize
+                if file.tell() + size > archive.getinfo(name).file_size:
                     raise EOFError(f"{name} is cut short")
                 members[name.removesuffix(".npy")] = _Member(name, shape, dtype, fortran_order, file.tell())
         return members, archive.comment == _ONE_FEED

@@ -33,8 +33,8 @@ class SampleStream(ABC):
     """The number of samples, of which a feed may hold several."""
     labels: Array | None
     """One for each sample."""
-    unmatched_labels: tuple[int, ...] | None = None
-    """The shape of labels that are there, but not one for each sample."""
+    labels_problem: str = ""
+    """What is wrong with labels that are there and cannot be used. It matters only to those who need them."""
 
     def __init__(self, name: str, count: int, labels: Array | None, per_feed: int) -> None:
         self.name, self.count, self.labels = name, count, labels

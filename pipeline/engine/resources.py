@@ -86,11 +86,12 @@ class KeyBuilder(Inputs):
         if not isinstance(source, ImageFolder):
             self.add_file(source)
             return portable(source)
-        hashes, listing = self.resources.hashes, []
-        for file in image_files(source):
+        hashes, files, listing = self.resources.hashes, image_files(source), []
+        for file in files:
             self.stamps[file.path], sha256 = hashes.stamped(file.path)
             listing.append([file.name, sha256])
-        self.stamps[source.images] = hashes.stamped(source.images)[0]
+        for folder in {source.images, *(os.path.dirname(file.path) for file in files)}:
+            self.stamps[folder] = hashes.stamped(folder)[0]  # which tells if an image is added while the job runs
         add_file_part(self.parts, "the images in", source.images, part_of(listing))
         self.parts |= self.resources.code.versions(["pillow"])
         return vars(source) | {"images": portable(source.images)}

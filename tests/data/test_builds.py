@@ -77,8 +77,7 @@ def test_a_plug_in_step_and_the_single_file_commands_take_data_sets(photos):
         "mine.py",
         """
         import onnx
-        from pipeline import Report, step
-        from pipeline.data.samples import Samples, read_samples
+        from pipeline import Report, Samples, read_samples, step
 
         @step
         def brightest(model: onnx.ModelProto, *, on: Samples) -> Report:

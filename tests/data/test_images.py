@@ -1,4 +1,5 @@
 import pickle
+import sys
 import tracemalloc
 
 import numpy as np
@@ -178,3 +179,9 @@ def test_linked_class_folders_are_followed(tmp_path):
     (tmp_path / "photos/cat").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "photos/dog/loop").symlink_to(tmp_path / "photos")
     assert stream(tmp_path / "photos", "float[1, 3, 6, 8] x").labels.tolist() == [0, 1]
+
+
+def test_without_pillow_the_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.raises(BuildError, match='needs the "images" extra'):
+        stream(tmp_path, "float[1, 3, 6, 8] x")
