@@ -10,6 +10,16 @@ from tests.models import dense_model
 
 FOLDER = "dist/m/onnx"
 MANIFEST = '[models.m]\nsource = { path = "m.onnx" }\nverify = false\n'
+NESTED_BACKEND = """
+from pathlib import Path
+from pipeline import backend
+
+@backend(files=["1/model.onnx", "2/model.onnx"])
+def nested(model: Path, folder: Path) -> None:
+    for version in "12":
+        (folder / version).mkdir(exist_ok=True)
+        (folder / version / "model.onnx").write_bytes(model.read_bytes())
+"""
 
 
 def lay(folder, files):
@@ -98,3 +108,18 @@ def test_a_listed_name_must_stay_inside_the_folder():
     assert all(is_valid({name: "0" * 64}, FILES) for name in ["a", "1/model.onnx", "a/..b/.c"])
     for name in ["", "/a", "a/", "a//b", "..", "../a", "a/../../b", "a/./b", "a/..", "c:/a", "a\\b"]:
         assert not is_valid({name: "0" * 64}, FILES), name
+
+
+@pytest.mark.parametrize("remover", ["clean", "gc"])
+def test_an_artifacts_sub_folders_are_summed_and_removed_around_the_users_files(small, remover):
+    small.write("nested.py", NESTED_BACKEND)
+    small.manifest(f'zoo.plugins = ["nested.py"]\n{MANIFEST}targets.onnx.backend = "nested"')
+    small.doit()
+    assert "m/onnx/1/model.onnx" in small.sums()
+    folder = lay(small.root / FOLDER, {"1/model.plan": "engine"})
+    if remover == "clean":
+        small.doit("clean")
+    else:
+        small.manifest(MANIFEST.replace("models.m", "models.other"))
+        small.zoomake("gc")
+    assert contents(folder) == {"1/model.plan": "engine"} and not (folder / "2").exists()
