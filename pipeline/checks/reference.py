@@ -38,6 +38,8 @@ RunBefore = Callable[[Values, list[str]], Values]
 """Gives these tensors of the model before the step, for one feed."""
 
 _FIX = "correct the step or its reference"
+_MOST_TURNED = 0.005
+"""The share of resized pixels that may lie so near the middle of two levels that the last bit decides."""
 _FAINT = 0.02
 """Inputs that a reference scales down to below this hardly move a model's outputs."""
 
@@ -302,7 +304,13 @@ class ReferenceCheck:
                 }
         values = self._after.run([feed], list(places.values()))[0]
         seam = {old: values[new] for old, new in places.items()}
-        fault = _first_fault(self._diffs(only(evaluation.calls[0].feed, seam), seam))
+        fed = only(evaluation.calls[0].feed, seam)
+        if self._transition.stage.changes != "nothing":
+            rounded = {
+                name: seam[name].astype(fed[name].dtype) for name in seam if _rounds_alike(fed[name], seam[name])
+            }
+            seam, fed = seam | rounded, fed | rounded
+        fault = _first_fault(self._diffs(fed, seam))
         return seam, fault and f"in place of the old input, {fault}"
 
     def _scenes(self, evaluation: Evaluation) -> list[Values]:
@@ -374,6 +382,16 @@ class ReferenceCheck:
     def _failure(self, what: str, feed: Values, details: Sequence[str] = ()) -> BuildError:
         description = self.baseline.feeds.description if isinstance(self.baseline, Baseline) else "nothing"
         return self._findings.failure(f"{self._label} {what}", feed, description, details, _FIX)
+
+
+def _rounds_alike(expected: Any, actual: Any) -> bool:
+    """Whether two images of bytes differ only as two roundings of the same values do: rarely, and by one level."""
+    if not (isinstance(expected, np.ndarray) and expected.dtype in (np.uint8, np.int8) and actual.dtype.kind in "iu"):
+        return False
+    if expected.shape != actual.shape or not expected.size:
+        return False
+    steps = np.abs(expected.astype(np.int64) - actual)
+    return bool(steps.max() <= 1 and steps.mean() <= _MOST_TURNED)
 
 
 def _first_fault(diffs: Mapping[str, Difference]) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.api import NearTie, Report, Run, Tensors, step
+from pipeline.api import Report, Run, Tensors, step
 from pipeline.errors import BuildError, named_or_only
 from pipeline.graph import declared
 from pipeline.graph.interface import Dimension
@@ -20,7 +20,6 @@ Layout = Literal["nhwc", "nchw"]
 PerChannel = float | tuple[float, ...]
 
 _USUAL_CHANNELS = (3, 1, 4)
-_ROUNDING_MARGIN = 1e-3
 
 
 def expected(
@@ -48,11 +47,9 @@ def expected(
     values = (pixels * np.float32(scale) - np.array(mean, np.float32)) / np.array(std, np.float32)
     values = values if image.layout == "nhwc" else np.moveaxis(values, -1, -3)
 
-    if image.dtype.kind not in "iu":
-        return before(others | {input: values.astype(image.dtype)})
-    limits = np.iinfo(image.dtype)
-    results = before(others | {input: np.floor(values + 0.5).clip(limits.min, limits.max).astype(image.dtype)})
-    return NearTie(results) if (abs(np.mod(values, 1) - 0.5) < _ROUNDING_MARGIN).any() else results
+    if image.dtype.kind in "iu":
+        values = np.floor(values + 0.5).clip(np.iinfo(image.dtype).min, np.iinfo(image.dtype).max)
+    return before(others | {input: values.astype(image.dtype)})
 
 
 def _bilinear(pixels: Array, axis: int, size: Dimension) -> Array:

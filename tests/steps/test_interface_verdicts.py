@@ -35,6 +35,7 @@ ENCODER = with_noise(
     ),
     table=(1000, 4),
 )
+TAKES_BYTES = parse("g (uint8[1,30,30,3] image) => (float[1,30,30,3] y) { y = Cast<to=1>(image) }")
 CAMERA = {"size": ["h", "w"], "swap_channels": True, "scale": 1 / 255, "mean": [0.485, 0.456, 0.406], "std": 0.25}
 POOLED = {"kind": "mean_pool", "mask": "attention_mask"}
 BOXES = {"head": "yolo", "score_threshold": 0.25, "iou_threshold": 0.45}
@@ -85,6 +86,7 @@ FAULTS = {
         CAMERA | {"size": [12, 20]},
         attribute("Resize", coordinate_transformation_mode="align_corners"),
     ),
+    "preprocess: bytes that are cut off": (TAKES_BYTES, preprocess, {"size": [48, 64]}, operator("Add", "Max")),
     "softmax: another axis": (CLASSIFIER, postprocess, {"kind": "softmax"}, {"axis": 0}),
     "sigmoid: tanh": (CLASSIFIER, postprocess, {"kind": "sigmoid"}, operator("Sigmoid", "Tanh")),
     "argmax: argmin": (CLASSIFIER, postprocess, {"kind": "argmax"}, operator("ArgMax", "ArgMin")),
