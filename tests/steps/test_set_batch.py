@@ -5,6 +5,7 @@ import pytest
 from pipeline.errors import BuildError
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.steps.append_nms import append_nms
 from pipeline.steps.extract import extract
 from pipeline.steps.fold_constants import fold_constants
 from pipeline.steps.set_batch import set_batch
@@ -172,6 +173,15 @@ def test_an_output_keeps_a_batch_that_is_not_first():
     assert shapes_of(assert_batches(source, "n", output_axis=1).graph.output) == {"y": [3, "n", 2]}
 
 
+@pytest.mark.parametrize("old", [1, 2])
+def test_anchors_stay_as_they_are(old):
+    source = model(f"(float[{old},3] x) => (float[{old},3] y, float[6,4] a) {{ y = Relu(x)  a = Abs(w) }}", w=(6, 4))
+    result = apply_step(set_batch, source, size="n")
+    assert shapes_of(result.graph.output) == {"y": ["n", 3], "a": [6, 4]}
+    for count in (1, 3):
+        assert_follows_reference(set_batch, source, result, joined(samples(source, count)), size="n")
+
+
 def test_axes_and_inputs_choose_where_the_samples_are():
     source = model(
         """(float[4,1,3] x, float[1,1,2] state, float[2] gain) => (float[1,1,2] y) {
@@ -286,9 +296,11 @@ def test_real_exports(name, folded):
 def test_an_ssd_takes_a_batch_once_its_nms_is_cut_off():
     with pytest.raises(BuildError, match=r"(?s)declined NonMaxSuppression .*append_nms"):
         apply_step(set_batch, real("ssd-mobilenet-v1"), size=2)
-    trunk = apply_step(extract, real("ssd-mobilenet-v1"), outputs=["concat", "convert_scores"])
+    trunk = apply_step(extract, real("ssd-mobilenet-v1"), outputs=["concat", "convert_scores", "anchors"])
     feeds = {"normalized_input_image_tensor": np.random.default_rng(0).integers(0, 256, (2, 300, 300, 3), np.uint8)}
-    assert_follows_reference(set_batch, trunk, apply_step(set_batch, trunk, size="n"), feeds, 1e-4, size="n")
+    batched = apply_step(set_batch, trunk, size="n")
+    assert_follows_reference(set_batch, trunk, batched, feeds, 1e-4, size="n")
+    assert run_as_declared(apply_step(append_nms, batched), feeds)["nmsed_boxes"].shape == (2, 10, 4)
 
 
 @pytest.mark.slow

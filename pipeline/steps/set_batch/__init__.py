@@ -1,11 +1,12 @@
 """Changing a model's batch size."""
 
 from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.api import Effects, Report, Run, Tensors, step
+from pipeline.api import Effects, NearTie, Report, Run, Tensors, step
 from pipeline.errors import BuildError
 from pipeline.graph.surgeon.lookup import is_standard, label
 from pipeline.graph.surgeon.toolkit import Editor, raise_opset, with_needed_opset
@@ -25,16 +26,22 @@ def stacked(before: Run, feed: Tensors, *, inputs: tuple[str, ...] | None, axes:
     runs = []
     for start in range(0, count, batch.size):
         rows = np.arange(start, start + batch.size) % count
-        runs.append(before(feed | {name: feed[name].take(rows, axis) for name, axis in batch.input_axes.items()}))
+        part = feed | {name: feed[name].take(rows, axis) for name, axis in batch.input_axes.items()}
+        runs.append(before(part))
     if count == batch.declared:
         return runs[0]
 
-    results = {}
+    results, shared = {}, {}
+    blank = cache(lambda: before(part | {name: np.zeros_like(part[name]) for name in batch.input_axes}))
     for name, first in runs[0].items():
         axis = batch.output_axis(name, before.outputs[name].shape, first.shape)
-        joined = np.concatenate([np.atleast_1d(run[name]) for run in runs], axis)
-        results[name] = joined.take(range(joined.shape[axis] * count // (len(runs) * batch.size)), axis)
-    return results
+        if axis is None and all(np.array_equal(first, run[name]) for run in (*runs, blank())):
+            shared[name] = first  # such as anchors
+            continue
+        joined = np.concatenate([np.atleast_1d(run[name]) for run in runs], axis or 0)
+        results[name] = joined.take(range(joined.shape[axis or 0] * count // (len(runs) * batch.size)), axis or 0)
+    # An output that these samples do not move may still depend on others, and then it is rightly repeated.
+    return NearTie(results | shared) if shared else results
 
 
 @step(changes="rounding", reference=stacked)
@@ -45,8 +52,9 @@ def set_batch(
 
     `size` is a number, or a name for a free axis. The new model gives the old one's results for each sample, joined
     along the batch axis. `inputs` names the inputs that hold samples: by default all but the scalars. The batch is the
-    first axis of the first of them. In any other input or output it is the first axis of that name or size, and an
-    output with no such axis grows along its first. `axes` maps an input or output to another axis.
+    first axis of the first of them. In any other input or output it is the first axis of that name or size. An
+    output with no such axis grows along its first, unless it does not depend on the samples. `axes` maps an input or
+    output to another axis.
 
     The batch is followed through the graph, also where it is transposed or merged with other axes. Reshape, Resize,
     Expand and Slice get new sizes, and whatever the samples share, such as a class token or the result of
@@ -110,9 +118,11 @@ def _declare(graph: gs.Graph, batch: Batch, size: int | str, outputs: Mapping[st
             if id(tensor) not in interface and tensor.name:
                 tensor.shape = [None] * ranks[id(tensor)] if id(tensor) in ranks else None
     for tensor in (*graph.inputs, *graph.outputs):
+        if not isinstance(tensor, gs.Variable):
+            continue
         if tensor.name in outputs:
             tensor.shape = outputs[tensor.name]
-        elif isinstance(tensor, gs.Variable) and tensor.shape is not None:
+        elif tensor.shape is not None:
             own = batch.input_axes.get(tensor.name)
             named = batch.declared if isinstance(batch.declared, str) else object()
             tensor.shape = [size if axis == own or old == named else old for axis, old in enumerate(tensor.shape)]

@@ -28,15 +28,15 @@ class Batch:
         """How many samples the model takes at once. A free batch counts as 1, the size that is usually baked in."""
         return self.declared if isinstance(self.declared, int) else 1
 
-    def output_axis(self, name: str, declared: Sequence[Dimension] | None, actual: Sequence[Dimension]) -> int:
-        """`actual` is the output's shape when the model runs on `size` samples."""
+    def output_axis(self, name: str, declared: Sequence[Dimension] | None, actual: Sequence[Dimension]) -> int | None:
+        """None if no axis fits. `actual` is the output's shape when the model runs on `size` samples."""
         if name in self.chosen_axes:
             return self.chosen_axes[name] % len(actual)
         names = declared if declared is not None and len(declared) == len(actual) else [None] * len(actual)
         if isinstance(self.declared, str) and self.declared in names:
             return list(names).index(self.declared)
         fitting = (axis for axis, size in enumerate(actual) if size == self.size)
-        return next((axis for axis in fitting if names[axis] not in self.other_names), 0)
+        return next((axis for axis in fitting if names[axis] not in self.other_names), None)
 
     def require_valid(self, size: int | str, outputs: Shapes) -> None:
         require_known("input or output", self.chosen_axes, [*self.input_names, *outputs])

@@ -240,7 +240,10 @@ class Rebatcher:
         """Put an output's batch where callers expect it, and return its new shape."""
         self.node = output.inputs[0] if output.inputs else gs.Node("output", output.name)
         shape, position = self.shape(output), self._positions.get(id(output))
-        wanted = Position(self._batch.output_axis(output.name, output.shape, shape))
+        axis = self._batch.output_axis(output.name, output.shape, shape)
+        if axis is None and position is None:
+            return list(self._static.get(id(output)) or [None] * len(shape))
+        wanted = Position(axis or 0)
         if not shape:
             raise Stuck(self.node, f'output "{output.name}" has no axis for the batch', "drop it with set_outputs")
         if self._old > 1 and position and position != wanted:
