@@ -148,13 +148,19 @@ def test_the_cache_feeds_a_fresh_checkout(old_zoo, written):
     assert outcome(old_zoo.root / "dist") == outcome(written / "release")
 
 
-@pytest.mark.parametrize("lost", [[], ["build"]])
-def test_an_address_that_changed_since_is_asked(old_zoo, server, lost):
-    for folder in lost:
-        shutil.rmtree(old_zoo.root / folder)
+@pytest.mark.parametrize("case", ["warm", "no build", pytest.param("cluster", marks=pytest.mark.slow)])
+def test_an_address_that_changed_since_is_asked(old_zoo, server, tmp_path_factory, request, case):
+    env = {}
+    if case == "no build":
+        shutil.rmtree(old_zoo.root / "build")
+    elif case == "cluster":
+        cluster = pytest.importorskip("tests.cluster.dask_cluster").DaskCluster(tmp_path_factory.mktemp("cluster"))
+        request.addfinalizer(cluster.close)
+        cluster.add_workers("first")
+        env["ZOOMAKE_CLUSTER"] = cluster.address
     old = old_zoo.json("dist/remote/half/artifact.json")["source"]["url"]
     old_zoo.edit("models.toml", old, server.serve("/v2.onnx", dense_model(9).SerializeToString()))
-    run = old_zoo.fails("--continue", "fetch")
+    run = old_zoo.fails("--continue", "fetch", env=env)
     assert run.with_status("failed") == ["fetch:remote"] and "wrong hash" in run.stderr
 
 

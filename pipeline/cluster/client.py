@@ -45,6 +45,8 @@ class Cluster:
         software = installed(self._build.zoo.code.libraries_asked())
         self._connect(software)
         for name, bundle in bundles.items():
+            for job in by_model[name]:
+                self._build.restorer.addresses.share_before_sending(job)
             if not cache.put_files({path: sha256 for path, sha256 in bundle.files.items() if sha256}):
                 raise BuildError(
                     f'the files of "{name}" could not be put in the shared cache, through which the workers get them',

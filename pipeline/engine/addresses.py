@@ -63,8 +63,15 @@ class CheckedAddresses:
             _add(self._zoo.journal, sha256, [])
 
     def share(self, job: AnyJob, result: Result) -> None:
+        self._share(_hashes(job, result))
+
+    def share_before_sending(self, job: AnyJob) -> None:
+        """Tell the cluster's workers, which have no dist/ to look at, of an address that is new."""
+        self._share(download.sha256 for download in self.unchecked(job))
+
+    def _share(self, hashes: Iterable[str]) -> None:
         """Add to the shared cache's lists. Of two writers at once one may lose, which costs a download."""
-        for sha256 in _hashes(job, result):
+        for sha256 in hashes:
             if self._cache:
                 addresses = sorted({*self._known.get(sha256, ()), *(self._shared(sha256) or ())})
                 self._cache.put(_cache_key(sha256), {"addresses": addresses}, {})

@@ -106,6 +106,7 @@ def test_offline_says_that_the_address_was_not_checked_until_it_is(zoo, server):
     for _ in range(2):
         assert f"{server.address}/2 was not checked" in zoo.doit(env={"ZOOMAKE_OFFLINE": "1"}).output
     assert len(server.requests) == 1
+    assert "not checked yet" in zoo.zoomake("publish", "../release").stderr
     for each in (checkout(zoo, "runner"), zoo):
         assert "wrong hash" in each.fails().stderr
 
