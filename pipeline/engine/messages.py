@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     from pipeline.checks.chain import Chain
+    from pipeline.manifest.model import Accuracy
     from pipeline.sources.base import Destination, Source
 
 Files = dict[str, str]
@@ -57,7 +58,8 @@ class StepResult(SkeletonResult):
 class CheckResult(TypedDict):
     equivalence: dict[str, Any]
     backend: dict[str, Any]
-    """These two are the records of checks.json."""
+    accuracy: NotRequired[dict[str, Any]]
+    """These three are the records of checks.json."""
     checked: Files | None
     """The files that the checks ran, if they ran any."""
 
@@ -112,10 +114,24 @@ class ArtifactSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class AccuracySpec:
+    accuracy: "Accuracy"
+    chain: "Chain"
+    shared: str
+    """The folder in which the model's targets keep the source's results for each other, if several need them."""
+
+    @property
+    def is_gate(self) -> bool:
+        """With no bound, the accuracy is only recorded."""
+        return self.accuracy.min is not None or self.accuracy.max_drop is not None
+
+
+@dataclass(frozen=True, slots=True)
 class CheckRequest:
     artifact: ArtifactSpec
     chain: "Chain | None"
-    """None if nothing may be run."""
+    """None for `verify = false`."""
+    accuracy: AccuracySpec | None
     require_verified: bool
     stage: str
     """Where the artifact is written to be checked, and left for the emit job."""

@@ -3,12 +3,14 @@
 import contextlib
 import sys
 
+import numpy as np
 import onnx
 import pytest
 
 from tests.cluster.dask_cluster import DaskCluster
+from tests.data.folders import save_image
 from tests.helpers import pretend_version, sha256, wait_until
-from tests.models import dense_model
+from tests.models import dense_model, parse
 from tests.server import Server, dead_address
 from tests.zoo import DODO, Zoo
 
@@ -141,6 +143,22 @@ def test_a_failure_on_a_worker_is_reported_as_it_would_be_here(zoo, declare, env
     assert on_workers(run) >= {"check:wrong:onnx"}
     assert (zoo.root / "build/wrong/onnx.failing-input.npz").exists()
     assert len(zoo.json("dist/index.json")["artifacts"]) == 4
+
+
+def test_a_worker_gets_the_images_and_the_metric(zoo, declare, env, tmp_path):
+    for name in ("cat/a.png", "dog/a.png", "dog/b.PNG"):
+        save_image(tmp_path / "outside/photos" / name, np.full((2, 2), 9, np.uint8))
+    zoo.save("net.onnx", parse("g (float[1, 1, 2, 2] x) => (float[1, 4] y) { y = Flatten(x) }"))
+    zoo.write("metrics.py", "def dogs(results, sources, labels): return labels.sum()")
+    models = """
+    [data.photos]
+    images = '{outside}/photos'
+    [models.net]
+    source = {{ path = "net.onnx" }}
+    accuracy = {{ inputs = "data:photos", metric = "metrics.py:dogs", min = 2 }}
+    """
+    assert "check:net:onnx" in on_workers(declare(zoo, models).doit(env=env))
+    assert zoo.json("dist/net/onnx/checks.json")["accuracy"]["artifact"] == 2 and zoo.doit().did_nothing
 
 
 def test_a_model_that_reads_another_tasks_file_is_built_here(zoo, declare, env):

@@ -1,13 +1,19 @@
-"""The check job's action: the backend's rules, the equivalence and the real load, on the very files that will ship."""
+"""The check job's action: the backend's rules, equivalence, the real load and accuracy, on the files that will ship."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline.backends import runner
+from pipeline.backends.base import TargetModel
 from pipeline.engine.actions.stage import target_model_of, write_ahead, write_stage
 from pipeline.engine.messages import CheckRequest, CheckResult
 from pipeline.errors import BuildError
 from pipeline.store.files import remove
+
+if TYPE_CHECKING:
+    from pipeline.checks.equivalence import Equivalence
 
 
 def check(request: CheckRequest) -> CheckResult:
@@ -17,28 +23,49 @@ def check(request: CheckRequest) -> CheckResult:
         raise error
     backend = {"verdict": "rules-only", "name": target.backend} | review.record()
     stage = Path(request.stage)
-    if request.chain is None:
+    result: CheckResult = {"equivalence": {"verdict": "skipped"}, "backend": backend, "checked": None}
+    if not (request.chain or request.accuracy):
         if request.write_ahead:
             write_ahead(target, stage)
-        return {"equivalence": {"verdict": "skipped"}, "backend": backend, "checked": None}
-    artifact = runner.checked_model(target, stage)
+        return result
     try:
         with ThreadPoolExecutor(1) as writer:
             writing = writer.submit(write_stage, target, stage)  # while the source runs
-            from pipeline.checks.equivalence import check_equivalence  # not needed where verify = false
+            equivalence = _compare(request, target, writing.result)
+        result["checked"] = writing.result()
+        if equivalence:
+            loaded = runner.load(target, stage, equivalence.trial)
+            backend |= loaded.record()
+            backend |= {"warnings": review.warnings + loaded.warnings, "notes": review.notes + loaded.notes}
+        if spec := request.accuracy:
+            from pipeline.engine.actions.accuracy import run_gate  # most targets have none
 
-            equivalence = check_equivalence(
-                request.chain, artifact, writing.result, profile=runner.sizes_to_run(target)
-            )
-        if request.require_verified and equivalence.verdict == "unverified":
-            raise BuildError(
-                "the artifact is unverified, and the zoo has require_verified = true",
-                details=[equivalence.reason],
-                fix="make the check possible, or give this target verify = false",
-            )
-        loaded = runner.load(target, stage, equivalence.trial)
+            score = run_gate(spec.accuracy, spec.chain, spec.shared, target, stage)
+            result["accuracy"] = score.record
+            equivalence = equivalence.settled() if equivalence and score.settles else equivalence
+        if equivalence:
+            result["equivalence"] = equivalence.record
+            if request.require_verified and equivalence.verdict == "unverified":
+                raise BuildError(
+                    "the artifact is unverified, and the zoo has require_verified = true",
+                    details=[equivalence.reason],
+                    fix="make the check possible, or give this target verify = false",
+                )
     except BaseException:
         remove(stage)
         raise
-    backend |= loaded.record() | {"warnings": review.warnings + loaded.warnings, "notes": review.notes + loaded.notes}
-    return {"equivalence": equivalence.record, "backend": backend, "checked": writing.result()}
+    return result
+
+
+def _compare(request: CheckRequest, target: TargetModel, await_files: Callable[[], object]) -> "Equivalence | None":
+    if not request.chain:
+        return None
+    from pipeline.checks.equivalence import check_equivalence  # not needed where verify = false
+
+    return check_equivalence(
+        request.chain,
+        runner.checked_model(target, Path(request.stage)),
+        await_files,
+        profile=runner.sizes_to_run(target),
+        has_accuracy_gate=bool(request.accuracy and request.accuracy.is_gate),
+    )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from types import NoneType
 from typing import Any, ClassVar
@@ -10,17 +10,18 @@ from typing import Any, ClassVar
 from pipeline.backends.registry import ONNXRUNTIME, STEM, BackendInfo
 from pipeline.checks.chain import Chain
 from pipeline.engine.actions import run_check
+from pipeline.engine.artifact import ACCURACY_RECORD
 from pipeline.engine.jobs.base import INPUT, AnyJob, Context, Job, Reuse, SkeletonJob
 from pipeline.engine.jobs.fetch import FetchJob
 from pipeline.engine.jobs.step import StepJob
 from pipeline.engine.keys import part_of
-from pipeline.engine.messages import ArtifactSpec, CheckRequest, CheckResult, Files
+from pipeline.engine.messages import AccuracySpec, ArtifactSpec, CheckRequest, CheckResult, Files
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import Accuracy, Target, Verify
 from pipeline.manifest.places import place
 from pipeline.manifest.validation import paths_in
-from pipeline.store.json_spec import FILES
-from pipeline.util.paths import evidence_file
+from pipeline.store.json_spec import FILES, Absent
+from pipeline.util.paths import SCRATCH, evidence_file, portable
 
 ACTION = "pipeline.engine.actions.check"
 _LIBRARIES = ("numpy", "onnx", "protobuf")
@@ -31,7 +32,12 @@ _RECORD = {"verdict": str}
 class CheckJob(Job[CheckResult]):
     kind = "check"
     listed = False
-    result_schema: ClassVar = {"equivalence": _RECORD, "backend": _RECORD, "checked": (FILES, NoneType)}
+    result_schema: ClassVar = {
+        "equivalence": _RECORD,
+        "backend": _RECORD,
+        "accuracy": (ACCURACY_RECORD, Absent),
+        "checked": (FILES, NoneType),
+    }
 
     target: Target
     fetch: FetchJob
@@ -75,13 +81,15 @@ class CheckJob(Job[CheckResult]):
         self.add_artifact(key)
         key.add_backend_code(backend, ACTION, _LIBRARIES)
         key.parts |= {"allow": part_of(target.allow), "verify": part_of(verify and _settings(verify, key))}
-        if verify:
+        if target.accuracy:
+            self._add_accuracy(key, target.accuracy)
+        if verify or target.accuracy:
             key.parts["require_verified"] = str(key.resources.manifest.require_verified)
             key.parts |= code.versions([*ONNXRUNTIME, *backend.runtime_libraries])
 
     def needed_parts(self, context: Context) -> dict[str, str]:
         parts = self.model_parts(context)
-        if self.target.verify:
+        if self.target.verify or self.target.accuracy:
             # The check reads every file of the chain and all of each stage, so none may be left out here.
             source = context.result_of(self.fetch)
             stages = [step.stage_key(context) for step in self.steps]
@@ -93,6 +101,7 @@ class CheckJob(Job[CheckResult]):
         request = CheckRequest(
             self.artifact(context),
             self._chain(context, verify) if verify else None,
+            self._accuracy(context),
             resources.manifest.require_verified,
             self.scratch,
             resources.workers.one_at_a_time and not (backend.plugin or backend.writer_libraries(self.target.options)),
@@ -102,12 +111,13 @@ class CheckJob(Job[CheckResult]):
     def warnings(self, result: CheckResult) -> list[str]:
         equivalence = result["equivalence"]
         unverified = [f"unverified: {equivalence.get('reason')}"] if equivalence["verdict"] == "unverified" else []
-        return [*unverified, *result["backend"].get("warnings", ())]
+        return [*unverified, *result["backend"].get("warnings", ()), *result.get("accuracy", {}).get("warnings", ())]
 
     def named_files(self, resources: Resources) -> list[str]:
         target = self.target
         samples = [os.fspath(each.inputs) for each in (target.verify, target.accuracy) if each]
-        return [*paths_in(target.options, self.backend(resources).options), *samples]
+        metric = [target.accuracy.metric_file] if target.accuracy else []
+        return [*paths_in(target.options, self.backend(resources).options), *samples, *metric]
 
     def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
         return [self.evidence]
@@ -139,6 +149,19 @@ class CheckJob(Job[CheckResult]):
             target.external_data,
             self.stem,
         )
+
+    def _add_accuracy(self, key: KeyBuilder, accuracy: Accuracy) -> None:
+        key.parts["accuracy"] = part_of(_settings(replace(accuracy, metric=portable(accuracy.metric)), key))
+        if accuracy.metric_file:
+            key.add_file(accuracy.metric_file)
+            key.add(key.resources.code.of_file(accuracy.metric_file))
+
+    def _accuracy(self, context: Context) -> AccuracySpec | None:
+        if not self.target.accuracy:
+            return None
+        several = sum(bool(target.accuracy) for target in self.model.targets) > 1
+        shared = f"{SCRATCH}/source-results/{self.model.full_name}" if several else ""
+        return AccuracySpec(self.target.accuracy, self._chain(context, self.target.verify or Verify()), shared)
 
     def _chain(self, context: Context, verify: Verify) -> Chain:
         source = context.result_of(self.fetch)
