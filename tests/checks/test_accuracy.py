@@ -111,6 +111,7 @@ def test_the_figures_reach_every_report_and_a_miss_keeps_the_last_good_artifact(
     assert [run.stderr.count(f"2/{number}.png: the artifact gives") for number in (2, 5, 8)] == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_pass_excuses_no_other_step(colours):
     assert "(double) changed the results" in with_steps(colours, '"double", "to_fp16"').fails().stderr
 

@@ -72,6 +72,7 @@ def test_another_checkout_restores_reproduces_and_collects_nothing_of_the_users(
     assert other.doit().did_nothing
 
 
+@pytest.mark.slow
 def test_a_plug_in_step_and_the_single_file_commands_take_data_sets(photos):
     photos.write(
         "mine.py",
