@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import onnx
 
 from pipeline.backends.declaration import Backend
-from pipeline.backends.registry import MODEL_FILE, STEM, built_in, file_name
+from pipeline.backends.registry import MODEL_FILE, built_in, file_name
 from pipeline.onnx_io.writer import write_model
 from pipeline.store.digest import copy_hashing
 
@@ -38,8 +38,8 @@ class TargetModel:
     """With the defaults filled in. Paths can be opened as they stand."""
     allow: tuple[str, ...]
     external_data: bool | None
-    stem: str = STEM
-    """What stands for "model" in the names of its files: a part's name, where the model has several."""
+    part: str = ""
+    """The part's name, which its files carry, where the model has several."""
     plugin: Backend | None = None
     """The backend's declaration, unless it is built in."""
 
@@ -49,7 +49,7 @@ class TargetModel:
 
     def file(self, name: str) -> str:
         """The path in the artifact of the file that the backend declares as `name`."""
-        return file_name(name, self.stem, self.declaration.files)
+        return file_name(name, self.part, self.declaration.files)
 
     def write_model(self, folder: Path, name: str = MODEL_FILE) -> dict[str, str]:
         """Write the complete ONNX model into `folder`, as the file `name`. Returns each file's path and sha256."""

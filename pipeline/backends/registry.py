@@ -25,6 +25,7 @@ BUILT_IN = {
     "ax637": "pipeline.backends.axera",
     "ax650": "pipeline.backends.axera",
     "ax620e": "pipeline.backends.axera",
+    "triton": "pipeline.backends.triton",
 }
 """The module that declares each."""
 
@@ -35,16 +36,17 @@ def built_in(name: str) -> Backend:
     return backends_in(vars(importlib.import_module(BUILT_IN[name])))[name]
 
 
-def file_name(name: str, stem: str, declared: Iterable[str]) -> str:
-    """The name of a backend's file for the part `stem` of a model. `declared` are all the files that it declares.
+def file_name(name: str, part: str, declared: Iterable[str]) -> str:
+    """The name of a backend's file for `part`, which is empty if the model is one graph.
 
-    The stem takes the place of "model", or else is a prefix. A backend that lays out folders gets one for each part.
+    The part takes the place of "model", or else is a prefix. A backend whose `declared` files lie in folders gets a
+    folder for each part.
     """
-    if stem == STEM:
+    if not part:
         return name
     if any("/" in file for file in declared):
-        return f"{stem}/{name}"
-    return f"{stem}.{name.removeprefix(f'{STEM}.')}"
+        return f"{part}/{name}"
+    return f"{part}.{name.removeprefix(f'{STEM}.')}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,10 +70,10 @@ class BackendInfo:
     runtime_libraries: Sequence[str]
     """Those whose presence or version decides the real check."""
 
-    def files(self, options: Options, external_data: bool | None, stem: str = STEM) -> tuple[str, ...]:
+    def files(self, options: Options, external_data: bool | None, part: str = "") -> tuple[str, ...]:
         """The files that are certain to be in the artifact."""
         names = [
-            file_name(name, stem, self.own_files)
+            file_name(name, part, self.own_files)
             for name in with_optional(self.own_files, self.optional_files, options)
         ]
         has_data = external_data and not self.plugin

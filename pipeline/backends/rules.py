@@ -12,7 +12,7 @@ from pipeline.backends.cures import REPLACE, Cure
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.operator_table import Table
 from pipeline.graph.index import Node
-from pipeline.graph.interface import shape_of
+from pipeline.graph.interface import fed_inputs, shape_of, type_name
 from pipeline.onnx_io import walk
 from pipeline.util.text import shape_text, shortened
 
@@ -39,15 +39,18 @@ def refuse(review: Review, rule: str, message: str, cure: Cure, nodes: Iterable[
     review.broken.append(Violation(rule, message, cure.words, labels(nodes), list(cure.steps), operator))
 
 
-def check_declared(target: TargetModel, review: Review) -> None:
-    """The rules that follow from `opsets`, `static_shapes` and `operators`, in the order in which their cures run."""
+def check_declared(target: TargetModel, review: Review, *, folds: bool = False) -> None:
+    """The rules that follow from `opsets`, `static_shapes` and `operators`, in the order in which their cures run.
+
+    `folds` says that the backend itself computes whatever does not depend on the inputs' values.
+    """
     declared = target.declaration
     if declared.opsets:
         check_opset(review, target.model, declared.name, *declared.opsets)
     if declared.static_shapes:
         check_static(review, target.model, declared.name)
     if declared.operators is not None:
-        _check_listed(target, review, declared.operators)
+        _check_listed(target, review, declared.operators, folds)
 
 
 def check_static(review: Review, model: onnx.ModelProto, runtime: str) -> None:
@@ -56,7 +59,7 @@ def check_static(review: Review, model: onnx.ModelProto, runtime: str) -> None:
         review.broken.append(Violation("static-shape", message, cure.words, inputs, list(cure.steps)))
 
 
-def _check_listed(target: TargetModel, review: Review, listed: Container[str]) -> None:
+def _check_listed(target: TargetModel, review: Review, listed: Container[str], folds: bool) -> None:
     """An operator of another domain is listed with that in front. Constant stands for a weight, and needs no entry."""
     analysis = Analysis(target.model)
 
@@ -66,10 +69,22 @@ def _check_listed(target: TargetModel, review: Review, listed: Container[str]) -
     unlisted = (node for node in analysis.nodes if name_of(node) not in listed and name_of(node) != "Constant")
     groups = grouped(unlisted, lambda node: (name_of(node), analysis.needed_to_fold(node) < Dependence.DATA))
     for (operator, foldable), nodes in groups.items():
+        if foldable and folds:
+            continue
         cure = Cure(REPLACE)
         if foldable and operator != "DequantizeLinear":
             cure = cures.folding(target.model, [analysis.needed_to_fold(node) for node in nodes])
         refuse(review, "operator", f"{target.backend} has no operator {operator}", cure, nodes, nodes[0].op_type)
+
+
+def check_interface_types(review: Review, model: onnx.ModelProto, runtime: str, refused: Container[int]) -> None:
+    """Refuse inputs and outputs that are no tensors, or whose element type is `refused`."""
+    typed = (value for value in (*fed_inputs(model.graph), *model.graph.output) if type_name(value.type) != "undefined")
+    odd = [value for value in typed if (element := value.type.tensor_type.elem_type) in refused or not element]
+    if odd:
+        names = tuple(f'"{value.name}" is {type_name(value.type)}' for value in odd)
+        cure = "choose other inputs and outputs with extract or set_outputs"
+        review.broken.append(Violation("type", f"{runtime} cannot take or give values of these types", cure, names))
 
 
 def check_opset(review: Review, model: onnx.ModelProto, runtime: str, lowest: int, highest: int | None) -> None:

@@ -97,7 +97,7 @@ def _adapted(name: str, plugin: str) -> Backend:
     declared = _backends_of(plugin)[name]
     hooks: dict[str, Any] = {
         key: _guarded(hook, f'{key} of backend "{name}"')
-        for key in ("deploy", "rules", "run_feeds", "load", "describe")
+        for key in ("deploy", "rules", "run_feeds", "load", "describe", "sizes")
         if callable(hook := getattr(declared, key))
     }
     if declared.run:
@@ -128,7 +128,7 @@ def _write(plugin: str, target: TargetModel, folder: Path, /, **options: Any) ->
         given, own = Path(scratch, "model"), Path(scratch, "files")
         given.mkdir()
         own.mkdir()
-        replace(target, stem=STEM).write_model(given)
+        replace(target, part="").write_model(given)
         _call(target.backend, _convert, plugin, target.backend, given / MODEL_FILE, own, options)
         files = _written(target, own, _promised(target))
         for name in files:
@@ -164,7 +164,7 @@ def _run_feeds(plugin: str, target: TargetModel, folder: Path, feeds: Feeds) -> 
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         for path in files_below(str(folder)):
             name = Path(path).relative_to(folder).as_posix()
-            bare = name[len(target.stem) + 1 :]
+            bare = name[len(target.part) + 1 :]
             for own in {name, bare, f"{STEM}.{bare}"}:
                 if target.file(own) == name:
                     Path(scratch, own).parent.mkdir(parents=True, exist_ok=True)

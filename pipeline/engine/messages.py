@@ -109,8 +109,8 @@ class ArtifactSpec:
     options: Mapping[str, Any]
     allow: tuple[str, ...]
     external_data: bool | None
-    stem: str = "model"
-    """What stands for "model" in the names of the files."""
+    part: str = ""
+    """The part's name, which its files carry, where the model has several."""
 
 
 @dataclass(frozen=True, slots=True)

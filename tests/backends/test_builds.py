@@ -5,7 +5,6 @@ import os
 import numpy as np
 import pytest
 
-from pipeline.backends.registry import BUILT_IN
 from tests.models import dense_model
 from tests.zoo import Zoo
 
@@ -15,6 +14,7 @@ TARGETS = {
     "opencv": ("{}", "ran", ["model.onnx"]),
     "openvino": ("{}", "ran", ["model.bin", "model.xml"]),
     "tensorrt": ("{}", "built", ["model.onnx", "trtexec.sh"]),
+    "triton": ("{}", "ran", ["1", "config.pbtxt"]),
     "ax637": ("{}", "rules-only", ["model.onnx", "pulsar2.json", "pulsar2.sh"]),
     "ax620e": ("{}", "rules-only", ["model.onnx", "pulsar2.json", "pulsar2.sh"]),
     "ax650": (
@@ -48,7 +48,7 @@ def built(tmp_path_factory):
     return zoo
 
 
-@pytest.mark.parametrize("backend", BUILT_IN)
+@pytest.mark.parametrize("backend", TARGETS)
 def test_each_backend_has_its_files_and_its_verdict(built, backend):
     _, verdict, files = TARGETS[backend]
     assert sorted(os.listdir(built.root / "dist/dense" / backend)) == sorted([*files, "artifact.json", "checks.json"])

@@ -12,7 +12,7 @@ from pipeline.backends.findings import Review, Violation
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.graph.elements import element_types
-from pipeline.graph.interface import fed_inputs, type_name
+from pipeline.graph.interface import fed_inputs
 from pipeline.graph.operators import function_calls
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.wire import PROTOBUF_LIMIT
@@ -86,12 +86,7 @@ def _check_single_file(target: TargetModel, review: Review) -> None:
 
 
 def _check_types(model: onnx.ModelProto, review: Review) -> None:
-    interface = (*fed_inputs(model.graph), *model.graph.output)
-    odd = [value for value in interface if value.type.tensor_type.elem_type in (0, onnx.TensorProto.STRING)]
-    if odd := [value for value in odd if type_name(value.type) != "undefined"]:
-        names = tuple(f'"{value.name}" is {type_name(value.type)}' for value in odd)
-        cure = "choose other inputs and outputs with extract or set_outputs"
-        review.broken.append(Violation("type", "OpenCV takes and gives only tensors of numbers", cure, names))
+    rules.check_interface_types(review, model, _NAME, [onnx.TensorProto.STRING])
     elements = element_types(model)
     if onnx.TensorProto.BFLOAT16 in elements:
         review.broken.append(Violation("type", "OpenCV 4.x cannot read bfloat16 tensors", "to_fp32", steps=["to_fp32"]))

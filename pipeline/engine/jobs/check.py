@@ -7,7 +7,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, ClassVar
 
-from pipeline.backends.registry import ONNXRUNTIME, STEM, BackendInfo
+from pipeline.backends.registry import ONNXRUNTIME, BackendInfo
 from pipeline.checks.chain import Chain
 from pipeline.engine.actions import run_check
 from pipeline.engine.artifact import ACCURACY_RECORD
@@ -58,11 +58,6 @@ class CheckJob(Job[CheckResult]):
     def where(self) -> str:
         model, part = self.model, ["parts", self.model.part] * bool(self.model.part)
         return model.as_written(place(["models", model.name, "targets", self.target.name, *part]))
-
-    @property
-    def stem(self) -> str:
-        """What the names of its files in the artifact begin with."""
-        return self.model.part or STEM
 
     @property
     def description(self) -> str:
@@ -147,7 +142,7 @@ class CheckJob(Job[CheckResult]):
             target.options,
             target.allow,
             target.external_data,
-            self.stem,
+            self.model.part,
         )
 
     def _add_accuracy(self, key: KeyBuilder, accuracy: Accuracy) -> None:

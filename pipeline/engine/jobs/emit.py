@@ -109,7 +109,9 @@ class EmitJob(Job[EmitResult]):
 
     def _own_files(self, resources: Resources) -> list[str]:
         backend = resources.backends[self.target.backend]
-        listed = (backend.files(each.target.options, each.target.external_data, each.stem) for each in self.checks)
+        listed = (
+            backend.files(each.target.options, each.target.external_data, each.model.part) for each in self.checks
+        )
         return [*(name for names in listed for name in names), ARTIFACT_FILE, CHECKS_FILE]
 
     def _local_files(self) -> dict[str, str]:

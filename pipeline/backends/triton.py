@@ -1,0 +1,191 @@
+"""The `triton` backend: a model folder for Triton's ONNX Runtime backend. No server is run.
+
+The config follows Triton's docs/user_guide/model_configuration.md, and the checks that its core and that backend make
+when they load a model.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+import onnx
+from google.protobuf.text_encoding import CEscape
+from onnx import TensorProto
+
+from pipeline.backends import loading, ort, rules
+from pipeline.backends.base import Feeds, LoadResult, Results, TargetModel
+from pipeline.backends.declaration import backend
+from pipeline.backends.findings import Review, Violation
+from pipeline.backends.registry import MODEL_FILE, ONNXRUNTIME, STEM
+from pipeline.backends.script import command_text
+from pipeline.checks.tolerance import OTHER_RUNTIME, measure
+from pipeline.errors import BuildError
+from pipeline.graph import inference
+from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.manifest.model import StepEntry
+from pipeline.runtimes import ort as runtime
+from pipeline.runtimes.refusal import Refused
+from pipeline.store.digest import write_atomically
+from pipeline.util.text import shape_text
+
+if TYPE_CHECKING:
+    from pipeline.checks.trial import Trial
+
+_CONFIG, _MODEL = "config.pbtxt", f"1/{MODEL_FILE}"
+_TYPES = {
+    TensorProto.FLOAT: "FP32",
+    TensorProto.DOUBLE: "FP64",
+    TensorProto.FLOAT16: "FP16",
+    TensorProto.BFLOAT16: "BF16",
+    **{getattr(TensorProto, name): name for name in ("BOOL", "STRING")},
+    **{getattr(TensorProto, f"{u}INT{bits}"): f"{u}INT{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)},
+}
+_LARGEST_BATCH = 2**31 - 1
+
+Values = list[onnx.ValueInfoProto]
+
+
+def apply_rules(target: TargetModel, review: Review) -> None:
+    _check_options(target)
+    ort.apply_rules(target, review)
+    if target.part and target.options.get("name"):
+        review.warnings.append(f'the option name has no effect on a part: it is served as "{target.part}"')
+    rules.check_interface_types(review, target.model, "Triton", set(TensorProto.DataType.values()) - set(_TYPES))
+    inputs, outputs = _interface(target.model)
+    shapes = {value.name: shape_of(value) for value in (*inputs, *outputs) if value.type.HasField("tensor_type")}
+
+    def refuse(rule: str, message: str, cure: str, names: list[str], steps: Sequence[StepEntry] = ()) -> None:
+        labels = tuple(
+            f'"{name}" {shape_text(shapes[name] or [])}' if rule == "batch" else f'"{name}"' for name in names
+        )
+        review.broken += [Violation(rule, message, cure, labels, list(steps))] if names else []
+
+    unfit = [name for name, shape in shapes.items() if shape is None or 0 in shape]
+    refuse("shape", "Triton needs every rank, and no axis of length 0", "declare it with set_input_shapes", unfit)
+    if target.options.get("max_batch_size"):
+        fixed = [name for name, shape in shapes.items() if shape is not None and (not shape or type(shape[0]) is int)]
+        message = "with max_batch_size, the first axis of every input and output must be a dynamic batch"
+        is_curable = any(value.name in fixed and shapes[value.name] for value in inputs)
+        cure = 'set_batch with size = "batch", or else ' * is_curable + "max_batch_size = 0"
+        refuse("batch", message, cure, fixed, [{"use": "set_batch", "size": "batch"}] * is_curable)
+        if len(names := {shape[0] for value in inputs if (shape := shapes.get(value.name))} - {None}) > 1 and not fixed:
+            review.warnings.append(
+                f"Triton takes the first axis of every input for the batch, but they are called "
+                f"{', '.join(sorted(map(str, names)))}; if one is no batch, set max_batch_size = 0"
+            )
+
+
+def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
+    version, outputs = loading.call("onnxruntime", runtime.run_deployed, folder / target.file(_MODEL), feeds)
+    return Results(f"onnxruntime {version} with its default options", outputs)
+
+
+def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+    results = _run_feeds(target, folder, trial.feeds if trial else [])
+    result = loading.judged(trial, results, unrun="built")
+    if trial and target.options.get("max_batch_size") and "batch" not in target.allow:
+        _check_batching(target, folder, trial)
+    result.notes.append("no Triton server was run: the model ran in onnxruntime, and nothing has read config.pbtxt")
+    return result
+
+
+def _deploy_hint(target: TargetModel) -> str:
+    """The folders of a model's parts make its artifact a model repository as it stands."""
+    served = f"/models/{target.part or target.options.get('name') or STEM}"
+    return "\n".join(
+        [
+            "# In Triton's container. A model's folder gives it its name.",
+            command_text(["mkdir", "-p", served]),
+            command_text(["cp", "-R", target.file(_CONFIG), target.file("1"), served]),
+            "tritonserver --model-repository=/models",
+        ]
+    )
+
+
+@backend(
+    name="triton",
+    files=[_CONFIG, _MODEL],
+    runtime_libraries=ONNXRUNTIME,
+    onnx_file=_MODEL,
+    rules=apply_rules,
+    rule_names=("opset", "operator", "type", "shape", "batch"),
+    run_feeds=_run_feeds,
+    load=_load,
+    deploy=_deploy_hint,
+)
+def write(
+    target: TargetModel,
+    folder: Path,
+    *,
+    max_batch_size: Annotated[int, "The largest batch, or 0 if Triton is not to batch", {"minimum": 0}] = 0,
+    name: Annotated[str, "The model's name, which its folder on the server must have too"] = "",
+) -> dict[str, str]:
+    """Triton Inference Server: a model folder with config.pbtxt and 1/model.onnx"""
+    files = target.write_model(folder, _MODEL)
+    lines = [f"name: {_text(name)}"] if name and not target.part else []
+    lines += ['backend: "onnxruntime"', f"max_batch_size: {max_batch_size}"]
+    for side, values in zip(("input", "output"), _interface(target.model), strict=True):
+        entries = (_entry(value, batched=max_batch_size > 0) for value in values)
+        lines += [f"{side} [", ",\n".join(entries), "]"] if values else []
+    config = target.file(_CONFIG)
+    return files | {config: write_atomically(folder / config, "".join(f"{line}\n" for line in lines).encode())}
+
+
+def _check_options(target: TargetModel) -> None:
+    name = target.options.get("name") or ""
+    if name and (name in (".", "..") or not name.isprintable() or {"/", "\\"} & set(name)):
+        raise BuildError(f"the option name is {name!r}, which no folder can be called", fix="give a plain name")
+    if target.options.get("max_batch_size", 0) > _LARGEST_BATCH:
+        raise BuildError("max_batch_size is too large for Triton", fix=f"give at most {_LARGEST_BATCH}")
+
+
+def _interface(model: onnx.ModelProto) -> tuple[Values, Values]:
+    """Triton wants an output's dims exactly as onnxruntime infers them, which may be more than the model declares."""
+    outputs = inference.infer_shapes(model).graph.output
+    return fed_inputs(model.graph), list({value.name: value for value in outputs}.values())
+
+
+def _entry(value: onnx.ValueInfoProto, *, batched: bool) -> str:
+    shape = shape_of(value)
+    dims = [-1] if shape is None else [size if isinstance(size, int) else -1 for size in shape[batched:]]
+    fields = [
+        f"name: {_text(value.name)}",
+        f"data_type: TYPE_{_TYPES.get(value.type.tensor_type.elem_type, 'INVALID')}",
+        f"dims: [ {', '.join(map(str, dims or [1]))} ]",
+    ]
+    # Triton refuses an empty reshape where it does not batch. There its backend takes dims of 1 for a scalar.
+    if batched and not dims:
+        fields.append("reshape: { shape: [ ] }")
+    return "\n".join(["  {", *(f"    {field}" for field in fields), "  }"])
+
+
+def _text(text: str) -> str:
+    return f'"{CEscape(text.encode(), as_utf8=False)}"'
+
+
+def _check_batching(target: TargetModel, folder: Path, trial: "Trial") -> None:
+    """Triton joins requests along the first axis, and cuts the outputs along theirs. No answer may change by that."""
+    first, last = ({name: array[rows] for name, array in trial.feeds[0].items()} for rows in (np.s_[:1], np.s_[-1:]))
+    requests = [first, last][: target.options["max_batch_size"]]
+    joined = {name: np.concatenate([each[name] for each in requests]) for name in first}
+    fix = 'free the batch with set_batch and size = "batch", or else set max_batch_size = 0'
+    try:
+        *answers, together = _run_feeds(target, folder, [*requests, joined]).outputs
+    except Refused as refusal:
+        what = f"the model does not run on a batch of {len(requests) if refusal.sample else 1}, as Triton may give it"
+        raise BuildError(what, details=refusal.details, fix=fix) from None
+    artifact = trial.artifact
+    is_steady = not (trial.unstable or artifact.decisions or artifact.random_outputs)
+    for name, array in together.items():
+        row = (1, *array.shape[1:])
+        if array.shape[:1] != (len(requests),) or any(answer[name].shape != row for answer in answers):
+            what = (
+                f'the first axis of "{name}" is no batch: it is {shape_text(array.shape)} for {len(requests)} requests'
+            )
+            raise BuildError(what, fix=fix)
+        alone = np.concatenate([answer[name] for answer in answers])
+        if is_steady and (fault := measure(alone, array, max(artifact.arithmetic, OTHER_RUNTIME)).fault):
+            raise BuildError(
+                f'requests that Triton joins would change each other\'s results: "{name}" {fault}', fix=fix
+            )
