@@ -9,6 +9,7 @@ import pytest
 
 from pipeline.api import declaration
 from pipeline.engine.actions.edit import run_step, save_skeleton
+from pipeline.engine.messages import StepSetting
 from pipeline.onnx_io.external import ingest
 from pipeline.onnx_io.weights import weights_in
 from pipeline.onnx_io.writer import write_model
@@ -33,7 +34,9 @@ def apply_reporting(function, model, **parameters):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         source, saved = store_source(model, folder)
-        _, report = run_step(declaration(function), parameters, source, folder / "step.onnx", saved.flaws)
+        step = declaration(function)
+        setting = StepSetting() if step.name == "lower" else None
+        _, report = run_step(step, parameters, source, folder / "step.onnx", saved.flaws, setting)
         write_model(onnx.load(folder / "step.onnx", load_external_data=False), folder, folder / "result.onnx")
         return onnx.load(folder / "result.onnx"), report
 

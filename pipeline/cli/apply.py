@@ -144,7 +144,7 @@ def apply_step(
     destination = _destination(output)
     with temporary_workspace(next(folder for folder in destination.parents if folder.is_dir())) as workspace:
         before = workspace.load_file(source)
-        after = workspace.edit(before, resolved.runnable, parameters)
+        after = workspace.edit(before, resolved.runnable, parameters, resolved.setting)
         staged = workspace.folder / "result" / destination.name
         staged.parent.mkdir()
         files = write_model(read_skeleton(after.path), workspace.folder, staged, external_data)

@@ -16,6 +16,8 @@ from pipeline.store.journal import Journal
 
 NOT_INSTALLED = "not installed"
 STEP_ACTION = "pipeline.engine.actions.step"
+LOWER = "lower"
+"""The one step that is told of the plug-ins and of its backend."""
 
 _STEPS = "pipeline.steps"
 _BRIDGE = "pipeline.graph.surgeon"

@@ -4,7 +4,7 @@ A result is stored in the journal and in the shared cache just as it is, so it i
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 if TYPE_CHECKING:
@@ -87,6 +87,16 @@ class UnpackRequest:
 
 
 @dataclass(frozen=True, slots=True)
+class StepSetting:
+    """What `lower` is told of the zoo, beyond its parameters."""
+
+    plugins: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    allow: tuple[str, ...] = ()
+    """These two are the target's, if the step lowers for the target's backend."""
+
+
+@dataclass(frozen=True, slots=True)
 class StepRequest:
     use: str
     plugin: str
@@ -95,6 +105,7 @@ class StepRequest:
     output: str
     flaws: dict[str, str]
     scratch: str
+    setting: StepSetting | None = None
 
 
 @dataclass(frozen=True, slots=True)

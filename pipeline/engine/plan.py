@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from pipeline.engine.code import LOWER
 from pipeline.engine.jobs.base import AnyJob, SkeletonJob
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.emit import EmitJob
@@ -146,7 +147,8 @@ def _chain(fetch: FetchJob) -> Iterator[AnyJob]:
         last = steps[-1] if steps else fetch
         for number, step in enumerate(target.steps, 1):
             # Targets that begin alike share those jobs, which go by the first target's name.
-            same = last.name, json.dumps([step.use, step.parameters], default=str) if len(model.targets) > 1 else ""
+            decisive = [step.use, step.parameters, [target.options, target.allow] * _lowers_for(step, target)]
+            same = last.name, json.dumps(decisive, default=str) if len(model.targets) > 1 else ""
             if same not in shared:
                 shared[same] = _step_job(last, step, number, target)
                 yield shared[same]
@@ -161,4 +163,9 @@ def _step_job(previous: SkeletonJob[Any], step: StepUse, number: int, target: Ta
         name, file = f"{target.name}:{name}", f"{target.name}.{file}"
         label += f' of target "{target.name}"' if model.steps else ""
     output = f"{previous.folder}/{file}.onnx"
-    return StepJob(f"step:{model.full_name}:{name}", model, [previous], output, previous, step, label)
+    heeded = target if target and _lowers_for(step, target) else None
+    return StepJob(f"step:{model.full_name}:{name}", model, [previous], output, previous, step, label, heeded)
+
+
+def _lowers_for(step: StepUse, target: Target) -> bool:
+    return step.use == LOWER and step.parameters.get("backend") == target.backend

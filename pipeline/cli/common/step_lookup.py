@@ -9,7 +9,8 @@ from typing import Any
 from pipeline.api import Changes, Step, declaration
 from pipeline.cli.common.known_steps import zoo_plugins
 from pipeline.cli.common.parameters import conformed
-from pipeline.engine.code import built_in_names
+from pipeline.engine.code import LOWER, built_in_names
+from pipeline.engine.messages import StepSetting
 from pipeline.engine.plugins import BUILT_IN, describe_plugin, find_step
 from pipeline.engine.signature import parameter_schema
 from pipeline.engine.step_registry import plugin_steps, require_plugin
@@ -26,6 +27,7 @@ class ResolvedStep:
     name: str
     step: Step | None
     """None for the step `command`, which runs a program and has no Python function."""
+    setting: StepSetting | None = None
 
     @property
     def runnable(self) -> Step | str:
@@ -64,7 +66,8 @@ def resolve_step(step: object, plugins: Sequence[str] = ()) -> ResolvedStep:
         error = unknown("step", step, [*names, *theirs])
         error.fix += "" if searched or nearest(step, names) else "; for a step of your own, name its plug-in file"
         raise error
-    return ResolvedStep(step, None if step == "command" else find_step(step, ""))
+    setting = StepSetting(tuple(plugins or zoo_plugins())) if step == LOWER else None
+    return ResolvedStep(step, None if step == "command" else find_step(step, ""), setting)
 
 
 def _require_file(path: str) -> str:

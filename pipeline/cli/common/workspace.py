@@ -13,7 +13,8 @@ from pipeline.api import Changes, Step
 from pipeline.checks.chain import Chain
 from pipeline.engine.actions import step as step_job
 from pipeline.engine.actions.fetch import fetch
-from pipeline.engine.messages import FetchRequest, StepRequest
+from pipeline.engine.code import LOWER
+from pipeline.engine.messages import FetchRequest, StepRequest, StepSetting
 from pipeline.engine.references import StepReference, stage_of
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Verify
@@ -56,13 +57,15 @@ class Workspace:
         )
         return StoredModel(path, fetch(FetchRequest(source, destination, str(path))))
 
-    def edit(self, stored: StoredModel, step: Step | str, parameters: Mapping[str, Any]) -> StoredModel:
+    def edit(
+        self, stored: StoredModel, step: Step | str, parameters: Mapping[str, Any], setting: StepSetting | None = None
+    ) -> StoredModel:
         """Run a step, or the built-in one of that name, with parameters that fit its schema."""
         path = self._new_path()
         name, own = (step, None) if isinstance(step, str) else (step.name, step)
-        request = StepRequest(
-            name, "", parameters, str(stored.path), str(path), stored.result["flaws"], f"{path}.scratch"
-        )
+        setting = (setting or StepSetting()) if step == LOWER else None
+        files = str(stored.path), str(path)
+        request = StepRequest(name, "", parameters, *files, stored.result["flaws"], f"{path}.scratch", setting)
         return StoredModel(path, step_job.run(request, own), StepReference(name, "", parameters, own))
 
     def chain(self, before: StoredModel, after: StoredModel, name: str, changes: Changes, verify: Verify) -> Chain:

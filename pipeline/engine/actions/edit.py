@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 
 from pipeline.api import Report, Step
+from pipeline.engine.messages import StepSetting
 from pipeline.engine.signature import arguments_for, takes_graph
 from pipeline.errors import BuildError, Declined
 from pipeline.graph import liveness
@@ -35,10 +36,24 @@ class Saved:
 
 
 def run_step(
-    step: Step, parameters: Mapping[str, Any], source: Path, destination: Path, flaws: Flaws
+    step: Step,
+    parameters: Mapping[str, Any],
+    source: Path,
+    destination: Path,
+    flaws: Flaws,
+    setting: StepSetting | None = None,
 ) -> tuple[Saved, Report]:
     """Apply `step` to the skeleton `source`, which has `flaws` already. Both files share one folder."""
-    return edit_file(step.name, lambda model: _apply(step, parameters, model), source, destination, flaws)
+
+    def edit(model: onnx.ModelProto) -> Report:
+        if setting is None:
+            return _apply(step, parameters, model)
+        from pipeline.engine.lowering import lowering_for  # keyed apart: only `lower` asks a backend
+
+        with lowering_for(parameters.get("backend"), setting):
+            return _apply(step, parameters, model)
+
+    return edit_file(step.name, edit, source, destination, flaws)
 
 
 def edit_file(

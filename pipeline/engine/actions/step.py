@@ -31,7 +31,7 @@ def run(request: StepRequest, own: Step | None = None) -> StepResult:
             return result_of(*run_step(step, request.parameters, source, output, request.flaws), step)
     if request.use != "command":
         step = find_step(request.use, "")
-        return result_of(*run_step(step, request.parameters, source, output, request.flaws), step)
+        return result_of(*run_step(step, request.parameters, source, output, request.flaws, request.setting), step)
     try:
         script = partial(run_script, arguments=request.parameters["run"], scratch=scratch)
         return result_of(*edit_file("the command", script, source, output, request.flaws))

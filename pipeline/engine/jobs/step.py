@@ -6,18 +6,20 @@ from typing import Any, ClassVar
 
 from pipeline.checks.chain import Stage
 from pipeline.engine.actions import run_step
-from pipeline.engine.code import STEP_ACTION
+from pipeline.engine.code import LOWER, STEP_ACTION
 from pipeline.engine.jobs.base import INPUT, SKELETON_SCHEMA, Context, Reuse, SkeletonJob
 from pipeline.engine.keys import part_of
-from pipeline.engine.messages import StepRequest, StepResult
+from pipeline.engine.messages import StepRequest, StepResult, StepSetting
 from pipeline.engine.provenance import public_values
 from pipeline.engine.references import StepReference, stage_of
 from pipeline.engine.resources import KeyBuilder, Resources
-from pipeline.manifest.model import StepUse
+from pipeline.manifest.model import StepUse, Target
 from pipeline.manifest.validation import paths_in
 from pipeline.sources.command import public_arguments
+from pipeline.util.paths import portable
 
 _REFERENCES = "pipeline.engine.references"
+_LOWERING = "pipeline.engine.lowering"
 _LIBRARIES = ("numpy", "onnx", "onnx-graphsurgeon", "protobuf")
 
 
@@ -39,6 +41,8 @@ class StepJob(SkeletonJob[StepResult]):
     step: StepUse
     label: str
     """How messages name the step."""
+    lowers_for: Target | None = None
+    """The target whose options and `allow` the step heeds."""
 
     @property
     def where(self) -> str:
@@ -58,6 +62,25 @@ class StepJob(SkeletonJob[StepResult]):
             key.add_values("parameter", step.parameters, info.path_schema)
             key.add(code.of_file(info.plugin) if info.plugin else code.of_built_in(step.use))
         key.add(code.of_action((STEP_ACTION,), _LIBRARIES))
+        if step.use == LOWER:
+            self._add_setting(key)
+
+    def _add_setting(self, key: KeyBuilder) -> None:
+        resources, name = key.resources, self.step.parameters.get("backend")
+        homes = [resources.backends[name].home] if name and not resources.backends[name].plugin else []
+        key.parts["the backend's code"] = part_of(resources.code.of_action((_LOWERING, *homes)).parts)
+        key.parts["the list of plug-ins"] = part_of(list(map(portable, resources.manifest.plugins)))
+        for plugin in resources.manifest.plugins:  # any of them may hold a rule
+            key.add(resources.code.of_file(plugin))
+        if target := self.lowers_for:
+            key.add_values("option", target.options, resources.backends[target.backend].options)
+            key.parts["allow"] = part_of(target.allow)
+
+    def _setting(self, resources: Resources) -> StepSetting | None:
+        target, plugins = self.lowers_for, resources.manifest.plugins
+        if self.step.use != LOWER:
+            return None
+        return StepSetting(plugins, target.options, target.allow) if target else StepSetting(plugins)
 
     def needed_parts(self, context: Context) -> dict[str, str]:
         return {INPUT: context.result_of(self.previous)["sha256"]}
@@ -65,9 +88,8 @@ class StepJob(SkeletonJob[StepResult]):
     def run(self, context: Context, reuse: Reuse) -> StepResult:
         step, before = self.step, context.result_of(self.previous)
         plugin = context.resources.steps[step.use].plugin
-        request = StepRequest(
-            step.use, plugin, step.parameters, self.previous.output, self.output, before["flaws"], self.scratch
-        )
+        files, setting = (self.previous.output, self.output), self._setting(context.resources)
+        request = StepRequest(step.use, plugin, step.parameters, *files, before["flaws"], self.scratch, setting)
         return self._call(context, run_step, request, unchanged=self.previous.files(before))
 
     def named_files(self, resources: Resources) -> list[str]:

@@ -95,6 +95,10 @@ class Editor:
         values: Array | None = constant_argument(value)
         return values
 
+    def is_used(self, tensor: gs.Tensor) -> bool:
+        """Whether a node reads the tensor, or a graph returns it."""
+        return bool(tensor.outputs) or any(tensor is output for owner in self._graphs for output in owner.outputs)
+
     # Writing nodes
 
     def fresh_name(self, stem: str) -> str:
@@ -153,20 +157,24 @@ class Editor:
                 if all(tensor.name != old.name for tensor in owner.inputs):
                     self._take_over(old, result)
                     # The cleanup after a step goes by names, so it would miss the renamed tensor.
-                    if (source := writer(old)) is not None and not any(map(self._is_used, source.outputs)):
+                    if (source := writer(old)) is not None and not any(map(self.is_used, source.outputs)):
                         _remove(source)
 
     def replace_node(self, node: gs.Node, *results: gs.Tensor | Array | None) -> None:
         """Remove `node` in favour of one result for each of its outputs. Added tensors take over the outputs' names."""
-        pairs = list(itertools.zip_longest(list(node.outputs), results))
-        if missing := [old for old, new in pairs if new is None and self._is_used(old)]:
-            raise Declined(f'its output "{missing[0].name}" is used')
-        for old, new in pairs:
+        self.require_results(node, results)
+        for old, new in itertools.zip_longest(list(node.outputs), results):
             if old is not None and old.name and new is not None:
                 self.replace_uses(old, new)
                 if isinstance(new, gs.Tensor) and origin_of(old) and self._can_rename(new, self.scope):
                     self._take_over(old, new)
         _remove(node)
+
+    def require_results(self, node: gs.Node, results: Sequence[gs.Tensor | Array | None]) -> None:
+        """Decline unless there is a result for each of the node's outputs that is used."""
+        for old, new in itertools.zip_longest(node.outputs, results):
+            if new is None and old is not None and self.is_used(old):
+                raise Declined(f'its output "{old.name}" is used')
 
     def bypass(self, nodes: Iterable[gs.Node]) -> None:
         """Remove nodes that only pass their first input on. One that writes an output of its graph becomes Identity."""
@@ -295,9 +303,6 @@ class Editor:
             for tensor in _tensors_in(owner):
                 if tensor.name == name and tensor is not replaced:
                     tensor.name = self.fresh_name(name)
-
-    def _is_used(self, tensor: gs.Tensor) -> bool:
-        return bool(tensor.outputs) or any(tensor is output for owner in self._graphs for output in owner.outputs)
 
     def _added_upstream(self, tensor: gs.Tensor, stop: gs.Tensor) -> set[int]:
         """The identities of the tensor's node, and of the added nodes that lead to it."""

@@ -1,6 +1,6 @@
 """What a graphsurgeon node is, and what a tensor holds if it is constant."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import onnx
@@ -17,7 +17,7 @@ from pipeline.util.text import node_handle, node_label
 _MOST_CONVERSIONS = 16
 
 
-def is_op(node: gs.Node | None, *ops: str) -> bool:
+def is_op(node: gs.Node | None, *ops: str) -> TypeGuard[gs.Node]:
     """Whether the node is one of these standard operators, and not a function or a custom operator of that name."""
     return node is not None and node.op in ops and is_standard(node)
 

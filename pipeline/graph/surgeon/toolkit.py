@@ -6,6 +6,8 @@ A built-in step that never raises the opset imports `editor` instead, which keep
 from collections.abc import Callable
 from typing import TypeVar
 
+import onnx
+
 from pipeline.errors import DeclinedNode
 from pipeline.graph.opsets import convert_opset
 from pipeline.graph.surgeon.arguments import OpsetTooOld
@@ -13,13 +15,16 @@ from pipeline.graph.surgeon.editor import Editor, producer
 from pipeline.graph.surgeon.exporting import export_alone
 from pipeline.graph.surgeon.importing import import_model
 from pipeline.graph.surgeon.lookup import is_op, label, writer
+from pipeline.graph.surgeon.lowering import Rewriter, lowering
 
 __all__ = [
     "DeclinedNode",
     "Editor",
     "OpsetTooOld",
+    "Rewriter",
     "is_op",
     "label",
+    "lowering",
     "producer",
     "raise_opset",
     "with_needed_opset",
@@ -39,10 +44,7 @@ def raise_opset(edit: Editor, version: int, needed_for: str) -> None:
         return
     model, renamed = export_alone(graph)
     _, warnings = convert_opset(model, version)
-    vars(graph).pop("names", None)
-    vars(graph).update(vars(import_model(model)))
-    edit.refresh()
-    edit.report.renamed |= renamed
+    reload(edit, model, renamed)
     edit.report.changed.append(f"raised the opset from {before} to {version} for {needed_for}")
     edit.report.warnings += warnings
 
@@ -58,3 +60,11 @@ def with_needed_opset(edit: Editor, action: Callable[[], _Result], needed_for: s
                 return action()
         except OpsetTooOld as reason:
             raise_opset(edit, reason.needed, needed_for)
+
+
+def reload(edit: Editor, model: onnx.ModelProto, renamed: dict[str, str]) -> None:
+    """Go on with `model`, an edited export of the graph, in place of the graph."""
+    vars(edit.graph).pop("names", None)
+    vars(edit.graph).update(vars(import_model(model)))
+    edit.refresh()
+    edit.report.renamed |= renamed

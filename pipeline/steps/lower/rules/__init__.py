@@ -1,0 +1,36 @@
+"""The table of rules. An operator's rules are tried in this order, and each one's docstring is its identity."""
+
+from pipeline.graph.surgeon.lowering import rules_in
+from pipeline.steps.lower.rules import (
+    casts,
+    control_flow,
+    elementwise,
+    function_bodies,
+    indexing,
+    machine_learning,
+    matrices,
+    normalization,
+    quantized,
+    recurrent,
+    reductions,
+    sequences,
+    spatial,
+)
+
+_FAMILIES = (
+    quantized,
+    casts,
+    elementwise,
+    reductions,
+    normalization,
+    matrices,
+    indexing,
+    spatial,
+    sequences,
+    control_flow,
+    recurrent,
+    machine_learning,
+    function_bodies,
+)
+
+RULES = [rule for family in _FAMILIES for rule in rules_in(vars(family))]

@@ -1,0 +1,151 @@
+"""Rules for operators that measure, pick, place or mask elements."""
+
+import math
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from pipeline.errors import Declined
+from pipeline.graph.surgeon.arguments import OpsetTooOld
+from pipeline.graph.surgeon.lowering import Rewriter, Value, lowering
+
+_MOST_COPIES = 64
+
+
+@lowering("Shape", "Size")
+def fixed_shape(edit: Rewriter, node: gs.Node) -> Value:
+    """A constant, where the sizes are fixed."""
+    x = node.inputs[0]
+    axes = range(edit.rank(x))[node.attrs.get("start") : node.attrs.get("end")]
+    sizes = np.array([edit.size(x, axis) for axis in axes], np.int64)
+    return sizes if node.op == "Shape" else np.asarray(sizes.prod())
+
+
+@lowering("EyeLike")
+def eye_like(edit: Rewriter, node: gs.Node) -> Value:
+    """A constant, where the sizes are fixed."""
+    rows, columns = edit.sizes(node.inputs[0])
+    return edit.like(node.outputs[0], np.eye(rows, columns, edit.argument(node, "k")))
+
+
+@lowering("Trilu")
+def trilu(edit: Rewriter, node: gs.Node) -> Value:
+    """x where column - row ≥ k for the upper part, or ≤ k for the lower, and else 0."""
+    x, k, upper = node.inputs[0], edit.argument(node, "k", 0), edit.argument(node, "upper")
+    offsets = np.arange(edit.size(x, -1)) - np.arange(edit.size(x, -2))[:, None]
+    if (known := edit.constant(k)) is None:
+        mask = edit.GreaterOrEqual(offsets, k) if upper else edit.LessOrEqual(offsets, k)
+    else:
+        mask = offsets >= known if upper else offsets <= known
+    return edit.And(mask, x) if edit.type_of(x) == np.bool_ else edit.Where(mask, x, 0)
+
+
+@lowering("OneHot")
+def one_hot(edit: Rewriter, node: gs.Node) -> Value:
+    """The second value where the index is the position, counted from either end, and else the first."""
+    indices, _, values = node.inputs
+    depth, axis = int(edit.fixed(node, "depth").item()), edit.argument(node, "axis") % (edit.rank(indices) + 1)
+    column = edit.Unsqueeze(indices if edit.type_of(indices) == np.int64 else edit.cast(indices, np.int32), axis)
+    positions = edit.like(column, np.arange(depth).reshape(-1, *[1] * (edit.rank(indices) - axis)))
+    hot = edit.Or(edit.Equal(column, positions), edit.Equal(column, positions - depth))
+    known = edit.constant(values)
+    off, on = (edit.Gather(values, at) if known is None else np.asarray(known[at]) for at in (0, 1))
+    return edit.Where(hot, on, off)
+
+
+@lowering("Tile")
+def tile(edit: Rewriter, node: gs.Node) -> Value:
+    """Concat of the copies along each axis."""
+    x, repeats = node.inputs[0], edit.fixed(node, "repeats")
+    if repeats is None or not all(0 < count <= _MOST_COPIES for count in repeats):
+        raise Declined(f"it does not make from 1 to {_MOST_COPIES} copies")
+    for axis, count in enumerate(repeats):
+        x = edit.concat([x] * count, axis)
+    return x
+
+
+@lowering("Pad", keeps_operator=True)
+def pad_by_gather(edit: Rewriter, node: gs.Node) -> Value:
+    """Padding that repeats, mirrors or wraps the data is a Gather along each padded axis."""
+    if (mode := edit.argument(node, "mode")) == "constant":
+        raise Declined("it pads with a constant")
+    x, pads = node.inputs[0], edit.fixed(node, "pads").reshape(2, -1)
+    if (pads < 0).any():
+        raise Declined("it also crops")
+    for axis, widths in zip(edit.fixed(node, "axes", range(pads.shape[1])).tolist(), pads.T, strict=True):
+        if widths.any():
+            x = edit.Gather(x, np.pad(np.arange(edit.size(node.inputs[0], axis)), widths, mode), axis=axis)
+    return x
+
+
+@lowering("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", keeps_operator=True)
+def indices_from_the_start(edit: Rewriter, node: gs.Node) -> Value:
+    """A negative index is that index plus the axis's size."""
+    data, indices, *updates = node.inputs
+    first = node.attrs.get("axis", node.attrs.get("batch_dims", 0))
+    count = edit.size(indices, -1) if node.op.endswith("ND") else 1
+    sizes = edit.like(indices, [edit.size(data, first + offset) for offset in range(count)]).squeeze()
+    if (known := edit.constant(indices)) is None:
+        counted = edit.Where(edit.Less(indices, 0), edit.Add(indices, sizes), indices)
+    elif (known < 0).any():
+        counted = np.asarray(known % sizes)
+    else:
+        raise Declined("it has no negative index")
+    return edit.add(node.op, data, counted, *updates, **node.attrs)
+
+
+@lowering("GatherND")
+def gather_nd(edit: Rewriter, node: gs.Node) -> Value:
+    """A Gather from the data with its indexed axes flattened, at the sum of each index times its stride."""
+    data, indices = node.inputs
+    sizes, batch, count = edit.sizes(data), node.attrs.get("batch_dims", 0), edit.size(indices, -1)
+    indexed, rest = np.array(sizes[batch : batch + count], np.int64), sizes[batch + count :]
+    indices = edit.cast(indices, np.int64)
+    strides = indexed.prod() // np.cumprod(indexed)
+    counted = edit.Where(edit.Less(indices, 0), edit.Add(indices, indexed), indices)
+    positions = edit.ReduceSum(edit.Mul(counted, strides), axes=-1, keepdims=0)
+    if batch:
+        shape = [*sizes[:batch], *[1] * (edit.rank(indices) - 1 - batch)]
+        positions = edit.Add(positions, np.arange(math.prod(shape)).reshape(shape) * indexed.prod())
+    return edit.Gather(edit.reshape(data, [-1, *rest]), positions)
+
+
+@lowering("GatherElements")
+def gather_elements(edit: Rewriter, node: gs.Node) -> Value:
+    """A Gather from the flattened data, at the index times its stride plus the element's own offset."""
+    data, indices = node.inputs
+    sizes, axis = edit.sizes(data), edit.argument(node, "axis")
+    own = np.indices(edit.sizes(indices))
+    own[axis] = 0
+    counted = edit.Where(edit.Less(indices, 0), edit.Add(indices, sizes[axis]), indices)
+    offsets = edit.like(indices, np.ravel_multi_index(tuple(own), sizes))
+    stride = math.prod(sizes[axis % len(sizes) + 1 :])
+    return edit.Gather(edit.reshape(data, [-1]), edit.Add(edit.Mul(counted, stride), offsets))
+
+
+@lowering("Compress")
+def compress(edit: Rewriter, node: gs.Node) -> Value:
+    """A Gather at the positions where the condition holds."""
+    (x, condition), axis = node.inputs, node.attrs.get("axis")
+    known = edit.constant(condition)
+    positions = edit.Reshape(edit.NonZero(condition), [-1]) if known is None else np.flatnonzero(known)
+    return edit.Gather(edit.Reshape(x, [-1]) if axis is None else x, positions, axis=axis or 0)
+
+
+@lowering("ReverseSequence")
+def reverse_sequence(edit: Rewriter, node: gs.Node) -> Value:
+    """GatherElements at length - 1 - t for each time t below the length, and else at t."""
+    x, lengths = node.inputs
+    sizes, time = edit.sizes(x), edit.argument(node, "time_axis")
+    times = np.arange(sizes[time]).reshape([-1 if axis == time else 1 for axis in range(len(sizes))])
+    ends = edit.reshape(lengths, [-1 if axis == 1 - time else 1 for axis in range(len(sizes))])
+    positions = edit.Where(edit.Less(times, ends), edit.Sub(ends, times + 1), times)
+    return edit.GatherElements(x, edit.Expand(positions, sizes), axis=time)
+
+
+@lowering("Scatter", "Upsample")
+def deprecated(edit: Rewriter, node: gs.Node) -> Value:
+    """Opset 11 has ScatterElements and Resize in their place, and the conversion writes those."""
+    if edit.opset >= 11:
+        raise Declined("the model's opset no longer has it")
+    raise OpsetTooOld(f"{node.op} is deprecated", 11)
