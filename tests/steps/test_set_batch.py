@@ -9,10 +9,12 @@ from pipeline.steps.append_nms import append_nms
 from pipeline.steps.extract import extract
 from pipeline.steps.fold_constants import fold_constants
 from pipeline.steps.set_batch import set_batch
+from pipeline.steps.set_input_shapes import set_input_shapes
 from tests.models import names_of, operators, parse, record, shapes_of, with_noise
 from tests.oracle import run, run_as_declared
 from tests.real_models import EXPORTS, real
 from tests.runner import apply_reporting, apply_step
+from tests.steps.detectors import yolo
 from tests.steps.references import assert_close, assert_follows_reference
 
 
@@ -141,6 +143,19 @@ BAKED = {
         f"""(float[1,3,4] x) => (float[1,9] y) {ints(t=[1, 9])} {{
             e = Einsum<equation="...id,...jd->...ij">(x, x)  y = Reshape(e, t) }}"""
     ),
+    "assignment to a slice": model(
+        f"""(float[1,3] x) => (float[1,3] y, float[1,1] z) {ints(a=[0], b=[2], c=[1])} {{
+            i = Constant<value = int64[1,2,2] {{0, 1, 0, 2}}>()  s = Slice(x, a, b, c)  y = ScatterND(x, i, s)
+            j = Constant<value = int64[1,1,2] {{0, 2}}>()  z = GatherND(y, j) }}"""
+    ),
+    "a mask that is flattened and indexed": model(
+        f"""(float[1,t] x) => (float[1,2] y) {ints(i=[3, 0], t=[1, 2])} {{
+            f = Flatten<axis=2>(x)  g = Gather(f, i)  y = Reshape(g, t) }}"""
+    ),
+    "indices from a free batch": model(
+        """(float[n,2] x) => (float[n,2] y) <int64 zero = {0}, int64 one = {1}> {
+            s = Shape(x)  n = Gather(s, zero)  i = Range(zero, n, one)  y = Gather(x, i) }"""
+    ),
     "branches": model(
         f"""(float[1,2,2] x) => (float[1,4] y) {ints(t=[1, 4])} {{
             c = Constant<value = bool {{1}}>()
@@ -180,6 +195,67 @@ def test_anchors_stay_as_they_are(old):
     assert shapes_of(result.graph.output) == {"y": ["n", 3], "a": [6, 4]}
     for count in (1, 3):
         assert_follows_reference(set_batch, source, result, joined(samples(source, count)), size="n")
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+def test_follows_the_batch_through_the_tail_that_append_nms_wrote(per_class):
+    assert_batches(apply_step(append_nms, yolo("1,7,40"), head="yolo", per_class=per_class), "n")
+
+
+def random_chain(rng, batch):
+    """Reshapes and transposes, between nodes that tell the axes apart."""
+    shape, lines, targets, weights = [batch, 2, 3, 2], [], {}, {}
+    for index in range(6):
+        x, y, axis = f"t{index}", f"t{index + 1}", rng.integers(len(shape))
+        match rng.choice(["Reshape", "Reshape", "Transpose", "Softmax", "Add", "Concat", "MatMul"]):
+            case "Reshape":
+                factors = [p for p in (2, 3) for power in range(1, 8) if np.prod(shape) % p**power == 0]
+                rest = np.prod(shape) // np.prod(factors)
+                parts = np.array_split(rng.permutation([*factors, rest, 1]), rng.integers(2, 5))
+                shape = targets[f"s{index}"] = [int(np.prod(part)) for part in parts]
+                lines.append(f"{y} = Reshape({x}, s{index})")
+            case "Transpose":
+                order = rng.permutation(len(shape)).tolist()
+                shape = [shape[each] for each in order]
+                lines.append(f"{y} = Transpose<perm={order}>({x})")
+            case "Softmax":
+                lines.append(f"{y} = Softmax<axis={axis}>({x})")
+            case "Add":
+                weights[f"w{index}"] = [size if rng.random() < 0.5 else 1 for size in shape]
+                lines.append(f"{y} = Add({x}, w{index})")
+            case "Concat":
+                weights[f"w{index}"], shape = shape, [size * (1 + (at == axis)) for at, size in enumerate(shape)]
+                lines.append(f"{y} = Concat<axis={axis}>({x}, w{index})")
+            case "MatMul":
+                weights[f"w{index}"] = [shape[-1]] * 2
+                lines.append(f"{y} = MatMul({x}, w{index})")
+    text = f"{ints(flat=[batch, -1], **targets)} {{ {' '.join(lines)} y = Reshape(t6, flat) }}"
+    return model(f"(float[{batch},2,3,2] t0) => (float[{batch},{np.prod(shape) // batch}] y) {text}", **weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("batch", "least"), [(1, 110), (2, 5)])
+def test_a_random_chain_is_right_or_declined(batch, least):
+    rng, rewritten = np.random.default_rng(0), 0
+    for _ in range(150):
+        source, size = random_chain(rng, batch), ["n", 6][rng.integers(2)]
+        try:
+            result = apply_step(set_batch, source, size=size)
+        except BuildError as error:
+            assert error.what.startswith(("set_batch declined", 'output "y" has the batch')), error
+            continue
+        x = rng.random((6, 2, 3, 2), np.float32)
+        expected = joined([run(source, {"t0": part}) for part in np.split(x, 6 // batch)])
+        assert_close(run_as_declared(result, {"t0": x}), expected)
+        rewritten += 1
+    assert rewritten >= least
+
+
+@pytest.mark.slow
+def test_minilm_with_a_batch_of_one_baked_in_and_a_free_length():
+    pinned = apply_step(set_input_shapes, real("minilm"), dims={"batch_size": 1})
+    source = apply_step(fold_constants, pinned)
+    assert_follows_reference(set_batch, source, apply_step(set_batch, source, size="n"), EXPORTS["minilm"], size="n")
 
 
 def test_axes_and_inputs_choose_where_the_samples_are():

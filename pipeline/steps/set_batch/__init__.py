@@ -17,6 +17,7 @@ from pipeline.util.text import some_quoted
 
 _LARGEST_BATCH = 2**31 - 1
 _NUMPY_BROADCASTING_FROM = 7
+_INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
 def stacked(before: Run, feed: Tensors, *, inputs: tuple[str, ...] | None, axes: Mapping[str, int] | None) -> Tensors:
@@ -87,7 +88,8 @@ def _rewrite(edit: Editor, batch: Batch, size: int | str) -> dict[str, list[int 
     try:
         shapes = rebatcher.run()
     except Stuck as stuck:
-        if rebatcher.found_baked_size or isinstance(stuck, SamplesMix):
+        # Indices that are computed from a free batch may well keep each sample to itself.
+        if rebatcher.found_baked_size or (isinstance(stuck, SamplesMix) and stuck.node.op not in _INDEXING):
             raise _refusal(stuck, batch) from None
         edit.report.warnings.append(
             f"the batch is already free, and was followed only up to {label(stuck.node)}; no node is changed"

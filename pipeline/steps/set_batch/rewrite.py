@@ -34,7 +34,7 @@ _TRIAL_SIZE = 320
 _LARGEST_SHAPE_OPERAND = 64
 _DEEPEST_ARITHMETIC = 12
 _TO_THE_END = np.iinfo(np.int64).max
-_CUT_IT_OFF = "keep the batch, or cut the model before this node with extract; append_nms writes NMS for any batch"
+_CUT_IT_OFF = "keep the batch, or cut the model before this node with extract; append_nms after set_batch gives it NMS"
 _FOLD_FIRST = "fix the other free axes with set_input_shapes and run fold_constants first, or export it with this batch"
 
 
@@ -83,6 +83,8 @@ class Rebatcher:
         )
         inputs = {tensor.name: tensor for tensor in edit.graph.inputs}
         self._positions = {id(inputs[name]): Position(axis) for name, axis in batch.input_axes.items()}
+        self._selections: set[int] = set()
+        """The results of NonMaxSuppression, whose rows name their image."""
         self._first_input = next((inputs[name], axis) for name, axis in batch.input_axes.items())
 
     def run(self) -> dict[str, Shape]:
@@ -219,7 +221,8 @@ class Rebatcher:
             if not labels:
                 raise Stuck(self.node, f'its parameter "{tensor.name}" differs from sample to sample', _CUT_IT_OFF)
             held = labels[position.axis]
-            if position.certain and (held is None or held not in outputs[0][1]):
+            is_merged = self._old == 1 and self.shape(tensor)[position.axis] != 1
+            if position.certain and not is_merged and (held is None or held not in outputs[0][1]):
                 raise SamplesMix(
                     self.node, f'it mixes the samples, which lie along axis {position.axis} of "{tensor.name}"'
                 )
@@ -233,8 +236,7 @@ class Rebatcher:
         for offer in offers:
             if fits(offer[0]):
                 return offer
-        certain = all(self._positions[id(tensor)].certain for tensor, _ in batched)
-        raise (SamplesMix if certain else Stuck)(self.node, "it mixes the samples, whichever axis holds them")
+        raise Stuck(self.node, "it mixes the samples, whichever axis holds them", _CUT_IT_OFF)
 
     def _finish(self, output: gs.Tensor) -> Shape:
         """Put an output's batch where callers expect it, and return its new shape."""
@@ -304,10 +306,8 @@ class Rebatcher:
         node, edit = self.node, self.edit
         static = self._static.get(id(node.outputs[0])) or [None] * len(self.shape(node.outputs[0]))
         sizes = [size if isinstance(size, int) else -1 for size in static]
-        if -1 not in sizes[:axis] + sizes[axis + 1 :]:
+        if sizes.count(-1) <= 1:
             return self._with_batch(sizes, axis)
-        if sizes.count(-1) == 1:
-            return self._scaled(sizes, axis)
         if not is_op(node, "Reshape"):
             raise Stuck(node, "it removes the batch axis, and other sizes are not fixed")
         target = node.inputs[1]
@@ -461,6 +461,52 @@ class Rebatcher:
             new = edit.add("Mul", new, np.where(np.array(shown) == axis, self._old, 1))
         edit.rewrite(node, "Div", new, self._spliced(ones, shown.index(axis), self._count))
 
+    def _index_nd(self) -> None:
+        """GatherND and ScatterND, as `x[..., :2] = y` exports, whose indices spell out a batch of 1.
+
+        Both leave the axes after the indexed ones alone, so the batch is put there for the one node.
+        """
+        node, add = self.node, self.edit.add
+        data, indices, *updates = node.inputs
+        if id(indices) in self._selections:
+            node.inputs[0] = self._place(data, Position(0), broadcasts=False)
+            self._positions[id(node.outputs[0])] = Position(0)
+            return
+        if self._old > 1 or id(indices) in self._positions or node.attrs.get("batch_dims") or self.shape(data)[0] != 1:
+            self._pass_through()
+            return
+
+        def batch_last(tensor: gs.Tensor) -> gs.Tensor:
+            sizes = self._fixed_shape(tensor)
+            rows = add("Reshape", self._place(tensor, Position(0), broadcasts=False), [-1, math.prod(sizes)])
+            return add("Reshape", add("Transpose", rows, perm=[1, 0]), [*sizes, -1])
+
+        sizes = self._fixed_shape(node.outputs[0])
+        if not sizes or not all(map(self.shape, updates)):
+            raise Stuck(node, "it indexes single values, which have no axis for the batch")
+        result = add(node.op, batch_last(data), indices, *map(batch_last, updates), **node.attrs)
+        rows = add("Transpose", add("Reshape", result, [math.prod(sizes), -1]), perm=[1, 0])
+        self.edit.rewrite(node, "Reshape", rows, self._with_batch(sizes, 0))
+        self._positions[id(node.outputs[0])] = Position(0, certain=sizes[0] == 1)
+
+    def _nms(self) -> None:
+        """It lists the boxes of all images together. That is followed where the list only fills a table again."""
+        node, selected = self.node, self.node.outputs[0]
+        self._require_shared(node.inputs[2:])
+        lookups = [reader for reader in selected.outputs if is_op(reader, "GatherND")]
+        values = {id(lookup.outputs[0]) for lookup in lookups}
+        readers = [reader for each in (node, *lookups) for reader in each.outputs[0].outputs if reader.op != "GatherND"]
+        fills = all(
+            is_op(reader, "ScatterND") and reader.inputs[1] is selected and id(reader.inputs[2]) in values
+            for reader in readers
+        )
+        if not fills or any(id(output) in (id(selected), *values) for output in self.edit.scope.outputs):
+            raise Stuck(node, "it lists the boxes of all images together", _CUT_IT_OFF)
+        for index in (0, 1):
+            node.inputs[index] = self._place(node.inputs[index], Position(0), broadcasts=False)
+        self._selections.add(id(selected))
+        self._positions[id(selected)] = Position(0)
+
     def _if(self) -> None:
         node, branches = self.node, subgraphs_of(self.node)
         self._require_shared(node.inputs)
@@ -510,15 +556,28 @@ class Rebatcher:
         if shape[old.axis] == shape[new.axis] == 1:
             swap = {old.axis: new.axis, new.axis: old.axis}
             return add("Transpose", tensor, perm=[swap.get(axis, axis) for axis in range(len(shape))])
-        sizes = self._fixed_shape(tensor)
-        first, second = (self._elements_ahead(tensor, position) for position in (old, new))
-        total = math.prod(sizes)
+        sizes = [size if isinstance(size, int) else -1 for size in self._static.get(id(tensor)) or [None, None]]
+        if sizes.count(-1) > 1:
+            raise Stuck(self.node, f'the batch has to move within "{tensor.name}", which has several free axes')
+        first, second = (self._halves(tensor, sizes, position) for position in (old, new))
         if first != second:
-            if first > 1:
-                tensor = add("Transpose", add("Reshape", tensor, [first, -1, total // first]), perm=[1, 0, 2])
-            if second > 1:
-                tensor = add("Transpose", add("Reshape", tensor, [-1, second, total // second]), perm=[1, 0, 2])
+            if first[0] != 1:
+                split = add("Reshape", tensor, self._with_batch([first[0], 1, first[1]], 1))
+                tensor = add("Transpose", split, perm=[1, 0, 2])
+            if second[0] != 1:
+                tensor = add("Transpose", add("Reshape", tensor, self._with_batch([1, *second], 0)), perm=[1, 0, 2])
         return add("Reshape", tensor, self._with_batch(sizes, new.axis))
+
+    def _halves(self, tensor: gs.Tensor, sizes: list[int], position: Position) -> tuple[int, int]:
+        """The sizes A and Z for which the tensor is laid out as [A, batch, Z]. One that is not fixed is -1."""
+        axis, outer = position.axis, position.outer
+        if sizes[axis] >= 0:
+            parts = outer, sizes[axis] // outer
+        elif outer in (1, self.shape(tensor)[axis]):
+            parts = (1, -1) if outer == 1 else (-1, 1)
+        else:
+            raise Stuck(self.node, f'the batch lies inside a free axis of "{tensor.name}"')
+        return max(math.prod([*sizes[:axis], parts[0]]), -1), max(math.prod([parts[1], *sizes[axis + 1 :]]), -1)
 
     def _repeat(self, tensor: gs.Tensor, position: Position, broadcasts: bool) -> gs.Tensor:
         """A shared tensor, once for each sample."""
@@ -562,7 +621,9 @@ class Rebatcher:
         return size // self._old * self._size if isinstance(size, int) and isinstance(self._size, int) else otherwise
 
     def _with_batch(self, sizes: list[int], axis: int) -> Any:
-        """A Reshape's constant target, from the old shape."""
+        """A Reshape's target, from an old shape that has a -1 at most once."""
+        if -1 in sizes and sizes[axis] != -1:
+            return self._scaled(sizes, axis)
         size = self._scaled_size(sizes[axis] if sizes[axis] >= 0 else None, -1)
         return np.array([*sizes[:axis], size, *sizes[axis + 1 :]], np.int64)
 
@@ -601,11 +662,14 @@ _SPECIAL_RULES: dict[str, Callable[[Rebatcher], object]] = {
     "Expand": Rebatcher._expand,
     "Flatten": Rebatcher._flatten,
     "Gather": Rebatcher._gather,
+    "GatherND": Rebatcher._index_nd,
     "If": Rebatcher._if,
     "Loop": Rebatcher._loop,
+    "NonMaxSuppression": Rebatcher._nms,
     "Reshape": Rebatcher._reshape,
     "Resize": Rebatcher._resize,
     "Scan": Rebatcher._loop,
+    "ScatterND": Rebatcher._index_nd,
     "Shape": Rebatcher._shape,
     "Size": Rebatcher._shape,
     "Slice": Rebatcher._slice,
