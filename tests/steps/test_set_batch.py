@@ -5,6 +5,7 @@ import pytest
 from pipeline.errors import BuildError
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.onnx_io.walk import nodes_in
 from pipeline.steps.append_nms import append_nms
 from pipeline.steps.extract import extract
 from pipeline.steps.fold_constants import fold_constants
@@ -143,6 +144,10 @@ BAKED = {
         f"""(float[1,3,4] x) => (float[1,9] y) {ints(t=[1, 9])} {{
             e = Einsum<equation="...id,...jd->...ij">(x, x)  y = Reshape(e, t) }}"""
     ),
+    "a size that is read from the shape": model(
+        f"""(float[1,2,3] x) => (float[1,6] y) {ints(first=[0], rest=[-1])} {{
+            s = Shape(x)  n = Gather(s, first)  t = Concat<axis=0>(n, rest)  y = Reshape(x, t) }}"""
+    ),
     "assignment to a slice": model(
         f"""(float[1,3] x) => (float[1,3] y, float[1,1] z) {ints(a=[0], b=[2], c=[1])} {{
             i = Constant<value = int64[1,2,2] {{0, 1, 0, 2}}>()  s = Slice(x, a, b, c)  y = ScatterND(x, i, s)
@@ -181,6 +186,15 @@ BAKED = {
 @pytest.mark.parametrize("name", BAKED)
 def test_gives_each_samples_own_result(name, size):
     assert_batches(BAKED[name], size)
+
+
+@pytest.mark.parametrize("name", BAKED)
+def test_leaves_nothing_unused(name):
+    """onnxruntime warns of each unused initializer, at every load."""
+    graph = apply_step(set_batch, BAKED[name], size="n").graph
+    used = {name for node in nodes_in(graph) for name in node.input} | {value.name for value in graph.output}
+    assert {tensor.name for tensor in graph.initializer} <= used
+    assert all(used.intersection(node.output) for node in graph.node)
 
 
 def test_an_output_keeps_a_batch_that_is_not_first():

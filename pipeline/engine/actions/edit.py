@@ -15,6 +15,7 @@ from pipeline.errors import BuildError, Declined
 from pipeline.graph import liveness
 from pipeline.graph.interface import count_operators
 from pipeline.graph.validity import Flaws, find_flaws, new_flaw
+from pipeline.onnx_io import walk
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.weights import WeightStore, load_weights, weights_in
 from pipeline.store.digest import HashingWriter
@@ -108,7 +109,9 @@ def _apply(step: Step, parameters: Mapping[str, Any], model: onnx.ModelProto) ->
             raise _matched_nothing(step, report)
         model.ParseFromString(untouched)
     elif step.cleanup:
-        liveness.remove_dead(model, only={report.renamed.get(name, name) for name in live_before})
+        # A tensor that is read goes only with its readers. So does one that the step wrote for a node that is now dead.
+        read = {name for body in walk.roots(model) for node in walk.nodes_in(body) for name in node.input if name}
+        liveness.remove_dead(model, only=read | {report.renamed.get(name, name) for name in live_before})
     return replace(
         report, changed=abridged(report.changed, _MOST_LINES_KEPT), declined=abridged(report.declined, _MOST_LINES_KEPT)
     )
