@@ -145,14 +145,17 @@ def test_yolo_goes_from_bgr_frames_to_the_boxes_that_opencv_finds(zoo):
     assert verdicts <= {"identical", "close"}
     assert models["tensorrt"].graph.node[-1].op_type == "EfficientNMS_TRT"
     photos = np.load(corpus("models/ssd-postprocess-cases.npz"))["input"]
-    frames = np.stack([cv2.resize(photo[..., ::-1], (640, 480)) for photo in photos[:3]])
-    found = run_as_declared(models["onnxruntime"], {"frames": frames})
-    for index, frame in enumerate(frames):
-        blob = cv2.dnn.blobFromImage(frame.astype(np.float32), 1 / 255, (320, 320), swapRB=True)
-        boxes, scores, classes = by_opencv(run(source, {"images": blob})["output0"][0], 0.25, 0.45, 100)
-        count = found["num_detections"][index, 0]
-        assert count == len(boxes) > 0
-        np.testing.assert_allclose(found["nmsed_scores"][index, :count], scores, atol=1e-3)
-        # Scores that differ only by rounding may change places.
-        ours = np.column_stack([found["nmsed_boxes"][index, :count], found["nmsed_classes"][index, :count]])
-        assert np.abs(ours[:, None] - np.column_stack([boxes, classes])).max(2).min(0).max() < 0.5
+    counts = []
+    for batch, size in ((4, (640, 480)), (1, (200, 360))):
+        frames = np.stack([cv2.resize(photo[..., ::-1], size) for photo in photos[:batch]])
+        found = run_as_declared(models["onnxruntime"], {"frames": frames})
+        for index, frame in enumerate(frames):
+            blob = cv2.dnn.blobFromImage(frame.astype(np.float32), 1 / 255, (320, 320), swapRB=True)
+            boxes, scores, classes = by_opencv(run(source, {"images": blob})["output0"][0], 0.25, 0.45, 100)
+            counts.append(count := found["num_detections"][index, 0])
+            assert count == len(boxes) and not found["nmsed_scores"][index, count:].any()
+            np.testing.assert_allclose(found["nmsed_scores"][index, :count], scores, atol=1e-3)
+            # Scores that differ only by rounding may change places.
+            ours = np.column_stack([found["nmsed_boxes"][index, :count], found["nmsed_classes"][index, :count]])
+            assert all(np.abs(ours - row).max(1).min() < 0.5 for row in np.column_stack([boxes, classes]))
+    assert [count > 0 for count in counts] == [True, False, True, True, True]  # also a frame with nothing in it
