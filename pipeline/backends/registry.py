@@ -26,6 +26,9 @@ BUILT_IN = {
     "ax650": "pipeline.backends.axera",
     "ax620e": "pipeline.backends.axera",
     "triton": "pipeline.backends.triton",
+    "web": "pipeline.backends.web",
+    "ncnn": "pipeline.backends.ncnn",
+    "litert": "pipeline.backends.litert",
 }
 """The module that declares each."""
 

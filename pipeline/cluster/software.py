@@ -17,7 +17,7 @@ _OWN = {"Python", "zoomake's code"}
 
 def installed(names: Iterable[str]) -> Software:
     """The versions of Python, of zoomake and of the named libraries."""
-    sources = (file for file in files_below(PACKAGE) if os.path.splitext(file)[1] in (".py", ".tsv"))
+    sources = (file for file in files_below(PACKAGE) if os.path.splitext(file)[1] in (".py", ".tsv", ".cjs"))
     return {
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "zoomake's code": hash_bytes("".join(map(hash_file, sources)).encode())[:12],

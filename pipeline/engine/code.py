@@ -10,9 +10,10 @@ from pipeline.engine.import_paths import import_folders
 from pipeline.engine.keys import LIBRARY, Inputs, add_file_part
 from pipeline.engine.own_code import OWN_PACKAGE, PACKAGE, Closure, OwnCode
 from pipeline.engine.user_code import Imports, ImportScanner
-from pipeline.store.digest import hash_bytes
+from pipeline.store.digest import hash_bytes, hash_file
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
+from pipeline.util.installed import NPM, PROGRAM, npm_version, program_version
 
 NOT_INSTALLED = "not installed"
 STEP_ACTION = "pipeline.engine.actions.step"
@@ -106,7 +107,7 @@ class Code:
 
     def _version(self, distribution: str) -> str:
         if distribution not in self._versions:
-            self._versions[distribution] = version_of(distribution)
+            self._versions[distribution] = version_of(distribution, self._hashes.of)
         return self._versions[distribution]
 
     def _suppliers(self, module: str, folder: str = "") -> Sequence[str]:
@@ -127,7 +128,12 @@ def built_in_names() -> list[str]:
     return sorted(name.removesuffix(".py") for name in os.listdir(f"{PACKAGE}/steps") if name[0] not in "_.")
 
 
-def version_of(distribution: str) -> str:
+def version_of(distribution: str, hash_of: Callable[[str], str] = hash_file) -> str:
+    """That of a Python distribution, or of what "program:NAME" or "npm:NAME" stands for."""
+    if distribution.startswith(PROGRAM):
+        return program_version(distribution.removeprefix(PROGRAM), hash_of) or NOT_INSTALLED
+    if distribution.startswith(NPM):
+        return npm_version(distribution.removeprefix(NPM)) or NOT_INSTALLED
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:

@@ -11,7 +11,7 @@ from pipeline.util.toml_text import toml_value
 from tests.backends.shipping import broken, review
 from tests.models import parse
 
-RULED = ["onnxruntime", "opencv", "openvino", "tensorrt", "ax637", "ax650", "ax620e"]
+RULED = ["onnxruntime", "opencv", "openvino", "tensorrt", "ax637", "ax650", "ax620e", "web", "ncnn", "litert"]
 MANY_FAULTS = parse(
     """g (float[n, 4] x) => (float[n, 4] y) {
         [first] a = Log(x)  [second] b = Log(a)  [flip] y = Reciprocal(b)

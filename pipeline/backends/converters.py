@@ -1,0 +1,191 @@
+"""What the backends share whose files another program writes: running it, and the tensors that it renames.
+
+A converter gets a copy of the model in a scratch folder, since it may write over its input and beside it. Its exit
+status proves nothing, so its files are looked for, and then loaded in the runtime.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from pipeline.backends import cures, loading, rules
+from pipeline.backends.base import Feeds, TargetModel
+from pipeline.backends.findings import Review, Violation
+from pipeline.backends.registry import MODEL_FILE
+from pipeline.errors import BuildError, missing_extra
+from pipeline.graph import declared, initializers, names
+from pipeline.graph.elements import dtype_of
+from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io.weights import Array
+from pipeline.onnx_io.wire import PROTOBUF_LIMIT
+from pipeline.onnx_io.writer import write_model
+from pipeline.runtimes import programs
+from pipeline.runtimes.refusal import Refused
+from pipeline.util.installed import find_program
+from pipeline.util.process import describe_exit
+from pipeline.util.text import shortened
+
+RULE_NAMES = ("opset", "operator", "type", "single-file")
+
+_LINES_SHOWN = 6
+_LONGEST_LINE = 400
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    """An input or output of the ONNX model, as the converted model has it."""
+
+    name: str
+    runtime_name: str
+    type: str
+    """The element type that the runtime takes or gives."""
+    perm: Sequence[int] | None = None
+    """The runtime's tensor is the ONNX model's, transposed by this."""
+    batch_axis: int | None = None
+    """The axis that ncnn does not count among a tensor's own."""
+
+
+@dataclass(frozen=True, slots=True)
+class Interface:
+    inputs: list[Port]
+    outputs: list[Port]
+
+    def record(self) -> dict[str, Any]:
+        """As `mapping` in artifact.json."""
+        return {
+            side: [{key: value for key, value in port.items() if value is not None} for port in ports]
+            for side, ports in asdict(self).items()
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Interface":
+        return cls(*([Port(**port) for port in record[side]] for side in ("inputs", "outputs")))
+
+    def to_runtime(self, feeds: Feeds) -> list[dict[str, Array]]:
+        return [
+            {
+                port.runtime_name: np.asarray(_transposed(feed[port.name], port.perm), port.type, order="C")
+                for port in self.inputs
+            }
+            for feed in feeds
+        ]
+
+    def from_runtime(self, results: Sequence[Mapping[str, Array]], model: onnx.ModelProto) -> list[dict[str, Array]]:
+        values = {value.name: value for value in model.graph.output}
+        return [
+            {port.name: _as_declared(each[port.runtime_name], port, values[port.name]) for port in self.outputs}
+            for each in results
+        ]
+
+
+def inverse(perm: Sequence[int]) -> list[int]:
+    return sorted(range(len(perm)), key=perm.__getitem__)
+
+
+def unique_outputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    return list({value.name: value for value in graph.output}.values())
+
+
+def check_convertible(target: TargetModel, review: Review, converter: str) -> None:
+    """The declared rules, but for the nodes that the converter folds away, and those of any converter."""
+    rules.check_declared(target, review, folds=True)
+    rules.check_interface_types(review, target.model, converter, refused=[onnx.TensorProto.STRING])
+    if sum(map(tensor_refs.byte_size, filter(tensor_refs.is_lazy, walk.tensors(target.model)))) > PROTOBUF_LIMIT:
+        message, cure = f"{converter} is given the model as one file", "make the model smaller than 2 GB"
+        review.broken.append(Violation("single-file", message, cure))
+    if dynamic := [rules.input_label(value) for value in cures.dynamic_inputs(target.model)]:
+        review.warnings.append(
+            f"{converter} may bake in a size for {shortened(dynamic)}, so the files are known to be right only for "
+            "the sizes that the check ran; set_input_shapes fixes the axes"
+        )
+    if target.external_data is not None:
+        review.notes.append(f"external_data has no effect here: {converter} decides where the weights go")
+
+
+def require_program(name: str, install: str) -> Path:
+    if (program := find_program(name)) is None:
+        raise BuildError(f"the converter {name} is not on PATH", fix=install)
+    return program
+
+
+def require_runtime(name: str, module: str, backend: str) -> None:
+    """The extra has the backend's name."""
+    try:
+        loading.require_extra(name, module, backend)
+    except loading.Unavailable:
+        raise missing_extra(f"the {backend} backend", backend) from None
+
+
+@contextmanager
+def scratch_copy(target: TargetModel, beside: Path, renamed: Mapping[str, str] | None = None) -> Iterator[Path]:
+    """A folder that holds only model.onnx. In that copy no weight is an input, and an output is listed once."""
+    model = onnx.ModelProto()
+    model.CopyFrom(target.model)
+    graph = model.graph
+    inputs, outputs = fed_inputs(target.model.graph), unique_outputs(target.model.graph)
+    del graph.input[:], graph.output[:]
+    graph.input.extend(inputs)
+    graph.output.extend(outputs)
+    model.ir_version = max(model.ir_version, initializers.OVERRIDABLE_FROM_IR)
+    names.rename_tensors(graph, renamed or {})
+    with tempfile.TemporaryDirectory(dir=beside.parent) as scratch:
+        write_model(model, target.skeleton.parent, Path(scratch, MODEL_FILE), False)
+        yield Path(scratch)
+
+
+def convert(name: str, program: Path, arguments: Sequence[str], scratch: Path, expected: Sequence[str]) -> None:
+    """Run the converter in `scratch`, where it must leave the `expected` files."""
+    status, said = loading.call(name, programs.run, program, arguments, scratch)
+    missing = [file for file in expected if not (scratch / file).is_file()]
+    if status or missing:
+        outcome = describe_exit(status) if status else f"wrote no {Path(missing[0]).name}"
+        raise Refused(
+            f"{name} cannot convert the model: it {outcome}",
+            details=last_words(said),
+            fix="if it names an operator, replace that with a step; else try set_input_shapes and fold_constants",
+        )
+
+
+def last_words(lines: Sequence[str]) -> list[str]:
+    """The end of what a program printed, without its progress bars and the frames of its tracebacks."""
+    telling = [line for line in lines if "%|" not in line and not line.startswith(("  ", "Traceback"))]
+    return [f"| {line[:_LONGEST_LINE]}" for line in telling[-_LINES_SHOWN:]]
+
+
+def require_loadable(target: TargetModel, load: Callable[[], object]) -> None:
+    """Even with verify = false. Where `allow` may account for a refusal, that is left to the check."""
+    try:
+        load()
+    except Refused as refusal:
+        if not target.allow:
+            refusal.fix = refusal.fix or "replace or cut off what it cannot take, with a step"
+            raise
+
+
+def probe_feed(model: onnx.ModelProto) -> dict[str, Array]:
+    """Inputs to try a model on. Its integers are 0, which is a valid index into any table."""
+    inputs, generator = fed_inputs(model.graph), np.random.default_rng(0)
+    shapes = cures.guessed_shapes(inputs)
+    return {value.name: np.asarray(generator.random(shapes[value.name])).astype(dtype_of(value)) for value in inputs}
+
+
+def _transposed(array: Array, perm: Sequence[int] | None) -> Array:
+    return np.transpose(array, perm) if perm and np.ndim(array) == len(perm) else array
+
+
+def _as_declared(array: Array, port: Port, value: onnx.ValueInfoProto) -> Array:
+    """In the ONNX model's layout, and in its type and with its axes of length 1 wherever that changes no value."""
+    array = _transposed(array, port.perm and inverse(port.perm))
+    shape: Any = shape_of(value)
+    if declared.is_static(value.type) and [size for size in shape if size != 1] == list(array.squeeze().shape):
+        array = array.reshape(shape)
+    with np.errstate(all="ignore"):
+        retyped = array.astype(dtype_of(value) or array.dtype)
+    return retyped if np.array_equal(retyped, array, equal_nan=True) else array

@@ -1,0 +1,200 @@
+"""The `litert` backend. onnx2tf writes the file, and moves the channels of some inputs and outputs to the end.
+
+Which ones is kept in the file itself: as mapping.json in a zip after the flatbuffer, where LiteRT's own metadata keeps
+a model's associated files.
+"""
+
+import json
+import os
+import re
+import zipfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from pipeline.backends import converters, loading
+from pipeline.backends.base import Feeds, Results, TargetModel
+from pipeline.backends.converters import Interface, Port
+from pipeline.backends.declaration import backend
+from pipeline.backends.findings import Review
+from pipeline.backends.operator_table import read_table
+from pipeline.backends.registry import MODEL_FILE
+from pipeline.errors import BuildError
+from pipeline.graph import dataflow, declared
+from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.onnx_io import walk
+from pipeline.runtimes import litert, ort
+from pipeline.runtimes.refusal import Refused
+from pipeline.store.digest import hash_file
+from pipeline.util.installed import PROGRAM, distribution_of
+from pipeline.util.text import quoted
+
+_NAME, _MODULE = "LiteRT", "ai_edge_litert.interpreter"
+_FILE, _MAPPING = "model.tflite", "mapping.json"
+_WRITTEN = "out/model_float32.tflite"
+_INSTALL = (
+    'it needs Python 3.12 and an environment of its own: run pipx install --python python3.12 "onnx2tf>=2", '
+    "and have that on PATH"
+)
+_IMAGE_CHANNELS = (1, 3, 4)
+_MOVABLE_RANKS = (3, 4, 5)
+
+
+def apply_rules(target: TargetModel, review: Review) -> None:
+    converters.check_convertible(target, review, "onnx2tf")
+    review.notes.append(read_table(__package__, "litert").citation)
+
+
+def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
+    loading.require_extra(_NAME, _MODULE, "litert")
+    path = folder / target.file(_FILE)
+    interface = _stored_interface(path)
+    version, outputs = loading.call(_NAME, litert.run, path, interface.to_runtime(feeds))
+    return Results(f"{_NAME} {version}", interface.from_runtime(outputs, target.model))
+
+
+def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
+    interface = _stored_interface(folder / target.file(_FILE))
+
+    def transposed(array: str, perm: Sequence[int] | None) -> str:
+        return f"{array}.transpose{tuple(perm)}" if perm else array
+
+    lines = [
+        "import numpy as np",
+        "from ai_edge_litert.interpreter import Interpreter",
+        f'run = Interpreter(model_path="{target.file(_FILE)}").get_signature_runner()',
+        "feed = {}",
+    ]
+    for port in interface.inputs:
+        array = transposed(f"inputs[{port.name!r}]", port.perm)
+        lines.append(f'feed["{port.runtime_name}"] = np.asarray({array}, "{port.type}", order="C")')
+    lines += ["results = run(**feed)", "outputs = {}"]
+    for port in interface.outputs:
+        array = transposed(f'results["{port.runtime_name}"]', port.perm and converters.inverse(port.perm))
+        lines.append(f"outputs[{port.name!r}] = {array}")
+    return {"deploy": "\n".join(lines), "mapping": interface.record()}
+
+
+@backend(
+    name="litert",
+    files=[_FILE],
+    operators=read_table(__package__, "litert").operators,
+    libraries=[f"{PROGRAM}onnx2tf"],
+    runtime_libraries=["ai-edge-litert"],
+    rules=apply_rules,
+    rule_names=converters.RULE_NAMES,
+    run_feeds=_run_feeds,
+    describe=_describe,
+)
+def write(target: TargetModel, folder: Path) -> dict[str, str]:
+    """LiteRT: model.tflite, converted by onnx2tf and run on the CPU"""
+    program = converters.require_program("onnx2tf", _INSTALL)
+    _require_version_2(program)
+    converters.require_runtime(_NAME, _MODULE, "litert")
+    names, path = _plain_names(target.model), folder / target.file(_FILE)
+    kept = [names[value.name] for value in fed_inputs(target.model.graph) if not _is_image(value)]
+    with converters.scratch_copy(target, folder, names) as scratch:
+        arguments = ["-i", MODEL_FILE, "-o", os.path.dirname(_WRITTEN), *(["-kat", *kept] if kept else [])]
+        converters.convert("onnx2tf", program, arguments, scratch, [_WRITTEN])
+        os.replace(scratch / _WRITTEN, path)
+    mapping = json.dumps(_find_interface(target, path, names).record())
+    with zipfile.ZipFile(path, "a") as archive:
+        entry = zipfile.ZipInfo(_MAPPING)  # which has no time
+        entry.create_system = 0
+        archive.writestr(entry, mapping)
+    return {path.name: hash_file(path)}
+
+
+def _require_version_2(program: Path) -> None:
+    """pip picks version 1 on Python 3.11. That downloads sample images, and writes no signature."""
+    if (distribution := distribution_of("onnx2tf", program)) and distribution.version.startswith(("0.", "1.")):
+        raise BuildError(f"the converter on PATH is onnx2tf {distribution.version}, and not version 2", fix=_INSTALL)
+
+
+def _stored_interface(path: Path) -> Interface:
+    with zipfile.ZipFile(path) as archive:
+        return Interface.from_record(json.loads(archive.read(_MAPPING)))
+
+
+def _plain_names(model: onnx.ModelProto) -> dict[str, str]:
+    """For each input and output, a name that onnx2tf leaves alone, and that its command line takes for no option."""
+    taken = {name for graph in walk.graphs(model.graph) for name in dataflow.defined(graph)}
+    names = {}
+    for name in dict.fromkeys(value.name for value in (*fed_inputs(model.graph), *model.graph.output)):
+        plain = re.sub(r"[^A-Za-z0-9_]", "_", name)
+        while plain == "self" or (plain != name and plain in taken):  # the signature runner takes them as keywords
+            plain += "_"
+        taken.add(plain)
+        names[name] = plain
+    return names
+
+
+def _is_image(value: onnx.ValueInfoProto) -> bool:
+    """Such an input becomes NHWC, as a camera gives it. The others keep their layout."""
+    shape = shape_of(value) or []
+    return len(shape) == 4 and shape[1] in _IMAGE_CHANNELS and shape[3] not in _IMAGE_CHANNELS
+
+
+def _channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _find_interface(target: TargetModel, path: Path, names: dict[str, str]) -> Interface:
+    """The layout of an output follows from its shape, or else from running both models once."""
+    takes, gives = loading.call(_NAME, litert.interface, path)
+    graph = target.model.graph
+    outputs = converters.unique_outputs(graph)
+    if lost := [value.name for value in outputs if names[value.name] not in gives]:
+        raise Refused(
+            f"onnx2tf lost the output {quoted(lost)}", fix="choose outputs that are computed, with set_outputs"
+        )
+    interface, undecided = Interface([], []), []
+    for value in fed_inputs(graph):
+        if (name := names[value.name]) in takes:
+            interface.inputs.append(
+                Port(value.name, name, takes[name][0], _channels_last(4) if _is_image(value) else None)
+            )
+    for value in outputs:
+        element, found = gives[names[value.name]]
+        port, shape = Port(value.name, names[value.name], element), shape_of(value)
+        if len(found) in _MOVABLE_RANKS:
+            perm = _channels_last(len(found))
+            is_known = shape and len(shape) == len(found) and declared.is_static(value.type)
+            moved = [shape[axis] for axis in perm] if shape and is_known else None
+            if found == moved != shape:
+                port = replace(port, perm=perm)
+            elif not (moved and found == shape != moved):
+                undecided.append(len(interface.outputs))
+        interface.outputs.append(port)
+    if undecided:
+        _probe_layouts(target, path, interface, undecided)
+    return interface
+
+
+def _probe_layouts(target: TargetModel, path: Path, interface: Interface, positions: list[int]) -> None:
+    """Take the layout in which an output is nearer to onnxruntime's. The check that follows has other inputs."""
+    feeds = [converters.probe_feed(target.model)]
+    try:
+        [expected] = loading.call("onnxruntime", ort.run_deployed, target.skeleton.absolute(), feeds)[1]
+        [results] = loading.call(_NAME, litert.run, path, interface.to_runtime(feeds))[1]
+    except Refused as refusal:
+        refusal.details.append("it was run to find out whether onnx2tf moved the channels of an output")
+        refusal.fix = refusal.fix or "give the inputs and outputs fixed shapes, with set_input_shapes"
+        raise
+
+    def distance(actual: Any, wanted: Any) -> float:
+        if actual.shape != wanted.shape:
+            return np.inf
+        with np.errstate(all="ignore"):
+            return float(np.nansum(np.abs(actual.astype(np.float64) - wanted)))
+
+    for position in positions:
+        port = interface.outputs[position]
+        actual, wanted = results[port.runtime_name], expected[port.name]
+        perm = _channels_last(wanted.ndim)
+        if wanted.ndim in _MOVABLE_RANKS and distance(actual, wanted.transpose(perm)) < distance(actual, wanted):
+            interface.outputs[position] = replace(port, perm=perm)

@@ -1,0 +1,144 @@
+"""The `ncnn` backend. pnnx writes the files, and calls the inputs and outputs in0, in1, out0 and so on."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import onnx
+
+from pipeline.backends import converters, loading
+from pipeline.backends.base import Feeds, Results, TargetModel
+from pipeline.backends.converters import Interface, Port
+from pipeline.backends.declaration import backend
+from pipeline.backends.findings import Review
+from pipeline.backends.operator_table import read_table
+from pipeline.backends.registry import MODEL_FILE
+from pipeline.errors import BuildError
+from pipeline.graph.interface import fed_inputs
+from pipeline.runtimes import ncnn
+from pipeline.runtimes.refusal import Refused
+from pipeline.store.digest import hash_file
+from pipeline.util.installed import PROGRAM, distribution_of
+
+_PARAM, _BIN = "model.param", "model.bin"
+_WRITTEN = _RAW_PARAM, _RAW_BIN, _SAMPLE = "model.ncnn.param", "model.ncnn.bin", "model_ncnn.py"
+_INSTALL = "run pip install --no-deps pnnx, which spares you torch, and have that environment's programs on PATH"
+_INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+# Only pnnx's sample program says which axis of each tensor is the batch. They are kept with the model as the array
+# parameter 20 of its first Input layer, which ncnn reads and does not use.
+_BATCH_AXES = " -23320="
+_SAMPLE_AXIS = re.compile(r"\b((?:in|out)\d+)\.numpy\([^\n]*?batch_index=(\d+)")
+
+
+def apply_rules(target: TargetModel, review: Review) -> None:
+    converters.check_convertible(target, review, "pnnx")
+    review.notes.append(read_table(__package__, "ncnn").citation)
+
+
+def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
+    loading.require_extra("ncnn", "ncnn", "ncnn")
+    interface = _interface(target, folder)
+    axes = {port.runtime_name: _batch_index(port) for port in (*interface.inputs, *interface.outputs)}
+    param, weights = folder / target.file(_PARAM), folder / target.file(_BIN)
+    names = [port.runtime_name for port in interface.outputs]
+    version, outputs = loading.call("ncnn", ncnn.run, param, weights, interface.to_runtime(feeds), axes, names)
+    return Results(f"ncnn {version}", interface.from_runtime(outputs, target.model))
+
+
+def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
+    interface = _interface(target, folder)
+    lines = [
+        "import ncnn",
+        "import numpy as np",
+        "net = ncnn.Net()",
+        "# Without this, a CPU that has FP16 computes in that type.",
+        "net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False",
+        f'net.load_param("{target.file(_PARAM)}")',
+        f'net.load_model("{target.file(_BIN)}")',
+        "outputs = {}",
+        "with net.create_extractor() as extractor:",
+    ]
+    for port in interface.inputs:
+        lines += [
+            f'    array = np.ascontiguousarray(inputs[{port.name!r}], "{port.type}")',
+            f'    extractor.input("{port.runtime_name}", ncnn.Mat(array, batch_index={_batch_index(port)}).clone())',
+        ]
+    for port in interface.outputs:
+        lines += [
+            f'    _, mat = extractor.extract("{port.runtime_name}")',
+            f"    outputs[{port.name!r}] = mat.numpy(batch_index={_batch_index(port)}).copy()",
+        ]
+    return {"deploy": "\n".join(lines), "mapping": interface.record()}
+
+
+@backend(
+    name="ncnn",
+    files=[_PARAM, _BIN],
+    operators=read_table(__package__, "ncnn").operators,
+    libraries=[f"{PROGRAM}pnnx"],
+    runtime_libraries=["ncnn"],
+    fp16="fp16",
+    rules=apply_rules,
+    rule_names=converters.RULE_NAMES,
+    run_feeds=_run_feeds,
+    describe=_describe,
+)
+def write(
+    target: TargetModel, folder: Path, *, fp16: Annotated[bool, "Store the weights as FP16"] = False
+) -> dict[str, str]:
+    """ncnn: model.param and model.bin, converted by pnnx and run on the CPU"""
+    program = _native(converters.require_program("pnnx", _INSTALL))
+    converters.require_runtime("ncnn", "ncnn", "ncnn")
+    with converters.scratch_copy(target, folder) as scratch:
+        converters.convert("pnnx", program, [MODEL_FILE, f"fp16={int(fp16)}"], scratch, _WRITTEN)
+        (folder / target.file(_PARAM)).write_bytes(_with_batch_axes(target.model, scratch))
+        os.replace(scratch / _RAW_BIN, folder / target.file(_BIN))
+    converters.require_loadable(target, lambda: _run_feeds(target, folder, []))
+    return {name: hash_file(folder / name) for name in map(target.file, (_PARAM, _BIN))}
+
+
+def _native(program: Path) -> Path:
+    """The program inside the Python package, since the launcher that pip puts on PATH imports torch."""
+    if distribution := distribution_of("pnnx", program):
+        inner = Path(str(distribution.locate_file(f"pnnx/{program.name}")))
+        return inner if os.access(inner, os.X_OK) else program
+    return program
+
+
+def _blobs(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
+    sides = {"in": fed_inputs(model.graph), "out": converters.unique_outputs(model.graph)}
+    return {f"{side}{number}": value for side, values in sides.items() for number, value in enumerate(values)}
+
+
+def _with_batch_axes(model: onnx.ModelProto, scratch: Path) -> bytes:
+    blobs, axes = _blobs(model), dict(_SAMPLE_AXIS.findall((scratch / _SAMPLE).read_text(errors="replace")))
+    if not axes:
+        raise BuildError("this pnnx does not say which axis is the batch", fix="install pnnx 20261020 or later")
+    values = ",".join([str(len(blobs)), *(axes.get(blob, "") for blob in blobs)])
+    param, count = re.subn(
+        rb"(?m)^Input .*\S", rb"\g<0>" + f"{_BATCH_AXES}{values}".encode(), (scratch / _RAW_PARAM).read_bytes(), count=1
+    )
+    if not count or axes.keys() != blobs.keys():
+        raise Refused(
+            "pnnx did not keep the model's inputs and outputs",
+            details=[f"it wrote {', '.join(axes)}"],
+            fix="give the model inputs that are used and outputs that are computed, with extract or set_outputs",
+        )
+    return param
+
+
+def _interface(target: TargetModel, folder: Path) -> Interface:
+    found = re.search(rf"{_BATCH_AXES}\d+,(\S+)", (folder / target.file(_PARAM)).read_text(errors="replace"))
+    assert found
+    interface = Interface([], [])
+    for (blob, value), axis in zip(_blobs(target.model).items(), map(int, found[1].split(",")), strict=True):
+        is_input = blob.startswith("in")
+        element = "int32" if is_input and value.type.tensor_type.elem_type in _INTEGERS else "float32"
+        port = Port(value.name, blob, element, batch_axis=None if axis == ncnn.NO_BATCH else axis)
+        (interface.inputs if is_input else interface.outputs).append(port)
+    return interface
+
+
+def _batch_index(port: Port) -> int:
+    return ncnn.NO_BATCH if port.batch_axis is None else port.batch_axis

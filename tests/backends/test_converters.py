@@ -1,0 +1,308 @@
+"""The web, ncnn and litert backends, with the real converters and runtimes. `.ci/install-converters` installs them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from pipeline.backends import runner
+from pipeline.engine.code import version_of
+from pipeline.errors import BuildError
+from pipeline.util.installed import find_npm_package
+from tests.backends.shipping import broken, loaded, review, target_model, trial_of, written
+from tests.models import parse, with_noise
+from tests.oracle import run
+from tests.real_models import corpus, minilm_path
+
+PROGRAMS = {"web": "node", "ncnn": "pnnx", "litert": "onnx2tf"}
+WEB_CALLER = """
+import fs from "node:fs";
+const given = JSON.parse(fs.readFileSync(0));
+const inputs = Object.fromEntries(given.map(([name, data, dims]) => [name, { data: Float32Array.from(data), dims }]));
+%s
+console.log(JSON.stringify(Object.entries(outputs).map(([name, { data, dims }]) => [name, [...data], dims])));
+"""
+
+
+def web_package():
+    beside_path = (Path(folder).parent / "web/node_modules/onnxruntime-web" for folder in os.get_exec_path())
+    return find_npm_package("onnxruntime-web") or next(filter(Path.is_dir, beside_path), None)
+
+
+@pytest.fixture
+def require(monkeypatch):
+    def require(*backends):
+        for backend in backends:
+            if not shutil.which(PROGRAMS[backend]):
+                pytest.skip(f"needs {PROGRAMS[backend]} on PATH: see .ci/install-converters")
+            if backend == "web" and not web_package():
+                pytest.skip("needs onnxruntime-web on NODE_PATH: see .ci/install-converters")
+            if backend == "web":
+                monkeypatch.setenv("NODE_PATH", str(web_package().parent))
+
+    return require
+
+
+def awkward_model():
+    """Odd names, an image, an output whose shape does not tell its layout, and a weight that is listed as an input."""
+    model = parse("""
+        g (float[1, 3, 8, 8] x, float[8, 3, 1, 1] w) => (float[1, 8, 8, 8] cube, float[1, 8, 4, 4] y, float[1, 8] z) {
+            cube = Conv<kernel_shape = [1, 1]>(x, w)
+            y = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(cube)
+            pooled = GlobalAveragePool(y)
+            z = Flatten(pooled)
+        }
+    """)
+    model.graph.input[0].name = model.graph.node[0].input[0] = '-in "put":0'
+    model.graph.output[2].name = model.graph.node[3].output[0] = "/head/it's"
+    return with_noise(model, 0, w=(8, 3, 1, 1))
+
+
+FEED = {'-in "put":0': np.random.default_rng(1).random((1, 3, 8, 8), np.float32)}
+
+
+def deployed(backend, code, folder, feed):
+    """What the lines of artifact.json give, with none of our code."""
+    if backend == "web":
+        (folder / "node_modules").symlink_to(web_package().parent)
+        (folder / "caller.mjs").write_text(WEB_CALLER % code)
+        given = json.dumps([[name, array.ravel().tolist(), array.shape] for name, array in feed.items()])
+        done = subprocess.run(["node", "caller.mjs"], cwd=folder, input=given, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return {name: np.float32(data).reshape(dims) for name, data, dims in json.loads(done.stdout)}
+    np.savez(folder / "inputs.npz", **feed)
+    script = f'import numpy\ninputs = numpy.load("inputs.npz")\n{code}\nnumpy.savez("outputs.npz", **outputs)'
+    subprocess.run([sys.executable, "-c", script], cwd=folder, check=True)
+    return dict(np.load(folder / "outputs.npz"))
+
+
+def on_path(folder, name, script):
+    program = folder / "bin" / name
+    program.parent.mkdir(exist_ok=True)
+    program.write_text(f"#!/bin/sh\n{script}\n")
+    program.chmod(0o755)
+    return f"{program.parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def stocked(zoo, backend, more=""):
+    zoo.save("m.onnx", awkward_model())
+    zoo.manifest(f'[models.m]\nsource.path = "m.onnx"\ntargets.{backend} = {{}}\n{more}')
+    return zoo
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", PROGRAMS)
+def test_the_files_run_through_the_mapping_and_through_the_deploy_lines(tmp_path, require, backend):
+    require(backend)
+    model = awkward_model()
+    assert broken(model, backend) == []
+    target = target_model(tmp_path, model, backend)
+    folder, expected = written(target), run(model, FEED)
+    result = runner.load(target, folder, trial_of(model, FEED))
+    assert (result.verdict, len(result.comparison.outputs)) == ("ran", 3)
+    record = runner.deployment(target, folder)
+    outputs = deployed(backend, record["deploy"], folder, FEED)
+    for name, array in expected.items():
+        np.testing.assert_allclose(outputs[name], array, atol=1e-5, strict=True)
+    inputs = {
+        "ncnn": [{"name": '-in "put":0', "runtime_name": "in0", "type": "float32", "batch_axis": 0}],
+        "litert": [{"name": '-in "put":0', "runtime_name": "_in__put__0", "type": "float32", "perm": [0, 2, 3, 1]}],
+    }
+    assert record.get("mapping", {}).get("inputs") == inputs.get(backend)
+
+
+@pytest.mark.slow
+def test_fp16_halves_the_weights_of_ncnn(tmp_path, require):
+    require("ncnn")
+    model = awkward_model()
+    whole, halved = (target_model(tmp_path, model, "ncnn", fp16=fp16) for fp16 in (False, True))
+    assert [(written(each) / "model.bin").stat().st_size for each in (whole, halved)] == [4 + 24 * 4, 4 + 24 * 2]
+    assert loaded(halved, trial_of(model, FEED))["verdict"] == "ran"
+
+
+def test_an_operator_that_ncnn_lacks_is_refused_though_pnnx_exits_with_0(tmp_path, require):
+    require("ncnn")
+    model = parse("g (float[3, 2, 2] x) => (float[3] y) { y = Det(x) }")
+    assert broken(model, "ncnn") == [("operator", "Det", [])]
+    with pytest.raises(BuildError, match=r"(?s)cannot load the model.*[dD]et"):
+        written(target_model(tmp_path, model, "ncnn"))
+
+
+@pytest.mark.parametrize("backend", ["ncnn", "litert"])
+def test_what_a_converter_folds_away_breaks_no_rule(backend):
+    model = parse("g (float[2] x) => (float[2] y) <float[2, 2] c = {1, 2, 3, 5}> { d = Det(c)  y = Mul(x, d) }")
+    assert broken(model, backend) == []
+
+
+@pytest.mark.parametrize("backend", ["ncnn", "litert"])
+def test_a_dynamic_axis_gets_a_warning(backend):
+    [warning] = review(parse("g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"), backend).warnings
+    assert "may bake in a size" in warning
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("opset", "ir_version", "fits"), [(26, 13, True), (27, 13, False), (17, 14, False)])
+def test_the_rules_and_onnxruntime_web_agree_on_the_versions(tmp_path, require, opset, ir_version, fits):
+    require("web")
+    model = parse("g (float[2] x) => (float[2] y) { y = Relu(x) }", opset=opset)
+    model.ir_version = ir_version
+    assert (broken(model, "web") == []) == fits
+    assert loaded(target_model(tmp_path, model, "web", ["load"]))["verdict"] == ("parsed" if fits else "rules-only")
+
+
+@pytest.mark.slow
+def test_each_type_and_external_data_reach_onnxruntime_web(tmp_path, require):
+    require("web")
+    model = parse("""
+        g (float16[1, 32] h, int64[2] i, bool b, string[2] s) => (float16[1, 32] y, int64[2] j, bool c, string[2] t) {
+            f = Cast<to = 1>(h)  m = MatMul(f, w)  y = Cast<to = 10>(m)  j = Add(i, i)  c = Not(b)  t = Identity(s)
+        }
+    """)
+    model = with_noise(model, 0, w=(32, 32))
+    feed = {"h": np.ones((1, 32), np.float16), "i": np.int64([2**40 + 1, -3]), "b": np.array(True)}
+    feed["s"] = np.array(["é", ""], object)
+    result = loaded(target_model(tmp_path, model, "web", external_data=True), trial_of(model, feed))
+    assert (result["verdict"], len(result["outputs"])) == ("ran", 4)
+
+
+@pytest.mark.parametrize(
+    ("backend", "hint"),
+    [("ncnn", "pip install --no-deps pnnx"), ("litert", "Python 3.12"), ("web", "npm install onnxruntime-web")],
+)
+def test_a_missing_program_is_an_error_that_says_how_to_install_it(tmp_path, monkeypatch, backend, hint):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(BuildError, match=hint):
+        loaded(target_model(tmp_path, awkward_model(), backend))
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("exit 0", "it wrote no model.ncnn.param"),
+        ("echo out of luck; exit 3", r"exited with status 3\n  \| out of luck"),
+        pytest.param("exec sleep 600", "did not finish in 6 s", marks=pytest.mark.slow),
+    ],
+)
+def test_a_converter_that_fails_or_hangs_is_stopped(tmp_path, monkeypatch, script, message):
+    monkeypatch.setenv("PATH", on_path(tmp_path, "pnnx", script))
+    monkeypatch.setenv("ZOOMAKE_TIMEOUT", "6" if "sleep" in script else "600")
+    with pytest.raises(BuildError, match=message):
+        written(target_model(tmp_path, awkward_model(), "ncnn"))
+
+
+def test_the_version_of_a_program_is_its_distributions_or_else_its_hash(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", on_path(tmp_path, "convert-it", "exit 0"))
+    first = version_of("program:convert-it")
+    on_path(tmp_path, "convert-it", "exit 1")
+    assert first.startswith("sha256:") and version_of("program:convert-it") != first
+    record = tmp_path / "lib/python3.12/site-packages/convert_it-2.1.dist-info"
+    record.mkdir(parents=True)
+    (record / "METADATA").write_text("Name: convert-it\nVersion: 2.1\n")
+    assert version_of("program:convert-it") == "2.1"
+
+
+def test_version_1_of_onnx2tf_which_downloads_images_is_not_started(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", on_path(tmp_path, "onnx2tf", f'touch "{tmp_path}/started"'))
+    record = tmp_path / "lib/python3.11/site-packages/onnx2tf-1.29.24.dist-info"
+    record.mkdir(parents=True)
+    (record / "METADATA").write_text("Name: onnx2tf\nVersion: 1.29.24\n")
+    with pytest.raises(BuildError, match=r"(?s)onnx2tf 1.29.24, and not version 2.*Python 3.12"):
+        written(target_model(tmp_path, awkward_model(), "litert"))
+    assert not (tmp_path / "started").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "suffixes"), [("web", [".onnx"]), ("ncnn", [".bin", ".param"]), ("litert", [".tflite"])]
+)
+def test_each_part_has_its_own_files_and_deploy_lines(zoo, tmp_path, require, backend, suffixes):
+    require(backend)
+    parts = {"head": awkward_model(), "tail": parse("g (float[1, 8] z) => (float[1, 8] p) { p = Softmax(z) }")}
+    lines = [f'parts.{name}.source.path = "{zoo.save(f"{name}.onnx", model).name}"' for name, model in parts.items()]
+    zoo.manifest("\n".join(["[models.m]", *lines, f"targets.{backend} = {{}}"]))
+    zoo.doit()
+    record, feed = zoo.json(f"dist/m/{backend}/artifact.json"), {"z": np.float32([range(8)])}
+    assert list(record["files"]) == [name + suffix for name in parts for suffix in suffixes]
+    assert zoo.json(f"dist/m/{backend}/checks.json")["backend"]["verdict"] == "ran"
+    folder = shutil.copytree(zoo.root / "dist/m" / backend, tmp_path / "deployed")
+    outputs = deployed(backend, record["parts"]["tail"]["deploy"], folder, feed)
+    np.testing.assert_allclose(outputs["p"], run(parts["tail"], feed)["p"], atol=1e-6, strict=True)
+
+
+@pytest.mark.slow
+def test_another_converter_makes_the_artifact_out_of_date(zoo, tmp_path, require):
+    require("ncnn")
+    stocked(zoo, "ncnn").doit()
+    assert zoo.json("dist/m/ncnn/artifact.json")["libraries"]["program:pnnx"] == version_of("program:pnnx")
+    idle = zoo.doit(env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert idle.did_nothing and not idle.imported & {"onnx", "numpy", "ncnn"}
+    other = on_path(tmp_path, "pnnx", f'exec "{shutil.which("pnnx")}" "$@"')
+    assert "library program:pnnx" in zoo.doit(env={"PATH": other}).tasks["check:m:ncnn"]["reason"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", PROGRAMS)
+def test_a_wrong_conversion_is_stopped(zoo, tmp_path, require, backend):
+    """The real program is handed a model in which one weight is 10% off."""
+    require(backend)
+    wrong = awkward_model()
+    weights = onnx.numpy_helper.to_array(wrong.graph.initializer[0]).copy()
+    old = weights.tobytes().hex()
+    weights.flat[np.abs(weights).argmax()] *= 1.1
+    spoil = zoo.write(
+        "spoil.py",
+        f"""
+        import json, pathlib
+        request = pathlib.Path("request.json")
+        path = pathlib.Path(json.loads(request.read_text())["model"] if request.exists() else "model.onnx")
+        path.write_bytes(path.read_bytes().replace(bytes.fromhex("{old}"), bytes.fromhex("{weights.tobytes().hex()}")))
+        """,
+    )
+    real = Path(shutil.which(PROGRAMS[backend])).resolve()
+    script = f'"{sys.executable}" "{spoil}" && PATH="{real.parent}:$PATH" exec "{real}" "$@"'
+    run = stocked(zoo, backend).fails(env={"PATH": on_path(tmp_path, PROGRAMS[backend], script)})
+    assert "computes other results" in run.tasks[f"check:m:{backend}"]["reason"]
+    assert not (zoo.root / "dist/m" / backend).exists()
+
+
+@pytest.mark.slow
+def test_a_trained_model_keeps_its_accuracy_and_is_reproduced(zoo, monkeypatch, require):
+    require(*PROGRAMS)
+    (zoo.root / "node_modules").symlink_to(web_package().parent)  # as after `npm install` in the zoo
+    monkeypatch.delenv("NODE_PATH")
+    digits = np.load(corpus("models/digits.npz"))
+    images = (digits["images"][:100, None].astype(np.float32) / 255 - 0.3) / 0.4
+    np.savez(zoo.root / "digits.npz", image=images, labels=digits["labels"][:100])
+    shutil.copy(corpus("models/digits-cnn.onnx"), zoo.root)
+    zoo.manifest("""
+        [models.digits]
+        source.path = "digits-cnn.onnx"
+        accuracy = { inputs = "digits.npz", metric = "top1", min = 0.97 }
+        targets = { web = {}, ncnn = {}, litert = {} }
+    """)
+    zoo.doit()
+    for backend in PROGRAMS:
+        checks = zoo.json(f"dist/digits/{backend}/checks.json")
+        assert (checks["backend"]["verdict"], checks["accuracy"]["runtime"]) == ("ran", checks["backend"]["runtime"])
+        assert checks["accuracy"]["artifact"] == checks["accuracy"]["source"]
+    zoo.zoomake("reproduce")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, backend) for name in ("yolo11n", "ultraface-rfb-320") for backend in PROGRAMS), ("minilm", "web")],
+)
+def test_a_real_export_runs_with_no_step(zoo, require, name, backend):
+    require(backend)
+    path = minilm_path() if name == "minilm" else corpus(f"models/{name}.onnx")
+    zoo.manifest(f"[models.m]\nsource.path = '{path}'\ntargets.{backend} = {{}}")
+    zoo.doit()
+    record = zoo.json(f"dist/m/{backend}/checks.json")["backend"]
+    assert (record["verdict"], record["not_compared"]) == ("ran", [])
