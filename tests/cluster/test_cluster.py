@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.backends.my_chip import with_my_chip
 from tests.cluster.dask_cluster import DaskCluster
 from tests.data.folders import save_image
 from tests.helpers import pretend_version, sha256, wait_until
@@ -159,6 +160,15 @@ def test_a_worker_gets_the_images_and_the_metric(zoo, declare, env, tmp_path):
     """
     assert "check:net:onnx" in on_workers(declare(zoo, models).doit(env=env))
     assert zoo.json("dist/net/onnx/checks.json")["accuracy"]["artifact"] == 2 and zoo.doit().did_nothing
+
+
+def test_a_worker_checks_a_plug_ins_backend(zoo, env, tmp_path):
+    run = with_my_chip(zoo).doit(env=env)
+    assert "check:depth:my_chip" in on_workers(run)
+    assert zoo.json("dist/depth/my_chip/checks.json")["backend"]["verdict"] == "ran"
+    twin = with_my_chip(Zoo(tmp_path / "twin"))
+    twin.doit()
+    assert zoo.sums() == twin.sums()
 
 
 def test_a_model_that_reads_another_tasks_file_is_built_here(zoo, declare, env):
