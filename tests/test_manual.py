@@ -31,7 +31,7 @@ def try_manifest(zoo, block):
         model.setdefault("source", {"path": "elsewhere.onnx"})
     before = (zoo.root / "models.toml").read_bytes()
     zoo.manifest(tomlkit.dumps(document) if block.is_fragment else block.text)
-    if all((zoo.root / model["source"].get("path", "")).is_file() for model in document["models"].values()):
+    if all((zoo.root / model.get("source", {}).get("path", "")).is_file() for model in document["models"].values()):
         assert zoo.doit().with_status("ran", "emit")
     else:
         assert all(f"build:{name}" in zoo.doit("list").stdout for name in document["models"])

@@ -10,6 +10,7 @@ import pytest
 from tests.backends.my_chip import with_my_chip
 from tests.cluster.dask_cluster import DaskCluster
 from tests.data.folders import save_image
+from tests.engine.test_parts import declare as with_parts
 from tests.helpers import pretend_version, sha256, wait_until
 from tests.models import dense_model, parse
 from tests.server import Server, dead_address
@@ -94,6 +95,14 @@ def declare(tmp_path):
     with Server() as server:
         url = server.serve("/m.onnx", download)
         yield write
+
+
+def test_parts_and_side_files_are_built_on_a_worker(zoo, env, tmp_path):
+    local = with_parts(Zoo(tmp_path / "local"))
+    local.doit()
+    run = with_parts(zoo).doit(env=env)
+    assert on_workers(run) == run.tasks.keys() - {"build:t:onnxruntime"} and "warning" not in run.output
+    assert zoo.sums() == local.sums() and not (zoo.root / "runs.log").exists()
 
 
 def on_workers(run):

@@ -147,7 +147,7 @@ def test_an_edit_of_zoomake_reruns_only_the_jobs_that_import_it(zoo, server):
         return zoo.doit().with_status("ran")
 
     assert rerun_after_comment_in("graph/opsets/rules.py") == ["step:local:2-set_opset"]
-    assert rerun_after_comment_in("sources/archive.py") == ["fetch:remote"]
+    assert rerun_after_comment_in("sources/download.py") == ["fetch:remote"]
     assert rerun_after_comment_in("cli/inspect.py") == []
 
 

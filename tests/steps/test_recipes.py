@@ -7,7 +7,7 @@ import tomli
 import tomlkit
 
 from tests.helpers import REPOSITORY
-from tests.models import mentioned
+from tests.models import mentioned, parse, shapes_of, with_noise
 from tests.oracle import run, run_as_declared, values_of
 from tests.pages import blocks_of
 from tests.real_models import EXPORTS, corpus, minilm_path
@@ -58,7 +58,9 @@ def test_faster_rcnn_has_no_uint8_and_the_same_detections(zoo, reference, file):
 def test_the_yolo_variants_differ_only_in_their_outputs(zoo, reference):
     source = onnx.load(corpus("models/yolo11n.onnx"))
     models, verdicts = build(zoo, "yolo11n", corpus("models/yolo11n.onnx"))
-    outputs = {target: [value.name for value in model.graph.output] for target, model in models.items()}
+    outputs = {
+        target.removeprefix("onnx-"): [value.name for value in model.graph.output] for target, model in models.items()
+    }
     inner = outputs["first"][1:]
     assert verdicts == {"identical"} and len(set(inner)) == 7
     assert outputs == {
@@ -76,6 +78,15 @@ def test_the_yolo_variants_differ_only_in_their_outputs(zoo, reference):
             np.testing.assert_array_equal(array, expected[name.removesuffix("_identity")], strict=True)
     np.testing.assert_allclose(expected["output0"][:, :4], reference["yolo11n_output"][:, :4], rtol=0, atol=0.02)
     np.testing.assert_allclose(expected["output0"][:, 4:], reference["yolo11n_output"][:, 4:], rtol=0, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_a_matrix_gives_27_variants_that_share_their_shapes(zoo):
+    text = """g (float[n, 3, h, w] images) => (float[n, 4] y) {
+        a = ReduceMean<axes=[2, 3], keepdims=0>(images)  y = MatMul(a, m) }"""
+    models, _ = build(zoo, "detector", zoo.save("m.onnx", with_noise(parse(text), m=(3, 4))))
+    assert len(models) == 27 and len(list((zoo.root / "build/detector").glob("*set_input_shapes.onnx"))) == 9
+    assert shapes_of(models["ort-4-640-int8"].graph.input) == {"images": [4, 3, 640, 640]}
 
 
 def test_yolo_depth_loses_its_log_and_nothing_is_left_dead(zoo, reference):
