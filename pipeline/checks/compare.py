@@ -98,8 +98,11 @@ class ChainComparison:
     ) -> Checkpoint | Refused | ChildDied:
         file = self._plan.files[stop]
         try:
-            file.require_loadable()
-            samples = file.run(feeds, self._plan.fetched[stop])
+            if self._findings.is_proved and expected[0].keys() >= {*file.inputs, *self._plan.fetched[stop]}:
+                samples = expected
+            else:
+                file.require_loadable()
+                samples = file.run(feeds, self._plan.fetched[stop])
         except (Refused, ChildDied) as failure:
             return failure
         transitions, tolerance = self._span(stop)
@@ -119,13 +122,9 @@ class ChainComparison:
         start, plan = self.point.index, self._plan
         transitions, _ = self._span(point.index)
         for index, transition in enumerate(transitions, start + 1):
-            lossy = (
-                transition.stage.changes in ("rounding", "precision")
-                and not self._override
-                and not point.guessed_inputs
-            )
+            keeps_weights = not (transition.stage.changes == "results" or self._override or point.guessed_inputs)
             if fault := transition.undeclared_retyping() or (
-                lossy and drifted_weight(transition, plan.compared[index])
+                keeps_weights and drifted_weight(transition, plan.compared[index])
             ):
                 raise self._failure(index - 1, index, f"changed the results: {fault}")
             if fault := transition.undeclared_selection():
@@ -165,8 +164,8 @@ class ChainComparison:
             findings.doubt(f"{label} brought in {some_quoted(untraced)}, which the source has nothing to compare with")
         elif point.guessed_inputs and transition is self._plan.transitions[self.point.index]:
             findings.doubt("a step added or changed an input in a way that cannot be followed from the source's")
-        elif not transition.chooses_outputs and (dropped := transition.dropped_outputs()):
-            findings.notes.append(f"{label} removed the output {some_quoted(dropped)}")
+        elif note := transition.removal_note():
+            findings.notes.append(note)
 
     def _explain(self, point: Checkpoint, faults: list[str], passed: int) -> None:
         """Raise for a mismatch, unless it is shown not to be the step's fault."""

@@ -1,13 +1,16 @@
 """Whether an artifact computes what its source does.
 
+Where the two graphs prove it, nothing is compared. Otherwise they are run.
+
 A step with a reference is checked against that. The steps between two such steps are checked together, against the file
 before them. So a chain falls into sections. Their inputs are chosen from the last to the first, since a reference
 decides what the model before it is fed, and they are compared from the first to the last, so that the first faulty step
 is the one that is blamed.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -18,10 +21,13 @@ import numpy as np
 from pipeline.checks.chain import Chain
 from pipeline.checks.ends import ChainEnds, NotComparable
 from pipeline.checks.findings import Doubt, Findings
+from pipeline.checks.guess import complete_feed
 from pipeline.checks.model_file import only
-from pipeline.checks.real_samples import read_real_samples
+from pipeline.checks.plan import CheckPlan
+from pipeline.checks.proof import Proof, is_written_as_it_is, prove
+from pipeline.checks.real_samples import RealSamples, read_real_samples
 from pipeline.checks.resizing import SizeCheck, Sizes, named_shapes
-from pipeline.checks.samples import Coverage, coverage, require_known_names
+from pipeline.checks.samples import Coverage, Sampler, coverage, require_known_names, settings_after
 from pipeline.checks.sections import Outcome, Section, sections_of
 from pipeline.checks.tolerance import INT8, ROUNDING, Difference, measure, worst
 from pipeline.checks.transition import coarsest
@@ -33,6 +39,8 @@ from pipeline.onnx_io import walk
 from pipeline.runtimes.refusal import Refused
 from pipeline.util.process import ChildDied
 from pipeline.util.text import some_quoted
+
+_MOST_DRY_RUNS = 2
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class Equivalence:
     outputs: list[OutputError] = field(default_factory=list)
     trial: Trial | None = None
     """What a backend needs to compare its own runtime. None if onnxruntime did not run the artifact."""
+    method: Literal["proof", "run"] = "run"
 
     @property
     def verdict(self) -> Literal["identical", "close", "unverified"]:
@@ -61,7 +70,8 @@ class Equivalence:
         """The entry in checks.json."""
         reason = {"reason": self.reason} if self.doubts else {}
         outputs = list(map(asdict, self.outputs))
-        return {"verdict": self.verdict, **reason, "notes": self.notes, "inputs": self.inputs, "outputs": outputs}
+        details = {"notes": self.notes, "inputs": self.inputs, "outputs": outputs}
+        return {"verdict": self.verdict, "method": self.method, **reason, **details}
 
     def settled(self) -> "Equivalence":
         """The result once a measured accuracy has passed, which answers the doubts about precision and no others."""
@@ -75,26 +85,81 @@ class Equivalence:
 def check_equivalence(
     chain: Chain,
     artifact: Path,
-    await_artifact: Callable[[], object] = lambda: None,
+    await_artifact: Callable[[], Mapping[Path, str]] = dict,
     *,
     profile: Sequence[Sizes] = (),
     has_accuracy_gate: bool = False,
+    needs_trial: bool = True,
 ) -> Equivalence:
     """Compare `artifact`, the emitted model or the last skeleton, with the source. A mismatch raises `BuildError`.
 
-    The artifact is not read before `await_artifact` returns, so it can be written while the source runs. `profile` has
-    the sizes that the backend will be built for. With `has_accuracy_gate`, clipping after calibration is no error.
+    The artifact is not read before `await_artifact` gives its files' hashes, so it can be written meanwhile. `profile`
+    has the sizes that the backend will be built for. With `has_accuracy_gate`, clipping after calibration is no error.
+    Unless it `needs_trial` for a backend's runtime, a chain that is proved is not run.
     """
     if chain.evidence.resolve() != Path(chain.verify.inputs).resolve():  # the user may be replaying it
         chain.evidence.unlink(missing_ok=True)
-    ends, findings = ChainEnds.of(chain, artifact), Findings(chain, has_accuracy_gate=has_accuracy_gate)
+    # Skeletons are run in the artifact's place, since a runtime maps their weights and copies those of a whole file.
+    ends, findings = ChainEnds.of(chain), Findings(chain, has_accuracy_gate=has_accuracy_gate)
+    result = _check(chain, ends, findings, prove(ends), profile, needs_trial)
+    hashes, last = await_artifact(), ends.artifact
+    if artifact.absolute() == last.path or is_written_as_it_is(last.model, last.folder, artifact, hashes):
+        return result
+    findings = Findings(chain, has_accuracy_gate=has_accuracy_gate)
+    return _check(chain, ChainEnds.of(chain, artifact), findings, None, profile, needs_trial)
+
+
+def _check(
+    chain: Chain, ends: ChainEnds, findings: Findings, proof: Proof | None, profile: Sequence[Sizes], needs_trial: bool
+) -> Equivalence:
     require_known_names(
         chain.verify, [ends.source, *(each.after for each in ends.transitions if each.reference)], ends.artifact
     )
     verify, sizes = _split_sizes(chain.verify, ends)
     real = read_real_samples(replace(chain, verify=verify), ends.source, ends.transitions)
+    if not proof:
+        return _run(ends, verify, real, sizes, profile, findings)
+    # A proof says nothing of whether the model works on real samples, or at a size that the source did not allow.
+    must_run = bool(real or sizes or proof.changes_sizes)
+    if not (needs_trial or must_run) and _loads_and_runs(ends, proof, verify, findings.seed):
+        return _proved(ends, [])
+    findings.is_proved = not proof.needs_run
+    ran = _run(ends, verify, real, sizes, profile, findings)
+    if ran.doubts and must_run:
+        return ran
+    notes = [*ran.notes, *(f"a run could not confirm the proof: {doubt.text}" for doubt in ran.doubts)]
+    return replace(_proved(ends, notes), inputs=ran.inputs, trial=ran.trial)
+
+
+def _proved(ends: ChainEnds, notes: list[str]) -> Equivalence:
+    removed = [note for step in ends.transitions if (note := step.removal_note())]
+    outputs = [OutputError(name, 0.0, 0.0) for name in ends.artifact.outputs]
+    return Equivalence(False, [], list(dict.fromkeys([*removed, *notes])), "none", outputs, method="proof")
+
+
+def _loads_and_runs(ends: ChainEnds, proof: Proof, verify: Verify, seed: int) -> bool:
+    """A proved artifact may still run on no input, as when a step fixes a length beyond its table of positions."""
+    plan = CheckPlan(ends.source, ends.transitions)
+    sampler = Sampler(plan, settings_after(verify, ends.source, []), seed)  # it refuses wrong settings
+    if not proof.needs_run:
+        return True
+    for feeds in itertools.islice(sampler.candidates(), _MOST_DRY_RUNS):
+        carried = plan.carry(feeds.samples[0], 0, len(ends.transitions))
+        with suppress(Refused, ChildDied):
+            ends.artifact.dry_run(complete_feed(ends.artifact, plan.shapes[-1], carried, seed))
+            return True
+    return False
+
+
+def _run(
+    ends: ChainEnds,
+    verify: Verify,
+    real: RealSamples | None,
+    sizes: list[tuple[str, Sizes]],
+    profile: Sequence[Sizes],
+    findings: Findings,
+) -> Equivalence:
     sections = sections_of(ends, verify, real, findings)
-    await_artifact()
     outcome, moved_before_reference = None, False
     for section in sections:
         moved_before_reference |= findings.moved and section.has_reference
@@ -102,7 +167,7 @@ def check_equivalence(
     inputs = _describe_inputs(sections)
     if outcome:
         if any(section.changes_sizes for section in sections):
-            sizes += [("the backend's profile", each) for each in profile]
+            sizes = [*sizes, *(("the backend's profile", each) for each in profile)]
         inputs += _try_named_sizes(sections[-1], outcome, sizes, real.feeds.samples if real and real.position else [])
         _note_unseen(ends, sections[-1], outcome, findings)
         if moved_before_reference:

@@ -37,6 +37,8 @@ class Findings:
         """Whether any value differs at all."""
         self.unstable = False
         """Whether a difference was put down to rounding or to the runtime, and not to a step."""
+        self.is_proved = False
+        """Whether the last file is known to give the first one's results, so that it need not be run."""
         self._evidence = chain.evidence
 
     def doubt(self, text: str, *, precision: bool = False) -> None:

@@ -22,7 +22,7 @@ from pipeline.graph.elements import dtype_of, element_name, numpy_type, type_fro
 from pipeline.graph.fields import keep_only
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.graph.operators import MEASURING
-from pipeline.onnx_io import walk
+from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.reader import read_model
 from pipeline.runtimes import ort
 from pipeline.runtimes.refusal import Refused
@@ -31,6 +31,11 @@ from pipeline.store.digest import hash_bytes
 Values = Tensors
 
 _RANDOM_WORDS = [name.encode() for name in (*operators.RANDOM, "Dropout")]
+# Wider integers may be indices or sizes.
+_BLANKED: dict[int, str] = {
+    onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name
+    for name in ("float64", "float32", "float16", "int8", "uint8")
+}
 
 
 class ModelFile:
@@ -39,9 +44,9 @@ class ModelFile:
     def __init__(self, skeleton: Path, scratch: str, *, source_sha256: str = "", emitted: Path | None = None) -> None:
         """`emitted` is the complete file to run in the skeleton's place. Edited copies go beside it, as `scratch`."""
         self.folder = skeleton.parent
-        self._path = (emitted or skeleton).absolute()
+        self.path = (emitted or skeleton).absolute()
         self.is_emitted = emitted is not None
-        self._scratch = self._path.with_name(scratch)
+        self._scratch = self.path.with_name(scratch)
         self.sha256 = source_sha256
         """Empty unless this is the source."""
         self.prunable = bool(source_sha256)
@@ -134,7 +139,7 @@ class ModelFile:
             and self.outputs.keys() >= set(fetched)
             and not (self.prunable and len(fetched) < len(self.outputs))
         ):
-            results = runtimes.call(ort.run, self._path, feeds, fetched, key)
+            results = runtimes.call(ort.run, self.path, feeds, fetched, key)
         else:
             if self._last_copy[0] != (form := repr((fetched, resized, self.prunable))):
                 copy = self._copy(resized=resized)
@@ -142,6 +147,15 @@ class ModelFile:
                 self._last_copy = form, copy.SerializeToString()
             results = self._run_copy(self._last_copy[1], feeds, fetched, key and key + form)
         return [feed | result for feed, result in zip(feeds, results, strict=True)]
+
+    def dry_run(self, feed: Values) -> None:
+        """Run the file with zeros for its large weights, which tries its sizes and takes no memory. Raises as `run`."""
+        blank = {
+            tensor.name: (dtype, tuple(tensor.dims))
+            for tensor in self.model.graph.initializer
+            if tensor_refs.is_lazy(tensor) and (dtype := _BLANKED.get(tensor.data_type))
+        }
+        runtimes.call(ort.dry_run, self.path, feed, blank)
 
     def run_pinned(self, feed: Values, pins: Values, wanted: Sequence[str]) -> Values:
         """The `wanted` tensors as their own nodes compute them, while every reader of a tensor in `pins` gets that.
@@ -170,7 +184,7 @@ class ModelFile:
         """Raise `Refused` if onnxruntime finds fault with the file itself, where `run` loads only a copy."""
         try:
             if (self.has_halves or self.random_outputs) and not self.foreign_nodes:
-                runtimes.call(ort.output_types, self._path)
+                runtimes.call(ort.output_types, self.path)
         except Refused as refusal:
             if not refusal.lacks_operator:
                 raise
@@ -201,7 +215,7 @@ class ModelFile:
     @cached_property
     def _runnable(self) -> tuple[bytes, dict[str, np.dtype[Any]]]:
         """The model that stands in for this one in a run, and the true types of the tensors that it widens."""
-        model = read_model(self._path, name="the artifact") if self.is_emitted else self.model
+        model = read_model(self.path, name="the artifact") if self.is_emitted else self.model
         if self.random_outputs:
             model = random_draws.fix_draws(inlined(model), self.streams)
         model, types = half_precision.emulate_halves(inlined(model)) if self.has_halves else (model, {})

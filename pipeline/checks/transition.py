@@ -119,6 +119,11 @@ class Transition:
                 return f'swapped outputs: "{origin}" stands in place {place}, instead of "{old}"'
         return ""
 
+    def removal_note(self) -> str:
+        """Says so if the step dropped outputs without declaring that it chooses among them."""
+        dropped = [] if self.chooses_outputs else self.dropped_outputs()
+        return f"{self.stage.label} removed the output {some_quoted(dropped)}" if dropped else ""
+
     def dropped_outputs(self) -> list[str]:
         origins = set(map(self.origin, self.after.outputs))
         return [name for name in self.before.outputs if name not in origins]

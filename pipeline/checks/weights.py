@@ -1,4 +1,4 @@
-"""Finding weights that moved further than rounding explains, which a lossy step's tolerance could hide."""
+"""Finding weights that moved further than rounding explains, which a tolerance could hide, or no sample may reach."""
 
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -53,7 +53,7 @@ def drifted_weight(transition: Transition, wanted: list[str]) -> str:
     )
     first = next(faults, "")
     # Scaling one layer up and another down is sound algebra, and FP32 outputs are sharp enough to judge that.
-    return "" if transition.tolerance == ROUNDING and next(faults, "") else first
+    return "" if transition.tolerance <= ROUNDING and next(faults, "") else first
 
 
 def _layers(model: onnx.ModelProto) -> dict[NodeContext, Layer]:

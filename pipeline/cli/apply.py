@@ -152,7 +152,7 @@ def apply_step(
         equivalence = {"verdict": "skipped"}
         if verify:
             chain = workspace.chain(before, after, resolved.name, resolved.changes(parameters), verify)
-            equivalence = check_equivalence(chain, staged).record
+            equivalence = check_equivalence(chain, staged, needs_trial=False).record
         _install(staged, destination, files)
     warnings = [*before.result["warnings"], *after.result["warnings"]]
     return Applied(

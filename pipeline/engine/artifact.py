@@ -61,6 +61,8 @@ def combined_checks(by_part: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         part = min(by_part, key=lambda name: order.index(by_part[name][check]["verdict"]))
         record = by_part[part][check]
         combined[check] = {"verdict": record["verdict"], "part": part}
+        if methods := {each[check].get("method") for each in by_part.values()} - {None}:
+            combined[check]["method"] = "run" if "run" in methods else "proof"
         if "reason" in record:
             combined[check]["reason"] = f'part "{part}": {record["reason"]}'
     if measured := [records["accuracy"] | {"part": part} for part, records in by_part.items() if "accuracy" in records]:

@@ -1,6 +1,7 @@
 """Running models in onnxruntime: as they are written, so that equal graphs give equal bits, or as they are deployed."""
 
 import ctypes
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,12 +30,20 @@ def run(
 ) -> list[dict[str, Any]]:
     """The model's outputs by name, for each feed, with the optimizer off. `path` is absolute. Raises `Refused`.
 
-    The last session that was given a `keep_as` stays loaded, and serves the next call that gives the same one.
+    A session that was given a `keep_as` stays until another is loaded, and serves the calls that give the same one.
     """
-    if keep_as and keep_as not in _kept:
-        _kept.clear()
-        _kept[keep_as] = _load(path)
-    return _run_session(_kept[keep_as] if keep_as else _load(path), path, map(_aligned, feeds), outputs)
+    session = _kept[keep_as] if keep_as in _kept else _load(path)
+    if keep_as:
+        _kept[keep_as] = session
+    return _run_session(session, path, map(_aligned, feeds), outputs)
+
+
+def dry_run(path: Path, feed: Mapping[str, Any], blank: Mapping[str, tuple[str, tuple[int, ...]]]) -> None:
+    """Run the model with zeros for the weights in `blank`, each given by its NumPy type and shape. Raises `Refused`."""
+    sizes = {name: np.dtype(dtype).itemsize * math.prod(shape) for name, (dtype, shape) in blank.items()}
+    zeros = np.zeros(max(sizes.values(), default=0), np.uint8)  # the system gives memory only to pages that are written
+    weights = {name: zeros[: sizes[name]].view(dtype).reshape(shape) for name, (dtype, shape) in blank.items()}
+    _run_session(_load(path, weights), path, [feed])
 
 
 def _run_session(
@@ -57,9 +66,10 @@ def output_types(path: Path) -> dict[str, str]:
     return {output.name: output.type for output in _load(path).get_outputs()}
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path, weights: Mapping[str, Any] | None = None) -> Any:
+    _kept.clear()  # one session at a time
     try:
-        return open_session(str(path), min(os.cpu_count() or 1, _MOST_THREADS))
+        return open_session(str(path), min(os.cpu_count() or 1, _MOST_THREADS), weights)
     except Exception as error:
         raise _refusal(error, path, loaded=False) from None
 
@@ -82,8 +92,8 @@ def _refusal(error: Exception, path: Path, *, loaded: bool) -> Refused:
     return refusal(what, message, path, loaded=loaded, lacks_operator=bool(_LACKS_OPERATOR.search(str(error))))
 
 
-def open_session(model: str | bytes, threads: int = 1) -> Any:
-    """On one thread, sums do not depend on the machine's number of cores."""
+def open_session(model: str | bytes, threads: int = 1, weights: Mapping[str, Any] | None = None) -> Any:
+    """On one thread, sums do not depend on the machine's number of cores. `weights` stand in for the model's own."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -94,7 +104,12 @@ def open_session(model: str | bytes, threads: int = 1) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # A packed weight is a second copy, and is summed in another order than the same values as an input.
     options.add_session_config_entry("session.disable_prepacking", "1")
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=0)
+    lent = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in (weights or {}).items()}
+    for name, value in lent.items():
+        options.add_initializer(name, value)
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=0)
+    session.lent = lent  # it does not keep them alive itself
+    return session
 
 
 Computed = tuple[int, list[int], bytes | list[bytes]]
@@ -139,6 +154,7 @@ def optimize(path: Path, destination: Path, data_name: str) -> None:
 def _load_deployed(path: Path, options: Any) -> Any:
     import onnxruntime
 
+    _kept.clear()
     try:
         return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"], enable_fallback=0)
     except Exception as error:

@@ -3,8 +3,10 @@
 import itertools
 import json
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -49,9 +51,9 @@ def build(folder, model, *steps, **verify):
     return Chain(source, sha256, tuple(stages), Verify(**verify), (), folder / "failed" / "input.npz"), artifact
 
 
-def check(folder, model, *steps, seed=0, **verify):
+def check(folder, model, *steps, seed=0, proof=False, **verify):
     chain, artifact = build(folder, model, *steps, **verify)
-    return judge(replace(chain, seed=seed), artifact)
+    return judge(replace(chain, seed=seed), artifact, proof=proof)
 
 
 def failure(folder, model, *steps, **verify):
@@ -60,10 +62,11 @@ def failure(folder, model, *steps, **verify):
     return caught.value
 
 
-def judge(chain, artifact):
-    """The record, which must be portable JSON. No scratch file may stay."""
+def judge(chain, artifact, proof=False):
+    """The record, which must be portable JSON. No scratch file may stay. Without `proof`, even a plain edit is run."""
     try:
-        record = check_equivalence(chain, artifact).record
+        with nullcontext() if proof else mock.patch("pipeline.checks.equivalence.prove", return_value=None):
+            record = check_equivalence(chain, artifact, needs_trial=False).record
     finally:
         assert not list(chain.source.parent.glob(".*"))
     assert str(chain.source.parent) not in json.dumps(record, allow_nan=False)

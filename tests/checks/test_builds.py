@@ -75,7 +75,12 @@ def test_a_mismatch_fails_the_check_and_the_last_good_artifact_stays(zoo):
 
 def test_an_unverified_artifact_ships_with_the_line_to_add_unless_the_zoo_forbids(zoo):
     zoo.save("picky.onnx", PICKY)
-    zoo.manifest('zoo.require_verified = false\n[models.picky]\nsource.path = "picky.onnx"\n')
+    zoo.manifest("""
+        zoo.require_verified = false
+        [models.picky]
+        source.path = "picky.onnx"
+        steps = [{ use = "set_opset", version = 19 }]
+    """)
     line = re.search(r"add (verify = \{.*\}) with the right numbers", zoo.doit().output)[1]
     assert zoo.json("dist/picky/onnx/checks.json")["equivalence"]["verdict"] == "unverified"
 
@@ -120,12 +125,12 @@ def test_a_model_on_which_onnxruntime_hangs_is_reported_and_the_others_go_on(zoo
     zoo.write("steps.py", PLUGIN)
     zoo.manifest("""
         zoo.plugins = ["steps.py"]
-        models.endless.source.path = "endless.onnx"
+        models.endless = { source.path = "endless.onnx", targets.onnxruntime = {} }
         models.stalled = { source.path = "short.onnx", steps = ["stall"] }
         models.sound.source.path = "short.onnx"
     """)
     run = zoo.fails("--continue", "-n", "3", env={"ZOOMAKE_TIMEOUT": "4"})
-    assert "onnxruntime did not finish in 4 s on the source model" in run.tasks["check:endless:onnx"]["reason"]
+    assert "onnxruntime did not finish in 4 s on the source model" in run.tasks["check:endless:onnxruntime"]["reason"]
     assert (
         "step 1 (stall) left a model on which onnxruntime did not finish" in run.tasks["check:stalled:onnx"]["reason"]
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.engine.actions.stage import target_model_of, write_ahead, write_stage
-from pipeline.engine.messages import CheckRequest, CheckResult
+from pipeline.engine.messages import CheckRequest, CheckResult, Files
 from pipeline.errors import BuildError
 from pipeline.store.files import remove
 
@@ -57,7 +57,7 @@ def check(request: CheckRequest) -> CheckResult:
     return result
 
 
-def _compare(request: CheckRequest, target: TargetModel, await_files: Callable[[], object]) -> "Equivalence | None":
+def _compare(request: CheckRequest, target: TargetModel, await_files: Callable[[], Files]) -> "Equivalence | None":
     if not request.chain:
         return None
     from pipeline.checks.equivalence import check_equivalence  # not needed where verify = false
@@ -65,7 +65,8 @@ def _compare(request: CheckRequest, target: TargetModel, await_files: Callable[[
     return check_equivalence(
         request.chain,
         runner.checked_model(target, Path(request.stage)),
-        await_files,
+        lambda: {Path(request.stage, name): sha256 for name, sha256 in await_files().items()},
         profile=runner.sizes_to_run(target),
         has_accuracy_gate=bool(request.accuracy and request.accuracy.is_gate),
+        needs_trial=runner.can_run(target),
     )
