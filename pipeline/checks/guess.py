@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from pipeline.checks.model_file import ModelFile, Values
+from pipeline.checks.operands import Spread, operand_values
 from pipeline.checks.shapes import Shape, fixed_axes
 from pipeline.checks.tolerance import is_float
 from pipeline.graph import declared, operators
@@ -20,10 +21,11 @@ from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
 
 _PAST_LENGTH = 4
-_SAMPLE_RATE = 16000
+_SAMPLE_RATES = 16000, 8000
 _SMALLEST_IMAGE = 32
 _KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand"}
-_FACTORS = {"speed", "scale", "scales", "temperature"}
+_FACTORS = {"speed", "scale", "scales", "temperature", "rate"}
+_STATES = {"state", "states"}
 _MOST_FACTORS = 8
 _WORDS = np.array(["the", "quick", "Brown", "fox", "a", "b", "1"], object)
 
@@ -55,6 +57,7 @@ GUESSES = (
     Guess(1, 224, values="pixels"),
     Guess(1, 512, inner_batch=True),
     Guess(1, 16000, inner_batch=True),
+    Guess(1, 256, values="positive", inner_batch=True),
     Guess(1, 8, values="ones"),
     Guess(1, 1, values="ones"),
 )
@@ -96,14 +99,21 @@ def generator(seed: int, name: str, sample: int) -> np.random.Generator:
 
 def value_range(
     file: ModelFile, name: str, dtype: np.dtype[Any], sizes: Mapping[str, list[int]], guess: Guess
-) -> tuple[float, float] | Literal["normal", "mask"]:
+) -> Spread | Literal["normal", "mask"]:
     """Where an input's values should lie, going by its type, its name and what reads it."""
     words = set(re.split(r"[^a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
     if dtype.kind in "iub" and guess.values == "ones":
         return 1, 1
     if "mask" in words and sizes[name]:
         return "mask"
+    if dtype.kind != "b" and guess.values != "ones" and (values := operand_values(file, name, sizes)):
+        return (1, 9) if isinstance(values, tuple) and not is_float(dtype) else values
+    if "sr" in words or ("rate" in words and (not is_float(dtype) or words & {"sample", "sampling"})):
+        rate = _SAMPLE_RATES[guess.values != "usual"] if dtype.itemsize > 1 else 1
+        return rate, rate
     if is_float(dtype):
+        if words & _STATES and "hidden" not in words:
+            return -0.1, 0.1  # a state starts at 0, and zeros alone would hide the recurrent weights
         if words & _FACTORS and math.prod(sizes[name]) <= _MOST_FACTORS:
             return 0.5, 1.5
         if guess.values == "pixels":
@@ -116,8 +126,6 @@ def value_range(
         return 0, min(rows - 1, limits.max)
     if dtype.itemsize == 1:
         return limits.min, limits.max
-    if words & {"sr", "rate"}:
-        return _SAMPLE_RATE, _SAMPLE_RATE
     if words & {"len", "lens", "length", "lengths", "size", "sizes", "shape"}:
         return guess.length, guess.length
     if math.prod(sizes[name]) == 1:  # often a count, as TopK's is, and some runtimes refuse a count of 0
@@ -160,6 +168,8 @@ def draw(rng: np.random.Generator, dtype: np.dtype[Any], sizes: list[int], sprea
             last_row = mask.reshape(-1, sizes[-1])[-1]
             last_row[len(last_row) - len(last_row) // 4 :] = 0  # padding
         return mask
+    if isinstance(spread, list):
+        return np.resize(np.array(spread), sizes).astype(dtype)
     low, high = spread
     if is_float(dtype):
         return np.asarray(rng.uniform(low, high, sizes), dtype)

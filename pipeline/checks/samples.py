@@ -126,7 +126,14 @@ class Sampler:
         return all(could_equal(value.shape, self._plan.shapes[0][name]) for name, value in arrays)
 
     def _sizes(self, guess: Guess) -> dict[str, list[int]]:
-        return guessing.choose_sizes(self._settings.shapes, self._settings.dims, guess)
+        """A batch that the user or a step gives one input is that of the others too."""
+        shapes = self._settings.shapes
+        own = {name: shape_of(value) or [1] for name, value in self._inputs.items()}
+        firsts = [
+            shape[0] for name, shape in shapes.items() if shape and len(shape) > 1 and not isinstance(own[name][0], int)
+        ]
+        batch = next((size for size in firsts if isinstance(size, int)), None) if guess.inner_batch else None
+        return guessing.choose_sizes(shapes, self._settings.dims, replace(guess, batch=batch or guess.batch))
 
     def read_data_set(self) -> SampleSet:
         """The first samples of `verify.inputs`, regrouped to the batch that the steps fix."""
@@ -224,6 +231,8 @@ class Sampler:
 
 
 def _spread_text(spread: Any) -> str:
+    if isinstance(spread, list):
+        return f", the values {', '.join(f'{value:g}' for value in spread)}"
     if isinstance(spread, tuple):
         return f", all {spread[0]:g}" if spread[0] == spread[1] else f", from {spread[0]:g} to {spread[1]:g}"
     return {None: "", "normal": ", standard normal", "mask": ", ones with padding"}.get(spread, f", {spread}")

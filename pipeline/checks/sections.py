@@ -161,6 +161,8 @@ class Section:
     def _sizes_are_to_blame(self) -> bool:
         """Whether a model that runs on no guess lacks the right sizes, and not just the right values."""
         types = [dtype_of(value) if is_static(value.type) else None for value in self.plan.artifact.inputs.values()]
+        if len(types) > 1 and any(dtype is None for dtype in types) and not self.size_check.axes:
+            return False  # the guesses for the free axes may not suit each other
         alone = CheckPlan(self.plan.source, [], self.plan.compared[0])
         scalars = {name: value for name, value in self._verify.values.items() if not isinstance(value, list)}
         sampler = Sampler(alone, Verify(ranges=self._verify.ranges, values=scalars), self._findings.seed)

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import chdir
 from dataclasses import asdict, replace
@@ -29,7 +30,8 @@ from pipeline.store.files import files_below
 from pipeline.util.process import Arguments, Child, Result
 from pipeline.util.text import quoted
 
-_child = Child()
+_children: dict[str, Child] = defaultdict(Child)
+"""One for each backend, so that none can make another crash."""
 _turn = threading.Lock()
 
 
@@ -175,7 +177,7 @@ def _run_feeds(plugin: str, target: TargetModel, folder: Path, feeds: Feeds) -> 
 
 def _call(name: str, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
     with _turn, loading.death_as_refusal(f'backend "{name}"'):
-        return _child.call(function, *arguments, timeout=time_limit())
+        return _children[name].call(function, *arguments, timeout=time_limit())
 
 
 def _convert(plugin: str, name: str, model: Path, folder: Path, options: Mapping[str, Any]) -> None:

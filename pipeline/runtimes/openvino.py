@@ -12,9 +12,30 @@ def convert(model: Path, xml: Path, fp16: bool) -> None:
 
     try:
         # Unlike convert_model, read_model records no path in the result.
-        ov.save_model(ov.Core().read_model(model), xml, compress_to_fp16=fp16)
+        converted = ov.Core().read_model(model)
+        _free_drawn_sizes(converted)
+        ov.save_model(converted, xml, compress_to_fp16=fp16)
     except Exception as error:  # OpenVINO's errors have no common base
         raise refusal(f"OpenVINO {_version()} cannot convert the model", error, model) from None
+
+
+def _free_drawn_sizes(model: Any) -> None:
+    """Keep OpenVINO from fixing a size that is drawn at random, after which it writes past the end of its memory.
+
+    It draws once to infer shapes, unless the draws depend on an input's values. So they get an input's values times 0.
+    """
+    import openvino.opset13 as ops
+
+    drawn = [node for node in model.get_ops() if node.get_type_name() == "RandomUniform"]
+    drawn = [node for node in drawn if node.get_output_partial_shape(0).is_static]
+    if not drawn or not model.get_parameters():
+        return
+    flat = ops.reshape(model.get_parameters()[0], [-1], special_zero=False)
+    for node in drawn:
+        lowest, kind = node.input_value(1), node.get_input_element_type(1)
+        zero = ops.multiply(ops.reduce_sum(ops.convert(ops.not_equal(flat, flat), kind), [0]), ops.constant(0, kind))
+        node.input(1).replace_source_output(ops.add(lowest, zero).output(0))
+    model.validate_nodes_and_infer_types()
 
 
 def run(xml: Path, feeds: Sequence[Mapping[str, Any]]) -> tuple[str, list[dict[str, Any]]]:

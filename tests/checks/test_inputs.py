@@ -147,3 +147,29 @@ def test_a_huge_input_is_not_allocated(tmp_path):
 def test_a_custom_operator_with_a_known_name_is_unverified_and_no_crash(tmp_path):
     model = parse("g (int64[4] x) => (float[4] y) { a = Cast<to = 1>(x)  y = v.GatherTop(a) }", domains=["v"])
     assert check(tmp_path, model, HARMLESS)["verdict"] == "unverified"
+
+
+@pytest.mark.parametrize(
+    ("graph", "says"),
+    [
+        ("(int64[3] x, float[3] e) => (int64[3] y) { y = Pow(x, e) }", '"e" float32 [3], the values 2, 1, 3'),
+        (
+            '(float[1, 1, 4, 4] x, int64[4] sizes) => (float[1, 1, 3, 2] y) { y = Resize(x, "", "", sizes) }',
+            "1, 1, 3, 2",
+        ),
+        (
+            '(float[1, 3, 4, 4] x, int64[4] s) => (float[1, 3, h, w] y) { r = Relu(x)  y = Resize(r, "", "", s) }',
+            "1, 3, 8, 8",
+        ),
+        ('(float[1, 3, 4, 4] x, float[4] s) => (float[1, 3, h, w] y) { y = Resize(x, "", s) }', "1, 1, 2, 2"),
+        ("(float[2, 6] x, int32[2] s) => (float[3, 4] y) { t = Cast<to = 7>(s)  y = Reshape(x, t) }", "values 3, 4"),
+        ("(int64[3] shape) => (float[a, b, c] y) { y = ConstantOfShape(shape) }", "values 4, 4, 4"),
+        ("(int32[40] x, int32[40] d) => (int32[40] y) { y = Div(x, d) }", '"d" int32 [40], from 1 to 9'),
+        ("(float[2, 3, 4] x, int64[2] a) => (float[p, q, r] y) { y = ReduceSum(x, a) }", "values 0, 1"),
+        ("(float[8] x, float sample_rate) => (float[8] y) { y = Mul(x, sample_rate) }", "all 16000"),
+        ("(float[2, 8] state) => (float[2, 8] y) { y = Tanh(state) }", "from -0.1 to 0.1"),
+    ],
+)
+def test_an_input_with_a_role_gets_values_that_suit_it(tmp_path, graph, says):
+    record = check(tmp_path, parse(f"g {graph}"), HARMLESS)
+    assert record["verdict"] == "identical" and says in record["inputs"]

@@ -12,7 +12,7 @@ from pipeline.steps.set_outputs import set_outputs
 from tests.checks.chains import HARMLESS, check, edit, failure
 from tests.real_models import corpus, real
 from tests.runner import apply_step
-from tests.steps.detectors import RECORDED_CASES, recorded_parameters
+from tests.steps.detectors import RECORDED_CASES, detector, recorded_parameters
 
 
 def miswritten(**wrong):
@@ -74,3 +74,31 @@ def test_a_tensor_from_inside_the_tail_is_unverified(tmp_path):
     record = check(tmp_path, real("ssd"), append_nms, (set_outputs, {"outputs": (inner,), "keep": True}))
     assert record["verdict"] == "unverified"
     assert "inside what step 1 (append_nms) wrote" in record["reason"]
+
+
+WRAPPER = """
+    import onnx
+    from pipeline import Report, step
+    from pipeline.steps.append_nms import append_nms
+
+    @step
+    def my_nms(model: onnx.ModelProto, *, spoil: bool = False):
+        report = append_nms(model, max_detections=4)
+        next(node for node in model.graph.node if node.op_type == "Exp").op_type = "Abs" if spoil else "Exp"
+        return %s
+"""
+
+
+@pytest.mark.parametrize("returned", ["report", "Report(facts=report.facts)"])
+def test_a_plug_in_that_wraps_the_step_keeps_its_check(zoo, returned):
+    zoo.save("m.onnx", detector())
+    zoo.write("steps.py", WRAPPER % returned)
+    zoo.manifest("""
+        zoo = { plugins = ["steps.py"], require_verified = true }
+        models.m.source.path = "m.onnx"
+        models.m.targets.onnx.steps = [{ use = "my_nms", spoil = false }]
+    """)
+    zoo.doit()
+    assert "agrees with its reference" in zoo.json("dist/m/onnx/checks.json")["equivalence"]["notes"][0]
+    zoo.edit("models.toml", "false", "true")
+    assert "step 1 (my_nms) disagrees with its reference" in zoo.fails().output

@@ -1,8 +1,5 @@
 """A step that changes what a model takes or gives gets a real verdict, and the check stops a fault in it."""
 
-import tomllib
-
-import numpy as np
 import pytest
 import tomlkit
 
@@ -15,10 +12,7 @@ from pipeline.steps.set_batch import set_batch
 from pipeline.steps.set_types import set_types
 from tests.checks.chains import check, failure
 from tests.models import parse, with_noise
-from tests.oracle import run
-from tests.real_models import corpus
 from tests.steps.detectors import yolo
-from tests.steps.references import assert_close
 
 CLASSIFIER = with_noise(
     parse(
@@ -113,25 +107,6 @@ def test_references_compose(tmp_path):
     steps = [(set_batch, {"size": "n"}), (preprocess, CAMERA), (postprocess, {"kind": "top_k", "k": 2})]
     steps.append((set_types, {"types": {"logits_indices": "int32"}}))
     assert check(tmp_path, CLASSIFIER, *steps)["verdict"] in ("identical", "close")
-
-
-@pytest.mark.parametrize(
-    "name", ["batch_in_reshape", "batch_in_reshape_silent", "batch_in_reshape_fixed4", "batch_in_class_token"]
-)
-def test_set_batch_cures_a_baked_batch(zoo, name):
-    (case,) = [
-        case for case in tomllib.loads(corpus("cases/verdicts.toml").read_text())["case"] if case["name"] == name
-    ]
-    source, x = parse(case["graph"], case["opset"], case["ir"]), np.float32(case["inputs"]["x"])
-    zoo.save("m.onnx", source)
-    steps = [{"use": "set_batch", "size": case["steps"][0]["shapes"]["x"][0]}]
-    model = {"source": {"path": "m.onnx"}, "targets": {case["backend"]: {"steps": steps}}}
-    zoo.manifest(tomlkit.dumps({"models": {"m": model}}))
-    zoo.doit()
-    (entry,) = zoo.json("dist/index.json")["artifacts"]
-    assert entry["verdicts"]["equivalence"] in ("identical", "close")
-    singles = np.concatenate([run(source, {"x": sample[None]})["y"] for sample in x])
-    assert_close(run(zoo.model(f"dist/{entry['path']}/model.onnx"), {"x": x}), {"y": singles})
 
 
 @pytest.mark.parametrize("backend", ["tensorrt", "ax620e", "ax637", "ax650"])

@@ -63,7 +63,7 @@ def edit_file(
     model = read_skeleton(source)
     with weights_in(source.parent, destination.name) as store:
         report = edit(model)
-        saved = save_skeleton(model, store, destination, lambda found: _refuse_new_flaw(name, flaws, found))
+        saved = save_skeleton(model, store, destination, lambda found: _refuse_new_flaw(name, report, flaws, found))
     return saved, report
 
 
@@ -84,8 +84,15 @@ def save_skeleton(
     return Saved(sha256, blobs, flaws, count_operators(model))
 
 
-def _refuse_new_flaw(name: str, before: Flaws, after: Flaws) -> None:
+def _refuse_new_flaw(name: str, report: Report, before: Flaws, after: Flaws) -> None:
     if message := new_flaw(before, after):
+        if getattr(report.effects, "resizes_inputs", False):
+            raise BuildError(
+                f"{name} changed a size that the model depends on, so it fails ONNX's full check",
+                details=[*report.warnings, *message.splitlines()[:_MOST_REASONS_SHOWN]],
+                fix="keep the model's own size, or export it with that axis dynamic; "
+                "for a batch, set_batch rewrites such sizes",
+            )
         raise BuildError(
             f"{name} left a model that fails ONNX's full check",
             details=message.splitlines()[:_MOST_REASONS_SHOWN],

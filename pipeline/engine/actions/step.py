@@ -19,6 +19,8 @@ from pipeline.onnx_io.writer import write_model
 from pipeline.sources.command import run_command
 from pipeline.store.files import remove
 
+_NMS_TENSORS = "boxes", "scores", "anchors"
+
 
 def run(request: StepRequest, own: Step | None = None) -> StepResult:
     """`own` is a user's step that is given as a function, in place of a plug-in file."""
@@ -41,12 +43,17 @@ def run(request: StepRequest, own: Step | None = None) -> StepResult:
 
 def result_of(saved: Saved, report: Report, step: Step | None = None) -> StepResult:
     has_reference = bool(step and step.reference and (report.changed or not step.must_match))
-    fields = vars(saved) | vars(report) | {"effects": vars(_checked(report.effects)), "has_reference": has_reference}
+    fields = vars(saved) | vars(report) | {"effects": vars(_effects_of(report)), "has_reference": has_reference}
     result: StepResult = json.loads(json.dumps(fields, default=str))
     return result
 
 
-def _checked(effects: Effects) -> Effects:
+def _effects_of(report: Report) -> Effects:
+    effects, nms = report.effects, report.facts.get("nms") if isinstance(report.facts, dict) else None
+    if effects == Effects() and isinstance(nms, dict) and nms.keys() >= {"kind", *_NMS_TENSORS}:
+        # A plug-in that wraps append_nms and was written for 0.1.0 may pass on only the facts of its report.
+        fed = [str(nms[name]) for name in _NMS_TENSORS if nms["kind"] != "onnx"]
+        effects = Effects(plugin_inputs=fed, same_as="append_nms", parameters=nms)
     if not isinstance(effects, Effects):
         raise BuildError("the effects in the step's Report are no Effects", fix="give effects=pipeline.Effects(...)")
     if effects.same_as and not _has_reference(effects.same_as):

@@ -29,9 +29,10 @@ def to_fp16(
     operators to leave in FP32, and `keep_nodes` lists nodes, by name or glob; an unnamed node goes by its first output.
 
     These also stay FP32, behind Casts: operators with no FP16 form, arithmetic on sizes (such as Resize's scales),
-    sequences, and the inputs and outputs of subgraphs. So does a constant that FP16 cannot hold, with the nodes that
-    carry it: nothing is clamped, and an attention mask's -3.4e38 stays FP32 up to its Softmax. Activations that
-    overflow only on real data cannot be seen here; the equivalence check finds them, and `keep_nodes` cures them.
+    sequences, the inputs and outputs of subgraphs, and a spelled-out LayerNorm or RMSNorm from its squares to their
+    root. So does a constant that FP16 cannot hold, with the nodes that carry it: nothing is clamped, and an attention
+    mask's -3.4e38 stays FP32 up to its Softmax. Other activations that overflow cannot be seen here; the equivalence
+    check computes in real FP16, and gives the `keep_nodes` that cures them.
     """
     if 0 < walk.opset(model) < 6:
         raise Declined(f"opset {walk.opset(model)} is too old; put set_opset before this step")

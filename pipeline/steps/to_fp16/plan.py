@@ -17,10 +17,12 @@ from pipeline.graph.operators import MEASURING
 from pipeline.onnx_io.weights import read_array
 from pipeline.steps.to_fp16 import constraints, ranges
 from pipeline.steps.to_fp16.constraints import UNCHANGED, Narrowing
+from pipeline.steps.to_fp16.norms import squaring_nodes
 from pipeline.steps.to_fp16.ranges import Fact, Risk
 
 OUT_OF_RANGE = "values that FP16 cannot hold"
 _ASKED, _NO_FP16, _ON_SIZES = "keep_ops or keep_nodes", "no FP16 form", "arithmetic on sizes"
+_SQUARES = "the squares of a normalization, which overflow FP16"
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
 _CAST_FROM = (*_FLOATS, TensorProto.INT32, TensorProto.INT64)
 _UNKNOWN = Fact()
@@ -64,7 +66,7 @@ class Plan:
 
 def make_plan(index: GraphIndex, is_kept: Callable[[onnx.NodeProto], bool], *, keep_io: bool) -> Plan:
     plan = Plan()
-    _ForwardPass(plan, index.main, is_kept)
+    _ForwardPass(plan, index, is_kept)
     for function in index.called_functions:
         _backward_pass(plan, function, keep_outputs=True, inputs_override=True)
         _follow_consumers(plan, function.inputs)
@@ -83,11 +85,12 @@ class _ForwardPass:
     A function is visited once for each call, and a node in it is narrowed only if that suits every call.
     """
 
-    def __init__(self, plan: Plan, main: Scope, is_kept: Callable[[onnx.NodeProto], bool]) -> None:
+    def __init__(self, plan: Plan, index: GraphIndex, is_kept: Callable[[onnx.NodeProto], bool]) -> None:
         self._plan = plan
         self._is_kept = is_kept
         self._facts: dict[Tensor, Fact] = {}
-        self._scope(main, [], {}, kept=False)
+        self._squaring = squaring_nodes(index)
+        self._scope(index.main, [], {}, kept=False)
 
     def _scope(self, scope: Scope, given: Sequence[Fact], attributes: _Attributes, kept: bool) -> list[Fact]:
         for at, tensor in enumerate(scope.inputs):
@@ -170,6 +173,8 @@ class _ForwardPass:
             self._plan.decide(node, UNCHANGED, _ASKED)
         elif own.risk or any(risks):
             self._plan.decide(node, UNCHANGED, OUT_OF_RANGE)
+        elif node in self._squaring:
+            self._plan.decide(node, UNCHANGED, _SQUARES)
         elif size or any(fact.size and fact.type == TensorProto.FLOAT for fact in facts):
             self._plan.decide(node, UNCHANGED, _ON_SIZES)
         elif typing.narrowing is UNCHANGED or (own.type and not _can_retype(node.proto)):
