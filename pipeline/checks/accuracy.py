@@ -182,15 +182,12 @@ class Benchmark:
         function: UserFunction | None = None,
         *,
         shared: Path | None = None,
-        limit: int | None = None,
-        keep: bool = False,
     ) -> None:
-        """`function` is the user's own metric, and `limit` the most feeds to use, evenly spread.
+        """`function` is the user's own metric.
 
-        The source is not run twice on one feed by benchmarks that have the folder `shared` in common. With `keep`, the
-        samples and the source's results stay in memory, for a caller that scores many models.
+        The source is not run twice on one feed by benchmarks that have the folder `shared` in common.
         """
-        self._accuracy, self._function, self._limit, self._shared = accuracy, function, limit, shared
+        self._accuracy, self._function, self._shared = accuracy, function, shared
         # How much a step that changes the results did change them is just what is to be measured.
         opaque = [stage for stage in chain.stages if stage.changes == "results" and not stage.reference]
         stages = tuple(replace(stage, changes="precision") if stage in opaque else stage for stage in chain.stages)
@@ -204,11 +201,10 @@ class Benchmark:
             raise BuildError(self._stream.labels_problem, fix="save a plain array with one label for each sample")
         self._labelled = metric.uses_labels and self._stream.labels is not None
         self._source_problem = ""
-        self._kept = list(self._chunks()) if keep else None
 
-    def score_file(self, model: Path) -> Score:
-        """Score a skeleton in the chain's folder, in a default onnxruntime session."""
-        return self.score(default_session(model), ModelFile(model, f"{model.name}.scored"))
+    def feeds(self, most: int) -> Iterator[Values]:
+        """Some of the artifact's feeds, evenly spread."""
+        return (dict(batch.feed) for batch in self._batches(most))
 
     def score(self, runtime: Runtime, file: ModelFile | None = None) -> Score:
         """Score the chain's last model, or `file`, in `runtime`.
@@ -218,7 +214,7 @@ class Benchmark:
         file = file or self._ends.artifact
         judges = [real_halves(file), runtime] if file.has_halves and not file.foreign_nodes else [runtime]
         metrics, names, count = [self._new_metric() for _ in judges], [""] * len(judges), 0
-        for chunk in self._kept or self._chunks():
+        for chunk in self._chunks():
             count += sum(len(case.batch.names) for case in chunk)
             for index, judge in enumerate(judges):
                 names[index], results = self._run_artifact(judge, chunk)
@@ -249,8 +245,8 @@ class Benchmark:
             error.details.append("it fits the source, but a step changes the inputs in a way that cannot be undone")
             raise
 
-    def _batches(self) -> Iterator[Batch]:
-        chosen = set(evenly_spread(len(self._stream), self._limit))
+    def _batches(self, most: int | None = None) -> Iterator[Batch]:
+        chosen = set(evenly_spread(len(self._stream), most))
         for number, batch in enumerate(self._stream.batches("measuring accuracy on")):
             if number in chosen and self._for_source:
                 (feed,) = feeds_after([dict(batch.feed)], self._ends.transitions)

@@ -131,11 +131,6 @@ class AccuracySpec:
     shared: str
     """The folder in which the model's targets keep the source's results for each other, if several need them."""
 
-    @property
-    def is_gate(self) -> bool:
-        """With no bound, the accuracy is only recorded."""
-        return self.accuracy.min is not None or self.accuracy.max_drop is not None
-
 
 @dataclass(frozen=True, slots=True)
 class CheckRequest:

@@ -14,13 +14,13 @@ from typing import Any
 import tomli
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
-from tomlkit.items import InlineTable
+from tomlkit.items import InlineTable, Table
 
 from pipeline.errors import BuildError
 from pipeline.manifest.document import MAX_BYTES, parse_document
 from pipeline.manifest.model import StepEntry
 from pipeline.manifest.names import safe_name
-from pipeline.manifest.places import Keys
+from pipeline.manifest.places import Keys, depth_in
 from pipeline.store.files import install_files, temp_path_for
 from pipeline.store.text import encode_like, read_text
 from pipeline.util.paths import MANIFEST_FILE
@@ -57,29 +57,75 @@ def set_source_keys(model: str, keys: Mapping[str, Any], path: Keys = ("source",
     )
 
 
-def set_step_list(at: Keys, key: str, names: Sequence[str]) -> None:
-    """Give the step at `at` a parameter that is a list of names. A step that is only a name becomes a table."""
+def written_value(at: Keys) -> Any:
+    """A value as the manifest has it, before any template or matrix is expanded."""
+    return _follow(tomli.loads(_read()), at)
 
-    def table_in(tables: Any, new_table: Callable[[str], object]) -> Any:
-        steps = functools.reduce(operator.getitem, at[:-1], tables)
-        if isinstance(steps[at[-1]], str):
-            steps[at[-1]] = new_table(str(steps[at[-1]]))
-        return steps[at[-1]]
+
+def set_step_list(at: Keys, key: str, names: Sequence[str], model: str = "") -> None:
+    """Give the step at `at` a parameter that is a list of names. A step that is only a name becomes a table.
+
+    A template stays as it is: `model` gets a copy of the list that holds the step, which replaces the template's.
+    """
+    *path, position = at
+
+    def changed(step: StepEntry) -> dict[str, Any]:
+        return {**({"use": step} if isinstance(step, str) else step), key: list(names)}
 
     def plainly(tables: Any) -> None:
-        table_in(tables, lambda use: {"use": use})[key] = list(names)
+        steps = _follow(tables, path)
+        steps[position] = changed(steps[position])
 
     def in_place(document: Any) -> None:
-        step = table_in(document, lambda use: tomlkit.value(toml_value({"use": use})))
-        if isinstance(old := step.get(key), list) and old and old == names[: len(old)]:
+        step = (steps := _follow(document, path))[position]
+        if isinstance(step, str):
+            steps[position] = tomlkit.value(_step_text(changed(str(step)), key))
+        elif isinstance(old := step.get(key), list) and old and old == names[: len(old)]:
             old.extend(names[len(old) :])  # keeps the comments between its entries
         elif isinstance(step, InlineTable) and key not in step:
-            steps = functools.reduce(operator.getitem, at[:-1], document)
-            steps[at[-1]] = tomlkit.value(_with_pair(step.as_string(), f"{key} = {_list_text(names)}"))
+            steps[position] = tomlkit.value(_with_pair(step.as_string(), f"{key} = {_list_text(names)}"))
         else:
             step[key] = tomlkit.value(_list_text(names))
 
-    _edit(plainly, in_place, f"give the step this yourself: {toml_pairs({key: names})}")
+    fix = f"give the step this yourself: {toml_pairs({key: names})}"
+    if at[0] != "templates":
+        _edit(plainly, in_place, fix)
+        return
+    texts = [
+        _step_text(changed(step), key) if number == position else toml_value(step)
+        for number, step in enumerate(written_value(path))
+    ]
+    _set_value(["models", model, *path[2:]], f"[{', '.join(texts)}]", fix)
+
+
+def _set_value(at: Keys, text: str, fix: str) -> None:
+    """Set a key to a value that is given as TOML, and add the tables that lead to it."""
+    *path, key = map(str, at)
+
+    def plainly(tables: Any) -> None:
+        table = functools.reduce(lambda table, name: table.setdefault(name, {}), path, tables)
+        table[key] = tomli.loads(f"value = {text}")["value"]
+
+    def in_place(document: Any) -> None:
+        depth = depth_in(document, path)
+        table, (first, *rest) = _follow(document, path[:depth]), [*path[depth:], key]
+        value = functools.reduce(lambda inner, name: f"{{ {toml_key(name)} = {inner} }}", reversed(rest), text)
+        # A dotted key leaves its tables open to more keys, which the user may add later.
+        if rest and isinstance(table, Table):
+            table.add(tomlkit.key([first, *rest]), tomlkit.value(text))
+        else:
+            table[first] = tomlkit.value(value)
+
+    _edit(plainly, in_place, fix)
+
+
+def _follow(tables: Any, keys: Keys) -> Any:
+    return functools.reduce(operator.getitem, keys, tables)
+
+
+def _step_text(step: Mapping[str, Any], key: str) -> str:
+    others = {name: value for name, value in step.items() if name != key}
+    return _with_pair(toml_value(others), f"{key} = {_list_text(step[key])}")
 
 
 def _with_pair(table: str, pair: str) -> str:

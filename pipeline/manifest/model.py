@@ -33,6 +33,11 @@ class Accuracy:
         """The file of the user's own metric, if it is one."""
         return self.metric.rpartition(":")[0]
 
+    @property
+    def is_gate(self) -> bool:
+        """With no bound, the accuracy is only recorded."""
+        return self.min is not None or self.max_drop is not None
+
 
 @dataclass(frozen=True, slots=True)
 class Verify:

@@ -32,6 +32,11 @@ def parse_age(text: str, setting: str) -> float:
     return _amount(text, _AGES, "age", "12h, 30d or 8w", setting)
 
 
+def parse_duration(text: str, setting: str) -> float:
+    """A time such as "10m", in seconds. A bare number is seconds."""
+    return _amount(text, _AGES | {"": 1}, "time", "90s, 10m or 2h", setting)
+
+
 def _amount(text: str, units: Mapping[str, int], kind: str, examples: str, setting: str) -> float:
     found = _AMOUNT.fullmatch(text.lower())
     if not found or found[2] not in units:

@@ -101,3 +101,28 @@ def test_a_long_list_of_odd_names_gets_a_line_for_each(tmp_path, monkeypatch):
     set_step_list(["models", "m", "targets", "t", "steps", 0], "keep_nodes", names)
     assert tomli.loads(path.read_text())["models"]["m"]["targets"]["t"]["steps"][0]["keep_nodes"] == names
     assert path.read_bytes().count(b"\r\n") == path.read_bytes().count(b"\n") == 7
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        '[models.m]\nextends = "edge"  # why\n',
+        '[models.m]\nextends = "edge"  # why\n\n[models.m.targets.other]\nsteps = []\n',
+        '[models.m]\nextends = "edge"  # why\n\n[models.m.targets.t]\nverify = false\n',
+        '[models.m]\nextends = "edge"  # why\ntargets.t.verify = false\ntargets.other.verify = false\n',
+        '[models.m]\nextends = "edge"  # why\ntargets.other.verify = false\n',
+        '[models.m]\nextends = "edge"  # why\ntargets = { t = { verify = false } }\n',
+        '[models]\nm = { extends = "edge" }  # why\n',
+        '[models]\nm.extends = "edge"  # why\n',
+        '[models.m]\nextends = "edge"  # why\n[models.n]\n[models.m.targets.other]\n',
+    ],
+)
+def test_a_templates_steps_are_copied_into_the_model(tmp_path, monkeypatch, model):
+    monkeypatch.chdir(tmp_path)
+    template = '[templates.edge.targets.t]\nsteps = ["slim", { use = "quantize", keep_nodes = ["a"] }]\n'
+    (path := tmp_path / "models.toml").write_text(f"{template}{model}\n[models.z]\n")
+    names = ["a", "/a/name/that/is/too/long/for/one/line/of/the/list/of/nodes/MatMul"]
+    set_step_list(["templates", "edge", "targets", "t", "steps", 1], "keep_nodes", names, "m")
+    assert path.read_text().startswith(template) and "# why" in path.read_text()
+    steps = tomli.loads(path.read_text())["models"]["m"]["targets"]["t"]["steps"]
+    assert steps == ["slim", {"use": "quantize", "keep_nodes": names}]

@@ -8,6 +8,7 @@ from pipeline.backends.loading import Unavailable
 from pipeline.checks.accuracy import Benchmark, Runtime, Score, default_session, require_passed
 from pipeline.checks.chain import Chain
 from pipeline.checks.metrics import UserFunction
+from pipeline.checks.model_file import ModelFile
 from pipeline.engine.plugins import find_function
 from pipeline.manifest.model import Accuracy
 from pipeline.runtimes.refusal import Refused
@@ -19,11 +20,16 @@ def run_gate(accuracy: Accuracy, chain: Chain, shared_folder: str, target: Targe
     if shared:
         shared.mkdir(parents=True, exist_ok=True)
     benchmark = Benchmark(chain, accuracy, users_metric(accuracy), shared=shared)
+    require_passed(score := score_stage(benchmark, target, stage))
+    return score
+
+
+def score_stage(benchmark: Benchmark, target: TargetModel, stage: Path, file: ModelFile | None = None) -> Score:
+    """`file` is the target's skeleton, if that is not the last one of the benchmark's chain."""
     runtime, problem = _own_runtime(target, stage)
-    score = benchmark.score(runtime or default_session(runner.checked_model(target, stage)))
+    score = benchmark.score(runtime or default_session(runner.checked_model(target, stage)), file)
     if problem:
         score.notes.append(f"it was not measured in the backend's own runtime: {problem}")
-    require_passed(score)
     return score
 
 

@@ -67,6 +67,6 @@ def _compare(request: CheckRequest, target: TargetModel, await_files: Callable[[
         runner.checked_model(target, Path(request.stage)),
         lambda: {Path(request.stage, name): sha256 for name, sha256 in await_files().items()},
         profile=runner.sizes_to_run(target),
-        has_accuracy_gate=bool(request.accuracy and request.accuracy.is_gate),
+        has_accuracy_gate=bool(request.accuracy and request.accuracy.accuracy.is_gate),
         needs_trial=runner.can_run(target),
     )

@@ -95,7 +95,7 @@ class CheckJob(Job[CheckResult]):
         resources, verify, backend = context.resources, self.target.verify, self.backend(context.resources)
         request = CheckRequest(
             self.artifact(context),
-            self._chain(context, verify) if verify else None,
+            self.chain_to_check(context, verify) if verify else None,
             self._accuracy(context),
             resources.manifest.require_verified,
             self.scratch,
@@ -156,9 +156,9 @@ class CheckJob(Job[CheckResult]):
             return None
         several = sum(bool(target.accuracy) for target in self.model.targets) > 1
         shared = f"{SCRATCH}/source-results/{self.model.full_name}" if several else ""
-        return AccuracySpec(self.target.accuracy, self._chain(context, self.target.verify or Verify()), shared)
+        return AccuracySpec(self.target.accuracy, self.chain_to_check(context, self.target.verify or Verify()), shared)
 
-    def _chain(self, context: Context, verify: Verify) -> Chain:
+    def chain_to_check(self, context: Context, verify: Verify) -> Chain:
         source = context.result_of(self.fetch)
         return Chain(
             source=Path(self.fetch.output),

@@ -85,12 +85,15 @@ class StepJob(SkeletonJob[StepResult]):
     def needed_parts(self, context: Context) -> dict[str, str]:
         return {INPUT: context.result_of(self.previous)["sha256"]}
 
-    def run(self, context: Context, reuse: Reuse) -> StepResult:
+    def request(self, context: Context) -> StepRequest:
         step, before = self.step, context.result_of(self.previous)
         plugin = context.resources.steps[step.use].plugin
         files, setting = (self.previous.output, self.output), self._setting(context.resources)
-        request = StepRequest(step.use, plugin, step.parameters, *files, before["flaws"], self.scratch, setting)
-        return self._call(context, run_step, request, unchanged=self.previous.files(before))
+        return StepRequest(step.use, plugin, step.parameters, *files, before["flaws"], self.scratch, setting)
+
+    def run(self, context: Context, reuse: Reuse) -> StepResult:
+        unchanged = self.previous.files(context.result_of(self.previous))
+        return self._call(context, run_step, self.request(context), unchanged=unchanged)
 
     def named_files(self, resources: Resources) -> list[str]:
         arguments = self.step.parameters["run"] if self.step.use == "command" else ()

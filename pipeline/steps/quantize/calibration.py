@@ -34,9 +34,9 @@ _remembered: ContextVar[dict[str, float]] = ContextVar("ranges")
 
 
 @contextmanager
-def reusing_ranges() -> Iterator[None]:
-    """Measure each tensor only once in this block, which must keep to one model, one data set and one method."""
-    token = _remembered.set({})
+def reusing_ranges(ranges: dict[str, float]) -> Iterator[None]:
+    """Take ranges from this dict, and add those measured. It must serve one model, one data set and one method."""
+    token = _remembered.set(ranges)
     try:
         yield
     finally:

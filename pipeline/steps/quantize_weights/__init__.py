@@ -16,7 +16,7 @@ from pipeline.onnx_io.weights import Array, current_store
 from pipeline.steps.quantize_weights.blocks import Blocks, round_blocks
 from pipeline.util import progress
 
-_RULES = Rules(("MatMul", "Gemm", "Gather"), (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16), 21)
+RULES = Rules(("MatMul", "Gemm", "Gather"), (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16), 21)
 
 
 @step(changes="precision", weights=False, must_match=True)
@@ -41,7 +41,7 @@ def quantize_weights(
     """
     if not 2 <= block_size < 1 << 31:
         raise BuildError(f"a block cannot hold {block_size} values", fix="give a block_size such as 32, 64 or 128")
-    selection, report = select(model, _RULES, choose_nodes(model, keep_nodes))
+    selection, report = select(model, RULES, choose_nodes(model, keep_nodes))
     rewriter = Rewriter(selection.main)
     for weight in progress.tracked(selection.weights, "quantizing", lambda each: tensor_refs.byte_size(each.stored)):
         stored = _StoredWeight(rewriter, weight, bits, block_size)
