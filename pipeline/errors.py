@@ -39,6 +39,12 @@ class BuildError(Exception):
         return "\n".join(lines)
 
 
+class NoEqual(BuildError):
+    """A node has no equal in the opset that a model is converted to."""
+
+    operator = ""
+
+
 class Declined(Exception):
     """Raised by a step that will not make its edit. The message is the reason.
 

@@ -1,6 +1,7 @@
 """What a backend's rules found in a model, as an error message and as a record for checks.json."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipeline.errors import BuildError
@@ -56,6 +57,13 @@ class Review:
     notes: list[str] = field(default_factory=list)
     advised: list[StepEntry] = field(default_factory=list)
     """Steps that answer a warning and lose nothing, so that they can be added unasked."""
+    guessed_options: Callable[[Mapping[str, list[int]]], list[dict[str, Any]]] | None = None
+    """Gives guesses at options that the target lacks, the best first. It may be told shapes that the inputs can have."""
+
+    def accepting(self, names: set[str]) -> "Review":
+        """The review with the violations of these rules and operators moved to `allowed`."""
+        allowed = [each for each in self.broken if names & {each.rule, each.operator}]
+        return replace(self, allowed=allowed, broken=[each for each in self.broken if each not in allowed])
 
     @property
     def steps(self) -> list[StepEntry]:
@@ -68,13 +76,15 @@ class Review:
                 by_name[entry["use"]] = entry  # with parameters, a step does all that it does without
         return list(by_name.values())
 
-    def error(self) -> BuildError | None:
+    def error(self, tried: Sequence[StepEntry] | None = None) -> BuildError | None:
+        """`tried` takes the place of the steps that the rules propose."""
+        steps = self.steps if tried is None else tried
         if not self.broken:
             return None
         count = f"{len(self.broken)} rules" if len(self.broken) > 1 else "a rule"
         details = [f"[{broken.rule}] {broken.summary}\n  cure: {broken.cure}" for broken in self.broken]
         names = toml_value(list(dict.fromkeys(broken.allow_name for broken in self.broken)))
-        cure = f"add {', '.join(map(toml_value, self.steps))} to the target's steps" if self.steps else ""
+        cure = f"add {', '.join(map(toml_value, steps))} to the target's steps" if steps else ""
         if not all(broken.steps for broken in self.broken):
             cure = f"{cure} and see to the rest as told above" if cure else "do as told above"
         return BuildError(

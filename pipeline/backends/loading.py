@@ -33,8 +33,10 @@ def death_as_refusal(name: str) -> Iterator[None]:
     try:
         yield
     except ChildDied as ending:
-        fix = "set ZOOMAKE_TIMEOUT to more seconds" if isinstance(ending, ChildTimedOut) else ""
-        raise Refused(f"{name} {ending} on this model", fix=fix) from None
+        refusal = Refused(f"{name} {ending} on this model")
+        if isinstance(ending, ChildTimedOut):
+            refusal.fix, refusal.timed_out = "set ZOOMAKE_TIMEOUT to more seconds", True
+        raise refusal from None
 
 
 def require_extra(name: str, module: str, extra: str) -> None:

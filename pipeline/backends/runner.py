@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 LOAD_RULE = "load"
 """In `allow`, it accepts that the runtime at hand refuses the model. Nothing accepts wrong results."""
+ALLOW_LOAD = f'if your runtime takes the model, add "{LOAD_RULE}" to the target\'s allow'
 
 
 def review(target: TargetModel) -> Review:
@@ -34,9 +35,7 @@ def review(target: TargetModel) -> Review:
     accepted = _accepted(target)
     found = Review(target.backend)
     (target.declaration.rules or rules.check_declared)(target, found)
-    found.allowed = [broken for broken in found.broken if accepted & {broken.rule, broken.operator}]
-    found.broken = [broken for broken in found.broken if not accepted & {broken.rule, broken.operator}]
-    return found
+    return found.accepting(accepted)
 
 
 def write_artifact(target: TargetModel, folder: Path) -> dict[str, str]:
@@ -136,7 +135,7 @@ def _allowed_refusal(target: TargetModel, refusal: Refused) -> LoadResult:
     """The result of a load that the runtime refused. Raises unless `allow` accounts for that."""
     if not (entries := _allow_entries_for(target, refusal)):
         cure = refusal.fix or "replace or cut off what it cannot take, with a step"
-        refusal.fix = f'{cure}; or, if your runtime takes the model, add "{LOAD_RULE}" to the target\'s allow'
+        refusal.fix = f"{cure}; or, {ALLOW_LOAD}"
         raise refusal
     warning = f"accepted by allow = {toml_value(entries)}: {'; '.join([refusal.what, *refusal.details])}"
     return LoadResult("parsed" if refusal.loaded else "rules-only", warnings=[warning])

@@ -30,7 +30,7 @@ from pipeline.checks.tolerance import (
 )
 from pipeline.errors import BuildError
 from pipeline.graph import dataflow
-from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.util.process import ChildDied
 from pipeline.util.text import some_quoted
 
@@ -89,7 +89,7 @@ class Trial:
         Raises on a mismatch that nothing explains.
         """
         if missing := [name for name in self.own[0] if any(name not in results for results in outputs)]:
-            raise BuildError(f'{runtime} gives no output "{missing[0]}"', fix="choose other outputs for this target")
+            raise WrongResults(f'{runtime} gives no output "{missing[0]}"', fix="choose other outputs for this target")
         found = RuntimeComparison()
         if self.artifact.random_outputs:
             try:
@@ -202,7 +202,7 @@ class Trial:
 
 
 def _mismatch(runtime: str, fault: str, cause: str = "") -> BuildError:
-    return BuildError(
+    return WrongResults(
         f"{runtime} computes other results than onnxruntime: {fault}",
         details=filter(None, [cause]),
         fix="rewrite the operator that it gets wrong, or accept the error with rtol and atol in verify",

@@ -35,7 +35,7 @@ from pipeline.util.text import shortened
 from pipeline.util.toml_text import toml_pairs
 
 if TYPE_CHECKING:
-    from pipeline.cli.common.workspace import StoredModel, Workspace
+    from pipeline.engine.workspace import StoredModel, Workspace
 
 EXAMPLE = """
 zoomake add https://example.org/yolo-depth.onnx --backend ax637
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from pipeline.cli.common.cure_search import cure
     from pipeline.cli.common.pinning import keep_downloads
-    from pipeline.cli.common.workspace import zoo_workspace
+    from pipeline.engine.workspace import zoo_workspace
     from pipeline.manifest.editing import append_entry, entry_text
 
     member = arguments.member and FORMATS["inner-name"](arguments.member)

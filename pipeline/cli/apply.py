@@ -16,7 +16,7 @@ from pipeline.cli.common.options import add_plugin_option, add_verify_option
 from pipeline.cli.common.output import add_json_option, report
 from pipeline.cli.common.parameters import VERIFY, from_arguments, from_python, verify_settings
 from pipeline.cli.common.step_lookup import ResolvedStep, resolve_step
-from pipeline.cli.common.workspace import temporary_workspace
+from pipeline.engine.workspace import temporary_workspace
 from pipeline.errors import BuildError, from_os_error
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io.external import external_locations

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from pipeline.cli.common.cure_search import cure, resolve_backend
     from pipeline.cli.common.parameters import from_arguments
-    from pipeline.cli.common.workspace import temporary_workspace
+    from pipeline.engine.workspace import temporary_workspace
     from pipeline.manifest.editing import name_for, target_text
 
     backend = resolve_backend(arguments.backend, arguments.plugin)

@@ -23,7 +23,7 @@ from pipeline.checks.transition import transitions_of
 from pipeline.cli.common.options import add_verify_option
 from pipeline.cli.common.output import add_json_option, report, section
 from pipeline.cli.common.parameters import VERIFY, from_arguments, verify_settings
-from pipeline.cli.common.workspace import temporary_workspace
+from pipeline.engine.workspace import temporary_workspace
 from pipeline.errors import BuildError
 from pipeline.graph.elements import element_name
 from pipeline.graph.interface import shape_of, type_name

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from pipeline.cli.common.pinning import keep_downloads, pinned
-    from pipeline.cli.common.workspace import zoo_workspace
+    from pipeline.engine.workspace import zoo_workspace
     from pipeline.manifest.editing import set_source_keys
 
     name = arguments.model

@@ -186,7 +186,7 @@ def _convert(plugin: str, name: str, model: Path, folder: Path, options: Mapping
         try:
             function(model, folder, **converted(function, options))
         except Declined as reason:
-            raise BuildError(f'backend "{name}" declined the model: {reason}', fix="change it with a step") from None
+            raise Refused(f'backend "{name}" declined the model: {reason}', fix="change it with a step") from None
 
 
 def _run(plugin: str, name: str, folder: Path, feeds: Feeds, options: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -33,8 +33,8 @@ def lowering_for(backend: str | None, setting: StepSetting) -> AbstractContextMa
     allowed = {name.rpartition(".")[2] for name in setting.allow}
 
     def refused_nodes(model: onnx.ModelProto) -> set[str]:
-        broken = runner.review(replace(target, model=model)).broken
-        return {node for each in broken if allowed.isdisjoint([each.rule, each.operator]) for node in each.nodes}
+        review = runner.review(replace(target, model=model)).accepting(allowed)
+        return {node for broken in review.broken for node in broken.nodes}
 
     return within(Environment(rules, refused_nodes, declared.opsets[1] if declared.opsets else None))
 

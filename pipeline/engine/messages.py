@@ -143,6 +143,8 @@ class CheckRequest:
     """Where the artifact is written to be checked, and left for the emit job."""
     write_ahead: bool
     """Whether the emit job will come to the same worker, and the files can be written without a runtime."""
+    plugins: tuple[str, ...] = ()
+    """Their rules for `lower` count when a cure is sought."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,6 +28,11 @@ class Refused(BuildError):
     """Which of the feeds the run failed on."""
     lacks_operator = False
     """Whether the runtime merely has no kernel for an operator, a type or an opset."""
+    timed_out = False
+
+
+class WrongResults(BuildError):
+    """The runtime ran the model, and its results are not onnxruntime's."""
 
 
 def refusal(what: str, message: object, path: Path, *, loaded: bool = False, lacks_operator: bool = False) -> Refused:

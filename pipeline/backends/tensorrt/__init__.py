@@ -1,6 +1,7 @@
 """The `tensorrt` backend: the rules of TensorRT 10 and 11, and the trtexec command."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -17,7 +18,7 @@ from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.tensorrt import rtx
 from pipeline.backends.tensorrt.element_types import check_types
-from pipeline.backends.tensorrt.profile import extreme_shapes, read_profile, shape_tensors
+from pipeline.backends.tensorrt.profile import extreme_shapes, guessed_profiles, read_profile, shape_tensors
 from pipeline.graph.elements import element_types
 from pipeline.graph.index import Node
 from pipeline.onnx_io import walk
@@ -170,6 +171,7 @@ def _warn_of_profile(target: TargetModel, review: Review) -> None:
     profile = read_profile(target)
     if missing := [value for value in cures.dynamic_inputs(target.model) if value.name not in profile]:
         example = cures.guessed_shapes(missing)
+        review.guessed_options = None if profile else partial(guessed_profiles, missing)
         review.warnings.append(
             f"there is no shape profile for {shortened([rules.input_label(value) for value in missing])}, and an "
             f"engine needs one: set min_shapes, opt_shapes and max_shapes, such as opt_shapes = {toml_value(example)}"

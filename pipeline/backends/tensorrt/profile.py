@@ -4,12 +4,13 @@ For a shape tensor, which is an input whose values decide a shape, the profile h
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 
+from pipeline.backends import cures
 from pipeline.backends.analysis import Analysis
 from pipeline.backends.base import TargetModel
 from pipeline.errors import BuildError, unknown
@@ -18,6 +19,7 @@ from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.util.text import shape_text
 
 _KEYS = ("min_shapes", "opt_shapes", "max_shapes")
+_GUESSED_BATCH = 8
 _LARGEST_SIZE = 2**31 - 1
 
 
@@ -57,6 +59,28 @@ def extreme_shapes(target: TargetModel) -> list[dict[str, list[int]]]:
     profile = {name: each for name, each in read_profile(target).items() if name in dynamic}
     smallest = {name: each.smallest for name, each in profile.items()}
     return [smallest, {name: each.largest for name, each in profile.items()}] if profile else []
+
+
+def guessed_profiles(inputs: Sequence[onnx.ValueInfoProto], shapes: Mapping[str, list[int]]) -> list[dict[str, Any]]:
+    """Options for these dynamic inputs: a range of sizes, and a single size for a model that takes no other.
+
+    `shapes` may give the usual ones. In the range, a batch goes up to 8, and a sequence goes down to 1.
+    """
+    usual = {name: shapes.get(name, guess) for name, guess in cures.guessed_shapes(inputs).items()}
+    axes = {value.name: shape_of(value) or [None] * len(usual[value.name]) for value in inputs}
+    batches = {shape[0] for name, shape in axes.items() if shape and usual[name][0] == 1} - {None}
+
+    def bound(name: str, batch: int, length: int | None) -> list[int]:
+        is_sequence = length and len(axes[name]) < 4 and 3 not in axes[name]
+        sizes = []
+        for position, (axis, size) in enumerate(zip(axes[name], usual[name], strict=True)):
+            is_batch = axis in batches or (not position and size == 1)
+            sizes.append(size if isinstance(axis, int) else batch if is_batch else (is_sequence and length) or size)
+        return sizes
+
+    smallest, largest = ({name: bound(name, *end) for name in usual} for end in ((1, 1), (_GUESSED_BATCH, None)))
+    single = dict.fromkeys(_KEYS, usual)
+    return [dict(zip(_KEYS, (smallest, usual, largest), strict=True))] * (smallest != largest) + [single]
 
 
 def shape_tensors(model: onnx.ModelProto) -> dict[str, int]:

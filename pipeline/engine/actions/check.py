@@ -10,6 +10,8 @@ from pipeline.backends.base import TargetModel
 from pipeline.engine.actions.stage import target_model_of, write_ahead, write_stage
 from pipeline.engine.messages import CheckRequest, CheckResult, Files
 from pipeline.errors import BuildError
+from pipeline.backends.findings import Review
+from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.store.files import remove
 
 if TYPE_CHECKING:
@@ -19,8 +21,21 @@ if TYPE_CHECKING:
 def check(request: CheckRequest) -> CheckResult:
     target = target_model_of(request.artifact)
     review = runner.review(target)
-    if error := review.error():
-        raise error
+    try:
+        if broken := review.error():
+            raise _with_cure(broken, request, target)
+        return _check(request, target, review)
+    except (Refused, WrongResults) as error:
+        raise _with_cure(error, request, target) from None
+
+
+def _with_cure(error: BuildError, request: CheckRequest, target: TargetModel) -> BuildError:
+    from pipeline.engine.cures.in_build import cure_check  # keyed apart
+
+    return cure_check(error, request, target)
+
+
+def _check(request: CheckRequest, target: TargetModel, review: Review) -> CheckResult:
     backend = {"verdict": "rules-only", "name": target.backend} | review.record()
     stage = Path(request.stage)
     result: CheckResult = {"equivalence": {"verdict": "skipped"}, "backend": backend, "checked": None}

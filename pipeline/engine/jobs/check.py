@@ -100,6 +100,7 @@ class CheckJob(Job[CheckResult]):
             resources.manifest.require_verified,
             self.scratch,
             resources.workers.one_at_a_time and not (backend.plugin or backend.writer_libraries(self.target.options)),
+            resources.manifest.plugins,
         )
         return self._call(context, run_check, request)
 

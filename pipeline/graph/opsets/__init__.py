@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import onnx
 from onnx import helper
 
-from pipeline.errors import BuildError, Declined
+from pipeline.errors import BuildError, Declined, NoEqual
 from pipeline.graph import declared, inference, operators, value_info
 from pipeline.graph.fields import replace_all
 from pipeline.graph.initializers import raise_ir_version
@@ -92,10 +92,12 @@ class _Conversion:
                 raise Declined(f"{node.op_type} exists only from opset {change.start} on")
             replacement = (rule_for(change) or self._converter.convert)(change)
         except Declined as reason:
-            raise BuildError(
+            error = NoEqual(
                 f"{walk.label(origin)} cannot go from opset {change.start} to {change.end}: {reason}",
                 fix=f"ask for version {change.start} instead, or export the model again at opset {self._target}",
-            ) from None
+            )
+            error.operator = origin.op_type
+            raise error from None
         for each in replacement:
             yield from self._node(each, scope, change.end, origin)
 

@@ -5,7 +5,7 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,10 @@ from pipeline.engine.code import LOWER
 from pipeline.engine.messages import FetchRequest, StepRequest, StepSetting
 from pipeline.engine.references import StepReference, stage_of
 from pipeline.errors import BuildError
+from pipeline.graph.validity import find_flaws
+from pipeline.onnx_io.external import external_locations
+from pipeline.store.digest import hash_file
+from pipeline.store.files import copy_file
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io.reader import read_model
 from pipeline.sources.base import Destination, Source
@@ -57,6 +61,14 @@ class Workspace:
         )
         return StoredModel(path, fetch(FetchRequest(source, destination, str(path))))
 
+    def copy(self, skeleton: Path) -> StoredModel:
+        """Take in a skeleton of the build folder, with its weights."""
+        for blob in external_locations(skeleton):
+            if not (self.folder / blob).exists():
+                copy_file(skeleton.with_name(blob), self.folder / blob)
+        copy_file(skeleton, path := self._new_path())
+        return StoredModel(path, {"sha256": hash_file(path), "flaws": find_flaws(path)})
+
     def edit(
         self, stored: StoredModel, step: Step | str, parameters: Mapping[str, Any], setting: StepSetting | None = None
     ) -> StoredModel:
@@ -71,7 +83,12 @@ class Workspace:
     def chain(self, before: StoredModel, after: StoredModel, name: str, changes: Changes, verify: Verify) -> Chain:
         """The input of an equivalence check of `after`, which the step `name` made from `before`."""
         stage = stage_of(name, after.path, changes, after.result, after.step)
-        return Chain(before.path, before.result["sha256"], (stage,), verify, (), self.folder / "failing-input.npz")
+        return replace(self.start_chain(before, verify), stages=(stage,))
+
+    def start_chain(self, source: StoredModel, verify: Verify) -> Chain:
+        """A chain of no steps."""
+        samples = tuple(tuple(self.folder / name for name in sample) for sample in source.result.get("samples", ()))
+        return Chain(source.path, source.result["sha256"], (), verify, samples, self.folder / "failing-input.npz")
 
     def _new_path(self) -> Path:
         return self.folder / f"{next(self._numbers)}.onnx"

@@ -1,0 +1,293 @@
+"""Which steps to try, and in what order.
+
+A broken rule proposes its own steps, and `lower` is tried for the rest. A runtime's refusal proposes nothing that could
+be relied on, so each of a short list of remedies is tried, and then more on top of those that changed its answer.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from pipeline.backends import cures
+from pipeline.backends.findings import Review, Violation
+from pipeline.engine.code import LOWER
+from pipeline.engine.cures.attempts import Attempt, Outcome, Reached, Subject
+from pipeline.errors import BuildError
+from pipeline.graph.elements import HALVES, element_types
+from pipeline.manifest.load import step_parts
+from pipeline.manifest.model import StepEntry
+from pipeline.onnx_io import walk
+from pipeline.util.settings import number_setting
+from pipeline.util.toml_text import toml_value
+
+_MOST_STEPS = 12
+_MOST_RUNS = 60
+_WELL_SUPPORTED_OPSETS = (13, 18)
+_FIX_SHAPES = "set_input_shapes"
+
+Remedy = Sequence[StepEntry]
+
+
+@dataclass
+class Cure:
+    before: Review
+    after: Review
+    """Of the model once `steps` have run."""
+    steps: list[StepEntry] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    """Guesses for the options that the backend needs."""
+    answers: dict[tuple[str, str], StepEntry] = field(default_factory=dict)
+    """The step after which each violation was gone, by its rule and its message."""
+    refusal: BuildError | None = None
+    """The runtime's, once the rules are met and before any remedy."""
+    left: BuildError | None = None
+    """What still fails after `steps`, other than a rule."""
+    failures: list[str] = field(default_factory=list)
+    """What was tried for the rest, and why it did not help."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def passes(self) -> bool:
+        return not self.after.broken and not self.left
+
+
+def seconds_to_search() -> float:
+    return number_setting("ZOOMAKE_CURE_SECONDS", 120)
+
+
+def find_cure(subject: Subject, known: Outcome | None = None, *, guess_options: bool = False) -> Cure:
+    """`known` is what came of running the model as it is."""
+    search = _Search(subject)
+    attempt, cure = search.run(known)
+    if not cure.passes and search.guessed_sizes and (shapes := search.working_shapes()):
+        other, second = _Search(subject, shapes).run(known)
+        attempt, cure = (other, second) if second.passes else (attempt, cure)
+    if guess_options and not cure.after.broken and cure.after.guessed_options:
+        _guess_options(subject, attempt, cure)
+    return cure
+
+
+def _guess_options(subject: Subject, attempt: Attempt, cure: Cure) -> None:
+    """Keep the first guess with which the target builds, if need be with more steps."""
+    guesses, failure = list(cure.after.guessed_options({})), cure.left
+    if failure:
+        return
+    for guess in _then_working(guesses, subject, attempt, cure.after):
+        try:
+            cure.after = subject.with_options(guess).review(attempt)
+        except BuildError as error:
+            failure = error
+            continue
+        if not (failure := subject.with_options(guess).run(attempt).error):
+            cure.options = guess
+            return
+    more = _Search(subject.with_options(guesses[-1])).run(None, attempt)[1]
+    if more.passes:
+        cure.steps, cure.options, cure.after = more.steps, guesses[-1], more.after
+    elif failure:
+        cure.after = subject.review(attempt)
+        cure.warnings.append(f"no guess at the options is written, since {'; '.join([failure.what, *failure.details])}")
+
+
+def _then_working(
+    guesses: list[dict[str, Any]], subject: Subject, attempt: Attempt, review: Review
+) -> Iterator[dict[str, Any]]:
+    yield from guesses
+    if review.guessed_options and (shapes := subject.run(attempt, in_backend=False).shapes):
+        guesses[:] = review.guessed_options(shapes)
+        yield from guesses
+
+
+class _Search:
+    def __init__(self, subject: Subject, shapes: Mapping[str, list[int]] | None = None) -> None:
+        """`shapes` take the place of the guesses in `set_input_shapes`."""
+        self.guessed_sizes = False
+        self._subject, self._shapes = subject, shapes
+        self._start = Attempt(subject.stored)
+        self._deadline = time.monotonic() + seconds_to_search()
+        self._runs = 0
+
+    def working_shapes(self) -> Mapping[str, list[int]]:
+        """Sizes of the free axes at which the model is seen to run."""
+        free = {value.name for value in cures.dynamic_inputs(self._subject.target.model)}
+        shapes = self._subject.run(self._start, in_backend=False).shapes
+        return {name: shape for name, shape in shapes.items() if name in free}
+
+    def run(self, known: Outcome | None, base: Attempt | None = None) -> tuple[Attempt, Cure]:
+        base = base or self._start
+        first = self._subject.review(base)
+        cure = Cure(first, first)
+        attempt = base if known else self._meet_rules(self._repaired(base), cure, advised=True)
+        if not cure.after.broken:
+            outcome = known or self._subject.run(attempt)
+            cure.left, cure.warnings = outcome.error, list(outcome.warnings)
+            if outcome.reached == Reached.NOWHERE and outcome.error and attempt.steps:
+                tried = f"{listed(attempt.steps)} was tried, and failed the check: {outcome.error.what}"
+                return base, Cure(first, first, left=None if first.broken else outcome.error, failures=[tried])
+            if Reached.NOWHERE < outcome.reached < Reached.PASSED:
+                cure.refusal = outcome.error
+                if cured := self._answer_runtime(attempt, outcome, cure):
+                    attempt, cure.left, cure.after = cured, None, self._subject.review(cured)
+        cure.steps = list(attempt.steps)
+        return attempt, cure
+
+    def _edit(self, base: Attempt, entry: StepEntry) -> Attempt:
+        if step_parts(entry)[0] == _FIX_SHAPES:
+            self.guessed_sizes = True
+            entry = {"use": _FIX_SHAPES, "shapes": self._shapes} if self._shapes else entry
+        return self._subject.edit(base, entry)
+
+    def _repaired(self, base: Attempt) -> Attempt:
+        """A model that fails ONNX's check is repaired first, where that helps, since other steps rely on it."""
+        flaws = base.stored.result["flaws"]
+        repaired = self._applied(base, ["repair"]) if flaws else None
+        return repaired if repaired and len(repaired.stored.result["flaws"]) < len(flaws) else base
+
+    # The rules
+
+    def _meet_rules(self, attempt: Attempt, cure: Cure, *, advised: bool = False) -> Attempt:
+        self._note(cure, attempt, self._subject.review(attempt) if attempt.steps else cure.after)
+        seen = {attempt.sha256}
+        while len(attempt.steps) < _MOST_STEPS and (better := self._advance(attempt, cure, seen, advised)):
+            attempt = better
+        return attempt
+
+    def _advance(self, attempt: Attempt, cure: Cure, seen: set[str], advised: bool) -> Attempt | None:
+        """Add the first step that changes what the backend has to say, and that leads to no earlier model."""
+        review, cure.failures = cure.after, []
+        names_nodes = any(broken.operator or broken.rule == "type" for broken in review.broken)
+        general: list[StepEntry] = [LOWER, *_narrowing(self._subject.target_of(attempt).model)] if names_nodes else []
+        for entry in _unique([*review.steps, *(review.advised if advised else ()), *general]):
+            try:
+                edited = self._edit(attempt, entry)
+                now = self._subject.review(edited)
+            except BuildError as error:
+                cure.failures.append("; ".join([f"{toml_value(entry)} was tried: {error.what}", *error.details[:3]]))
+                continue
+            is_progress = _counts(now.broken) != _counts(review.broken) or (
+                entry not in general and (now.broken, now.warnings) != (review.broken, review.warnings)
+            )
+            if is_progress and edited.sha256 not in seen:
+                seen.add(edited.sha256)
+                self._note(cure, edited, now)
+                return edited
+            reasons = edited.stored.result["declined"][:3] if entry == LOWER else []
+            cure.failures.append("; ".join([f"{toml_value(entry)} was tried, and did not help", *reasons]))
+        return None
+
+    @staticmethod
+    def _note(cure: Cure, attempt: Attempt, now: Review) -> None:
+        for gone in _counts(cure.after.broken).keys() - _counts(now.broken).keys():
+            cure.answers[gone] = attempt.steps[-1]
+        cure.after = now
+
+    # The runtime
+
+    def _answer_runtime(self, start: Attempt, first: Outcome, cure: Cure) -> Attempt | None:
+        """Go on from whichever model got furthest, and among those from the one with the fewest steps."""
+        frontier, seen = [(start, first, self._remedies(start))], {start.sha256}
+        while frontier and self._has_time():
+            entry = base, outcome, remedies = min(frontier, key=lambda each: (-each[1].reached, len(each[0].steps)))
+            if (remedy := next(remedies, None)) is None:
+                frontier.remove(entry)
+                continue
+            if (attempt := self._applied(base, remedy)) is None or attempt.sha256 in seen:
+                continue
+            seen.add(attempt.sha256)
+            rules = Cure(cure.after, cure.after)
+            attempt = self._meet_rules(attempt, rules)
+            if rules.after.broken:
+                continue
+            if _cures(now := self._run(attempt), first):
+                return self._shortened(attempt, start, first)
+            is_progress = now.reached >= outcome.reached and _words(now) != _words(outcome)
+            if now.error and is_progress and len(attempt.steps) < _MOST_STEPS:
+                frontier.append((attempt, now, self._remedies(attempt)))
+        hurried = f", before the time was up (ZOOMAKE_CURE_SECONDS is {seconds_to_search():g})"
+        cure.failures = [
+            "none of the built-in steps that were tried on a copy cures it"
+            + hurried * (time.monotonic() >= self._deadline)
+        ]
+        return None
+
+    def _remedies(self, attempt: Attempt) -> Iterator[Remedy]:
+        """Those that keep the interface come first, and the rarest operators are the first suspects."""
+        model = self._subject.target_of(attempt).model
+        opset, folding = walk.opset(model), {"use": "fold_constants", "freeze_inputs": True}
+        oldest_ir = onnx.helper.find_min_ir_version_for(list(model.opset_import), True)
+        operators = Counter(f"{walk.plain_domain(node.domain)}.{node.op_type}".lstrip(".") for node in walk.nodes(model))
+        lowerings: list[StepEntry] = [
+            {"use": LOWER, "ops": [name]} for name in sorted(operators, key=operators.__getitem__) if name != "Constant"
+        ]
+        yield ["repair"]
+        if opset and max(oldest_ir, 4) < model.ir_version:
+            yield [{"use": "set_opset", "version": opset, "ir_version": max(oldest_ir, 4)}]
+        yield ["fold_constants"]
+        yield from ([each] for each in lowerings)
+        yield from ([{"use": "set_opset", "version": each}] for each in _WELL_SUPPORTED_OPSETS if opset)
+        yield [folding]
+        yield from ([each] for each in _narrowing(model))
+        fixing = cures.fixed_shapes(model).steps if cures.dynamic_inputs(model) else ()
+        if fixing:
+            yield [*fixing, "fold_constants"]
+        yield ["repair", *fixing, folding, *lowerings]  # several faults may all give the same answer, such as a crash
+
+    def _applied(self, attempt: Attempt, remedy: Remedy) -> Attempt | None:
+        """With those of the steps that run and change something, if there are any."""
+        base = attempt
+        for entry in remedy:
+            try:
+                edited = self._edit(attempt, entry)
+            except BuildError:
+                continue
+            attempt = edited if edited.stored.result["changed"] and edited.sha256 != attempt.sha256 else attempt
+        return None if attempt is base else attempt
+
+    def _shortened(self, cured: Attempt, start: Attempt, first: Outcome) -> Attempt:
+        """Without the steps that turn out not to be needed."""
+        count = len(start.steps)
+        for entry in cured.steps[count:]:
+            rest = [each for each in cured.steps[count:] if each is not entry]
+            shorter = self._applied(start, rest) if self._has_time() else None
+            if shorter and not self._subject.review(shorter).broken and _cures(self._run(shorter), first):
+                cured = shorter
+        return cured
+
+    def _run(self, attempt: Attempt) -> Outcome:
+        self._runs += 1
+        return self._subject.run(attempt)
+
+    def _has_time(self) -> bool:
+        return self._runs < _MOST_RUNS and time.monotonic() < self._deadline
+
+
+def _cures(now: Outcome, first: Outcome) -> bool:
+    """Wrong results are cured only by results that were compared, and not by a model that cannot be judged."""
+    return now.reached == Reached.PASSED and (first.reached != Reached.WRONG_RESULTS or now.verdict == "ran")
+
+
+def _narrowing(model: onnx.ModelProto) -> list[StepEntry]:
+    types = element_types(model)
+    if onnx.TensorProto.DOUBLE in types:
+        return [{"use": "to_fp32", "doubles": True}]
+    return ["to_fp32"] if types.intersection(HALVES) else []
+
+
+def _counts(broken: Sequence[Violation]) -> Counter[tuple[str, str]]:
+    return Counter((each.rule, each.message) for each in broken for _ in each.nodes or [""])
+
+
+def _words(outcome: Outcome) -> object:
+    return outcome.error and (outcome.error.what, outcome.error.details)
+
+
+def _unique(entries: Sequence[StepEntry]) -> list[StepEntry]:
+    return list({toml_value(entry): entry for entry in entries}.values())
+
+
+def listed(steps: Sequence[StepEntry]) -> str:
+    return ", ".join(map(toml_value, steps))
