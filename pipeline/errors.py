@@ -18,6 +18,8 @@ class BuildError(Exception):
         self.details = list(details)
         self.where = where
         self.fix = fix
+        self.facts: dict[str, object] = {}
+        """Figures for programs and the report, as JSON, so that nobody has to read them out of the message."""
 
     def at(self, where: str) -> "BuildError":
         """Supply the place, unless the code that raised knew a more exact one."""
@@ -29,6 +31,11 @@ class BuildError(Exception):
         """The whole error on one line."""
         parts = [self.what, *self.details, *([f"fix: {self.fix}"] if self.fix else [])]
         return "; ".join(" ".join(part.split()) for part in parts)
+
+    @property
+    def record(self) -> dict[str, object]:
+        """The error as JSON."""
+        return {"what": self.what, "where": self.where, "fix": self.fix, "details": self.details} | self.facts
 
     def __str__(self) -> str:
         lines = [self.what, *(f"  {line}" for detail in self.details for line in detail.splitlines())]

@@ -22,7 +22,7 @@ import tempfile
 
 _LIBRARIES = """
     numpy numpy.random numpy.typing onnx onnx.inliner onnx.parser onnx_graphsurgeon onnxruntime
-    google.protobuf.json_format doit doit.__main__ doit.tools filelock jinja2 requests tomli tomlkit tqdm
+    google.protobuf.json_format doit doit.__main__ doit.tools filelock requests tomli tomlkit tqdm
     argparse concurrent.futures.thread csv difflib graphlib gzip importlib.metadata importlib.resources mmap sqlite3
     tarfile zipfile
 """.split()  # noqa: SIM905

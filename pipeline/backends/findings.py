@@ -58,7 +58,7 @@ class Review:
     advised: list[StepEntry] = field(default_factory=list)
     """Steps that answer a warning and lose nothing, so that they can be added unasked."""
     guessed_options: Callable[[Mapping[str, list[int]]], list[dict[str, Any]]] | None = None
-    """Gives guesses at options that the target lacks, the best first. It may be told shapes that the inputs can have."""
+    """Guesses the options that the target lacks, the best first. It may be told shapes that the inputs can have."""
 
     def accepting(self, names: set[str]) -> "Review":
         """The review with the violations of these rules and operators moved to `allowed`."""
@@ -87,11 +87,13 @@ class Review:
         cure = f"add {', '.join(map(toml_value, steps))} to the target's steps" if steps else ""
         if not all(broken.steps for broken in self.broken):
             cure = f"{cure} and see to the rest as told above" if cure else "do as told above"
-        return BuildError(
+        error = BuildError(
             f"the model breaks {count} of the {self.backend} backend",
             details=details,
             fix=f"{cure}; or, to ship it as it is, set allow = {names}",
         )
+        error.facts["causes"] = list(dict.fromkeys(broken.message for broken in self.broken))
+        return error
 
     def record(self) -> dict[str, Any]:
         return {"warnings": self.warnings, "notes": self.notes, "allowed": [each.record() for each in self.allowed]}

@@ -104,7 +104,7 @@ def require_passed(score: Score) -> None:
         return
     accuracy, (key, _) = score.accuracy, max(score.bounds.items(), key=lambda item: item[1])
     theirs = "" if score.source is None else f" and the source {score_text(score.source)}"
-    raise BuildError(
+    error = BuildError(
         f"the accuracy is too low: in {accuracy.metric} the artifact scores {score_text(score.artifact)}{theirs}, "
         f"and {key} is {getattr(accuracy, key):g}",
         details=[
@@ -117,6 +117,8 @@ def require_passed(score: Score) -> None:
         if score.source is not None and score.source < score.bounds.get("min", score.source)
         else "calibrate on samples like these, or keep the layers that suffer in FP32, which `zoomake tune` finds",
     )
+    error.facts["accuracy"] = score.record
+    raise error
 
 
 def default_session(model: Path) -> Runtime:

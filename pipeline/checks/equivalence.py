@@ -38,7 +38,7 @@ from pipeline.manifest.model import Verify
 from pipeline.onnx_io import walk
 from pipeline.runtimes.refusal import Refused
 from pipeline.util.process import ChildDied
-from pipeline.util.text import some_quoted
+from pipeline.util.text import abridged, some_quoted
 
 _MOST_DRY_RUNS = 2
 
@@ -55,6 +55,8 @@ class Equivalence:
     trial: Trial | None = None
     """What a backend needs to compare its own runtime. None if onnxruntime did not run the artifact."""
     method: Literal["proof", "run"] = "run"
+    not_run: list[str] = field(default_factory=list)
+    """The nodes that onnxruntime lacks, such as a TensorRT plug-in. The verdict ends before them."""
 
     @property
     def verdict(self) -> Literal["identical", "close", "unverified"]:
@@ -69,9 +71,9 @@ class Equivalence:
     def record(self) -> dict[str, Any]:
         """The entry in checks.json."""
         reason = {"reason": self.reason} if self.doubts else {}
-        outputs = list(map(asdict, self.outputs))
-        details = {"notes": self.notes, "inputs": self.inputs, "outputs": outputs}
-        return {"verdict": self.verdict, "method": self.method, **reason, **details}
+        measured = {"notes": self.notes, "inputs": self.inputs, "outputs": list(map(asdict, self.outputs))}
+        not_run = {"not_run": self.not_run} if self.not_run else {}
+        return {"verdict": self.verdict, "method": self.method, **reason, **measured, **not_run}
 
     def settled(self) -> "Equivalence":
         """The result once a measured accuracy has passed, which answers the doubts about precision and no others."""
@@ -181,6 +183,7 @@ def _run(
         if outcome
         else [],
         _trial(ends, outcome, findings) if outcome and not ends.artifact.foreign_nodes else None,
+        not_run=abridged(list(map(walk.label, ends.artifact.foreign_nodes))),
     )
 
 

@@ -11,10 +11,11 @@ import posixpath
 import re
 import shlex
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.cli.common.options import BACKEND_HELP, backend_named
+from pipeline.cli.common.options import BACKEND_HELP, add_rules_only_option, backend_named
 from pipeline.cli.common.output import add_json_option, report
 from pipeline.engine.zoo import Zoo, open_zoo
 from pipeline.errors import BuildError
@@ -35,6 +36,7 @@ from pipeline.util.text import shortened
 from pipeline.util.toml_text import toml_pairs
 
 if TYPE_CHECKING:
+    from pipeline.engine.cures.search import Cure
     from pipeline.engine.workspace import StoredModel, Workspace
 
 EXAMPLE = """
@@ -50,14 +52,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="the model's name in the zoo (default: from the file's)")
     parser.add_argument("--member", default="", help="the one model to take from an archive or a folder")
     parser.add_argument("--license", default="", help="the model's licence")
+    add_rules_only_option(parser)
     add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from pipeline.cli.common.cure_search import cure
     from pipeline.cli.common.pinning import keep_downloads
+    from pipeline.engine.cures.advice import remarks
     from pipeline.engine.workspace import zoo_workspace
-    from pipeline.manifest.editing import append_entry, entry_text
+    from pipeline.manifest.editing import TargetKeys, append_entry, entry_text
 
     member = arguments.member and FORMATS["inner-name"](arguments.member)
     source = _source(arguments.source, member)
@@ -66,25 +70,29 @@ def run(arguments: argparse.Namespace) -> int:
         name = _free_name(_names_for(source, member) if arguments.name is None else [arguments.name], zoo)
         workspace = zoo_workspace()
         found = _obtain(source, member, workspace)
+        seek = partial(cure, workspace, plugins=zoo.manifest.plugins, rules_only=arguments.rules_only)
         cures = {
-            backend.name: {part: cure(workspace, stored, backend, {}) for part, stored in found.models.items()}
+            backend.name: {part: seek(stored, backend, {}) for part, stored in found.models.items()}
             for backend in backends
         }
-        steps = {backend: {part: each.steps for part, each in by_part.items()} for backend, by_part in cures.items()}
+        written = {
+            backend: {part: TargetKeys(each.steps, guessed=each.options) for part, each in by_part.items()}
+            for backend, by_part in cures.items()
+        }
         if found.source.pins():
             keep_downloads(zoo, found.source, workspace.folder, name)
-        append_entry(entry_text(name, found.keys, arguments.license, steps, found.parts))
+        append_entry(entry_text(name, found.keys, arguments.license, written, found.parts))
     keys, targets, warnings = found.keys, {}, []
     for backend, by_part in cures.items():
-        told = {part: {"steps": each.steps, "passes": not each.after.broken} for part, each in by_part.items()}
+        told = {part: _described(each) for part, each in by_part.items()}
         passes = all(each["passes"] for each in told.values())
         targets[backend] = told.get("", {"steps": [], "passes": passes, "parts": told})
         for part, each in by_part.items():
-            warnings += [f"{', '.join(filter(None, [backend, part]))}: {remark}" for remark in each.remarks]
+            warnings += [f"{', '.join(filter(None, [backend, part]))}: {remark}" for remark in remarks(each)]
     if "url" in keys and public_url(keys["url"]) != keys["url"]:
         keys["url"] = public_url(keys["url"])
         warnings.append(f"{MANIFEST_FILE} holds the whole address; if a part of it is secret, do not share the file")
-    shown = entry_text(name, keys, arguments.license, steps, found.parts).split("\n")
+    shown = entry_text(name, keys, arguments.license, written, found.parts).split("\n")
     lines = [f"added to {MANIFEST_FILE}:", "", *shown, f"`doit {shlex.quote(f'build:{name}')}` builds it"]
     if found.others:
         example = toml_pairs({"files": {found.others[0]: {"member": found.others[0]}}})
@@ -93,6 +101,10 @@ def run(arguments: argparse.Namespace) -> int:
     report(arguments, document | ({"parts": found.parts} if found.parts else {}), lines)
     warn(*warnings)
     return 0
+
+
+def _described(cure: "Cure") -> dict[str, Any]:
+    return {"steps": cure.steps, "passes": cure.passes} | ({"options": cure.options} if cure.options else {})
 
 
 @dataclass(frozen=True)

@@ -34,22 +34,10 @@ def read_artifact(folder: str | Path) -> dict[str, Any]:
     return artifact if is_valid(artifact, {"files": FILES, "bytes": int}) else {}
 
 
-def read_checks(folder: str | Path, part: str = "") -> dict[str, dict[str, Any]]:
+def read_checks(folder: str | Path) -> dict[str, dict[str, Any]]:
     """The two records of its checks.json. One that is missing or spoilt is empty."""
-    checks = _checks_of(folder, part)
-    return {name: checks[name] if is_valid(checks.get(name), _CHECK) else {} for name in ("equivalence", "backend")}
-
-
-def read_accuracy(folder: str | Path, part: str = "") -> dict[str, Any]:
-    """The record `accuracy` of its checks.json, or nothing if that is missing or spoilt."""
-    record = _checks_of(folder, part).get("accuracy")
-    return dict(record) if record and is_valid(record, ACCURACY_RECORD) else {}
-
-
-def _checks_of(folder: str | Path, part: str) -> dict[str, Any]:
     checks = read_json(Path(folder, CHECKS_FILE))
-    own: dict[str, Any] = checks["parts"][part] if part and is_valid(checks, {"parts": {part: dict}}) else checks
-    return own
+    return {name: checks[name] if is_valid(checks.get(name), _CHECK) else {} for name in ("equivalence", "backend")}
 
 
 def combined_checks(by_part: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class Build:
             error = _bug(failure) if isinstance(failure, ChildBug) else as_build_error(failure)
             outcome = Outcome("failed", error.summary, error=error.at(job.where))
             self.freshness.results.pop(job.name, None)
-            self.freshness.mark(job, again="it failed last time", failed=error.summary)
+            self.freshness.mark(job, again="it failed last time", failed=error.summary, error=error.record)
             with contextlib.suppress(OSError):
                 self.zoo.journal.flush()
         outcome.seconds = outcome.seconds or time.perf_counter() - started

@@ -82,7 +82,7 @@ class Freshness:
         """Add to what is known of a job, until it next succeeds.
 
         `again` is why it must be performed, `forced` that it must really run, `download` that this goes for its
-        downloads too, `failed` its error, and `shared` the cache that has its result.
+        downloads too, `failed` its error on one line, `error` the same as data, and `shared` the cache with its result.
         """
         self.zoo.journal.put(TASKS, job.name, self.last(job.name) | marks)
 

@@ -18,13 +18,13 @@ from pipeline.engine.messages import FetchRequest, StepRequest, StepSetting
 from pipeline.engine.references import StepReference, stage_of
 from pipeline.errors import BuildError
 from pipeline.graph.validity import find_flaws
-from pipeline.onnx_io.external import external_locations
-from pipeline.store.digest import hash_file
-from pipeline.store.files import copy_file
 from pipeline.manifest.model import Verify
+from pipeline.onnx_io.external import external_locations
 from pipeline.onnx_io.reader import read_model
 from pipeline.sources.base import Destination, Source
 from pipeline.sources.local import PathSource
+from pipeline.store.digest import hash_file
+from pipeline.store.files import copy_file
 from pipeline.util.paths import SCRATCH
 
 

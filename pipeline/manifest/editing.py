@@ -8,6 +8,7 @@ import operator
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,14 @@ from pipeline.util.toml_text import toml_key, toml_pairs, toml_value
 
 _LONGEST_LIST = 60
 _SUFFIXES = re.compile(r"(\.(onnx|onnxtxt|zip|tar|tgz|gz|bz2|xz))+$", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class TargetKeys:
+    steps: Sequence[StepEntry] = ()
+    options: Mapping[str, object] = field(default_factory=dict)
+    guessed: Mapping[str, object] = field(default_factory=dict)
+    """More options, which are marked as guesses."""
 
 
 def append_entry(entry: str) -> None:
@@ -208,22 +217,25 @@ def entry_text(
     name: str,
     source: Mapping[str, object],
     licence: str,
-    steps: Mapping[str, Mapping[str, Sequence[StepEntry]]],
+    targets: Mapping[str, Mapping[str, TargetKeys]],
     parts: Mapping[str, str],
 ) -> str:
-    """A model's entry as TOML. `steps` has each backend's by part, and `parts` the member that each part is."""
+    """A model's entry as TOML. `targets` has each backend's keys by part, and `parts` the member that each part is."""
     tables = [_table_text(["models", name], {"source": source, "license": licence})]
     tables[0] += "".join(f"parts.{toml_pairs({part: {'member': member}})}\n" for part, member in parts.items())
-    for backend, by_part in steps.items():
-        own = (
-            f"parts.{toml_key(part)}.steps = {toml_value(each)}\n" for part, each in by_part.items() if part and each
-        )
-        tables.append(target_text(name, backend, by_part.get("", ()), {}) + "".join(own))
+    tables += [target_text(name, backend, by_part) for backend, by_part in targets.items()]
     return "\n".join(tables)
 
 
-def target_text(model: str, backend: str, steps: Sequence[StepEntry], options: Mapping[str, object]) -> str:
-    return _table_text(["models", model, "targets", backend], {"steps": steps, "options": options})
+def target_text(model: str, backend: str, by_part: Mapping[str, TargetKeys]) -> str:
+    """A model without parts has one with an empty name."""
+    lines = [_table_text(["models", model, "targets", backend], {})]
+    for part, keys in by_part.items():
+        prefix = f"parts.{toml_key(part)}." if part else ""
+        lines += [f"{prefix}steps = {toml_value(keys.steps)}\n"] * bool(keys.steps)
+        lines += [f"{prefix}options.{toml_pairs({key: value})}\n" for key, value in keys.options.items()]
+        lines += [f"{prefix}options.{toml_pairs({key: value})}  # a guess\n" for key, value in keys.guessed.items()]
+    return "".join(lines)
 
 
 def _table_text(path: Sequence[str], keys: Mapping[str, object]) -> str:

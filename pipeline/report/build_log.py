@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TextIO
 
-from pipeline.engine.artifact import read_accuracy, read_artifact, read_checks
+from pipeline.engine.artifact import read_artifact
 from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.jobs.emit import EmitJob
 from pipeline.engine.outcome import Outcome
 from pipeline.report.survey import Survey
 from pipeline.report.terminal import Terminal, aligned, print_error
+from pipeline.report.verdicts import Checks
 from pipeline.util.paths import INDEX
 from pipeline.util.text import accuracy_text, counted
 from pipeline.util.units import size_text
@@ -49,7 +50,7 @@ class BuildLog:
         if emits:
             rows = [_row(job, outcome, survey) for job, outcome in emits[:_MOST_ROWS]]
             self._terminal.say("")
-            table = [["artifact", "size", "equivalence", "backend", "accuracy", ""], *rows]
+            table = [["artifact", "size", "equivalence", "by", "backend", "accuracy", ""], *rows]
             if all(row[-2] == "-" for row in rows):
                 table = [[*row[:-2], row[-1]] for row in table]
             for row in aligned(table):
@@ -68,16 +69,17 @@ def _brief(text: str) -> str:
 
 def _row(job: AnyJob, outcome: Outcome, survey: Survey) -> list[str]:
     if job.output not in survey.stale:
-        return [job.output, *"----", f"not built: {outcome.reason}" if outcome.status == "blocked" else "failed"]
+        return [job.output, *"-----", f"not built: {outcome.reason}" if outcome.status == "blocked" else "failed"]
     size = read_artifact(job.output).get("bytes", 0)
-    checks = read_checks(job.output)
-    equivalence, stale = checks["equivalence"], survey.stale[job.output]
+    checks = Checks.read(job.output)
+    equivalence, stale = checks.equivalence, survey.stale[job.output]
     remarks = [equivalence["reason"]] if "reason" in equivalence else equivalence.get("notes", [])
     return [
         job.output,
         size_text(size),
         equivalence.get("verdict", "-"),
-        checks["backend"].get("verdict", "-"),
-        accuracy_text(accuracy) if (accuracy := read_accuracy(job.output)) else "-",
+        checks.verified_by or "-",
+        checks.backend.get("verdict", "-"),
+        accuracy_text(checks.accuracy) if checks.accuracy else "-",
         f"stale: {stale}" if stale else _brief("; ".join(remarks)),
     ]

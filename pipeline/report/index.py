@@ -5,24 +5,25 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, parts_of, read_accuracy, read_artifact, read_checks
+from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, parts_of, read_artifact
 from pipeline.engine.freshness import Freshness
-from pipeline.report.overview import arrange
-from pipeline.report.page import render_page
 from pipeline.report.survey import Survey, survey
 from pipeline.report.terminal import warn
+from pipeline.report.verdicts import Checks
 from pipeline.store.digest import hash_bytes, write_atomically
 from pipeline.store.files import backup_path, json_bytes, read_json
-from pipeline.store.json_spec import is_valid
+from pipeline.store.json_spec import ANY_TEXT, is_valid
 from pipeline.util.paths import DIST, INDEX, INDEX_FILES, PAGE, SUMS
 
 FORMAT = 1
 
 _INDEX = {"format": int, "artifacts": list, "failures": list}
-_VALUES = [{"shape": (list, NoneType)}]
+_VALUES = [{"name": str, "type": str, "shape": (list, NoneType)}]
+_OPERATORS = {ANY_TEXT: int}
+_LINES = {"changed": [str], "declined": [str], "warnings": [str]}
 _ARTIFACT = {
-    "source": {"operators": dict, "sha256": str},
-    "steps": [{"parameters": dict, "operators": dict, "changed": list, "declined": list, "warnings": list}],
+    "source": {"operators": _OPERATORS, "sha256": str},
+    "steps": [{"use": str, "parameters": dict, "operators": _OPERATORS, **_LINES}],
     "inputs": _VALUES,
     "outputs": _VALUES,
 }
@@ -32,9 +33,8 @@ def refresh_index(freshness: Freshness) -> Survey:
     """Bring the index, the sums and the page up to date, unless nothing that they tell has changed."""
     found, hashes, journal = survey(freshness), freshness.zoo.hashes, freshness.zoo.journal
     documents = [hashes.of(f"{folder}/{name}") for folder in found.stale for name in (ARTIFACT_FILE, CHECKS_FILE)]
-    state = hash_bytes(
-        json.dumps([found.stale, found.failures, documents, freshness.zoo.code.of_action([__name__]).parts]).encode()
-    )
+    code = freshness.zoo.code.of_action([__name__]).parts
+    state = hash_bytes(json.dumps([found.stale, found.failures, found.unbuilt, documents, code]).encode())
     if journal.tables["index"].get("written") != [state, *map(hashes.of, INDEX_FILES)]:
         Path(DIST).mkdir(exist_ok=True)
         ours = "written" in journal.tables["index"] or is_valid(read_json(Path(INDEX)), _INDEX)
@@ -49,38 +49,28 @@ def refresh_index(freshness: Freshness) -> Survey:
 
 
 def _render(found: Survey, freshness: Freshness) -> dict[str, bytes]:
-    artifacts = []
+    from pipeline.report.overview import arrange  # a run with nothing to do does not come here
+    from pipeline.report.page import render_page
+
+    artifacts, checks = [], {}
     for folder, reason in found.stale.items():
         artifact = read_artifact(folder)
         # Else it was spoilt, and this run was not asked to mend it.
         if all(is_valid(part, _ARTIFACT) for part in parts_of(artifact).values()):
-            artifacts.append(_entry(folder, reason, artifact, freshness))
+            artifacts.append(_entry(folder, reason, artifact, own := Checks.read(folder), freshness))
+            checks[artifacts[-1]["path"]] = own
     index = {"format": FORMAT, "artifacts": artifacts, "failures": found.failures}
     sums = [f"{sha256}  {entry['path']}/{name}\n" for entry in artifacts for name, sha256 in entry["files"].items()]
-    return {SUMS: "".join(sums).encode(), INDEX: json_bytes(index), PAGE: _page(artifacts, found.failures)}
+    page = render_page(arrange(artifacts, checks, found.failures, found.unbuilt))
+    return {SUMS: "".join(sums).encode(), INDEX: json_bytes(index), PAGE: page}
 
 
-def _page(artifacts: list[dict[str, Any]], failures: list[dict[str, Any]]) -> bytes:
-    """Each part is shown as a model of its own."""
-    shown, checks = [], {}
-    for entry in artifacts:
-        for part, own in parts_of(entry).items():
-            shown.append(own | {"model": f"{entry['model']}/{part}", "part": part} if part else own)
-            checks[entry["path"] + part] = read_checks(f"{DIST}/{entry['path']}", part)
-    return render_page(arrange(shown, checks, failures))
-
-
-def _entry(folder: str, reason: str, artifact: dict[str, Any], freshness: Freshness) -> dict[str, Any]:
+def _entry(folder: str, reason: str, artifact: dict[str, Any], checks: Checks, freshness: Freshness) -> dict[str, Any]:
     _, model, target = folder.split("/")
     files = artifact["files"] | {ARTIFACT_FILE: freshness.zoo.hashes.of(f"{folder}/{ARTIFACT_FILE}")}
     head = {"model": model, "target": target, "backend": artifact.get("backend"), "path": f"{model}/{target}"}
     rest = {name: value for name, value in artifact.items() if name not in ("format", "files", *head)}
-    if "parts" in rest:
-        rest["parts"] = {part: _verdicts(folder, part) | own for part, own in rest["parts"].items()}
-    status = {"stale": bool(reason), "stale_reason": reason} | _verdicts(folder)
+    if "" not in parts_of(artifact):
+        rest["parts"] = {part: checks.parts.get(part, checks).summary | own for part, own in rest["parts"].items()}
+    status = {"stale": bool(reason), "stale_reason": reason} | checks.summary
     return head | status | {"files": dict(sorted(files.items()))} | rest
-
-
-def _verdicts(folder: str, part: str = "") -> dict[str, Any]:
-    verdicts = {name: record.get("verdict") for name, record in read_checks(folder, part).items()}
-    return {"verdicts": verdicts} | ({"accuracy": accuracy} if (accuracy := read_accuracy(folder, part)) else {})

@@ -1,117 +1,119 @@
-"""The index arranged for the page: a grid of models by targets, and each model's chains merged into a tree."""
+"""The index arranged for the page: each model with its variants, and each variant's state."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from urllib.parse import quote
 
-Entry = Mapping[str, Any]
+from pipeline.engine.artifact import parts_of
+from pipeline.report.verdicts import Checks, Record
 
-OTHER_TARGETS = "other targets"
-_MOST_COLUMNS = 8
-_URGENCY = ("failed", "stale", "unverified", "skipped", "good")
+STATES = {
+    "failed": "failed",
+    "missed": "missed accuracy",
+    "stale": "stale",
+    "unverified": "unverified",
+    "partly": "partly verified",
+    "unchecked": "not checked",
+    "unbuilt": "not built",
+    "verified": "verified",
+}
+"""What each is called on the page, the most urgent first."""
+URGENT = ("failed", "missed", "stale", "unverified")
+
+_DIGITS = re.compile(r"([0-9]{1,18})")
 
 
-@dataclass(slots=True)
-class Product:
-    """One target of a model: its artifact, its failure, or both."""
+@dataclass
+class Variant:
+    """One target of a model: its artifact, its failure, both, or neither."""
 
     model: str
     target: str
-    artifact: Entry | None = None
-    checks: Entry = field(default_factory=dict)
-    failure: Entry | None = None
+    backend: str
+    artifact: Record = field(default_factory=dict)
+    checks: Checks = field(default_factory=Checks)
+    failure: Record = field(default_factory=dict)
 
     @property
+    def name(self) -> str:
+        return f"{self.model}/{self.target}"
+
+    @property
+    def link(self) -> str:
+        return f"#{quote(self.name, errors='replace')}"
+
+    @cached_property
     def state(self) -> str:
-        if self.failure or not self.artifact:
-            return "failed"
-        if self.artifact["stale"]:
-            return "stale"
-        verdict = self.artifact["verdicts"]["equivalence"]
-        return verdict if verdict in ("unverified", "skipped") else "good"
-
-
-@dataclass(slots=True)
-class Link:
-    """A source or a step, with all that is made from it."""
-
-    told: Entry
-    operators: list[tuple[str, int]]
-    """How far the count of each operator rose or fell."""
-    steps: list["Link"] = field(default_factory=list)
-    products: list[Product] = field(default_factory=list)
+        if self.failure:
+            return "missed" if "accuracy" in self.failure["error"] else "failed"
+        if not self.artifact:
+            return "unbuilt"
+        return "stale" if self.artifact["stale"] else state_of(self.checks)
 
     @property
-    def parameters(self) -> dict[str, Any]:
-        """Those that are not empty or false."""
-        return {name: value for name, value in self.told["parameters"].items() if value or type(value) in (int, float)}
-
-
-@dataclass(slots=True)
-class Row:
-    model: str
-    products: list[Product]
-    cells: dict[str, list[Product]]
-    sources: list[Link]
-    """More than one where a stale artifact came from an earlier source."""
+    def size(self) -> int | None:
+        """Of what the last build made, which after a failure is not the artifact in dist/."""
+        return (self.failure["error"] if self.failure else self.artifact).get("bytes")
 
     @property
-    def state(self) -> str:
-        return min((product.state for product in self.products), key=_URGENCY.index)
+    def accuracy(self) -> Record:
+        """Likewise."""
+        return self.failure["error"].get("accuracy", {}) if self.failure else self.checks.accuracy
+
+    @cached_property
+    def parts(self) -> list[tuple[str, Record, Checks]]:
+        """Each part of the artifact, with its name and checks. A single model is one part with an empty name."""
+        parts = parts_of(self.artifact) if self.artifact else {}
+        return [(name, own, self.checks.parts.get(name, self.checks)) for name, own in parts.items()]
 
 
-@dataclass(slots=True)
-class Overview:
-    columns: list[str]
-    rows: list[Row]
-    failures: Sequence[Entry]
-    counts: dict[str, int]
+@dataclass
+class Model:
+    name: str
+    variants: list[Variant]
+
+    @cached_property
+    def is_urgent(self) -> bool:
+        return any(variant.state in URGENT for variant in self.variants)
 
 
-def arrange(artifacts: Sequence[Entry], checks: Mapping[str, Entry], failures: Sequence[Entry]) -> Overview:
-    """`checks` holds each artifact's checks.json by its path. The models that need attention come first."""
-    products = {
-        (a["model"], a["target"]): Product(a["model"], a["target"], a, checks[a["path"] + a.get("part", "")])
-        for a in artifacts
-    }
+def state_of(checks: Checks) -> str:
+    if checks.verified_by:
+        return "verified"
+    verdicts = {each.equivalence.get("verdict") for each in (checks, *checks.parts.values())}
+    if not verdicts <= {"identical", "close", "skipped"}:
+        return "unverified"
+    return "unchecked" if "skipped" in verdicts else "partly"
+
+
+def count_states(variants: Iterable[Variant]) -> dict[str, int]:
+    counts = Counter(variant.state for variant in variants)
+    return {state: counts[state] for state in STATES if counts[state]}
+
+
+def arrange(
+    artifacts: Sequence[Record],
+    checks: Mapping[str, Checks],
+    failures: Sequence[Record],
+    unbuilt: Iterable[tuple[str, str, str]] = (),
+) -> list[Model]:
+    """`checks` has each artifact's by its path. The models that need attention come first."""
+    variants = {(model, target): Variant(model, target, backend) for model, target, backend in unbuilt}
+    for entry in artifacts:
+        name = entry["model"], entry["target"]
+        variants[name] = Variant(*name, str(entry["backend"]), entry, checks[entry["path"]])
     for failure in failures:
         name = failure["model"], failure["target"]
-        products.setdefault(name, Product(*name)).failure = failure
-    columns = _columns(Counter(target for _, target in products))
+        variants.setdefault(name, Variant(*name, failure["backend"])).failure = failure
     by_model = defaultdict(list)
-    for name in sorted(products):
-        by_model[name[0]].append(products[name])
-    rows = [_row(model, own, columns) for model, own in by_model.items()]
-    rows.sort(key=lambda row: min(_URGENCY.index(row.state), _URGENCY.index("skipped")))
-    states = Counter(product.state for product in products.values())
-    return Overview(columns, rows, failures, {state: states[state] for state in _URGENCY if states[state]})
+    for name in sorted(variants, key=lambda name: (*map(_in_counting_order, name), name)):
+        by_model[name[0]].append(variants[name])
+    return sorted((Model(*each) for each in by_model.items()), key=lambda model: not model.is_urgent)
 
 
-def _columns(uses: Counter[str]) -> list[str]:
-    """Rare targets share one column, so that the grid stays narrow."""
-    if len(uses) <= _MOST_COLUMNS:
-        return sorted(uses)
-    return [*sorted(target for target, _ in uses.most_common(_MOST_COLUMNS - 1)), OTHER_TARGETS]
-
-
-def _row(model: str, products: list[Product], columns: list[str]) -> Row:
-    row = Row(model, products, {column: [] for column in columns}, [])
-    for product in products:
-        row.cells[product.target if product.target in row.cells else OTHER_TARGETS].append(product)
-        if product.artifact:
-            link = _follow(row.sources, product.artifact["source"], None)
-            for step in product.artifact["steps"]:
-                link = _follow(link.steps, step, link)
-            link.products.append(product)
-    return row
-
-
-def _follow(links: list[Link], told: Entry, parent: Link | None) -> Link:
-    for link in links:
-        if link.told == told:
-            return link
-    change = Counter(told["operators"] if parent else ())
-    change.subtract(parent.told["operators"] if parent else ())
-    links.append(Link(told, sorted((name, count) for name, count in change.items() if count)))
-    return links[-1]
+def _in_counting_order(name: str) -> list[str | int]:
+    """A key by which "ort-4" comes before "ort-16"."""
+    return [int(piece) if at % 2 else piece.casefold() for at, piece in enumerate(_DIGITS.split(name))]

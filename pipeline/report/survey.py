@@ -20,6 +20,8 @@ class Survey:
     """The folder of every artifact, with why it is out of date, if it is."""
     failures: list[dict[str, Any]]
     """The targets whose last build failed."""
+    unbuilt: list[tuple[str, str, str]]
+    """The model, name and backend of each other target that has no artifact."""
 
 
 def survey(freshness: Freshness) -> Survey:
@@ -35,7 +37,12 @@ def survey(freshness: Freshness) -> Survey:
             stale[folder] = f"{failures[folder]['task']} failed"
         else:
             stale[folder] = _staleness(freshness, emits[folder]) or _inherited(freshness, emits[folder], dropped)
-    return Survey(stale, list(failures.values()))
+    unbuilt = [
+        (job.model.name, job.target.name, job.target.backend)
+        for folder, job in emits.items()
+        if folder not in stale and folder not in failures
+    ]
+    return Survey(stale, list(failures.values()), unbuilt)
 
 
 def _artifact_folders() -> list[str]:
@@ -68,14 +75,21 @@ def _failure(freshness: Freshness, emit: EmitJob) -> dict[str, Any] | None:
         return None
     reached, failed = stop
     check = next((check for check in emit.checks if reached in check.chain()), emit.checks[0])
-    chain = [*check.chain_jobs, check, emit]
+    chain, last = [*check.chain_jobs, check, emit], freshness.last(failed.name)
+    # A record of 0.1.0 has only the one line.
+    error = {"what": last["failed"], "where": "", "fix": "", "details": []} | last.get("error", {})
+    if failed is not check:  # the figures are another artifact's
+        error.pop("accuracy", None)
+    if failed is not check or check.model.part or emit.target.files:  # the size is not that of this whole artifact
+        error.pop("bytes", None)
     return {
         "model": emit.model.name,
         "target": emit.target.name,
         "backend": emit.target.backend,
         "task": failed.name,
         "kind": failed.kind,
-        "reason": freshness.last(failed.name)["failed"],
+        "reason": last["failed"],
+        "error": error,
         "steps": [job.step.use for job in check.steps],
         "jobs_passed": chain.index(reached) if reached in chain else 0,
     } | ({"part": reached.model.part} if reached.model.part else {})

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -14,7 +13,6 @@ from pipeline.engine.build import Build
 from pipeline.report.build_log import BuildLog
 from pipeline.report.index import refresh_index
 from pipeline.report.last_run import write_last_run
-from pipeline.report.page import load_template
 from pipeline.report.terminal import warn
 from pipeline.tasks.doit_internals import Execute, Options
 from pipeline.tasks.session import Session
@@ -31,14 +29,11 @@ class Run:
             self._command.selection, lambda name: not options["single"] or name in session.groups
         )
         self._indexed = 0
-        self._page_loader = threading.Thread(target=load_template)
 
     def execute(self, doits_own: Execute) -> Any:
         build, options = self._build, self._options
         if options["always"]:
             self._session.force(self._wanted, "it was asked for with --always-execute")
-        if build.zoo.workers.started:
-            self._prepare_page()
         log = BuildLog(sys.stdout) if options["reporter"] == "console" and options["outfile"] is sys.stdout else None
         build.retire_dropped_steps()
         stop = _INTERRUPTED
@@ -92,13 +87,7 @@ class Run:
 
     def _assess(self, task: str) -> str:
         settled = task in self._session.groups or task in self._build.outcomes
-        if reason := "" if settled else self._build.assess(self._build.zoo.jobs[task]):
-            self._prepare_page()
-        return reason
-
-    def _prepare_page(self) -> None:
-        if not self._page_loader.ident:
-            self._page_loader.start()  # this process only waits while a job runs
+        return "" if settled else self._build.assess(self._build.zoo.jobs[task])
 
     def _index_if_changed(self) -> None:
         """The user's own tasks may read the index, so it is not left to the end of the run."""
@@ -115,8 +104,6 @@ class Run:
         try:
             write_last_run(outcomes)
         finally:
-            if self._page_loader.ident:
-                self._page_loader.join()
             survey = refresh_index(build.freshness)
         if build.cache:
             build.cache.warn_if_locked_out()

@@ -47,7 +47,7 @@ def test_a_touch_a_comment_or_a_spelt_out_default_reruns_nothing(built):
 def test_a_run_with_nothing_to_do_imports_neither_onnx_nor_numpy(built):
     run = built.doit(env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert run.did_nothing and "pipeline.engine.build" in run.imported
-    assert not run.imported & {"onnx", "numpy", "requests", "jinja2", "fsspec"}
+    assert not run.imported & {"onnx", "numpy", "requests", "html", "fsspec"}
 
 
 def test_a_changed_parameter_reruns_what_follows_and_a_revert_nothing(built):

@@ -32,10 +32,9 @@ def cure(
     plugins: Sequence[str],
     *,
     rules_only: bool,
-    guess_options: bool = False,
 ) -> Cure:
     plugin = find_backend(backend.name, backend.plugin) if backend.plugin else None
     model, settled = read_skeleton(stored.path), conformed(options, backend.options)
     target = TargetModel(backend.name, model, stored.path, None, settled, (), None, plugin=plugin)
     chain = None if rules_only else workspace.start_chain(stored, Verify())
-    return find_cure(Subject(workspace, stored, target, tuple(plugins), chain), guess_options=guess_options)
+    return find_cure(Subject(workspace, stored, target, tuple(plugins), chain), guess_options=True)

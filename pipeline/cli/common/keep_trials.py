@@ -19,13 +19,13 @@ from pipeline.checks.metrics import Outputs
 from pipeline.checks.model_file import ModelFile, Values
 from pipeline.checks.tolerance import arrays_in
 from pipeline.cli.common.keep_search import Layer, Trial
-from pipeline.cli.common.workspace import zoo_workspace
 from pipeline.engine.actions import step as step_action
 from pipeline.engine.actions.accuracy import score_stage, users_metric
 from pipeline.engine.actions.stage import target_model_of, write_stage
 from pipeline.engine.jobs.base import Context
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.step import StepJob
+from pipeline.engine.workspace import zoo_workspace
 from pipeline.graph import inference
 from pipeline.graph.index import GraphIndex, Node
 from pipeline.graph.quantization.layers import Rules, Selection

@@ -35,3 +35,7 @@ def add_verify_option(parser: "argparse._ActionsContainer") -> None:
         metavar="KEY=VALUE",
         help="a key of the manifest's verify table, such as shapes.image=1,3,224,224 or inputs=real.npz",
     )
+
+
+def add_rules_only_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rules-only", action="store_true", help="apply the backend's rules, and run no model")

@@ -15,6 +15,7 @@ from pipeline.engine.messages import (
     UnpackRequest,
     UnpackResult,
 )
+from pipeline.errors import NoEqual
 
 
 def run_fetch(request: FetchRequest) -> FetchResult:
@@ -32,7 +33,12 @@ def run_unpack(request: UnpackRequest) -> UnpackResult:
 def run_step(request: StepRequest) -> StepResult:
     from pipeline.engine.actions.step import run  # keyed apart
 
-    return run(request)
+    try:
+        return run(request)
+    except NoEqual as error:
+        from pipeline.engine.cures.in_build import cure_opset  # keyed apart
+
+        raise cure_opset(error, request) from None
 
 
 def run_check(request: CheckRequest) -> CheckResult:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
+from pipeline.backends.findings import Review
 from pipeline.engine.actions.stage import target_model_of, write_ahead, write_stage
 from pipeline.engine.messages import CheckRequest, CheckResult, Files
 from pipeline.errors import BuildError
-from pipeline.backends.findings import Review
 from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.store.files import remove
 
@@ -66,7 +66,9 @@ def _check(request: CheckRequest, target: TargetModel, review: Review) -> CheckR
                     details=[equivalence.reason],
                     fix="make the check possible, or give this target verify = false",
                 )
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, BuildError) and "accuracy" in error.facts:  # the report charts a miss too
+            error.facts["bytes"] = sum((stage / name).stat().st_size for name in result["checked"] or ())
         remove(stage)
         raise
     return result

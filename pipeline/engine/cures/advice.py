@@ -5,11 +5,11 @@ from dataclasses import replace
 from pipeline.backends.cures import REPLACE
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.runner import ALLOW_LOAD
-from pipeline.runtimes.refusal import WrongResults
 from pipeline.engine.code import LOWER
 from pipeline.engine.cures.search import Cure, listed
 from pipeline.errors import BuildError
 from pipeline.manifest.load import step_parts
+from pipeline.runtimes.refusal import WrongResults
 from pipeline.util.toml_text import toml_pairs
 
 _GUESSED_SIZES = "the sizes in set_input_shapes are guesses: set those that you will feed"
@@ -32,7 +32,9 @@ def _reworded(cure: Cure, broken: Violation) -> Violation:
     step = cure.answers.get((broken.rule, broken.message), cure.steps[-1])
     name, parameters = step_parts(step)
     words = f"{name} with {toml_pairs(parameters)}" if parameters else name
-    return replace(broken, cure=words + ", which rewrites it as nodes that the backend takes" * (name == LOWER), steps=[step])
+    return replace(
+        broken, cure=words + ", which rewrites it as nodes that the backend takes" * (name == LOWER), steps=[step]
+    )
 
 
 def remarks(cure: Cure) -> list[str]:

@@ -66,16 +66,16 @@ def find_cure(subject: Subject, known: Outcome | None = None, *, guess_options: 
     if not cure.passes and search.guessed_sizes and (shapes := search.working_shapes()):
         other, second = _Search(subject, shapes).run(known)
         attempt, cure = (other, second) if second.passes else (attempt, cure)
-    if guess_options and not cure.after.broken and cure.after.guessed_options:
+    if guess_options and cure.passes:
         _guess_options(subject, attempt, cure)
     return cure
 
 
 def _guess_options(subject: Subject, attempt: Attempt, cure: Cure) -> None:
     """Keep the first guess with which the target builds, if need be with more steps."""
-    guesses, failure = list(cure.after.guessed_options({})), cure.left
-    if failure:
+    if not cure.after.guessed_options:
         return
+    guesses, failure = cure.after.guessed_options({}), None
     for guess in _then_working(guesses, subject, attempt, cure.after):
         try:
             cure.after = subject.with_options(guess).review(attempt)
@@ -219,7 +219,9 @@ class _Search:
         model = self._subject.target_of(attempt).model
         opset, folding = walk.opset(model), {"use": "fold_constants", "freeze_inputs": True}
         oldest_ir = onnx.helper.find_min_ir_version_for(list(model.opset_import), True)
-        operators = Counter(f"{walk.plain_domain(node.domain)}.{node.op_type}".lstrip(".") for node in walk.nodes(model))
+        operators = Counter(
+            f"{walk.plain_domain(node.domain)}.{node.op_type}".lstrip(".") for node in walk.nodes(model)
+        )
         lowerings: list[StepEntry] = [
             {"use": LOWER, "ops": [name]} for name in sorted(operators, key=operators.__getitem__) if name != "Constant"
         ]

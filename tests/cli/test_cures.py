@@ -1,0 +1,133 @@
+"""The cases of cures.toml. The build's error, `zoomake check` and `zoomake add` must each arrive at a cure."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from pipeline.util.toml_text import toml_value
+from tests.cli.commands import reported
+from tests.models import parse
+from tests.oracle import run
+
+CASES = {case["name"]: case for case in tomllib.loads(Path(__file__).with_name("cures.toml").read_text())["case"]}
+REFUSED = [name for name, case in CASES.items() if case["backend"] != "onnx" and "quantize" not in case["steps"]]
+VERDICTS = {"tensorrt": ("built", "parsed"), "opencv": ("ran",), "onnxruntime": ("ran",), "ax650": ("rules-only",)}
+NEEDS = {"tensorrt": "tensorrt_rtx_bindings", "opencv": "cv2"}
+
+
+def save(zoo, name):
+    case = CASES[name]
+    pytest.importorskip(NEEDS.get(case["backend"], "onnx"))
+    zoo.save("m.onnx", source := parse(case["graph"], case["opset"], case["ir"]))
+    return case, source
+
+
+def declare(zoo, backend, steps):
+    zoo.manifest(f'models.m = {{ source.path = "m.onnx", targets.{backend}.steps = {toml_value(steps)} }}')
+
+
+def names(steps):
+    return [step if isinstance(step, str) else step["use"] for step in steps]
+
+
+def expected(case, source, feed):
+    """By onnx.reference, on a copy that it can run."""
+    model = onnx.ModelProto.FromString(source.SerializeToString())
+    if case["name"] == "unsorted_nodes":
+        model.graph.node.reverse()
+    if case["name"] == "batchnorm_spatial0":
+        s, b, m, v = (onnx.numpy_helper.to_array(each).reshape(2, 1, 1) for each in model.graph.initializer)
+        return (feed["x"] - m) / np.sqrt(v + 1e-5) * s + b
+    if case["name"] == "qdq_int32_bias":
+        model.opset_import[0].version = 19
+    with np.errstate(invalid="ignore"):
+        return ReferenceEvaluator(model).run(None, feed)[0]
+
+
+def feed_for(case, model):
+    values = case.get("inputs") or {"s": [[[1, 2, 3, 4], [-np.inf] * 4]]}
+    types = {each.name: each.type.tensor_type.elem_type for each in model.graph.input}
+    return {name: np.array(value, onnx.helper.tensor_dtype_to_np_dtype(types[name])) for name, value in values.items()}
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "quantize_tied_weights"])
+def test_the_cure_ships_a_model_with_the_same_results(zoo, name):
+    case, source = save(zoo, name)
+    declare(zoo, case["backend"], case["steps"])
+    zoo.doit()
+    folder = f"dist/m/{case['backend']}"
+    onnx.checker.check_model(artifact := zoo.model(f"{folder}/model.onnx"), full_check=True)
+    want = expected(case, source, feed_for(case, source))
+    np.testing.assert_allclose(run(artifact, feed_for(case, artifact))["y"], want, atol=1e-5)
+    checks = zoo.json(f"{folder}/checks.json")
+    assert checks["equivalence"]["verdict"] in ("identical", "close")
+    assert checks["backend"]["verdict"] in VERDICTS.get(case["backend"], ["rules-only"])
+    assert name != "ir_too_new" or artifact.ir_version == 8
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_build_check_and_add_all_find_the_cure(zoo, name):
+    case, _ = save(zoo, name)
+    backend, first = case["backend"], names(case["steps"])[0]
+    declare(zoo, backend, [])
+    advice = re.search(r"fix: add (.*?) to the target's steps", zoo.fails().output)
+    steps = tomllib.loads(f"steps = [{advice[1]}]")["steps"]
+    assert first in names(steps)
+
+    told = zoo.zoomake("check", "m.onnx", "--backend", backend, "--json", check=False)
+    assert told.returncode == 1 and json.loads(told.stdout)["steps"] == steps
+
+    zoo.manifest("")
+    assert reported(zoo, "add", "m.onnx", "--backend", backend)["targets"][backend] == {"steps": steps, "passes": True}
+    zoo.doit()
+
+
+def test_an_opset_that_lacks_a_node_is_reached_by_lowering_it(zoo):
+    case, _ = save(zoo, "layernorm_to_opset16")
+    declare(zoo, "onnx", case["steps"][1:])
+    assert f"fix: put {toml_value(case['steps'][0])} before this step" in zoo.fails().output
+
+
+def test_tied_weights_keep_no_float_copy(zoo):
+    case, source = save(zoo, "quantize_tied_weights")
+    table = np.random.default_rng(0).standard_normal((512, 64), np.float32)
+    source.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(table, "table"))
+    for graph in (source.graph, *(attribute.g for attribute in source.graph.node[0].attribute)):
+        graph.output[0].type.tensor_type.shape.dim[2].dim_value = 512
+    zoo.save("m.onnx", source)
+    declare(zoo, "onnxruntime", case["steps"])
+    zoo.doit()
+    artifact = zoo.model("dist/m/onnxruntime/model.onnx")
+    assert artifact.ByteSize() < 0.6 * source.ByteSize()
+    for cached in (True, False):
+        feed = {"ids": np.array([[1, 5, 7]]), "cached": np.array([cached])}
+        want, got = run(source, feed)["y"], run(artifact, feed)["y"]
+        assert np.linalg.norm(got - want) < 0.05 * np.linalg.norm(want)
+
+
+def test_what_no_step_cures_gets_no_advice_that_was_seen_to_fail(zoo):
+    zoo.save("m.onnx", parse("g (float[2,2] x) => (float y) { y = Det(x) }"))
+    declare(zoo, "ax650", [])
+    output = zoo.fails().output
+    assert '"lower" was tried' in output and "to the target's steps" not in output
+
+
+def test_add_guesses_a_profile_for_free_axes_and_marks_it(zoo):
+    pytest.importorskip("tensorrt_rtx_bindings")
+    zoo.save("m.onnx", parse("g (float[batch,4] x) => (float[batch,4] y) { y = Relu(x) }"))
+    zoo.manifest("")
+    zoo.zoomake("add", "m.onnx", "--backend", "tensorrt")
+    assert "options.max_shapes = { x = [8, 4] }  # a guess" in (zoo.root / "models.toml").read_text()
+    zoo.doit()
+    assert zoo.json("dist/m/tensorrt/checks.json")["backend"]["verdict"] == "built"
+
+
+def test_rules_only_runs_no_model(zoo):
+    save(zoo, "duplicate_node_names")
+    assert reported(zoo, "check", "m.onnx", "--backend", "onnxruntime", "--rules-only")["passed"]
