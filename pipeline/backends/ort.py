@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from pipeline.backends import cures, loading, rules
+from pipeline.backends.analysis import Analysis
 from pipeline.backends.base import Feeds, LoadResult, Results, TargetModel
 from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review
@@ -23,6 +24,7 @@ OPTIMIZED_FILE = "model.optimized.onnx"
 
 _NAME = "onnxruntime"
 _GUARANTEED_OPSET, _HIGHEST_OPSET = 7, 28
+_NO_SPATIAL_FROM = 9
 _DOMAINS = (*rules.ONNXRUNTIME_DOMAINS, "com.ms", "ai.onnx.preview", "ai.onnx.training")
 
 
@@ -35,6 +37,22 @@ def apply_rules(target: TargetModel, review: Review) -> None:
         )
     cure = f"allow it if your program registers that operator's library; otherwise {cures.REPLACE}"
     rules.check_operators(review, target.model, _NAME, _DOMAINS, cure=cure)
+    if opset < _NO_SPATIAL_FROM:
+        _check_spatial(Analysis(target.model), review)
+
+
+def _check_spatial(analysis: Analysis, review: Review) -> None:
+    """Such a model loads and runs on no input, which a run on guessed inputs could not tell from a bad guess."""
+    nodes = [
+        node
+        for node in analysis.nodes
+        if node.standard_op == "BatchNormalization" and node.inputs[1].rank == 1 and (node.inputs[0].rank or 0) > 2
+        if any(each.name == "spatial" and not each.i for each in node.proto.attribute)
+    ]
+    if nodes:
+        message = "onnxruntime cannot run a BatchNormalization that says spatial = 0 of parameters for each channel"
+        cure = cures.Cure("repair, which drops the attribute", ("repair",))
+        rules.refuse(review, "operator", message, cure, nodes, "BatchNormalization")
 
 
 def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:

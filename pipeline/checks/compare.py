@@ -196,6 +196,11 @@ class ChainComparison:
             findings.doubt(f"{effect}. Values may have left the calibrated ranges", precision=True)
             findings.unstable = True
             return
+        narrows = all(transition.stage.changes == "precision" for transition in transitions)
+        if narrows and findings.has_accuracy_gate and not (diff.lost_number or layered.first_lost or self._override):
+            findings.doubt(effect, precision=True)
+            findings.unstable = True
+            return
         if first := layered.first or layered.first_lost:
             what = f'changed the results: the first tensor that differs, "{first.tensor}", {first.diff.fault}'
             details = [f"{first.node} writes it"]

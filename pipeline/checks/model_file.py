@@ -4,6 +4,7 @@ import pickle
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,11 @@ class ModelFile:
         return [node.output[0] for node in random_draws.random_nodes(inlined(self.model))]
 
     @cached_property
+    def _repeats_names(self) -> bool:
+        """onnxruntime refuses that, though names compute nothing. A source with this flaw is run without them."""
+        return bool(self.sha256) and names.repeats_node_names(self.model)
+
+    @cached_property
     def has_halves(self) -> bool:
         return half_precision.has_halves(self.model)
 
@@ -132,7 +138,7 @@ class ModelFile:
         if not fetched:
             return [dict(feed) for feed in feeds]
         resized = self._is_resized(feeds)
-        as_it_is = not (resized or self.foreign_nodes or self.has_halves or self.random_outputs)
+        as_it_is = not (resized or self.foreign_nodes or self.has_halves or self.random_outputs or self._repeats_names)
         key = self._session_key if keep or self.sha256 else ""
         if (
             as_it_is
@@ -216,6 +222,9 @@ class ModelFile:
     def _runnable(self) -> tuple[bytes, dict[str, np.dtype[Any]]]:
         """The model that stands in for this one in a run, and the true types of the tensors that it widens."""
         model = read_model(self.path, name="the artifact") if self.is_emitted else self.model
+        if self._repeats_names:
+            for node in walk.nodes(model := deepcopy(model)):
+                node.ClearField("name")
         if self.random_outputs:
             model = random_draws.fix_draws(inlined(model), self.streams)
         model, types = half_precision.emulate_halves(inlined(model)) if self.has_halves else (model, {})

@@ -13,7 +13,8 @@ from pipeline.checks.transition import trace
 from pipeline.errors import BuildError
 from pipeline.graph import declared, isomorphism
 from pipeline.graph.interface import fed_inputs, shape_of
-from pipeline.onnx_io import tensor_refs, walk
+from pipeline.graph.names import repeats_node_names
+from pipeline.onnx_io import tensor_refs
 from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.wire import FileRange
 from pipeline.store.digest import BLOB_SUFFIX
@@ -51,11 +52,10 @@ def prove(ends: ChainEnds) -> Proof | None:
     if any(step.undeclared_retyping() or step.undeclared_selection() for step in steps):
         return None
     axes = [axis for old, new in pairs for axis in zip(declared.axes(old.type), declared.axes(new.type), strict=False)]
-    names = [node.name for node in walk.nodes(artifact.model) if node.name]
     return Proof(
         changes_sizes=any(declared.is_fixed(old) and old.dim_value != new.dim_value for old, new in axes),
         needs_run=found.redeclares
-        or len(set(names)) < len(names)
+        or repeats_node_names(artifact.model)
         or _versions(source.model) != _versions(artifact.model),
     )
 

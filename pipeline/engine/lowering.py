@@ -34,7 +34,7 @@ def lowering_for(backend: str | None, setting: StepSetting) -> AbstractContextMa
 
     def refused_nodes(model: onnx.ModelProto) -> set[str]:
         review = runner.review(replace(target, model=model)).accepting(allowed)
-        return {node for broken in review.broken for node in broken.nodes}
+        return {node for broken in review.broken for node in broken.nodes} | {*review.unlikely}
 
     return within(Environment(rules, refused_nodes, declared.opsets[1] if declared.opsets else None))
 

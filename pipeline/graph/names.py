@@ -75,3 +75,9 @@ def _replace(field: MutableSequence[str], names: Mapping[str, str]) -> None:
     present = field[:]
     if not names.keys().isdisjoint(present):
         field[:] = [names.get(name, name) for name in present]
+
+
+def repeats_node_names(model: onnx.ModelProto) -> bool:
+    """Whether two nodes of one graph have the same name."""
+    listed = ([node.name for node in body.node if node.name] for body in walk.bodies(model))
+    return any(len(set(names)) < len(names) for names in listed)

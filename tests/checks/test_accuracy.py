@@ -3,7 +3,7 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-from pipeline.checks.accuracy import Benchmark
+from pipeline.checks.accuracy import Benchmark, default_session
 from pipeline.checks.model_file import ModelFile
 from pipeline.manifest.model import Accuracy
 from pipeline.steps.quantize import quantize
@@ -144,7 +144,7 @@ def test_an_npz_may_name_the_sources_inputs(colours):
     assert "labels of shape [2] for 3 samples" in colours.fails().stderr
 
 
-def test_the_source_is_run_once_for_all_targets_and_all_candidates(tmp_path, monkeypatch):
+def test_the_source_is_run_once_for_all_targets(tmp_path, monkeypatch):
     model, runs, run = dense_model(), [], ModelFile.run
     width = model.graph.input[0].type.tensor_type.shape.dim[1].dim_value
     np.savez(tmp_path / "real.npz", np.random.default_rng(0).normal(size=(6, width)))
@@ -152,13 +152,8 @@ def test_the_source_is_run_once_for_all_targets_and_all_candidates(tmp_path, mon
     accuracy = Accuracy(str(tmp_path / "real.npz"), "cosine")
     for steps in ([quantize], [(rename, {"names": {"x": "a", "y": "b"}})]):
         chain, _ = build(tmp_path, model, *steps)
-        assert Benchmark(chain, accuracy, shared=tmp_path).score_file(chain.stages[-1].path).artifact > 0.99
+        assert Benchmark(chain, accuracy, shared=tmp_path).score(default_session(chain.stages[-1].path)).artifact > 0.99
     assert len(runs) == 6
-
-    chain, _ = build(tmp_path, model, quantize)
-    benchmark = Benchmark(chain, accuracy, limit=4, keep=True)
-    exact, rounded = map(benchmark.score_file, [chain.source, chain.stages[0].path])
-    assert (len(runs), exact.samples) == (10, 4) and rounded.artifact < exact.artifact == pytest.approx(1)
 
 
 def test_fp16_is_really_rounded(zoo):

@@ -28,7 +28,8 @@ POSITIONS = """g (float[1, n, 64] x) => (float[1, n, 64] y) <int64 zero = {0}, i
     shape = Shape(x)  length = Gather(shape, one)  places = Range(zero, length, one)
     learnt = Gather(table, places)  y = Add(x, learnt) }"""
 NESTED = """g (float[2] x, bool flag) => (float[2] y) <int64 rounds = {3}, bool go = {1}, float[2] w = {1, 2}> {
-    a = If(flag) <then_branch = t () => (float[2] p) { p = Sub(x, w) }, else_branch = e () => (float[2] q) { q = Abs(x) }>
+    a = If(flag) <then_branch = t () => (float[2] p) { p = Sub(x, w) },
+        else_branch = e () => (float[2] q) { q = Abs(x) }>
     y = Loop(rounds, go, a) <body = b (int64 i, bool c, float[2] s) => (bool on, float[2] u) {
         on = Identity(c)  v = local.bend<alpha = 0.5>(s)  u = Div(v, w) }>
 }

@@ -14,7 +14,7 @@ from pipeline.steps.rename import rename
 from pipeline.steps.set_input_shapes import set_input_shapes
 from pipeline.steps.set_outputs import set_outputs
 from pipeline.steps.to_fp16 import to_fp16
-from tests.checks.chains import HARMLESS, build, check, edit, failure, scale
+from tests.checks.chains import HARMLESS, build, check, edit, failure, replaced_by, scale
 from tests.models import dense_model, parse
 from tests.oracle import run, values_of
 
@@ -87,9 +87,10 @@ def test_a_step_that_breaks_the_model_is_blamed_and_not_the_reference_after_it(t
 
 @pytest.mark.parametrize("name", ["x", "pixels"])
 def test_real_samples_name_either_end(tmp_path, name):
-    limit = parse("g (float[n, 32] x) => (float[n, 32] y) <float w = {300}> { y = Min(x, w) }")
+    text = "g (float[n, 32] x) => (float[n, 32] y) <int64 w = {%d}> { f = Cast<to = 1>(w)  y = Min(x, f) }"
+    limit = parse(text % 300)
     np.savez(tmp_path / "real.npz", **{name: FEED * (2 if name == "x" else 510)})
-    steps = scale("w"), scaling()
+    steps = replaced_by(parse(text % 306)), scaling()
     assert check(tmp_path, limit, *steps)["verdict"] == "identical"
     error = failure(tmp_path, limit, *steps, inputs=str(tmp_path / "real.npz"))
     assert error.what.startswith("step 1") and "from real.npz" in str(error)

@@ -66,8 +66,11 @@ def test_the_cure_ships_a_model_with_the_same_results(zoo, name):
     want = expected(case, source, feed_for(case, source))
     np.testing.assert_allclose(run(artifact, feed_for(case, artifact))["y"], want, atol=1e-5)
     checks = zoo.json(f"{folder}/checks.json")
-    assert checks["equivalence"]["verdict"] in ("identical", "close")
-    assert checks["backend"]["verdict"] in VERDICTS.get(case["backend"], ["rules-only"])
+    verdicts = checks["equivalence"]["verdict"], checks["backend"]["verdict"]
+    if name in ("double_conv", "batchnorm_spatial0"):  # onnxruntime cannot run these sources
+        assert verdicts[0] == "unverified"
+    else:
+        assert verdicts[0] in ("identical", "close") and verdicts[1] in VERDICTS.get(case["backend"], ["rules-only"])
     assert name != "ir_too_new" or artifact.ir_version == 8
 
 
@@ -112,7 +115,7 @@ def test_tied_weights_keep_no_float_copy(zoo):
 
 
 def test_what_no_step_cures_gets_no_advice_that_was_seen_to_fail(zoo):
-    zoo.save("m.onnx", parse("g (float[2,2] x) => (float y) { y = Det(x) }"))
+    zoo.save("m.onnx", parse("g (float[4] x) => (float[n] y) { y = Unique(x) }"))
     declare(zoo, "ax650", [])
     output = zoo.fails().output
     assert '"lower" was tried' in output and "to the target's steps" not in output

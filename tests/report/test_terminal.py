@@ -44,7 +44,7 @@ def test_each_task_gets_an_aligned_line_and_the_artifacts_a_table(zoo):
     tasks, table = (part.splitlines() for part in run.stdout.split("\n\n"))
     assert [line.split()[:2] for line in tasks] == [["ran", name] for name in run.tasks]
     assert len({line.index("not built before") for line in tasks}) == 1
-    assert table[1].split() == ["dist/m/onnxruntime", "4.2", "kB", "identical", "ran"]
+    assert table[1].split() == ["dist/m/onnxruntime", "4.2", "kB", "identical", "proof", "ran"]
     assert not run.stderr and "\x1b" not in run.stdout
     assert zoo.doit().output == "nothing to do: 1 artifact is up to date\n"
 

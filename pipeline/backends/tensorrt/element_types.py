@@ -36,6 +36,8 @@ def check_types(target: TargetModel, review: Review, analysis: Analysis, table: 
     _check_uint8(target, review, analysis)
     _check_missing(review, analysis)
     _warn_of_unlisted(review, analysis, table)
+    dequantizers = (node for node in analysis.nodes if node.standard_op == "DequantizeLinear")
+    review.unlikely += rules.labels(node for node in dequantizers if element_type(node.inputs[0]) == TensorProto.INT32)
     if TensorProto.DOUBLE in element_types(analysis.model):
         review.warnings.append("the model has float64 tensors, which TensorRT narrows to float32 and clamps")
 

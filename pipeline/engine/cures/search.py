@@ -43,7 +43,7 @@ class Cure:
     answers: dict[tuple[str, str], StepEntry] = field(default_factory=dict)
     """The step after which each violation was gone, by its rule and its message."""
     refusal: BuildError | None = None
-    """The runtime's, once the rules are met and before any remedy."""
+    """The runtime's first, on a model that meets the rules."""
     left: BuildError | None = None
     """What still fails after `steps`, other than a rule."""
     failures: list[str] = field(default_factory=list)
@@ -122,6 +122,8 @@ class _Search:
         first = self._subject.review(base)
         cure = Cure(first, first)
         attempt = base if known else self._meet_rules(self._repaired(base), cure, advised=True)
+        if attempt.steps and not first.broken:
+            cure.refusal = self._subject.run(base).error
         if not cure.after.broken:
             outcome = known or self._subject.run(attempt)
             cure.left, cure.warnings = outcome.error, list(outcome.warnings)
@@ -129,7 +131,7 @@ class _Search:
                 tried = f"{listed(attempt.steps)} was tried, and failed the check: {outcome.error.what}"
                 return base, Cure(first, first, left=None if first.broken else outcome.error, failures=[tried])
             if Reached.NOWHERE < outcome.reached < Reached.PASSED:
-                cure.refusal = outcome.error
+                cure.refusal = cure.refusal or outcome.error
                 if cured := self._answer_runtime(attempt, outcome, cure):
                     attempt, cure.left, cure.after = cured, None, self._subject.review(cured)
         cure.steps = list(attempt.steps)
@@ -228,6 +230,7 @@ class _Search:
         yield ["repair"]
         if opset and max(oldest_ir, 4) < model.ir_version:
             yield [{"use": "set_opset", "version": opset, "ir_version": max(oldest_ir, 4)}]
+        yield [LOWER]
         yield ["fold_constants"]
         yield from ([each] for each in lowerings)
         yield from ([{"use": "set_opset", "version": each}] for each in _WELL_SUPPORTED_OPSETS if opset)

@@ -29,7 +29,14 @@ def expected(
 
 
 def invented_scenes(
-    trunk: Tensors, rng: np.random.Generator, *, head: Head, scores: str, max_detections: int, score_threshold: float
+    trunk: Tensors,
+    rng: np.random.Generator,
+    *,
+    head: Head,
+    scores: str,
+    anchors: str,
+    max_detections: int,
+    score_threshold: float,
 ) -> Iterator[Tensors]:
     """A detector finds little in noise. So: fewer candidates than rows, as few at the threshold, and a crowd."""
     boxes, values = next(iter(trunk.items()))
@@ -43,7 +50,9 @@ def invented_scenes(
         else:
             encodings = rng.standard_normal(values.shape)
             invented = _invented_scores(trunk[scores].shape[:3], candidates, score_threshold, spread, rng)
-            yield {boxes: encodings, scores: invented.reshape(trunk[scores].shape)}
+            # Anchors that are an input are fed noise, and runtimes rightly differ on a box of negative size.
+            upright = {anchors: np.abs(trunk[anchors])} if (trunk[anchors][..., 2:] < 0).any() else {}
+            yield {boxes: encodings, scores: invented.reshape(trunk[scores].shape), **upright}
 
 
 def _invented_scores(
