@@ -10,16 +10,18 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import large, many, minilm, peers
+from benchmarks import corpus, large, many, minilm, peers
 from benchmarks.table import Table
 from benchmarks.zoos import REPOSITORY
 
 _BENCHMARKS = {
     "minilm": (minilm.compare, 7),
     "weights": (large.compare, 3),
+    "narrowing": (large.narrow, 3),
     "models": (many.beside_doit, 3),
     "more-models": (many.more_models, 2),
     "more-nodes": (many.more_nodes, 3),
+    "corpus": (corpus.shares, 1),
 }
 
 

@@ -1,32 +1,50 @@
-"""A model with 3 GB of external weights: zoomake beside one pass over those bytes."""
+"""Models with gigabytes of external weights: zoomake beside one pass over those bytes."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.measure import Contestant, bytes_below, race, remover
 from benchmarks.table import Table
 from benchmarks.zoos import EDITS, SCRIPTS, cold, script, write_zoo
 
-_LAYERS, _WIDTH = 45, 4096
+_LAYERS, _FEWER_LAYERS, _WIDTH = 45, 15, 4096
 
 
 def compare(home: Path, peer_home: Path, rounds: int, table: Table) -> None:
-    script("generate.py", home, "weights", _LAYERS, _WIDTH)
-    source = {"path": "../large.onnx"}
-    write_zoo(home / "edits", {"large": {"source": source, "verify": False, "steps": EDITS}})
-    write_zoo(home / "fp16", {"large": {"source": source, "verify": False, "steps": ["to_fp16"]}})
-    edits, narrowing = cold("three edits", home / "edits"), cold("to_fp16", home / "fp16")
+    floor = _generate(home, _LAYERS)
+    checked, unchecked = _zoo(home, "edits", EDITS, verify=True), _zoo(home, "unchecked", EDITS, verify=False)
+    race([checked, unchecked, floor], rounds)
+    table.add("3 GB of weights, three graph edits", checked, floor)
+    table.add("The same with `verify = false`", unchecked, floor)
+    table.notes.append(_sizes(home, checked))
+
+
+def narrow(home: Path, peer_home: Path, rounds: int, table: Table) -> None:
+    floor = _generate(home, _FEWER_LAYERS)
+    checked, unchecked = (_zoo(home, f"fp16-{verify}", ["to_fp16"], verify=verify) for verify in (True, False))
+    int4 = _zoo(home, "int4", ["quantize_weights"], verify=False)
+    race([checked, unchecked, int4, floor], rounds)
+    table.add("1 GB of weights, `to_fp16`", checked, floor)
+    table.add("The same with `verify = false`", unchecked, floor)
+    table.add("1 GB of weights, `quantize_weights`, `verify = false`", int4, floor)
+    table.notes.append(_sizes(home, checked))
+
+
+def _generate(home: Path, layers: int) -> Contestant:
+    script("generate.py", home, "weights", layers, _WIDTH)
     command = [sys.executable, str(SCRIPTS / "copy_once.py"), "large.onnx.data", "copy"]
-    floor = Contestant("copy, hash and sync once", home, command, remover(home, "copy"))
-    race([edits, narrowing, floor], rounds)
-    table.add("3 GB of weights, three graph edits", edits, floor)
-    table.add("3 GB of weights, `to_fp16`", narrowing, floor)
-    size, first, second = ((home / "large.onnx.data").stat().st_size, *map(_built, (edits, narrowing)))
-    table.notes.append(
-        f"The weights take {size / 1e9:.2f} GB, and the largest tensor {4 * _WIDTH**2 / 1e6:.0f} MB. `build/` takes "
-        f"{first / 1e9:.2f} GB after the edits, and {second / 1e9:.2f} GB after `to_fp16`."
+    return Contestant("copy, hash and sync once", home, command, remover(home, "copy"))
+
+
+def _zoo(home: Path, name: str, steps: Sequence[object], *, verify: bool) -> Contestant:
+    write_zoo(home / name, {"large": {"source": {"path": "../large.onnx"}, "verify": verify, "steps": steps}})
+    return cold(name, home / name)
+
+
+def _sizes(home: Path, built: Contestant) -> str:
+    weights, build = (home / "large.onnx.data").stat().st_size, bytes_below(built.folder / "build")
+    return (
+        f"With {weights / 1e9:.2f} GB of weights, in tensors of {4 * _WIDTH**2 / 1e6:.0f} MB, "
+        f"`build/` takes {build / 1e9:.2f} GB."
     )
-
-
-def _built(contestant: Contestant) -> int:
-    return bytes_below(contestant.folder / "build")

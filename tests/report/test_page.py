@@ -80,7 +80,8 @@ def test_the_page_opens_with_what_needs_attention_and_folds_the_rest(built):
         };""",
     )
     assert seen["headings"][:2] == ["Needs attention", "Models"]
-    assert [line.split()[0] for line in seen["lines"]] == ["zebra/onnx", "scores/wrecked"]
+    assert [line.split()[0] for line in seen["lines"]] == ["zebra/onnx", "scores/wrecked", "depth/ax637"]
+    assert "calibration" in seen["lines"][2]
     assert '"<b>missing"' in seen["lines"][0] and "must reach 0.99" in seen["lines"][1]
     assert not seen["folded"] and "step:zebra:1-set_outputs" in seen["unfolded"]
     assert "5 verified 2 by proof, 2 by a run, 1 by accuracy" in seen["totals"] and "1 not checked" in seen["totals"]
