@@ -52,4 +52,4 @@ def explain(before: Mapping[str, str], now: Mapping[str, str]) -> str:
         if old != new:
             shown = (old, new) if name.startswith(LIBRARY) else (old and "", new and "")  # the others are hashes
             reasons.append(change_text(name, *shown))
-    return "; ".join(reasons[:3]) + (f"; and {len(reasons) - 3} more changes" if len(reasons) > 3 else "")
+    return "; ".join(reasons[:3]) + (f"; and {len(reasons) - 3} more" if len(reasons) > 3 else "")

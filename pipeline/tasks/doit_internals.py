@@ -33,6 +33,12 @@ def open_databases_with(opener: Callable[[Callable[[str], sqlite3.Connection], s
     SqliteDB._sqlite3 = lambda database, path: opener(functools.partial(connect, database), path)
 
 
+def allow_repeated_tasks() -> None:
+    """doit drops the rest of a selection, without a word, where it meets a task for the second time."""
+    doits_own = Task.init_options
+    Task.init_options = lambda task, args=None: doits_own(task, args) if task.options is None else args
+
+
 class Command:
     """The doit command that is loading its tasks, such as `run` or `clean`. A program may load them with none."""
 

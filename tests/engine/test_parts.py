@@ -196,6 +196,18 @@ def test_side_files_of_every_kind_ship_and_a_changed_one_reruns_only_the_emit(zo
     assert not (zoo.root / "dist/m").exists()
 
 
+def test_targets_that_share_a_downloaded_side_file_are_all_built(zoo, server):
+    zoo.save("m.onnx", dense_model())
+    zoo.manifest(f"""
+        [models.m]
+        source = {{ path = "m.onnx" }}
+        files."labels.txt" = {{ url = "{server.serve("/labels.txt", b"cat")}", sha256 = "{sha256(b"cat")}" }}
+        targets = {{ one = {{ backend = "onnx" }}, two = {{ backend = "onnx" }} }}
+    """)
+    zoo.doit("build:m")
+    assert [(zoo.root / "dist/m" / name / "labels.txt").read_text() for name in ("one", "two")] == ["cat", "cat"]
+
+
 def test_an_exporter_that_writes_a_model_and_a_side_file_runs_once(zoo):
     zoo.save("export/model.onnx", dense_model())
     zoo.write("export/labels.txt", "cat")
