@@ -129,9 +129,7 @@ def judge_steps(
     elif findings.override:
         lack = ""
     elif not all(each.holds for each in figures):
-        lack = (
-            f"It takes a cosine of {_LOWEST_COSINE} and the same arg max; judge this model by its accuracy on real data"
-        )
+        lack = f"It takes a cosine of {_LOWEST_COSINE} and the same arg max"
     elif count < ENOUGH_SAMPLES or any(0 < each.decisions < ENOUGH_DECISIONS for each in figures):
         lack = f"That is too few: it takes {ENOUGH_SAMPLES} samples, and {ENOUGH_DECISIONS} rows of scores"
     else:

@@ -219,8 +219,7 @@ class ChainComparison:
             raise self._failure(passed, point.index, f'changed the results: "{name}" {diff.fault}', sample)
         findings.unstable = True
         findings.doubt(
-            f"{effect}. Each layer alone is within that tolerance, so rounding adds up or flips a discrete decision; "
-            "judge this model by its accuracy on real data",
+            f"{effect}. Each layer alone is within that tolerance, so rounding adds up or flips a discrete decision",
             precision=any(transition.stage.changes == "precision" for transition in transitions),
         )
 

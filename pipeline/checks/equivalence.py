@@ -65,7 +65,10 @@ class Equivalence:
     @property
     def reason(self) -> str:
         """Why the verdict is "unverified"."""
-        return "; ".join(dict.fromkeys(doubt.text for doubt in self.doubts))
+        reason = "; ".join(dict.fromkeys(doubt.text for doubt in self.doubts))
+        if self.doubts and all(doubt.precision for doubt in self.doubts):
+            return f"{reason}. An accuracy gate on real data settles this"
+        return reason
 
     @property
     def record(self) -> dict[str, Any]:
@@ -252,8 +255,10 @@ def _measure_end_to_end(ends: ChainEnds, outcome: Outcome, findings: Findings) -
         expected = [ends.run_source(only(values, ends.artifact.inputs), names) for values in outcome.samples]
         errors = dict(_errors(expected, outcome, findings.override or tolerance))
         if fault := next((f'end to end, "{name}" {diff.fault}' for name, diff in errors.items() if diff.fault), ""):
-            if findings.override or tolerance == INT8:
+            if findings.override or (tolerance == INT8 and not any(doubt.precision for doubt in findings.doubts)):
                 findings.doubt(f"each step passes alone, but {fault}", precision=not findings.override)
+            elif tolerance == INT8:
+                findings.notes.append(fault)
             else:
                 findings.notes.append(f"each step passes alone, but rounding turns a later decision: {fault}")
             return replace(outcome, errors={name: diff for name, diff in errors.items() if not diff.fault})
