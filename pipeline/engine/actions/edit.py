@@ -159,5 +159,5 @@ def _matched_nothing(step: Step, report: Report) -> BuildError:
     return BuildError(
         f"{step.name} rewrote nothing",
         details=reasons or ["the model holds nothing that this step applies to"],
-        fix="remove the step, or give it optional = true",
+        fix=("deal with what it declined; or " if reasons else "") + "remove the step, or give it optional = true",
     )
