@@ -82,7 +82,7 @@ def test_the_users_own_entries_stay_unless_it_is_told_to_reset(frail):
     ],
 )
 def test_other_steps(frail, steps):
-    frail.manifest(PLAIN.replace('"quantize"', steps).replace("0.995", "0.999" if "bits" in steps else "0.995"))
+    frail.manifest(PLAIN.replace('"quantize"', steps).replace("0.995", "0.9995" if "bits" in steps else "0.995"))
     assert reported(frail, "tune", "m")["keep_nodes"] == ["frail"]
     frail.doit()
 
@@ -92,7 +92,7 @@ def test_an_overflow_in_fp16_is_cured(frail):
     frail.save("m.onnx", chain(factor=60_000))
     frail.edit("models.toml", "quantize", "to_fp16")
     frail.fails()
-    assert reported(frail, "tune", "m")["keep_nodes"] == ["third", "last"]
+    assert reported(frail, "tune", "m")["keep_nodes"] == ["third"]  # the step itself keeps "last", for its tiny weights
     frail.doit()
 
 
@@ -195,11 +195,11 @@ def test_a_trained_classifier_reaches_a_bound_that_it_missed(zoo):
 
         [models.m]
         source = {{ path = "{corpus("models/digits-cnn.onnx")}" }}
-        accuracy = {{ inputs = "data:digits", metric = "cosine", min = 0.999 }}
-        targets.onnxruntime.steps = ["quantize_weights"]
+        accuracy = {{ inputs = "data:digits", metric = "cosine", min = 0.9999 }}
+        targets.onnxruntime.steps = [{{ use = "quantize", calibration = "data:digits" }}]
         """
     )
     found = reported(zoo, "tune", "m")
-    assert found["trials"][0]["score"] < 0.999 <= found["best"]["score"]
+    assert found["trials"][0]["score"] < 0.9999 <= found["best"]["score"]
     zoo.doit()
     assert zoo.json("dist/m/onnxruntime/checks.json")["accuracy"]["artifact"] == found["best"]["score"]

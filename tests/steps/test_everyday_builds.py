@@ -18,9 +18,9 @@ TARGETS = {
 }
 
 
-def declare(zoo, source, targets):
+def declare(zoo, source, targets, *settings):
     lines = [f'targets.{name} = {{ backend = "onnx", steps = [{TARGETS[name]}] }}' for name in targets]
-    zoo.manifest("\n".join(["[models.m]", f'source = {{ path = "{source}" }}', *lines]))
+    zoo.manifest("\n".join(["[models.m]", f'source = {{ path = "{source}" }}', *settings, *lines]))
 
 
 def verdicts(zoo, targets):
@@ -41,7 +41,8 @@ def test_the_bytes_depend_on_neither_the_folder_nor_the_hash_seed(tmp_path, name
         if shape:
             data = np.random.default_rng(0).standard_normal(shape)
             np.savez(zoo.root / "data.npz", **{"x" if name == "dense" else "input": data})
-        declare(zoo, "m.onnx", targets)
+        # At other sizes than the one it was trained for, Silero's LSTM really amplifies the rounding to FP16.
+        declare(zoo, "m.onnx", targets, "verify.shapes.input = [1, 576]" if name == "silero-vad" else "")
         zoo.doit(env={"PYTHONHASHSEED": seed})
         found = verdicts(zoo, targets)
         assert {found[target] for target in targets if target not in ("dynamic", "static")} <= {"identical", "close"}

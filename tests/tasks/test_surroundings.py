@@ -93,7 +93,7 @@ def test_a_check_that_runs_out_of_memory_blames_no_step_and_gives_no_verdict(zoo
     greedy = """g (float[1] x) => (float y) <int64[2] s = {65536, 65536}> {
         big = Expand(x, s)  y = ReduceSum<keepdims = 0>(big) }"""
     zoo.save("m.onnx", parse(greedy))
-    zoo.manifest('[models.m]\nsource = { path = "m.onnx" }\nsteps = [{ use = "rename", names = { y = "z" } }]')
+    zoo.manifest('[models.m]\nsource = { path = "m.onnx" }\nsteps = ["to_fp16"]')
     run = zoo.fails(preexec_fn=limited(resource.RLIMIT_AS, 8 << 30))
     assert run.returncode == 1 and run.with_status("failed") == ["check:m:onnx"]
     assert run.tasks["check:m:onnx"]["reason"].startswith("this job ran out of memory")

@@ -14,7 +14,7 @@ from pipeline.onnx_io import walk
 from pipeline.steps.to_fp16.constraints import UNCHANGED
 from pipeline.steps.to_fp16.plan import OUT_OF_RANGE, Plan, make_plan
 from pipeline.steps.to_fp16.rewrite import Rewrite
-from pipeline.util.text import some_quoted, tally
+from pipeline.util.text import counted, some_quoted, tally
 
 _OPSET_FOR_CASTS = 13
 
@@ -58,7 +58,7 @@ def to_fp16(
     report.changed = [f"narrowed {narrowed} nodes and {halved} initializers, with {casts} new Casts"]
     if carriers := sum(reason == OUT_OF_RANGE for reason in plan.reasons.values()):
         constants = some_quoted(plan.out_of_range_constants) or "some constants"
-        report.warnings.append(f"FP16 cannot hold {constants}, so {carriers} nodes stay FP32")
+        report.warnings.append(f"FP16 cannot hold {constants}, so FP32 stays in {counted(carriers, 'node')}")
     report.warnings += _interface_warnings(plan, index.main, keep_io)
     return report
 
