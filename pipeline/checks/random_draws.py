@@ -81,14 +81,20 @@ def _draws(table: Array, shape: Any, writer: NodeWriter) -> str:
     values = table.astype(np.float32)
     if not isinstance(shape, str) and shape.prod() <= _TABLE_SIZE:
         return add("Identity", values[: shape.prod()].reshape(shape))
-    places = _count_up_to(add("ReduceProd", add("Concat", shape, np.ones(1, np.int64), axis=0), keepdims=0), writer)
-    wrapped = add("Sub", places, add("Mul", add("Div", places, size), size))
-    return add("Reshape", add("Gather", values, wrapped), shape)
 
+    def remainder(number: str) -> str:
+        return add("Sub", number, add("Mul", add("Div", number, size), size))
 
-def _count_up_to(count: str, writer: NodeWriter) -> str:
+    count = add("ReduceProd", add("Concat", shape, np.ones(1, np.int64), axis=0), keepdims=0)
     if writer.opset >= _OPSET_WITH_RANGE:
-        return writer.add("Range", np.int64(0), count, np.int64(1))
+        flat = add("Gather", values, remainder(add("Range", np.int64(0), count, np.int64(1))))
+    else:  # a Loop is slow, so it counts only through what is left after the whole tables
+        whole = add("Tile", values, add("Div", count, size.reshape(1)))
+        flat = add("Concat", whole, add("Gather", values, _count_in_a_loop(remainder(count), writer)), axis=0)
+    return add("Reshape", flat, shape)
+
+
+def _count_in_a_loop(count: str, writer: NodeWriter) -> str:
     turn, going, same_turn, still_going = (
         helper.make_tensor_value_info(writer.fresh(), kind, []) for kind in (TensorProto.INT64, TensorProto.BOOL) * 2
     )

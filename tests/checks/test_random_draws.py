@@ -54,6 +54,16 @@ def test_the_draws_outlast_a_new_type_or_opset(tmp_path, step):
     assert check(tmp_path, model_of("RandomNormalLike", 9), step)["verdict"] in ("identical", "close")
 
 
+@pytest.mark.parametrize("count", [5, 8191, 20_000])
+def test_an_opset_without_range_gets_the_same_draws(tmp_path, count):
+    drawn = []
+    for opset in (7, 18):
+        model = parse("g (float[n] x) => (float[n] y) { y = RandomNormalLike(x) }", opset)
+        (folder := tmp_path / str(opset)).mkdir()
+        drawn.append(ChainEnds.of(*build(folder, model)).run_artifact({"x": np.zeros(count, np.float32)})["y"])
+    np.testing.assert_array_equal(*drawn, strict=True)
+
+
 def test_a_changed_distribution_is_found(tmp_path):
     def widen(model):
         next(each for each in model.graph.node[0].attribute if each.name == "scale").f = 2.1
