@@ -81,6 +81,7 @@ def test_a_night_that_runs_out_of_time_saves_its_cache(zoo):
     assert set(play(zoo, "tuesday").statuses.values()) == {"restored"}
 
 
+@pytest.mark.slow
 def test_one_broken_model_fails_the_job_and_costs_no_other(zoo):
     first = play(write_pair(zoo), "monday")
     assert first.failed == [] and "2 added" in first.summary

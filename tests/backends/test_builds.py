@@ -80,6 +80,7 @@ def test_the_files_of_openvino_cannot_be_written_without_it(zoo):
     assert 'pip install ".[openvino]"' in run.tasks["check:dense:openvino"]["reason"]
 
 
+@pytest.mark.slow
 def test_a_runtime_that_crashes_or_hangs_fails_its_own_target_only(zoo):
     environment = shadowing(
         stocked(zoo, "opencv", "tensorrt", "onnxruntime"),

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 from onnx import numpy_helper
 
 from tests.checks.chains import PICKY
@@ -119,6 +120,7 @@ def test_the_test_data_of_an_archive_is_used(zoo):
     assert (record["verdict"], record["inputs"]) == ("identical", "2 samples from the archive's test data")
 
 
+@pytest.mark.slow
 def test_a_model_on_which_onnxruntime_hangs_is_reported_and_the_others_go_on(zoo):
     zoo.save("endless.onnx", parse(LOOP % 2**62))
     zoo.save("short.onnx", parse(LOOP % 3))

@@ -210,6 +210,7 @@ PLUGIN = """
 """
 
 
+@pytest.mark.slow
 def test_a_build_and_apply_agree_and_an_edit_of_the_reference_reruns_the_check(zoo):
     zoo.save("m.onnx", MODEL)
     zoo.write("steps.py", PLUGIN)

@@ -56,6 +56,7 @@ def reason(zoo):
         ("batch_in_class_token", 'Concat writing "c"'),
     ],
 )
+@pytest.mark.slow
 def test_a_baked_batch_fails_with_its_node_and_set_batch_cures_it(zoo, name, node):
     declare(zoo, name)
     assert re.match(rf"step 1 \(set_input_shapes\) .*{node} holds the old size.*fix: .*set_batch", reason(zoo))
@@ -87,6 +88,7 @@ def test_a_fault_after_a_random_operator_is_found(zoo, verify):
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
 @pytest.mark.parametrize("name", ["random_length", "nothing_compared"])
+@pytest.mark.slow
 def test_a_random_output_is_compared_on_the_same_draws(zoo, name, backend):
     declare(zoo, name, backend=backend)
     record = checks(zoo)

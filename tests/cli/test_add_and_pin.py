@@ -31,6 +31,7 @@ def split_model(folder, seed=0):
 
 
 @pytest.mark.parametrize("real", [True, False], ids=["yolo-depth", "sample"])
+@pytest.mark.slow
 def test_from_a_url_to_a_checked_artifact_with_no_hand_edit(zoo, server, real):
     path = corpus("models/yolo-depth.onnx") if real else SAMPLES / "depth.onnxtxt"
     url = server.serve(f"/{path.name}", path.read_bytes())
@@ -90,6 +91,7 @@ def test_a_secret_in_the_address_is_not_printed(zoo, server):
     ("mark", "encoding", "line_end"),
     [("\ufeff", "utf-8", "\r\n"), ("\ufeff", "utf-16-be", "\r\n"), ("", "utf-16-le", "\r")],
 )
+@pytest.mark.slow
 def test_the_manifest_is_saved_as_it_was(zoo, server, mark, encoding, line_end):
     def saved(text):
         return (mark + text.replace("\n", line_end)).encode(encoding)
@@ -120,6 +122,7 @@ def test_the_manifest_is_saved_as_it_was(zoo, server, mark, encoding, line_end):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_a_failed_add_changes_nothing(zoo, server, reply, options, told):
     before = zoo.manifest(f'{OWN}[models.taken]\nsource.path = "t.onnx"\n').read_bytes()
     assert told in refusal(zoo, "add", server.serve("/m.onnx", reply), *options)
@@ -143,6 +146,7 @@ def test_two_adds_at_once_both_arrive(zoo):
     assert tomli.loads(manifest(zoo).decode())["models"].keys() == {"a", "b"}
 
 
+@pytest.mark.slow
 def test_pin_renews_a_hub_source_and_its_weights(zoo, server, tmp_path):
     hub = {"HF_ENDPOINT": server.address, "HF_TOKEN": "secret"}
     zoo.manifest('[models.m]\nsource = { hf = "me/m", file = "m.onnx" }\n')

@@ -10,6 +10,7 @@ from tests.real_models import SAMPLES
 
 
 @pytest.mark.parametrize(("sample", "backend"), [("mask", "tensorrt"), ("depth", "ax637"), ("speech", "ax650")])
+@pytest.mark.slow
 def test_the_lines_that_check_prints_cure_the_model(zoo, sample, backend):
     zoo.write("m.onnxtxt", (SAMPLES / f"{sample}.onnxtxt").read_bytes())
     run = zoo.zoomake("check", "m.onnxtxt", "--backend", backend, check=False)

@@ -57,6 +57,7 @@ def feed_for(case, model):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "quantize_tied_weights"])
+@pytest.mark.slow
 def test_the_cure_ships_a_model_with_the_same_results(zoo, name):
     case, source = save(zoo, name)
     declare(zoo, case["backend"], case["steps"])
@@ -75,6 +76,7 @@ def test_the_cure_ships_a_model_with_the_same_results(zoo, name):
 
 
 @pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.slow
 def test_the_build_check_and_add_all_find_the_cure(zoo, name):
     case, _ = save(zoo, name)
     backend, first = case["backend"], names(case["steps"])[0]

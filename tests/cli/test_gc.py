@@ -21,6 +21,7 @@ def products(zoo):
     return {name for name in contents(zoo.root) if name.startswith(("build/", "dist/")) and "/.state/" not in name}
 
 
+@pytest.mark.slow
 def test_what_is_left_is_what_a_first_build_writes(zoo, server):
     download = f"[models.web]\nsource = {served(server, dense_model(4).SerializeToString())}\nverify = false\n"
     write_pair(zoo).manifest(PAIR + download + "targets = { onnx = {}, onnxruntime = {} }")

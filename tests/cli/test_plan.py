@@ -48,6 +48,7 @@ def actions(rows):
     return {name: row["action"] for name, row in rows.items()}
 
 
+@pytest.mark.slow
 def test_it_foresees_each_build_and_writes_nothing(zoo):
     assert actions(plan(zoo)) == dict.fromkeys(CHAIN, "run")
     assert zoo.doit().with_status("ran") == CHAIN

@@ -43,6 +43,7 @@ def findings(zoo, *arguments, **options):
     return rows
 
 
+@pytest.mark.slow
 def test_a_plug_in_that_writes_the_time_is_named_despite_a_warm_cache(zoo, server, tmp_path, scratch):
     zoo.write("clock.py", CLOCK)
     zoo.manifest(f"""
@@ -74,6 +75,7 @@ def test_a_plug_in_that_writes_the_time_is_named_despite_a_warm_cache(zoo, serve
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_published_index_is_checked_and_a_difference_explained(zoo, tmp_path):
     write_pair(zoo).doit()
     zoo.zoomake("publish", tmp_path / "releases")
@@ -101,6 +103,7 @@ def test_the_files_in_dist_count_and_not_what_the_index_says_of_them(zoo, scratc
     assert [path.read_bytes() for path in scratch.glob("*/dist/*/onnx/model.onnx")] == [good]
 
 
+@pytest.mark.slow
 def test_every_kind_of_source_reaches_the_second_folder(zoo):
     large = dense_model()
     with_weights(large, ballast=np.ones(300_000, np.float32))

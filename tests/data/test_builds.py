@@ -41,6 +41,7 @@ def photos(zoo):
     return zoo
 
 
+@pytest.mark.slow
 def test_each_image_is_a_dependency_by_content_and_a_stray_file_is_none(photos):
     photos.doit()
     assert photos.json("dist/m/ax650/checks.json")["equivalence"]["inputs"].startswith("4 samples from data:photos")

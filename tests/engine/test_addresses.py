@@ -19,6 +19,7 @@ def declare(zoo, where, body=OLD):
 
 
 @pytest.mark.parametrize("change", ["path", "query", "file", "revision"])
+@pytest.mark.slow
 def test_other_bytes_at_the_new_address_fail_warm_as_they_do_cold(zoo, server, change):
     first, second, paths = {
         "path": (f'url = "{server.address}/1"', f'url = "{server.address}/2"', ["/1", "/2"]),
@@ -99,6 +100,7 @@ def test_new_credentials_are_no_new_address(zoo, server, tmp_path):
     assert not [path for path in written if SECRET.encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_offline_says_that_the_address_was_not_checked_until_it_is(zoo, server):
     declare(zoo, f'url = "{server.serve("/1", OLD)}"')
     zoo.doit()

@@ -85,6 +85,7 @@ def test_a_dropped_model_is_noticed_where_its_whole_folder_is_read(zoo):
     assert set(stale(zoo)) == set(MODELS)
 
 
+@pytest.mark.slow
 def test_clean_and_forget_spare_the_models_that_are_read(zoo):
     zoo.doit()
     for command in ("clean", "forget"):

@@ -80,6 +80,7 @@ def assert_only_whole_artifacts(zoo):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_the_next_run_goes_on_from_the_last_finished_job(zoo, ending):
     declare(zoo, m=paused_chain("old"))
     zoo.doit()
@@ -135,6 +136,7 @@ def test_kills_at_random_moments_leave_only_whole_artifacts(zoo, tmp_path):
 
 
 @pytest.mark.parametrize("room", [0, 300, 5_000, 200_000])
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(zoo, room):
     model = dense_model()
     with_weights(model, ballast=np.arange(100_000, dtype=np.float32))
@@ -172,6 +174,7 @@ def test_two_jobs_really_run_at_once(zoo, method):
 
 @pytest.mark.parametrize("options", [[], ["-n", "2"], ["-n", "2", "-P", "process"]])
 @pytest.mark.real_processes
+@pytest.mark.slow
 def test_a_worker_that_dies_is_an_error_and_the_others_go_on(zoo, options):
     declare(zoo, a='"die"', b='"pause"')
     run = zoo.fails("--continue", *options)

@@ -50,6 +50,7 @@ def declare(zoo, step):
 
 
 @pytest.mark.parametrize(("step", "built"), [("wander", 3), ("die", 2)])
+@pytest.mark.slow
 def test_artifacts_that_are_written_ahead_equal_those_of_a_parallel_build(zoo, step, built):
     weight = declare(zoo, step)
     assert len(zoo.doit("--continue", check=step != "die").with_status("ran", "emit")) == built

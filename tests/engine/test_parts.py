@@ -64,6 +64,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("kind", ["command", "folder", "archive", "url"])
+@pytest.mark.slow
 def test_parts_ship_together_and_a_change_to_one_reruns_nothing_of_the_other(zoo, server, kind):
     declare(zoo, kind, server).doit("-n", "2")
     folder = zoo.root / ARTIFACT
@@ -141,6 +142,7 @@ def test_a_backends_own_files_carry_the_parts_name(zoo, backend, files):
     assert all(b"model.onnx" not in content for content in written.values())
 
 
+@pytest.mark.slow
 def test_parts_go_through_the_cache_reproduce_publish_changes_and_gc(zoo, server, tmp_path):
     cache = {"ZOOMAKE_CACHE": str(tmp_path / "cache")}
     declare(zoo, "url", server).doit(env=cache)
@@ -250,6 +252,7 @@ def test_a_data_entry_that_holds_no_weights_is_a_warning_that_points_to_files(zo
         ('parts."a/b".member = "a.onnx"', "unsafe as a folder"),
     ],
 )
+@pytest.mark.slow
 def test_bad_names_are_refused_before_any_work(zoo, line, words):
     zoo.manifest(f'[models.m]\nsource = {{ path = "m.onnx" }}\n{line}')
     refused = zoo.fails()
@@ -257,6 +260,7 @@ def test_bad_names_are_refused_before_any_work(zoo, line, words):
 
 
 @pytest.mark.parametrize("kind", ["folder", "archive", "url"])
+@pytest.mark.slow
 def test_add_writes_the_parts_of_an_archive_or_a_folder(zoo, server, kind):
     packed = export(zoo)
     zoo.write("export.zip", packed)

@@ -89,6 +89,7 @@ def test_new_external_weights_alone_are_noticed(built):
 
 
 @pytest.mark.real_processes
+@pytest.mark.slow
 def test_edits_to_a_step_its_imports_and_its_files_are_noticed(built):
     edits = [
         ("note.txt", b"first", b"again", "file note.txt changed", "a: again"),
@@ -114,12 +115,14 @@ def test_an_edit_to_a_built_in_step_reruns_only_its_users(built, tmp_path):
 
 
 @pytest.mark.parametrize(("library", "task"), [("onnx-graphsurgeon", FIRST), ("onnxruntime", CHECK), ("onnx", FETCH)])
+@pytest.mark.slow
 def test_a_new_library_version_is_noticed(built, tmp_path, library, task):
     run = built.doit(env={"PYTHONPATH": pretend_version(tmp_path / "site", library, "99.0")})
     assert run.with_status("ran")[0] == task
     assert run.tasks[task]["reason"].startswith(f"library {library} changed from") and "to 99.0" in run.stdout
 
 
+@pytest.mark.slow
 def test_any_tampered_or_missing_file_is_mended(built):
     files = sorted(path for folder in ("build/m", "dist") for path in (built.root / folder).rglob("*.*"))
     good = {path: path.read_bytes() for path in [*files, built.root / "dist/SHA256SUMS"]}

@@ -140,6 +140,7 @@ def test_many_models_of_a_large_matrix_are_refused_before_any_is_expanded():
     assert "limit of 50,000 targets" in refusal(template + models).what
 
 
+@pytest.mark.slow
 def test_a_build_shares_prefixes_and_the_commands_know_the_variants(zoo):
     zoo.save("m.onnx", dense_model())
     zoo.manifest(EDGE)

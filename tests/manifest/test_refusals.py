@@ -104,6 +104,7 @@ def test_a_mistake_has_its_cause_place_and_cure(text, what, where, fix):
 
 
 @pytest.mark.parametrize(("text", "what", "where", "fix"), CHIEF_MISTAKES.values(), ids=CHIEF_MISTAKES)
+@pytest.mark.slow
 def test_doit_refuses_before_any_work(zoo, text, what, where, fix):
     with Server() as server:
         first = model_with(name="first", source=f'{{ url = "{server.address}/m.onnx", sha256 = "{SHA256}" }}')

@@ -67,6 +67,7 @@ def built(tmp_path_factory, url):
 
 
 @pytest.mark.parametrize("save", SAVINGS.values(), ids=SAVINGS)
+@pytest.mark.slow
 def test_saving_it_another_way_leaves_nothing_to_do(built, url, save):
     built.manifest(save(CLEAN.replace("URL", url)))
     assert built.doit().did_nothing

@@ -174,6 +174,7 @@ def test_only_what_was_verified_in_full_counts_as_verified(checks):
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"files": {}, "steps": 3}', '{"files": {"model.onnx": NaN}}'])
+@pytest.mark.slow
 def test_a_spoilt_document_of_another_model_does_not_stop_a_build(zoo, content):
     zoo.save("m.onnx", dense_model())
     zoo.manifest("".join(f'[models.{name}]\nsource = {{ path = "m.onnx" }}\nverify = false\n' for name in "abc"))

@@ -62,6 +62,7 @@ def test_a_name_cannot_steer_the_terminal(zoo):
     assert "\\x1b[2J" in shown and "\x1b" not in shown
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_bars_for_downloads_and_conversions(zoo):
     model = parse("g (float16[1, 32] x) => (float16[1, n] y) { y = MatMul(x, big) }")
     with_weights(model, big=np.ones((32, 1 << 21), np.float16))

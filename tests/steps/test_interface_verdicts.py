@@ -111,6 +111,7 @@ def test_references_compose(tmp_path):
 
 @pytest.mark.parametrize("backend", ["tensorrt", "ax620e", "ax637", "ax650"])
 @pytest.mark.parametrize("element", ["float", "uint8"])
+@pytest.mark.slow
 def test_preprocess_passes_the_rules(zoo, backend, element):
     text = f"g ({element}[1,3,8,8] x) => (float[1,2,6,6] y) {{ f = Cast<to=1>(x)  y = Conv(f, k) }}"
     zoo.save("m.onnx", with_noise(parse(text, 13, 8), k=(2, 3, 3, 3)))

@@ -51,6 +51,7 @@ def test_an_empty_folder_runs_nothing_and_downloads_nothing(zoo, server, downloa
 
 
 @pytest.mark.parametrize("kind", ["files", "jobs"])
+@pytest.mark.slow
 def test_damaged_entries_are_reported_rebuilt_and_replaced(zoo, download, location, kind):
     env, storage = {"ZOOMAKE_CACHE": location}, open_storage(location)
     zoo.doit(env=env)
@@ -79,6 +80,7 @@ def test_an_evicted_file_is_made_again(zoo, server, download, tmp_path):
 
 
 @pytest.mark.parametrize("lost", ["v1", "v1/files", "v1/jobs"])
+@pytest.mark.slow
 def test_an_up_to_date_zoo_refills_a_trimmed_cache(zoo, server, download, location, lost):
     env, storage = {"ZOOMAKE_CACHE": location}, open_storage(location)
     zoo.doit(env=env)
@@ -116,6 +118,7 @@ def test_an_unreachable_cache_is_one_warning(zoo, kind, monkeypatch):
     ("library", "checked_again"),
     [("onnxruntime", ["check:m:onnx", "check:m:opencv"]), ("opencv_python_headless", ["check:m:opencv"])],
 )
+@pytest.mark.slow
 def test_a_check_is_reused_only_under_the_same_runtime_version(zoo, tmp_path, library, checked_again):
     pytest.importorskip("cv2")
     zoo.save("m.onnx", dense_model())
@@ -134,6 +137,7 @@ def test_a_check_is_reused_only_under_the_same_runtime_version(zoo, tmp_path, li
     assert restored_all(checkout(zoo, "same").doit())
 
 
+@pytest.mark.slow
 def test_builds_at_once_fill_one_cache_with_an_archive_and_a_warm_folders_results(zoo, server, tmp_path):
     archive = pack(
         "zip", {"one.onnx": dense_model(1).SerializeToString(), "two.onnx": dense_model(2).SerializeToString()}
