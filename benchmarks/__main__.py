@@ -15,7 +15,7 @@ from benchmarks.table import Table
 from benchmarks.zoos import REPOSITORY
 
 _BENCHMARKS = {
-    "minilm": (minilm.compare, 7),
+    "minilm": (minilm.compare, 9),
     "weights": (large.compare, 3),
     "narrowing": (large.narrow, 3),
     "models": (many.beside_doit, 3),
@@ -29,7 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./doit bench --", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(_BENCHMARKS)} (default: all)")
     parser.add_argument("--peers", action="store_true", help="first install Snakemake, DVC and Olive (several GB)")
-    parser.add_argument("--rounds", type=int, help="how many runs of each count (default: 2 to 7)")
+    parser.add_argument("--rounds", type=int, help="how many runs of each count (default: 1 to 9)")
     parser.add_argument("--folder", type=Path, default=REPOSITORY / ".bench", help="where to work; needs 20 GB")
     arguments = parser.parse_args()
     if unknown := sorted(set(arguments.names) - set(_BENCHMARKS)):

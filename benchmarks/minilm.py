@@ -24,29 +24,26 @@ _LAST_FILES = ("short.3.onnx", "long.3.onnx")
 
 def compare(home: Path, peer_home: Path, rounds: int, table: Table) -> None:
     source, plan = _download(home / "download"), _plan("embeddings")
-    ours, checked, parallel = (
-        cold(name, home / folder, *options)
-        for name, folder, options in (("zoomake", "ours", ()), ("checked", "checked", ()), ("-n 2", "two", ("-n", "2")))
-    )
-    for contestant in (ours, checked, parallel):
-        write_zoo(contestant.folder, _models(plan, verify=contestant is not ours))
+    ours, unchecked = cold("zoomake `-n 1`", home / "ours"), cold("unchecked", home / "unchecked")
+    parallel = cold("-n 2", home / "two", "-n", "2")
+    for contestant in (ours, unchecked, parallel):
+        write_zoo(contestant.folder, _models(plan, verify=contestant is not unchecked))
     rivals = [_make(home / "make", plan), _script(home / "script", plan)]
     for name, set_up in (("snakemake", _snakemake), ("dvc", _dvc), ("olive", _olive)):
         if programs := peers.programs(peer_home, name):
             rivals.append(set_up(home / name, plan, programs))
         else:
             table.notes.append(f"{name} is not installed, and was left out; `--peers` installs it.")
-    for contestant in (ours, checked, parallel, *rivals):
+    for contestant in (ours, unchecked, parallel, *rivals):
         shutil.copyfile(source, contestant.folder / "source.onnx")
-    race([ours, checked, parallel, *rivals], rounds)
+    race([ours, unchecked, parallel, *rivals], rounds)
     for rival in rivals:
         files = [f"{target}/model.onnx" for target in plan] if rival.name == "Olive" else _LAST_FILES
         for target, file in zip(plan, files, strict=True):
             script("same_results.py", rival.folder, file, ours.folder / f"dist/minilm/{target}/model.onnx")
     table.add("MiniLM, cold", ours, *rivals)
-    table.add("MiniLM, cold, all checks on", checked, rivals[0])
-    checked.name = "zoomake `-n 1`"
-    table.add("MiniLM, cold, all checks on, `-n 2`", parallel, checked)
+    table.add("The same with `verify = false`", unchecked, *rivals[:2])
+    table.add("MiniLM, cold, `-n 2`", parallel, ours)
     used, size = bytes_below(ours.folder / "build") / 1e6, source.stat().st_size / 1e6
     table.notes.append(f"MiniLM's `build/` takes {used:.1f} MB, for a source of {size:.1f} MB and six step files.")
     table.add("MiniLM, one parameter of a last step changed", *_after_an_edit(ours.folder, rivals[0].folder, rounds))
@@ -81,7 +78,7 @@ def _after_an_edit(zoo: Path, make: Path, rounds: int) -> list[Contestant]:
         numbers = itertools.count()
         return lambda: write(_plan(f"name_{next(numbers)}"))
 
-    edit_zoo = each_time_another(lambda plan: write_zoo(zoo, _models(plan, verify=False)))
+    edit_zoo = each_time_another(lambda plan: write_zoo(zoo, _models(plan, verify=True)))
     contestants = [
         Contestant("zoomake", zoo, DOIT, edit_zoo, lambda: require_statuses(zoo, {"fresh", "ran"})),
         Contestant("make", make, ["make"], each_time_another(lambda plan: list(_rules(make, plan)))),

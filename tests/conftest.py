@@ -16,6 +16,7 @@ for variable in ("ZOOMAKE_CACHE", "ZOOMAKE_CLUSTER", "ZOOMAKE_OFFLINE", "ZOOMAKE
 os.environ.pop("HF_HUB_OFFLINE", None)
 os.environ["HF_TOKEN_PATH"] = os.devnull  # or the tests would send the developer's own token
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or botocore asks the network for credentials
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "18"  # as a worker sets it, so that its children can be forked too
 os.environ["PYTHONPATH"] = python_path(None)  # the environment may have another checkout installed
 Zoo.servers = Servers()
 

@@ -29,6 +29,8 @@ class Vocabulary:
     backends: Mapping[str, Schema]
     data: DataSets = field(default_factory=dict)
     """The manifest's own data sets, which `load_manifest` fills in."""
+    parameters: dict[tuple[str, str], Table] = field(default_factory=dict)
+    """The checked parameters of each step so far, by its text and backend. A large zoo repeats the same few steps."""
 
 
 def step_names(document: Table) -> set[str]:
@@ -45,7 +47,7 @@ def local_paths(document: Table) -> Iterator[str]:
 def load_manifest(document: Document, vocabulary: Vocabulary) -> Manifest:
     zoo, models = document.get("zoo", {}), document.get("models", {})
     check_names("model", models, place(["models"]), RESERVED_NAMES)
-    vocabulary = replace(vocabulary, data=load_data_sets(document))
+    vocabulary = replace(vocabulary, data=load_data_sets(document), parameters={})
     with document.tracing():
         loaded = tuple(_model(name, table, document.origins.get(name), vocabulary) for name, table in models.items())
     return Manifest(
@@ -215,6 +217,12 @@ def _step(entry: str | Table, keys: Keys, vocabulary: Vocabulary, backend: str) 
         raise BuildError("the step has no name", where=where, fix='add use = "<the step\'s name>"')
     if use not in vocabulary.steps:
         raise unknown("step", use, vocabulary.steps, where)
+    if (same := (repr(entry), backend)) not in vocabulary.parameters:
+        vocabulary.parameters[same] = _parameters(use, given, keys, vocabulary, backend)
+    return StepUse(use, vocabulary.parameters[same], where)
+
+
+def _parameters(use: str, given: Table, keys: Keys, vocabulary: Vocabulary, backend: str) -> Table:
     given = with_backend(given, vocabulary.steps[use], backend)
     parameters = _values(given, schema.of_parameters(use, vocabulary.steps[use]), keys, vocabulary.data)
     for name in backend_parameters(vocabulary.steps[use]):
@@ -222,4 +230,4 @@ def _step(entry: str | Table, keys: Keys, vocabulary: Vocabulary, backend: str) 
             raise unknown("backend", parameters[name], vocabulary.backends, place([*keys, name]))
     if use == "command":
         parameters["run"] = command_arguments(parameters["run"], [*keys, "run"])
-    return StepUse(use, parameters, where)
+    return parameters

@@ -70,6 +70,8 @@ def _inherited(freshness: Freshness, emit: AnyJob, dropped: list[str]) -> str:
 
 
 def _failure(freshness: Freshness, emit: EmitJob) -> dict[str, Any] | None:
+    if emit.name in freshness.results and not freshness.dependencies.suppliers:  # then all before it have passed
+        return None
     stops = ((job, failed) for job in emit.chain() if (failed := _failed_before(freshness, job)))
     if (stop := next(stops, None)) is None:
         return None

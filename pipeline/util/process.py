@@ -139,6 +139,8 @@ def serve(preload: Sequence[str]) -> None:
     outlive_readers()
     pending: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, pending), daemon=True).start()
+    # Left alone, the threads of NumPy's OpenBLAS spin for about 0.1 s after its import, on the core that others need.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
     gc.disable()  # imports make many objects and free few
     for module in preload:
         with contextlib.suppress(Exception):  # the call that needs the module reports the failure

@@ -43,7 +43,8 @@ def run(request: StepRequest, own: Step | None = None) -> StepResult:
 
 def result_of(saved: Saved, report: Report, step: Step | None = None) -> StepResult:
     has_reference = bool(step and step.reference and (report.changed or not step.must_match))
-    fields = vars(saved) | vars(report) | {"effects": vars(_effects_of(report)), "has_reference": has_reference}
+    effects = {name: value for name, value in vars(_effects_of(report)).items() if value}
+    fields = vars(saved) | vars(report) | {"effects": effects, "has_reference": has_reference}
     result: StepResult = json.loads(json.dumps(fields, default=str))
     return result
 
