@@ -84,7 +84,7 @@ def test_a_mask_stays_fp32_up_to_its_softmax():
         mask = Mul(hidden, low)  t = Tanh(x)  s = Add(t, mask)  p = Softmax(s)  y = Mul(p, t) }""")
     for hidden in ([0, 0, 1, 1], [1, 1, 1, 1]):
         narrowed_alike(model, {"x": X, "hidden": np.float32([hidden])})
-    assert apply_reporting(to_fp16, model)[1].warnings == ['FP16 cannot hold "low", so FP32 stays in 3 nodes']
+    assert apply_reporting(to_fp16, model)[1].warnings == ['FP32 stays in 3 nodes, since FP16 cannot hold "low"']
 
 
 def test_resize_scales_and_sizes_past_2048_do_not_round():

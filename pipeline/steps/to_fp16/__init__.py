@@ -58,7 +58,7 @@ def to_fp16(
     report.changed = [f"narrowed {narrowed} nodes and {halved} initializers, with {casts} new Casts"]
     if carriers := sum(reason == OUT_OF_RANGE for reason in plan.reasons.values()):
         constants = some_quoted(plan.out_of_range_constants) or "some constants"
-        report.warnings.append(f"FP16 cannot hold {constants}, so FP32 stays in {counted(carriers, 'node')}")
+        report.warnings.append(f"FP32 stays in {counted(carriers, 'node')}, since FP16 cannot hold {constants}")
     report.warnings += _interface_warnings(plan, index.main, keep_io)
     return report
 
