@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pipeline.graph.surgeon import toolkit
     from pipeline.manifest.image_folder import Samples
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BuildError",
     "Declined",
