@@ -23,7 +23,7 @@ from pipeline.checks.metrics import Metric, Outputs, UserFunction, new_metric
 from pipeline.checks.model_file import ModelFile, Values, only, specs
 from pipeline.checks.plan import CheckPlan
 from pipeline.checks.real_samples import feeds_after
-from pipeline.checks.tolerance import arrays_in
+from pipeline.checks.tolerance import FP16, arrays_in, measure
 from pipeline.data.folder import evenly_spread
 from pipeline.data.samples import read_samples
 from pipeline.data.stream import Batch, SampleStream
@@ -63,6 +63,8 @@ class Score:
     notes: list[str]
     doubt: str = ""
     """Why passing proves little, if it does."""
+    overflow: Batch | None = None
+    """The first feed for which real FP16 gives NaN or infinity in place of a number. No score makes up for that."""
 
     @property
     def bounds(self) -> dict[str, float]:
@@ -74,7 +76,7 @@ class Score:
 
     @property
     def passed(self) -> bool:
-        return all(self.artifact >= bound - _ROUNDING for bound in self.bounds.values())
+        return not self.overflow and all(self.artifact >= bound - _ROUNDING for bound in self.bounds.values())
 
     @property
     def settles(self) -> bool:
@@ -102,6 +104,12 @@ class Score:
 def require_passed(score: Score) -> None:
     if score.passed:
         return
+    if score.overflow:
+        raise BuildError(
+            f"in real FP16 the artifact gives NaN or infinity for {score.overflow.names[0]} of {score.data}",
+            details=["FP16 holds no number beyond 65504; onnxruntime's CPU hides that, and a GPU does not"],
+            fix="leave the nodes whose values are too large in FP32, which `zoomake tune` finds",
+        )
     accuracy, (key, _) = score.accuracy, max(score.bounds.items(), key=lambda item: item[1])
     theirs = "" if score.source is None else f" and the source {score_text(score.source)}"
     error = BuildError(
@@ -173,6 +181,9 @@ class _Case:
     def size(self) -> int:
         return sum(array.nbytes for array in arrays_in([*self.batch.feed.values(), *(self.source or {}).values()]))
 
+    def has_lost_numbers(self, result: Outputs) -> bool:
+        return any(measure(want, result[name], FP16).lost_number for name, want in (self.source or {}).items())
+
 
 class Benchmark:
     """A data set and a metric, ready to score the last model of a chain, or any other with its inputs and outputs."""
@@ -216,16 +227,19 @@ class Benchmark:
         file = file or self._ends.artifact
         judges = [real_halves(file), runtime] if file.has_halves and not file.foreign_nodes else [runtime]
         metrics, names, count = [self._new_metric() for _ in judges], [""] * len(judges), 0
+        overflow = None
         for chunk in self._chunks():
             count += sum(len(case.batch.names) for case in chunk)
             for index, judge in enumerate(judges):
                 names[index], results = self._run_artifact(judge, chunk)
                 for case, result in zip(chunk, results, strict=True):
                     self._add(metrics[index], case, result)
+                    if judge is not runtime and not overflow and case.has_lost_numbers(result):
+                        overflow = case.batch
         scores = [self._result(metric, name, count) for metric, name in zip(metrics, names, strict=True)]
         lowest = min(scores, key=lambda score: score.artifact)
         others = [f"it scores {score_text(each.artifact)} in {each.runtime}" for each in scores if each is not lowest]
-        return replace(lowest, notes=lowest.notes + others)
+        return replace(lowest, notes=lowest.notes + others, overflow=overflow)
 
     def _new_metric(self) -> Metric:
         return new_metric(self._accuracy, self._ends.artifact.outputs, self._function)

@@ -155,7 +155,8 @@ def _require_in_all(build: Build, place: KeepPlace, names: Sequence[str]) -> Non
 
 def _row(trial: Trial, layers: int) -> list[str]:
     kept = f"{len(trial.kept)} of {counted(layers, 'layer')} kept"
-    return [kept, score_text(trial.score), size_text(trial.size), "passes" if trial.passed else "fails"]
+    outcome = "passes" if trial.passed else "overflows" if trial.overflows else "fails"
+    return [kept, score_text(trial.score), size_text(trial.size), outcome]
 
 
 def _ranked(search: Search) -> list[tuple[Layer, float]]:
@@ -190,7 +191,8 @@ def _narrowed_share(search: Search) -> float:
 def _advice(ending: Ending, search: Search, tuned: StepJob, limit: str) -> list[str]:
     best, use, parameters = search.best, tuned.step.use, tuned.step.parameters
     reached = f"the best was {score_text(best.score)}, with {counted(len(best.kept), 'layer')} kept"
-    cost = size_text(max(best.size - search.trials[0].size, 0))
+    growth = best.size - search.trials[0].size
+    cost = size_text(growth) if growth > 0 else "nothing"
     lines = [
         {
             "passes already": "the target passes its gate as it is",

@@ -1,5 +1,6 @@
 """How messages and reports write lists, counts, shapes, nodes and changes."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -34,7 +35,9 @@ def tally(kinds: Iterable[str]) -> str:
 
 
 def score_text(score: float) -> str:
-    return f"{score:.4f}"
+    """With four decimals, or with more where the distance from a perfect score would not show."""
+    gap = 1 - score
+    return f"{score:.{min(1 - math.floor(math.log10(gap)), 9) if 1e-9 < gap < 1e-3 else 4}f}"
 
 
 def accuracy_text(record: Mapping[str, Any]) -> str:

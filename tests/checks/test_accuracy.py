@@ -156,9 +156,10 @@ def test_the_source_is_run_once_for_all_targets(tmp_path, monkeypatch):
     assert len(runs) == 6
 
 
-def test_fp16_is_really_rounded(zoo):
-    zoo.save("m.onnx", parse("g (float[1, 2] x) => (float[1, 2] y) { s = Mul(x, x) y = Sqrt(s) }"))
-    np.savez(zoo.root / "real.npz", np.float32([[1, 2], [500, 3]]))
+def rare_overflow(zoo):
+    """One sample of 200 overflows in FP16, which the score alone would let through."""
+    zoo.save("m.onnx", parse("g (float[1, 2] x) => (float[1, 2] y) { s = Mul(x, x) r = Sqrt(s) y = Neg(r) }"))
+    np.savez(zoo.root / "real.npz", np.float32([[1, 2], [500, 3], *[[2, 1]] * 198]))
     zoo.manifest(
         """
         [models.m]
@@ -166,8 +167,19 @@ def test_fp16_is_really_rounded(zoo):
         targets.onnxruntime = { steps = ["to_fp16"], accuracy = { inputs = "real.npz", metric = "cosine", min = 0.99 } }
         """
     )
-    told = zoo.fails().stderr
-    assert "scores 0.5000" in told and "real FP16" in told and "real.npz[1]: cosine 0.0000, since it has NaN" in told
+    return zoo
+
+
+def test_an_overflow_in_real_fp16_fails_whatever_the_score(zoo):
+    told = rare_overflow(zoo).fails().stderr
+    assert "real.npz[1]" in told and 'keep_nodes = ["s", "r"]' in told
+
+
+@pytest.mark.slow
+def test_tune_cures_an_overflow_that_the_score_hides(zoo):
+    assert "overflows" in rare_overflow(zoo).zoomake("tune", "m:onnxruntime").stdout
+    zoo.doit()
+    assert zoo.json("dist/m/onnxruntime/checks.json")["accuracy"]["artifact"] > 0.99999
 
 
 @pytest.mark.slow

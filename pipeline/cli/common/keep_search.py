@@ -37,6 +37,7 @@ class Trial:
     size: int
     narrows: bool = True
     """Whether anything was left for the step to do."""
+    overflows: bool = False
 
 
 class Judge(Protocol):

@@ -73,9 +73,9 @@ class Trials:
         with self._variant(kept) as (path, narrows):
             target = target_model_of(replace(self._check.artifact(self._context), skeleton=str(path), original=""))
             files = write_stage(target, stage := self._folder / "stage")
-            self.scores.append(score := score_stage(self._benchmark, target, stage, ModelFile(path, path.name)))
+            self.scores.append(score := score_stage(self._benchmark, target, stage, _model_file(path)))
             size = sum((stage / name).stat().st_size for name in files)
-        self.on_trial(trial := Trial(tuple(kept), score.artifact, score.passed, size, narrows))
+        self.on_trial(trial := Trial(tuple(kept), score.artifact, score.passed, size, narrows, bool(score.overflow)))
         return trial
 
     def harm(self, narrowed: Sequence[Layer]) -> float:
@@ -134,8 +134,12 @@ class Trials:
         return path, step_action.run(request)
 
 
+def _model_file(path: Path) -> ModelFile:
+    return ModelFile(path, f"{path.name}.copy")
+
+
 def _run(path: Path, feeds: list[Values]) -> Sequence[Outputs]:
-    file = ModelFile(path, path.name)
+    file = _model_file(path)
     runtime = real_halves(file) if file.has_halves and not file.foreign_nodes else default_session(path)
     return runtime(feeds)[1]
 

@@ -1,5 +1,6 @@
 """The check job's accuracy gate, on the very files that will ship."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.backends import runner
@@ -7,10 +8,14 @@ from pipeline.backends.base import TargetModel
 from pipeline.backends.loading import Unavailable
 from pipeline.checks.accuracy import Benchmark, Runtime, Score, default_session, require_passed
 from pipeline.checks.chain import Chain
+from pipeline.checks.equivalence import check_equivalence
 from pipeline.checks.metrics import UserFunction
 from pipeline.checks.model_file import ModelFile
+from pipeline.data.npz import save_feed
+from pipeline.data.stream import Batch
 from pipeline.engine.plugins import find_function
-from pipeline.manifest.model import Accuracy
+from pipeline.errors import BuildError
+from pipeline.manifest.model import Accuracy, Verify
 from pipeline.runtimes.refusal import Refused
 
 
@@ -20,8 +25,22 @@ def run_gate(accuracy: Accuracy, chain: Chain, shared_folder: str, target: Targe
     if shared:
         shared.mkdir(parents=True, exist_ok=True)
     benchmark = Benchmark(chain, accuracy, users_metric(accuracy), shared=shared)
-    require_passed(score := score_stage(benchmark, target, stage))
+    score = score_stage(benchmark, target, stage)
+    if score.overflow:
+        _locate_overflow(chain, score.overflow)
+    require_passed(score)
     return score
+
+
+def _locate_overflow(chain: Chain, batch: Batch) -> None:
+    """Raise the equivalence check's error on that feed, which names the node and the `keep_nodes` that cures it."""
+    save_feed(batch.feed, chain.evidence)
+    replay = replace(chain, verify=Verify(inputs=str(chain.evidence)))
+    try:
+        check_equivalence(replay, chain.stages[-1].path if chain.stages else chain.source)
+    except BuildError as error:
+        error.details.append(f"that input is {batch.names[0]} of the accuracy gate's samples")
+        raise
 
 
 def score_stage(benchmark: Benchmark, target: TargetModel, stage: Path, file: ModelFile | None = None) -> Score:
