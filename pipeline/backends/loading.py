@@ -1,5 +1,6 @@
 """Reaching a backend's real runtime, which may be missing, or may crash or hang."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from pipeline.errors import BuildError, install_hint
 from pipeline.runtimes.libraries import import_problem
 from pipeline.runtimes.refusal import Refused
 from pipeline.util.process import Arguments, ChildDied, ChildTimedOut, Result
+from pipeline.util.text import some_quoted
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
@@ -57,7 +59,10 @@ def judged(trial: "Trial | None", results: Results, *, unrun: Verdict, precision
     comparison = Comparison(
         max((row.max_abs_error for row in found.outputs), default=None), rows, list(found.not_compared)
     )
-    warnings = [f'"{output}" {reason}' for output, reason in found.not_compared.items()]
+    by_reason = defaultdict(list)
+    for output, reason in found.not_compared.items():
+        by_reason[reason].append(output)
+    warnings = [f"{'each of ' * (len(same) > 1)}{some_quoted(same)} {reason}" for reason, same in by_reason.items()]
     if not found.outputs and not warnings:
         warnings = [f"{name} ran the model, but its outputs are all empty or NaN on these inputs, which proves nothing"]
     return LoadResult("ran" if found.agrees else unrun, name, comparison, warnings=warnings, notes=found.notes)

@@ -164,11 +164,16 @@ def _run(
     profile: Sequence[Sizes],
     findings: Findings,
 ) -> Equivalence:
+    if real and (lost := real.lost_in_retyping(ends.transitions)):
+        findings.doubt(lost)
+    if real and not real.at(len(ends.transitions), ends.transitions):
+        findings.notes.append(f"the artifact does not take the samples in {real.feeds.origin}, so it got guessed ones")
     sections = sections_of(ends, verify, real, findings)
     outcome, moved_before_reference = None, False
     for section in sections:
         moved_before_reference |= findings.moved and section.has_reference
-        outcome = section.compare(outcome.errors if outcome else {})
+        if outcome := section.compare(outcome.errors if outcome else {}):
+            section.doubt_blank_results(outcome)
     inputs = _describe_inputs(sections)
     if outcome:
         if any(section.changes_sizes for section in sections):
@@ -240,11 +245,7 @@ def _note_unseen(ends: ChainEnds, last: Section, outcome: Outcome, findings: Fin
     if missed and not findings.doubts:
         findings.doubt(f"the source has nothing to compare {some_quoted(missed)} with")
     compared = [name for name in compared if name in outcome.samples[0]]
-    if compared and coverage(outcome.samples, compared) == Coverage.NONE:
-        findings.doubt(
-            f"the outputs are all empty or NaN on these inputs, which proves nothing; {last.sampler.advice()}"
-        )
-    elif void := [name for name in compared if coverage(outcome.samples, [name]) == Coverage.NONE]:
+    if void := [name for name in compared if coverage(outcome.samples, [name]) == Coverage.NONE]:
         findings.notes.append(f"{some_quoted(void)} held no numbers on these inputs")
 
 

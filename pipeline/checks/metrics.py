@@ -147,8 +147,9 @@ class Top1(Metric):
 
     def _require_classes(self, name: str, label: Array, classes: int) -> None:
         if label.dtype.kind not in "biuf" or not np.isin(label, np.arange(classes)).all():
+            shown = ", ".join(map(repr, label.ravel()[:8].tolist()))
             raise BuildError(
-                f'{name} has the label {label.ravel()[:8].tolist()}, and "{self.outputs[0]}" has {classes} classes',
+                f'{name} has the label {shown}, and "{self.outputs[0]}" has {classes} classes',
                 fix=f"number the labels, or the folders of the images, from 0 to {classes - 1}",
             )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
@@ -16,8 +17,11 @@ from pipeline.checks.plan import CheckPlan
 from pipeline.checks.samples import Sampler, SampleSet, settings_after
 from pipeline.checks.transition import Transition
 from pipeline.errors import BuildError
-from pipeline.graph.interface import shape_of
+from pipeline.graph.interface import shape_of, type_name
 from pipeline.manifest.model import Verify
+
+_MOST_LOST = 0.01
+"""Of an input's largest value. Rounding pixels to whole numbers, or floats to BF16, loses less."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,30 @@ class RealSamples:
         else:
             samples = feeds_before(self.feeds.samples, transitions[position : self.position])
         return replace(self.feeds, samples=samples) if samples or not self.feeds.samples else None
+
+    def lost_in_retyping(self, transitions: Sequence[Transition]) -> str:
+        """Says which step gave an input a type that cannot hold these samples. Both models get what is left of them."""
+        feeds = self.feeds.samples
+        for step in transitions[self.position :]:
+            pairs = [(feed, moved) for feed in feeds if (moved := step.feed_after(feed)) is not None]
+            for name, value in step.after.inputs.items():
+                if any(_is_mangled(feed[step.origin(name) or ""], moved[name]) for feed, moved in pairs):
+                    return (
+                        f'{step.stage.label} made "{name}" {type_name(value.type)}, which cannot hold the values in '
+                        f"{self.feeds.origin}; if they are normalized, let preprocess do that inside the model"
+                    )
+            feeds = [moved for _, moved in pairs]
+        return ""
+
+
+def _is_mangled(old: object, new: object) -> bool:
+    if not (isinstance(old, np.ndarray) and isinstance(new, np.ndarray)) or old.dtype == new.dtype:
+        return False
+    if old.dtype.kind in "OUS" or new.dtype.kind in "OUS":
+        return False
+    was, now = (array.astype(np.float64).ravel() for array in (old, new))
+    finite = np.isfinite(was)
+    return not np.allclose(now[finite], was[finite], rtol=0, atol=_MOST_LOST * np.abs(was[finite]).max(initial=0))
 
 
 def feeds_after(feeds: list[Values], transitions: Sequence[Transition]) -> list[Values]:

@@ -167,6 +167,8 @@ class ReferenceCheck:
         self._evaluations: dict[int, tuple[Values, Evaluation]] = {}
         self.attempted: list[dict[str, tuple[int, ...]]] = []
         """The shapes in which the model before the step was fed, whether it ran or not."""
+        self.tried_test_tensors = False
+        """Whether the new nodes were also compared on the step's own test tensors, and so were their inputs."""
         transition.before.prunable = True
         subject = "the source" if transition.before.sha256 else f"the model before {self._label}"
         self.baseline = self._find_baseline(sampler, subject)
@@ -207,6 +209,7 @@ class ReferenceCheck:
             return None
         totals = {name: worst([diffs[name] for diffs in sound]) for name in names}
         self._findings.moved |= any(diff.error for diff in totals.values())
+        self.tried_test_tensors = bool(scenes)
         self._findings.notes.append(
             f"{self._label} agrees with its reference{', on invented tensors too' * bool(scenes)}"
         )

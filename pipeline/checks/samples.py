@@ -372,11 +372,12 @@ class Baseline:
 
 
 class Coverage(IntEnum):
-    """How much an agreement on some results would prove: nothing if they are empty or NaN, little if all zero."""
+    """How much an agreement on some results would prove: nothing if they are empty or NaN, little if all alike."""
 
     NONE = 0
-    PARTIAL = 1
-    FULL = 2
+    UNIFORM = 1
+    PARTIAL = 2
+    FULL = 3
 
 
 Runner = Callable[[list[Values]], list[Values]]
@@ -432,8 +433,38 @@ def coverage(samples: list[Values], names: Iterable[str]) -> Coverage:
     if not any(map(_holds_numbers, floats or arrays)):
         return Coverage.NONE
     complete = all(map(_holds_numbers, arrays)) and not any(np.isnan(a).any() for each in floats for a in each)
-    varied = any(array.any() for each in floats or arrays for array in each)
-    return Coverage.FULL if complete and varied else Coverage.PARTIAL
+    if all(map(is_uniform, floats or arrays)):
+        return Coverage.UNIFORM
+    return Coverage.FULL if complete and not any(map(_is_all_zeros, floats)) else Coverage.PARTIAL
+
+
+def can_vary(file: ModelFile, name: str) -> bool:
+    """Whether the inputs decide the tensor's values, and not just its shape."""
+    return name in file.varying and not (name in file.producers and file.producers[name].op_type == "ConstantOfShape")
+
+
+def is_blank(file: ModelFile, samples: list[Values], names: Iterable[str]) -> bool:
+    """Whether results that depend on the inputs show nothing of them, like the padding of a detector with no find."""
+    arrays = [arrays_in([values[name] for values in samples]) for name in names if can_vary(file, name)]
+    return any(is_float(array.dtype) for each in arrays for array in each) and all(map(is_uniform, arrays))
+
+
+def all_zeros(file: ModelFile, samples: list[Values], names: Iterable[str]) -> list[str]:
+    """The tensors of several floats that depend on the inputs, and that are zero throughout."""
+    varying = (name for name in names if can_vary(file, name))
+    return [name for name in varying if _is_all_zeros(arrays_in([values[name] for values in samples]))]
+
+
+def _is_all_zeros(arrays: list[Array]) -> bool:
+    return any(array.size > 1 for array in arrays) and all(is_float(each.dtype) and not each.any() for each in arrays)
+
+
+def is_uniform(arrays: list[Array]) -> bool:
+    """Whether they hold one value throughout. A lone value counts only if it is zero."""
+    filled = [array for array in arrays if array.size]
+    if sum(array.size for array in filled) <= 1:
+        return not any(array.any() for array in filled)
+    return all((array == filled[0].flat[0]).all() for array in filled)
 
 
 def _holds_numbers(arrays: list[Array]) -> bool:

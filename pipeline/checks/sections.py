@@ -10,10 +10,21 @@ from pipeline.checks.findings import Findings
 from pipeline.checks.guess import complete_feed
 from pipeline.checks.model_file import ModelFile, Values, only
 from pipeline.checks.plan import CheckPlan
+from pipeline.checks.proof import prove
 from pipeline.checks.real_samples import RealSamples, feeds_before
 from pipeline.checks.reference import ReferenceCheck
 from pipeline.checks.resizing import SizeCheck
-from pipeline.checks.samples import Baseline, Sampler, SampleSet, run_source, settings_after
+from pipeline.checks.samples import (
+    Baseline,
+    Coverage,
+    Sampler,
+    SampleSet,
+    all_zeros,
+    coverage,
+    is_blank,
+    run_source,
+    settings_after,
+)
 from pipeline.checks.tolerance import EXACT, Difference, is_float, measure
 from pipeline.checks.transition import Transition
 from pipeline.errors import BuildError
@@ -76,6 +87,10 @@ class Section:
     def changes_sizes(self) -> bool:
         return bool(self.size_check.axes)
 
+    @property
+    def _has_real_inputs(self) -> bool:
+        return isinstance(self._baseline, Baseline) and bool(self._baseline.feeds.origin)
+
     def prepare(self) -> Demand:
         """Choose the inputs. An error waits for `compare`, since an earlier step may be its cause."""
         try:
@@ -92,6 +107,25 @@ class Section:
             self.description = self._baseline.feeds.description
             self._findings.notes += self._baseline.feeds.notes
         return self._compare(earlier)
+
+    def doubt_blank_results(self, outcome: Outcome) -> None:
+        """A wrong model gives the same empty or padded results as a right one."""
+        names = [name for name in self.plan.compared[-1] if name in outcome.samples[0]]
+        outputs = [name for name in names if name in self.plan.artifact.outputs]
+        if names and coverage(outcome.samples, names) == Coverage.NONE:
+            what = "the outputs are all empty or NaN"
+        elif is_blank(self.plan.artifact, outcome.samples, names):
+            what = "each output holds one value throughout"
+        elif not self._has_real_inputs and (zeros := all_zeros(self.plan.artifact, outcome.samples, outputs)):
+            what = f"{some_quoted(zeros)} is all zeros"  # on real inputs that may be right, as for a single class
+        else:
+            return
+        if not self._is_shown_otherwise():
+            self._findings.doubt(f"{what} on these inputs, which proves nothing; {self.sampler.advice()}")
+
+    def _is_shown_otherwise(self) -> bool:
+        proof = prove(ChainEnds(self.plan.source, self.plan.transitions))
+        return proof is not None and not proof.changes_sizes
 
     def _find_baseline(self) -> Baseline | str:
         return run_source(self.plan, self.sampler, self._subject)
@@ -193,6 +227,9 @@ class ReferenceSection(Section):
     def _find_baseline(self) -> Baseline | str:
         self._check = ReferenceCheck(self._transition, self.sampler, self._findings)
         return self._check.baseline
+
+    def _is_shown_otherwise(self) -> bool:
+        return bool(self._check and self._check.tried_test_tensors)
 
     def _inner_origins(self) -> dict[str, str | None]:
         """The origin of each inner tensor that later steps use. The reference says nothing of those."""

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.checks.agreement import fitted, measure_agreement, score_axis
 from pipeline.checks.model_file import ModelFile, Values
 from pipeline.checks.near_ties import Rerun, TieCheck, check_ties
-from pipeline.checks.samples import Coverage, coverage
+from pipeline.checks.samples import Coverage, can_vary, coverage, is_blank, is_uniform
 from pipeline.checks.tolerance import (
     EXACT,
     FP16,
@@ -22,6 +22,7 @@ from pipeline.checks.tolerance import (
     RelativeTolerance,
     Tolerance,
     UserTolerance,
+    arrays_in,
     has_quantized_weights,
     is_float,
     measure,
@@ -36,6 +37,8 @@ from pipeline.util.text import some_quoted
 
 _TIE = 0.05
 """In INT8, two scores that lie closer than this share of their row's spread may change places."""
+_ENOUGH_CHOICES = 256
+"""Integer outputs with fewer values than this can all agree in spite of a wrong layer."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ class Trial:
         Raises on a mismatch that nothing explains.
         """
         if missing := [name for name in self.own[0] if any(name not in results for results in outputs)]:
-            raise WrongResults(f'{runtime} gives no output "{missing[0]}"', fix="choose other outputs for this target")
+            fix = "choose other outputs for this target; or, in a backend of your own, have run return each by its name"
+            raise WrongResults(f'{runtime} gives no output "{missing[0]}"', fix=fix)
         found = RuntimeComparison()
         if self.artifact.random_outputs:
             try:
@@ -98,6 +102,11 @@ class Trial:
             except BuildError as error:
                 reason = f"may be random, and {runtime} does not run a copy with fixed draws ({error.what})"
                 return RuntimeComparison(not_compared=dict.fromkeys(self.own[0], reason))
+        found.notes += [
+            f'{runtime} gives "{name}" the shape {list(np.shape(outputs[0][name]))}, and ONNX {list(own.shape)}'
+            for name, own in self.own[0].items()
+            if isinstance(own, np.ndarray) and np.shape(outputs[0][name]) != own.shape
+        ]
         outputs = [
             {name: shaped_like(results[name], own[name]) for name in own}
             for own, results in zip(self.own, outputs, strict=True)
@@ -108,12 +117,53 @@ class Trial:
         diffs = {name: self._difference(name, outputs, limits) for name in self.own[0]}
         if faulty := {name: diff for name, diff in diffs.items() if diff.fault}:
             diffs |= self._explain(faulty, outputs, runtime, (floats, limits), found)
+        else:
+            self._look_behind_decisions(outputs, runtime, limits, found)
         for name, diff in diffs.items():
             if limits == INT8 and name not in faulty and (doubt := self._int8_doubt(name, outputs, floats)):
                 found.not_compared[name] = f"is within INT8's tolerance in {runtime}, but {doubt}"
             elif name not in found.not_compared and coverage(self.own, [name]) != Coverage.NONE:
                 found.outputs.append(OutputError.of(name, diff))
         return found
+
+    def _look_behind_decisions(
+        self, outputs: Sequence[Values], runtime: str, limits: RelativeTolerance, found: RuntimeComparison
+    ) -> None:
+        """A few class numbers, or padding, can agree though the layers before them are wrong. Raises if they are."""
+        file = self.artifact
+        names = [name for name in self.own[0] if can_vary(file, name)]
+        if not names or coverage(self.own, names) == Coverage.NONE:
+            return
+        blank = is_blank(file, self.own, names)
+        if (blank or self._are_few_choices(names)) and self._decides_on_computed_values(names):
+            ties = TieCheck({})
+            if self.rerun:
+                ties = check_ties(file, self.feeds, outputs, names, self.rerun, (limits, limits))
+            if ties.wrong:
+                raise _mismatch(runtime, ties.wrong, "the outputs agree on these inputs, but show too little")
+            if ties.diffs:
+                found.notes.append(f"what goes into each decision agrees in {runtime} too")
+            else:
+                reason = f"holds too little to judge {runtime} by, and what goes into it could not be compared"
+                found.not_compared |= dict.fromkeys(names, reason)
+        if blank:
+            reason = (
+                f"holds one value throughout on these inputs, which proves nothing of {runtime}; "
+                "give real ones as inputs in verify"
+            )
+            found.not_compared |= dict.fromkeys(names, reason)
+
+    def _are_few_choices(self, names: Sequence[str]) -> bool:
+        arrays = [arrays_in([own[name] for own in self.own]) for name in names]
+        if any(is_float(array.dtype) for each in arrays for array in each):
+            return False
+        return all(is_uniform(each) or sum(array.size for array in each) < _ENOUGH_CHOICES for each in arrays)
+
+    def _decides_on_computed_values(self, names: Sequence[str]) -> bool:
+        file = self.artifact
+        upstream = {name for node in dataflow.upstream(file.model.graph, names) for name in node.output}
+        read = {name for node in file.decisions if upstream.intersection(node.output) for name in dataflow.reads(node)}
+        return bool(read & upstream & file.varying)
 
     def _with_same_draws(self) -> list[Values]:
         if not self.rerun:

@@ -1,5 +1,6 @@
 """Finding weights that moved further than rounding explains, which a tolerance could hide, or no sample may reach."""
 
+import math
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -92,7 +93,8 @@ def _layers_in(
 def _drift(former: Layer, layer: Layer, transition: Transition) -> str:
     for index, (name, new) in layer.weights.items():
         _, old = former.weights.get(index, (name, new))
-        if old.dims == new.dims and old != new and (fault := _compare(old, new, transition)):
+        is_alike = old.dims == new.dims or math.prod(old.dims) == math.prod(new.dims) == 1
+        if is_alike and old != new and (fault := _compare(old, new, transition)):
             tensor = f'the first tensor that differs, "{layer.node.output[0]}"'
             return f'{tensor}, comes from {walk.label(layer.node)}, whose weight "{name}" {fault}'
     return ""

@@ -109,7 +109,7 @@ def test_what_triton_would_not_load_breaks_a_rule(graph, rule):
     [
         ("y = Softmax(x)", 2, ""),
         ("y = Transpose(x)", 3, 'the first axis of "y" is no batch'),
-        ("y = Softmax<axis = 0>(x)", 1, "would change each other's results"),
+        ("y = Softmax<axis = 0>(x)", 2, "would change each other's results"),
         ("t = Transpose(x)  s = MatMul(x, t)  y = MatMul(s, x)", 2, "would change each other's results"),
         ("s = Shape(x)  f = Flatten<axis = 0>(x)  a = Add(f, c)  y = Reshape(a, s)", 1, "does not run on a batch of 2"),
     ],

@@ -3,7 +3,7 @@
 import itertools
 import json
 import tempfile
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -65,7 +65,9 @@ def failure(folder, model, *steps, **verify):
 def judge(chain, artifact, proof=False):
     """The record, which must be portable JSON. No scratch file may stay. Without `proof`, even a plain edit is run."""
     try:
-        with nullcontext() if proof else mock.patch("pipeline.checks.equivalence.prove", return_value=None):
+        with ExitStack() as patches:
+            for module in () if proof else ("equivalence", "sections"):
+                patches.enter_context(mock.patch(f"pipeline.checks.{module}.prove", return_value=None))
             record = check_equivalence(chain, artifact, needs_trial=False).record
     finally:
         assert not list(chain.source.parent.glob(".*"))

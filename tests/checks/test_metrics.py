@@ -108,7 +108,7 @@ def test_a_users_metric_gets_lists_of_outputs_and_cannot_spoil_them():
     ("metric", "sample", "settings", "message"),
     [
         ("top1", ([[0.3]], [[0.9]], None), {}, "arg max is always 0"),
-        ("top1", ([[0.3, 0.1]], [[0.9, 0.1]], 2), {}, r'has the label \[2\], and "y" has 2 classes'),
+        ("top1", ([[0.3, 0.1]], [[0.9, 0.1]], 2), {}, 'has the label 2, and "y" has 2 classes'),
         ("top1", ([[0.3, 0.1]], [[0.9, 0.1]], [0, 1, 1]), {}, r"labels of shape \[3\]"),
         ("top1", ({"a": 1, "b": 1}, {}, None), {}, 'scores one output, and the artifact has "a", "b"'),
         ("cosine", ({"logits": 1}, {}, None), {"output": "logit"}, 'did you mean "logits"'),
