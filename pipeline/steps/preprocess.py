@@ -150,7 +150,9 @@ def preprocess(
         if resizes:
             x = _resized(edit, x, image, [*image.batch, declared_channels, height, width])
         if swap_channels and channels >= 3:
-            x = edit.add("Gather", x, _swapped(channels), axis=rank - (3 if planar == "nchw" else 1))
+            axis = rank - (3 if planar == "nchw" else 1)  # ncnn gets a Gather along it wrong
+            planes = [edit.add("Slice", x, starts=[at], ends=[at + 1], axes=[axis]) for at in _swapped(channels)]
+            x = edit.add("Concat", *planes, axis=axis)
         for op, numbers, neutral in (("Mul", scale, 1), ("Sub", mean, 0), ("Div", std, 1)):
             if np.any(np.not_equal(numbers, neutral)):
                 operand = np.array(numbers, np.float32)

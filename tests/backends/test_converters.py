@@ -306,3 +306,22 @@ def test_a_real_export_runs_with_no_step(zoo, require, name, backend):
     zoo.doit()
     record = zoo.json(f"dist/m/{backend}/checks.json")["backend"]
     assert (record["verdict"], record["not_compared"]) == ("ran", [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "head"), [("ncnn", ""), ("litert", '{ use = "append_nms", head = "yolo", max_detections = 5 }')]
+)
+def test_camera_frames_and_a_detection_head_reach_a_phone(zoo, require, backend, head):
+    require(backend)
+    model = parse("""
+        g (float[1, 3, 4, 4] x) => (float[1, 6, 16] y) <int64[3] sizes = {1, 6, 16}> {
+            c = Conv<kernel_shape = [1, 1]>(x, w)  s = Sigmoid(c)  y = Reshape(s, sizes)
+        }
+    """)
+    zoo.save("m.onnx", with_noise(model, 0, w=(6, 3, 1, 1)))
+    frames = '{ use = "preprocess", swap_channels = true, scale = 0.004 }'
+    zoo.manifest(f'[models.m]\nsource.path = "m.onnx"\ntargets.{backend}.steps = [{frames}, {head}]')
+    zoo.doit()
+    record = zoo.json(f"dist/m/{backend}/checks.json")["backend"]
+    assert (record["verdict"], record["not_compared"]) == ("ran", [])

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +16,9 @@ from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.errors import BuildError
+from pipeline.graph import dataflow
 from pipeline.graph.interface import fed_inputs
+from pipeline.onnx_io import walk
 from pipeline.runtimes import ncnn
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import hash_file
@@ -25,6 +28,7 @@ _PARAM, _BIN = "model.param", "model.bin"
 _WRITTEN = _RAW_PARAM, _RAW_BIN, _SAMPLE = "model.ncnn.param", "model.ncnn.bin", "model_ncnn.py"
 _INSTALL = "run pip install --no-deps pnnx, which spares you torch, and have that environment's programs on PATH"
 _INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+_BYTES, _FLOAT = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8), onnx.TensorProto.FLOAT
 # Only pnnx's sample program says which axis of each tensor is the batch. They are kept with the model as the array
 # parameter 20 of its first Input layer, which ncnn reads and does not use.
 _BATCH_AXES = " -23320="
@@ -90,12 +94,28 @@ def write(
     """ncnn: model.param and model.bin, converted by pnnx and run on the CPU"""
     program = _native(converters.require_program("pnnx", _INSTALL))
     converters.require_runtime("ncnn", "ncnn", "ncnn")
-    with converters.scratch_copy(target, folder) as scratch:
+    with converters.scratch_copy(replace(target, model=_taking_floats(target.model)), folder) as scratch:
         converters.convert("pnnx", program, [MODEL_FILE, f"fp16={int(fp16)}"], scratch, _WRITTEN)
         (folder / target.file(_PARAM)).write_bytes(_with_batch_axes(target.model, scratch))
         os.replace(scratch / _RAW_BIN, folder / target.file(_BIN))
     converters.require_loadable(target, lambda: _run_feeds(target, folder, []))
     return {name: hash_file(folder / name) for name in map(target.file, (_PARAM, _BIN))}
+
+
+def _taking_floats(model: onnx.ModelProto) -> onnx.ModelProto:
+    """ncnn is fed pixels as floats, and has no layer for the Cast that a model with a uint8 input begins with."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    outputs = {value.name for value in copy.graph.output}
+    for value in fed_inputs(copy.graph):
+        readers = [node for node in copy.graph.node if value.name in dataflow.reads(node)]
+        are_casts = all(node.op_type == "Cast" and walk.int_attribute(node, "to") == _FLOAT for node in readers)
+        if value.type.tensor_type.elem_type in _BYTES and are_casts and value.name not in outputs:
+            value.type.tensor_type.elem_type = _FLOAT
+            for node in readers:
+                node.op_type = "Identity"
+                node.ClearField("attribute")
+    return copy
 
 
 def _native(program: Path) -> Path:

@@ -15,7 +15,7 @@ LOWEST_OPSET = 11
 
 _FLOAT = onnx.TensorProto.FLOAT
 _TFLITE_DETECTIONS_PER_CLASS = 100
-_SUPPRESSED = np.float32(-np.inf)
+_LOWEST = np.float32(-np.inf)
 
 
 def write(builder: Builder, head: DetectionHead, settings: Settings) -> list[onnx.ValueInfoProto]:
@@ -31,6 +31,9 @@ class _Writer:
         self._builder = builder
         self._head = head
         self._settings = settings
+        # Any score below the threshold marks a suppressed box, and LiteRT cannot hold an infinity. The TFLite head
+        # keeps one, so that its artifacts stay the bytes that were released.
+        self._suppressed = _LOWEST if head.anchors else np.float32(2 * min(settings.score_threshold, 0) - 1)
         self._corners = self._decode()
         self._scores = self._drop_background()
         self._classes = head.classes - (settings.background_label_id >= 0)
@@ -44,7 +47,7 @@ class _Writer:
         best = scores if filled == 1 else self._slice(scores, 0, 1, axis=2)
         ranked, positions = self._survivors(best, 1, settings.max_detections)
         anchors = self._split(positions)[1] if self._may_run_short(1) else positions
-        valid = add("Greater", ranked, _SUPPRESSED)
+        valid = add("Greater", ranked, self._suppressed)
 
         boxes = self._pick(self._corners, 4, anchors, valid)
         if rows_each > 1:
@@ -62,7 +65,7 @@ class _Writer:
             per_class = min(per_class, _TFLITE_DETECTIONS_PER_CLASS)
         ranked, positions = self._survivors(self._scores, self._classes, per_class)
         classes, anchors = self._split(positions)
-        valid = add("Greater", ranked, _SUPPRESSED)
+        valid = add("Greater", ranked, self._suppressed)
 
         spare = settings.rows - settings.max_detections
         boxes = self._pad(self._pick(self._corners, 4, anchors, valid), 3, 1, spare)
@@ -99,16 +102,16 @@ class _Writer:
         candidates = add("Transpose", scores, perm=[0, 2, 1])
         limits = (integers(most_per_column), np.array([settings.iou_threshold], np.float32), self._score_floor())
         selected = add("NonMaxSuppression", self._corners, candidates, *limits)
-        filler = onnx.numpy_helper.from_array(np.array([_SUPPRESSED]))
+        filler = onnx.numpy_helper.from_array(np.array([self._suppressed]))
         empty = add("ConstantOfShape", add("Shape", candidates), value=filler)
         table = add("Flatten", add("ScatterND", empty, selected, add("GatherND", candidates, selected)), axis=1)
         if self._may_run_short(columns):
-            table = self._pad(table, 2, 1, settings.max_detections, _SUPPRESSED)
+            table = self._pad(table, 2, 1, settings.max_detections, self._suppressed)
         return self._best(table, settings.max_detections, axis=1)
 
     def _score_floor(self) -> Operand:
         """TFLite keeps a score that equals the threshold, and NonMaxSuppression does not."""
-        below = np.nextafter(np.array([self._settings.score_threshold], np.float32), _SUPPRESSED)
+        below = np.nextafter(np.array([self._settings.score_threshold], np.float32), _LOWEST)
         tiny = np.finfo(np.float32).tiny
         return np.where((-tiny < below) & (below <= 0), -tiny, below)  # a runtime may flush a subnormal to 0
 

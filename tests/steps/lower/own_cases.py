@@ -43,6 +43,7 @@ TEXTS = [
     "(int32[9] x) => (int8[9] y, uint8[9] z) <int32 k = {77}> { m = Mul(x, k) s = Cast<to = 3>(m) y = Identity(s) "
     "u = Cast<to = 2>(m) z = Identity(u) }",
     "(float[300,2] x, int8[4] i) => (float[4,2] y) { j = Cast<to = 7>(i) y = Gather(x, j) }",
+    "(float[2,4,3] x) => (float[2,5,3] y) <int64[5] i = {2, 1, 0, 3, 1}> { y = Gather<axis = 1>(x, i) }",
     "(int32[9] a, int32[3,1] b) => (int32[3,9] x, int32[3,9] y, int32[3,9] z) <int32 k = {16777259}> "
     "{ c = Mul(a, k) d = Mul(b, k) x = BitwiseAnd(c, d) y = BitwiseOr(c, d) z = BitwiseXor(c, d) }",
     "(int64[9] a, int64[9] b) => (int64[9] y) <int64 k = {72057594037927941}> { c = Mul(a, k) y = BitwiseXor(c, b) }",

@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 
 from pipeline.errors import Declined
 from pipeline.graph.surgeon.arguments import OpsetTooOld
-from pipeline.graph.surgeon.lowering import Rewriter, Value, lowering
+from pipeline.graph.surgeon.lowering import NotApplicable, Rewriter, Value, lowering
 
 _MOST_COPIES = 64
 
@@ -92,6 +92,16 @@ def indices_from_the_start(edit: Rewriter, node: gs.Node) -> Value:
     else:
         raise Declined("it has no negative index")
     return edit.add(node.op, data, counted, *updates, **node.attrs)
+
+
+@lowering("Gather")
+def gather_by_slices(edit: Rewriter, node: gs.Node) -> Value:
+    """A Concat of slices, where the indices are a short list of constants."""
+    data, axis, indices = node.inputs[0], edit.argument(node, "axis"), edit.constant(node.inputs[1])
+    if indices is None or indices.ndim != 1 or not 0 < indices.size <= _MOST_COPIES:
+        raise NotApplicable("its indices are no short list of constants")
+    starts = (at if at >= 0 else at + edit.size(data, axis) for at in indices.tolist())
+    return edit.concat([edit.slice(data, axis, start, start + 1) for start in starts], axis)
 
 
 @lowering("GatherND")
