@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.errors import BuildError, require_known, unknown
+from pipeline.errors import BuildError, nearest, require_known, unknown
 from pipeline.manifest import schema
 from pipeline.manifest.places import Keys, depth_in, place
 from pipeline.manifest.validation import MAX_DEPTH, TOO_DEEP
@@ -20,6 +20,7 @@ MAX_TEMPLATES = 100
 
 Table = dict[str, Any]
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+_COMMAND_PLACEHOLDERS = {"input", "output"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +100,10 @@ class _Templates:
             if not isinstance(table, dict):
                 raise BuildError("expected a table", where=place(["templates", name]), fix="write [templates.NAME]")
             require_known("key", table, schema.MODEL["properties"], place(["templates", name]))
+            for key, value in table.items():  # else a model's own table would replace it unseen
+                if schema.MODEL["properties"][key].get("type") == "object" and not isinstance(value, dict):
+                    where = place(["templates", name, key])
+                    raise BuildError("expected a table", where=where, fix=f"write {key} = {{ NAME = ... }}")
         for name in tables:
             self._template(name, [])
 
@@ -160,8 +165,9 @@ def _axes(origin: Origin, model: str, target: str) -> dict[str, list[Choice]]:
     axes = {}
     for axis, values in matrix.items():
         if not isinstance(values, list | dict) or not values:
+            fault = "has no values" if isinstance(values, list | dict) else "is no list"
             fix = "give a list of values, or a table of label to value"
-            raise _error(origin, [*keys, axis], f'the axis "{axis}" has no values', fix)
+            raise _error(origin, [*keys, axis], f'the axis "{axis}" {fault}', fix)
         if isinstance(values, dict):
             axes[axis] = [Choice(label, label, value) for label, value in values.items()]
         else:
@@ -196,8 +202,12 @@ def _expanded(origin: Origin, model: str) -> Table:
         for combination in itertools.product(*axes.values()):
             name = "-".join([family, *(choice.label for choice in combination)])
             if name in targets or name in written:
-                what = f'the matrix makes a second target "{name}"'
-                raise _error(origin, [*keys, "matrix"], what, "remove the repeated value, or rename a target")
+                what, fix = f'the matrix makes a second target "{name}"', "remove the repeated value"
+                if name in written:
+                    fix = (
+                        "rename one; a target cannot override a combination, so put what differs into an axis's values"
+                    )
+                raise _error(origin, [*keys, "matrix"], what, fix)
             choices = dict(zip(axes, combination, strict=True))
             plain = {axis: choice.value for axis, choice in choices.items()}
             # A value may itself use another axis, as a step's parameter may.
@@ -207,18 +217,21 @@ def _expanded(origin: Origin, model: str) -> Table:
 
 
 def _require_used(origin: Origin, keys: Keys, axes: Mapping[str, list[Choice]], body: Table) -> None:
-    """An axis that nothing uses would give the same artifact under several names."""
+    """An unused axis would give one artifact under several names, and a misspelt placeholder would ship as text."""
     values = [choice.value for choices in axes.values() for choice in choices]
     try:
         used = set(_placeholders([body, values], 0))
     except BuildError as too_deep:
         raise too_deep.at(place(*origin.trace(keys))) from None
+    strange = sorted(used - axes.keys() - _COMMAND_PLACEHOLDERS)
     if unused := [axis for axis in axes if axis not in used]:
         fix = f'write "{{{unused[0]}}}" as a whole string where its value belongs, or remove the axis'
         error = _error(origin, [*keys, "matrix", unused[0]], f'nothing in the target uses the axis "{unused[0]}"', fix)
-        if strange := sorted(used - axes.keys() - {"input", "output"}):
+        if strange:
             error.details.append(f"it uses {quoted(strange)}, which the matrix lacks")
         raise error
+    if misspelt := [name for name in strange if nearest(name, list(axes))]:
+        raise unknown("axis of the matrix", misspelt[0], axes, place(*origin.trace(keys)))
 
 
 def _placeholders(value: object, depth: int) -> Iterator[str]:

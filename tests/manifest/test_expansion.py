@@ -115,12 +115,19 @@ def test_an_error_points_at_the_line_that_was_written_and_names_the_combination(
         (["matrix = { batch = [1] }", 'verify.rtol = "{bach}"'], 'it uses "bach", which the matrix lacks'),
         (["matrix = { a = [{ b = 1 }] }", 'verify = "{a}"'], "name each value"),
         (['matrix = { a = ["x/y"] }', 'allow = ["{a}"]'], "unsafe as a folder"),
+        (["matrix = { size = [1] }", 'verify = { rtol = "{size}", atol = "{szie}" }'], 'did you mean "size"'),
         (["matrix = 3"], "has no axes"),
+        (["matrix.a = 3"], "is no list"),
         ([f"matrix.a{n} = {list(range(10))}" for n in range(40)], "limit of 1,000 combinations"),
     ],
 )
 def test_a_matrix_that_cannot_be_expanded_is_refused(lines, words):
     assert words in str(refusal(model_with("[models.m.targets.onnx]", *lines)))
+
+
+def test_a_templates_mistake_is_not_hidden_by_the_models_own_table():
+    text = 'templates.t.files = ["a.txt"]\n' + model_with('extends = "t"', 'files.b = "b.txt"')
+    assert refusal(text).what == "expected a table"
 
 
 def test_a_circle_of_templates_is_refused_even_if_no_model_uses_it():
