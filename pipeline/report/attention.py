@@ -51,7 +51,9 @@ def failure_details(variant: Variant) -> Markup:
         tag("p", tag("b", "Fix: "), error["fix"]) if error["fix"] else None,
         tag("pre", "\n".join(error["details"])) if error["details"] else None,
         tag("p.note", "Task ", tag("code", failure["task"]), f", in {error['where']}" if error["where"] else None),
-        tag("p.note", "dist/ still holds the last good artifact.") if variant.artifact else None,
+        tag("p.note", "dist/ still holds the artifact of an earlier build, marked stale.")
+        if variant.artifact
+        else None,
     )
 
 

@@ -43,7 +43,8 @@ def charts(variants: Sequence[Variant]) -> list[Markup]:
     figures = [_scatter(measure, own) for measure, own in by_measure.items()]
     scored = {variant.name for own in by_measure.values() for variant in own}
     rest = [variant for variant in sized if variant.name not in scored]
-    caption = "Size of the others, whose accuracy was not measured" if figures else "Size. No accuracy was measured"
+    is_measured = any(variant.accuracy for variant in variants)
+    caption = "Size of the others, whose accuracy was not measured" if is_measured else "Size. No accuracy was measured"
     return figures + ([_bars(caption, rest)] if rest else [])
 
 

@@ -78,7 +78,7 @@ def _header(models: Sequence[Model]) -> Markup:
             "p.totals",
             _chips(counts),
             tag("span.chip.verified" if verified else "span.chip.unchecked", f"{len(verified)} verified"),
-            f" {how}. {ran} of them also ran in the backend's own runtime." if verified else None,
+            f" ({how}). {ran} of them also ran in the backend's own runtime." if verified else None,
         ),
     )
 

@@ -25,7 +25,10 @@ def variant_details(variant: Variant) -> Iterator[Content]:
         yield None if variant.failure else tag("p", "Build it with ", tag("code", _command(variant)))
         return
     if artifact["stale"]:
-        yield tag("p.caution", f"What follows is the last good artifact. It is out of date: {artifact['stale_reason']}")
+        yield tag(
+            "p.caution",
+            f"What follows is the artifact of an earlier build. It is out of date: {artifact['stale_reason']}",
+        )
     for name, own, checks in variant.parts:
         yield tag("h4.part", "Part ", tag("code", name)) if name else None
         yield _chain(own)
