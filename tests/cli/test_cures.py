@@ -136,3 +136,20 @@ def test_add_guesses_a_profile_for_free_axes_and_marks_it(zoo):
 def test_rules_only_runs_no_model(zoo):
     save(zoo, "duplicate_node_names")
     assert reported(zoo, "check", "m.onnx", "--backend", "onnxruntime", "--rules-only")["passed"]
+
+
+@pytest.mark.slow
+def test_a_branch_on_an_input_points_to_bind_inputs(zoo):
+    model = parse("""g (float[n, 4] x, int64 rate) => (float[n, 4] y) <int64 usual = {16000}> {
+        is_usual = Equal(rate, usual)
+        y = If(is_usual) <
+            then_branch = a () => (float[n, 4] p) { p = Acos(x) }, else_branch = b () => (float[n, 4] q) { q = Relu(x) }
+        >
+    }""")
+    zoo.save("m.onnx", model)
+    declare(zoo, "ax650", [])
+    assert 'if you always feed "rate" the same, bind_inputs' in zoo.fails().output
+    bound = {"use": "bind_inputs", "values": {"rate": 8000}}
+    declare(zoo, "ax650", [bound, {"use": "set_input_shapes", "dims": {"n": 1}}, "fold_constants"])
+    zoo.doit()
+    assert zoo.json("dist/m/ax650/checks.json")["equivalence"]["verdict"] == "identical"

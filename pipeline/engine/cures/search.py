@@ -17,11 +17,14 @@ from pipeline.backends.findings import Review, Violation
 from pipeline.engine.code import LOWER
 from pipeline.engine.cures.attempts import Attempt, Outcome, Reached, Subject
 from pipeline.errors import BuildError
+from pipeline.graph import dataflow
 from pipeline.graph.elements import HALVES, element_types
+from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.manifest.load import step_parts
 from pipeline.manifest.model import StepEntry
 from pipeline.onnx_io import walk
 from pipeline.util.settings import number_setting
+from pipeline.util.text import some_quoted
 from pipeline.util.toml_text import toml_value
 
 _MOST_STEPS = 12
@@ -61,17 +64,34 @@ def seconds_to_search() -> float:
 
 def find_cure(subject: Subject, known: Outcome | None = None, *, guess_options: bool = False) -> Cure:
     """`known` is what came of running the model as it is."""
-    search = _Search(subject)
+    search = _Search(subject, deadline := time.monotonic() + seconds_to_search())
     attempt, cure = search.run(known)
     if not cure.passes and search.guessed_sizes and (shapes := search.working_shapes()):
-        other, second = _Search(subject, shapes).run(known)
-        attempt, cure = (other, second) if second.passes else (attempt, cure)
+        other, second = _Search(subject, deadline, shapes).run(known)
+        if second.passes or len(second.after.broken) < len(cure.after.broken):
+            attempt, cure = other, second
+    if not cure.passes and (switches := _switches(subject.target.model)):
+        cure.failures.append(
+            f"if you always feed {some_quoted(switches)} the same, bind_inputs lets a branch fold away"
+        )
     if guess_options and cure.passes:
-        _guess_options(subject, attempt, cure)
+        _guess_options(subject, attempt, cure, deadline)
     return cure
 
 
-def _guess_options(subject: Subject, attempt: Attempt, cure: Cure) -> None:
+def _switches(model: onnx.ModelProto) -> list[str]:
+    """The inputs that alone choose the branch of an If, such as a sample rate. Only the user knows their value."""
+    graph, inputs = model.graph, {value.name for value in fed_inputs(model.graph)}
+    found: list[str] = []
+    for node in graph.node:
+        if node.op_type == "If":
+            read = {name for each in dataflow.upstream(graph, node.input) for name in dataflow.reads(each)}
+            deciding = inputs & {*read, *node.input}
+            found += deciding if len(deciding) == 1 else ()
+    return [value.name for value in graph.input if value.name in found and shape_of(value) in ([], [1])]
+
+
+def _guess_options(subject: Subject, attempt: Attempt, cure: Cure, deadline: float) -> None:
     """Keep the first guess with which the target builds, if need be with more steps."""
     if not cure.after.guessed_options:
         return
@@ -85,7 +105,7 @@ def _guess_options(subject: Subject, attempt: Attempt, cure: Cure) -> None:
         if not (failure := subject.with_options(guess).run(attempt).error):
             cure.options = guess
             return
-    more = _Search(subject.with_options(guesses[-1])).run(None, attempt)[1]
+    more = _Search(subject.with_options(guesses[-1]), deadline).run(None, attempt)[1]
     if more.passes:
         cure.steps, cure.options, cure.after = more.steps, guesses[-1], more.after
     elif failure:
@@ -103,12 +123,12 @@ def _then_working(
 
 
 class _Search:
-    def __init__(self, subject: Subject, shapes: Mapping[str, list[int]] | None = None) -> None:
+    def __init__(self, subject: Subject, deadline: float, shapes: Mapping[str, list[int]] | None = None) -> None:
         """`shapes` take the place of the guesses in `set_input_shapes`."""
         self.guessed_sizes = False
         self._subject, self._shapes = subject, shapes
         self._start = Attempt(subject.stored)
-        self._deadline = time.monotonic() + seconds_to_search()
+        self._deadline = deadline
         self._runs = 0
 
     def working_shapes(self) -> Mapping[str, list[int]]:
