@@ -84,7 +84,8 @@ def test_the_page_opens_with_what_needs_attention_and_folds_the_rest(built):
     assert "calibration" in seen["lines"][2]
     assert '"<b>missing"' in seen["lines"][0] and "must reach 0.99" in seen["lines"][1]
     assert not seen["folded"] and "step:zebra:1-set_outputs" in seen["unfolded"]
-    assert "5 verified 2 by proof, 2 by a run, 1 by accuracy" in seen["totals"] and "1 not checked" in seen["totals"]
+    assert "1 not checked 5 verified (2 by proof, 2 by a run, 1 by accuracy)" in seen["totals"]
+    assert "1 of them also ran in the backend's own runtime" in seen["totals"]
     assert seen["models"] == ["scores", "zebra", "aardvark", "depth"]
 
 
