@@ -58,7 +58,7 @@ class Review:
     advised: list[StepEntry] = field(default_factory=list)
     """Steps that answer a warning and lose nothing, so that they can be added unasked."""
     unlikely: list[str] = field(default_factory=list)
-    """Nodes that break no rule, and that the runtime at hand is known to refuse. `lower` rewrites these too."""
+    """Nodes that break no rule, and that the runtime at hand is known to fail on. `lower` rewrites these too."""
     guessed_options: Callable[[Mapping[str, list[int]]], list[dict[str, Any]]] | None = None
     """Guesses the options that the target lacks, the best first. It may be told shapes that the inputs can have."""
 

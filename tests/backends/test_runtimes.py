@@ -94,6 +94,24 @@ def test_opencv_needs_a_single_file():
     assert broken(dense_model(), "opencv", external_data=True) == [("single-file", "", [])]
 
 
+@pytest.mark.parametrize(
+    ("equation", "shape", "warned"),
+    [
+        ("ii", "3,3", True),
+        ("k k -> k", "3,3", True),
+        ("...ii->...i", "3,3", True),
+        ("...ii->...i", "2,3,3", False),
+        ("bii->b", "2,3,3", False),
+        ("ij->i", "3,3", False),
+    ],
+)
+def test_opencv_warns_of_the_einsum_that_damages_its_heap(equation, shape, warned):
+    model = parse(f'g (float[{shape}] x) => (float[] y) {{ [sum] y = Einsum<equation = "{equation}">(x) }}')
+    found = review(model, "opencv")
+    assert ['Einsum "sum"' in warning for warning in found.warnings] == [True] * warned
+    assert not found.broken
+
+
 def test_opencv_warns_of_what_only_version_5_has():
     model = parse("g (float[2] x) => (int64[1, ?] y) { y = NonZero(x) }")
     assert review(model, "opencv").warnings == ["the model needs OpenCV 5, since 4.x has no NonZero"]

@@ -123,6 +123,18 @@ def test_what_no_step_cures_gets_no_advice_that_was_seen_to_fail(zoo):
     assert '"lower" was tried' in output and "to the target's steps" not in output
 
 
+def test_add_lowers_what_crashes_opencv_only_on_some_runs(zoo):
+    pytest.importorskip("cv2")
+    zoo.save("m.onnx", parse('g (float[3,3] x) => (float[3] y) { y = Einsum<equation = "ii->i">(x) }'))
+    zoo.manifest("")
+    added = reported(zoo, "add", "m.onnx", "--backend", "opencv")["targets"]["opencv"]
+    assert added == {"steps": ["lower"], "passes": True}
+    zoo.doit()
+    artifact, matrix = zoo.model("dist/m/opencv/model.onnx"), np.arange(9, dtype=np.float32).reshape(3, 3)
+    assert "Einsum" not in {node.op_type for node in artifact.graph.node}
+    np.testing.assert_array_equal(run(artifact, {"x": matrix})["y"], np.diagonal(matrix))
+
+
 def test_add_guesses_a_profile_for_free_axes_and_marks_it(zoo):
     pytest.importorskip("tensorrt_rtx_bindings")
     zoo.save("m.onnx", parse("g (float[batch,4] x) => (float[batch,4] y) { y = Relu(x) }"))

@@ -5,13 +5,14 @@ from pathlib import Path
 import onnx
 
 from pipeline.backends import cures, loading, rules
-from pipeline.backends.analysis import inlined, is_onnx_operator
+from pipeline.backends.analysis import Analysis, inlined, is_onnx_operator
 from pipeline.backends.base import Feeds, Results, TargetModel
 from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.graph.elements import element_types
+from pipeline.graph.index import Node
 from pipeline.graph.interface import fed_inputs
 from pipeline.graph.operators import function_calls
 from pipeline.onnx_io import tensor_refs, walk
@@ -36,6 +37,7 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     _check_functions(target.model, review)
     rules.check_operators(review, target.model, _NAME, ("com.microsoft",), read_table(__package__, "opencv").operators)
     _warn_of_version_4(inlined(target.model), review)
+    _warn_of_diagonals(target.model, review)
     review.notes.append(read_table(__package__, "opencv").citation)
 
 
@@ -104,6 +106,28 @@ def _check_functions(model: onnx.ModelProto, review: Review) -> None:
         cure = "export without functions, or call onnx.inliner.inline_local_functions in a step of your own"
         names = tuple(map(walk.label, group))
         review.broken.append(Violation("function", "OpenCV does not expand local functions", cure, names, [], operator))
+
+
+def _warn_of_diagonals(model: onnx.ModelProto, review: Review) -> None:
+    """The run cannot be left to find this: the results may be right, and the crash come later or not at all."""
+    if not any(node.op_type == "Einsum" for node in walk.nodes(model)):
+        return
+    if nodes := rules.labels(filter(_takes_matrix_diagonal, Analysis(model).nodes)):
+        review.warnings.append(
+            "OpenCV 5.1 writes outside its memory when an Einsum takes the diagonal of a matrix, and then crashes on "
+            f'some runs: {shortened(nodes)}; add "lower" to the target\'s steps'
+        )
+        review.unlikely += nodes
+        review.advised.append("lower")
+
+
+def _takes_matrix_diagonal(node: Node) -> bool:
+    if node.standard_op != "Einsum":
+        return False
+    equation = b"".join(each.s for each in node.proto.attribute if each.name == "equation")
+    terms = equation.partition(b"->")[0].translate(None, b" .").split(b",")
+    operands = zip(terms, node.inputs, strict=False)
+    return any(len(term) == 2 and term[0] == term[1] and tensor.rank in (2, None) for term, tensor in operands)
 
 
 def _warn_of_version_4(model: onnx.ModelProto, review: Review) -> None:
