@@ -96,6 +96,14 @@ def attribute_defaults(known: OpSchema) -> dict[str, onnx.AttributeProto]:
     }
 
 
+def einsum_terms(equation: str) -> tuple[list[str], str]:
+    """The terms of an Einsum's operands, and that of its result, spelled out where the equation leaves it implicit."""
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow:
+        result = "..." + "".join(sorted(label for label in given if label.isalpha() and given.count(label) == 1))
+    return given.split(","), result
+
+
 def constant_tensor(attribute: onnx.AttributeProto) -> onnx.TensorProto | None:
     """What a Constant with this attribute gives. None if that is sparse, or left to a function's caller."""
     if attribute.ref_attr_name:

@@ -14,7 +14,7 @@ from pipeline.backends.registry import MODEL_FILE
 from pipeline.graph.elements import element_types
 from pipeline.graph.index import Node
 from pipeline.graph.interface import fed_inputs
-from pipeline.graph.operators import function_calls
+from pipeline.graph.operators import einsum_terms, function_calls
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.wire import PROTOBUF_LIMIT
 from pipeline.runtimes import opencv
@@ -36,8 +36,9 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     _check_types(target.model, review)
     _check_functions(target.model, review)
     rules.check_operators(review, target.model, _NAME, ("com.microsoft",), read_table(__package__, "opencv").operators)
-    _warn_of_version_4(inlined(target.model), review)
-    _warn_of_diagonals(target.model, review)
+    model = inlined(target.model)
+    _warn_of_version_4(model, review)
+    _warn_of_diagonals(model, review)
     review.notes.append(read_table(__package__, "opencv").citation)
 
 
@@ -125,7 +126,7 @@ def _takes_matrix_diagonal(node: Node) -> bool:
     if node.standard_op != "Einsum":
         return False
     equation = b"".join(each.s for each in node.proto.attribute if each.name == "equation")
-    terms = equation.partition(b"->")[0].translate(None, b" .").split(b",")
+    terms = [term.replace(".", "") for term in einsum_terms(equation.decode(errors="replace"))[0]]
     operands = zip(terms, node.inputs, strict=False)
     return any(len(term) == 2 and term[0] == term[1] and tensor.rank in (2, None) for term, tensor in operands)
 

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.graph.interface import Dimension
+from pipeline.graph.operators import einsum_terms
 
 Labels = Sequence[Hashable]
 
@@ -166,16 +167,14 @@ def _gemm(call: Call) -> Signature:
 
 
 def _einsum(call: Call) -> Signature:
-    terms, arrow, result = str(call.value("equation")).replace(" ", "").partition("->")
-    if not arrow:
-        result = "..." + "".join(sorted(letter for letter in terms if letter.isalpha() and terms.count(letter) == 1))
+    terms, result = einsum_terms(str(call.value("equation")))
 
     def labels(term: str, rank: int) -> Labels:
         head, _, tail = term.partition("...")
         named = [*head, *_from_right(rank - len(head) - len(tail)), *tail]
         return [each if named.count(each) == 1 else None for each in named]
 
-    inputs = [labels(term, _rank(call, index)) for index, term in enumerate(terms.split(","))]
+    inputs = [labels(term, _rank(call, index)) for index, term in enumerate(terms)]
     return Signature(inputs, [labels(result, len(call.shape(call.node.outputs[0])))], broadcasts=True)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.errors import Declined
+from pipeline.graph.operators import einsum_terms
 from pipeline.graph.surgeon.lowering import Rewriter, Value, lowering
 
 _LARGEST_DETERMINANT = 4
@@ -66,21 +67,16 @@ def einsum(edit: Rewriter, node: gs.Node) -> Value:
 
 def _parse_equation(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
     """The labels of the operands and of the result. The axes of an ellipsis are numbered from its end."""
-    given, arrow, result = equation.replace(" ", "").partition("->")
+    terms, result = einsum_terms(equation)
 
     def expand(term: str, count: int) -> list[str]:
         before, ellipsis, after = term.partition("...")
         return [*before, *(f".{index}" for index in range(count, 0, -1) if ellipsis), *after]
 
-    terms = given.split(",")
     counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=False)]
     labels = [expand(term, count) for term, count in zip(terms, counts, strict=False)]
     if len(terms) != len(ranks) or list(map(len, labels)) != ranks:
         raise Declined("its equation does not fit its inputs")
-    if not arrow:
-        result = "..." + "".join(
-            sorted(label for label, uses in Counter(given).items() if uses == 1 and label.isalpha())
-        )
     return labels, expand(result, max(counts))
 
 
