@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     from pipeline.cli.common.pinning import keep_downloads
     from pipeline.engine.cures.advice import remarks
     from pipeline.engine.workspace import zoo_workspace
-    from pipeline.manifest.editing import TargetKeys, append_entry, entry_text
+    from pipeline.manifest.editing import TargetKeys, append_entry, entry_text, require_unedited
 
     member = arguments.member and FORMATS["inner-name"](arguments.member)
     source = _source(arguments.source, member)
@@ -81,6 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
         }
         if found.source.pins():
             keep_downloads(zoo, found.source, workspace.folder, name)
+        require_unedited(zoo.manifest, name)
         append_entry(entry_text(name, found.keys, arguments.license, written, found.parts))
     keys, targets, warnings = found.keys, {}, []
     for backend, by_part in cures.items():

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from pipeline.cli.common.pinning import keep_downloads, pinned
     from pipeline.engine.workspace import zoo_workspace
-    from pipeline.manifest.editing import set_source_keys
+    from pipeline.manifest.editing import require_unedited, set_source_keys
 
     name = arguments.model
     with open_zoo(writable=True) as zoo:
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         downloads = [(where, old) for where, old in model.declared_sources if isinstance(old, UrlSource | HubSource)]
         if not downloads:
             raise BuildError(f'"{name}" is no download, so it has no hash to pin', fix="run `doit`, which sees changes")
-        pins = {}
+        pins, edits = {}, []
         for where, old in downloads:
             if any(each.source == old for each in model.parts or [model]):
                 new = pinned(old, workspace.folder)
@@ -48,8 +48,11 @@ def run(arguments: argparse.Namespace) -> int:
             path = (model.origin.trace(where.keys)[0] if model.origin else where.keys)[2:]
             if new != old:
                 keys = {"sha256": new.sha256} | ({"data": new.data} if new.data != old.data else {})
-                set_source_keys(name, keys, path)
+                edits.append((keys, path))
             pins[".".join(map(str, path))] = old, new
+        require_unedited(zoo.manifest, name)
+        for keys, path in edits:
+            set_source_keys(name, keys, path)
     lines, rows = [], {}
     for label, (old, new) in pins.items():
         lines += [_line(name if label == "source" else label, old.sha256, new.sha256)]

@@ -189,7 +189,7 @@ def _narrowed_share(search: Search) -> float:
 
 
 def _advice(ending: Ending, search: Search, tuned: StepJob, limit: str) -> list[str]:
-    best, use, parameters = search.best, tuned.step.use, tuned.step.parameters
+    best, use = search.best, tuned.step.use
     reached = f"the best was {score_text(best.score)}, with {counted(len(best.kept), 'layer')} kept"
     growth = best.size - search.trials[0].size
     cost = size_text(growth) if growth > 0 else "nothing"
@@ -206,8 +206,6 @@ def _advice(ending: Ending, search: Search, tuned: StepJob, limit: str) -> list[
     ]
     if ending == "found" and search.cut_short:
         lines.append(f"time ran short, so a longer --time-limit than {limit} may find a shorter list")
-    if ending not in ("passes already", "fails unnarrowed") and parameters.get("per_channel") is False:
-        lines.append("per_channel = true may need fewer layers, or none")
     return lines
 
 

@@ -43,7 +43,7 @@ class Document(dict[str, Any]):
     """The manifest's tables, with its templates and matrices expanded."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
+        self.text = text
         self.origins: dict[str, Origin] = {}
         """For each model that was expanded."""
 
@@ -56,7 +56,7 @@ class Document(dict[str, Any]):
             keys = error.where.keys if isinstance(error.where, Place) else ()
             if len(keys) > 1 and keys[0] == "models" and (origin := self.origins.get(str(keys[1]))):
                 written, use = origin.trace(keys)
-                error.where = place(written, use, line_of(self._text, written))
+                error.where = place(written, use, line_of(self.text, written))
             raise
 
     @contextlib.contextmanager
@@ -66,7 +66,7 @@ class Document(dict[str, Any]):
             yield
         except BuildError as error:
             if isinstance(where := error.where, Place):
-                error.where = place(where.keys, where.use, line_of(self._text, where.keys))
+                error.where = place(where.keys, where.use, line_of(self.text, where.keys))
             raise
 
 

@@ -19,7 +19,7 @@ from tomlkit.items import InlineTable, Table
 
 from pipeline.errors import BuildError
 from pipeline.manifest.document import MAX_BYTES, parse_document
-from pipeline.manifest.model import StepEntry
+from pipeline.manifest.model import Manifest, StepEntry
 from pipeline.manifest.names import safe_name
 from pipeline.manifest.places import Keys, depth_in
 from pipeline.store.files import install_files, temp_path_for
@@ -37,6 +37,31 @@ class TargetKeys:
     options: Mapping[str, object] = field(default_factory=dict)
     guessed: Mapping[str, object] = field(default_factory=dict)
     """More options, which are marked as guesses."""
+
+
+def require_unedited(manifest: Manifest, model: str, fix: str = "run the command again") -> None:
+    """Raise if the file no longer says of `model` what it said when `manifest` was read.
+
+    A command that has worked for long calls this before it writes. Edits to the rest of the file are kept.
+    """
+    now = _read()
+    try:
+        parse_document(now)
+    except BuildError as error:
+        details = [error.what]
+    else:
+        if _entries(now, model) == _entries(manifest.text, model):
+            return
+        details = [f'the entry of "{model}" is not the one that was read at the start']
+    raise BuildError(f"{MANIFEST_FILE} was edited meanwhile, so nothing was written", details=details, fix=fix)
+
+
+def _entries(text: str, model: str) -> str:
+    """The model's table, with the templates if it extends one. Names that differ only in case are the same model."""
+    tables = tomli.loads(text)
+    entries = {name: entry for name, entry in tables.get("models", {}).items() if name.casefold() == model.casefold()}
+    extends = any("extends" in entry for entry in entries.values())
+    return repr(_sorted([entries, tables.get("templates") if extends else None]))
 
 
 def append_entry(entry: str) -> None:

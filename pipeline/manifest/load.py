@@ -56,6 +56,7 @@ def load_manifest(document: Document, vocabulary: Vocabulary) -> Manifest:
         require_verified=zoo.get("require_verified", False),
         cache=zoo.get("cache", ""),
         models=loaded,
+        text=document.text,
     )
 
 

@@ -117,3 +117,5 @@ class Manifest:
     require_verified: bool
     cache: str
     models: tuple[Model, ...]
+    text: str
+    """The file as it was read."""

@@ -61,7 +61,7 @@ def test_scores_that_point_the_same_way_must_also_pick_the_same_class(tmp_path):
     )
     for name, verdict in {"logits": "unverified", "embedding": "close"}.items():
         model = with_noise(parse(text % (name, name, "r")), w=(16, 10))
-        assert check(tmp_path, model, quantize, dims={"n": 64})["verdict"] == verdict
+        assert check(tmp_path, model, (quantize, {"per_channel": False}), dims={"n": 64})["verdict"] == verdict
 
 
 def test_the_figures_are_those_of_numpy():

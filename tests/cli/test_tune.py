@@ -17,11 +17,11 @@ X = np.random.default_rng(1).standard_normal((12, 32), np.float32)
 
 
 def chain(factor=1):
-    """One weight of "frail" is huge and has no effect, so a single scale rounds all its others to 0."""
+    """A weight of "frail" in each channel is huge and has no effect, so its scale rounds the others to 0."""
     model = parse("""g (float[n, 32] x) => (float[n, 32] y) {
         [first] a = MatMul(x, w0)  [frail] b = MatMul(a, w1)  [third] c = MatMul(b, w2)  [last] y = MatMul(c, w3) }""")
     weights = np.float32(np.linalg.qr(np.random.default_rng(0).standard_normal((4, 32, 32)))[0])
-    weights[0, :, 0], weights[1, 0, 0] = 0, 40
+    weights[0, :, 0], weights[1, 0] = 0, 40
     weights[2:] *= np.float32([factor, 1 / factor])[:, None, None]
     return with_weights(model, **{f"w{at}": weight for at, weight in enumerate(weights)})
 

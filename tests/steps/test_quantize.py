@@ -258,11 +258,14 @@ def test_entropy_does_not_cut_into_evenly_spread_pixels(tmp_path):
     assert 127 * scale_of(apply_step(quantize, model, method="entropy", **options), "x") > 15.5
 
 
-def test_uneven_channels_get_a_warning_that_per_channel_cures():
-    model = parse("g (float[2, 32] x) => (float[2, 8] y) { y = MatMul(x, w) }")
-    with_weights(model, w=noise(32, 8) * np.float32([20, *[1] * 7]))
-    assert "per_channel = true" in apply_reporting(quantize, model)[1].warnings[0]
-    assert not apply_reporting(quantize, model, per_channel=True)[1].warnings
+@pytest.mark.parametrize("static", [False, True])
+def test_by_default_one_large_channel_does_not_starve_the_others(tmp_path, static):
+    model = parse("g (float[2, 32] x) => (float[2, 7] y) { all = MatMul(x, w)  y = Gather <axis = 1> (all, small) }")
+    with_weights(model, w=noise(32, 8) * np.float32([300, *[1] * 7]), small=np.arange(1, 8))
+    feed = {"x": noise(2, 32)}
+    options = calibrated_on(tmp_path, static, **feed)
+    assert error(apply_step(quantize, model, **options), model, feed) < 0.05
+    assert error(apply_step(quantize, model, per_channel=False, **options), model, feed) > 0.5
 
 
 def test_a_method_needs_calibration():

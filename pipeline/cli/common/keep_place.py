@@ -7,11 +7,13 @@ from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.step import StepJob
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError
-from pipeline.manifest.editing import set_step_list, written_value
+from pipeline.manifest.editing import require_unedited, set_step_list, written_value
 from pipeline.manifest.expansion import placeholder
 from pipeline.manifest.load import step_parts
+from pipeline.manifest.model import Manifest
 from pipeline.manifest.places import Keys, place
 from pipeline.util.text import shortened
+from pipeline.util.toml_text import toml_pairs
 
 KEY = "keep_nodes"
 _DRY_RUN = "; or run with --dry-run, and put the list where you want it"
@@ -19,6 +21,7 @@ _DRY_RUN = "; or run with --dry-run, and put the list where you want it"
 
 @dataclass(frozen=True)
 class KeepPlace:
+    manifest: Manifest
     model: str
     keys: Keys
     """Where the step is written, which may be in a template."""
@@ -27,6 +30,8 @@ class KeepPlace:
 
     def write(self, names: Sequence[str]) -> list[str]:
         """Returns what to tell the user."""
+        fix = f"run tune again, or give the step this yourself: {toml_pairs({KEY: names})}"
+        require_unedited(self.manifest, self.model, fix)
         set_step_list(self.keys, KEY, names, self.model)
         lines = [f"wrote {KEY} into {place(['models', self.model, *self.keys[2:]])}"]
         if self.keys[0] == "templates":
@@ -68,7 +73,7 @@ def keep_place(zoo: Zoo, check: CheckJob, tuned: StepJob) -> KeepPlace:
             where=where,
             fix=f'let the matrix hold lists of whole steps, as in AXIS = {{ LABEL = ["{use}"] }}{_DRY_RUN}',
         )
-    return KeepPlace(check.model.name, keys, others)
+    return KeepPlace(zoo.manifest, check.model.name, keys, others)
 
 
 def target_name(check: CheckJob) -> str:

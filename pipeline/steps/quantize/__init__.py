@@ -10,8 +10,7 @@ from pipeline.graph.selection import choose_nodes
 from pipeline.manifest.image_folder import Samples
 from pipeline.steps.quantize import dynamic, static
 from pipeline.steps.quantize.calibration import Method, calibrate
-from pipeline.steps.quantize.int8 import has_uneven_channels
-from pipeline.util.text import counted, some_quoted
+from pipeline.util.text import some_quoted
 
 
 @step(changes="precision", weights=False, must_match=True)
@@ -20,7 +19,7 @@ def quantize(
     *,
     calibration: Samples | None = None,
     method: Method = "minmax",
-    per_channel: bool = False,
+    per_channel: bool = True,
     reduce_range: bool = True,
     keep_nodes: tuple[str, ...] = (),
 ) -> Report:
@@ -43,7 +42,7 @@ def quantize(
     VNNI, and results can be far off. Switch it off only for a model that never runs there.
 
     `per_channel` gives each output channel of a weight its own scale; a MatMul's 3-D weight keeps a single one. On
-    trained models that is far more accurate, so set it unless your runtime refuses it. The step warns where it matters.
+    trained models that is far more accurate, so switch it off only if your runtime refuses it.
 
     `keep_nodes` lists nodes to leave in FP32, by name or glob; an unnamed node goes by its first output. Nodes that
     share their weights stay FP32 too. The opset rises if it is below 11, or below 13 with `calibration`.
@@ -62,11 +61,6 @@ def quantize(
     selection, report = select(model, dynamic.RULES if samples is None else static.RULES, is_kept)
     if not selection.weights:
         return report
-    if not per_channel and (uneven := sum(map(has_uneven_channels, selection.weights))):
-        report.warnings.append(
-            f"in {counted(uneven, 'weight')}, a single scale leaves most channels under a quarter of the codes; "
-            "per_channel = true is more accurate"
-        )
     if samples is None:
         dynamic.quantize_dynamically(selection, per_channel=per_channel, reduce_range=reduce_range)
         return report

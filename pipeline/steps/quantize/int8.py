@@ -8,7 +8,6 @@ from pipeline.onnx_io.weights import Array
 LARGEST_CODE = 127
 # An x86 without VNNI adds two products of a uint8 and a weight in 16 bits, and 2 * 255 * 64 is the most that fits.
 _LARGEST_REDUCED_CODE = 64
-_UNEVEN_RATIO = 4
 
 
 def shared_channel_axis(weight: Weight) -> int | None:
@@ -32,14 +31,6 @@ def round_weight(
     for rows, values in weight.chunks():
         codes[rows] = np.rint(values / (scale[rows] if axis == 0 else scale))
     return codes, scale.reshape(() if axis is None else -1)
-
-
-def has_uneven_channels(weight: Weight) -> bool:
-    """Whether one scale for the whole weight leaves most of its channels only a few codes."""
-    if (axis := shared_channel_axis(weight)) is None or any(layer.is_embedding for layer in weight.layers):
-        return False
-    peaks = _peaks(weight, axis)
-    return bool(np.median(peaks) * _UNEVEN_RATIO < peaks.max())
 
 
 def _peaks(weight: Weight, axis: int | None) -> Array:
