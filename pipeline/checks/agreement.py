@@ -124,18 +124,20 @@ def judge_steps(
     count = _count_samples(feeds.samples)
     shown = sorted(figures, key=lambda each: (each.holds, each.cosine))[:3]
     measured = f"after {labels(lossy)}, on {counted(count, 'sample')}: {'; '.join(map(str, shown)) or 'no floats'}"
+    past_bounds = not findings.override and not all(each.holds for each in figures)
     if any(step.calibrates for step in steps) and not feeds.origin:
         lack = "Made-up inputs say nothing of calibrated ranges; give real ones as inputs in verify"
     elif findings.override:
         lack = ""
-    elif not all(each.holds for each in figures):
+    elif past_bounds:
         lack = f"It takes a cosine of {_LOWEST_COSINE} and the same arg max"
     elif count < ENOUGH_SAMPLES or any(0 < each.decisions < ENOUGH_DECISIONS for each in figures):
         lack = f"That is too few: it takes {ENOUGH_SAMPLES} samples, and {ENOUGH_DECISIONS} rows of scores"
     else:
         lack = ""
     if lack:
-        findings.doubt(f"{measured}. {lack}", precision=any(step.stage.changes == "precision" for step in steps))
+        narrows = any(step.stage.changes == "precision" for step in steps)
+        findings.doubt(f"{measured}. {lack}", precision=narrows, past_bounds=past_bounds)
     else:
         findings.notes.append(measured)
 

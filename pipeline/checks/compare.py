@@ -193,12 +193,12 @@ class ChainComparison:
             and (not self._feeds.origin or findings.has_accuracy_gate)
             and not (diff.lost_number or self._override)
         ):
-            findings.doubt(f"{effect}. Values may have left the calibrated ranges", precision=True)
+            findings.doubt(f"{effect}. Values may have left the calibrated ranges", precision=True, past_bounds=True)
             findings.unstable = True
             return
         narrows = all(transition.stage.changes == "precision" for transition in transitions)
         if narrows and findings.has_accuracy_gate and not (diff.lost_number or layered.first_lost or self._override):
-            findings.doubt(effect, precision=True)
+            findings.doubt(effect, precision=True, past_bounds=True)
             findings.unstable = True
             return
         if first := layered.first or layered.first_lost:
@@ -221,6 +221,7 @@ class ChainComparison:
         findings.doubt(
             f"{effect}. Each layer alone is within that tolerance, so rounding adds up or flips a discrete decision",
             precision=any(transition.stage.changes == "precision" for transition in transitions),
+            past_bounds=True,
         )
 
     def _only_spares_roundings(self, point: Checkpoint, faults: list[str]) -> bool:

@@ -32,6 +32,7 @@ from pipeline.checks.sections import Outcome, Section, sections_of
 from pipeline.checks.tolerance import INT8, ROUNDING, Difference, measure, worst
 from pipeline.checks.transition import coarsest
 from pipeline.checks.trial import OutputError, Trial
+from pipeline.errors import BuildError
 from pipeline.graph.declared import could_equal
 from pipeline.graph.interface import shape_of
 from pipeline.manifest.model import Verify
@@ -77,6 +78,16 @@ class Equivalence:
         measured = {"notes": self.notes, "inputs": self.inputs, "outputs": list(map(asdict, self.outputs))}
         not_run = {"not_run": self.not_run} if self.not_run else {}
         return {"verdict": self.verdict, "method": self.method, **reason, **measured, **not_run}
+
+    def require_within_bounds(self) -> None:
+        """Raise if a difference was measured. Only a passing accuracy gate spares an artifact this."""
+        if measured := [doubt.text for doubt in self.doubts if doubt.past_bounds]:
+            raise BuildError(
+                "the results differ from the source's by more than is allowed",
+                details=[*dict.fromkeys(measured), f"fed {self.inputs}"],
+                fix='judge the target on real data, with accuracy = { inputs = "real.npz", metric = "cosine", '
+                "min = 0.99 }; or give verify real inputs, or your own rtol and atol",
+            )
 
     def settled(self) -> "Equivalence":
         """The result once a measured accuracy has passed, which answers the doubts about precision and no others."""
@@ -256,10 +267,8 @@ def _measure_end_to_end(ends: ChainEnds, outcome: Outcome, findings: Findings) -
         expected = [ends.run_source(only(values, ends.artifact.inputs), names) for values in outcome.samples]
         errors = dict(_errors(expected, outcome, findings.override or tolerance))
         if fault := next((f'end to end, "{name}" {diff.fault}' for name, diff in errors.items() if diff.fault), ""):
-            if findings.override or (tolerance == INT8 and not any(doubt.precision for doubt in findings.doubts)):
-                findings.doubt(f"each step passes alone, but {fault}", precision=not findings.override)
-            elif tolerance == INT8:
-                findings.notes.append(fault)
+            if findings.override or tolerance == INT8:
+                findings.doubt(fault, precision=not findings.override, past_bounds=True)
             else:
                 findings.notes.append(f"each step passes alone, but rounding turns a later decision: {fault}")
             return replace(outcome, errors={name: diff for name, diff in errors.items() if not diff.fault})

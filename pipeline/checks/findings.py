@@ -23,6 +23,8 @@ class Doubt:
     text: str
     precision: bool = False
     """Whether it is about a step that changes precision, so that a measured accuracy settles it."""
+    past_bounds: bool = False
+    """Whether a difference was measured, which fails the check unless an accuracy gate passes."""
 
 
 class Findings:
@@ -41,8 +43,8 @@ class Findings:
         """Whether the last file is known to give the first one's results, so that it need not be run."""
         self._evidence = chain.evidence
 
-    def doubt(self, text: str, *, precision: bool = False) -> None:
-        self.doubts.append(Doubt(text, precision))
+    def doubt(self, text: str, *, precision: bool = False, past_bounds: bool = False) -> None:
+        self.doubts.append(Doubt(text, precision, past_bounds))
 
     def failure(
         self, what: str, feed: Values, description: str, details: Iterable[str] = (), fix: str = MISMATCH_FIX

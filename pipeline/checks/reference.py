@@ -285,8 +285,10 @@ class ReferenceCheck:
         # In a batch, a dynamic quantizer's ranges and a random node's draws depend on the other samples.
         coupled = len(evaluation.calls) > 1 and (self._after.arithmetic == INT8 or self._after.random_outputs)
         if coupled and (same_shapes or self._after.random_outputs):
+            beyond_int8 = _first_fault(self._diffs(evaluation.outputs, actual, self._findings.override or INT8))
             self._findings.doubt(
-                f"after {self._label}, {fault}; the samples of a batch affect each other's rounding or draws"
+                f"after {self._label}, {fault}; the samples of a batch affect each other's rounding or draws",
+                past_bounds=bool(beyond_int8) and not self._after.random_outputs,
             )
             return diffs
         raise self._failure(f"disagrees with its reference: {fault}", feed, [seam_fault] if seam_fault else [])

@@ -257,7 +257,10 @@ class SizeCheck:
         effect, holder = f'against the single results stacked, "{name}" {diff.fault}', self._holder(feed)
         coarse = tolerance >= FP16 and math.isfinite(diff.error)
         if not holder and (coarse or self._file.random_outputs or self._batch_axes(feed)[0].old != 1):
-            self._findings.doubt(f"at {_describe(feed)}, {effect}; no node was found to hold the old size")
+            self._findings.doubt(
+                f"at {_describe(feed)}, {effect}; no node was found to hold the old size",
+                past_bounds=not self._file.random_outputs,  # a batch gets other draws than its single samples
+            )
             return {}
         raise self._failure(feed, effect, holder or self._first_mixing(feed, tolerance))
 
@@ -274,7 +277,9 @@ class SizeCheck:
         if not self.axes and tolerance < FP16 and not self._file.decisions and not self._file.random_outputs:
             raise self._failure(feed, faults[0], None)
         narrows = any(step.stage.changes == "precision" for step in steps)
-        self._findings.doubt(f"at {_describe(feed)}, {faults[0]}", precision=narrows and not self.axes)
+        self._findings.doubt(
+            f"at {_describe(feed)}, {faults[0]}", precision=narrows and not self.axes, past_bounds=True
+        )
         return {}
 
     def _stacking_errors(

@@ -1,7 +1,7 @@
 """Run one step on one file, with its check and no manifest.
 
 Parameters are NAME=VALUE. A list is a,b,c and an entry of a table is NAME.KEY=VALUE; TOML values work too.
-The output is written only once it has passed the check.
+The output is written only once it has passed the check, and replaces the input only if the check was complete.
 """
 
 import argparse
@@ -152,7 +152,15 @@ def apply_step(
         equivalence = {"verdict": "skipped"}
         if verify:
             chain = workspace.chain(before, after, resolved.name, resolved.changes(parameters), verify)
-            equivalence = check_equivalence(chain, staged, needs_trial=False).record
+            result = check_equivalence(chain, staged, needs_trial=False)
+            result.require_within_bounds()
+            if result.verdict == "unverified" and destination.exists() and destination.samefile(source):
+                raise BuildError(
+                    f"the result is unverified, so it does not replace its input {source}",
+                    details=[result.reason],
+                    fix="give the output another name, or make the check possible",
+                )
+            equivalence = result.record
         _install(staged, destination, files)
     warnings = [*before.result["warnings"], *after.result["warnings"]]
     return Applied(

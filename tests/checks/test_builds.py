@@ -93,6 +93,28 @@ def test_an_unverified_artifact_ships_with_the_line_to_add_unless_the_zoo_forbid
     assert zoo.json("dist/picky/onnx/checks.json")["equivalence"]["verdict"] == "identical"
 
 
+@pytest.mark.slow
+def test_a_measured_difference_leaves_the_last_good_artifact_unless_a_gate_passes(zoo):
+    samples = np.random.default_rng(0).standard_normal((64, 32), np.float32)
+    np.savez(zoo.root / "wrong.npz", x=samples / 100)
+    zoo.save("m.onnx", dense_model())
+    entry = '[models.m]\nsource.path = "m.onnx"\n'
+    zoo.manifest(entry)
+    zoo.doit()
+    good = zoo.sums()
+
+    entry += 'steps = [{ use = "quantize", calibration = "wrong.npz" }]\n'
+    gate = 'accuracy = { inputs = "wrong.npz", metric = "cosine"%s }'
+    for no_gate in ("", gate % ""):
+        zoo.manifest(entry + no_gate)
+        assert "more than is allowed" in zoo.fails().tasks["check:m:onnx"]["reason"]
+        assert zoo.sums() == good
+
+    zoo.manifest(entry + gate % ", min = 0.99")
+    zoo.doit()
+    assert zoo.json("dist/m/onnx/checks.json")["equivalence"]["verdict"] == "close"
+
+
 def test_new_real_inputs_rerun_the_check(zoo):
     zoo.save("picky.onnx", PICKY)
     zoo.manifest('[models.picky]\nsource.path = "picky.onnx"\nverify.inputs = "real.npz"\n')

@@ -127,6 +127,29 @@ def test_from_python_with_a_function(zoo):
         pipeline.apply(soften, dense_model(), "out.onnx")
 
 
+@pytest.mark.parametrize("output", ["in.onnx", "./folder/../in.onnx", "link.onnx"])
+def test_an_unverified_result_never_replaces_its_input(zoo, output):
+    @pipeline.step(changes="results")
+    def harden(graph: gs.Graph):
+        graph.nodes[-1].op = "Abs"
+
+    (zoo.root / "folder").mkdir()
+    (zoo.root / "link.onnx").symlink_to("in.onnx")
+    before = (zoo.root / "in.onnx").read_bytes()
+    with pytest.raises(pipeline.BuildError, match="unverified, so it does not replace its input"):
+        pipeline.apply(harden, "in.onnx", output)
+    assert (zoo.root / "in.onnx").read_bytes() == before
+
+
+def test_a_measured_difference_writes_nothing_unless_the_users_tolerance_accepts_it(zoo):
+    np.savez("unscaled.npz", x=np.random.default_rng(0).standard_normal((64, 32), np.float32) * 255)
+    with pytest.raises(pipeline.BuildError, match="more than is allowed"):
+        pipeline.apply("quantize", "in.onnx", "out.onnx", calibration="unscaled.npz")
+    assert files(zoo) == {"unscaled.npz"}
+    pipeline.apply("quantize", "in.onnx", "out.onnx", calibration="unscaled.npz", verify={"atol": 1000})
+    assert files(zoo) == {"unscaled.npz", "out.onnx"}
+
+
 def test_the_inputs_weights_are_never_overwritten(zoo):
     onnx.save(dense_model(), "split.onnx", save_as_external_data=True, location="out.onnx.data")
     with pytest.raises(pipeline.BuildError, match="would destroy a part of split"):

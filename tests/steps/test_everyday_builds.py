@@ -18,8 +18,12 @@ TARGETS = {
 }
 
 
+INT8 = ("dynamic", "static")
+ANY_ERROR = [f"targets.{name}.verify.atol = 1e6" for name in INT8]
+
+
 def declare(zoo, source, targets, *settings):
-    lines = [f'targets.{name} = {{ backend = "onnx", steps = [{TARGETS[name]}] }}' for name in targets]
+    lines = [f'targets.{name}.backend = "onnx"\ntargets.{name}.steps = [{TARGETS[name]}]' for name in targets]
     zoo.manifest("\n".join(["[models.m]", f'source = {{ path = "{source}" }}', *settings, *lines]))
 
 
@@ -42,15 +46,16 @@ def test_the_bytes_depend_on_neither_the_folder_nor_the_hash_seed(tmp_path, name
             data = np.random.default_rng(0).standard_normal(shape)
             np.savez(zoo.root / "data.npz", **{"x" if name == "dense" else "input": data})
         # At other sizes than the one it was trained for, Silero's LSTM really amplifies the rounding to FP16.
-        declare(zoo, "m.onnx", targets, "verify.shapes.input = [1, 576]" if name == "silero-vad" else "")
+        size = "verify.shapes.input = [1, 576]" if name == "silero-vad" else ""
+        declare(zoo, "m.onnx", targets, size, *(ANY_ERROR if shape else ANY_ERROR[:1]))
         zoo.doit(env={"PYTHONHASHSEED": seed})
         found = verdicts(zoo, targets)
-        assert {found[target] for target in targets if target not in ("dynamic", "static")} <= {"identical", "close"}
+        assert {found[target] for target in targets if target not in INT8} <= {"identical", "close"}
         sums.add(zoo.sums())
     assert len(sums) == 1
 
 
-def test_new_calibration_data_reruns_quantize_and_narrow_data_is_no_failure(zoo):
+def test_new_calibration_data_reruns_quantize_and_narrow_data_fails(zoo):
     zoo.save("m.onnx", dense_model())
     declare(zoo, "m.onnx", ["static"])
     np.savez(zoo.root / "data.npz", x=np.random.default_rng(0).standard_normal((64, 32)))
@@ -58,8 +63,9 @@ def test_new_calibration_data_reruns_quantize_and_narrow_data_is_no_failure(zoo)
     reason = zoo.json("dist/m/static/checks.json")["equivalence"]["reason"]
     assert "lowest cosine of 0.99" in reason and "give real ones as inputs" in reason
     np.savez(zoo.root / "data.npz", x=np.random.default_rng(0).standard_normal((64, 32)) / 100)
-    assert len(zoo.doit().with_status("ran", "step")) == 1
-    assert "may have left the calibrated ranges" in zoo.json("dist/m/static/checks.json")["equivalence"]["reason"]
+    run = zoo.fails()
+    assert len(run.with_status("ran", "step")) == 1
+    assert "may have left the calibrated ranges" in run.stderr
 
 
 @pytest.mark.slow
@@ -67,7 +73,7 @@ def test_minilm_raises_no_false_alarm(zoo):
     zoo.write("m.onnx", minilm_path().read_bytes())
     tokens = np.random.default_rng(0).integers(0, 30522, (4, 32))
     np.savez(zoo.root / "data.npz", input_ids=tokens, attention_mask=tokens * 0 + 1, token_type_ids=tokens % 2)
-    declare(zoo, "m.onnx", TARGETS)
+    declare(zoo, "m.onnx", TARGETS, *ANY_ERROR)  # INT8 really moves this model's results
     zoo.doit()
     found = verdicts(zoo, TARGETS)
     assert {found[target] for target in ("half", "widened", "folded", "newer", "slim")} <= {"identical", "close"}

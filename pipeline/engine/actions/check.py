@@ -52,13 +52,18 @@ def _check(request: CheckRequest, target: TargetModel, review: Review) -> CheckR
             loaded = runner.load(target, stage, equivalence.trial)
             backend |= loaded.record()
             backend |= {"warnings": review.warnings + loaded.warnings, "notes": review.notes + loaded.notes}
+        gate_passed = False
         if spec := request.accuracy:
             from pipeline.engine.actions.accuracy import run_gate  # most targets have none
 
             score = run_gate(spec.accuracy, spec.chain, spec.shared, target, stage)
             result["accuracy"] = score.record
-            equivalence = equivalence.settled() if equivalence and score.settles else equivalence
+            gate_passed = score.settles
         if equivalence:
+            if gate_passed:
+                equivalence = equivalence.settled()
+            else:
+                equivalence.require_within_bounds()
             result["equivalence"] = equivalence.record
             if request.require_verified and equivalence.verdict == "unverified":
                 raise BuildError(
