@@ -3,7 +3,7 @@
 run       the job is out of date
 restore   its result is still in build/
 maybe     it runs only if a job before it gives a new result
-fail      a file that it needs is missing
+fail      a file that it needs is missing or refused
 """
 
 import argparse
@@ -17,8 +17,9 @@ from pipeline.engine.freshness import Freshness
 from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.keys import key_of
 from pipeline.engine.plan import jobs_by_task, matching_tasks, task_for
+from pipeline.engine.workers import as_build_error
 from pipeline.engine.zoo import Zoo, open_zoo
-from pipeline.errors import unknown
+from pipeline.errors import BuildError, unknown
 
 EXAMPLE = """
 zoomake plan
@@ -77,6 +78,11 @@ def _predict(freshness: Freshness, job: AnyJob, due: Sequence[AnyJob]) -> tuple[
     `due` are the jobs that have yet to write a file that `job` reads.
     """
     awaited = [need for need in job.needs if need.name not in freshness.results] or due
+    if awaited and not due:
+        try:
+            job.declared_inputs(freshness.zoo)
+        except (BuildError, OSError) as failure:
+            return "fail", as_build_error(failure).what
     if awaited:
         last = freshness.last(job.name)
         certain = last.get("again") or ("" if "key" in last else "not built before")

@@ -55,6 +55,7 @@ class Build:
             self.freshness.mark(job, again="it failed last time", failed=error.summary, error=error.record)
             with contextlib.suppress(OSError):
                 self.zoo.journal.flush()
+        self.zoo.forget_scans()
         outcome.seconds = outcome.seconds or time.perf_counter() - started
         self.outcomes[job.name] = outcome
         return outcome

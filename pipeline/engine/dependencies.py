@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
 from pipeline.engine.jobs.base import AnyJob
-from pipeline.engine.plan import jobs_by_task
+from pipeline.engine.plan import jobs_by_task, task_parts
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError
 from pipeline.manifest.formats import possible_paths
@@ -24,14 +24,34 @@ class Producers:
     def by_file(self) -> dict[str, str]:
         return {_plain(file): task for task in self._tasks for file in self._files_of(task)}
 
+    @cached_property
+    def _shipped_folders(self) -> set[str]:
+        """The folders in which an artifact is known to have files."""
+        return {folder for file in self.by_file for folder in folders_above(file) if file.startswith(f"{DIST}/")}
+
     def of(self, path: str) -> str:
-        """The task that makes a file or an artifact's folder, if any does."""
+        """The task that is known to make a file or a folder, if any is."""
         plain = _plain(path)
-        parts = plain.split("/")
-        # Whether an artifact has a data file can depend on its size, which no plan knows.
-        is_artifact = parts[0] == DIST and (len(parts) in (2, 3) or plain.endswith(f".onnx{DATA_SUFFIX}"))
-        artifact = ":".join(["build", *parts[1:3]]) if is_artifact else ""
-        return self.by_file.get(plain) or (artifact if artifact in self._tasks else "")
+        artifact = self._artifact_around(plain)
+        if plain in self.by_file or not artifact:
+            return self.by_file.get(plain, "")
+        # No plan knows what a side folder holds, nor whether an artifact is large enough to have a data file.
+        in_side_folder = any(self.by_file.get(folder) == artifact for folder in folders_above(plain))
+        is_known = in_side_folder or plain in self._shipped_folders or plain.endswith(f".onnx{DATA_SUFFIX}")
+        return artifact if is_known else ""
+
+    def for_reader(self, path: str, model: str = "") -> str:
+        """The task to wait for before reading a path: a backend may write more files than it declares.
+
+        In the artifacts of the reader's own `model`, such a file is taken to be the user's.
+        """
+        artifact = self._artifact_around(_plain(path))
+        return self.of(path) or (artifact if task_parts(artifact)[1] != model else "")
+
+    def _artifact_around(self, plain: str) -> str:
+        top, *below = plain.split("/")
+        task = ":".join(["build", *below[:2]])
+        return task if top == DIST and below and task in self._tasks else ""
 
 
 class FileDependencies:
@@ -78,10 +98,16 @@ class FileDependencies:
         by_task = jobs_by_task(zoo.manifest, zoo.jobs)
         producers = Producers(by_task, lambda task: zoo.jobs[task].planned_files(zoo) if task in zoo.jobs else ())
         for job, name in reads:
-            if (producer := producers.of(name)) and producer != job.name:
+            producer = producers.for_reader(name, job.model.name)
+            if producer and producer != job.name:
                 self.suppliers.setdefault(job, []).extend(by_task[producer])
             elif not producer and _plain(name).startswith(f"{DIST}/"):
                 self.unmade.setdefault(job, []).append(_plain(name))
+
+
+def folders_above(path: str) -> list[str]:
+    plain = _plain(path)
+    return [plain[:at] for at, letter in enumerate(plain) if letter == "/"]
 
 
 def _plain(path: str) -> str:

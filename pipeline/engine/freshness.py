@@ -100,4 +100,6 @@ class Freshness:
         if "again" in last:
             return str(last["again"])
         result = self.last_result(job.name)
-        return self.damage(job.files(result)) if result else "not built before"
+        if not result:
+            return "not built before"
+        return self.damage(job.files(result)) or job.damage(result)

@@ -41,6 +41,7 @@ class UnpackResult(TypedDict):
     """By their names in the source. A source that was taken whole has one, with no name."""
     weights: dict[str, list[str]]
     """For each model among them, the names of its weight files."""
+    executable: NotRequired[list[str]]
 
 
 class StepResult(SkeletonResult):
@@ -68,6 +69,7 @@ class EmitResult(TypedDict):
     payload: Files
     documents: Files
     """artifact.json and checks.json."""
+    executable: NotRequired[list[str]]
     warnings: NotRequired[list[str]]
     """About the user's files that were in the way."""
 
@@ -166,6 +168,8 @@ class EmitRequest:
     models: list[StagedModel]
     side_files: list[tuple[str, str]]
     """Each name in the artifact, with the file to copy there."""
+    executable: list[str]
+    """The names of those that are programs."""
     destination: str
     in_place: Files | None
     """The destination's files, if they need no change."""

@@ -96,15 +96,17 @@ def _jobs_of(model: Model) -> Iterator[AnyJob]:
             jobs.append(job)
             if isinstance(job, CheckJob):
                 checks[job.target.name].append(job)
+    emits: dict[AnyJob, EmitJob] = {}
     for target in model.targets:
         fetched = {name: obtaining.job_for(each) for name, each in target.files.items() if not each.local_model()}
         needs: list[AnyJob] = [*checks[target.name], *dict.fromkeys(fetched.values())]
         name, output = f"build:{model.name}:{target.name}", artifact_folder(model.name, target.name)
-        # After its last check, so that a model's jobs are listed target by target.
-        after = jobs.index(checks[target.name][-1]) + 1
-        jobs.insert(after, EmitJob(name, model, needs, output, target, checks[target.name], fetched))
+        emits[checks[target.name][-1]] = EmitJob(name, model, needs, output, target, checks[target.name], fetched)
     yield from obtaining.jobs
-    yield from jobs
+    for job in jobs:
+        yield job
+        if job in emits:  # after its last check, so that a model's jobs are listed target by target
+            yield emits[job]
 
 
 class _FilesJobs:
@@ -113,6 +115,7 @@ class _FilesJobs:
     def __init__(self, model: Model) -> None:
         self._model = model
         self.jobs: list[FilesJob] = []
+        self._by_identity: dict[int, FilesJob] = {}
 
     @property
     def is_needed(self) -> bool:
@@ -121,6 +124,11 @@ class _FilesJobs:
         return remote or isinstance(model.source, MemberSource)
 
     def job_for(self, source: Source) -> FilesJob:
+        if id(source) not in self._by_identity:  # every target asks for the model's files, and not all sources hash
+            self._by_identity[id(source)] = self._shared_or_new(source)
+        return self._by_identity[id(source)]
+
+    def _shared_or_new(self, source: Source) -> FilesJob:
         model, whole, (container, _) = self._model, not isinstance(source, MemberSource), source.split()
         if job := next((job for job in self.jobs if (job.source, job.whole) == (container, whole)), None):
             return job

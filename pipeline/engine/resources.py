@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pipeline.api import Changes
 from pipeline.backends.registry import BackendInfo
@@ -13,6 +14,7 @@ from pipeline.data.folder import image_files
 from pipeline.engine.code import Code
 from pipeline.engine.import_paths import is_installed
 from pipeline.engine.keys import Inputs, add_file_part, part_of
+from pipeline.engine.side_files import Listing, list_side_files
 from pipeline.engine.step_registry import StepInfo
 from pipeline.engine.workers import Workers
 from pipeline.errors import BuildError, no_file
@@ -23,10 +25,12 @@ from pipeline.manifest.validation import Schema, map_paths
 from pipeline.onnx_io.limits import refuse_oversized
 from pipeline.sources.command import without_folder
 from pipeline.store.files import files_reachable
-from pipeline.store.hashes import FileHashes
+from pipeline.store.hashes import FileHashes, stamp
 from pipeline.store.journal import Journal
+from pipeline.store.modes import is_executable
 from pipeline.util.paths import portable
 
+T = TypeVar("T")
 _SCANNED_BYTES = 1 << 20
 _LOCATION = re.compile(b"\0*".join(bytes([letter]) for letter in b"location"))
 
@@ -40,6 +44,26 @@ class Resources:
     steps: Mapping[str, StepInfo]
     backends: Mapping[str, BackendInfo]
     manifest: Manifest
+    _scans: dict[tuple[str, str], Any] = field(default_factory=dict, init=False)
+
+    def scanned(self, purpose: str, path: str, scan: Callable[[], T]) -> T:
+        """What `scan` finds at `path`. Many jobs may read one large folder, so it is kept until `forget_scans`."""
+        scans = self._scans  # a scan that another thread outdates meanwhile is dropped with the rest
+        if (purpose, path) not in scans:
+            scans[purpose, path] = scan()
+        found: T = scans[purpose, path]
+        return found
+
+    def forget_scans(self) -> None:
+        """Call this after any task, since it may have written into a folder."""
+        self._scans = {}
+
+    def side_files(self, path: str) -> Listing:
+        return self.scanned("side files", path, lambda: list_side_files(path, self._model_names))
+
+    @cached_property
+    def _model_names(self) -> set[str]:
+        return {model.name for model in self.manifest.models}
 
     def changes(self, step: StepUse) -> Changes:
         """How far the step may move the model's results."""
@@ -71,29 +95,29 @@ class KeyBuilder(Inputs):
         hashes = self.resources.hashes
         self.stamps[path], sha256 = hashes.stamped(path)
         if not sha256:
-            if not os.path.isdir(path):
-                raise _missing(path)
-            listing = []
-            for file, content in files_reachable(path):
-                if not content:  # else it is a second way into a folder, and stands for that folder's first place
-                    self.stamps[file], content = hashes.stamped(file)
-                listing.append([Path(file).relative_to(path).as_posix(), content])
-            sha256 = part_of(listing)
+            sha256, stamps = self.resources.scanned("files", path, partial(_hash_folder, path, hashes))
+            self.stamps.update(stamps)
         add_file_part(self.parts, "file", path, sha256)
+
+    def add_side_files(self, path: str) -> Listing:
+        """A side file, or all that a side folder ships."""
+        resources = self.resources
+        listing = resources.side_files(path)
+        sha256, stamps = resources.scanned("side hashes", path, partial(_hash_listing, listing, resources.hashes))
+        self.stamps.update(stamps)
+        add_file_part(self.parts, "file", path, sha256)
+        return listing
 
     def track(self, source: str | ImageFolder) -> object:
         """Add a file, or each image of a data set. Returns what stands for `source` in a part of the key."""
         if not isinstance(source, ImageFolder):
             self.add_file(source)
             return portable(source)
-        hashes, files, listing = self.resources.hashes, image_files(source), []
-        for file in files:
-            self.stamps[file.path], sha256 = hashes.stamped(file.path)
-            listing.append([file.name, sha256])
-        for folder in {source.images, *(os.path.dirname(file.path) for file in files)}:
-            self.stamps[folder] = hashes.stamped(folder)[0]  # which tells if an image is added while the job runs
-        add_file_part(self.parts, "the images in", source.images, part_of(listing))
-        self.parts |= self.resources.code.versions(["pillow"])
+        resources = self.resources
+        sha256, stamps = resources.scanned("images", source.images, partial(_hash_images, source, resources.hashes))
+        self.stamps.update(stamps)
+        add_file_part(self.parts, "the images in", source.images, sha256)
+        self.parts |= resources.code.versions(["pillow"])
         return vars(source) | {"images": portable(source.images)}
 
     def add_model(self, path: str) -> None:
@@ -126,6 +150,36 @@ class KeyBuilder(Inputs):
                 self.add_file(path)
         if "-m" in arguments[1:-1] and "python" in os.path.basename(arguments[0]):
             self.add(code.of_module(arguments[arguments.index("-m") + 1]))
+
+
+def _hash_folder(path: str, hashes: FileHashes) -> tuple[str, dict[str, str]]:
+    """One hash for all the files, and each one's stamp. The next two functions give the same."""
+    if not os.path.isdir(path):
+        raise _missing(path)
+    contents, stamps = [], {}
+    for file, content in files_reachable(path):
+        if not content:  # else it is a second way into a folder, and stands for that folder's first place
+            stamps[file], content = hashes.stamped(file)
+        contents.append([Path(file).relative_to(path).as_posix(), content])
+    return part_of(contents), stamps
+
+
+def _hash_images(data: ImageFolder, hashes: FileHashes) -> tuple[str, dict[str, str]]:
+    files, contents = image_files(data), []
+    # A folder's stamp tells if an image is added while the job runs.
+    stamps = {folder: stamp(folder) for folder in {data.images, *(os.path.dirname(file.path) for file in files)}}
+    for file in files:
+        stamps[file.path], sha256 = hashes.stamped(file.path)
+        contents.append([file.name, sha256])
+    return part_of(contents), stamps
+
+
+def _hash_listing(listing: Listing, hashes: FileHashes) -> tuple[str, dict[str, str]]:
+    contents, stamps = [], {folder: stamp(folder) for folder in listing.folders}
+    for name, file in sorted(listing.files.items()):
+        stamps[file], sha256 = hashes.stamped(file)
+        contents.append([name, sha256, is_executable(file)])
+    return part_of(contents), stamps
 
 
 def _external_locations(path: str) -> list[str]:

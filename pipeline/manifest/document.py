@@ -21,7 +21,7 @@ from pipeline.util.paths import MANIFEST_FILE
 MAX_BYTES = 16 << 20
 
 
-_EXPANDS = re.compile("extends|matrix")
+_EXPANDS = re.compile("extends|matrix|parts|files")
 _NAMESAKE = re.compile(r"models?\.toml(\.txt)?", re.IGNORECASE)
 _SLIPS = (
     (r"^\s*```", "remove the code fence (```) from around the manifest"),

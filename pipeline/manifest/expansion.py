@@ -15,6 +15,8 @@ from pipeline.util.text import quoted
 
 MAX_COMBINATIONS = 1000
 MAX_TARGETS = 50_000
+"""Each part of a target counts as one, since it has jobs of its own."""
+MAX_SIDE_FILES = 1_000_000
 MAX_TEMPLATES = 100
 """That one table may extend, directly or not."""
 
@@ -66,19 +68,28 @@ class Origin:
 def expand(tables: Table) -> tuple[Table, dict[str, Origin]]:
     """The manifest with no template and no matrix, and the origin of each model that had either."""
     templates = _Templates(tables.get("templates", {}))
-    models, origins, count = tables.get("models"), {}, 0
+    models, origins, targets, side_files = tables.get("models"), {}, 0, 0
     for name, model in models.items() if isinstance(models, dict) else ():
-        if isinstance(model, dict) and ("extends" in model or _matrices(model)):
+        if not isinstance(model, dict):
+            continue
+        sizes = {}
+        if "extends" in model or _matrices(model):
             origin = origins[name] = templates.apply(["models", name], model)
-            targets = origin.merged.get("targets")
-            count += len(targets) if isinstance(targets, dict) else 0
-            count += sum(_size(_axes(origin, name, target)) - 1 for target in _matrices(origin.merged))
-            if count > MAX_TARGETS:
-                raise BuildError(
-                    f"the templates and matrices expand past the limit of {MAX_TARGETS:,} targets",
-                    where=place(["models", name]),
-                    fix="use fewer values, or split the zoo",
-                )
+            model = origin.merged
+            sizes = {target: _size(_axes(origin, name, target)) for target in _matrices(model)}
+        for target, table in (_table(model, "targets") or {"onnx": {}}).items():
+            count = sizes.get(target, 1)
+            side_files += count * (len(_table(model, "files")) + len(_table(table, "files")))
+            if name in origins or "parts" in model:
+                targets += count * max(len(_table(model, "parts")), 1)
+        if targets > MAX_TARGETS or side_files > MAX_SIDE_FILES:
+            limit = f"{MAX_TARGETS:,} targets" if targets > MAX_TARGETS else f"{MAX_SIDE_FILES:,} side files"
+            raise BuildError(
+                f"the manifest expands past the limit of {limit}",
+                details=["each part and each side file counts once for every target"],
+                where=place(["models", name]),
+                fix="use fewer values, parts or files, or split the zoo",
+            )
     expanded = {key: value for key, value in tables.items() if key != "templates"}
     if origins:
         expanded["models"] = tables["models"] | {name: _expanded(origin, name) for name, origin in origins.items()}
@@ -143,10 +154,15 @@ def _merged(base: Table, over: Table, depth: int = 0) -> Table:
     return base | over | {key: _merged(base[key], over[key], depth + 1) for key in shared if depth < MAX_DEPTH}
 
 
+def _table(owner: object, key: str) -> Table:
+    """The table under `key`, or an empty one. Nothing has been validated yet."""
+    value = owner.get(key) if isinstance(owner, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
 def _matrices(model: Table) -> list[str]:
     """The names of the targets that have a matrix."""
-    targets = model.get("targets")
-    entries = targets.items() if isinstance(targets, dict) else ()
+    entries = _table(model, "targets").items()
     return [name for name, target in entries if isinstance(target, dict) and "matrix" in target]
 
 

@@ -13,6 +13,7 @@ MAX_BYTES = 100
 RESERVED_NAMES = [os.path.basename(path).casefold() for path in (*INDEX_FILES, LAST_RUN)]
 """A model's folders lie beside these files."""
 _FORBIDDEN = re.compile(r'[/\\:*?"<>|=\x00-\x1f\x7f-\x9f\u2028\u2029]|^[-. ]|[. ]$')
+_UNLISTABLE = re.compile(r"[\\:\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
 
@@ -49,6 +50,13 @@ def check_file_name(name: str, where: str) -> str:
             )
     require_encodable(plain, where)
     return plain
+
+
+def require_listable(name: str, path: str) -> None:
+    """Refuse the name of a found file, if the index and SHA256SUMS could not hold it. `path` is where it was found."""
+    if found := _UNLISTABLE.search(name):
+        problem = "is not valid UTF-8" if found[0] >= "\ud800" else f"has {found[0]!r}, which no release can list"
+        raise BuildError(f"{path!r} cannot be shipped: its name {problem}", fix="rename or remove it")
 
 
 def safe_name(text: str) -> str:

@@ -39,6 +39,7 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOF
 class _Member:
     size: int
     is_plain_file: bool
+    mode: int
     open: Callable[[], IO[bytes] | None]
 
 
@@ -92,8 +93,9 @@ class Archive:
             writer.discard()
         return self._folder / blob_name(sha256)
 
-    def extract_all(self) -> dict[str, Path]:
-        """The blob of each member that is a plain file inside the archive's folder."""
+    def extract_all(self, executable: set[str]) -> dict[str, Path]:
+        """The blob of each plain file inside the archive's folder. Programs' names are added to `executable`."""
+        executable.update(name for name, member in self._members.items() if member.mode & stat.S_IXUSR)
         return {name: self.extract(name) for name in self.names if self.is_plain_file(name) and not leaves_folder(name)}
 
     def _list(self) -> Iterator[tuple[str, _Member | None]]:
@@ -102,8 +104,10 @@ class Archive:
         if packing == "zip":
             zipped = self._files.enter_context(zipfile.ZipFile(self._path))
             for entry in zipped.infolist():
-                is_plain = stat.S_IFMT(entry.external_attr >> 16) in _PLAIN_ZIP_MODES
-                member = _Member(entry.file_size, is_plain, partial(zipped.open, entry))
+                mode = entry.external_attr >> 16
+                member = _Member(
+                    entry.file_size, stat.S_IFMT(mode) in _PLAIN_ZIP_MODES, mode, partial(zipped.open, entry)
+                )
                 yield _zipped_name(entry), None if entry.filename.endswith(("/", "\\")) else member
             return
         decompress = _DECOMPRESSORS.get(packing)
@@ -112,7 +116,8 @@ class Archive:
         source: Any = _TarSource(stream, copy if decompress else stream, partial(self._limit.check, self.name))
         tar = tarfile.TarFile(fileobj=source)
         for info in tar:
-            yield info.name, None if info.isdir() else _Member(info.size, info.isreg(), partial(tar.extractfile, info))
+            member = _Member(info.size, info.isreg(), info.mode, partial(tar.extractfile, info))
+            yield info.name, None if info.isdir() else member
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

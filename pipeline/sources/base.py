@@ -41,6 +41,8 @@ class Destination:
     """Local files that were hashed already, each with its stamp and the sha256 that it has under that stamp."""
     members: Mapping[str, Path] = field(default_factory=dict)
     """For a member of another source: the blob of each of that source's files."""
+    executable: set[str] = field(default_factory=set)
+    """The source adds the names of the files that are programs, since a blob has no mode of its own."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from pipeline.sources.base import Destination, KeyBuilder, Obtained, Source, mem
 from pipeline.sources.local import copy_as_blob
 from pipeline.store.digest import hash_file, keep_as_blob
 from pipeline.store.files import files_below
+from pipeline.store.modes import is_executable
 from pipeline.util.process import describe_exit
 
 OUTPUT_DIR = "{output_dir}"
@@ -44,13 +45,18 @@ class CommandSource(Source):
         )
 
     def obtain_file(self, destination: Destination) -> Path:
-        return _move(run_command(self.command, destination.scratch), destination.folder)
+        written = run_command(self.command, destination.scratch)
+        if is_executable(written):
+            destination.executable.add("")
+        return _move(written, destination.folder)
 
     def obtain_members(self, destination: Destination) -> dict[str, Path]:
         written = run_command(self.command, destination.scratch).parent
         files = [file for file in map(Path, files_below(str(written))) if file.is_file()]
         files.sort(key=lambda file: not file.is_symlink())  # a link is copied before the file behind it moves away
-        return {member_name(file.relative_to(written).as_posix()): _move(file, destination.folder) for file in files}
+        members = {member_name(file.relative_to(written).as_posix()): file for file in files}
+        destination.executable.update(name for name, file in members.items() if is_executable(file))
+        return {name: _move(file, destination.folder) for name, file in members.items()}
 
     def shown(self) -> str:
         return _EXPORTED

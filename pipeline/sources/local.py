@@ -38,7 +38,7 @@ class PathSource(Source):
     def obtain_members(self, destination: Destination) -> dict[str, Path]:
         from pipeline.sources.archive import Archive  # zipfile and tarfile are slow to import
 
-        return Archive(Path(self.path), self.path, destination.folder).extract_all()
+        return Archive(Path(self.path), self.path, destination.folder).extract_all(destination.executable)
 
     def add_files_to_key(self, key: KeyBuilder) -> None:
         key.add_file(self.path)

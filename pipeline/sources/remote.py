@@ -114,7 +114,8 @@ class RemoteSource(Source):
         from pipeline.sources.archive import Archive
 
         blob, data = self._download_all(destination)
-        return Archive(blob, self.shown(), destination.folder, set(destination.present.values())).extract_all() | data
+        archive = Archive(blob, self.shown(), destination.folder, set(destination.present.values()))
+        return archive.extract_all(destination.executable) | data
 
     def shown(self) -> str:
         return file_name(self.addresses()[0])

@@ -34,7 +34,7 @@ def _look(session: Session, doits_own: Execute, options: Options) -> Any:
         options["pos_args"] = selector.resolve(options["pos_args"])
         if options["pos_args"][0] not in selector.closure(options["pos_args"][:1]):
             raise unknown("task", options["pos_args"][0], session.groups)
-    command.decide_freshness(session.is_ours, partial(_reason, session), lambda: None)
+    command.decide_freshness(session.is_ours, partial(_reason, session))
     return doits_own(**options)
 
 

@@ -93,10 +93,15 @@ class Command:
         return stream
 
     def decide_freshness(
-        self, is_ours: Callable[[str], bool], reason: Callable[[str], str], before_theirs: Callable[[], None]
+        self,
+        is_ours: Callable[[str], bool],
+        reason: Callable[[str], str],
+        before_theirs: Callable[[], None] = lambda: None,
+        after_theirs: Callable[[], None] = lambda: None,
     ) -> None:
-        """`reason` says why one of our tasks must run. `before_theirs` is called before any other task is judged."""
-        self._command.dep_manager = _Dependency(self._command.dep_manager, is_ours, reason, before_theirs)
+        """`reason` says why one of our tasks must run. The others are called before and after each of the user's."""
+        command = self._command
+        command.dep_manager = _Dependency(command.dep_manager, is_ours, reason, before_theirs, after_theirs)
 
 
 class _Dependency:
@@ -112,11 +117,13 @@ class _Dependency:
         is_ours: Callable[[str], bool],
         reason: Callable[[str], str],
         before_theirs: Callable[[], None],
+        after_theirs: Callable[[], None],
     ) -> None:
         self._theirs = theirs
         self._is_ours = is_ours
         self._reason = reason
         self._before_theirs = before_theirs
+        self._after_theirs = after_theirs
         self._in_database = _task_names(theirs.backend)
 
     def status_is_ignore(self, task: Task) -> bool:
@@ -138,10 +145,12 @@ class _Dependency:
 
     def save_success(self, task: Task, result_hash: str | None = None) -> None:
         if not self._is_ours(task.name):
+            self._after_theirs()
             self._theirs.save_success(task, result_hash)
 
     def remove_success(self, task: Task) -> None:
         if not self._is_ours(task.name):
+            self._after_theirs()
             self._theirs.remove_success(task)
 
     def __getattr__(self, name: str) -> Any:

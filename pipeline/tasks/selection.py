@@ -1,11 +1,14 @@
 """Which tasks a command line, or the manifest's `default`, asks for, and which those need."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from doit.task import Task
 
-from pipeline.engine.dependencies import FileDependencies, Producers
+from pipeline.engine.dependencies import FileDependencies, Producers, folders_above
 from pipeline.engine.jobs.base import AnyJob
+from pipeline.engine.jobs.emit import EmitJob
 from pipeline.engine.plan import Groups, matching_tasks, task_for, task_parts
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError, unknown
@@ -128,13 +131,19 @@ def _takes_arguments(task: Task | None) -> bool:
 
 def _link_by_files(dependencies: FileDependencies, tasks: Mapping[str, Task], theirs: Sequence[Task]) -> Producers:
     producers = Producers(tasks, lambda name: tasks[name].targets)
+    writers: dict[str, list[str]] = {}  # the user's tasks that make files in each folder, which may be a side folder
     for task in theirs:
-        _add_edges(task, map(producers.of, sorted(task.file_dep)))
+        for folder in {folder for target in task.targets for folder in folders_above(target)}:
+            writers.setdefault(folder, []).append(task.name)
+        _add_edges(task, map(producers.for_reader, sorted(task.file_dep)))
     # Unless the user's tasks make files, the jobs that read a task's file are known already.
     for job in (
         dependencies.named if any(task.targets for task in theirs) else (*dependencies.suppliers, *dependencies.unmade)
     ):
-        _add_edges(tasks[job.name], map(producers.of, dependencies.named[job]))
+        _add_edges(tasks[job.name], (producers.for_reader(path, job.model.name) for path in dependencies.named[job]))
+        if isinstance(job, EmitJob):
+            side_paths = (Path(os.path.relpath(path)).as_posix() for path in job.local_files().values())
+            _add_edges(tasks[job.name], (name for path in side_paths for name in writers.get(path, ())))
     return producers
 
 

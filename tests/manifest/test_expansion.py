@@ -147,6 +147,17 @@ def test_many_models_of_a_large_matrix_are_refused_before_any_is_expanded():
     assert "limit of 50,000 targets" in refusal(template + models).what
 
 
+@pytest.mark.parametrize(
+    ("entry", "words"), [('parts.p{}.source.path = "m.onnx"', "50,000 targets"), ('files.f{} = "f"', "side files")]
+)
+@pytest.mark.parametrize("matrix", [True, False])
+def test_parts_and_side_files_count_once_for_every_target(entry, words, matrix):
+    targets = [f'targets.t{number}.backend = "onnx"' for number in range(1000)]
+    if matrix:
+        targets = [f"targets.onnx.matrix.a = {list(range(1000))}", 'targets.onnx.verify.rtol = "{a}"']
+    assert words in refusal(model_with(*map(entry.format, range(1001)), *targets)).what
+
+
 @pytest.mark.slow
 def test_a_build_shares_prefixes_and_the_commands_know_the_variants(zoo):
     zoo.save("m.onnx", dense_model())

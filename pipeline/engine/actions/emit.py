@@ -11,8 +11,10 @@ from pipeline.engine.install import install_artifact
 from pipeline.engine.messages import EmitRequest, EmitResult, Files, StagedModel
 from pipeline.errors import BuildError
 from pipeline.graph.interface import describe
+from pipeline.manifest.names import require_listable
 from pipeline.store.digest import copy_hashing, hash_bytes
 from pipeline.store.files import json_bytes, remove
+from pipeline.store.modes import is_executable, make_executable
 
 _FIRST_KEYS = ("format", "model", "target", "backend", "license", "source", "steps", "options", "libraries")
 
@@ -28,8 +30,10 @@ def emit(request: EmitRequest) -> EmitResult:
             stage.mkdir(parents=True)
         files = request.in_place or _assemble(request, targets, ahead, stage)
         home = destination if request.in_place else stage
+        executable = _executable(request, targets, home, files)
+        description = _description(request, targets, home, files)
         documents = {
-            ARTIFACT_FILE: json_bytes(_description(request, targets, home, files)),
+            ARTIFACT_FILE: json_bytes(description | ({"executable": executable} if executable else {})),
             CHECKS_FILE: json_bytes({"format": ARTIFACT_FORMAT, **request.checks}),
         }
         for name, content in documents.items():
@@ -39,6 +43,8 @@ def emit(request: EmitRequest) -> EmitResult:
         for model in request.models:
             remove(Path(model.stage))
     result = EmitResult(payload=files, documents={name: hash_bytes(content) for name, content in documents.items()})
+    if executable:
+        result["executable"] = executable
     if warnings:
         result["warnings"] = warnings
     return result
@@ -48,11 +54,15 @@ def _assemble(request: EmitRequest, targets: list[TargetModel], ahead: list[File
     """Gather every model's files and the side files in `stage`."""
     written = [_model_files(*each, request.destination) for each in zip(request.models, targets, ahead, strict=True)]
     names = [*(name for files in written for name in files), *(name for name, _ in request.side_files)]
+    for name in names:
+        require_listable(name, name)
     require_distinct([*names, ARTIFACT_FILE, CHECKS_FILE])
     for model, files in zip(request.models[1:], written[1:], strict=True):
         for name in files:
             Path(model.stage, name).replace(_room_for(stage / name))
     side_files = {name: copy_hashing(Path(file), _room_for(stage / name)) for name, file in request.side_files}
+    for name in request.executable:
+        make_executable(stage / name)
     return dict(sorted(entry for files in (*written, side_files) for entry in files.items()))
 
 
@@ -71,6 +81,12 @@ def _model_files(model: StagedModel, target: TargetModel, ahead: Files | None, d
             fix="run `doit -a` on this target, which checks the bytes that it ships",
         )
     return files
+
+
+def _executable(request: EmitRequest, targets: list[TargetModel], home: Path, files: Files) -> list[str]:
+    """The programs among the files. Some file systems mark every file so, and only a plug-in writes any itself."""
+    own = files.keys() - dict(request.side_files) if targets[0].plugin else set()
+    return sorted([*request.executable, *(name for name in own if is_executable(home / name))])
 
 
 def _description(request: EmitRequest, targets: list[TargetModel], home: Path, files: Files) -> dict[str, Any]:

@@ -23,7 +23,8 @@ def unpack(request: UnpackRequest) -> UnpackResult:
     for name in models_among(blobs):
         with contextlib.suppress(BuildError):  # a damaged model is reported by the part that uses it, if any does
             weights[name] = weight_files(blobs[name], name)
-    return UnpackResult(files={name: blobs[name].stem for name in sorted(blobs)}, weights=weights)
+    files = {name: blobs[name].stem for name in sorted(blobs)}
+    return UnpackResult(files=files, weights=weights, executable=sorted(destination.executable))
 
 
 def weight_files(model: Path, member: str) -> list[str]:

@@ -104,6 +104,10 @@ class Job(ABC, Generic[R]):
     def warnings(self, result: R) -> list[str]:
         return []
 
+    def damage(self, result: R) -> str:
+        """What is wrong with its files, given that they have their hashes."""
+        return ""
+
     def named_files(self, resources: Resources) -> list[str]:
         """Its values in the manifest that may name a file, which another task may have to make first."""
         return []

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from pipeline.engine.actions import run_emit
 from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, combined_checks, require_distinct, written_files
@@ -18,14 +17,16 @@ from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Target
 from pipeline.manifest.places import place
-from pipeline.store.files import files_below
 from pipeline.store.json_spec import FILES
-from pipeline.util.paths import DATA_SUFFIX
+from pipeline.store.modes import is_executable
+from pipeline.util.paths import DATA_SUFFIX, portable
+from pipeline.util.text import abridged
 
 ACTION = "pipeline.engine.actions.emit"
 _LIBRARIES = ("onnx", "protobuf")
 _PROVENANCE = "its description in artifact.json"
 _VERDICTS = "the result of its checks"
+_LEFT_OUT = "what its side folders leave out"
 
 
 @dataclass(slots=True, eq=False)
@@ -53,13 +54,16 @@ class EmitJob(Job[EmitResult]):
             check.add_artifact(own := KeyBuilder(resources=key.resources))
             key.parts |= _of_part(own.parts, check)
             key.stamps |= own.stamps
-        for name, path in self._local_files().items():
-            key.add_file(path)
+        for name, path in self.local_files().items():
+            key.add_side_files(path).require_outside(self.output)
             key.parts[f'the path of "{name}"'] = part_of(self.target.files[name].provenance(""))
+        if left_out := self._left_out(key.resources):
+            key.parts[_LEFT_OUT] = part_of([portable(path) for path in left_out])
         key.add_backend_code(key.resources.backends[self.target.backend], ACTION, _LIBRARIES)
 
     def needed_parts(self, context: Context) -> dict[str, str]:
         parts = {f'the file "{name}"': os.path.basename(blob) for name, blob in self._fetched_files(context).items()}
+        parts |= {f'the executable bit of "{name}"': "set" for name in self._fetched_programs(context)}
         for check in self.checks:
             parts |= _of_part(check.model_parts(context), check)
         provenance = [self._provenance(context), *(self._model_provenance(context, check) for check in self.checks)]
@@ -68,16 +72,22 @@ class EmitJob(Job[EmitResult]):
     def run(self, context: Context, reuse: Reuse) -> EmitResult:
         results = {check.model.part: context.result_of(check) for check in self.checks}
         records = {part: {key: v for key, v in result.items() if key != "checked"} for part, result in results.items()}
+        local = self._listed_files(context.resources)
         request = EmitRequest(
             [self._staged(context, check) for check in self.checks],
-            self._side_files(context),
+            [*local, *self._fetched_files(context).items()],
+            [*(name for name, file in local if is_executable(file)), *self._fetched_programs(context)],
             self.output,
             self._in_place(context, reuse),
             self._provenance(context),
             combined_checks(records),
             written_files(self.output, reuse.written, context.resources.hashes.of),
         )
-        return self._call(context, run_emit, request)
+        left_out = [f"{path} is not shipped: {why}" for path, why in self._left_out(context.resources).items()]
+        result = self._call(context, run_emit, request)
+        if left_out:
+            result["warnings"] = [*abridged(left_out, 5), *result.get("warnings", ())]
+        return result
 
     def files(self, result: EmitResult) -> Files:
         return {f"{self.output}/{name}": sha256 for name, sha256 in (result["payload"] | result["documents"]).items()}
@@ -85,10 +95,14 @@ class EmitJob(Job[EmitResult]):
     def warnings(self, result: EmitResult) -> list[str]:
         return list(result.get("warnings", ()))
 
+    def damage(self, result: EmitResult) -> str:
+        programs = (f"{self.output}/{name}" for name in result.get("executable", ()))
+        return next((f"{path} is no longer executable" for path in programs if not is_executable(path)), "")
+
     def named_files(self, resources: Resources) -> list[str]:
         return [
             *(name for check in self.checks for name in check.named_files(resources)),
-            *self._local_files().values(),
+            *self.local_files().values(),
         ]
 
     def planned_files(self, resources: Resources) -> list[str]:
@@ -102,8 +116,11 @@ class EmitJob(Job[EmitResult]):
         """Refuse a side file or a part that would take the name of another of the artifact's files."""
         own = self._own_files(resources)
         possible = {name + DATA_SUFFIX for name in own if name.endswith(".onnx")}.difference(own)
+        # A hidden file may be listed beside the side folder that leaves it out. Emitting finds any real clash.
+        hidden = [name for name in self.target.files if "/." in name]
         try:
-            require_distinct([*own, *possible, *self.target.files])
+            require_distinct([*own, *possible, *hidden])
+            require_distinct([*own, *possible, *(name for name in self.target.files if "/." not in name)])
         except BuildError as error:
             raise error.at(self.where) from None
 
@@ -114,36 +131,52 @@ class EmitJob(Job[EmitResult]):
         )
         return [*(name for names in listed for name in names), ARTIFACT_FILE, CHECKS_FILE]
 
-    def _local_files(self) -> dict[str, str]:
+    def local_files(self) -> dict[str, str]:
+        """The path of each side file or side folder that is not fetched, by its name in the artifact."""
         return {name: source.local_model() for name, source in self.target.files.items() if name not in self.fetched}
 
     def _fetched_files(self, context: Context) -> dict[str, str]:
         return {name: job.file(context, self.target.files[name].split()[1]) for name, job in self.fetched.items()}
 
-    def _side_files(self, context: Context) -> list[tuple[str, str]]:
-        """Each name in the artifact, with the file to copy there. A local folder gives all its files."""
-        local = [
-            (Path(name, Path(file).relative_to(path)).as_posix(), file)
-            for name, path in self._local_files().items()
-            for file in files_below(path)
+    def _fetched_programs(self, context: Context) -> list[str]:
+        files = self.target.files
+        return [name for name, job in self.fetched.items() if job.is_executable(context, files[name].split()[1])]
+
+    def _listed_files(self, resources: Resources) -> list[tuple[str, str]]:
+        """Each name in the artifact, with the local file to copy there."""
+        return [
+            (name + inner, file)
+            for name, path in self.local_files().items()
+            for inner, file in resources.side_files(path).files.items()
         ]
-        return [*local, *self._fetched_files(context).items()]
+
+    def _left_out(self, resources: Resources) -> dict[str, str]:
+        """The entries of its side folders that do not ship, each with the reason."""
+        paths = self.local_files().values()
+        entries = (entry for path in paths for entry in resources.side_files(path).left_out.items())
+        shipped = {path for path in paths if resources.side_files(path).files}
+        return {path: why for path, why in sorted(entries) if path not in shipped}
 
     def _staged(self, context: Context, check: CheckJob) -> StagedModel:
         checked = context.result_of(check)["checked"]
+        # Only a plug-in writes programs, and copying would lose their mode.
+        is_plugin = bool(check.backend(context.resources).plugin)
         shipped = bool(checked) and self._holds(context.resources, checked or {})
+        if shipped and is_plugin:
+            shipped = not any(is_executable(f"{self.output}/{name}") for name in checked or ())
         provenance = self._model_provenance(context, check)
         return StagedModel(check.model.part, check.artifact(context), check.scratch, checked, shipped, provenance)
 
     def _in_place(self, context: Context, reuse: Reuse) -> Files | None:
         """The artifact's present files, if only the documents beside them are out of date."""
-        if not reuse.last or reuse.changed_parts - {_PROVENANCE, _VERDICTS}:
+        if not reuse.last or reuse.changed_parts - {_PROVENANCE, _VERDICTS, _LEFT_OUT}:
             return None
         payload: Files = reuse.last["payload"]
         were_checked = all(
             (context.result_of(each)["checked"] or {}).items() <= payload.items() for each in self.checks
         )
-        return dict(payload) if were_checked and self._holds(context.resources, payload) else None
+        is_intact = self._holds(context.resources, payload) and not self.damage(cast(EmitResult, reuse.last))
+        return dict(payload) if were_checked and is_intact else None
 
     def _holds(self, resources: Resources, files: Files) -> bool:
         return all(resources.hashes.of(f"{self.output}/{name}") == sha256 for name, sha256 in files.items())

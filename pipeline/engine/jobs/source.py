@@ -13,7 +13,7 @@ from pipeline.manifest.places import Place
 from pipeline.sources.base import Destination, Source
 from pipeline.sources.member import require_member
 from pipeline.store.digest import SHA256, blob_name
-from pipeline.store.json_spec import ANY_TEXT
+from pipeline.store.json_spec import ANY_TEXT, Absent
 
 ACTION = "pipeline.engine.actions.unpack"
 
@@ -24,7 +24,7 @@ class FilesJob(Job[UnpackResult]):
 
     kind = "fetch"
     listed = False
-    result_schema: ClassVar = {"files": {ANY_TEXT: SHA256}, "weights": {ANY_TEXT: [str]}}
+    result_schema: ClassVar = {"files": {ANY_TEXT: SHA256}, "weights": {ANY_TEXT: [str]}, "executable": ([str], Absent)}
 
     source: Source
     whole: bool
@@ -68,9 +68,13 @@ class FilesJob(Job[UnpackResult]):
 
     def file(self, context: Context, member: str) -> str:
         """The blob of one member, or of the whole source."""
-        files = self.members(context)
-        name = next(iter(files)) if self.whole else require_member(self.source.shown(), files, member)
-        return f"{self.folder}/{blob_name(files[name])}"
+        return f"{self.folder}/{blob_name(self.members(context)[self._name(context, member)])}"
+
+    def is_executable(self, context: Context, member: str) -> bool:
+        return self._name(context, member) in context.result_of(self).get("executable", ())
+
+    def _name(self, context: Context, member: str) -> str:
+        return "" if self.whole else require_member(self.source.shown(), self.members(context), member)
 
 
 def destination_of(job: AnyJob, resources: Resources, reuse: Reuse, local_model: str = "") -> Destination:
