@@ -19,6 +19,7 @@ from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -232,17 +233,15 @@ def _quick_onnx2tf() -> Iterator[None]:
         command = [str(program.with_name("python")), "-I", "-c", _ONNX2TF_SERVER]
         return stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
 
-    def convert(name: str, program: Path, arguments: Sequence[str], scratch: Path, expected: Sequence[str]) -> None:
+    def convert(converter: converters.Converter, program: Path, scratch: Path, options: Sequence[str]) -> None:
         process = server(program)
         assert process.stdin and process.stdout
-        print(json.dumps([os.fspath(scratch), arguments]), file=process.stdin, flush=True)
+        print(json.dumps([os.fspath(scratch), [*converter.arguments, *options]]), file=process.stdin, flush=True)
         process.stdout.readline()
-        if not all((scratch / file).is_file() for file in expected):
-            raise Refused(f"{name} cannot convert the model")
+        if not all((scratch / file).is_file() for file in converter.files):
+            raise Refused(f"{converter.name} cannot convert the model")
 
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, converters, "convert", converters.convert)
-        converters.convert = convert
+    with contextlib.ExitStack() as stack, mock.patch.object(converters.Converter, "convert", convert):
         yield
 
 

@@ -22,7 +22,6 @@ from pipeline.errors import BuildError, missing_extra
 from pipeline.graph import declared, initializers, names
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import fed_inputs, shape_of
-from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.weights import Array
 from pipeline.onnx_io.wire import PROTOBUF_LIMIT
 from pipeline.onnx_io.writer import write_model
@@ -36,6 +35,9 @@ RULE_NAMES = ("opset", "operator", "type", "single-file")
 
 _LINES_SHOWN = 6
 _LONGEST_LINE = 400
+_ONE_RELU = '<ir_version: 8, opset_import: ["" : 17]> g (float[1, 8] x) => (float[1, 8] y) { y = Relu(x) }'
+
+_working: set[Path] = set()
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +99,7 @@ def check_convertible(target: TargetModel, review: Review, converter: str) -> No
     """The declared rules, but for the nodes that the converter folds away, and those of any converter."""
     rules.check_declared(target, review, folds=True)
     rules.check_interface_types(review, target.model, converter, refused=[onnx.TensorProto.STRING])
-    if sum(map(tensor_refs.byte_size, filter(tensor_refs.is_lazy, walk.tensors(target.model)))) > PROTOBUF_LIMIT:
+    if rules.weight_bytes(target.model) > PROTOBUF_LIMIT:
         message, cure = f"{converter} is given the model as one file", "make the model smaller than 2 GB"
         review.broken.append(Violation("single-file", message, cure))
     if dynamic := [rules.input_label(value) for value in cures.dynamic_inputs(target.model)]:
@@ -107,12 +109,6 @@ def check_convertible(target: TargetModel, review: Review, converter: str) -> No
         )
     if target.external_data is not None:
         review.notes.append(f"external_data has no effect here: {converter} decides where the weights go")
-
-
-def require_program(name: str, install: str) -> Path:
-    if (program := find_program(name)) is None:
-        raise BuildError(f"the converter {name} is not on PATH", fix=install)
-    return program
 
 
 def require_runtime(name: str, module: str, backend: str) -> None:
@@ -140,17 +136,56 @@ def scratch_copy(target: TargetModel, beside: Path, renamed: Mapping[str, str] |
         yield Path(scratch)
 
 
-def convert(name: str, program: Path, arguments: Sequence[str], scratch: Path, expected: Sequence[str]) -> None:
-    """Run the converter in `scratch`, where it must leave the `expected` files."""
-    status, said = loading.call(name, programs.run, program, arguments, scratch)
-    missing = [file for file in expected if not (scratch / file).is_file()]
-    if status or missing:
-        outcome = describe_exit(status) if status else f"wrote no {Path(missing[0]).name}"
-        raise Refused(
-            f"{name} cannot convert the model: it {outcome}",
-            details=last_words(said),
-            fix="if it names an operator, replace that with a step; else try set_input_shapes and fold_constants",
-        )
+@dataclass(frozen=True, slots=True)
+class Converter:
+    name: str
+    arguments: tuple[str, ...]
+    """Those that convert the model.onnx in its folder."""
+    files: tuple[str, ...]
+    """What it must then have written."""
+    install: str
+
+    def find(self) -> Path:
+        if (program := find_program(self.name)) is None:
+            raise BuildError(f"the converter {self.name} is not on PATH", fix=self.install)
+        return program
+
+    def convert(self, program: Path, scratch: Path, options: Sequence[str]) -> None:
+        try:
+            self._run(program, scratch, options)
+        except Refused as refusal:
+            if not refusal.timed_out:
+                require_working(program, self.install, lambda model: self._run(program, model.parent, []))
+            raise
+
+    def _run(self, program: Path, scratch: Path, options: Sequence[str]) -> None:
+        status, said = loading.call(self.name, programs.run, program, [*self.arguments, *options], scratch)
+        missing = [file for file in self.files if not (scratch / file).is_file()]
+        if status or missing:
+            outcome = describe_exit(status) if status else f"wrote no {Path(missing[0]).name}"
+            raise Refused(
+                f"{self.name} cannot convert the model: it {outcome}",
+                details=last_words(said),
+                fix="if it names an operator, replace that with a step; else try set_input_shapes and fold_constants",
+            )
+
+
+def require_working(program: Path, install: str, attempt: Callable[[Path], object]) -> None:
+    """Before a failure is put down to the user's model, see that `attempt` succeeds on a model of one Relu."""
+    if program in _working:
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        model = Path(scratch, MODEL_FILE)
+        onnx.save(onnx.parser.parse_model(_ONE_RELU), model)
+        try:
+            attempt(model)
+        except Refused as refusal:
+            raise BuildError(
+                f"{program.name} does not work here: it fails even on a model of one Relu",
+                details=[f"the program is {program}", refusal.what, *refusal.details],
+                fix=install,
+            ) from None
+    _working.add(program)
 
 
 def last_words(lines: Sequence[str]) -> list[str]:

@@ -9,6 +9,7 @@ from pipeline.backends.base import Feeds, LoadResult, Results, TargetModel
 from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review
 from pipeline.backends.registry import MODEL_FILE, ONNXRUNTIME
+from pipeline.backends.script import literal
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.writer import write_model
@@ -77,8 +78,8 @@ def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResul
 
 
 def _deploy_hint(target: TargetModel) -> str:
-    file = target.file(_deployed(target))
-    return f'import onnxruntime\nsession = onnxruntime.InferenceSession("{file}")\noutputs = session.run(None, inputs)'
+    file = literal(target.file(_deployed(target)))
+    return f"import onnxruntime\nsession = onnxruntime.InferenceSession({file})\noutputs = session.run(None, inputs)"
 
 
 @backend(

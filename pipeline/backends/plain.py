@@ -5,10 +5,11 @@ from pathlib import Path
 from pipeline.backends.base import TargetModel
 from pipeline.backends.declaration import backend
 from pipeline.backends.registry import MODEL_FILE
+from pipeline.backends.script import literal
 
 
 def _deploy_hint(target: TargetModel) -> str:
-    return f'import onnx\nmodel = onnx.load("{target.file(MODEL_FILE)}")'
+    return f"import onnx\nmodel = onnx.load({literal(target.file(MODEL_FILE))})"
 
 
 @backend(name="onnx", files=[MODEL_FILE], onnx_file=MODEL_FILE, rule_names=(), deploy=_deploy_hint)

@@ -13,7 +13,7 @@ from pipeline.backends.findings import Review, Violation
 from pipeline.backends.operator_table import Table
 from pipeline.graph.index import Node
 from pipeline.graph.interface import fed_inputs, shape_of, type_name
-from pipeline.onnx_io import walk
+from pipeline.onnx_io import tensor_refs, walk
 from pipeline.util.text import shape_text, shortened
 
 Item = TypeVar("Item")
@@ -85,6 +85,10 @@ def check_interface_types(review: Review, model: onnx.ModelProto, runtime: str, 
         names = tuple(f'"{value.name}" is {type_name(value.type)}' for value in odd)
         cure = "choose other inputs and outputs with extract or set_outputs"
         review.broken.append(Violation("type", f"{runtime} cannot take or give values of these types", cure, names))
+
+
+def weight_bytes(model: onnx.ModelProto) -> int:
+    return sum(map(tensor_refs.byte_size, filter(tensor_refs.is_lazy, walk.tensors(model))))
 
 
 def check_opset(review: Review, model: onnx.ModelProto, runtime: str, lowest: int, highest: int | None) -> None:

@@ -1,11 +1,17 @@
-"""The shell script that builds an artifact on the device."""
+"""Commands, scripts and string literals in which the user's names stay text."""
 
+import json
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.errors import BuildError
 from pipeline.store.digest import write_atomically
+
+
+def literal(text: str) -> str:
+    """A string literal of Python and of JavaScript."""
+    return json.dumps(text, ensure_ascii=False)
 
 
 def command_text(arguments: Sequence[str]) -> str:

@@ -6,6 +6,9 @@ from typing import Any
 
 from pipeline.runtimes.refusal import refusal
 
+CONFIG = {"INFERENCE_PRECISION_HINT": "f32"}
+"""For the checks and for `deploy`. A CPU with bf16 or f16 would otherwise compute in that type."""
+
 
 def convert(model: Path, xml: Path, fp16: bool) -> None:
     import openvino as ov
@@ -43,8 +46,7 @@ def run(xml: Path, feeds: Sequence[Mapping[str, Any]]) -> tuple[str, list[dict[s
     import openvino as ov
 
     try:
-        # A CPU with bf16 or f16 would otherwise compute in that type.
-        compiled = ov.Core().compile_model(xml, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        compiled = ov.Core().compile_model(xml, "CPU", CONFIG)
     except Exception as error:
         raise refusal(f"OpenVINO {_version()} cannot compile the model", error, xml) from None
     kept = {name for port in compiled.inputs for name in port.get_names()}  # it may drop an input that nothing reads

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,10 @@ import onnx
 import pytest
 
 from pipeline.backends import runner
+from pipeline.backends.base import TargetModel
 from pipeline.engine.code import version_of
 from pipeline.errors import BuildError
+from pipeline.runtimes.refusal import Refused
 from pipeline.util.installed import find_npm_package
 from tests.backends.shipping import broken, loaded, review, target_model, trial_of, written
 from tests.models import parse, with_noise
@@ -21,6 +24,7 @@ from tests.oracle import run
 from tests.real_models import corpus, minilm_path
 
 PROGRAMS = {"web": "node", "ncnn": "pnnx", "litert": "onnx2tf"}
+CONVERTS_A_RELU = "grep -q Relu model.onnx && exec touch model.ncnn.param model.ncnn.bin model_ncnn.py"
 WEB_CALLER = """
 import fs from "node:fs";
 const given = JSON.parse(fs.readFileSync(0));
@@ -184,8 +188,8 @@ def test_a_missing_program_is_an_error_that_says_how_to_install_it(tmp_path, mon
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("exit 0", "it wrote no model.ncnn.param"),
-        ("echo out of luck; exit 3", r"exited with status 3\n  \| out of luck"),
+        (f"{CONVERTS_A_RELU}; exit 0", "^pnnx cannot convert the model: it wrote no model.ncnn.param"),
+        (f"{CONVERTS_A_RELU}; echo out of luck; exit 3", r"^pnnx cannot .* exited with status 3\n  \| out of luck"),
         pytest.param("exec sleep 600", "did not finish in 6 s", marks=pytest.mark.slow),
     ],
 )
@@ -194,6 +198,72 @@ def test_a_converter_that_fails_or_hangs_is_stopped(tmp_path, monkeypatch, scrip
     monkeypatch.setenv("ZOOMAKE_TIMEOUT", "6" if "sleep" in script else "600")
     with pytest.raises(BuildError, match=message):
         written(target_model(tmp_path, awkward_model(), "ncnn"))
+
+
+@pytest.mark.parametrize("backend", PROGRAMS)
+def test_a_program_that_fails_on_any_model_is_blamed_itself_whatever_is_allowed(
+    tmp_path, monkeypatch, require, backend
+):
+    require(backend)
+    monkeypatch.setenv("PATH", on_path(tmp_path, PROGRAMS[backend], "echo no version is set; exit 127"))
+    with pytest.raises(BuildError, match=rf"(?s)^{PROGRAMS[backend]} does not work here.*no version is set") as raised:
+        loaded(target_model(tmp_path, awkward_model(), backend, ["load"]))
+    assert not isinstance(raised.value, Refused) and "install" in raised.value.fix
+
+
+def test_an_ncnn_artifact_states_the_oldest_ncnn_that_reads_it(tmp_path, monkeypatch, require):
+    require("ncnn")
+    target = target_model(tmp_path, awkward_model(), "ncnn")
+    folder = written(target)
+    assert runner.deployment(target, folder)["requires"] == {"ncnn": ">=1.0.20261020"}
+    monkeypatch.setenv("PATH", on_path(tmp_path, "pnnx", "exit 0"))
+    record = tmp_path / "lib/python3.12/site-packages/pnnx-20270301.dist-info"
+    record.mkdir(parents=True)
+    (record / "METADATA").write_text("Name: pnnx\nVersion: 20270301\n")
+    assert runner.deployment(target, folder)["deploy"].startswith("import ncnn  # 1.0.20270301 or later")
+
+
+def test_the_web_snippet_encodes_its_urls(tmp_path):
+    target = replace(target_model(tmp_path, awkward_model(), "web", external_data=True), part="b#1 %")
+    (tmp_path / "b#1 %.onnx.data").touch()
+    snippet = runner.deployment(target, tmp_path)["deploy"]
+    assert 'create("./b%231%20%25.onnx"' in snippet
+    assert '{ path: "b#1 %.onnx.data", data: "./b%231%20%25.onnx.data" }' in snippet
+
+
+def with_tables(*rows):
+    """Looks up a row of 1024 floats in each table. They lie in model.onnx.data, which is not written."""
+    numbers = range(len(rows))
+    outputs = ", ".join(f"float[1, 1024] y{number}" for number in numbers)
+    lookups = " ".join(f"y{number} = Gather(t{number}, i)" for number in numbers)
+    model = parse(f"g (int64[1] i) => ({outputs}) {{ {lookups} }}")
+    for number, count in enumerate(rows):
+        table = model.graph.initializer.add(name=f"t{number}", data_type=onnx.TensorProto.FLOAT, dims=[count, 1024])
+        table.data_location = onnx.TensorProto.EXTERNAL
+        place = {"location": "model.onnx.data", "offset": sum(rows[:number]) * 4096, "length": count * 4096}
+        for key, value in place.items():
+            table.external_data.add(key=key, value=str(value))
+    return model
+
+
+def test_weights_that_webassembly_cannot_address_break_a_rule():
+    assert broken(with_tables(*[2**18] * 4), "web") == [("size", "", [])]
+
+
+@pytest.mark.slow
+def test_onnxruntime_web_reads_weights_past_2_gib(tmp_path, require):
+    require("web")
+    model, folder = with_tables(2**18, 2**18, 1), tmp_path / "artifact"
+    folder.mkdir()
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    last = np.arange(1024, dtype=np.float32)
+    with open(folder / "model.onnx.data", "wb") as file:
+        file.seek(2**31)
+        file.write(last.tobytes())
+    assert broken(model, "web") == []
+    target = TargetModel("web", model, folder / "model.onnx", None, {}, (), True)
+    [outputs] = runner.run(target, folder, [{"i": np.int64([0])}]).outputs
+    np.testing.assert_array_equal(outputs["y2"], [last])
 
 
 def test_the_version_of_a_program_is_its_distributions_or_else_its_hash(tmp_path, monkeypatch):

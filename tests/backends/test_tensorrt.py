@@ -111,7 +111,7 @@ def test_the_command_holds_the_profile_and_the_plug_ins(tmp_path):
     libraries = ["/opt/my libs/$HOME's.so", 'b"; false; "']
     shapes = {"min_shapes": {"x": [1, 4]}, "max_shapes": {"x": [8, 4]}}
     assert command(tmp_path, with_input("x"), plugins=libraries, **shapes) == [
-        *("--onnx=model.onnx", "--saveEngine=model.plan", "--skipInference"),
+        *("--onnx=model.onnx", "--saveEngine=model.plan", "--skipInference", "--noTF32"),
         *("--minShapes=x:1x4", "--optShapes=x:1x4", "--maxShapes=x:8x4"),
         *(f"--staticPlugins={library}" for library in libraries),
     ]
@@ -132,7 +132,12 @@ def test_a_name_that_trtexec_cannot_read_gets_a_warning():
 
 @pytest.mark.parametrize(("version", "flags"), [(10, ["--stronglyTyped"]), (11, [])])
 def test_version_10_is_told_to_keep_the_models_types(tmp_path, version, flags):
-    assert command(tmp_path, real("speech"), version=version)[3:] == flags
+    assert command(tmp_path, real("speech"), version=version)[4:] == flags
+
+
+def test_tf32_is_off_unless_the_target_asks_for_it(tmp_path):
+    assert "--noTF32" in command(tmp_path, with_input("x"))
+    assert "--noTF32" not in command(tmp_path, with_input("x"), tf32=True)
 
 
 def test_an_operator_of_version_11_is_refused_for_10():
@@ -242,7 +247,7 @@ def test_the_real_parser_reads_the_operators_of_its_own(tmp_path):
 def test_the_script_for_the_tflite_plug_in_has_only_flags_that_version_8_knows(tmp_path):
     model = apply_step(append_nms, real("ssd"), kind="tflite_trt", max_detections=4)
     assert command(tmp_path, model, plugins=["libnms.so"], version=10) == [
-        *("--onnx=model.onnx", "--saveEngine=model.plan", "--plugins=libnms.so")
+        *("--onnx=model.onnx", "--saveEngine=model.plan", "--noTF32", "--plugins=libnms.so")
     ]
 
 

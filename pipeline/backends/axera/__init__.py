@@ -3,6 +3,7 @@
 The vendor's limits on attributes only warn. Its own published models go past them, with Resize's nearest_mode for one.
 """
 
+import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -76,7 +77,7 @@ def _deploy_hint(target: TargetModel) -> str:
     needs = "" if target.options.get("calibration") else f", once {target.file(pulsar2.CALIBRATION_FILE)} is here"
     return (
         f"# In Pulsar2's container{needs}. It writes {target.file(pulsar2.OUTPUT_FOLDER)}/compiled.axmodel; "
-        f"`sh {target.file(_SCRIPT)}` does the same.\n{script.command_text(pulsar2.command(target))}"
+        f"`sh {shlex.quote(target.file(_SCRIPT))}` does the same.\n{script.command_text(pulsar2.command(target))}"
     )
 
 

@@ -18,11 +18,12 @@ import onnx
 
 from pipeline.backends import converters, loading
 from pipeline.backends.base import Feeds, Results, TargetModel
-from pipeline.backends.converters import Interface, Port
+from pipeline.backends.converters import Converter, Interface, Port
 from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
+from pipeline.backends.script import literal
 from pipeline.errors import BuildError
 from pipeline.graph import dataflow, declared
 from pipeline.graph.interface import fed_inputs, shape_of
@@ -40,6 +41,7 @@ _INSTALL = (
     'it needs Python 3.12 and an environment of its own: run pipx install --python python3.12 "onnx2tf>=2", '
     "and have that on PATH"
 )
+_ONNX2TF = Converter("onnx2tf", ("-i", MODEL_FILE, "-o", os.path.dirname(_WRITTEN)), (_WRITTEN,), _INSTALL)
 _IMAGE_CHANNELS = (1, 3, 4)
 _MOVABLE_RANKS = (3, 4, 5)
 
@@ -66,7 +68,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     lines = [
         "import numpy as np",
         "from ai_edge_litert.interpreter import Interpreter",
-        f'run = Interpreter(model_path="{target.file(_FILE)}").get_signature_runner()',
+        f"run = Interpreter(model_path={literal(target.file(_FILE))}).get_signature_runner()",
         "feed = {}",
     ]
     for port in interface.inputs:
@@ -92,14 +94,13 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
 )
 def write(target: TargetModel, folder: Path) -> dict[str, str]:
     """LiteRT: model.tflite, converted by onnx2tf and run on the CPU"""
-    program = converters.require_program("onnx2tf", _INSTALL)
+    program = _ONNX2TF.find()
     _require_version_2(program)
     converters.require_runtime(_NAME, _MODULE, "litert")
     names, path = _plain_names(target.model), folder / target.file(_FILE)
     kept = [names[value.name] for value in fed_inputs(target.model.graph) if not _is_image(value)]
     with converters.scratch_copy(target, folder, names) as scratch:
-        arguments = ["-i", MODEL_FILE, "-o", os.path.dirname(_WRITTEN), *(["-kat", *kept] if kept else [])]
-        converters.convert("onnx2tf", program, arguments, scratch, [_WRITTEN])
+        _ONNX2TF.convert(program, scratch, ["-kat", *kept] if kept else [])
         os.replace(scratch / _WRITTEN, path)
     mapping = json.dumps(_find_interface(target, path, names).record())
     with zipfile.ZipFile(path, "a") as archive:

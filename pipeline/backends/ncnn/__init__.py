@@ -10,11 +10,12 @@ import onnx
 
 from pipeline.backends import converters, loading
 from pipeline.backends.base import Feeds, Results, TargetModel
-from pipeline.backends.converters import Interface, Port
+from pipeline.backends.converters import Converter, Interface, Port
 from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
+from pipeline.backends.script import literal
 from pipeline.errors import BuildError
 from pipeline.graph import dataflow
 from pipeline.graph.interface import fed_inputs
@@ -26,7 +27,12 @@ from pipeline.util.installed import PROGRAM, distribution_of
 
 _PARAM, _BIN = "model.param", "model.bin"
 _WRITTEN = _RAW_PARAM, _RAW_BIN, _SAMPLE = "model.ncnn.param", "model.ncnn.bin", "model_ncnn.py"
-_INSTALL = "run pip install --no-deps pnnx, which spares you torch, and have that environment's programs on PATH"
+_INSTALL = (
+    "run pip install --no-deps pnnx, which spares you torch, and put that environment's bin folder first on PATH; "
+    "or the folder site-packages/pnnx, which holds the native program"
+)
+_PNNX = Converter("pnnx", (MODEL_FILE,), _WRITTEN, _INSTALL)
+_FIRST_WITH_BATCHES = "20261020"  # the release of both pnnx and ncnn from which a Mat has a batch axis
 _INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 _BYTES, _FLOAT = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8), onnx.TensorProto.FLOAT
 # Only pnnx's sample program says which axis of each tensor is the batch. They are kept with the model as the array
@@ -52,14 +58,15 @@ def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
 
 def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     interface = _interface(target, folder)
+    least = _least_version()
     lines = [
-        "import ncnn",
+        f"import ncnn  # {least} or later",
         "import numpy as np",
         "net = ncnn.Net()",
         "# Without this, a CPU that has FP16 computes in that type.",
         "net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False",
-        f'net.load_param("{target.file(_PARAM)}")',
-        f'net.load_model("{target.file(_BIN)}")',
+        f"net.load_param({literal(target.file(_PARAM))})",
+        f"net.load_model({literal(target.file(_BIN))})",
         "outputs = {}",
         "with net.create_extractor() as extractor:",
     ]
@@ -73,7 +80,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
             f'    _, mat = extractor.extract("{port.runtime_name}")',
             f"    outputs[{port.name!r}] = mat.numpy(batch_index={_batch_index(port)}).copy()",
         ]
-    return {"deploy": "\n".join(lines), "mapping": interface.record()}
+    return {"deploy": "\n".join(lines), "mapping": interface.record(), "requires": {"ncnn": f">={least}"}}
 
 
 @backend(
@@ -92,14 +99,20 @@ def write(
     target: TargetModel, folder: Path, *, fp16: Annotated[bool, "Store the weights as FP16"] = False
 ) -> dict[str, str]:
     """ncnn: model.param and model.bin, converted by pnnx and run on the CPU"""
-    program = _native(converters.require_program("pnnx", _INSTALL))
+    program = _native(_PNNX.find())
     converters.require_runtime("ncnn", "ncnn", "ncnn")
     with converters.scratch_copy(replace(target, model=_taking_floats(target.model)), folder) as scratch:
-        converters.convert("pnnx", program, [MODEL_FILE, f"fp16={int(fp16)}"], scratch, _WRITTEN)
+        _PNNX.convert(program, scratch, [f"fp16={int(fp16)}"])
         (folder / target.file(_PARAM)).write_bytes(_with_batch_axes(target.model, scratch))
         os.replace(scratch / _RAW_BIN, folder / target.file(_BIN))
     converters.require_loadable(target, lambda: _run_feeds(target, folder, []))
     return {name: hash_file(folder / name) for name in map(target.file, (_PARAM, _BIN))}
+
+
+def _least_version() -> str:
+    """pnnx is released with ncnn, and writes layers and parameters that an older ncnn lacks or silently ignores."""
+    pnnx = distribution_of("pnnx", _PNNX.find())
+    return f"1.0.{max(_FIRST_WITH_BATCHES, pnnx.version if pnnx else '')}"
 
 
 def _taking_floats(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -134,7 +147,9 @@ def _blobs(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
 def _with_batch_axes(model: onnx.ModelProto, scratch: Path) -> bytes:
     blobs, axes = _blobs(model), dict(_SAMPLE_AXIS.findall((scratch / _SAMPLE).read_text(errors="replace")))
     if not axes:
-        raise BuildError("this pnnx does not say which axis is the batch", fix="install pnnx 20261020 or later")
+        raise BuildError(
+            "this pnnx does not say which axis is the batch", fix=f"install pnnx {_FIRST_WITH_BATCHES} or later"
+        )
     values = ",".join([str(len(blobs)), *(axes.get(blob, "") for blob in blobs)])
     param, count = re.subn(
         rb"(?m)^Input .*\S", rb"\g<0>" + f"{_BATCH_AXES}{values}".encode(), (scratch / _RAW_PARAM).read_bytes(), count=1

@@ -11,11 +11,12 @@ from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
+from pipeline.backends.script import literal
 from pipeline.graph.elements import element_types
 from pipeline.graph.index import Node
 from pipeline.graph.interface import fed_inputs
 from pipeline.graph.operators import einsum_terms, function_calls
-from pipeline.onnx_io import tensor_refs, walk
+from pipeline.onnx_io import walk
 from pipeline.onnx_io.wire import PROTOBUF_LIMIT
 from pipeline.runtimes import opencv
 from pipeline.util.text import shortened
@@ -54,7 +55,7 @@ def _deploy_hint(target: TargetModel) -> str:
     return "\n".join(
         [
             "import cv2",
-            f'net = cv2.dnn.readNetFromONNX("{target.file(MODEL_FILE)}")',
+            f"net = cv2.dnn.readNetFromONNX({literal(target.file(MODEL_FILE))})",
             *(f"net.setInput(inputs[{value.name!r}], {value.name!r})" for value in fed_inputs(graph)),
             f"outputs = net.forward({[value.name for value in graph.output]!r})",
         ]
@@ -78,8 +79,7 @@ def write(target: TargetModel, folder: Path) -> dict[str, str]:
 
 
 def _check_single_file(target: TargetModel, review: Review) -> None:
-    lazy = filter(tensor_refs.is_lazy, walk.tensors(target.model))
-    if sum(map(tensor_refs.byte_size, lazy)) > PROTOBUF_LIMIT:
+    if rules.weight_bytes(target.model) > PROTOBUF_LIMIT:
         cure = "make the model smaller than 2 GB, which one file can hold"
     elif target.external_data:
         cure = "remove external_data = true from the target"

@@ -1,5 +1,6 @@
 """The `openvino` backend. OpenVINO itself writes the files, so its converter has the last word."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +10,7 @@ from pipeline.backends.base import Feeds, LoadResult, Results, TargetModel
 from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
+from pipeline.backends.script import literal
 from pipeline.errors import missing_extra
 from pipeline.runtimes import openvino
 from pipeline.runtimes.refusal import Refused
@@ -46,12 +48,12 @@ def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResul
 
 
 def _deploy_hint(target: TargetModel) -> str:
-    xml = target.file(_XML)
+    xml = literal(target.file(_XML))
     return "\n".join(
         [
             "import openvino",
             "# Without the hint, a CPU that has bf16 or f16 computes in that type.",
-            f'model = openvino.Core().compile_model("{xml}", "CPU", {{"INFERENCE_PRECISION_HINT": "f32"}})',
+            f'model = openvino.Core().compile_model({xml}, "CPU", {json.dumps(openvino.CONFIG)})',
             "outputs = model(inputs)",
         ]
     )

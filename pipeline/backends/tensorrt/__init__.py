@@ -1,5 +1,6 @@
 """The `tensorrt` backend: the rules of TensorRT 10 and 11, and the trtexec command."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -67,7 +68,7 @@ def _deploy_hint(target: TargetModel) -> str:
     if _needs_version_8(target):
         release = f"the TensorRT that has {_TFLITE_NMS} (on 8.2, add --fp16 or --int8 for those types)"
     return (
-        f"# On the GPU that will run it, with {release}. `sh {target.file(_SCRIPT)}` does the same.\n"
+        f"# On the GPU that will run it, with {release}. `sh {shlex.quote(target.file(_SCRIPT))}` does the same.\n"
         f"{script.command_text(_command(target))}"
     )
 
@@ -98,6 +99,7 @@ def write(
     max_shapes: Annotated[
         Mapping[str, list[int]], "The largest shape of each dynamic input, or a shape tensor's values"
     ] = {},
+    tf32: Annotated[bool, "Let the GPU round FP32 factors to 10 bits, which is faster and is not checked"] = False,
     plugins: Annotated[Sequence[str], "The paths of plug-in libraries on the machine that runs trtexec"] = (),
 ) -> dict[str, str]:
     """TensorRT: the model with its trtexec command, parsed and built by TensorRT-RTX"""
@@ -195,6 +197,8 @@ def _command(target: TargetModel) -> list[str]:
     # trtexec 8.2 stops at a flag that it does not know. Later ones take --plugins too, with a warning.
     is_old = _needs_version_8(target)
     arguments += [] if is_old else ["--skipInference"]
+    if not target.options.get("tf32"):
+        arguments.append("--noTF32")  # by default it rounds the factors of FP32 products, and no check did
     if _version(target) == 10 and not is_old and _NARROW & element_types(target.model):
         arguments.append("--stronglyTyped")  # as 11 always is; --fp16 would also narrow what was kept in FP32
     if profile := read_profile(target):

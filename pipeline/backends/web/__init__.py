@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from onnx import TensorProto
@@ -14,6 +15,7 @@ from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
+from pipeline.backends.script import literal
 from pipeline.graph.interface import fed_inputs, type_name
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
@@ -24,6 +26,8 @@ from pipeline.util.paths import DATA_SUFFIX
 from pipeline.util.process import describe_exit
 
 _PACKAGE = "onnxruntime-web"
+_INSTALL = f"install Node.js, and run npm install {_PACKAGE} in the zoo"
+_WASM_MEMORY = 4 * 2**30
 _HIGHEST_OPSET, _HIGHEST_IR = 26, 13
 _TYPED_ARRAYS = {
     *(TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BOOL, TensorProto.STRING),
@@ -40,21 +44,33 @@ def apply_rules(target: TargetModel, review: Review) -> None:
         review.broken.append(Violation("opset", message, f"set_opset with ir_version = {_HIGHEST_IR}", steps=[step]))
     rules.check_operators(review, model, _PACKAGE, rules.ONNXRUNTIME_DOMAINS, table.operators)
     rules.check_interface_types(review, model, _PACKAGE, set(TensorProto.DataType.values()) - _TYPED_ARRAYS)
+    if rules.weight_bytes(model) >= _WASM_MEMORY:
+        message = "the weights do not fit into the 4 GiB that WebAssembly can address"
+        review.broken.append(Violation("size", message, "make the model smaller, as with quantize_weights"))
     review.notes += [table.citation, "only the wasm provider is run, which says nothing of WebGPU or WebNN"]
 
 
 def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
     if (node := find_program("node")) is None:
-        raise Refused("node is not on PATH", fix=f"install Node.js, and run npm install {_PACKAGE} in the zoo")
-    if not (package := find_npm_package(_PACKAGE)) or not (version := npm_version(_PACKAGE)):
+        raise Refused("node is not on PATH", fix=_INSTALL)
+    if not (package := find_npm_package(_PACKAGE)) or not npm_version(_PACKAGE):
         raise Refused(f"{_PACKAGE} is not installed", fix=f"run npm install {_PACKAGE} in the zoo")
-    name, path = f"{_PACKAGE} {version}", folder / target.file(MODEL_FILE)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
+    try:
+        return _run(node, package, folder / target.file(MODEL_FILE), _data_files(target, folder), feeds)
+    except Refused as refusal:
+        if not refusal.loaded and not refusal.timed_out:
+            converters.require_working(node, _INSTALL, lambda model: _run(node, package, model, [], []))
+        raise
+
+
+def _run(node: Path, package: Path, path: Path, data_files: list[str], feeds: Feeds) -> Results:
+    name = f"{_PACKAGE} {npm_version(_PACKAGE)}"
+    with tempfile.TemporaryDirectory(dir=path.parent.parent) as temporary:
         scratch = Path(temporary)
         request = {
             "package": str(package),
             "model": str(path),
-            "data": [[file, str(folder / file)] for file in _data_files(target, folder)],
+            "data": [{"path": file, "data": str(path.with_name(file))} for file in data_files],
             "feeds": [
                 {key: _sent(np.asarray(feed[key]), scratch / f"feed{number}-{at}") for at, key in enumerate(feed)}
                 for number, feed in enumerate(feeds)
@@ -74,11 +90,13 @@ def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
 
 
 def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
-    data = "".join(f', externalData: [{{ path: "{file}", data: "{file}" }}]' for file in _data_files(target, folder))
+    data = "".join(
+        f", externalData: [{{ path: {literal(file)}, data: {_url(file)} }}]" for file in _data_files(target, folder)
+    )
     lines = [
         f'import * as ort from "{_PACKAGE}";',
         f'const options = {{ executionProviders: ["wasm"]{data} }};',
-        f'const session = await ort.InferenceSession.create("./{target.file(MODEL_FILE)}", options);',
+        f"const session = await ort.InferenceSession.create({_url(target.file(MODEL_FILE))}, options);",
         "// Each of `inputs` has `data`, a typed array, and `dims`.",
         "const outputs = await session.run({",
     ]
@@ -96,13 +114,17 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     runtime_libraries=[f"{PROGRAM}node", f"{NPM}{_PACKAGE}"],
     onnx_file=MODEL_FILE,
     rules=apply_rules,
-    rule_names=("opset", "operator", "type"),
+    rule_names=("opset", "operator", "type", "size"),
     run_feeds=_run_feeds,
     describe=_describe,
 )
 def write(target: TargetModel, folder: Path) -> dict[str, str]:
     """A browser: the model, run by onnxruntime-web's wasm provider under Node"""
     return target.write_model(folder)
+
+
+def _url(file: str) -> str:
+    return literal(f"./{quote(file)}")
 
 
 def _data_files(target: TargetModel, folder: Path) -> list[str]:

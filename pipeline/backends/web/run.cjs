@@ -29,9 +29,9 @@ function mapped(tensors, convert) {
 
 async function main() {
   ort.env.wasm.numThreads = 1;
-  const externalData = request.data.map(([path, file]) => ({ path, data: fs.readFileSync(file) }));
-  const options = { executionProviders: ["wasm"], externalData };
-  const session = await ort.InferenceSession.create(fs.readFileSync(request.model), options);
+  // The package is given paths, since it can read a file past 2 GiB, and fs.readFileSync cannot.
+  const options = { executionProviders: ["wasm"], externalData: request.data };
+  const session = await ort.InferenceSession.create(request.model, options);
   answer.loaded = true;
   for (const feed of request.feeds) answer.results.push(mapped(await session.run(mapped(feed, read)), write));
 }
