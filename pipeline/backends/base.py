@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import onnx
 
 from pipeline.backends.declaration import Backend
-from pipeline.backends.registry import MODEL_FILE, built_in, file_name
+from pipeline.backends.registry import MODEL_FILE, STEM, built_in, file_name
 from pipeline.onnx_io.writer import write_model
 from pipeline.store.digest import copy_hashing
 
@@ -42,6 +42,8 @@ class TargetModel:
     """The part's name, which its files carry, where the model has several."""
     plugin: Backend | None = None
     """The backend's declaration, unless it is built in."""
+    name: str = STEM
+    """What the artifact is called where it is deployed among others."""
 
     @property
     def declaration(self) -> Backend:

@@ -45,6 +45,7 @@ class Backend:
     load: "Callable[[TargetModel, Path, Trial | None], LoadResult] | None"
     describe: "Callable[[TargetModel, Path], dict[str, Any]] | None"
     sizes: "Callable[[TargetModel], list[dict[str, list[int]]]] | None"
+    check_paths: "Callable[[TargetModel, Collection[str]], None] | None"
 
 
 def backend(
@@ -70,6 +71,7 @@ def backend(
     load: "Callable[[TargetModel, Path, Trial | None], LoadResult] | None" = None,
     describe: "Callable[[TargetModel, Path], dict[str, Any]] | None" = None,
     sizes: "Callable[[TargetModel], list[dict[str, list[int]]]] | None" = None,
+    check_paths: "Callable[[TargetModel, Collection[str]], None] | None" = None,
 ) -> Callable[[Function], Function]:
     """Declare a backend: a function `(model, folder, *, options...)` that writes `files` into `folder`.
 
@@ -124,6 +126,7 @@ def backend(
             load,
             describe,
             sizes,
+            check_paths,
         )
         return marked
 

@@ -31,6 +31,10 @@ _DOMAINS = (*rules.ONNXRUNTIME_DOMAINS, "com.ms", "ai.onnx.preview", "ai.onnx.tr
 
 def apply_rules(target: TargetModel, review: Review) -> None:
     rules.check_opset(review, target.model, "onnxruntime 1.32", 1, _HIGHEST_OPSET)
+    check_operators(target, review)
+
+
+def check_operators(target: TargetModel, review: Review) -> None:
     if 0 < (opset := walk.opset(target.model)) < _GUARANTEED_OPSET:
         review.warnings.append(
             f"the model has opset {opset}, and onnxruntime guarantees only {_GUARANTEED_OPSET} and later; "

@@ -106,6 +106,13 @@ def check_opset(review: Review, model: onnx.ModelProto, runtime: str, lowest: in
         )
 
 
+def check_ir_version(review: Review, model: onnx.ModelProto, runtime: str, highest: int, highest_opset: int) -> None:
+    if model.ir_version > highest:
+        message = f"the model has IR version {model.ir_version}, and {runtime} takes {highest} or earlier"
+        step = {"use": "set_opset", "version": min(walk.opset(model), highest_opset), "ir_version": highest}
+        review.broken.append(Violation("opset", message, f"set_opset with ir_version = {highest}", steps=[step]))
+
+
 def check_operators(
     review: Review,
     model: onnx.ModelProto,

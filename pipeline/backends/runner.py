@@ -1,6 +1,7 @@
 """What the engine asks of any backend: to review a model, to write its files, and to run them in its runtime."""
 
 import tempfile
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -76,6 +77,12 @@ def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult
         return LoadResult("rules-only", warnings=[f"{missing.what}, so only the rules were applied; {missing.fix}"])
     except Refused as refusal:
         return _allowed_refusal(target, refusal)
+
+
+def check_paths(target: TargetModel, paths: Collection[str]) -> None:
+    """Raise if the runtime would be misled by one of the artifact's `paths`, which include the side files'."""
+    if target.declaration.check_paths:
+        target.declaration.check_paths(target, paths)
 
 
 def deployment(target: TargetModel, folder: Path) -> dict[str, Any]:

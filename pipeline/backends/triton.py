@@ -4,7 +4,8 @@ The config follows Triton's docs/user_guide/model_configuration.md, and the chec
 when they load a model.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,7 +18,7 @@ from pipeline.backends import loading, ort, rules
 from pipeline.backends.base import Feeds, LoadResult, Results, TargetModel
 from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review, Violation
-from pipeline.backends.registry import MODEL_FILE, ONNXRUNTIME, STEM
+from pipeline.backends.registry import MODEL_FILE, ONNXRUNTIME
 from pipeline.backends.script import command_text
 from pipeline.checks.tolerance import OTHER_RUNTIME, measure
 from pipeline.errors import BuildError
@@ -42,15 +43,19 @@ _TYPES = {
     **{getattr(TensorProto, f"{u}INT{bits}"): f"{u}INT{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)},
 }
 _LARGEST_BATCH = 2**31 - 1
+_CONTAINER = "onnxruntime 1.27, which Triton's container has,"
+_HIGHEST_OPSET, _HIGHEST_IR = 26, 13
+_FREE_BATCH = 'free the batch with set_batch and size = "batch", or else set max_batch_size = 0'
+_VERSION = re.compile(r"[1-9][0-9]*")
 
 Values = list[onnx.ValueInfoProto]
 
 
 def apply_rules(target: TargetModel, review: Review) -> None:
     _check_options(target)
-    ort.apply_rules(target, review)
-    if target.part and target.options.get("name"):
-        review.warnings.append(f'the option name has no effect on a part: it is served as "{target.part}"')
+    rules.check_opset(review, target.model, _CONTAINER, 1, _HIGHEST_OPSET)
+    rules.check_ir_version(review, target.model, _CONTAINER, _HIGHEST_IR, _HIGHEST_OPSET)
+    ort.check_operators(target, review)
     rules.check_interface_types(review, target.model, "Triton", set(TensorProto.DataType.values()) - set(_TYPES))
     inputs, outputs = _interface(target.model)
     shapes = {value.name: shape_of(value) for value in (*inputs, *outputs) if value.type.HasField("tensor_type")}
@@ -84,15 +89,15 @@ def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
 def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
     results = _run_feeds(target, folder, trial.feeds if trial else [])
     result = loading.judged(trial, results, unrun="built")
-    if trial and target.options.get("max_batch_size") and "batch" not in target.allow:
+    if trial and _is_batch_checked(target):
         _check_batching(target, folder, trial)
     result.notes.append("no Triton server was run: the model ran in onnxruntime, and nothing has read config.pbtxt")
     return result
 
 
 def _deploy_hint(target: TargetModel) -> str:
-    """The folders of a model's parts make its artifact a model repository as it stands."""
-    served = f"/models/{target.part or target.options.get('name') or STEM}"
+    name = target.options.get("name") or target.name
+    served = f"/models/{name}-{target.part}" if target.part else f"/models/{name}"
     return "\n".join(
         [
             "# In Triton's container. A model's folder gives it its name.",
@@ -103,9 +108,36 @@ def _deploy_hint(target: TargetModel) -> str:
     )
 
 
+def _check_paths(target: TargetModel, paths: Collection[str]) -> None:
+    """Triton takes each folder of a repository for a model, and each numbered folder of a model for a version.
+
+    An artifact with parts is a repository. Side files may add models and versions of their own to it.
+    """
+    model_depth = 1 if target.part else 0
+    split = [path.split("/") for path in paths]
+    for path, names in zip(paths, split, strict=True):
+        if len(names) <= model_depth:
+            continue
+        model, (folder, *below) = names[:model_depth], names[model_depth:]
+        inside = [each[model_depth:] for each in split if each[:model_depth] == model]
+        if not any(len(each) > 1 and _VERSION.fullmatch(each[0]) for each in inside):
+            raise BuildError(
+                f'Triton would take the folder of the side file "{path}" for a model, and fail to start',
+                fix=f'put it inside a part\'s folder, as "{target.part}/{path}", or in no folder',
+            )
+        version = _VERSION.match(folder) if below else None  # Triton reads "2024-notes" as 2024
+        is_ours = "/".join([*model, _MODEL]) in paths
+        if version and is_ours and "/".join([*model, version[0], MODEL_FILE]) not in paths:
+            raise BuildError(
+                f'Triton would take the folder of the side file "{path}" for version {version[0]} of the model',
+                fix="give the folder a name that starts with a letter",
+            )
+
+
 @backend(
     name="triton",
     files=[_CONFIG, _MODEL],
+    libraries=ONNXRUNTIME,
     runtime_libraries=ONNXRUNTIME,
     onnx_file=_MODEL,
     rules=apply_rules,
@@ -113,6 +145,7 @@ def _deploy_hint(target: TargetModel) -> str:
     run_feeds=_run_feeds,
     load=_load,
     deploy=_deploy_hint,
+    check_paths=_check_paths,
 )
 def write(
     target: TargetModel,
@@ -125,7 +158,10 @@ def write(
     files = target.write_model(folder, _MODEL)
     lines = [f"name: {_text(name)}"] if name and not target.part else []
     lines += ['backend: "onnxruntime"', f"max_batch_size: {max_batch_size}"]
-    for side, values in zip(("input", "output"), _interface(target.model), strict=True):
+    if max_batch_size > 1 and _is_batch_checked(target):
+        lines.append("dynamic_batching { }")
+    inputs, outputs = _interface(target.model)
+    for side, values in ("input", inputs), ("output", _as_in_session(outputs, target, folder)):
         entries = (_entry(value, batched=max_batch_size > 0) for value in values)
         lines += [f"{side} [", ",\n".join(entries), "]"] if values else []
     config = target.file(_CONFIG)
@@ -141,9 +177,39 @@ def _check_options(target: TargetModel) -> None:
 
 
 def _interface(model: onnx.ModelProto) -> tuple[Values, Values]:
-    """Triton wants an output's dims exactly as onnxruntime infers them, which may be more than the model declares."""
     outputs = inference.infer_shapes(model).graph.output
     return fed_inputs(model.graph), list({value.name: value for value in outputs}.values())
+
+
+def _is_batch_checked(target: TargetModel) -> bool:
+    """Where `allow` waives the rule, joined requests may get wrong answers."""
+    return bool(target.options.get("max_batch_size")) and "batch" not in target.allow
+
+
+def _as_in_session(outputs: Values, target: TargetModel, folder: Path) -> Values:
+    """Triton compares an output's dims exactly with onnxruntime's, which may know more or less than ONNX's inference.
+
+    A model that loads only on the server, with a library of operators, keeps the shapes that it has.
+    """
+    shapes = loading.call("onnxruntime", runtime.output_shapes, folder / target.file(_MODEL))
+    stated = []
+    for value in outputs:
+        shape = shapes.get(value.name)
+        if shape is None:
+            stated.append(value)
+            continue
+        if (0 in shape or (not shape and shape_of(value))) and "shape" not in target.allow:
+            raise BuildError(
+                f'Triton cannot serve "{value.name}": onnxruntime finds it empty, or of another rank than is declared',
+                fix="correct the declared shapes with the step repair, or drop the output with set_outputs",
+            )
+        if _is_batch_checked(target) and shape[:1] != [-1]:
+            raise BuildError(
+                f'the first axis of "{value.name}" is no batch: onnxruntime gives it the shape {shape_text(shape)}',
+                fix=_FREE_BATCH,
+            )
+        stated.append(onnx.helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, shape))
+    return stated
 
 
 def _entry(value: onnx.ValueInfoProto, *, batched: bool) -> str:
@@ -169,12 +235,11 @@ def _check_batching(target: TargetModel, folder: Path, trial: "Trial") -> None:
     first, last = ({name: array[rows] for name, array in trial.feeds[0].items()} for rows in (np.s_[:1], np.s_[-1:]))
     requests = [first, last][: target.options["max_batch_size"]]
     joined = {name: np.concatenate([each[name] for each in requests]) for name in first}
-    fix = 'free the batch with set_batch and size = "batch", or else set max_batch_size = 0'
     try:
         *answers, together = _run_feeds(target, folder, [*requests, joined]).outputs
     except Refused as refusal:
         what = f"the model does not run on a batch of {len(requests) if refusal.sample else 1}, as Triton may give it"
-        raise BuildError(what, details=refusal.details, fix=fix) from None
+        raise BuildError(what, details=refusal.details, fix=_FREE_BATCH) from None
     artifact = trial.artifact
     is_steady = not (trial.unstable or artifact.decisions or artifact.random_outputs)
     for name, array in together.items():
@@ -183,9 +248,9 @@ def _check_batching(target: TargetModel, folder: Path, trial: "Trial") -> None:
             what = (
                 f'the first axis of "{name}" is no batch: it is {shape_text(array.shape)} for {len(requests)} requests'
             )
-            raise BuildError(what, fix=fix)
+            raise BuildError(what, fix=_FREE_BATCH)
         alone = np.concatenate([answer[name] for answer in answers])
         if is_steady and (fault := measure(alone, array, max(artifact.arithmetic, OTHER_RUNTIME)).fault):
             raise BuildError(
-                f'requests that Triton joins would change each other\'s results: "{name}" {fault}', fix=fix
+                f'requests that Triton joins would change each other\'s results: "{name}" {fault}', fix=_FREE_BATCH
             )

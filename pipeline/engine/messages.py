@@ -122,6 +122,8 @@ class ArtifactSpec:
     options: Mapping[str, Any]
     allow: tuple[str, ...]
     external_data: bool | None
+    name: str
+    """What the artifact is called where it is deployed among others."""
     part: str = ""
     """The part's name, which its files carry, where the model has several."""
 

@@ -139,6 +139,20 @@ def run_deployed(path: Path, feeds: Sequence[Mapping[str, Any]]) -> tuple[str, l
     return onnxruntime.__version__, _run_session(_load_deployed(path, onnxruntime.SessionOptions()), path, feeds)
 
 
+def output_shapes(path: Path) -> dict[str, list[int]]:
+    """The outputs' shapes as a session with default options states them, with -1 for a free axis.
+
+    An unknown rank is stated as a scalar's. Empty if the model does not load.
+    """
+    import onnxruntime
+
+    try:
+        outputs = _load_deployed(path, onnxruntime.SessionOptions()).get_outputs()
+    except Refused:
+        return {}
+    return {each.name: [size if isinstance(size, int) else -1 for size in each.shape] for each in outputs}
+
+
 def optimize(path: Path, destination: Path, data_name: str) -> None:
     """Save the graph after the basic optimizations. The higher levels add operators that are tied to this CPU."""
     import onnxruntime

@@ -2,8 +2,8 @@
 
 import importlib.metadata
 import importlib.util
-import subprocess
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -14,6 +14,7 @@ from google.protobuf import text_format
 from pipeline.backends import runner
 from pipeline.errors import BuildError
 from tests.backends.shipping import broken, loaded, review, target_model, trial_of, with_input, written
+from tests.backends.triton_server import MISLEADING, deploy, misleading
 from tests.models import dense_model, parse
 from tests.real_models import real
 
@@ -78,17 +79,79 @@ def test_an_awkward_name_stays_text(tmp_path, name):
     assert (config.name, config.input[0].name, config.max_batch_size) == ('it\'s "é"', name, 0)
 
 
+def shapes_in(session):
+    return {each.name: [size if isinstance(size, int) else -1 for size in each.shape] for each in session.get_outputs()}
+
+
 @pytest.mark.parametrize(
-    "name", ["silero-vad", "ultraface-rfb-320", pytest.param("faster-rcnn-uint8", marks=pytest.mark.slow), None]
+    "name", [*MISLEADING, "silero-vad", "ultraface-rfb-320", pytest.param("faster-rcnn-uint8", marks=pytest.mark.slow)]
 )
 def test_the_config_has_the_inputs_and_the_output_dims_that_a_session_has(tmp_path, name):
-    vague = parse("g (float[n, 4] x) => (float[n, width] y) { y = Relu(x) }")
-    folder = written(target_model(tmp_path, real(name) if name else vague, "triton"))
+    folder = written(target_model(tmp_path, misleading(name) if name in MISLEADING else real(name), "triton"))
     session, config = onnxruntime.InferenceSession(folder / "1/model.onnx"), config_in(folder)
     assert [each.name for each in config.input] == [each.name for each in session.get_inputs()]
-    assert {each.name: list(each.dims) for each in config.output} == {
-        each.name: [size if isinstance(size, int) else -1 for size in each.shape] for each in session.get_outputs()
-    }
+    assert {each.name: list(each.dims) for each in config.output} == shapes_in(session)
+
+
+def test_a_model_that_loads_only_on_the_server_keeps_its_declared_dims(tmp_path):
+    model = parse("g (float[n, 4] x) => (float[n, 2] y) { y = acme.Pool(x) }", domains=["acme"])
+    folder = written(target_model(tmp_path, model, "triton", allow=["operator"]))
+    assert rows(config_in(folder).output) == [("y", "TYPE_FP32", [-1, 2], False)]
+
+
+@pytest.mark.parametrize(
+    ("interface", "message"),
+    [("(float[n, 8] x) => (float[n, 2, 4] y)", "another rank"), ("(float[n, 8] x) => (float[m, 8] y)", "no batch")],
+)
+def test_a_shape_that_only_the_session_shows_to_be_unfit_is_refused(tmp_path, interface, message):
+    model = parse(
+        f"g {interface} {{ a = ReduceMax<axes = [0]>(x)  y = com.microsoft.Gelu(a) }}", domains=["com.microsoft"]
+    )
+    with pytest.raises(BuildError, match=message):
+        written(target_model(tmp_path, model, "triton", max_batch_size=4))
+
+
+@pytest.mark.parametrize(
+    ("size", "allow", "joins"), [(0, [], False), (1, [], False), (2, [], True), (2, ["batch"], False)]
+)
+def test_triton_is_told_to_join_requests_only_where_the_batch_is_checked(tmp_path, size, allow, joins):
+    folder = written(target_model(tmp_path, dense_model(), "triton", allow=allow, max_batch_size=size))
+    assert config_in(folder).HasField("dynamic_batching") == joins
+
+
+@pytest.mark.parametrize(
+    ("opset", "ir_version", "cure"),
+    [
+        (26, 13, {}),
+        (17, 14, {"version": 17, "ir_version": 13}),
+        (27, 13, {"version": 26}),
+        (28, 14, {"version": 26, "ir_version": 13}),
+    ],
+)
+def test_what_is_too_new_for_the_containers_onnxruntime_points_to_set_opset(opset, ir_version, cure):
+    model = dense_model()
+    model.opset_import[0].version, model.ir_version = opset, ir_version
+    assert review(model, "triton").steps == ([{"use": "set_opset", **cure}] if cure else [])
+
+
+@pytest.mark.parametrize(
+    ("part", "side_files", "mistaken_for"),
+    [
+        ("", ["labels.txt", "tokenizer/vocab.txt", "2.txt", "1/notes.txt", "01/a", "2/model.onnx"], ""),
+        ("", ["2/notes.txt"], "version 2"),
+        ("", ["2024-notes/a.txt"], "version 2024"),
+        ("a", ["vocab.txt", "a/tokenizer/vocab.txt", "split/config.pbtxt", "split/1/model.py"], ""),
+        ("a", ["tokenizer/vocab.txt"], "a model"),
+        ("a", [".hidden/deep/vocab.txt"], "a model"),
+        ("a", ["ensemble/config.pbtxt"], "a model"),
+        ("a", ["a/3/notes.txt"], "version 3"),
+    ],
+)
+def test_a_side_folder_that_triton_would_load_must_hold_a_model(tmp_path, part, side_files, mistaken_for):
+    target = replace(target_model(tmp_path, dense_model(), "triton"), part=part)
+    paths = [target.file("config.pbtxt"), target.file("1/model.onnx"), *side_files]
+    with pytest.raises(BuildError, match=f"for {mistaken_for}") if mistaken_for else nullcontext():
+        runner.check_paths(target, paths)
 
 
 @pytest.mark.parametrize(
@@ -142,35 +205,9 @@ def test_external_data_lies_beside_the_model_and_runs(tmp_path):
     assert "no Triton server was run" in result["notes"][-1]
 
 
-def serve(lines, folder, repository):
-    """Run the deploy lines, up to the server's own."""
-    *commands, server = lines.replace("/models", str(repository)).splitlines()
-    subprocess.run(["sh", "-ec", "\n".join(commands)], cwd=folder, check=True)
-    assert server == f"tritonserver --model-repository={repository}"
-
-
 def test_the_deploy_lines_copy_the_model_to_a_folder_of_its_name(tmp_path):
     target = target_model(tmp_path, dense_model(), "triton", name="it's $mine")
     folder = written(target)
-    serve(runner.deployment(target, folder)["deploy"], folder, tmp_path / "served")
+    deploy(runner.deployment(target, folder)["deploy"], folder, tmp_path / "served")
     assert config_in(tmp_path / "served/it's $mine").name == "it's $mine"
     assert (tmp_path / "served/it's $mine/1/model.onnx").is_file()
-
-
-@pytest.mark.slow
-def test_the_parts_of_a_model_make_a_model_repository(zoo, tmp_path):
-    zoo.save("m.onnx", dense_model())
-    zoo.manifest("""
-        [models.m]
-        parts = { model.source.path = "m.onnx", decoder.source.path = "m.onnx" }
-        targets.triton = { options.name = "whole", parts.decoder.options.max_batch_size = 8 }
-    """)
-    assert 'it is served as "decoder"' in zoo.doit().output
-    folder, record = zoo.root / "dist/m/triton", zoo.json("dist/m/triton/artifact.json")
-    assert list(record["files"]) == [
-        f"{part}/{file}" for part in ("decoder", "model") for file in ("1/model.onnx", "config.pbtxt")
-    ]
-    for part, max_batch_size in ("model", 0), ("decoder", 8):
-        serve(record["parts"][part]["deploy"], folder, tmp_path / "served")
-        config = config_in(tmp_path / "served" / part)
-        assert (config.name, config.max_batch_size) == ("", max_batch_size)

@@ -17,7 +17,6 @@ from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.script import literal
 from pipeline.graph.interface import fed_inputs, type_name
-from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
 from pipeline.runtimes import programs
 from pipeline.runtimes.refusal import Refused, refusal
@@ -38,10 +37,7 @@ _TYPED_ARRAYS = {
 def apply_rules(target: TargetModel, review: Review) -> None:
     model, table = target.model, read_table(__package__, "web")
     rules.check_opset(review, model, table.version, 1, _HIGHEST_OPSET)
-    if model.ir_version > _HIGHEST_IR:
-        message = f"the model has IR version {model.ir_version}, and {table.version} takes {_HIGHEST_IR} or earlier"
-        step = {"use": "set_opset", "version": min(walk.opset(model), _HIGHEST_OPSET), "ir_version": _HIGHEST_IR}
-        review.broken.append(Violation("opset", message, f"set_opset with ir_version = {_HIGHEST_IR}", steps=[step]))
+    rules.check_ir_version(review, model, table.version, _HIGHEST_IR, _HIGHEST_OPSET)
     rules.check_operators(review, model, _PACKAGE, rules.ONNXRUNTIME_DOMAINS, table.operators)
     rules.check_interface_types(review, model, _PACKAGE, set(TensorProto.DataType.values()) - _TYPED_ARRAYS)
     if rules.weight_bytes(model) >= _WASM_MEMORY:

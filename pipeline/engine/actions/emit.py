@@ -57,6 +57,7 @@ def _assemble(request: EmitRequest, targets: list[TargetModel], ahead: list[File
     for name in names:
         require_listable(name, name)
     require_distinct([*names, ARTIFACT_FILE, CHECKS_FILE])
+    runner.check_paths(targets[0], names)
     for model, files in zip(request.models[1:], written[1:], strict=True):
         for name in files:
             Path(model.stage, name).replace(_room_for(stage / name))

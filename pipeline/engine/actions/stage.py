@@ -25,7 +25,16 @@ def target_model_of(spec: ArtifactSpec) -> TargetModel:
     model = read_skeleton(skeleton)
     plugin = find_backend(spec.backend, spec.plugin) if spec.plugin else None
     return TargetModel(
-        spec.backend, model, skeleton, original, spec.options, spec.allow, spec.external_data, spec.part, plugin
+        spec.backend,
+        model,
+        skeleton,
+        original,
+        spec.options,
+        spec.allow,
+        spec.external_data,
+        spec.part,
+        plugin,
+        spec.name,
     )
 
 

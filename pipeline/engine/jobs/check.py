@@ -75,7 +75,7 @@ class CheckJob(Job[CheckResult]):
         backend = self.backend(key.resources)
         self.add_artifact(key)
         key.add_backend_code(backend, ACTION, _LIBRARIES)
-        key.parts |= {"allow": part_of(target.allow), "verify": part_of(verify and _settings(verify, key))}
+        key.parts["verify"] = part_of(verify and _settings(verify, key))
         if target.accuracy:
             self._add_accuracy(key, target.accuracy)
         if verify or target.accuracy:
@@ -122,6 +122,7 @@ class CheckJob(Job[CheckResult]):
         """Add the settings that shape the artifact's files, which are in the emit job's key too."""
         target, backend = self.target, self.backend(key.resources)
         key.parts |= {"the backend": target.backend, "external_data": str(target.external_data)}
+        key.parts["allow"] = part_of(target.allow)
         key.parts |= {"the part": self.model.part} if self.model.part else {}
         key.add_values("option", target.options, backend.options)
         key.parts |= key.resources.code.versions(backend.writer_libraries(target.options))
@@ -143,6 +144,7 @@ class CheckJob(Job[CheckResult]):
             target.options,
             target.allow,
             target.external_data,
+            self.model.name if target.name == backend.name else f"{self.model.name}-{target.name}",
             self.model.part,
         )
 
