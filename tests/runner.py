@@ -8,12 +8,12 @@ import onnx
 import pytest
 
 from pipeline.api import declaration
-from pipeline.engine.actions.edit import run_step, save_skeleton
-from pipeline.engine.messages import StepSetting
 from pipeline.onnx_io.external import ingest
 from pipeline.onnx_io.weights import weights_in
 from pipeline.onnx_io.writer import write_model
 from pipeline.store.digest import hash_file, keep_as_blob
+from pipeline.work.edit import run_step, save_skeleton
+from pipeline.work.messages import StepSetting
 
 
 def store_source(model, folder):

@@ -36,8 +36,8 @@ from pipeline.util.text import shortened
 from pipeline.util.toml_text import toml_pairs
 
 if TYPE_CHECKING:
-    from pipeline.engine.cures.search import Cure
-    from pipeline.engine.workspace import StoredModel, Workspace
+    from pipeline.search.cures.search import Cure
+    from pipeline.work.workspace import StoredModel, Workspace
 
 EXAMPLE = """
 zoomake add https://example.org/yolo-depth.onnx --backend ax637
@@ -59,9 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from pipeline.cli.common.cure_search import cure
     from pipeline.cli.common.pinning import keep_downloads
-    from pipeline.engine.cures.advice import remarks
-    from pipeline.engine.workspace import zoo_workspace
     from pipeline.manifest.editing import TargetKeys, append_entry, entry_text
+    from pipeline.search.cures.advice import remarks
+    from pipeline.work.workspace import zoo_workspace
 
     member = arguments.member and FORMATS["inner-name"](arguments.member)
     source = _source(arguments.source, member)
@@ -150,7 +150,7 @@ def _members(source: Source, folder: Path) -> dict[str, Path]:
 
 
 def _from_members(source: Source, member: str, members: dict[str, Path], workspace: "Workspace") -> _Found:
-    from pipeline.engine.actions.unpack import weight_files
+    from pipeline.work.unpack import weight_files
 
     models = [require_member(source.shown(), members, member)] if member else models_among(members)
     if not models:

@@ -16,7 +16,6 @@ from pipeline.cli.common.options import add_plugin_option, add_verify_option
 from pipeline.cli.common.output import add_json_option, report
 from pipeline.cli.common.parameters import VERIFY, from_arguments, from_python, verify_settings
 from pipeline.cli.common.step_lookup import ResolvedStep, resolve_step
-from pipeline.engine.workspace import temporary_workspace
 from pipeline.errors import BuildError, from_os_error
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io.external import external_locations
@@ -25,6 +24,7 @@ from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.writer import write_model
 from pipeline.report.terminal import warn
 from pipeline.store.files import install_files
+from pipeline.work.workspace import temporary_workspace
 
 EXAMPLE = """
 zoomake apply remove_uint8_casts -i model.onnx -o fixed.onnx

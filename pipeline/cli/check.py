@@ -34,9 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
     from pipeline.cli.common.cure_search import cure, resolve_backend
     from pipeline.cli.common.known_steps import zoo_plugins
     from pipeline.cli.common.parameters import from_arguments
-    from pipeline.engine.cures.advice import remarks, reworded
-    from pipeline.engine.workspace import temporary_workspace
     from pipeline.manifest.editing import TargetKeys, name_for, target_text
+    from pipeline.search.cures.advice import remarks, reworded
+    from pipeline.work.workspace import temporary_workspace
 
     backend = resolve_backend(arguments.backend, arguments.plugin)
     options = from_arguments(arguments.options, backend.options)

@@ -23,7 +23,6 @@ from pipeline.checks.transition import transitions_of
 from pipeline.cli.common.options import add_verify_option
 from pipeline.cli.common.output import add_json_option, report, section
 from pipeline.cli.common.parameters import VERIFY, from_arguments, verify_settings
-from pipeline.engine.workspace import temporary_workspace
 from pipeline.errors import BuildError
 from pipeline.graph.elements import element_name
 from pipeline.graph.interface import shape_of, type_name
@@ -36,6 +35,7 @@ from pipeline.store.digest import hash_bytes
 from pipeline.store.files import read_chunks
 from pipeline.util.process import ChildDied
 from pipeline.util.text import changed_order, quoted, readable, shape_text
+from pipeline.work.workspace import temporary_workspace
 
 EXAMPLE = """
 zoomake diff before.onnx after.onnx

@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from pipeline.artifact.records import ARTIFACT_FORMAT, read_artifact, written_files
 from pipeline.cli.common.candidate_paths import candidate_paths
 from pipeline.cli.common.output import add_json_option, report, table
-from pipeline.engine.artifact import ARTIFACT_FORMAT, read_artifact, written_files
 from pipeline.engine.clean import current_blobs, remove_empty_folders
 from pipeline.engine.freshness import RESULTS, TASKS, Freshness
 from pipeline.engine.jobs.base import SkeletonJob

@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from pipeline.cli.common.pinning import keep_downloads, pinned
-    from pipeline.engine.workspace import zoo_workspace
     from pipeline.manifest.editing import set_source_keys
+    from pipeline.work.workspace import zoo_workspace
 
     name = arguments.model
     with open_zoo(writable=True) as zoo:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from pipeline.artifact.records import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.cli.common.index_reader import CHECKS_HASH, INDEX_NAME, MAX_BYTES, Entry, Index, parse_index, read_index
 from pipeline.cli.common.output import add_json_option, report, table
-from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE
 from pipeline.engine.freshness import Freshness
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError

@@ -14,10 +14,10 @@ from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 
+from pipeline.artifact.install import install_artifact
+from pipeline.artifact.records import ARTIFACT_FILE, CHECKS_FILE, read_artifact, read_checks, written_files
 from pipeline.cli.common.index_reader import CHECKS_HASH, Entry, Index, place_of, read_index
 from pipeline.cli.common.output import add_json_option, report
-from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, read_artifact, read_checks, written_files
-from pipeline.engine.install import install_artifact
 from pipeline.errors import BuildError, unknown
 from pipeline.report.terminal import warn
 from pipeline.store.digest import copy_hashing, hash_file

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from pipeline.engine.artifact import read_artifact
+from pipeline.artifact.records import read_artifact
 from pipeline.engine.jobs.base import AnyJob, Result
 from pipeline.engine.zoo import Zoo
 from pipeline.sources.base import Download

@@ -16,7 +16,7 @@ from pipeline.store.journal import Journal
 from pipeline.util.process import ChildDied
 
 _TABLE = "backends"
-_DESCRIBER = "pipeline.engine.backend_plugins"
+_DESCRIBER = "pipeline.plugins.backends"
 
 
 class BackendRegistry(Mapping[str, BackendInfo]):
@@ -81,6 +81,6 @@ class OptionSchemas(Mapping[str, Schema]):
 
 
 def _describe(home: str, plugin: str) -> list[dict[str, Any]]:
-    from pipeline.engine.backend_plugins import describe_backends  # keyed apart
+    from pipeline.plugins.backends import describe_backends  # keyed apart
 
     return describe_backends(home, plugin)

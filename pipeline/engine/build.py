@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from pipeline.engine.bytecode import drop_stale_bytecode
 from pipeline.engine.freshness import TASKS, Freshness, JobState
 from pipeline.engine.jobs.base import AnyJob, Result, Reuse, SkeletonJob
 from pipeline.engine.keys import Inputs, key_of
@@ -14,6 +13,7 @@ from pipeline.engine.restore import Restorer
 from pipeline.engine.workers import as_build_error
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError
+from pipeline.plugins.bytecode import drop_stale_bytecode
 from pipeline.store.cache import SharedCache
 from pipeline.store.hashes import stamp
 from pipeline.util.paths import BUILD

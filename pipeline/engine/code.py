@@ -6,23 +6,21 @@ from collections.abc import Callable, Iterable, Sequence
 
 from pipeline.api import EXPORTS
 from pipeline.backends.registry import ONNXRUNTIME
-from pipeline.engine.import_paths import import_folders
 from pipeline.engine.keys import LIBRARY, Inputs, add_file_part
 from pipeline.engine.own_code import OWN_PACKAGE, PACKAGE, Closure, OwnCode
 from pipeline.engine.user_code import Imports, ImportScanner
+from pipeline.plugins.import_paths import import_folders
 from pipeline.store.digest import hash_bytes, hash_file
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
 from pipeline.util.installed import NPM, PROGRAM, npm_version, program_version
 
 NOT_INSTALLED = "not installed"
-STEP_ACTION = "pipeline.engine.actions.step"
-LOWER = "lower"
-"""The one step that is told of the plug-ins and of its backend."""
+STEP_ACTION = "pipeline.work.step"
 
 _STEPS = "pipeline.steps"
 _BRIDGE = "pipeline.graph.surgeon"
-_STEP_LOADER = "pipeline.engine.plugins"
+_STEP_LOADER = "pipeline.plugins.steps"
 _DISTRIBUTIONS = {"onnx_graphsurgeon": ["onnx-graphsurgeon"], "google": ["protobuf"], "onnxruntime": ONNXRUNTIME}
 
 

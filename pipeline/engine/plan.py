@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from pipeline.engine.code import LOWER
 from pipeline.engine.jobs.base import AnyJob, SkeletonJob
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.emit import EmitJob
@@ -18,6 +17,7 @@ from pipeline.sources.base import Source
 from pipeline.sources.member import MemberSource
 from pipeline.store.digest import hash_bytes
 from pipeline.util.paths import artifact_folder, model_folder
+from pipeline.work.messages import LOWER
 
 Groups = dict[str, tuple[str, list[str]]]
 """Each task that only gathers others, with its description and its members."""

@@ -11,7 +11,6 @@ from pipeline.api import Changes
 from pipeline.backends.registry import BackendInfo
 from pipeline.data.folder import image_files
 from pipeline.engine.code import Code
-from pipeline.engine.import_paths import is_installed
 from pipeline.engine.keys import Inputs, add_file_part, part_of
 from pipeline.engine.step_registry import StepInfo
 from pipeline.engine.workers import Workers
@@ -21,6 +20,7 @@ from pipeline.manifest.image_folder import ImageFolder
 from pipeline.manifest.model import Manifest, StepUse
 from pipeline.manifest.validation import Schema, map_paths
 from pipeline.onnx_io.limits import refuse_oversized
+from pipeline.plugins.import_paths import is_installed
 from pipeline.sources.command import without_folder
 from pipeline.store.files import files_reachable
 from pipeline.store.hashes import FileHashes

@@ -114,13 +114,13 @@ class StepRegistry:
 
 
 def _describe_built_in(names: Sequence[str]) -> dict[str, dict[str, Any]]:
-    from pipeline.engine.plugins import describe_built_in  # in the worker, since it imports onnx
+    from pipeline.plugins.steps import describe_built_in  # in the worker, since it imports onnx
 
     return describe_built_in(names)
 
 
 def _describe_plugin(plugin: str) -> dict[str, dict[str, Any]]:
-    from pipeline.engine.plugins import describe_plugin  # in the worker, since it imports onnx
+    from pipeline.plugins.steps import describe_plugin  # in the worker, since it imports onnx
 
     return describe_plugin(plugin)
 

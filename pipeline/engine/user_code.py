@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipeline.engine.import_paths import is_installed
 from pipeline.engine.own_code import OWN_PACKAGE
+from pipeline.plugins.import_paths import is_installed
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
 

@@ -9,10 +9,10 @@ from pipeline.errors import BuildError, from_os_error
 from pipeline.util.paths import JOURNAL, LAST_RUN, MANIFEST_FILE
 from pipeline.util.process import Arguments, Child, ChildDied, Result
 
-_PRELOAD = ["pipeline.engine.actions.fetch", "pipeline.engine.actions.step"]
+_PRELOAD = ["pipeline.work.fetch", "pipeline.work.step"]
 # Half of a worker's start, and neither onnx nor numpy, which a run with nothing to do must not import.
 _LIGHT_PRELOAD = [
-    "pipeline.engine.messages",
+    "pipeline.work.messages",
     "pipeline.store.digest",
     "importlib.metadata",
     "google.protobuf.json_format",

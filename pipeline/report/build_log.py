@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TextIO
 
-from pipeline.engine.artifact import read_artifact
+from pipeline.artifact.records import read_artifact
 from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.jobs.emit import EmitJob
 from pipeline.engine.outcome import Outcome

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, parts_of, read_artifact
+from pipeline.artifact.records import ARTIFACT_FILE, CHECKS_FILE, parts_of, read_artifact
 from pipeline.engine.freshness import Freshness
 from pipeline.report.survey import Survey, survey
 from pipeline.report.terminal import warn

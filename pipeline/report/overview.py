@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import quote
 
-from pipeline.engine.artifact import parts_of
+from pipeline.artifact.records import parts_of
 from pipeline.report.verdicts import Checks, Record
 
 STATES = {

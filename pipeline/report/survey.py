@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pipeline.engine.artifact import ARTIFACT_FILE
+from pipeline.artifact.records import ARTIFACT_FILE
 from pipeline.engine.freshness import Freshness
 from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.jobs.emit import EmitJob

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from pipeline.engine.artifact import ACCURACY_RECORD, CHECKS_FILE
+from pipeline.artifact.records import ACCURACY_RECORD, CHECKS_FILE
 from pipeline.store.files import read_json
 from pipeline.store.json_spec import ANY_TEXT, is_valid
 

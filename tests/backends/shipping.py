@@ -11,8 +11,8 @@ from pipeline.backends.registry import built_in
 from pipeline.checks.model_file import ModelFile
 from pipeline.checks.tolerance import EXACT
 from pipeline.checks.trial import Trial
-from pipeline.engine.backend_plugins import describe
 from pipeline.onnx_io.reader import read_skeleton
+from pipeline.plugins.backends import describe
 from tests.models import parse
 from tests.oracle import run
 from tests.runner import store_source

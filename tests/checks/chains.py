@@ -17,14 +17,14 @@ from pipeline import step
 from pipeline.api import declaration
 from pipeline.checks.chain import Chain
 from pipeline.checks.equivalence import check_equivalence
-from pipeline.engine.actions.edit import run_step
-from pipeline.engine.actions.step import result_of
-from pipeline.engine.references import StepReference, stage_of
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.writer import write_model
+from pipeline.plugins.references import StepReference, stage_of
 from pipeline.steps.set_metadata import set_metadata
+from pipeline.work.edit import run_step
+from pipeline.work.step import result_of
 from tests.models import parse
 from tests.runner import store_source
 

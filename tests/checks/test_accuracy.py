@@ -3,9 +3,9 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-from pipeline.checks.accuracy import Benchmark, default_session
 from pipeline.checks.model_file import ModelFile
 from pipeline.manifest.model import Accuracy
+from pipeline.measure.accuracy import Benchmark, default_session
 from pipeline.steps.quantize import quantize
 from pipeline.steps.rename import rename
 from tests.checks.chains import build

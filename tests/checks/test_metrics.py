@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from pipeline.checks.metrics import new_metric
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Accuracy
+from pipeline.measure.metrics import new_metric
 
 NAN = float("nan")
 

@@ -94,7 +94,7 @@ def test_the_quick_scan_finds_the_imports_that_the_parser_finds():
 
 @pytest.mark.parametrize("name", built_in_names())
 def test_a_step_is_keyed_by_no_other_step_and_by_no_check_or_backend(closure, name):
-    modules = closure(["pipeline.engine.actions.step", f"pipeline.steps.{name}"]).modules
+    modules = closure(["pipeline.work.step", f"pipeline.steps.{name}"]).modules
     others = ("pipeline.steps.", "pipeline.checks", "pipeline.cli", "pipeline.report", "pipeline.sources.download")
     assert {module.split(".")[2] for module in modules if module.startswith(others)} == {name}
 

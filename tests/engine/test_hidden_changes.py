@@ -6,8 +6,8 @@ import py_compile
 import pytest
 
 from pipeline.data.folder import image_files
-from pipeline.engine.bytecode import drop_stale_bytecode
 from pipeline.manifest.image_folder import ImageFolder
+from pipeline.plugins.bytecode import drop_stale_bytecode
 from pipeline.store.files import files_reachable
 from tests.engine.chain import ARTIFACT, overwrite_quietly
 from tests.models import dense_model

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from pipeline.engine.install import install_artifact
+from pipeline.artifact.install import install_artifact
 from pipeline.store.json_spec import FILES, is_valid
 from tests.models import dense_model
 

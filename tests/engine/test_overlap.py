@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from pipeline.engine.actions.fetch import fetch
-from pipeline.engine.messages import FetchRequest
 from pipeline.sources.base import Destination
 from pipeline.sources.local import PathSource
 from pipeline.store.hashes import stamp
+from pipeline.work.fetch import fetch
+from pipeline.work.messages import FetchRequest
 from tests.helpers import sha256
 from tests.models import dense_model, parse, with_weights
 

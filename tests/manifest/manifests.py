@@ -3,11 +3,11 @@
 from functools import cache
 
 from pipeline.backends.registry import BUILT_IN, built_in
-from pipeline.engine.backend_plugins import describe
-from pipeline.engine.plugins import describe_built_in
 from pipeline.manifest.document import parse_document
 from pipeline.manifest.load import Vocabulary, load_manifest
 from pipeline.manifest.schema import COMMAND_STEP, table
+from pipeline.plugins.backends import describe
+from pipeline.plugins.steps import describe_built_in
 
 SHA256 = "ab" * 32
 _ADAPT = table({"backend": {"type": "string", "format": "backend"}})

@@ -6,7 +6,6 @@ import pytest
 from onnx import TensorProto, helper
 
 from pipeline.api import declaration
-from pipeline.engine.actions.edit import run_step, save_skeleton
 from pipeline.errors import BuildError
 from pipeline.onnx_io.external import ingest
 from pipeline.onnx_io.reader import read_skeleton
@@ -14,6 +13,7 @@ from pipeline.onnx_io.weights import weights_in
 from pipeline.onnx_io.wire import PROTOBUF_LIMIT
 from pipeline.onnx_io.writer import write_model
 from pipeline.steps.rename import rename
+from pipeline.work.edit import run_step, save_skeleton
 from tests.models import parse
 from tests.onnx_io.model_files import WEIGHT, holding, loaded, save_external, take_in
 from tests.oracle import run

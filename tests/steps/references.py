@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 
 from pipeline.api import TensorSpec, declaration
-from pipeline.engine.signature import keywords_for
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.plugins.signature import keywords_for
 from tests.oracle import run, run_as_declared, values_of
 
 

@@ -7,11 +7,11 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from pipeline.api import declaration
-from pipeline.engine.actions.edit import run_step
 from pipeline.errors import BuildError
 from pipeline.graph.interface import count_operators
 from pipeline.onnx_io import walk
 from pipeline.steps.quantize_weights import quantize_weights
+from pipeline.work.edit import run_step
 from tests.models import parse, with_noise, with_weights
 from tests.runner import apply_reporting, apply_step, store_source
 from tests.steps.quantized import TIED_FEEDS, error, matrices, run_by_default, tied_decoder

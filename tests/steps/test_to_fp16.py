@@ -162,8 +162,8 @@ def test_minilm_is_no_worse_than_with_onnxruntimes_converter_where_its_weights_a
 _PEAK = """
 import sys, tracemalloc
 from pathlib import Path
-from pipeline.engine.actions.edit import run_step
-from pipeline.engine.plugins import find_step
+from pipeline.work.edit import run_step
+from pipeline.plugins.steps import find_step
 folder = Path(sys.argv[1])
 steps = [find_step(name, "") for name in ("to_fp16", "to_fp32")]
 tracemalloc.start()

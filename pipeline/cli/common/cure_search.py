@@ -8,12 +8,12 @@ from pipeline.backends.registry import BUILT_IN, BackendInfo, built_in
 from pipeline.cli.common.known_steps import known_backends
 from pipeline.cli.common.options import backend_named
 from pipeline.cli.common.parameters import conformed
-from pipeline.engine.backend_plugins import describe, find_backend
-from pipeline.engine.cures.attempts import Subject
-from pipeline.engine.cures.search import Cure, find_cure
-from pipeline.engine.workspace import StoredModel, Workspace
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io.reader import read_skeleton
+from pipeline.plugins.backends import describe, find_backend
+from pipeline.search.cures.attempts import Subject
+from pipeline.search.cures.search import Cure, find_cure
+from pipeline.work.workspace import StoredModel, Workspace
 
 
 def resolve_backend(word: str, plugins: Sequence[str]) -> BackendInfo:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pipeline.artifact.records import ARTIFACT_FILE, parts_of
 from pipeline.cli.common.index_reader import Entry, accuracy_of
-from pipeline.engine.artifact import ARTIFACT_FILE, parts_of
 from pipeline.util.text import accuracy_text, change_text, changed_order, counted, shape_text
 
 _LONGEST_VALUE = 120

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
-from pipeline.engine.artifact import ACCURACY_RECORD
+from pipeline.artifact.records import ACCURACY_RECORD
 from pipeline.errors import BuildError
 from pipeline.report.index import FORMAT
 from pipeline.store.json_spec import ANY_TEXT, FILE_NAME, FILES, is_valid, validate

@@ -14,23 +14,19 @@ from typing import Any
 import numpy as np
 import onnx
 
-from pipeline.checks.accuracy import Benchmark, Score, default_session, real_halves
-from pipeline.checks.metrics import Outputs
 from pipeline.checks.model_file import ModelFile, Values
 from pipeline.checks.tolerance import arrays_in
 from pipeline.cli.common.keep_search import Layer, Trial
-from pipeline.engine.actions import step as step_action
-from pipeline.engine.actions.accuracy import score_stage, users_metric
-from pipeline.engine.actions.stage import target_model_of, write_stage
 from pipeline.engine.jobs.base import Context
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.step import StepJob
-from pipeline.engine.workspace import zoo_workspace
 from pipeline.graph import inference
 from pipeline.graph.index import GraphIndex, Node
 from pipeline.graph.quantization.layers import Rules, Selection
 from pipeline.graph.selection import choose_nodes
 from pipeline.manifest.model import Accuracy, Verify
+from pipeline.measure.accuracy import Benchmark, Score, default_session, real_halves
+from pipeline.measure.metrics import Outputs
 from pipeline.onnx_io import tensor_refs
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.weights import weights_in
@@ -39,6 +35,10 @@ from pipeline.steps.quantize import dynamic, static
 from pipeline.steps.quantize.calibration import reusing_ranges
 from pipeline.store.files import remove
 from pipeline.util.text import node_handle
+from pipeline.work import step as step_action
+from pipeline.work.accuracy import score_stage, users_metric
+from pipeline.work.stage import target_model_of, write_stage
+from pipeline.work.workspace import zoo_workspace
 
 TUNABLE = ("quantize", "quantize_weights", "to_fp16")
 

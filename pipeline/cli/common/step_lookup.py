@@ -9,15 +9,15 @@ from typing import Any
 from pipeline.api import Changes, Step, declaration
 from pipeline.cli.common.known_steps import zoo_plugins
 from pipeline.cli.common.parameters import conformed
-from pipeline.engine.code import LOWER, built_in_names
-from pipeline.engine.messages import StepSetting
-from pipeline.engine.plugins import BUILT_IN, describe_plugin, find_step
-from pipeline.engine.signature import parameter_schema
+from pipeline.engine.code import built_in_names
 from pipeline.engine.step_registry import plugin_steps, require_plugin
 from pipeline.errors import BuildError, nearest, no_file, unknown
 from pipeline.manifest.schema import COMMAND_STEP, of_parameters
 from pipeline.manifest.sources import check_arguments
 from pipeline.manifest.validation import Schema, map_paths
+from pipeline.plugins.signature import parameter_schema
+from pipeline.plugins.steps import BUILT_IN, describe_plugin, find_step
+from pipeline.work.messages import LOWER, StepSetting
 
 
 @dataclass(frozen=True)

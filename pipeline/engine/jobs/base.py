@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from pipeline.engine.keys import Inputs
-from pipeline.engine.messages import Files, SkeletonResult
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import Model
 from pipeline.sources.base import Source
 from pipeline.store.digest import BLOB_NAME, BLOB_SUFFIX, SHA256, blob_name, hash_bytes
 from pipeline.store.json_spec import is_valid
 from pipeline.util.paths import SCRATCH, model_folder
+from pipeline.work.messages import Files, SkeletonResult
 
 Result = Mapping[str, Any]
 """The result of a job of any kind."""

@@ -7,23 +7,23 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, ClassVar
 
+from pipeline.artifact.records import ACCURACY_RECORD
 from pipeline.backends.registry import ONNXRUNTIME, BackendInfo
 from pipeline.checks.chain import Chain
-from pipeline.engine.actions import run_check
-from pipeline.engine.artifact import ACCURACY_RECORD
 from pipeline.engine.jobs.base import INPUT, AnyJob, Context, Job, Reuse, SkeletonJob
 from pipeline.engine.jobs.fetch import FetchJob
 from pipeline.engine.jobs.step import StepJob
 from pipeline.engine.keys import part_of
-from pipeline.engine.messages import AccuracySpec, ArtifactSpec, CheckRequest, CheckResult, Files
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import Accuracy, Target, Verify
 from pipeline.manifest.places import place
 from pipeline.manifest.validation import paths_in
 from pipeline.store.json_spec import FILES, Absent
 from pipeline.util.paths import SCRATCH, evidence_file, portable
+from pipeline.work import run_check
+from pipeline.work.messages import AccuracySpec, ArtifactSpec, CheckRequest, CheckResult, Files
 
-ACTION = "pipeline.engine.actions.check"
+ACTION = "pipeline.work.check"
 _LIBRARIES = ("numpy", "onnx", "protobuf")
 _RECORD = {"verdict": str}
 

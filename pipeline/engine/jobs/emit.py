@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pipeline.engine.actions import run_emit
-from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, combined_checks, require_distinct, written_files
+from pipeline.artifact.records import ARTIFACT_FILE, CHECKS_FILE, combined_checks, require_distinct, written_files
 from pipeline.engine.jobs.base import Context, Job, Reuse
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.source import FilesJob
 from pipeline.engine.keys import LIBRARY, part_of
-from pipeline.engine.messages import EmitRequest, EmitResult, Files, StagedModel
 from pipeline.engine.provenance import public_values
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.errors import BuildError
@@ -21,8 +19,10 @@ from pipeline.manifest.places import place
 from pipeline.store.files import files_below
 from pipeline.store.json_spec import FILES
 from pipeline.util.paths import DATA_SUFFIX
+from pipeline.work import run_emit
+from pipeline.work.messages import EmitRequest, EmitResult, Files, StagedModel
 
-ACTION = "pipeline.engine.actions.emit"
+ACTION = "pipeline.work.emit"
 _LIBRARIES = ("onnx", "protobuf")
 _PROVENANCE = "its description in artifact.json"
 _VERDICTS = "the result of its checks"

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pipeline.engine.actions import run_fetch
 from pipeline.engine.jobs.base import SKELETON_SCHEMA, Context, Reuse, SkeletonJob
 from pipeline.engine.jobs.source import FilesJob, destination_of
-from pipeline.engine.messages import FetchRequest, FetchResult
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.places import place
 from pipeline.sources.base import Source
 from pipeline.sources.member import MemberSource
 from pipeline.store.digest import BLOB_NAME, SHA256
+from pipeline.work import run_fetch
+from pipeline.work.messages import FetchRequest, FetchResult
 
-ACTION = "pipeline.engine.actions.fetch"
+ACTION = "pipeline.work.fetch"
 _LIBRARIES = ("onnx", "protobuf")
 
 

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from pipeline.engine.actions import run_unpack
 from pipeline.engine.jobs.base import AnyJob, Context, Job, Reuse
-from pipeline.engine.messages import Files, UnpackRequest, UnpackResult
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.places import Place
 from pipeline.sources.base import Destination, Source
 from pipeline.sources.member import require_member
 from pipeline.store.digest import SHA256, blob_name
 from pipeline.store.json_spec import ANY_TEXT
+from pipeline.work import run_unpack
+from pipeline.work.messages import Files, UnpackRequest, UnpackResult
 
-ACTION = "pipeline.engine.actions.unpack"
+ACTION = "pipeline.work.unpack"
 
 
 @dataclass(slots=True, eq=False)

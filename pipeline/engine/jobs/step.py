@@ -5,21 +5,21 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pipeline.checks.chain import Stage
-from pipeline.engine.actions import run_step
-from pipeline.engine.code import LOWER, STEP_ACTION
+from pipeline.engine.code import STEP_ACTION
 from pipeline.engine.jobs.base import INPUT, SKELETON_SCHEMA, Context, Reuse, SkeletonJob
 from pipeline.engine.keys import part_of
-from pipeline.engine.messages import StepRequest, StepResult, StepSetting
 from pipeline.engine.provenance import public_values
-from pipeline.engine.references import StepReference, stage_of
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import StepUse, Target
 from pipeline.manifest.validation import paths_in
+from pipeline.plugins.references import StepReference, stage_of
 from pipeline.sources.command import public_arguments
 from pipeline.util.paths import portable
+from pipeline.work import run_step
+from pipeline.work.messages import LOWER, StepRequest, StepResult, StepSetting
 
-_REFERENCES = "pipeline.engine.references"
-_LOWERING = "pipeline.engine.lowering"
+_REFERENCES = "pipeline.plugins.references"
+_LOWERING = "pipeline.work.lowering"
 _LIBRARIES = ("numpy", "onnx", "onnx-graphsurgeon", "protobuf")
 
 

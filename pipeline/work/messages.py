@@ -72,6 +72,10 @@ class EmitResult(TypedDict):
     """About the user's files that were in the way."""
 
 
+LOWER = "lower"
+"""The one step that is told of the plug-ins and of its backend."""
+
+
 @dataclass(frozen=True, slots=True)
 class FetchRequest:
     source: "Source"

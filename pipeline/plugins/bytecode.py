@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterable
 from pathlib import Path
 
-from pipeline.engine.import_paths import is_installed
+from pipeline.plugins.import_paths import is_installed
 
 _HEADER = struct.Struct("<4sIII")  # magic number, flags, and then the source's time and size
 _UNCHECKED_HASH = 1

@@ -12,20 +12,19 @@ from pipeline.backends.base import TargetModel
 from pipeline.backends.findings import Review
 from pipeline.checks.chain import Chain, Stage
 from pipeline.checks.equivalence import check_equivalence
-from pipeline.engine.code import LOWER
-from pipeline.engine.messages import StepSetting
-from pipeline.engine.plugins import find_step
-from pipeline.engine.references import stage_of
-from pipeline.engine.signature import parameter_schema
-from pipeline.engine.workspace import StoredModel, Workspace
 from pipeline.errors import BuildError, NoEqual
 from pipeline.manifest.load import step_parts, with_backend
 from pipeline.manifest.model import StepEntry
 from pipeline.manifest.schema import of_parameters
 from pipeline.manifest.validation import conform
 from pipeline.onnx_io.reader import read_skeleton
+from pipeline.plugins.references import stage_of
+from pipeline.plugins.signature import parameter_schema
+from pipeline.plugins.steps import find_step
 from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.store.files import remove
+from pipeline.work.messages import LOWER, StepSetting
+from pipeline.work.workspace import StoredModel, Workspace
 
 
 @dataclass(frozen=True)

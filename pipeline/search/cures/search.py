@@ -14,8 +14,6 @@ import onnx
 
 from pipeline.backends import cures
 from pipeline.backends.findings import Review, Violation
-from pipeline.engine.code import LOWER
-from pipeline.engine.cures.attempts import Attempt, Outcome, Reached, Subject
 from pipeline.errors import BuildError
 from pipeline.graph import dataflow
 from pipeline.graph.elements import HALVES, element_types
@@ -23,9 +21,11 @@ from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.manifest.load import step_parts
 from pipeline.manifest.model import StepEntry
 from pipeline.onnx_io import walk
+from pipeline.search.cures.attempts import Attempt, Outcome, Reached, Subject
 from pipeline.util.settings import number_setting
 from pipeline.util.text import some_quoted
 from pipeline.util.toml_text import toml_value
+from pipeline.work.messages import LOWER
 
 _MOST_STEPS = 12
 _MOST_RUNS = 60

@@ -6,16 +6,16 @@ from pathlib import Path
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.backends.loading import Unavailable
-from pipeline.checks.accuracy import Benchmark, Runtime, Score, default_session, require_passed
 from pipeline.checks.chain import Chain
 from pipeline.checks.equivalence import check_equivalence
-from pipeline.checks.metrics import UserFunction
 from pipeline.checks.model_file import ModelFile
 from pipeline.data.npz import save_feed
 from pipeline.data.stream import Batch
-from pipeline.engine.plugins import find_function
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Accuracy, Verify
+from pipeline.measure.accuracy import Benchmark, Runtime, Score, default_session, require_passed
+from pipeline.measure.metrics import UserFunction
+from pipeline.plugins.steps import find_function
 from pipeline.runtimes.refusal import Refused
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
-from pipeline.engine.backend_plugins import find_backend
-from pipeline.engine.messages import ArtifactSpec, Files
 from pipeline.onnx_io import tensor_refs
 from pipeline.onnx_io.reader import read_skeleton
+from pipeline.plugins.backends import find_backend
 from pipeline.store.files import remove
+from pipeline.work.messages import ArtifactSpec, Files
 
 _WORTH_A_THREAD_BYTES = 8 << 20
 _TURN_SECONDS = 0.0002  # the writer waits this long after each system call while a step runs; Python's 5 ms starve it

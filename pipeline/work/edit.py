@@ -9,8 +9,6 @@ from typing import Any
 import onnx
 
 from pipeline.api import Report, Step
-from pipeline.engine.messages import StepSetting
-from pipeline.engine.signature import arguments_for, takes_graph
 from pipeline.errors import BuildError, Declined
 from pipeline.graph import liveness
 from pipeline.graph.interface import count_operators
@@ -18,9 +16,11 @@ from pipeline.graph.validity import Flaws, find_flaws, new_flaw
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.weights import WeightStore, load_weights, weights_in
+from pipeline.plugins.signature import arguments_for, takes_graph
 from pipeline.store.digest import HashingWriter
 from pipeline.store.files import break_hard_link, temp_path_for
 from pipeline.util.text import abridged
+from pipeline.work.messages import StepSetting
 
 _MOST_REASONS_SHOWN = 12
 _MOST_LINES_KEPT = 100
@@ -49,7 +49,7 @@ def run_step(
     def edit(model: onnx.ModelProto) -> Report:
         if setting is None:
             return _apply(step, parameters, model)
-        from pipeline.engine.lowering import lowering_for  # keyed apart: only `lower` asks a backend
+        from pipeline.work.lowering import lowering_for  # keyed apart: only `lower` asks a backend
 
         with lowering_for(parameters.get("backend"), setting):
             return _apply(step, parameters, model)

@@ -15,9 +15,9 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from pipeline.api import Step, declaration
-from pipeline.engine.import_paths import import_folders, is_installed, module_name
-from pipeline.engine.signature import parameter_schema
 from pipeline.errors import BuildError, unknown
+from pipeline.plugins.import_paths import import_folders, is_installed, module_name
+from pipeline.plugins.signature import parameter_schema
 
 BUILT_IN = "pipeline.steps"
 

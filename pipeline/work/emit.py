@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+from pipeline.artifact.install import install_artifact
+from pipeline.artifact.records import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, require_distinct
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
-from pipeline.engine.actions.stage import target_model_of, write_stage, written_ahead
-from pipeline.engine.artifact import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, require_distinct
-from pipeline.engine.install import install_artifact
-from pipeline.engine.messages import EmitRequest, EmitResult, Files, StagedModel
 from pipeline.errors import BuildError
 from pipeline.graph.interface import describe
 from pipeline.store.digest import copy_hashing, hash_bytes
 from pipeline.store.files import json_bytes, remove
+from pipeline.work.messages import EmitRequest, EmitResult, Files, StagedModel
+from pipeline.work.stage import target_model_of, write_stage, written_ahead
 
 _FIRST_KEYS = ("format", "model", "target", "backend", "license", "source", "steps", "options", "libraries")
 

@@ -20,9 +20,9 @@ from pipeline.backends import loading
 from pipeline.backends.base import Feeds, Results, TargetModel
 from pipeline.backends.declaration import Backend, backends_in, require_payload_name
 from pipeline.backends.registry import MODEL_FILE, STEM, BackendInfo, built_in, with_optional
-from pipeline.engine.plugins import load_plugin, user_code
-from pipeline.engine.signature import converted, keyword_schema
 from pipeline.errors import BuildError, Declined
+from pipeline.plugins.signature import converted, keyword_schema
+from pipeline.plugins.steps import load_plugin, user_code
 from pipeline.runtimes import time_limit
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import hash_file

@@ -3,7 +3,8 @@
 The main process names the functions below, and must not load onnx, so each imports its action only when it runs.
 """
 
-from pipeline.engine.messages import (
+from pipeline.errors import NoEqual
+from pipeline.work.messages import (
     CheckRequest,
     CheckResult,
     EmitRequest,
@@ -15,39 +16,38 @@ from pipeline.engine.messages import (
     UnpackRequest,
     UnpackResult,
 )
-from pipeline.errors import NoEqual
 
 
 def run_fetch(request: FetchRequest) -> FetchResult:
-    from pipeline.engine.actions.fetch import fetch  # keyed apart
+    from pipeline.work.fetch import fetch  # keyed apart
 
     return fetch(request)
 
 
 def run_unpack(request: UnpackRequest) -> UnpackResult:
-    from pipeline.engine.actions.unpack import unpack  # keyed apart
+    from pipeline.work.unpack import unpack  # keyed apart
 
     return unpack(request)
 
 
 def run_step(request: StepRequest) -> StepResult:
-    from pipeline.engine.actions.step import run  # keyed apart
+    from pipeline.work.step import run  # keyed apart
 
     try:
         return run(request)
     except NoEqual as error:
-        from pipeline.engine.cures.in_build import cure_opset  # keyed apart
+        from pipeline.search.cures.in_build import cure_opset  # keyed apart
 
         raise cure_opset(error, request) from None
 
 
 def run_check(request: CheckRequest) -> CheckResult:
-    from pipeline.engine.actions.check import check  # keyed apart
+    from pipeline.work.check import check  # keyed apart
 
     return check(request)
 
 
 def run_emit(request: EmitRequest) -> EmitResult:
-    from pipeline.engine.actions.emit import emit  # keyed apart
+    from pipeline.work.emit import emit  # keyed apart
 
     return emit(request)

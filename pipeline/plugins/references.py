@@ -33,17 +33,17 @@ class StepReference:
             return list(invent(tensors, rng, **self._keywords(step, invent))) if invent else []
 
     def _step(self) -> Step:
-        from pipeline.engine.plugins import find_step
+        from pipeline.plugins.steps import find_step
 
         return self.own or find_step(self.use, self.plugin)
 
     def _keywords(self, step: Step, function: Any) -> dict[str, Any]:
-        from pipeline.engine.signature import keywords_for
+        from pipeline.plugins.signature import keywords_for
 
         return keywords_for(function, step, self.parameters)
 
     def _guarded(self, role: str) -> AbstractContextManager[None]:
-        from pipeline.engine.plugins import users_step
+        from pipeline.plugins.steps import users_step
 
         return users_step(self.use, f"the {role} of ") if self.own or self.plugin else nullcontext()
 

@@ -11,12 +11,12 @@ from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.backends.declaration import Backend, backends_in
 from pipeline.backends.registry import BUILT_IN, built_in
-from pipeline.engine.backend_plugins import describe, find_backend
-from pipeline.engine.messages import StepSetting
-from pipeline.engine.plugins import load_plugin, user_code
 from pipeline.errors import BuildError, Declined, unknown
 from pipeline.graph.surgeon.lowering import Environment, Rule, rules_in, within
 from pipeline.onnx_io.weights import current_store
+from pipeline.plugins.backends import describe, find_backend
+from pipeline.plugins.steps import load_plugin, user_code
+from pipeline.work.messages import StepSetting
 
 
 def lowering_for(backend: str | None, setting: StepSetting) -> AbstractContextManager[None]:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.backends.findings import Review
-from pipeline.engine.actions.stage import target_model_of, write_ahead, write_stage
-from pipeline.engine.messages import CheckRequest, CheckResult, Files
 from pipeline.errors import BuildError
 from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.store.files import remove
+from pipeline.work.messages import CheckRequest, CheckResult, Files
+from pipeline.work.stage import target_model_of, write_ahead, write_stage
 
 if TYPE_CHECKING:
     from pipeline.checks.equivalence import Equivalence
@@ -30,7 +30,7 @@ def check(request: CheckRequest) -> CheckResult:
 
 
 def _with_cure(error: BuildError, request: CheckRequest, target: TargetModel) -> BuildError:
-    from pipeline.engine.cures.in_build import cure_check  # keyed apart
+    from pipeline.search.cures.in_build import cure_check  # keyed apart
 
     return cure_check(error, request, target)
 
@@ -53,7 +53,7 @@ def _check(request: CheckRequest, target: TargetModel, review: Review) -> CheckR
             backend |= loaded.record()
             backend |= {"warnings": review.warnings + loaded.warnings, "notes": review.notes + loaded.notes}
         if spec := request.accuracy:
-            from pipeline.engine.actions.accuracy import run_gate  # most targets have none
+            from pipeline.work.accuracy import run_gate  # most targets have none
 
             score = run_gate(spec.accuracy, spec.chain, spec.shared, target, stage)
             result["accuracy"] = score.record

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pipeline.backends.cures import REPLACE
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.runner import ALLOW_LOAD
-from pipeline.engine.code import LOWER
-from pipeline.engine.cures.search import Cure, listed
 from pipeline.errors import BuildError
 from pipeline.manifest.load import step_parts
 from pipeline.runtimes.refusal import WrongResults
+from pipeline.search.cures.search import Cure, listed
 from pipeline.util.toml_text import toml_pairs
+from pipeline.work.messages import LOWER
 
 _GUESSED_SIZES = "the sizes in set_input_shapes are guesses: set those that you will feed"
 

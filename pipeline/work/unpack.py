@@ -4,12 +4,12 @@ import contextlib
 import posixpath
 from pathlib import Path
 
-from pipeline.engine.messages import UnpackRequest, UnpackResult
 from pipeline.errors import BuildError
 from pipeline.onnx_io.external import external_locations
 from pipeline.sources.base import member_name
 from pipeline.sources.member import models_among
 from pipeline.store.files import remove
+from pipeline.work.messages import UnpackRequest, UnpackResult
 
 
 def unpack(request: UnpackRequest) -> UnpackResult:

@@ -19,7 +19,6 @@ from filelock import FileLock
 from pipeline import runtimes
 from pipeline.checks.chain import Chain
 from pipeline.checks.ends import ChainEnds, NotComparable
-from pipeline.checks.metrics import Metric, Outputs, UserFunction, new_metric
 from pipeline.checks.model_file import ModelFile, Values, only, specs
 from pipeline.checks.plan import CheckPlan
 from pipeline.checks.real_samples import feeds_after
@@ -30,6 +29,7 @@ from pipeline.data.stream import Batch, SampleStream
 from pipeline.errors import BuildError
 from pipeline.manifest.image_folder import ImageFolder
 from pipeline.manifest.model import Accuracy
+from pipeline.measure.metrics import Metric, Outputs, UserFunction, new_metric
 from pipeline.runtimes import ort
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import hash_bytes

@@ -10,14 +10,14 @@ from pathlib import Path
 import onnx
 
 from pipeline.api import Effects, Report, Step
-from pipeline.engine.actions.edit import Saved, edit_file, run_step
-from pipeline.engine.messages import StepRequest, StepResult
-from pipeline.engine.plugins import find_step, users_step
 from pipeline.errors import BuildError
 from pipeline.onnx_io.weights import current_store, take_over
 from pipeline.onnx_io.writer import write_model
+from pipeline.plugins.steps import find_step, users_step
 from pipeline.sources.command import run_command
 from pipeline.store.files import remove
+from pipeline.work.edit import Saved, edit_file, run_step
+from pipeline.work.messages import StepRequest, StepResult
 
 _NMS_TENSORS = "boxes", "scores", "anchors"
 

@@ -11,21 +11,20 @@ from typing import Any
 
 from pipeline.api import Changes, Step
 from pipeline.checks.chain import Chain
-from pipeline.engine.actions import step as step_job
-from pipeline.engine.actions.fetch import fetch
-from pipeline.engine.code import LOWER
-from pipeline.engine.messages import FetchRequest, StepRequest, StepSetting
-from pipeline.engine.references import StepReference, stage_of
 from pipeline.errors import BuildError
 from pipeline.graph.validity import find_flaws
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io.external import external_locations
 from pipeline.onnx_io.reader import read_model
+from pipeline.plugins.references import StepReference, stage_of
 from pipeline.sources.base import Destination, Source
 from pipeline.sources.local import PathSource
 from pipeline.store.digest import hash_file
 from pipeline.store.files import copy_file
 from pipeline.util.paths import SCRATCH
+from pipeline.work import step as step_job
+from pipeline.work.fetch import fetch
+from pipeline.work.messages import LOWER, FetchRequest, StepRequest, StepSetting
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.backends.base import TargetModel
-from pipeline.engine.cures.advice import with_cure
-from pipeline.engine.cures.attempts import Attempt, Outcome, Subject, edited
-from pipeline.engine.cures.search import find_cure, listed, seconds_to_search
-from pipeline.engine.messages import CheckRequest, StepRequest, StepSetting
-from pipeline.engine.workspace import Workspace
 from pipeline.errors import BuildError
 from pipeline.runtimes.refusal import Refused, WrongResults
+from pipeline.search.cures.advice import with_cure
+from pipeline.search.cures.attempts import Attempt, Outcome, Subject, edited
+from pipeline.search.cures.search import find_cure, listed, seconds_to_search
 from pipeline.store.files import remove
+from pipeline.work.messages import CheckRequest, StepRequest, StepSetting
+from pipeline.work.workspace import Workspace
 
 
 def cure_check(error: BuildError, request: CheckRequest, target: TargetModel) -> BuildError:

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from pipeline.engine.actions.edit import save_skeleton
-from pipeline.engine.messages import FetchRequest, FetchResult
 from pipeline.onnx_io.external import ingest
 from pipeline.onnx_io.limits import TEXT_SUFFIX
 from pipeline.onnx_io.weights import weights_in
 from pipeline.store.files import remove
+from pipeline.work.edit import save_skeleton
+from pipeline.work.messages import FetchRequest, FetchResult
 
 
 def fetch(request: FetchRequest) -> FetchResult:
