@@ -1,6 +1,6 @@
-"""A zoo, a shared cache and a release that the released version wrote open whole in today's code.
+"""A zoo, a shared cache, a release and a pulled folder that a released version wrote open whole in today's code.
 
-That version is taken from the git history and really run. Its web server is stopped before today's code starts, so any
+Each version is taken from the git history and really run. Its web server is stopped before today's code starts, so any
 download that is not found in build/ or in the cache fails the build.
 """
 
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tarfile
 
+import numpy as np
 import onnx
 import pytest
 
@@ -23,7 +24,7 @@ from tests.small_zoos import contents
 from tests.sources.payloads import pack
 from tests.zoo import Zoo
 
-RELEASED = "bd35642"
+FIRST, SECOND = "bd35642", "2b9ec8a"
 PLUGIN = """
 import onnx_graphsurgeon as gs
 from pipeline import Report, step
@@ -52,20 +53,43 @@ source = {{ url = "{address}/packed.zip", sha256 = "{packed}", member = "inner/m
 source = {{ url = "{address}/split.onnx", sha256 = "{split}", data = {{ "split.data" = "{weights}" }} }}
 steps = [{{ use = "duplicate_output", output = "y" }}]
 
+{more}
 [models.local]
 source = {{ path = "local.onnx" }}
 steps = [{{ use = "tag_nodes", suffix = "_own" }}]
 """
+PARTS_AND_GATES = """
+[models.pair]
+parts.model = { source = { path = "local.onnx" } }
+parts.second = { source = { path = "local.onnx" }, steps = ["to_fp16"] }
+files = { "labels.txt" = "labels.txt", tokenizer = "tokenizer" }
+
+[models.scored]
+source = { path = "local.onnx" }
+targets.onnxruntime.steps = ["to_fp16"]
+targets.onnxruntime.accuracy = { inputs = "samples.npz", metric = "cosine", min = 0.99 }
+"""
 ARTIFACTS = ["local/onnx", "packed/onnx", "remote/half", "remote/onnxruntime", "split/onnx"]
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", params=[FIRST, SECOND])
+def commit(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def released_code(tmp_path_factory):
+def artifacts(commit):
+    return ARTIFACTS if commit == FIRST else sorted([*ARTIFACTS, "pair/onnx", "scored/onnxruntime"])
+
+
+@pytest.fixture(scope="module")
+def released_code(commit, tmp_path_factory):
     if not shutil.which("git"):
         pytest.skip("git is not installed")
-    archive = subprocess.run(["git", "archive", RELEASED, "pipeline"], cwd=REPOSITORY, capture_output=True)
+    archive = subprocess.run(["git", "archive", commit, "pipeline"], cwd=REPOSITORY, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this checkout's history lacks commit {RELEASED}")
+        pytest.skip(f"this checkout's history lacks commit {commit}")
     folder = tmp_path_factory.mktemp("released")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
@@ -73,8 +97,8 @@ def released_code(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def written(released_code, tmp_path_factory):
-    """A folder with the zoo/, cache/ and release/ that the released code wrote."""
+def written(commit, artifacts, released_code, tmp_path_factory):
+    """A folder with the zoo/, cache/ and release/ that the released code wrote, and pulled/ if it could pull."""
     home, served = tmp_path_factory.mktemp("written"), tmp_path_factory.mktemp("served")
     zoo = Zoo(home / "zoo")
 
@@ -96,15 +120,21 @@ def written(released_code, tmp_path_factory):
     }
     zoo.save("local.onnx", dense_model(4))
     zoo.write("own_steps.py", PLUGIN)
+    zoo.write("labels.txt", "cat\ndog\n")
+    zoo.write("tokenizer/vocab.txt", "a\nb\n")
+    width = dense_model(4).graph.input[0].type.tensor_type.shape.dim[-1].dim_value
+    np.savez(zoo.root / "samples.npz", x=np.random.default_rng(0).standard_normal((16, width), np.float32))
     with Server() as server:
         for path, data in downloads.values():
             server.serve(path, data)
         pins = {name: sha256(data) for name, (_, data) in downloads.items()}
-        zoo.manifest(MANIFEST.format(address=server.address, **pins))
+        zoo.manifest(MANIFEST.format(address=server.address, more="" if commit == FIRST else PARTS_AND_GATES, **pins))
         python("-m", "doit")
         assert len(server.requests) == len(downloads)
     python("-m", "pipeline.cli", "publish", "../release")
-    assert sorted(entries(home / "release")) == ARTIFACTS
+    assert sorted(entries(home / "release")) == artifacts
+    if commit != FIRST:
+        python("-m", "pipeline.cli", "pull", "../release", "pair:onnx", "../pulled")
     return home
 
 
@@ -148,7 +178,7 @@ def test_the_cache_feeds_a_fresh_checkout(old_zoo, written):
     assert outcome(old_zoo.root / "dist") == outcome(written / "release")
 
 
-@pytest.mark.parametrize("case", ["warm", "no build", pytest.param("cluster", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", ["warm", "no build", "cluster"])
 def test_an_address_that_changed_since_is_asked(old_zoo, server, tmp_path_factory, request, case):
     env = {}
     if case == "no build":
@@ -182,10 +212,10 @@ def test_gc_knows_every_entry_of_the_cache(old_zoo):
     assert stored and set(reported(old_zoo, "gc", "--cache", cache, "--max-size", "0")["cache"]["removed"]) == stored
 
 
-def test_the_release_is_reproduced(old_zoo):
-    artifacts = reported(old_zoo, "reproduce", "../release", check=False)["artifacts"]
-    assert sorted(each["artifact"] for each in artifacts) == ARTIFACTS
-    for each in artifacts:
+def test_the_release_is_reproduced(old_zoo, artifacts):
+    rebuilt = reported(old_zoo, "reproduce", "../release", check=False)["artifacts"]
+    assert sorted(each["artifact"] for each in rebuilt) == artifacts
+    for each in rebuilt:
         assert each["status"] == "same" or (each["status"], each["files"]) == ("differs", ["artifact.json"])
 
 
@@ -195,10 +225,23 @@ def test_an_artifact_is_pulled(written, zoo, place):
     assert contents(zoo.root / "served") == contents(written / "zoo/dist/remote/onnxruntime")
 
 
-def test_the_release_is_compared_and_published_to_again(old_zoo, written):
+def test_a_pulled_folder_is_updated_around_the_users_own_file(old_zoo):
+    pulled = old_zoo.root.parent / "pulled"
+    if not pulled.exists():
+        pytest.skip("this release could not pull")
+    (pulled / "model.plan").write_text("mine")
+    (old_zoo.root / "tokenizer/vocab.txt").rename(old_zoo.root / "tokenizer/words.txt")
+    old_zoo.doit()
+    old_zoo.zoomake("publish", "../release")
+    old_zoo.zoomake("pull", "../release", "pair:onnx", pulled)
+    assert contents(pulled) == contents(old_zoo.root / "dist/pair/onnx") | {"model.plan": b"mine"}
+    assert not (pulled / "tokenizer/vocab.txt").exists()
+
+
+def test_the_release_is_compared_and_published_to_again(old_zoo, written, artifacts):
     release = old_zoo.root.parent / "release"
-    assert reported(old_zoo, "changes", release)["unchanged"] == len(ARTIFACTS)
-    assert sorted(reported(old_zoo, "publish", release)["present"]) == ARTIFACTS
+    assert reported(old_zoo, "changes", release)["unchanged"] == len(artifacts)
+    assert sorted(reported(old_zoo, "publish", release)["present"]) == artifacts
     old_zoo.edit("models.toml", '"_own"', '"_new"')
     old_zoo.doit()
     changes = reported(old_zoo, "changes", release)
@@ -207,5 +250,5 @@ def test_the_release_is_compared_and_published_to_again(old_zoo, written):
     published = reported(old_zoo, "publish", release)
     assert "local/onnx" in published["sent"] and published["kept"] == published["dropped"] == []
     assert outcome(release) == outcome(old_zoo.root / "dist")
-    for path in (written / "release").glob("*/*/*/*"):  # whoever holds the old index can still fetch its files
-        assert (release / path.relative_to(written / "release")).read_bytes() == path.read_bytes()
+    earlier = contents(written / "release")  # whoever holds the old index can still fetch its files
+    assert {name: data for name, data in earlier.items() if name.count("/") >= 3}.items() <= contents(release).items()
