@@ -10,7 +10,7 @@ import onnx.inliner
 
 from pipeline.graph import inference, operators
 from pipeline.graph.index import GraphIndex, Node, Scope, Tensor
-from pipeline.graph.operators import MEASURING
+from pipeline.graph.op_groups import MEASURING, RANDOM
 from pipeline.onnx_io import walk
 
 _SIZED_BY_DATA = {"Compress", "Loop", "NonMaxSuppression", "NonZero", "Unique"}
@@ -127,6 +127,6 @@ class Analysis:
         found = max(map(self.dependence, node.inputs), default=Dependence.CONSTANTS)
         if node.op_type in MEASURING and node.inputs and node.inputs[0] not in self._sized_by_data:
             found = min(found, Dependence.SHAPES)
-        if found < Dependence.DATA and (node.op_type in operators.RANDOM or not is_onnx_operator(node.proto)):
+        if found < Dependence.DATA and (node.op_type in RANDOM or not is_onnx_operator(node.proto)):
             return Dependence.DATA
         return found

@@ -22,7 +22,7 @@ from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of, element_name, numpy_type, type_from_string
 from pipeline.graph.fields import keep_only
 from pipeline.graph.interface import fed_inputs, shape_of
-from pipeline.graph.operators import MEASURING
+from pipeline.graph.op_groups import MEASURING, RANDOM
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.reader import read_model
 from pipeline.runtimes import ort
@@ -31,7 +31,7 @@ from pipeline.store.digest import hash_bytes
 
 Values = Tensors
 
-_RANDOM_WORDS = [name.encode() for name in (*operators.RANDOM, "Dropout")]
+_RANDOM_WORDS = [name.encode() for name in (*RANDOM, "Dropout")]
 # Wider integers may be indices or sizes.
 _BLANKED: dict[int, str] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name
@@ -297,7 +297,7 @@ def varying(graph: onnx.GraphProto) -> set[str]:
     found = {value.name for value in interface.fed_inputs(graph)}
     for node in graph.node:
         reads_values = node.op_type not in MEASURING and not found.isdisjoint(dataflow.reads(node))
-        if reads_values or node.op_type in operators.RANDOM:
+        if reads_values or node.op_type in RANDOM:
             found.update(node.output)
     return found - {""}
 

@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from pipeline.checks.instrument import NodeWriter, Types, rewrite_graphs
 from pipeline.graph import operators
+from pipeline.graph.op_groups import RANDOM
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
 
@@ -49,7 +50,7 @@ def _random_test(model: onnx.ModelProto) -> Callable[[onnx.NodeProto], bool]:
         if node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]:
             training = constants.get(node.input[2], TensorProto())
             return training.data_type != training.BOOL or bool(numpy_helper.to_array(training).any())
-        return node.op_type in operators.RANDOM
+        return node.op_type in RANDOM
 
     return is_random
 

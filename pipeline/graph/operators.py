@@ -12,11 +12,6 @@ from pipeline.onnx_io import walk
 
 FunctionId = tuple[str, str, str]
 
-RANDOM = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
-MEASURING = ("Shape", "Size")
-"""Operators that read their input's shape, and none of its values."""
 LITERAL_TYPES = {
     f"value_{kind}{plural}": onnx.TensorProto.DataType.Value(name)
     for kind, name in (("float", "FLOAT"), ("int", "INT64"), ("string", "STRING"))

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from pipeline.api import Report, step
-from pipeline.graph.operators import MEASURING
+from pipeline.graph.op_groups import MEASURING
 from pipeline.graph.surgeon.editor import Editor
 from pipeline.graph.surgeon.lookup import constant_value, is_op, is_standard, label, literal, writer
 from pipeline.graph.surgeon.objects import call_key, function_key

@@ -10,6 +10,7 @@ from pipeline.errors import BuildError, missing_extra
 from pipeline.graph import names, operators
 from pipeline.graph.external_tool import ToolEdit
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version, withhold_defaults
+from pipeline.graph.op_groups import RANDOM
 from pipeline.graph.opsets import convert_opset, correct_ranks
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.runtimes import simplifier
@@ -86,4 +87,4 @@ def _is_misread(node: onnx.NodeProto, functions: Container[operators.FunctionId]
         return operators.called_id(node) in functions
     if node.op_type == "Dropout":
         return any(node.input[2:]) or any(node.output[1:])
-    return node.op_type in operators.RANDOM or any(attribute.name == "sparse_value" for attribute in node.attribute)
+    return node.op_type in RANDOM or any(attribute.name == "sparse_value" for attribute in node.attribute)

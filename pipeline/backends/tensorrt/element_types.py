@@ -11,7 +11,7 @@ from pipeline.backends.operator_table import Table
 from pipeline.graph.elements import element_name, element_types
 from pipeline.graph.index import Node, Tensor
 from pipeline.graph.interface import fed_inputs, type_name
-from pipeline.graph.operators import MEASURING
+from pipeline.graph.op_groups import MEASURING
 from pipeline.util.text import shortened
 
 _MISSING = {

@@ -7,10 +7,11 @@ from onnx import helper
 
 from pipeline.graph import operators
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.graph.op_groups import QDQ, RANDOM
 from pipeline.onnx_io import walk
 
 # A runtime reads the quantization from the Quantize and Dequantize nodes, and a Loop may never end.
-_NEVER = operators.RANDOM | {"QuantizeLinear", "DequantizeLinear", "DequantizePacked", "Loop"}
+_NEVER = RANDOM | QDQ | {"DequantizePacked", "Loop"}
 
 
 class Opset:

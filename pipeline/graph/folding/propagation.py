@@ -21,14 +21,14 @@ from pipeline.graph.folding.opset import Opset
 from pipeline.graph.folding.shapes import infer, may_give_size
 from pipeline.graph.folding.values import INTEGERS, BodyState, NodeState, Value
 from pipeline.graph.initializers import settable_inputs
-from pipeline.graph.operators import MEASURING
+from pipeline.graph.op_groups import MEASURING, RESHAPING
 from pipeline.onnx_io import walk
 
 GROWTH_BYTES = 1 << 20
 """The size that a result may have, however small its inputs are."""
 _MOST_INPUT_BYTES = 1 << 30  # a batch travels as one protobuf message
 # On integers these mean the same in every runtime, so they are done here, without a round trip to onnxruntime.
-_ON_INTEGERS = {"Cast", "Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+_ON_INTEGERS = (RESHAPING - {"Flatten"}) | {"Cast", "Concat", "Gather", "Slice"}
 _ON_INTEGERS |= {"Add", "Sub", "Mul", "Div", "Equal", "Not", "Where"}
 
 _Scope = ChainMap[str, Value]

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import onnx
 
+from pipeline.graph.op_groups import QDQ_PROPAGATING
 from pipeline.onnx_io import walk
 
 _OUTPUT_DTYPE_OPSET = 21
 # The optimizer puts a new QuantizeLinear after these. On x86 it then retypes the zero point, but not `output_dtype`.
-_PROPAGATING = {"MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 def runtime_warnings(model: onnx.ModelProto, old_opset: int) -> list[str]:
@@ -45,5 +45,5 @@ def _after_int8_pairs(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
             quantized.add(result)
         elif node.op_type == "DequantizeLinear" and source in quantized:
             dequantized.add(result)
-        elif node.op_type in _PROPAGATING and source in dequantized and "QuantizeLinear" not in readers[result]:
+        elif node.op_type in QDQ_PROPAGATING and source in dequantized and "QuantizeLinear" not in readers[result]:
             yield node

@@ -14,7 +14,7 @@ from pipeline.graph.folding import propagate
 from pipeline.graph.folding.evaluator import Evaluator
 from pipeline.graph.folding.propagation import Options
 from pipeline.graph.folding.values import BodyState, NodeState
-from pipeline.graph.operators import MEASURING
+from pipeline.graph.op_groups import MEASURING
 from pipeline.graph.surgeon.exporting import export_model
 from pipeline.graph.surgeon.lookup import constant_value, is_op
 from pipeline.graph.surgeon.origins import is_overridable

@@ -9,12 +9,12 @@ import numpy as np
 from onnx import TensorProto
 
 from pipeline.graph.index import Node, Tensor
+from pipeline.graph.op_groups import QDQ_PROPAGATING
 from pipeline.graph.quantization.layers import WEIGHT_AT, Layer, Rules, Selection, Weight
 from pipeline.graph.quantization.rewriter import Cursor, Rewriter
 from pipeline.onnx_io.weights import read_array
 from pipeline.steps.quantize.int8 import LARGEST_CODE, round_weight, shared_channel_axis
 
-_MOVES_VALUES = {"Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 _LARGEST_BIAS_CODE = 1 << 30
 
 
@@ -94,7 +94,7 @@ class StaticPlan:
         """Whether it is an output, or feeds a layer that is kept: onnxruntime would quantize that between two pairs."""
         return tensor.is_model_output or any(
             self._must_stay_float(node.outputs[0])
-            if node.standard_op in _MOVES_VALUES
+            if node.standard_op in QDQ_PROPAGATING | {"Identity"}
             else node.standard_op in ("Conv", "ConvTranspose", "Gemm") and node not in self._layers
             for node in tensor.consumers
         )

@@ -8,6 +8,7 @@ import onnx_graphsurgeon as gs
 
 from pipeline.api import Effects, NearTie, Report, Run, Tensors, step
 from pipeline.errors import BuildError
+from pipeline.graph.op_groups import INDEXING
 from pipeline.graph.surgeon.lookup import is_standard, label
 from pipeline.graph.surgeon.toolkit import Editor, raise_opset, with_needed_opset
 from pipeline.graph.surgeon.traversal import all_graphs
@@ -17,7 +18,6 @@ from pipeline.util.text import some_quoted
 
 _LARGEST_BATCH = 2**31 - 1
 _NUMPY_BROADCASTING_FROM = 7
-_INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
 def stacked(before: Run, feed: Tensors, *, inputs: tuple[str, ...] | None, axes: Mapping[str, int] | None) -> Tensors:
@@ -89,7 +89,7 @@ def _rewrite(edit: Editor, batch: Batch, size: int | str) -> dict[str, list[int 
         shapes = rebatcher.run()
     except Stuck as stuck:
         # Indices that are computed from a free batch may well keep each sample to itself.
-        if rebatcher.found_baked_size or (isinstance(stuck, SamplesMix) and stuck.node.op not in _INDEXING):
+        if rebatcher.found_baked_size or (isinstance(stuck, SamplesMix) and stuck.node.op not in INDEXING):
             raise _refusal(stuck, batch) from None
         edit.report.warnings.append(
             f"the batch is already free, and was followed only up to {label(stuck.node)}; no node is changed"

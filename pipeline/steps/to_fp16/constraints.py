@@ -7,12 +7,12 @@ from functools import cache
 from onnx import TensorProto
 from onnx.defs import OpSchema
 
-from pipeline.graph import operators
 from pipeline.graph.elements import type_from_string
+from pipeline.graph.op_groups import QDQ, RANDOM
 
 RETYPED_BY_ATTRIBUTE = ("Cast", "Constant", "ConstantOfShape")
 # Their schemas allow FLOAT16, but it would change their meaning, or onnxruntime could not load them.
-_NEVER = {"BitCast", "Range", "QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "EyeLike", *operators.RANDOM}
+_NEVER = {"BitCast", "Range", *QDQ, "QLinearMatMul", "EyeLike", *RANDOM}
 _SIZES = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (0, 1), "Range": (0, 1, 2), "Tile": (1, 2)}
 
 

@@ -4,10 +4,11 @@ FP16 overflows at the square of 256, which a transformer's activations pass with
 """
 
 from pipeline.graph.index import GraphIndex, Node
+from pipeline.graph.op_groups import CASTS, RESHAPING
 
 _SUMMING = {"ReduceMean", "ReduceSum", "ReduceSumSquare", "GlobalAveragePool"}
-_PASSING = {"Add", "Sub", "Mul", "Div", "Max", "Clip", "Relu", "Abs", "Cast", "CastLike", "Identity"}
-_PASSING |= {"Reshape", "Flatten", "Unsqueeze", "Squeeze", "Expand", "Reciprocal", *_SUMMING}
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Max", "Clip", "Relu", "Abs", "Reciprocal"}
+_PASSING = RESHAPING | CASTS | _ARITHMETIC | _SUMMING | {"Expand"}
 _LONGEST_PATH = 10
 
 

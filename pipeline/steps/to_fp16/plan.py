@@ -13,7 +13,7 @@ from onnx import TensorProto
 from pipeline.graph import operators
 from pipeline.graph.index import GraphIndex, Node, Scope, Tensor
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
-from pipeline.graph.operators import MEASURING
+from pipeline.graph.op_groups import MEASURING, RANDOM
 from pipeline.onnx_io.weights import read_array
 from pipeline.steps.to_fp16 import constraints, ranges
 from pipeline.steps.to_fp16.constraints import UNCHANGED, Narrowing
@@ -162,7 +162,7 @@ class _ForwardPass:
         risks = ranges.input_risks(node.standard_op, facts)
         risk = own.risk or ranges.risk_after(node.standard_op, facts, risks)
         present = [fact for tensor, fact in zip(node.inputs, facts, strict=True) if tensor]
-        constant = node.standard_op not in operators.RANDOM and all(fact.constant for fact in present)
+        constant = node.standard_op not in RANDOM and all(fact.constant for fact in present)
         size = node.standard_op in MEASURING or _gives_sizes(node.standard_op, present)
         if not constant and node.standard_op not in ("Cast", "ConstantOfShape"):
             self._plan.computes.add(node)
@@ -184,7 +184,12 @@ class _ForwardPass:
         if node.standard_op == "Constant":
             return [own]
         return [
-            Fact(found, risk if found in _FLOATS or node.standard_op in ranges.MOVING else Risk.NONE, constant, size)
+            Fact(
+                found,
+                risk if found in _FLOATS or node.standard_op in ranges.KEEPING_VALUES else Risk.NONE,
+                constant,
+                size,
+            )
             for found in typing.outputs
         ]
 
@@ -221,7 +226,7 @@ def _can_retype(node: onnx.NodeProto) -> bool:
 
 
 def _gives_sizes(op_type: str, facts: Sequence[Fact]) -> bool:
-    if op_type in ranges.MOVING:
+    if op_type in ranges.KEEPING_VALUES:
         return facts[0].size
     return op_type != "ConstantOfShape" and any(f.size for f in facts) and all(f.size or f.constant for f in facts)
 

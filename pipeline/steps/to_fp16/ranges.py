@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.graph.op_groups import CASTS, MOVING
 from pipeline.onnx_io.weights import Array
 
 _OVERFLOW = 65520.0  # the smallest value that rounds to infinity
@@ -22,9 +23,7 @@ _CHUNK_VALUES = 1 << 18
 _BOUNDED = {"Softmax", "Hardmax", "Sigmoid", "HardSigmoid", "Tanh", "Softsign", "Erf", "Sign", "Sin", "Cos", "Atan"}
 _BOUNDED |= {"Log", "Attention"}
 _NORMALIZING = {f"{op_type}Normalization" for op_type in ("Batch", "Instance", "Layer", "Group", "RMS", "Lp")}
-MOVING = {"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"}
-MOVING |= {"Slice", "Split", "Gather", "GatherElements", "GatherND"}
-"""Operators whose result holds only values of their first input."""
+KEEPING_VALUES = MOVING | CASTS
 _SCALING = {"Mul", "Div", "MatMul", "Gemm", "Conv", "Neg", "Abs", "Relu", "Concat", "ReduceSum", "ReduceMean"}
 _POWERS = {"Sqrt", "Pow", "Reciprocal"}
 _ADDED_AT = dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "LSTM", "GRU", "RNN", *_NORMALIZING), 2)
@@ -87,7 +86,7 @@ def risk_after(op_type: str, facts: Sequence[Fact], risks: Sequence[Risk]) -> Ri
     worst = max(risks, default=Risk.NONE)
     if worst is Risk.NONE or op_type in _BOUNDED or op_type in _NORMALIZING:
         return Risk.NONE
-    if op_type in MOVING:
+    if op_type in KEEPING_VALUES:
         return risks[0]
     if worst is Risk.HUGE:
         if op_type == "Div" and risks[0] is not Risk.HUGE:

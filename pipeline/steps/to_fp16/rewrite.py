@@ -10,7 +10,7 @@ from pipeline.graph import operators
 from pipeline.graph.fields import replace_all
 from pipeline.graph.index import Node, Scope, Tensor
 from pipeline.graph.names import FreshNames
-from pipeline.graph.operators import MEASURING
+from pipeline.graph.op_groups import MEASURING
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.weights import read_array, write_array
 from pipeline.steps.to_fp16.plan import Plan

@@ -6,17 +6,14 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.graph.elements import numpy_type
+from pipeline.graph.op_groups import COMPARING, MOVING
 from pipeline.graph.surgeon.lookup import is_op, writer
 from pipeline.graph.surgeon.lowering import NotApplicable, Rewriter, Value, lowering
 
 _SMALL_INTEGERS = tuple(map(np.dtype, (np.uint8, np.int8, np.uint16, np.int16)))
 _WIDE = ("int32", "int64")
-_SELECTING = {
-    *("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Concat", "Gather"),
-    *("GatherElements", "GatherND", "Expand", "Tile", "Pad", "DepthToSpace", "SpaceToDepth", "Where", "Trilu"),
-    *("Max", "Min", "Clip", "Relu", "Sign", "MaxPool", "ReduceMax", "ReduceMin", "TopK", "ArgMax", "ArgMin"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
-}
+_SELECTING = MOVING | COMPARING | {"Concat", "Pad", "DepthToSpace", "SpaceToDepth", "Where", "Trilu"}
+_SELECTING |= {"Max", "Min", "Clip", "Relu", "Sign", "MaxPool", "ReduceMax", "ReduceMin", "TopK", "ArgMax", "ArgMin"}
 """These only move, choose or compare values, so they do the same in any type that holds them."""
 _WRAPPING = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Mod", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
 

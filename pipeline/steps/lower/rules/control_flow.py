@@ -6,13 +6,14 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.errors import Declined
+from pipeline.graph.op_groups import INDEXING
 from pipeline.graph.surgeon.lookup import is_op
 from pipeline.graph.surgeon.lowering import Rewriter, Value, lowering
 from pipeline.graph.surgeon.origins import origin_of
 from pipeline.graph.surgeon.traversal import sorted_nodes, subgraphs_of
 
 _MOST_NODES = 20_000
-_MAY_FAIL = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Reshape", "Expand", "Div", "Mod")
+_MAY_FAIL = (*INDEXING, "Reshape", "Expand", "Div", "Mod")
 """These can fail on the values of a second input of integers, which is what a branch may guard against."""
 
 
