@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pipeline.cli.common.credentials import with_references
 from pipeline.cli.common.options import BACKEND_HELP, add_rules_only_option, backend_named
 from pipeline.cli.common.output import add_json_option, report
 from pipeline.engine.zoo import Zoo, open_zoo
@@ -22,12 +23,13 @@ from pipeline.errors import BuildError
 from pipeline.manifest.formats import FORMATS, hide_address
 from pipeline.manifest.names import RESERVED_NAMES, check_names
 from pipeline.report.terminal import warn
-from pipeline.sources.address import file_name, public_url
+from pipeline.sources.address import file_name
 from pipeline.sources.base import Destination, Source
 from pipeline.sources.hub import HubSource, parse_hub_address
 from pipeline.sources.local import PathSource
 from pipeline.sources.member import member_of, models_among, require_member
 from pipeline.sources.url import UrlSource
+from pipeline.sources.variables import REFERENCE
 from pipeline.store.digest import blob_name
 from pipeline.store.file_types import archive_format
 from pipeline.store.files import files_below
@@ -82,23 +84,24 @@ def run(arguments: argparse.Namespace) -> int:
         if found.source.pins():
             keep_downloads(zoo, found.source, workspace.folder, name)
         require_unedited(zoo.manifest, name)
-        append_entry(entry_text(name, found.keys, arguments.license, written, found.parts))
-    keys, targets, warnings = found.keys, {}, []
+        keys, variables = dict(found.keys), dict[str, str]()
+        if "url" in keys:
+            keys["url"], variables = with_references(keys["url"], name)
+        append_entry(entry_text(name, keys, arguments.license, written, found.parts))
+    targets, warnings = {}, []
     for backend, by_part in cures.items():
         told = {part: _described(each) for part, each in by_part.items()}
         passes = all(each["passes"] for each in told.values())
         targets[backend] = told.get("", {"steps": [], "passes": passes, "parts": told})
         for part, each in by_part.items():
             warnings += [f"{', '.join(filter(None, [backend, part]))}: {remark}" for remark in remarks(each)]
-    if "url" in keys and public_url(keys["url"]) != keys["url"]:
-        keys["url"] = public_url(keys["url"])
-        warnings.append(f"{MANIFEST_FILE} holds the whole address; if a part of it is secret, do not share the file")
     shown = entry_text(name, keys, arguments.license, written, found.parts).split("\n")
     lines = [f"added to {MANIFEST_FILE}:", "", *shown, f"`doit {shlex.quote(f'build:{name}')}` builds it"]
+    lines += [f"to download it again, set {variable} to {meaning}" for variable, meaning in variables.items()]
     if found.others:
         example = toml_pairs({"files": {found.others[0]: {"member": found.others[0]}}})
         lines.append(f"the source also has {shortened(found.others)}; to ship such a file, add {example}")
-    document = {"model": name, "source": keys, "targets": targets, "warnings": warnings}
+    document = {"model": name, "source": keys, "targets": targets, "variables": list(variables), "warnings": warnings}
     report(arguments, document | ({"parts": found.parts} if found.parts else {}), lines)
     warn(*warnings)
     return 0
@@ -181,7 +184,7 @@ def _keys(source: Any) -> dict[str, Any]:
 
 
 def _source(word: str, member: str) -> UrlSource | HubSource | PathSource:
-    if "://" in word:
+    if "://" in word or REFERENCE.match(word):
         found = parse_hub_address(FORMATS["uri"](word))
         if isinstance(found, HubSource) and not member:
             return replace(found, file=FORMATS["inner-name"](found.file))

@@ -21,7 +21,7 @@ zoomake schema > models.schema.json
 """
 
 _PLACEHOLDER = {"type": "string", "pattern": r"^\{[^{}]+\}$"}
-_PATTERNS = {"sha256": r"^\s*((sha256:)?[0-9a-fA-F]{64})?\s*$", "uri": r"^\s*[hH][tT][tT][pP][sS]?://"}
+_PATTERNS = {"sha256": r"^\s*((sha256:)?[0-9a-fA-F]{64})?\s*$", "uri": r"^\s*([hH][tT][tT][pP][sS]?://|\{env:)"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,6 +13,7 @@ from pipeline.engine.outcome import RemoteResult
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
 from pipeline.report.terminal import warn
+from pipeline.sources.redaction import redact_error
 from pipeline.store.cache import SharedCache, cache_location
 from pipeline.util.process import Child
 
@@ -53,6 +54,8 @@ def build_in(home: Path, bundle: Bundle, cache: str, worker: str) -> RemoteResul
 
 def _perform(build: Build, job: AnyJob, cache: SharedCache, worker: str) -> RemoteResult:
     outcome = build.perform(job)
+    if outcome.error:  # the client cannot tell this machine's folders
+        redact_error(outcome.error, build.zoo.redactor.public)
     evidence = job.evidence and build.zoo.hashes.of(job.evidence)
     if evidence:
         cache.put_files({job.evidence: evidence})

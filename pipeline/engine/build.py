@@ -10,10 +10,12 @@ from pipeline.engine.jobs.base import AnyJob, Result, Reuse, SkeletonJob
 from pipeline.engine.keys import Inputs, key_of
 from pipeline.engine.outcome import FRESH, Outcome, RemoteResult
 from pipeline.engine.plan import task_parts
+from pipeline.engine.provenance import public_result
 from pipeline.engine.restore import Restorer
 from pipeline.engine.workers import as_build_error
 from pipeline.engine.zoo import Zoo
 from pipeline.errors import BuildError
+from pipeline.sources.redaction import redact_error
 from pipeline.store.cache import SharedCache
 from pipeline.store.hashes import stamp
 from pipeline.util.paths import BUILD
@@ -50,6 +52,7 @@ class Build:
             outcome = self._perform(job, state)
         except (BuildError, OSError, ChildDied, ChildBug) as failure:
             error = _bug(failure) if isinstance(failure, ChildBug) else as_build_error(failure)
+            redact_error(error, self.zoo.redactor.without_secrets)
             outcome = Outcome("failed", error.summary, error=error.at(job.where))
             self.freshness.results.pop(job.name, None)
             self.freshness.mark(job, again="it failed last time", failed=error.summary, error=error.record)
@@ -96,6 +99,7 @@ class Build:
             result = known = None if forced else self.restorer.restore(job, key)
             if result is None or not job.restorable:
                 result, unchecked = self._run(job, inputs)
+                result = public_result(result, self.zoo.redactor)
             # An artifact's warnings are about what it met in dist/, and make it no other result.
             same = known is not None and {**result, "warnings": []} == {**known, "warnings": []}
             outcome = Outcome("restored" if same else "ran", state.reason, warnings=job.warnings(result))

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pipeline.checks.chain import Chain
     from pipeline.manifest.model import Accuracy
     from pipeline.sources.base import Destination, Source
+    from pipeline.sources.redaction import Redactor
 
 Files = dict[str, str]
 """File names or paths, each with its sha256."""
@@ -179,3 +180,4 @@ class EmitRequest:
     checks: Mapping[str, Any]
     written: Mapping[str, bool]
     """The names of zoomake's files in the destination, each with whether it is still as it was written."""
+    redactor: "Redactor"

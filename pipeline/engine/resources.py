@@ -14,6 +14,7 @@ from pipeline.data.folder import image_files
 from pipeline.engine.code import Code
 from pipeline.engine.import_paths import is_installed
 from pipeline.engine.keys import Inputs, add_file_part, part_of
+from pipeline.engine.provenance import redactor_for
 from pipeline.engine.side_files import Listing, list_side_files
 from pipeline.engine.step_registry import StepInfo
 from pipeline.engine.workers import Workers
@@ -23,7 +24,8 @@ from pipeline.manifest.image_folder import ImageFolder
 from pipeline.manifest.model import Manifest, StepUse
 from pipeline.manifest.validation import Schema, map_paths
 from pipeline.onnx_io.limits import refuse_oversized
-from pipeline.sources.command import without_folder
+from pipeline.sources.redaction import Redactor, without_folder
+from pipeline.sources.variables import fill_known
 from pipeline.store.files import files_reachable
 from pipeline.store.hashes import FileHashes, stamp
 from pipeline.store.journal import Journal
@@ -64,6 +66,10 @@ class Resources:
     @cached_property
     def _model_names(self) -> set[str]:
         return {model.name for model in self.manifest.models}
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        return redactor_for(self.manifest)
 
     def changes(self, step: StepUse) -> Changes:
         """How far the step may move the model's results."""
@@ -148,6 +154,13 @@ class KeyBuilder(Inputs):
                 self.add(code.of_file(path))
             else:
                 self.add_file(path)
+        for number, argument in enumerate(arguments, 1):
+            filled = fill_known(argument)
+            for path in filter(os.path.isfile, possible_paths(filled) if filled != argument else ()):
+                # A variable's value may name a file. Its content counts, and its name stays out of the key.
+                is_script = path.endswith(".py") and not is_installed(path)
+                content = sorted(code.of_file(path).parts.values()) if is_script else self.resources.hashes.of(path)
+                self.parts[f"the file in argument {number}"] = part_of(content)
         if "-m" in arguments[1:-1] and "python" in os.path.basename(arguments[0]):
             self.add(code.of_module(arguments[arguments.index("-m") + 1]))
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from pipeline.errors import BuildError
 from pipeline.manifest.image_folder import DATA_PREFIX
+from pipeline.sources.variables import REFERENCE
 from pipeline.store.digest import SHA256
 from pipeline.store.files import leaves_folder, plain_name
 from pipeline.util.text import quoted
@@ -116,6 +117,8 @@ def _hash(text: str) -> str:
 
 
 def _url(text: str) -> str:
+    if REFERENCE.match(text.strip()):  # the variable holds the scheme too
+        return text.strip()
     scheme, _, rest = text.strip().partition("://")
     if scheme.lower() not in ("http", "https") or not re.match(r"[^/?#\s]", rest) or _CONTROL.search(rest):
         raise BuildError(

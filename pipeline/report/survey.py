@@ -10,6 +10,7 @@ from pipeline.engine.artifact import ARTIFACT_FILE
 from pipeline.engine.freshness import Freshness
 from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.jobs.emit import EmitJob
+from pipeline.sources.redaction import map_texts
 from pipeline.store.files import subfolders
 from pipeline.util.paths import DIST
 
@@ -42,7 +43,8 @@ def survey(freshness: Freshness) -> Survey:
         for folder, job in emits.items()
         if folder not in stale and folder not in failures
     ]
-    return Survey(stale, list(failures.values()), unbuilt)
+    public = {folder: reason and freshness.zoo.redactor.public(reason) for folder, reason in stale.items()}
+    return Survey(public, list(failures.values()), unbuilt)
 
 
 def _artifact_folders() -> list[str]:
@@ -84,14 +86,15 @@ def _failure(freshness: Freshness, emit: EmitJob) -> dict[str, Any] | None:
         error.pop("accuracy", None)
     if failed is not check or check.model.part or emit.target.files:  # the size is not that of this whole artifact
         error.pop("bytes", None)
+    public = freshness.zoo.redactor.public
     return {
         "model": emit.model.name,
         "target": emit.target.name,
         "backend": emit.target.backend,
         "task": failed.name,
         "kind": failed.kind,
-        "reason": last["failed"],
-        "error": error,
+        "reason": public(last["failed"]),
+        "error": map_texts(error, public),
         "steps": [job.step.use for job in check.steps],
         "jobs_passed": chain.index(reached) if reached in chain else 0,
     } | ({"part": reached.model.part} if reached.model.part else {})

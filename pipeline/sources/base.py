@@ -132,6 +132,10 @@ class Source(ABC):
         """The model's path, if it is a file of the user's."""
         return ""
 
+    def arguments(self) -> Sequence[str]:
+        """Its texts that may hold a secret, as a command line would give them."""
+        return ()
+
     def named_files(self) -> list[str]:
         """Its values that may name a file, which another task may have to make first."""
         return []

@@ -11,9 +11,10 @@ from typing import Any
 
 from pipeline.errors import BuildError
 from pipeline.onnx_io.limits import refuse_oversized
-from pipeline.sources.address import public_url
 from pipeline.sources.base import Destination, KeyBuilder, Obtained, Source, member_name
 from pipeline.sources.local import copy_as_blob
+from pipeline.sources.redaction import Redactor, public_arguments
+from pipeline.sources.variables import REFERENCE, value_of
 from pipeline.store.digest import hash_file, keep_as_blob
 from pipeline.store.files import files_below
 from pipeline.store.modes import is_executable
@@ -21,11 +22,9 @@ from pipeline.util.process import describe_exit
 
 OUTPUT_DIR = "{output_dir}"
 _LINES_SHOWN = 15
-_TAIL_BYTES = 8192
+_CHARACTERS_SHOWN = 8192
+_BYTES_READ = 1 << 16  # far more than is shown, so that a secret which the cut splits is not among it
 _EXPORTED = "the command's output"
-_ABSOLUTE_FOLDER = re.compile(r"(?:^|(?<==))(?:/|[A-Za-z]:[/\\])(?:[^=]*[/\\])?(?=[^/\\=]+[/\\]?$)")
-_URL = re.compile(r"https?://\S+")
-_SECRET_OPTION = re.compile(r"[\w-]*(\b|_)(token|password|secret|api[-_]?key)s?(?<!tokens)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +63,9 @@ class CommandSource(Source):
     def provenance(self, model_sha256: str) -> dict[str, Any]:
         return {"command": public_arguments(self.command), "sha256": model_sha256}
 
+    def arguments(self) -> Sequence[str]:
+        return self.command
+
     def named_files(self) -> list[str]:
         return [*self.command, *self.deps]
 
@@ -73,10 +75,12 @@ def run_command(arguments: Sequence[str], scratch: Path, given: Path | None = No
     output = scratch / "output" / "model.onnx"
     output.parent.mkdir(parents=True)
     files = {"{output}": output, OUTPUT_DIR: output.parent} | ({"{input}": given} if given else {})
-    filled = [
-        re.sub("|".join(map(re.escape, files)), lambda found: str(files[found.group()].absolute()), argument)
-        for argument in arguments
-    ]
+    placeholder = re.compile("|".join([REFERENCE.pattern, *map(re.escape, files)]))
+
+    def fill(found: re.Match[str]) -> str:
+        return value_of(found[1]) if found[1] else str(files[found[0]].absolute())
+
+    filled = [placeholder.sub(fill, argument) for argument in arguments]
     program, environment = os.path.basename(arguments[0]), _environment(scratch)
     with open(scratch / "log", "w+b") as log:
         try:
@@ -86,8 +90,9 @@ def run_command(arguments: Sequence[str], scratch: Path, given: Path | None = No
                 f'the command "{arguments[0]}" cannot be started: {error.strerror}',
                 fix='give the program and each argument as its own entry, such as ["python", "script.py", "{output}"]',
             ) from None
-        log.seek(max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES))
-        said = [f"| {line}" for line in log.read().decode(errors="replace").splitlines()[-_LINES_SHOWN:]]
+        log.seek(max(0, os.fstat(log.fileno()).st_size - _BYTES_READ))
+        tail = Redactor([arguments]).without_secrets(log.read().decode(errors="replace"))
+    said = [f"| {line}" for line in tail[-_CHARACTERS_SHOWN:].splitlines()[-_LINES_SHOWN:]]
     if status:
         raise BuildError(f'the command "{program}" {describe_exit(status)}', details=said, fix="correct the command")
     wanted = OUTPUT_DIR if writes_folder(arguments) else "{output}"
@@ -101,25 +106,6 @@ def run_command(arguments: Sequence[str], scratch: Path, given: Path | None = No
 
 def writes_folder(arguments: Sequence[str]) -> bool:
     return any(OUTPUT_DIR in argument for argument in arguments)
-
-
-def without_folder(argument: str) -> str:
-    """A command's argument, with an absolute path in it cut down to the file's name."""
-    return _ABSOLUTE_FOLDER.sub("", argument)
-
-
-def public_arguments(arguments: Sequence[str]) -> list[str]:
-    """The arguments without their secrets, and without the folders of this machine."""
-    shown = []
-    for previous, argument in zip(["", *arguments], arguments, strict=False):
-        option, equals, _ = argument.partition("=")
-        if previous.startswith("-") and _SECRET_OPTION.fullmatch(previous):
-            shown.append("***")
-        elif equals and _SECRET_OPTION.fullmatch(option):
-            shown.append(f"{option}=***")
-        else:
-            shown.append(without_folder(_URL.sub(lambda url: public_url(url.group()), argument)))
-    return shown
 
 
 def _move(file: Path, folder: Path) -> Path:

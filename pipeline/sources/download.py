@@ -17,7 +17,8 @@ import requests
 import urllib3
 
 from pipeline.errors import BuildError, from_os_error
-from pipeline.sources.address import file_name, public_url
+from pipeline.sources.address import beside, file_name, public_url
+from pipeline.sources.variables import fill_address
 from pipeline.store import transport
 from pipeline.store.digest import hash_bytes, keep_as_blob
 from pipeline.store.file_types import describe_placeholder
@@ -64,8 +65,11 @@ class WrongFile(Failure):
 class Address:
     """A place to download from, and what earlier tries have shown of it."""
 
-    url: str
+    written: str
+    """The model's address, with any `{env:NAME}` still in it."""
+    data_file: str
     token: str
+    refusals: Mapping[int, str]
     on_headers: OnHeaders | None
     token_refused: bool = False
     failed_tries: int = 0
@@ -76,6 +80,20 @@ class Address:
     """The ETag or date of the file that it last began to send."""
     last_sha256: str = ""
     """Of its last body that had no stated end."""
+
+    @property
+    def url(self) -> str:
+        """For messages and file names, so it holds no variable's value."""
+        return self._of_file(self.written)
+
+    def filled(self) -> str:
+        try:
+            return self._of_file(fill_address(self.written))
+        except BuildError as unset:  # a mirror may need no such variable
+            raise Failure(unset.what, unset.fix) from None
+
+    def _of_file(self, url: str) -> str:
+        return beside(url, self.data_file) if self.data_file else url
 
 
 @dataclass(frozen=True)
@@ -142,26 +160,30 @@ def download(
     folder: Path,
     sha256: str = "",
     *,
+    data_file: str = "",
     token: str = "",
     offline: str = "",
+    refusals: Mapping[int, str] | None = None,
     on_headers: OnHeaders | None = None,
 ) -> str:
-    """Fetch the file that each of `urls` names, as a blob in `folder`, and return its hash.
+    """Fetch the file that each of `urls` names, or `data_file` beside it, as a blob in `folder`. Returns its hash.
 
     With no `sha256`, any whole file but a pointer or a page will do.
     `token` is sent as a bearer token to the origin of the first address, and nowhere else. `on_headers` is called
     with those of each answer that leads to the file. `offline` names a variable that forbids the download.
     """
-    name = file_name(urls[0])
+    addresses = [
+        Address(url, data_file, "" if index else token, refusals or {}, on_headers) for index, url in enumerate(urls)
+    ]
+    name, shown = file_name(addresses[0].url), public_url(addresses[0].url)
     if offline := "ZOOMAKE_OFFLINE" if is_on("ZOOMAKE_OFFLINE") else offline:
         raise BuildError(
             f"{name} is not downloaded yet, and {offline} forbids the network",
-            details=[public_url(urls[0])],
+            details=[shown],
             fix=f"run `doit fetch` once without {offline}",
         )
     policy = RetryPolicy.from_environment()
-    addresses = [Address(url, "" if index else token, on_headers) for index, url in enumerate(urls)]
-    path = temp_path_for(folder / (sha256 or hash_bytes(public_url(urls[0]).encode())))
+    path = temp_path_for(folder / (sha256 or hash_bytes(shown.encode())))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with PartialFile(path, resume=bool(sha256)) as partial:
@@ -278,7 +300,7 @@ def _receive(address: Address, partial: PartialFile, expected: str, policy: Retr
         headers["Range"] = f"bytes={offset}-"
         if not expected:
             headers["If-Range"] = address.version
-    with transport.get(address.url, headers, address.token, policy) as response:
+    with transport.get(address.filled(), headers, address.token, policy) as response:
         status = response.status_code
         if offset and status == 416 and response.headers.get("Content-Range") == f"bytes */{offset}":
             return _Body(resumed=True)
@@ -298,7 +320,7 @@ def _receive(address: Address, partial: PartialFile, expected: str, policy: Retr
         if status == 401 and address.token and "X-Error-Code" not in response.headers:
             address.token, address.token_refused = "", True  # an expired token must not cost a public file
         elif not offset or status not in (206, 400, 416, 501):
-            raise _refusal(response, address.token_refused)
+            raise _refusal(response, address)
         else:
             partial.restart()  # this server cannot go on from there
     return _receive(address, partial, expected, policy)
@@ -362,15 +384,16 @@ def _stated_size(response: requests.Response) -> int | None:
     return length
 
 
-def _refusal(response: requests.Response, token_refused: bool) -> Failure:
+def _refusal(response: requests.Response, address: Address) -> Failure:
     status, failure = response.status_code, transport.refusal(response)
     if status == 429 and (limit := _RATE_LIMIT.search(response.headers.get("RateLimit", ""))):
         reason, wait = f"{failure.reason}: the rate limit ends in {limit[1]} s", int(limit[1]) + 1  # it is rounded down
         failure = RateLimited(reason, wait) if wait <= _LONGEST_RATE_LIMIT else Failure(reason)
         failure.fix = f"try again then; the Hugging Face Hub allows more if you {_HUB_LOG_IN}"
-    elif known := _HUB_ERRORS.get(response.headers.get("X-Error-Code", "")):
+    elif known := _HUB_ERRORS.get(response.headers.get("X-Error-Code", address.refusals.get(status, ""))):
         failure = Failure(f"{failure.reason}: {known[0]}", known[1])
     else:
         failure.fix = _FIXES.get(status, "")
-    failure.reason += " (the token was refused, and may have expired)" if token_refused and status == 401 else ""
+    if address.token_refused and status == 401:
+        failure.reason += " (the token was refused, and may have expired)"
     return failure

@@ -48,6 +48,9 @@ class HubSource(RemoteSource):
             raise BuildError(what, fix="set it to the token alone" if variable else "run `hf auth login` again")
         return token
 
+    def refusals(self) -> Mapping[int, str]:
+        return {401: "RepoNotFound"}  # the Hub does not tell a stranger whether a repository exists
+
     def offline_setting(self) -> str:
         return next(filter(is_on, ("ZOOMAKE_OFFLINE", "HF_HUB_OFFLINE")), "")
 

@@ -45,9 +45,9 @@ class RemoteSource(Source):
     def token(self) -> str:
         return ""
 
-    def addresses(self, data_file: str = "") -> list[str]:
-        """Where the model is, or a file beside it."""
-        return [beside(url, data_file) if data_file else url for url in self.model_addresses()]
+    def refusals(self) -> Mapping[int, str]:
+        """The Hub's error code that a status stands for at this source, where the answer names none."""
+        return {}
 
     def downloads(self) -> list[Download]:
         place, location, url = self.identity(), self.public_location(), self.model_addresses()[0]
@@ -82,8 +82,16 @@ class RemoteSource(Source):
         """Download the model, or a file beside it, as a blob. Returns its hash, which must be `sha256` if given."""
         from pipeline.sources.download import download  # importing requests takes longer than a small build
 
-        urls, offline = self.addresses(data_file), self.offline_setting()
-        return download(urls, folder, sha256, token=self.token(), offline=offline, on_headers=on_headers)
+        return download(
+            self.model_addresses(),
+            folder,
+            sha256,
+            data_file=data_file,
+            token=self.token(),
+            offline=self.offline_setting(),
+            refusals=self.refusals(),
+            on_headers=on_headers,
+        )
 
     def obtain(self, destination: Destination) -> Obtained:
         blob, data = self._download_all(destination)
@@ -118,7 +126,7 @@ class RemoteSource(Source):
         return archive.extract_all(destination.executable) | data
 
     def shown(self) -> str:
-        return file_name(self.addresses()[0])
+        return file_name(self.model_addresses()[0])
 
     def listed_data(self) -> Collection[str]:
         return self.data.keys()

@@ -1,6 +1,6 @@
 """The `url` source: a model, or an archive that holds one, at an HTTP(S) address."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,9 @@ class UrlSource(RemoteSource):
 
     def model_addresses(self) -> list[str]:
         return [self.url, *self.mirrors]
+
+    def arguments(self) -> Sequence[str]:
+        return self.model_addresses()
 
     def identity(self) -> list[str]:
         return [public_url(self.url), *file_selectors(self.url)]

@@ -80,11 +80,20 @@ def test_external_weights_and_archives_are_pinned_whole(zoo, server, tmp_path):
         assert zoo.model(f"dist/{name}/onnx/model.onnx").graph.initializer[0].raw_data == data
 
 
-def test_a_secret_in_the_address_is_not_printed(zoo, server):
+def test_a_secret_in_the_address_becomes_a_variable(zoo, server):
     zoo.manifest("")
-    url = server.serve("/m.onnx", MODEL) + "?token=hunter2"
-    assert "hunter2" not in zoo.zoomake("add", url).output
-    assert source_of(zoo, "m")["url"] == url
+    url = server.serve("/m.onnx", MODEL).replace("://", "://bob:PASSWORD@") + "?id=7&token=TOKEN"
+    told = zoo.zoomake("add", url.replace("PASSWORD", "hunter1").replace("TOKEN", "hunter2")).output
+    assert "hunter" not in told and "set M_URL_PASSWORD" in told and "set M_URL_TOKEN" in told
+    assert source_of(zoo, "m")["url"] == url.replace("PASSWORD", "{env:M_URL_PASSWORD}").replace(
+        "TOKEN", "{env:M_URL_TOKEN}"
+    )
+    zoo.doit()
+    assert len(server.requests) == 1
+    assert "M_URL_PASSWORD is not set" in refusal(zoo, "pin", "m")
+    zoo.zoomake("pin", "m", env={"M_URL_PASSWORD": "hunter1", "M_URL_TOKEN": "hunter2"})
+    first, second = server.requests
+    assert second == first
 
 
 @pytest.mark.parametrize(

@@ -32,9 +32,9 @@ def test_a_public_address_has_no_secret(url, public):
 
 def test_a_hub_address_quotes_its_parts_and_honours_the_endpoint(monkeypatch):
     source, path = HubSource("org/repo", "a b/m#.onnx", "refs/pr/1"), "org/repo/resolve/refs%2Fpr%2F1/a%20b/m%23.onnx"
-    assert source.addresses() == [f"https://huggingface.co/{path}"]
+    assert source.model_addresses() == [f"https://huggingface.co/{path}"]
     monkeypatch.setenv("HF_ENDPOINT", " http://hub.test/prefix/ ")
-    assert source.addresses() == [f"http://hub.test/prefix/{path}"]
+    assert source.model_addresses() == [f"http://hub.test/prefix/{path}"]
 
 
 def test_a_neighbour_keeps_the_credentials_and_the_query():

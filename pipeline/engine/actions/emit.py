@@ -12,6 +12,7 @@ from pipeline.engine.messages import EmitRequest, EmitResult, Files, StagedModel
 from pipeline.errors import BuildError
 from pipeline.graph.interface import describe
 from pipeline.manifest.names import require_listable
+from pipeline.sources.redaction import Redactor, map_texts, without_zoo_folder
 from pipeline.store.digest import copy_hashing, hash_bytes
 from pipeline.store.files import json_bytes, remove
 from pipeline.store.modes import is_executable, make_executable
@@ -93,12 +94,20 @@ def _executable(request: EmitRequest, targets: list[TargetModel], home: Path, fi
 def _description(request: EmitRequest, targets: list[TargetModel], home: Path, files: Files) -> dict[str, Any]:
     """artifact.json. What it says of a single model stands under "parts" for each of several."""
     models = {
-        model.part: {**model.provenance, **describe(target.model), **runner.deployment(target, home)}
+        model.part: {**model.provenance, **describe(target.model), **_deployment(model, target, home, request.redactor)}
         for model, target in zip(request.models, targets, strict=True)
     }
     size = sum((home / name).stat().st_size for name in files)
     whole = {"format": ARTIFACT_FORMAT, **request.provenance, **models.get("", {"parts": models})}
     return {key: whole[key] for key in _FIRST_KEYS if key in whole} | whole | {"bytes": size, "files": files}
+
+
+def _deployment(model: StagedModel, target: TargetModel, home: Path, redactor: Redactor) -> dict[str, Any]:
+    """A plug-in is given the folder's whole path and its options, and may repeat them."""
+    told = runner.deployment(target, home)
+    if model.artifact.plugin:
+        told = map_texts(told, lambda text: without_zoo_folder(redactor.without_known(text)))
+    return told
 
 
 def _room_for(path: Path) -> Path:

@@ -82,6 +82,7 @@ class EmitJob(Job[EmitResult]):
             self._provenance(context),
             combined_checks(records),
             written_files(self.output, reuse.written, context.resources.hashes.of),
+            context.resources.redactor,
         )
         left_out = [f"{path} is not shipped: {why}" for path, why in self._left_out(context.resources).items()]
         result = self._call(context, run_emit, request)

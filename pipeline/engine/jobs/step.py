@@ -15,7 +15,7 @@ from pipeline.engine.references import StepReference, stage_of
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import StepUse, Target
 from pipeline.manifest.validation import paths_in
-from pipeline.sources.command import public_arguments
+from pipeline.sources.redaction import public_arguments
 from pipeline.util.paths import portable
 
 _REFERENCES = "pipeline.engine.references"
