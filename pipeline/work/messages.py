@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pipeline.checks.chain import Chain
     from pipeline.manifest.model import Accuracy
     from pipeline.sources.base import Destination, Source
+    from pipeline.sources.redaction import Redactor
 
 Files = dict[str, str]
 """File names or paths, each with its sha256."""
@@ -126,6 +127,8 @@ class ArtifactSpec:
     options: Mapping[str, Any]
     allow: tuple[str, ...]
     external_data: bool | None
+    name: str
+    """What the artifact is called where it is deployed among others."""
     part: str = ""
     """The part's name, which its files carry, where the model has several."""
 
@@ -181,3 +184,4 @@ class EmitRequest:
     checks: Mapping[str, Any]
     written: Mapping[str, bool]
     """The names of zoomake's files in the destination, each with whether it is still as it was written."""
+    redactor: "Redactor"
