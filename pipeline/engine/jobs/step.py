@@ -13,7 +13,7 @@ from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import StepUse, Target
 from pipeline.manifest.validation import paths_in
 from pipeline.plugins.references import StepReference, stage_of
-from pipeline.sources.command import public_arguments
+from pipeline.sources.redaction import public_arguments
 from pipeline.util.paths import portable
 from pipeline.work import run_step
 from pipeline.work.messages import LOWER, StepRequest, StepResult, StepSetting
