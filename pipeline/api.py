@@ -59,8 +59,6 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     renamed: dict[str, str] = field(default_factory=dict)
     """Old tensor name to new, so that the checks can follow the interface."""
-    facts: dict[str, Any] = field(default_factory=dict)
-    """Any JSON data, which is kept with the step's result. The checks do not read it."""
     effects: Effects = field(default_factory=Effects)
 
 

@@ -1,22 +1,21 @@
 """The backends that a zoo can use. What they declare is kept by their code's hash, so reading it imports no library."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pipeline.backends.registry import BUILT_IN, BackendInfo
 from pipeline.engine.code import Code
+from pipeline.engine.keys import key_of
+from pipeline.engine.own_code import backend_code
 from pipeline.engine.step_registry import require_plugin
 from pipeline.engine.workers import Workers
 from pipeline.errors import BuildError
 from pipeline.manifest.places import place
 from pipeline.manifest.validation import Schema
-from pipeline.store.digest import hash_bytes
 from pipeline.store.journal import Journal
 from pipeline.util.process import ChildDied
 
 _TABLE = "backends"
-_DESCRIBER = "pipeline.plugins.backends"
 
 
 class BackendRegistry(Mapping[str, BackendInfo]):
@@ -49,8 +48,8 @@ class BackendRegistry(Mapping[str, BackendInfo]):
 
     def _declared_in(self, home: str, plugin: str) -> list[BackendInfo]:
         """`home` is a module of zoomake, or the file `plugin`."""
-        code = self._code.of_file(plugin) if plugin else self._code.of_action([home])
-        key = hash_bytes(json.dumps([self._code.of_action([_DESCRIBER]).parts, code.parts]).encode())
+        theirs = self._code.of_file(plugin).parts if plugin else {}
+        key = key_of(self._code.of_own(backend_code("" if plugin else home)).parts | theirs)
         known_key, found = self._journal.tables[_TABLE].get(home, ("", []))
         if known_key != key:
             where = place(["zoo", "plugins"]) if plugin else ""
@@ -81,6 +80,6 @@ class OptionSchemas(Mapping[str, Schema]):
 
 
 def _describe(home: str, plugin: str) -> list[dict[str, Any]]:
-    from pipeline.plugins.backends import describe_backends  # keyed apart
+    from pipeline.plugins.backends import describe_backends  # in the worker, since it imports onnx
 
     return describe_backends(home, plugin)

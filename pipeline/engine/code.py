@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pipeline.api import EXPORTS
 from pipeline.backends.registry import ONNXRUNTIME
 from pipeline.engine.keys import LIBRARY, Inputs, add_file_part
-from pipeline.engine.own_code import OWN_PACKAGE, PACKAGE, Closure, OwnCode
+from pipeline.engine.own_code import ALL_CODE, OWN_PACKAGE, PACKAGE, STEP_CODE, OwnCode, step_libraries
 from pipeline.engine.user_code import Imports, ImportScanner
 from pipeline.plugins.import_paths import import_folders
 from pipeline.store.digest import hash_bytes, hash_file
@@ -16,12 +16,11 @@ from pipeline.store.journal import Journal
 from pipeline.util.installed import NPM, PROGRAM, npm_version, program_version
 
 NOT_INSTALLED = "not installed"
-STEP_ACTION = "pipeline.work.step"
 
-_STEPS = "pipeline.steps"
-_BRIDGE = "pipeline.graph.surgeon"
-_STEP_LOADER = "pipeline.plugins.steps"
-_DISTRIBUTIONS = {"onnx_graphsurgeon": ["onnx-graphsurgeon"], "google": ["protobuf"], "onnxruntime": ONNXRUNTIME}
+_FOR_PLUGINS = {f"{OWN_PACKAGE}.{name}" for name in EXPORTS if name != "apply"}
+"""The public names that reach no built-in step or backend."""
+_GRAPHSURGEON = "onnx-graphsurgeon"
+_DISTRIBUTIONS = {"onnx_graphsurgeon": [_GRAPHSURGEON], "google": ["protobuf"], "onnxruntime": ONNXRUNTIME}
 
 
 class Code:
@@ -31,19 +30,23 @@ class Code:
         self._journal = journal
         self._hashes = hashes
         self._scanner = ImportScanner(journal, hashes)
-        self._own = OwnCode(journal, hashes)
+        self._own = OwnCode(hashes)
         self._answers: dict[tuple[str, ...], Inputs] = {}
         self._versions: dict[str, str] = {}
 
-    def of_action(self, modules: Sequence[str], libraries: Sequence[str] = ()) -> Inputs:
-        """These modules of zoomake with all that they import, and those `libraries` that shape the result."""
+    def of_own(self, names: Sequence[str], libraries: Sequence[str] = ()) -> Inputs:
+        """These modules and folders of zoomake, and those `libraries` that shape the result."""
         return self._once(
-            ("action", *modules, *libraries),
-            lambda: Inputs({"zoomake's own code": _digest(self._own.closure(modules))} | self.versions(libraries)),
+            ("own", *names, *libraries),
+            lambda: Inputs({"zoomake's own code": self._own.digest(names)} | self.versions(libraries)),
         )
 
     def of_built_in(self, step: str) -> Inputs:
-        return self._once(("step", step), lambda: Inputs(self._own_parts(f"code of {step}", [f"{_STEPS}.{step}"])))
+        def parts() -> Inputs:
+            own = {f"code of {step}": self._own.digest([f"steps.{step}"])}
+            return Inputs(own | self.versions(step_libraries(step)))
+
+        return self._once(("step", step), parts)
 
     def of_file(self, file: str) -> Inputs:
         """A plug-in or a script, with all that it imports."""
@@ -53,14 +56,16 @@ class Code:
         """What `python -m module` runs."""
 
         def follow() -> Inputs:
-            self._scanner.follow_module(f"{module}.__main__", ["."], imports := Imports())
+            imports = Imports()
+            self._scanner.follow_module(f"{module}.__main__", ["."], imports)
             return self._of_imports(imports)
 
         return self._once(("module", module), follow)
 
     def imports_of(self, file: str) -> Imports:
         folders = list(dict.fromkeys([os.path.dirname(file) or ".", *import_folders(file)]))
-        self._scanner.follow_file(file, folders, imports := Imports())
+        imports = Imports()
+        self._scanner.follow_file(file, folders, imports)
         return imports
 
     def versions(self, distributions: Iterable[str]) -> dict[str, str]:
@@ -78,37 +83,25 @@ class Code:
         return self._answers[question]
 
     def _of_imports(self, imports: Imports) -> Inputs:
-        modules = set(imports.own)
-        if OWN_PACKAGE in modules:  # any export may be reached as an attribute
-            modules.update(EXPORTS.values())
-        if "onnx_graphsurgeon" in imports.installed:
-            modules.add(_BRIDGE)
-        if _STEP_LOADER in self._own.closure(modules).modules:  # as `apply` does, it may run any step by its name
-            modules.update(f"{_STEPS}.{name}" for name in built_in_names())
         libraries = [name for entry in sorted(imports.installed.items()) for name in self._suppliers(*entry)]
-        inputs = Inputs(self._own_parts("the code of zoomake that it imports", modules) | self.versions(libraries))
+        if "onnx_graphsurgeon" in imports.installed:  # a step's `gs.Graph` folds its constants in onnxruntime
+            libraries += ONNXRUNTIME
+        libraries += [name for module in sorted(imports.own) for name in _libraries_behind(module)]
+        inputs = Inputs(self.versions(libraries))
+        if imports.own:
+            names = STEP_CODE if imports.own <= _FOR_PLUGINS else ALL_CODE
+            inputs.parts["the code of zoomake that it imports"] = self._own.digest(names)
         for file in sorted(imports.files):
             inputs.stamps[file], sha256 = self._hashes.stamped(file)
             add_file_part(inputs.parts, "code", file, sha256)
         return inputs
-
-    def _own_parts(self, name: str, modules: Iterable[str]) -> dict[str, str]:
-        """Parts for the modules and libraries that a step uses, beyond those that every step job does."""
-        closure, common = self._own.closure(modules), self._own.closure([STEP_ACTION])
-        if "onnx_graphsurgeon" in closure.libraries:  # a step that takes a gs.Graph gets it through the bridge
-            closure = self._own.closure([*closure.modules, _BRIDGE])
-        libraries = (
-            each for module in sorted(closure.libraries - common.libraries) for each in self._suppliers(module)
-        )
-        own = {name: _digest(closure, without=common)} if closure.modules else {}
-        return own | self.versions(libraries)
 
     def _version(self, distribution: str) -> str:
         if distribution not in self._versions:
             self._versions[distribution] = version_of(distribution, self._hashes.of)
         return self._versions[distribution]
 
-    def _suppliers(self, module: str, folder: str = "") -> Sequence[str]:
+    def _suppliers(self, module: str, folder: str) -> Sequence[str]:
         """The distributions that supply a top-level module, which was found in `folder`."""
         if module in _DISTRIBUTIONS or not folder or self._version(module) != NOT_INSTALLED:
             return _DISTRIBUTIONS.get(module, [module.replace("_", "-").lower()])
@@ -138,6 +131,11 @@ def version_of(distribution: str, hash_of: Callable[[str], str] = hash_file) -> 
         return NOT_INSTALLED
 
 
-def _digest(closure: Closure, without: Closure | None = None) -> str:
-    files = sorted(closure.files.items() - (without.files.items() if without else ()))
-    return hash_bytes(repr(files).encode())[:32]
+def _libraries_behind(module: str) -> Sequence[str]:
+    """The libraries that the user's code may reach by importing this of zoomake's."""
+    _, name, step, *_ = *module.split("."), "", ""
+    if name in ("", "apply"):  # `apply` runs any step by its name
+        return [_GRAPHSURGEON, *(library for each in built_in_names() for library in step_libraries(each))]
+    if name in ("toolkit", "graph"):
+        return [_GRAPHSURGEON, *ONNXRUNTIME]
+    return step_libraries(step) if name == "steps" else ()

@@ -1,99 +1,88 @@
-"""Which of zoomake's own files some of its modules use, read from their imports without running them.
+"""Which of zoomake's own files are in a job's key: whole folders, with each step and each backend apart.
 
-An import inside a function counts, unless its line ends in `# keyed apart`. That marks an import which only some jobs
-reach, and whose module those jobs add to their keys themselves.
+A name here is a module or a folder, dotted from the package down. The engine and what lies above it are in no key,
+since all that they decide reaches a worker as the job's parameters.
 """
 
 import os
-import re
-import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable
 from pathlib import Path
 
-from pipeline.api import EXPORTS
+from pipeline.backends.registry import BUILT_IN, ONNXRUNTIME
+from pipeline.store.digest import hash_bytes
 from pipeline.store.hashes import FileHashes
-from pipeline.store.journal import Journal
 
 OWN_PACKAGE = "pipeline"
 PACKAGE = str(Path(__file__).parent.parent)
-_TABLE = "own imports"
-# The formatter keeps imports in these forms, and matching them takes a fraction of the time that parsing does.
-_IMPORT = re.compile(r"^ *(?:from ([\w.]+) import (\([^)]*\)|[\w, ]+)|import ([\w.]+))(.*)", re.MULTILINE)
-_FOR_TYPES_ONLY = re.compile(r"^if TYPE_CHECKING:\n(?:(?: .*)?\n)*", re.MULTILINE)
-_KEYED_APART = "# keyed apart"
+
+_FETCH_CODE = (
+    *("work.fetch", "work.unpack", "work.edit", "onnx_io", "graph.validity", "graph.interface", "graph.inference"),
+    *("sources.base", "sources.local", "sources.member", "sources.archive", "sources.remote"),
+)
+"""Only what decides a fetch's result, since an export may take hours. A download's bytes are pinned by their hash."""
+STEP_CODE = (
+    *("api", "errors", "util", "store", "onnx_io", "manifest", "artifact", "runtimes", "graph", "data"),
+    *("plugins", "work", "sources"),
+)
+BACKEND_CODE = (*STEP_CODE, "checks", "measure", "backends")
+"""For a job that calls a backend. `backends` stands for the files that the backends share."""
+REPORT_CODE = ("util", "store", "artifact", "report")
+
+_BACKENDS = {home.removeprefix(f"{OWN_PACKAGE}.") for home in BUILT_IN.values()}
+ALL_CODE = ("", *sorted(_BACKENDS))
+_BORROWED = {
+    "backends.axera": ("steps.fold_log_exp",),
+    "backends.tensorrt": ("steps.remove_uint8_casts",),
+    "backends.triton": ("backends.ort",),
+}
+"""The steps and the other backends that a backend imports."""
+_STEP_LIBRARIES = {
+    **dict.fromkeys(("quantize_weights", "rename", "repair", "reshape_input", "set_input_shapes"), ()),
+    **dict.fromkeys(("set_metadata", "set_opset", "to_fp16", "to_fp32"), ()),
+    "slim": ("onnxslim",),
+}
 
 
-@dataclass(frozen=True, slots=True)
-class Closure:
-    """All that some modules import, directly or not."""
+def step_libraries(step: str) -> tuple[str, ...]:
+    """Those that shape a built-in step's result, beyond every step's. Most steps fold constants in onnxruntime."""
+    return _STEP_LIBRARIES.get(step, ONNXRUNTIME)
 
-    files: dict[str, str]
-    """Each of zoomake's files, by its path in the package, with its hash."""
-    modules: set[str]
-    libraries: set[str]
-    """The top-level modules of other packages."""
+
+def fetch_code(home: str) -> tuple[str, ...]:
+    """For a job that obtains a source of the kind whose module is `home`."""
+    return (*_FETCH_CODE, home.removeprefix(f"{OWN_PACKAGE}."))
+
+
+def backend_code(home: str) -> tuple[str, ...]:
+    """For a job that calls the built-in backend whose module is `home`, or a plug-in's if that is empty."""
+    own = home.removeprefix(f"{OWN_PACKAGE}.")
+    return (*BACKEND_CODE, own, *_BORROWED.get(own, ())) if own else BACKEND_CODE
+
+
+def files_of(name: str) -> list[str]:
+    """The files of a module or a folder, operator tables among them, by their paths in the package."""
+    path = name.replace(".", "/")
+    if not os.path.isdir(f"{PACKAGE}/{path}"):
+        return [f"{path}.py"]
+    files = []
+    for entry in sorted(os.listdir(f"{PACKAGE}/{path}")):
+        inner = f"{name}.{entry.removesuffix('.py')}".lstrip(".")
+        if entry == "__pycache__" or entry.startswith(".") or (name == "backends" and inner in _BACKENDS):
+            continue
+        file = f"{path}/{entry}".lstrip("/")
+        files += files_of(inner) if os.path.isdir(f"{PACKAGE}/{file}") else [file]
+    return files
 
 
 class OwnCode:
-    def __init__(self, journal: Journal, hashes: FileHashes) -> None:
-        self._journal = journal
+    def __init__(self, hashes: FileHashes) -> None:
         self._hashes = hashes
-        self._read: dict[str, tuple[dict[str, str], list[str]]] = {}
+        self._by_name: dict[str, list[tuple[str, str]]] = {}
 
-    def closure(self, roots: Iterable[str]) -> Closure:
-        """`roots` are dotted names: modules, or names inside modules."""
-        found, seen, pending = Closure({}, set(), set()), set(), list(roots)
-        while pending:
-            if (name := pending.pop()) in seen:
-                continue
-            seen.add(name)
-            if not name.startswith(f"{OWN_PACKAGE}."):
-                found.libraries.add(name.partition(".")[0])
-                continue
-            parent, _, last = name.rpartition(".")
-            # The top package holds only the version and the lazy exports, so an export stands for its module.
-            pending += [parent] if parent != OWN_PACKAGE else filter(None, [EXPORTS.get(last)])
-            if name in self._modules:
-                files, imports = self._module(name)
-                found.modules.add(name)
-                found.files.update(files)
-                pending += imports
-        found.libraries.discard(OWN_PACKAGE)
-        return found
+    def digest(self, names: Iterable[str]) -> str:
+        return hash_bytes(repr([self._hashed(name) for name in names]).encode())[:32]
 
-    def _module(self, name: str) -> tuple[dict[str, str], list[str]]:
-        if name not in self._read:
-            files = {file: self._hashes.of(f"{PACKAGE}/{file}") for file in self._modules[name]}
-            source, sha256 = next(iter(files.items()))
-            imports = self._journal.tables[_TABLE].get(sha256)
-            if imports is None:
-                imports = sorted(set(_imported(Path(PACKAGE, source).read_text(encoding="utf-8"))))
-                self._journal.put(_TABLE, sha256, imports)
-            self._read[name] = files, imports
-        return self._read[name]
-
-    @cached_property
-    def _modules(self) -> dict[str, list[str]]:
-        """Each module's source file. After that of a package come its data files, such as operator tables."""
-        modules: dict[str, list[str]] = {}
-        for folder, subfolders, names in os.walk(PACKAGE):
-            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
-            parts = Path(folder).relative_to(PACKAGE).parts
-            package = ".".join([OWN_PACKAGE, *parts])
-            for name in sorted(names, key=lambda name: (name != "__init__.py", name)):
-                file, (stem, suffix) = "/".join([*parts, name]), os.path.splitext(name)
-                if suffix == ".py":
-                    modules[package if stem == "__init__" else f"{package}.{stem}"] = [file]
-                elif not name.startswith("."):
-                    modules[package if package in modules else package.rpartition(".")[0]].append(file)
-        return modules
-
-
-def _imported(source: str) -> Iterator[str]:
-    for module, names, plain, rest in _IMPORT.findall(_FOR_TYPES_ONLY.sub("", source)):
-        if (module or plain).partition(".")[0] in sys.stdlib_module_names or rest.strip().startswith(_KEYED_APART):
-            continue
-        listed = re.sub(r"#.*|[()]", "", names).split(",")
-        yield from [plain] if plain else (f"{module}.{name.split()[0]}" for name in listed if name.strip())
+    def _hashed(self, name: str) -> list[tuple[str, str]]:
+        if name not in self._by_name:
+            self._by_name[name] = [(file, self._hashes.of(f"{PACKAGE}/{file}")) for file in files_of(name)]
+        return self._by_name[name]

@@ -69,7 +69,9 @@ def jobs_by_task(manifest: Manifest, jobs: Mapping[str, AnyJob]) -> dict[str, li
 
 def matching_tasks(word: str, tasks: Collection[str]) -> list[str]:
     """As doit reads a word: a task's name, or a pattern with a `*`."""
-    return fnmatch.filter(tasks, word) if "*" in word else [word] * (word in tasks)
+    if "*" in word:
+        return fnmatch.filter(tasks, word)
+    return [word] if word in tasks else []
 
 
 def task_for(entry: str, tasks: Collection[str]) -> str | None:
@@ -134,7 +136,8 @@ class _FilesJobs:
             return job
         where = next(where for where, each in model.declared_sources if each.split()[0] == container)
         name, folder = "/".join(map(str, where.keys[2:])), model_folder(model.name)
-        name += "/whole" * any(job.place == where for job in self.jobs)  # an archive may also be shipped as it is
+        if any(job.place == where for job in self.jobs):  # an archive may also be shipped as it is
+            name += "/whole"
         if name != "source":  # jobs that run at once must not write into one folder
             folder += f"/.files-{hash_bytes(name.encode())[:12]}"
         self.jobs.append(FilesJob(f"fetch:{model.name}:{name}", model, [], "", container, whole, where, folder))
@@ -155,12 +158,13 @@ def _chain(fetch: FetchJob) -> Iterator[AnyJob]:
         last = steps[-1] if steps else fetch
         for number, step in enumerate(target.steps, 1):
             # Targets that begin alike share those jobs, which go by the first target's name.
-            decisive = [step.use, step.parameters, [target.options, target.allow] * _lowers_for(step, target)]
+            decisive = [step.use, step.parameters, [target.options, target.allow] if _lowers_for(step, target) else []]
             same = last.name, json.dumps(decisive, default=str) if len(model.targets) > 1 else ""
             if same not in shared:
                 shared[same] = _step_job(last, step, number, target)
                 yield shared[same]
-            steps.append(last := shared[same])
+            last = shared[same]
+            steps.append(last)
         yield CheckJob(f"check:{model.full_name}:{target.name}", model, [last], "", target, fetch, steps)
 
 

@@ -13,6 +13,7 @@ from pipeline.backends.registry import BackendInfo
 from pipeline.data.folder import image_files
 from pipeline.engine.code import Code
 from pipeline.engine.keys import Inputs, add_file_part, part_of
+from pipeline.engine.own_code import backend_code
 from pipeline.engine.provenance import redactor_for
 from pipeline.engine.side_files import Listing, list_side_files
 from pipeline.engine.step_registry import StepInfo
@@ -136,10 +137,10 @@ class KeyBuilder(Inputs):
         for name, value in map_paths(values, schema, self.track, self.track).items():
             self.parts[f'{role} "{name}"'] = part_of(value)
 
-    def add_backend_code(self, backend: BackendInfo, action: str, libraries: Sequence[str]) -> None:
-        """The code of an action, with that of the backend which it calls."""
+    def add_backend_code(self, backend: BackendInfo, libraries: Sequence[str]) -> None:
+        """The code of a job that calls a backend."""
         code = self.resources.code
-        self.add(code.of_action([action] if backend.plugin else [action, backend.home], libraries))
+        self.add(code.of_own(backend_code("" if backend.plugin else backend.home), libraries))
         if backend.plugin:
             self.add(code.of_file(backend.plugin))
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.api import Changes
-from pipeline.engine.code import STEP_ACTION, Code, built_in_names
-from pipeline.engine.keys import Inputs
+from pipeline.engine.code import Code, built_in_names
+from pipeline.engine.keys import Inputs, key_of
+from pipeline.engine.own_code import STEP_CODE
 from pipeline.engine.workers import Workers
 from pipeline.errors import BuildError, nearest
 from pipeline.manifest.places import place
 from pipeline.manifest.schema import COMMAND_STEP
 from pipeline.manifest.validation import PATH_FORMATS, Schema
-from pipeline.store.digest import hash_bytes
 from pipeline.store.journal import Journal
 from pipeline.util.process import ChildDied
 from pipeline.util.text import quoted
@@ -106,7 +106,7 @@ class StepRegistry:
                     )
 
     def _key(self, code: Inputs) -> str:
-        return hash_bytes(json.dumps([self._code.of_action([STEP_ACTION]).parts, code.parts]).encode())
+        return key_of(self._code.of_own(STEP_CODE).parts | code.parts)
 
     def _recall(self, name: str, key: str) -> Any:
         known_key, found = self._journal.tables[_TABLE].get(name, ("", None))

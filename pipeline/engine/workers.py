@@ -78,7 +78,8 @@ class Workers:
                 raise Stopped
             if self._idle:
                 return self._idle.pop()
-            self._all.append(worker := Child(preload))
+            worker = Child(preload)
+            self._all.append(worker)
             worker.start()
             return worker
 

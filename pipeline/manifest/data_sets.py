@@ -40,7 +40,7 @@ def _data_set(name: str, table: Mapping[str, Any]) -> ImageFolder:
                 raise BuildError(
                     f"no image can be normalized with {key} = {table[key]}",
                     where=place(["data", name, key]),
-                    fix="give finite numbers" + " other than 0" * (key != "mean"),
+                    fix="give finite numbers" if key == "mean" else "give finite numbers other than 0",
                 )
             fields[key] = fields[key] if key == "scale" else numbers
     return ImageFolder(name, **fields)

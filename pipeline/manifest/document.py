@@ -65,7 +65,8 @@ class Document(dict[str, Any]):
         try:
             yield
         except BuildError as error:
-            if isinstance(where := error.where, Place):
+            where = error.where
+            if isinstance(where, Place):
                 error.where = place(where.keys, where.use, line_of(self.text, where.keys))
             raise
 
@@ -76,7 +77,7 @@ def read_document(root: Path) -> Document:
     if not (root / MANIFEST_FILE).is_file():
         namesakes = sorted(path.name for path in root.iterdir() if _NAMESAKE.fullmatch(path.name) and path.is_file())
         above = next((folder for folder in root.absolute().parents if os.path.isfile(folder / MANIFEST_FILE)), None)
-        fix = f"go to the zoo in {above}, or " * bool(above) + "run `zoomake init` to make one"
+        fix = (f"go to the zoo in {above}, or " if above else "") + "run `zoomake init` to make one"
         fix = f'rename "{namesakes[0]}" to it' if namesakes else fix
         raise BuildError(f"there is no {MANIFEST_FILE} in this folder", fix=fix)
     return parse_document(read_text(root / MANIFEST_FILE, MANIFEST_FILE, MAX_BYTES))

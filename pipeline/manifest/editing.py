@@ -68,7 +68,8 @@ def append_entry(entry: str) -> None:
     old = _read()
     gap = "\n" * (2 - len(old[-2:]) + len(old[-2:].rstrip("\n"))) if old else ""
     try:
-        parse_document(new := old + gap + entry)
+        new = old + gap + entry
+        parse_document(new)
     except BuildError as error:
         raise BuildError(
             f"the entry cannot be appended to {MANIFEST_FILE}",
@@ -111,7 +112,8 @@ def set_step_list(at: Keys, key: str, names: Sequence[str], model: str = "") -> 
         steps[position] = changed(steps[position])
 
     def in_place(document: Any) -> None:
-        step = (steps := _follow(document, path))[position]
+        steps = _follow(document, path)
+        step = steps[position]
         if isinstance(step, str):
             steps[position] = tomlkit.value(_step_text(changed(str(step)), key))
         elif isinstance(old := step.get(key), list) and old and old == names[: len(old)]:
@@ -191,8 +193,10 @@ def _edit(plainly: Callable[[Any], None], in_place: Callable[[Any], None], fix: 
     """Make an edit `in_place` in the document, if that comes to the same as making it `plainly` in its values."""
     old = _read()
     try:
-        plainly(expected := tomli.loads(old))
-        in_place(document := tomlkit.parse(old))
+        expected = tomli.loads(old)
+        plainly(expected)
+        document = tomlkit.parse(old)
+        in_place(document)
         new = tomlkit.dumps(document)
         if repr(_sorted(tomli.loads(new))) != repr(_sorted(expected)):  # by repr, a NaN equals itself
             raise ValueError("the edit changed something else")
@@ -257,7 +261,8 @@ def target_text(model: str, backend: str, by_part: Mapping[str, TargetKeys]) -> 
     lines = [_table_text(["models", model, "targets", backend], {})]
     for part, keys in by_part.items():
         prefix = f"parts.{toml_key(part)}." if part else ""
-        lines += [f"{prefix}steps = {toml_value(keys.steps)}\n"] * bool(keys.steps)
+        if keys.steps:
+            lines.append(f"{prefix}steps = {toml_value(keys.steps)}\n")
         lines += [f"{prefix}options.{toml_pairs({key: value})}\n" for key, value in keys.options.items()]
         lines += [f"{prefix}options.{toml_pairs({key: value})}  # a guess\n" for key, value in keys.guessed.items()]
     return "".join(lines)

@@ -61,7 +61,8 @@ class Origin:
             path = ["targets", variant.family, *written]
             uses = [f"{axis} = {choice.label}" for axis, choice in variant.choices.items()]
         prefix, _ = max(self.layers, key=lambda layer: depth_in(layer[1], path))
-        uses = [f'model "{keys[1]}"'] * (prefix[0] == "templates") + uses
+        if prefix[0] == "templates":
+            uses.insert(0, f'model "{keys[1]}"')
         return [*prefix, *path], ", ".join(uses)
 
 
@@ -134,8 +135,8 @@ class _Templates:
             if name in within:
                 circle = " -> ".join([*within[within.index(name) :], name])
                 raise BuildError(f"templates extend each other in a circle: {circle}", where=where, fix="remove one")
-            too_many = len(within) > MAX_TEMPLATES
-            if too_many or len(layers) + len((base := self._template(name, within)).layers) > MAX_TEMPLATES + 1:
+            base = None if len(within) > MAX_TEMPLATES else self._template(name, within)
+            if not base or len(layers) + len(base.layers) > MAX_TEMPLATES + 1:
                 what = f"it extends more than the limit of {MAX_TEMPLATES} templates, directly or not"
                 raise BuildError(what, where=where, fix="merge some of them")
             merged = _merged(base.merged, merged)

@@ -23,7 +23,7 @@ class Place(str):
 
 def place(keys: Keys, use: str = "", line: int = 0) -> Place:
     """Such as: models.toml, model "m", target "t", step 2, names. `use` tells a template's uses apart."""
-    words, rest = [MANIFEST_FILE, *[f"line {line}"] * bool(line)], list(keys)
+    words, rest = [MANIFEST_FILE, f"line {line}"] if line else [MANIFEST_FILE], list(keys)
     for container, word in _NAMED_BY:
         if len(rest) > 1 and rest[0] == container:
             words.append(f'{word} "{rest[1]}"')

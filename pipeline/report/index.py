@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.artifact.records import ARTIFACT_FILE, CHECKS_FILE, parts_of, read_artifact
 from pipeline.engine.freshness import Freshness
+from pipeline.engine.own_code import REPORT_CODE
 from pipeline.report.survey import Survey, survey
 from pipeline.report.terminal import warn
 from pipeline.report.verdicts import Checks
@@ -33,7 +34,7 @@ def refresh_index(freshness: Freshness) -> Survey:
     """Bring the index, the sums and the page up to date, unless nothing that they tell has changed."""
     found, hashes, journal = survey(freshness), freshness.zoo.hashes, freshness.zoo.journal
     documents = [hashes.of(f"{folder}/{name}") for folder in found.stale for name in (ARTIFACT_FILE, CHECKS_FILE)]
-    code = freshness.zoo.code.of_action([__name__]).parts
+    code = freshness.zoo.code.of_own(REPORT_CODE).parts
     state = hash_bytes(json.dumps([found.stale, found.failures, found.unbuilt, documents, code]).encode())
     if journal.tables["index"].get("written") != [state, *map(hashes.of, INDEX_FILES)]:
         Path(DIST).mkdir(exist_ok=True)

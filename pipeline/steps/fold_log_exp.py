@@ -7,8 +7,7 @@ from onnx import TensorProto
 from pipeline.api import Report, step
 from pipeline.errors import Declined
 from pipeline.graph.elements import element_name, numpy_type, onnx_type
-from pipeline.graph.surgeon.editor import Editor, producer
-from pipeline.graph.surgeon.lookup import is_op, label, writer
+from pipeline.graph.surgeon.toolkit import Editor, is_op, label, producer, writer
 
 _FIRST_OPSET_WITH_BOUND_INPUTS = 11
 # The smallest normal number and the largest finite one.

@@ -32,7 +32,7 @@ def slim(model: onnx.ModelProto) -> Report:
     simplify with those too, put `fold_constants` with `freeze_inputs = true` first.
     """
     try:
-        import onnxslim  # noqa: F401 (the import only shows that it is installed, and puts its version in the key)
+        import onnxslim  # noqa: F401 (the import only shows that it is installed)
     except ImportError:
         raise missing_extra("the step slim", "slim") from None
     if not walk.opset(model):

@@ -1,4 +1,4 @@
-"""The part of each job that runs in a worker process. The code in a job's key is what its action imports.
+"""The part of each job that runs in a worker process.
 
 The main process names the functions below, and must not load onnx, so each imports its action only when it runs.
 """
@@ -19,35 +19,35 @@ from pipeline.work.messages import (
 
 
 def run_fetch(request: FetchRequest) -> FetchResult:
-    from pipeline.work.fetch import fetch  # keyed apart
+    from pipeline.work.fetch import fetch
 
     return fetch(request)
 
 
 def run_unpack(request: UnpackRequest) -> UnpackResult:
-    from pipeline.work.unpack import unpack  # keyed apart
+    from pipeline.work.unpack import unpack
 
     return unpack(request)
 
 
 def run_step(request: StepRequest) -> StepResult:
-    from pipeline.work.step import run  # keyed apart
+    from pipeline.work.step import run
 
     try:
         return run(request)
     except NoEqual as error:
-        from pipeline.search.cures.in_build import cure_opset  # keyed apart
+        from pipeline.search.cures.in_build import cure_opset
 
         raise cure_opset(error, request) from None
 
 
 def run_check(request: CheckRequest) -> CheckResult:
-    from pipeline.work.check import check  # keyed apart
+    from pipeline.work.check import check
 
     return check(request)
 
 
 def run_emit(request: EmitRequest) -> EmitResult:
-    from pipeline.work.emit import emit  # keyed apart
+    from pipeline.work.emit import emit
 
     return emit(request)

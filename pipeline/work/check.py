@@ -30,7 +30,7 @@ def check(request: CheckRequest) -> CheckResult:
 
 
 def _with_cure(error: BuildError, request: CheckRequest, target: TargetModel) -> BuildError:
-    from pipeline.search.cures.in_build import cure_check  # keyed apart
+    from pipeline.search.cures.in_build import cure_check
 
     return cure_check(error, request, target)
 

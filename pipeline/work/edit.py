@@ -49,7 +49,7 @@ def run_step(
     def edit(model: onnx.ModelProto) -> Report:
         if setting is None:
             return _apply(step, parameters, model)
-        from pipeline.work.lowering import lowering_for  # keyed apart: only `lower` asks a backend
+        from pipeline.work.lowering import lowering_for  # slow to import, and only `lower` asks a backend
 
         with lowering_for(parameters.get("backend"), setting):
             return _apply(step, parameters, model)
@@ -126,7 +126,7 @@ def _apply(step: Step, parameters: Mapping[str, Any], model: onnx.ModelProto) ->
 
 def _call(step: Step, model: onnx.ModelProto, arguments: Mapping[str, Any]) -> Report:
     if takes_graph(step):
-        from pipeline.graph.surgeon import as_graph  # keyed apart: most steps need no graphsurgeon
+        from pipeline.graph.surgeon import as_graph  # slow to import, and most steps do without
 
         with as_graph(model) as view:
             report = _as_report(step, step.function(view.graph, **arguments), view.graph)

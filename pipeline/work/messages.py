@@ -51,7 +51,6 @@ class StepResult(SkeletonResult):
     changed: list[str]
     declined: list[str]
     renamed: dict[str, str]
-    facts: dict[str, Any]
     effects: dict[str, Any]
     has_reference: bool
     """Whether the step has a reference, and was not skipped as optional."""

@@ -19,8 +19,6 @@ from pipeline.store.files import remove
 from pipeline.work.edit import Saved, edit_file, run_step
 from pipeline.work.messages import StepRequest, StepResult
 
-_NMS_TENSORS = "boxes", "scores", "anchors"
-
 
 def run(request: StepRequest, own: Step | None = None) -> StepResult:
     """`own` is a user's step that is given as a function, in place of a plug-in file."""
@@ -50,11 +48,7 @@ def result_of(saved: Saved, report: Report, step: Step | None = None) -> StepRes
 
 
 def _effects_of(report: Report) -> Effects:
-    effects, nms = report.effects, report.facts.get("nms") if isinstance(report.facts, dict) else None
-    if effects == Effects() and isinstance(nms, dict) and nms.keys() >= {"kind", *_NMS_TENSORS}:
-        # A plug-in that wraps append_nms and was written for 0.1.0 may pass on only the facts of its report.
-        fed = [str(nms[name]) for name in _NMS_TENSORS if nms["kind"] != "onnx"]
-        effects = Effects(plugin_inputs=fed, same_as="append_nms", parameters=nms)
+    effects = report.effects
     if not isinstance(effects, Effects):
         raise BuildError("the effects in the step's Report are no Effects", fix="give effects=pipeline.Effects(...)")
     if effects.same_as and not _has_reference(effects.same_as):

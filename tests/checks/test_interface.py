@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import pytest
 
-from pipeline import Report
 from pipeline.errors import BuildError
 from pipeline.steps.duplicate_output import duplicate_output
 from pipeline.steps.extract import extract
@@ -115,9 +114,3 @@ def test_the_emitted_file_is_what_is_run(tmp_path):
     onnx.save(emitted, artifact)
     with pytest.raises(BuildError, match="writing the artifact changed the results"):
         judge(chain, artifact)
-
-
-@pytest.mark.parametrize("facts", [{"nms": {"threshold": 0.5}}, {"nms": True}, {"nms": [1]}, {"calibrated": {"a": 1}}])
-def test_a_plug_ins_own_facts_mean_nothing_to_the_check(tmp_path, facts):
-    model = parse("g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> { y = Mul(x, w) }")
-    assert check(tmp_path, model, edit(lambda _: Report(facts=facts)))["verdict"] == "identical"

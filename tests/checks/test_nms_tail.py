@@ -89,7 +89,7 @@ WRAPPER = """
 """
 
 
-@pytest.mark.parametrize("returned", ["report", "Report(facts=report.facts)"])
+@pytest.mark.parametrize("returned", ["report", "Report(effects=report.effects)"])
 @pytest.mark.slow
 def test_a_plug_in_that_wraps_the_step_keeps_its_check(zoo, returned):
     zoo.save("m.onnx", detector())

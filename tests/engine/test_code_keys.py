@@ -1,16 +1,14 @@
 """A job's key holds all the code of zoomake that the job runs, and little else."""
 
-import ast
 import shutil
-import sys
 from pathlib import Path
 
+import grimp
 import pytest
 
+from pipeline.backends.registry import BUILT_IN
 from pipeline.engine import own_code
 from pipeline.engine.code import built_in_names
-from pipeline.store.hashes import FileHashes
-from pipeline.store.journal import Journal
 from tests.helpers import REPOSITORY, sha256
 from tests.models import dense_model, parse
 
@@ -27,106 +25,68 @@ def fold(graph: gs.Graph) -> None:
 def keep_first(model: onnx.ModelProto) -> None:
     model.CopyFrom(onnx.load("chosen.onnx"))
 """
-RECORDER = """
-import sys
-
-before = {"pipeline.util.process", "pipeline.util.memory", "pipeline.util.streams"}  # these only carry the call
-
-def run_recording(function, arguments):
-    return function(*arguments), sorted(name for name in sys.modules.keys() - before if name.startswith("pipeline."))
-"""
-RECORDING_DODO = """
-import json
-from pipeline.engine.build import Build
-from pipeline.engine import code
-from pipeline.engine.workers import Workers
-from pipeline.tasks import *
-from pipeline.util.process import Child
-from recorder import run_recording
-
-loaded, keyed, rows = set(), set(), {}
-digest, perform = code._digest, Build.perform
-
-def call_in_new_process(self, function, *arguments, runtime_soon=False):
-    child = Child()
-    result, modules = child.call(run_recording, function, arguments)
-    child.close()
-    loaded.update(modules)
-    return result
-
-def recording_digest(closure, without=None):
-    keyed.update(closure.modules)
-    return digest(closure, without)
-
-def recording_perform(self, job):
-    loaded.clear(), keyed.clear(), self.zoo.code._answers.clear()
-    job.declared_inputs(self.zoo)
-    outcome = perform(self, job)
-    rows[job.name] = {"loaded": sorted(loaded), "keyed": sorted(keyed)}
-    json.dump(rows, open("modules.json", "w"))
-    return outcome
-
-Workers.call, code._digest, Build.perform = call_in_new_process, recording_digest, recording_perform
-"""
 
 
-@pytest.fixture
-def closure(tmp_path):
-    journal = Journal(tmp_path / "journal", writable=False)
-    return own_code.OwnCode(journal, FileHashes(journal)).closure
+@pytest.fixture(scope="module")
+def imports():
+    """import-linter's graph of who imports whom."""
+    return grimp.build_graph(
+        "pipeline", include_external_packages=True, exclude_type_checking_imports=True, cache_dir=None
+    )
 
 
-def test_the_quick_scan_finds_the_imports_that_the_parser_finds():
-    for file in Path(own_code.PACKAGE).rglob("*.py"):
-        text = file.read_text()
-        tree = ast.parse(text)
-        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
-        parsed = {
-            f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
-            for node in ast.walk(tree)
-            if isinstance(node, ast.Import | ast.ImportFrom)
-            and "# keyed apart" not in text.split("\n")[node.lineno - 1]
-            for alias in node.names
-        }
-        expected = {name for name in parsed if name.partition(".")[0] not in sys.stdlib_module_names}
-        assert expected <= set(own_code._imported(text)), file
+def reached(imports, root):
+    """The modules and libraries that importing `root` may lead to."""
+    modules = {name for name in imports.modules if f"{name}.".startswith(f"pipeline.{root}.")}
+    return modules.union(*map(imports.find_upstream_modules, modules))
 
 
-@pytest.mark.parametrize("name", built_in_names())
-def test_a_step_is_keyed_by_no_other_step_and_by_no_check_or_backend(closure, name):
-    modules = closure(["pipeline.work.step", f"pipeline.steps.{name}"]).modules
-    others = ("pipeline.steps.", "pipeline.checks", "pipeline.cli", "pipeline.report", "pipeline.sources.download")
-    assert {module.split(".")[2] for module in modules if module.startswith(others)} == {name}
+def files(names):
+    return {file for name in names for file in own_code.files_of(name)}
 
 
-def test_an_operator_table_is_in_the_key_of_its_backend(closure):
-    assert any(file.endswith(".tsv") for file in closure(["pipeline.backends.opencv"]).files)
+def unkeyed(modules, names):
+    keyed = {
+        f"pipeline/{file}".removesuffix(".py").removesuffix("/__init__").replace("/", ".") for file in files(names)
+    }
+    return {module for module in modules - keyed if module.startswith("pipeline.")}
 
 
-def test_each_module_that_a_job_loads_is_in_its_key(zoo, server):
-    data = zoo.save("m.onnx", dense_model()).read_bytes()
-    zoo.write("my_steps.py", PLUGIN)
-    zoo.write("recorder.py", RECORDER)
-    zoo.write("dodo.py", RECORDING_DODO)
-    zoo.manifest(f"""
-        zoo.plugins = ["my_steps.py"]
-        [models.local]
-        source = {{ path = "m.onnx" }}
-        targets.onnxruntime.steps = ["fold", "fold_constants", "to_fp16", {{ use = "fold_log_exp", optional = true }}]
-
-        [models.remote]
-        source = {{ url = "{server.serve("/m.onnx", data)}", sha256 = "{sha256(data)}" }}
-        targets.opencv = {{}}
-    """)
-    zoo.doit()
-    jobs = zoo.json("modules.json")
-    assert len(jobs) == 10
-    for name, modules in jobs.items():
-        assert modules["loaded"]
-        assert set(modules["loaded"]) - set(modules["keyed"]) == set(), name
+def test_every_name_stands_for_files_that_exist():
+    homes = [name for home in BUILT_IN.values() for name in own_code.backend_code(home)]
+    named = files([*own_code.fetch_code("pipeline.sources.url"), *own_code.REPORT_CODE, *homes])
+    assert [file for file in named if not (REPOSITORY / "pipeline" / file).is_file()] == []
+    everything = (path for path in (REPOSITORY / "pipeline").rglob("*.*") if path.suffix in (".py", ".tsv", ".cjs"))
+    assert {path.relative_to(REPOSITORY / "pipeline").as_posix() for path in everything} <= files(own_code.ALL_CODE)
 
 
-def test_an_edit_of_zoomake_reruns_only_the_jobs_that_import_it(zoo, server):
+@pytest.mark.parametrize("step", built_in_names())
+def test_a_steps_key_has_the_code_and_the_runtime_that_it_imports_and_no_other_step(imports, step):
+    modules, names = reached(imports, f"steps.{step}"), [*own_code.STEP_CODE, f"steps.{step}"]
+    assert unkeyed(modules, names) == set()
+    assert modules & {"onnxruntime", "onnxslim"} <= set(own_code.step_libraries(step))
+    others = {file for file in files(names) if file.startswith(("steps/", "checks/", "backends/"))}
+    assert {file.split("/")[1].removesuffix(".py") for file in others} == {step}
+
+
+@pytest.mark.parametrize("home", sorted(set(BUILT_IN.values())))
+def test_a_backends_key_has_the_code_that_it_imports(imports, home):
+    assert unkeyed(reached(imports, home.removeprefix("pipeline.")), own_code.backend_code(home)) == set()
+
+
+def test_an_operator_table_is_in_the_key_of_its_backend_alone():
+    keyed = files(own_code.backend_code(BUILT_IN["opencv"]))
+    assert [file for file in keyed if file.endswith(".tsv")] == ["backends/opencv/opencv.tsv"]
+
+
+def test_what_checks_and_emits_import_is_in_their_key(imports):
+    """Searches only word the advice after a failure."""
+    for module in (name for name in imports.modules if name.startswith(("pipeline.work", "pipeline.plugins"))):
+        left = unkeyed(imports.find_modules_directly_imported_by(module), own_code.BACKEND_CODE)
+        assert {name for name in left if not name.startswith("pipeline.search")} == set(), module
+
+
+def test_an_edit_of_zoomake_reruns_only_the_jobs_that_have_it_in_their_key(zoo, server):
     copy = Path(shutil.copytree(REPOSITORY / "pipeline", zoo.root / "pipeline"))  # the zoo's folder is searched first
     data = zoo.save("m.onnx", dense_model()).read_bytes()
     zoo.manifest(f"""
@@ -146,8 +106,11 @@ def test_an_edit_of_zoomake_reruns_only_the_jobs_that_import_it(zoo, server):
             source.write("# a comment\n")
         return zoo.doit().with_status("ran")
 
-    assert rerun_after_comment_in("graph/opsets/rules.py") == ["step:local:2-set_opset"]
-    assert rerun_after_comment_in("sources/download.py") == ["fetch:remote"]
+    assert rerun_after_comment_in("steps/set_opset.py") == ["step:local:2-set_opset"]
+    assert [name for name in rerun_after_comment_in("sources/url.py") if name.startswith("fetch:")] == ["fetch:remote"]
+    rerun = rerun_after_comment_in("graph/opsets/rules.py")
+    assert "step:local:2-set_opset" in rerun and not any(name.startswith("fetch:") for name in rerun)
+    assert rerun_after_comment_in("backends/opencv/opencv.tsv") == []
     assert rerun_after_comment_in("cli/inspect.py") == []
 
 

@@ -147,21 +147,19 @@ def test_a_tail_with_the_same_output_names_is_replaced(first):
 
 def test_the_checks_are_told_about_the_tail():
     _, report = apply_reporting(append_nms, detector(), per_class=True)
-    assert report.facts == {
-        "nms": {
-            "kind": "onnx",
-            "head": "ssd",
-            "boxes": "concat",
-            "scores": "convert_scores",
-            "anchors": "anchors",
-            "max_detections": 10,
-            "max_classes_per_detection": 1,
-            "iou_threshold": 0.6,
-            "score_threshold": 0.1,
-            "background_label_id": 0,
-            "per_class": True,
-            **SCALES,
-        }
+    assert report.effects.parameters == {
+        "kind": "onnx",
+        "head": "ssd",
+        "boxes": "concat",
+        "scores": "convert_scores",
+        "anchors": "anchors",
+        "max_detections": 10,
+        "max_classes_per_detection": 1,
+        "iou_threshold": 0.6,
+        "score_threshold": 0.1,
+        "background_label_id": 0,
+        "per_class": True,
+        **SCALES,
     }
 
 

@@ -142,7 +142,8 @@ class Job(ABC, Generic[R]):
         return f"{SCRATCH}/{hash_bytes(self.name.encode())[:24]}"
 
     def declared_inputs(self, resources: Resources) -> Inputs:
-        self.add_declared(key := KeyBuilder(resources=resources))
+        key = KeyBuilder(resources=resources)
+        self.add_declared(key)
         return key
 
     def inputs(self, context: Context) -> Inputs:

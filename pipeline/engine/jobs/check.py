@@ -23,7 +23,6 @@ from pipeline.util.paths import SCRATCH, evidence_file, portable
 from pipeline.work import run_check
 from pipeline.work.messages import AccuracySpec, ArtifactSpec, CheckRequest, CheckResult, Files
 
-ACTION = "pipeline.work.check"
 _LIBRARIES = ("numpy", "onnx", "protobuf")
 _RECORD = {"verdict": str}
 
@@ -74,8 +73,8 @@ class CheckJob(Job[CheckResult]):
         target, code, verify = self.target, key.resources.code, self.target.verify
         backend = self.backend(key.resources)
         self.add_artifact(key)
-        key.add_backend_code(backend, ACTION, _LIBRARIES)
         key.parts["verify"] = part_of(verify and _settings(verify, key))
+        key.add_backend_code(backend, _LIBRARIES)
         if target.accuracy:
             self._add_accuracy(key, target.accuracy)
         if verify or target.accuracy:

@@ -22,7 +22,6 @@ from pipeline.util.text import abridged
 from pipeline.work import run_emit
 from pipeline.work.messages import EmitRequest, EmitResult, Files, StagedModel
 
-ACTION = "pipeline.work.emit"
 _LIBRARIES = ("onnx", "protobuf")
 _PROVENANCE = "its description in artifact.json"
 _VERDICTS = "the result of its checks"
@@ -51,7 +50,8 @@ class EmitJob(Job[EmitResult]):
 
     def add_declared(self, key: KeyBuilder) -> None:
         for check in self.checks:
-            check.add_artifact(own := KeyBuilder(resources=key.resources))
+            own = KeyBuilder(resources=key.resources)
+            check.add_artifact(own)
             key.parts |= _of_part(own.parts, check)
             key.stamps |= own.stamps
         for name, path in self.local_files().items():
@@ -59,7 +59,7 @@ class EmitJob(Job[EmitResult]):
             key.parts[f'the path of "{name}"'] = part_of(self.target.files[name].provenance(""))
         if left_out := self._left_out(key.resources):
             key.parts[_LEFT_OUT] = part_of([portable(path) for path in left_out])
-        key.add_backend_code(key.resources.backends[self.target.backend], ACTION, _LIBRARIES)
+        key.add_backend_code(key.resources.backends[self.target.backend], _LIBRARIES)
 
     def needed_parts(self, context: Context) -> dict[str, str]:
         parts = {f'the file "{name}"': os.path.basename(blob) for name, blob in self._fetched_files(context).items()}

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from pipeline.engine.jobs.base import SKELETON_SCHEMA, Context, Reuse, SkeletonJob
 from pipeline.engine.jobs.source import FilesJob, destination_of
+from pipeline.engine.own_code import fetch_code
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.places import place
 from pipeline.sources.base import Source
@@ -15,7 +16,6 @@ from pipeline.store.digest import BLOB_NAME, SHA256
 from pipeline.work import run_fetch
 from pipeline.work.messages import FetchRequest, FetchResult
 
-ACTION = "pipeline.work.fetch"
 _LIBRARIES = ("onnx", "protobuf")
 
 
@@ -43,11 +43,7 @@ class FetchJob(SkeletonJob[FetchResult]):
     def add_declared(self, key: KeyBuilder) -> None:
         source = self.model.source
         source.add_to_key(key)
-        key.add(
-            key.resources.code.of_action(
-                (ACTION, type(source).__module__, type(source.split()[0]).__module__), _LIBRARIES
-            )
-        )
+        key.add(key.resources.code.of_own(fetch_code(type(source.split()[0]).__module__), _LIBRARIES))
 
     def needed_parts(self, context: Context) -> dict[str, str]:
         """Of a source with several files only its own count, so that a change to another part does not rerun it."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from pipeline.engine.jobs.base import AnyJob, Context, Job, Reuse
+from pipeline.engine.own_code import fetch_code
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.places import Place
 from pipeline.sources.base import Destination, Source
@@ -14,8 +15,6 @@ from pipeline.store.digest import SHA256, blob_name
 from pipeline.store.json_spec import ANY_TEXT, Absent
 from pipeline.work import run_unpack
 from pipeline.work.messages import Files, UnpackRequest, UnpackResult
-
-ACTION = "pipeline.work.unpack"
 
 
 @dataclass(slots=True, eq=False)
@@ -47,7 +46,7 @@ class FilesJob(Job[UnpackResult]):
     def add_declared(self, key: KeyBuilder) -> None:
         self.source.add_files_to_key(key)
         key.parts["whether it is unpacked"] = str(not self.whole)
-        key.add(key.resources.code.of_action((ACTION, type(self.source).__module__)))
+        key.add(key.resources.code.of_own(fetch_code(type(self.source).__module__)))
 
     def run(self, context: Context, reuse: Reuse) -> UnpackResult:
         request = UnpackRequest(self.source, destination_of(self, context.resources, reuse), self.whole)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pipeline.checks.chain import Stage
-from pipeline.engine.code import STEP_ACTION
 from pipeline.engine.jobs.base import INPUT, SKELETON_SCHEMA, Context, Reuse, SkeletonJob
 from pipeline.engine.keys import part_of
+from pipeline.engine.own_code import STEP_CODE, backend_code
 from pipeline.engine.provenance import public_values
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import StepUse, Target
@@ -18,8 +18,6 @@ from pipeline.util.paths import portable
 from pipeline.work import run_step
 from pipeline.work.messages import LOWER, StepRequest, StepResult, StepSetting
 
-_REFERENCES = "pipeline.plugins.references"
-_LOWERING = "pipeline.work.lowering"
 _LIBRARIES = ("numpy", "onnx", "onnx-graphsurgeon", "protobuf")
 
 
@@ -31,7 +29,6 @@ class StepJob(SkeletonJob[StepResult]):
         "changed": list,
         "declined": list,
         "renamed": dict,
-        "facts": dict,
         "effects": dict,
         "has_reference": bool,
     }
@@ -61,14 +58,14 @@ class StepJob(SkeletonJob[StepResult]):
         else:
             key.add_values("parameter", step.parameters, info.path_schema)
             key.add(code.of_file(info.plugin) if info.plugin else code.of_built_in(step.use))
-        key.add(code.of_action((STEP_ACTION,), _LIBRARIES))
+        key.add(code.of_own(STEP_CODE, _LIBRARIES))
         if step.use == LOWER:
             self._add_setting(key)
 
     def _add_setting(self, key: KeyBuilder) -> None:
         resources, name = key.resources, self.step.parameters.get("backend")
-        homes = [resources.backends[name].home] if name and not resources.backends[name].plugin else []
-        key.parts["the backend's code"] = part_of(resources.code.of_action((_LOWERING, *homes)).parts)
+        home = resources.backends[name].home if name and not resources.backends[name].plugin else ""
+        key.parts["the backend's code"] = part_of(resources.code.of_own(backend_code(home)).parts)
         key.parts["the list of plug-ins"] = part_of(list(map(portable, resources.manifest.plugins)))
         for plugin in resources.manifest.plugins:  # any of them may hold a rule
             key.add(resources.code.of_file(plugin))
@@ -126,5 +123,6 @@ class StepJob(SkeletonJob[StepResult]):
         stage, result, key = self.stage(context), context.result_of(self), KeyBuilder(resources=context.resources)
         if stage.reference:
             self.add_declared(key)
-            key.parts["its caller"] = part_of(context.resources.code.of_action((_REFERENCES,)).parts)
+        if stage.effects.same_as:
+            key.add(context.resources.code.of_built_in(stage.effects.same_as))
         return vars(stage) | {"path": result["sha256"], "effects": vars(stage.effects), "reference": key.parts}

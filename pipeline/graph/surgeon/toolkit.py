@@ -1,7 +1,4 @@
-"""What plug-ins get as `from pipeline import toolkit`.
-
-A built-in step that never raises the opset imports `editor` instead, which keeps the opset converter out of its key.
-"""
+"""What plug-ins get as `from pipeline import toolkit`."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -85,7 +85,7 @@ def append_nms(
     _refuse_taken_outputs(graph, tensors)
     plugin_inputs = tensors if kind != "onnx" else []
     effects = Effects(plugin_inputs=plugin_inputs, same_as="append_nms", parameters=asdict(settings))
-    report = Report(facts={"nms": asdict(settings)}, effects=effects)
+    report = Report(effects=effects)
     if kind == "onnx" and 0 < (opset := walk.opset(model)) < standard.LOWEST_OPSET:
         report.warnings += convert_opset(model, standard.LOWEST_OPSET)[1]
         report.changed.append(f"raised the opset from {opset} to {standard.LOWEST_OPSET} for NMS")

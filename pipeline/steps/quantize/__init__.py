@@ -70,5 +70,4 @@ def quantize(
     if idle := [name for name, value in ranges.items() if not value]:
         report.warnings.append(f"the range of {some_quoted(idle)} is unknown: all is 0 there on {samples.name}")
     plan.apply(ranges, per_channel=per_channel, reduce_range=reduce_range)
-    report.facts = {"calibrated": True}
     return report
