@@ -58,7 +58,7 @@ class Build:
             self.freshness.mark(job, again="it failed last time", failed=error.summary, error=error.record)
             with contextlib.suppress(OSError):
                 self.zoo.journal.flush()
-        self.zoo.forget_scans()
+        self.zoo.forget_answers()
         outcome.seconds = outcome.seconds or time.perf_counter() - started
         self.outcomes[job.name] = outcome
         return outcome

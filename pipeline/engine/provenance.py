@@ -17,7 +17,7 @@ from pipeline.sources.redaction import (
 )
 from pipeline.util.paths import portable
 
-_MESSAGES = ("changed", "declined", "warnings", "flaws", "facts", "equivalence", "backend", "accuracy")
+_MESSAGES = ("changed", "declined", "warnings", "flaws", "equivalence", "backend", "accuracy")
 """The fields of a job's result that hold free text. The others hold names and hashes, which later jobs rely on."""
 _LABELS = ("verdict", "method", "metric", "runtime")
 """Within those, words of our own that programs read."""

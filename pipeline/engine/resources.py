@@ -47,22 +47,22 @@ class Resources:
     steps: Mapping[str, StepInfo]
     backends: Mapping[str, BackendInfo]
     manifest: Manifest
-    _scans: dict[tuple[str, str], Any] = field(default_factory=dict, init=False)
+    _answers: dict[tuple[str, str], Any] = field(default_factory=dict, init=False)
 
-    def scanned(self, purpose: str, path: str, scan: Callable[[], T]) -> T:
-        """What `scan` finds at `path`. Many jobs may read one large folder, so it is kept until `forget_scans`."""
-        scans = self._scans  # a scan that another thread outdates meanwhile is dropped with the rest
-        if (purpose, path) not in scans:
-            scans[purpose, path] = scan()
-        found: T = scans[purpose, path]
+    def answer(self, question: str, subject: str, work_out: Callable[[], T]) -> T:
+        """What many jobs ask alike, such as the hash of a large folder. It is kept until `forget_answers`."""
+        answers = self._answers  # one that another thread outdates meanwhile is dropped with the rest
+        if (question, subject) not in answers:
+            answers[question, subject] = work_out()
+        found: T = answers[question, subject]
         return found
 
-    def forget_scans(self) -> None:
-        """Call this after any task, since it may have written into a folder."""
-        self._scans = {}
+    def forget_answers(self) -> None:
+        """Call this after any task, since it may have written files."""
+        self._answers = {}
 
     def side_files(self, path: str) -> Listing:
-        return self.scanned("side files", path, lambda: list_side_files(path, self._model_names))
+        return self.answer("side files", path, lambda: list_side_files(path, self._model_names))
 
     @cached_property
     def _model_names(self) -> set[str]:
@@ -102,7 +102,7 @@ class KeyBuilder(Inputs):
         hashes = self.resources.hashes
         self.stamps[path], sha256 = hashes.stamped(path)
         if not sha256:
-            sha256, stamps = self.resources.scanned("files", path, partial(_hash_folder, path, hashes))
+            sha256, stamps = self.resources.answer("files", path, partial(_hash_folder, path, hashes))
             self.stamps.update(stamps)
         add_file_part(self.parts, "file", path, sha256)
 
@@ -110,7 +110,7 @@ class KeyBuilder(Inputs):
         """A side file, or all that a side folder ships."""
         resources = self.resources
         listing = resources.side_files(path)
-        sha256, stamps = resources.scanned("side hashes", path, partial(_hash_listing, listing, resources.hashes))
+        sha256, stamps = resources.answer("side hashes", path, partial(_hash_listing, listing, resources.hashes))
         self.stamps.update(stamps)
         add_file_part(self.parts, "file", path, sha256)
         return listing
@@ -121,7 +121,7 @@ class KeyBuilder(Inputs):
             self.add_file(source)
             return portable(source)
         resources = self.resources
-        sha256, stamps = resources.scanned("images", source.images, partial(_hash_images, source, resources.hashes))
+        sha256, stamps = resources.answer("images", source.images, partial(_hash_images, source, resources.hashes))
         self.stamps.update(stamps)
         add_file_part(self.parts, "the images in", source.images, sha256)
         self.parts |= resources.code.versions(["pillow"])

@@ -11,6 +11,7 @@ from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.outcome import Outcome
 from pipeline.engine.plan import Groups
 from pipeline.engine.zoo import Zoo
+from pipeline.tasks.doit_internals import TrustedTask
 from pipeline.util.paths import INDEX_FILES
 
 _UNCAPTURED = {"capture": False}
@@ -33,9 +34,9 @@ class JobAction(BaseAction):  # type: ignore[misc]
 
 def define_tasks(zoo: Zoo, groups: Groups, perform: Callable[[AnyJob], Outcome]) -> Iterator[Task]:
     for name, (description, members) in groups.items():
-        yield Task(name, None, task_dep=members, doc=description, targets=INDEX_FILES if name == "build" else ())
+        yield TrustedTask(name, None, task_dep=members, doc=description, targets=INDEX_FILES if name == "build" else ())
     for job in zoo.jobs.values():
-        yield Task(
+        yield TrustedTask(
             job.name,
             [JobAction(job, perform)],
             task_dep=[need.name for need in job.needs],

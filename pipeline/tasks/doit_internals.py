@@ -20,6 +20,14 @@ Execute = Callable[..., Any]
 Options = dict[str, Any]
 
 
+class TrustedTask(Task):  # type: ignore[misc]
+    """A task of ours. Checking the types of its 19 attributes is a third of what making one costs."""
+
+    @staticmethod
+    def check_attr(task: str, attribute: str, value: object, valid: object) -> None:
+        pass
+
+
 def open_databases_with(opener: Callable[[Callable[[str], sqlite3.Connection], str], sqlite3.Connection]) -> None:
     """Have `opener` called with doit's own function and the path. doit does this before it loads any task."""
     doits_own = SqliteDB._sqlite3

@@ -64,7 +64,7 @@ class Run:
         session.zoo.workers.one_at_a_time = options["num_process"] <= 1
         if options["reporter"] == "console":
             options["reporter"] = _reporter_for(self._build, set(session.groups))
-        command.decide_freshness(session.is_ours, self._assess, self._index_if_changed, session.zoo.forget_scans)
+        command.decide_freshness(session.is_ours, self._assess, self._index_if_changed, session.zoo.forget_answers)
         with self._cluster():
             return doits_own(**options)
 

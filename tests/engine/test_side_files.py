@@ -198,5 +198,5 @@ def test_an_image_folder_is_scanned_once_for_all_targets(zoo, monkeypatch):
         before = [job.declared_inputs(opened).parts for job in checks]
         assert len(scans) == 1
         zoo.write("photos/0/b.png", "b")
-        opened.forget_scans()
+        opened.forget_answers()
         assert checks[0].declared_inputs(opened).parts != before[0]

@@ -1,12 +1,13 @@
 """The step job: one edit, from a skeleton to the next."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from pipeline.checks.chain import Stage
 from pipeline.engine.jobs.base import INPUT, SKELETON_SCHEMA, Context, Reuse, SkeletonJob
-from pipeline.engine.keys import part_of
+from pipeline.engine.keys import Inputs, part_of
 from pipeline.engine.own_code import STEP_CODE, backend_code
 from pipeline.engine.provenance import public_values
 from pipeline.engine.resources import KeyBuilder, Resources
@@ -18,6 +19,7 @@ from pipeline.util.paths import portable
 from pipeline.work import run_step
 from pipeline.work.messages import LOWER, StepRequest, StepResult, StepSetting
 
+T = TypeVar("T")
 _LIBRARIES = ("numpy", "onnx", "onnx-graphsurgeon", "protobuf")
 
 
@@ -51,7 +53,17 @@ class StepJob(SkeletonJob[StepResult]):
         return f"Run {self.label}"
 
     def add_declared(self, key: KeyBuilder) -> None:
-        code, step, info = key.resources.code, self.step, key.resources.steps[self.step.use]
+        key.add(self._shared(key.resources, "inputs", self._own_inputs))
+        if self.step.use == LOWER:
+            self._add_setting(key)
+
+    def _shared(self, resources: Resources, question: str, work_out: Callable[[Resources], T]) -> T:
+        """A large zoo repeats the same few steps, and a run with nothing to do spends much of its time on them."""
+        return resources.answer(question, f"{self.step.use} {self.step.parameters}", lambda: work_out(resources))
+
+    def _own_inputs(self, resources: Resources) -> Inputs:
+        code, step, info = resources.code, self.step, resources.steps[self.step.use]
+        key = KeyBuilder(resources=resources)
         key.parts["the step"] = step.use
         if step.use == "command":
             key.add_command(step.parameters["run"], step.parameters["deps"])
@@ -59,8 +71,7 @@ class StepJob(SkeletonJob[StepResult]):
             key.add_values("parameter", step.parameters, info.path_schema)
             key.add(code.of_file(info.plugin) if info.plugin else code.of_built_in(step.use))
         key.add(code.of_own(STEP_CODE, _LIBRARIES))
-        if step.use == LOWER:
-            self._add_setting(key)
+        return key
 
     def _add_setting(self, key: KeyBuilder) -> None:
         resources, name = key.resources, self.step.parameters.get("backend")
@@ -96,14 +107,18 @@ class StepJob(SkeletonJob[StepResult]):
         arguments = self.step.parameters["run"] if self.step.use == "command" else ()
         return [*paths_in(self.step.parameters, resources.steps[self.step.use].path_schema), *arguments]
 
-    def provenance(self, context: Context) -> dict[str, Any]:
-        step, result = self.step, context.result_of(self)
-        parameters = public_values(step.parameters, context.resources.steps[step.use].path_schema)
+    def _public_parameters(self, resources: Resources) -> dict[str, Any]:
+        step = self.step
+        parameters = public_values(step.parameters, resources.steps[step.use].path_schema)
         if step.use == "command":
             parameters["run"] = public_arguments(step.parameters["run"])
+        return parameters
+
+    def provenance(self, context: Context) -> dict[str, Any]:
+        step, result = self.step, context.result_of(self)
         return {
             "use": step.use,
-            "parameters": parameters,
+            "parameters": self._shared(context.resources, "public parameters", self._public_parameters),
             "changes": context.resources.changes(step),
             "sha256": result["sha256"],
             "changed": result["changed"],
