@@ -4,10 +4,13 @@ Each artifact goes to DEST/<model>/<target>/<its hash>/, unless it is there alre
 """
 
 import argparse
+import contextlib
+import json
 import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pipeline.cli.common.index_reader import CHECKS_HASH, INDEX_NAME, MAX_BYTES, Entry, Index, parse_index, read_index
 from pipeline.cli.common.output import add_json_option, report, table
@@ -18,9 +21,9 @@ from pipeline.errors import BuildError
 from pipeline.report.index import FORMAT
 from pipeline.report.survey import survey
 from pipeline.report.terminal import warn
-from pipeline.store.digest import hash_bytes, hash_file
-from pipeline.store.files import files_below, json_bytes
-from pipeline.store.storage import SourceChanged, Storage, local_folder, open_storage, shown
+from pipeline.store.digest import hash_bytes
+from pipeline.store.files import files_below, json_bytes, make_executable
+from pipeline.store.storage import FileInfo, SourceChanged, Storage, local_folder, open_storage, shown
 from pipeline.util.paths import BUILD, DIST, INDEX, JOURNAL, MANIFEST_FILE
 from pipeline.util.text import quoted
 from pipeline.util.units import size_text
@@ -41,9 +44,11 @@ class Release:
     sent: list[str] = field(default_factory=list)
     present: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
-    """Failed to build and missing from dist/. The previous release's entry stays in the index, marked stale."""
+    """In the manifest, but failed or not built. The previous release's entry stays in the index, marked stale."""
+    missing: list[str] = field(default_factory=list)
+    """In the manifest, but neither in dist/ nor in the previous release."""
     dropped: list[str] = field(default_factory=list)
-    """In the previous release, but not in dist/. They leave the index, and their files stay."""
+    """In the previous release, but no longer in the manifest. They leave the index, and their files stay."""
     bytes_sent: int = 0
 
 
@@ -56,8 +61,9 @@ def run(arguments: argparse.Namespace) -> int:
     release = publish(arguments.destination, warn)
     rows = [
         *(["sent", name, ""] for name in release.sent),
-        *(["kept", name, "its build failed, so the last release's stays, marked stale"] for name in release.kept),
-        *(["dropped", name, "it is not in dist/, so it leaves the index"] for name in release.dropped),
+        *(["kept", name, "it failed or was not built, so the last release's stays, stale"] for name in release.kept),
+        *(["missing", name, "it failed or was not built, and no earlier release has it"] for name in release.missing),
+        *(["dropped", name, "it is no longer in the manifest, so it leaves the index"] for name in release.dropped),
     ]
     total = (
         f"published to {shown(arguments.destination)}: {len(release.sent)} sent ({size_text(release.bytes_sent)}), "
@@ -78,7 +84,7 @@ def publish(destination: str, warn: Callable[[str], None]) -> Release:
     before = storage.read(INDEX_NAME, MAX_BYTES + 1)
     last = Index() if before is None else _last_release(before, destination)
     entries = {}
-    behind = _stale_artifacts(warn)
+    declared, behind = _zoo_state(index, warn)
     for name, entry in index.artifacts.items():
         if reason := entry["stale_reason"] or behind.get(f"{DIST}/{name}"):
             warn(f"{name} is published as stale: {reason}")
@@ -87,15 +93,21 @@ def publish(destination: str, warn: Callable[[str], None]) -> Release:
             more = f" and {len(left_out) - _NAMES_SHOWN} more" if len(left_out) > _NAMES_SHOWN else ""
             warn(
                 f"{DIST}/{name} holds {quoted(left_out[:_NAMES_SHOWN])}{more}, which the release leaves out; "
-                f"to ship a file with the model, list it under `files` in {MANIFEST_FILE}"
+                f"to ship a file with the model, move it out of {DIST}/ and list it under `files` in {MANIFEST_FILE}"
             )
         entries[name] = entry | _send(storage, name, entry, last.artifacts.get(name, {}), release, warn)
-    for name, entry in last.artifacts.items():
-        if name not in entries and name in index.failures:
-            entries[name] = entry | {"stale": True, "stale_reason": f"{index.failures[name]['task']} failed"}
+        if root := local_folder(destination):
+            for file in set(entry["executable"]).intersection(entry["files"]):
+                with contextlib.suppress(OSError):  # not every file system has the bit, and `pull` reads the index
+                    make_executable(root / entries[name]["path"] / file)
+    for name in [name for name in declared if name not in entries]:
+        if name in last.artifacts:
+            reason = f"{index.failures[name]['task']} failed" if name in index.failures else "it was not built"
+            entries[name] = last.artifacts[name] | {"stale": True, "stale_reason": reason}
             release.kept.append(name)
-        elif name not in entries:
-            release.dropped.append(name)
+        else:
+            release.missing.append(name)
+    release.dropped = [name for name in last.artifacts if name not in entries]
     if not entries:
         raise BuildError(f"{DIST}/ holds no artifact to publish", fix="run `doit` first")
     artifacts = sorted(entries.values(), key=lambda entry: (entry["model"], entry["target"]))
@@ -105,19 +117,20 @@ def publish(destination: str, warn: Callable[[str], None]) -> Release:
     return release
 
 
-def _stale_artifacts(warn: Callable[[str], None]) -> dict[str, str]:
-    """Why each artifact is out of date, by its folder. The index knows nothing of edits since the last build.
+def _zoo_state(index: Index, warn: Callable[[str], None]) -> tuple[list[str], dict[str, str]]:
+    """The targets that the release should have, and why each artifact is out of date, by its folder.
 
-    Empty for a dist/ that was built elsewhere, since there is no journal to tell from.
+    The index knows nothing of edits since the last build, but it is all there is for a dist/ that was built elsewhere.
     """
-    if not os.path.exists(JOURNAL):
-        return {}
-    try:
-        with open_zoo(writable=False) as zoo:
-            return survey(Freshness(zoo)).stale
-    except BuildError as error:
-        warn(f"whether {DIST}/ is up to date cannot be told: {error.what}")
-        return {}
+    built_here = os.path.exists(JOURNAL)
+    if built_here or os.path.exists(MANIFEST_FILE):
+        try:
+            with open_zoo(writable=False) as zoo:
+                declared = [folder.removeprefix(f"{DIST}/") for folder in zoo.artifacts]
+                return declared, survey(Freshness(zoo)).stale if built_here else {}
+        except BuildError as error:
+            warn(f"whether {DIST}/ is up to date cannot be told: {error.what}")
+    return [*index.failures, *index.unbuilt], {}
 
 
 def _refuse_own_folders(destination: str) -> None:
@@ -157,16 +170,13 @@ def _send(
     try:
         # artifact.json holds the hash of every other file, so its own stands for them all. It is sent last.
         identity = files.pop(ARTIFACT_FILE)
-        files |= {CHECKS_FILE: hash_file(local / CHECKS_FILE), ARTIFACT_FILE: identity}
+        checks = (local / CHECKS_FILE).read_bytes()
+        files |= {CHECKS_FILE: hash_bytes(checks), ARTIFACT_FILE: identity}
         sizes = {file: (local / file).stat().st_size for file in files}
     except (KeyError, FileNotFoundError):
         raise _altered(f"a file of {local.as_posix()} is missing") from None
-    folder = f"{name}/{identity}"
-    there, sent = storage.listing(folder), False
-    # checks.json has measured numbers, so the one that was published first stays, unless it is known to be damaged.
-    checks = storage.read(f"{folder}/{CHECKS_FILE}", MAX_BYTES) if f"{folder}/{CHECKS_FILE}" in there else None
-    recorded = last[CHECKS_HASH] if last.get("path") == folder else ""
-    checks_hash = hash_bytes(checks) if checks and recorded in ("", hash_bytes(checks)) else ""
+    folder, there, checks_hash = _place(storage, f"{name}/{identity}", checks, last)
+    sent = False
     for file, sha256 in files.items():
         found = there.get(f"{folder}/{file}")
         if found and (checks_hash if file == CHECKS_FILE else found.size == sizes[file]):
@@ -181,6 +191,38 @@ def _send(
         sent = True
     (release.sent if sent else release.present).append(name)
     return {"path": folder, CHECKS_HASH: checks_hash or files[CHECKS_FILE]}
+
+
+def _place(storage: Storage, first: str, checks: bytes, last: Entry) -> tuple[str, dict[str, FileInfo], str]:
+    """An artifact's folder in the release, the files there, and the hash of its checks.json if that can stay.
+
+    A reader may be following an earlier index, so a sound file is never replaced. The same files with other findings go
+    to a folder of their own.
+    """
+    other = f"{first}-{hash_bytes(checks)[:16]}"
+    latest = [last["path"]] if str(last.get("path")).startswith(f"{first}-") else []
+    for folder in dict.fromkeys([*latest, first, other]):
+        there, path = storage.listing(folder), f"{folder}/{CHECKS_FILE}"
+        published = storage.read(path, MAX_BYTES) if path in there else None
+        recorded = last[CHECKS_HASH] if last.get("path") == folder else ""
+        is_sound = published and _findings(published) and recorded in ("", hash_bytes(published))
+        if published and is_sound and _findings(published) == _findings(checks):
+            return folder, there, hash_bytes(published)
+        if not is_sound and folder in (first, other):
+            break
+    return folder, there, ""
+
+
+def _findings(checks: bytes) -> object:
+    """A checks.json less the errors measured on each output, whose last digits vary from one CPU to the next."""
+
+    def without_errors(table: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in table.items() if not ("name" in table and isinstance(value, float))}
+
+    try:
+        return json.loads(checks, object_hook=without_errors)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _altered(what: str) -> BuildError:

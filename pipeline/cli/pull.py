@@ -4,25 +4,20 @@ Every file must have the hash that the index gives. An earlier artifact in the f
 """
 
 import argparse
-import contextlib
-import glob
 import os
-import shutil
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 
-from filelock import FileLock
-
-from pipeline.cli.common.index_reader import CHECKS_HASH, Entry, Index, place_of, read_index
+from pipeline.cli.common.index_reader import CHECKS_HASH, MAX_BYTES, Entry, Index, place_of, read_index
 from pipeline.cli.common.output import add_json_option, report
 from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, read_artifact, read_checks, written_files
-from pipeline.engine.install import install_artifact
+from pipeline.engine.install import install_artifact, stage_beside
 from pipeline.errors import BuildError, unknown
 from pipeline.report.terminal import warn
-from pipeline.store.digest import copy_hashing, hash_file
+from pipeline.store.digest import copy_hashing, hash_if_file
+from pipeline.store.files import make_executable
 from pipeline.store.json_spec import FILE_PATH, is_valid
-from pipeline.store.storage import Storage, local_folder, open_storage, shown, temporary_name
+from pipeline.store.storage import Oversized, Storage, local_folder, open_storage, shown
 from pipeline.util.units import size_text
 
 EXAMPLE = """
@@ -75,23 +70,28 @@ def pull(release: str, artifact: str, destination: str, *, allow_stale: bool = F
             raise BuildError(stale, where=shown(release), fix="build and publish it again, or add --allow-stale")
         pulled.warnings.append(stale)
     storage = open_storage(place)
-    held = {name for name, sha256 in entry["files"].items() if _hash(folder / name) == sha256}
-    with _stage_beside(folder) as stage:
+    held = {name for name, sha256 in entry["files"].items() if hash_if_file(folder / name) == sha256}
+    executable = [name for name in entry["executable"] if name in entry["files"]]
+    is_whole = len(held) == len(entry["files"]) and all(os.access(folder / name, os.X_OK) for name in executable)
+    with stage_beside(folder) as stage:
+        stage.mkdir()
         checks = _fetch(storage, entry, CHECKS_FILE, entry[CHECKS_HASH], stage, release)
         if not all(read_checks(stage).values()):  # a dist/ and an older release give no hash for it
             raise BuildError(f"{entry['path']}/{CHECKS_FILE} is damaged", where=shown(release), fix=_REPUBLISH)
-        if len(held) == len(entry["files"]) and _hash(folder / CHECKS_FILE) == checks:
+        if is_whole and hash_if_file(folder / CHECKS_FILE) == checks:
             return pulled
         for name, sha256 in entry["files"].items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
             if name not in held or copy_hashing(folder / name, stage / name) != sha256:
                 _fetch(storage, entry, name, sha256, stage, release)
                 pulled.bytes_fetched += (stage / name).stat().st_size
+        for name in executable:
+            make_executable(stage / name)
         if read_artifact(stage).get("files") != {k: v for k, v in entry["files"].items() if k != ARTIFACT_FILE}:
             what = f"the index and the {ARTIFACT_FILE} of {artifact} do not list the same files"
             raise BuildError(what, where=shown(release), fix="publish again")
         # A file that was edited after the last pull is the user's now.
-        ours = written_files(str(folder), {}, lambda path: _hash(Path(path)))
+        ours = written_files(str(folder), {}, hash_if_file)
         pulled.warnings += install_artifact(stage, folder, {name: True for name in ours if ours[name]}, whole=True)
     pulled.changed = True
     return pulled
@@ -136,41 +136,19 @@ def _replaceable(destination: str, place: str, entry: Entry) -> Path:
     raise BuildError(f'"{shown(destination)}" {problem}', fix=f"name a folder of its own, such as {entry['model']}")
 
 
-@contextlib.contextmanager
-def _stage_beside(folder: Path) -> Iterator[Path]:
-    """An empty folder on the same file system. Those of killed pulls are removed; a running pull holds its lock."""
-    prefix = f".{folder.name[:50]}.pull"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    for lock in folder.parent.glob(f"{glob.escape(prefix)}.*.part/lock"):
-        with contextlib.suppress(OSError):  # a lock's Timeout is one too
-            with FileLock(lock, blocking=False):
-                in_mid_swap = (lock.parent / "new.old").exists()  # then it holds what the folder did
-            if not in_mid_swap:
-                shutil.rmtree(lock.parent)
-    home = folder.with_name(prefix + temporary_name())
-    home.mkdir()
-    try:
-        with FileLock(home / "lock"):
-            (home / "new").mkdir()
-            if folder.is_dir():
-                shutil.copymode(folder, home / "new")
-            yield home / "new"
-    finally:
-        if folder.exists() or not (home / "new.old").exists():
-            shutil.rmtree(home, ignore_errors=True)
-
-
 def _fetch(storage: Storage, entry: Entry, name: str, sha256: str, stage: Path, release: str) -> str:
     """Returns the file's hash, which is `sha256` if that is given."""
     path = f"{entry['path']}/{name}"
-    found = storage.download(path, stage / name)
+    # The index gives the size of the model's and the side files together, so none of them can be larger.
+    most = MAX_BYTES if name in (ARTIFACT_FILE, CHECKS_FILE) else entry["bytes"] or None
+    try:
+        found = storage.download(path, stage / name, most)
+    except Oversized:
+        details = [f"it is larger than the {size_text(most or 0)} that it can have"]
+        raise BuildError(f"{path} is damaged", details=details, where=shown(release), fix=_REPUBLISH) from None
     if found is None:
         raise BuildError(f"{path} is missing from the release", where=shown(release), fix="publish again")
     if sha256 and found != sha256:
         details = [f"its sha256 is {found}", f"the index gives {sha256}"]
         raise BuildError(f"{path} is damaged", details=details, where=shown(release), fix=_REPUBLISH)
     return found
-
-
-def _hash(path: Path) -> str:
-    return hash_file(path) if path.is_file() else ""

@@ -1,6 +1,7 @@
 """Build again in an empty folder, reusing only downloads, and compare every file.
 
 Where an artifact differs, the first step with other bytes is named. The exit status is 1 unless all are the same.
+An entry that the index calls stale is not expected to be.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -46,7 +47,8 @@ class Reproduction:
     """How one artifact came out in the second build."""
 
     artifact: str
-    status: Literal["same", "differs", "failed"]
+    status: Literal["same", "differs", "failed", "stale"]
+    """It is "stale" if it is one that did not come out the same, and of which the index says that it is out of date."""
     task: str = ""
     """The first task whose bytes differ, or the one that failed."""
     files: list[str] = field(default_factory=list)
@@ -72,16 +74,18 @@ def run(arguments: argparse.Namespace) -> int:
             remove(home)
     same = sum(result.status == "same" for result in results)
     lines = [line for result in results for line in _lines(result)]
-    lines.append(f"{same} of {len(results)} artifacts were reproduced byte for byte")
+    stale = sum(result.status == "stale" for result in results)
+    total = f"{same} of {len(results) - stale} artifacts were reproduced byte for byte"
+    lines.append(total + (f", not counting {stale} that the index calls stale" if stale else ""))
     lines += [f"the second build is in {kept}"] if kept else []
     report(arguments, {"artifacts": list(map(asdict, results)), "folder": kept}, lines)
-    return int(same != len(results))
+    return int(not same or same + stale != len(results))
 
 
 def _lines(result: Reproduction) -> Iterator[str]:
     yield f"{result.status:<8} {result.artifact}"
     if result.task:
-        yield f"  {'first to differ' if result.status == 'differs' else 'in'}: {result.task}"
+        yield f"  {'first to differ' if result.files else 'in'}: {result.task}"
     if result.files:
         yield f"  files: {', '.join(result.files)}"
     yield from (f"  {reason}" for reason in result.reasons)
@@ -104,7 +108,7 @@ def reproduce(
         _copy_downloads(manifest, (each for job in jobs for each in job.chain()), mirror, warn)
         _build_mirror(mirror, [job.name for job in jobs])
         built = find_index(str(mirror / INDEX)) or built
-    return [_compare(name, entry, built, emits.get(name)) for name, entry in expected.items()]
+    return [_excused(_compare(name, entry, built, emits.get(name)), entry) for name, entry in expected.items()]
 
 
 def _chosen(index: Index, models: Sequence[str], location: str) -> dict[str, Entry]:
@@ -121,6 +125,13 @@ def _as_on_disk(name: str, entry: Entry) -> Entry:
     return entry | {"files": files, "altered": files != entry["files"]}
 
 
+def _excused(result: Reproduction, expected: Entry) -> Reproduction:
+    """A stale artifact was made by an earlier manifest, so today's need not give it."""
+    if result.status == "same" or not expected["stale"] or expected.get("altered"):
+        return result
+    return replace(result, status="stale", reasons=[f"the index calls it stale: {expected['stale_reason']}"])
+
+
 def _compare(name: str, expected: Entry, built: Index, emit: EmitJob | None) -> Reproduction:
     if emit is None:
         return Reproduction(name, "failed", reasons=["it is not in the manifest"])
@@ -132,8 +143,6 @@ def _compare(name: str, expected: Entry, built: Index, emit: EmitJob | None) -> 
     if not (files := differing_files(expected, entry)):
         return Reproduction(name, "same")
     reasons = declared_causes(expected, entry)
-    if expected["stale"]:
-        reasons.append(f"the index calls it stale: {expected['stale_reason']}")
     if expected.get("altered"):
         reasons.append(f"its files in {DIST}/ were changed after the build")
     stages = {part: first_divergence(old, new) for part, old, new in paired_parts(expected, entry)}

@@ -1,5 +1,6 @@
 """The two documents in an artifact's folder, and which of the files there are zoomake's."""
 
+import os
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -90,12 +91,23 @@ def written_files(folder: str, recorded: Mapping[str, str], hash_of: Callable[[s
     One that was edited since may not. artifact.json comes first, since it makes the folder an artifact. `recorded` has
     the journal's hashes by path, which still tell once artifact.json is spoilt.
     """
+    artifact = read_artifact(folder)
     listings = (
-        read_artifact(folder).get("files", {}),
+        artifact.get("files", {}),
         {path.removeprefix(f"{folder}/"): sha256 for path, sha256 in recorded.items()},
     )
     if not any(listings):
         return {}
     names = [name for listing in listings for name in listing if name not in (ARTIFACT_FILE, CHECKS_FILE)]
+    originals = _originals_inside(folder, artifact)
+    names = [name for name in names if not any(Path(name).is_relative_to(original) for original in originals)]
     intact = {name: hash_of(f"{folder}/{name}") in [listing.get(name) for listing in listings] for name in names}
     return {ARTIFACT_FILE: True, CHECKS_FILE: True} | intact
+
+
+def _originals_inside(folder: str, artifact: Mapping[str, Any]) -> list[Path]:
+    """The side files whose source lies in the artifact's own folder. 0.2.0 listed those, the user's only copies."""
+    side_files = artifact["side_files"] if is_valid(artifact.get("side_files"), {ANY_TEXT: dict}) else {}
+    sources = [Path(os.path.realpath(each["path"])) for each in side_files.values() if is_valid(each.get("path"), str)]
+    home = os.path.realpath(folder)
+    return [source.relative_to(home) for source in sources if source.is_relative_to(home)]

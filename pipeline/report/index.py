@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.engine.artifact import ARTIFACT_FILE, CHECKS_FILE, parts_of, read_artifact
 from pipeline.engine.freshness import Freshness
-from pipeline.report.survey import Survey, survey
+from pipeline.report.survey import Survey, survey, unreadable
 from pipeline.report.terminal import warn
 from pipeline.report.verdicts import Checks
 from pipeline.store.digest import hash_bytes, write_atomically
@@ -52,16 +52,23 @@ def _render(found: Survey, freshness: Freshness) -> dict[str, bytes]:
     from pipeline.report.overview import arrange  # a run with nothing to do does not come here
     from pipeline.report.page import render_page
 
-    artifacts, checks = [], {}
+    artifacts, checks, failures = [], {}, list(found.failures)
     for folder, reason in found.stale.items():
         artifact = read_artifact(folder)
-        # Else it was spoilt, and this run was not asked to mend it.
         if all(is_valid(part, _ARTIFACT) for part in parts_of(artifact).values()):
-            artifacts.append(_entry(folder, reason, artifact, own := Checks.read(folder), freshness))
+            own = Checks.read(folder)
+            artifacts.append(_entry(folder, reason, artifact, own, freshness))
             checks[artifacts[-1]["path"]] = own
-    index = {"format": FORMAT, "artifacts": artifacts, "failures": found.failures}
+        elif emit := freshness.zoo.artifacts.get(folder):
+            failure = unreadable(emit)
+            warn(f"{folder} is listed as failed: {failure['reason']}")
+            if all((each["model"], each["target"]) != (emit.model.name, emit.target.name) for each in failures):
+                failures.append(failure)
+    index = {"format": FORMAT, "artifacts": artifacts, "failures": failures}
+    if found.unbuilt:
+        index["unbuilt"] = [{"model": model, "target": target} for model, target, _ in found.unbuilt]
     sums = [f"{sha256}  {entry['path']}/{name}\n" for entry in artifacts for name, sha256 in entry["files"].items()]
-    page = render_page(arrange(artifacts, checks, found.failures, found.unbuilt))
+    page = render_page(arrange(artifacts, checks, failures, found.unbuilt))
     return {SUMS: "".join(sums).encode(), INDEX: json_bytes(index), PAGE: page}
 
 

@@ -100,6 +100,22 @@ def _failure(freshness: Freshness, emit: EmitJob) -> dict[str, Any] | None:
     } | ({"part": reached.model.part} if reached.model.part else {})
 
 
+def unreadable(emit: EmitJob) -> dict[str, Any]:
+    """The failure of a target whose artifact.json is spoilt, so that the index cannot list its artifact."""
+    what = f"its {ARTIFACT_FILE} is damaged"
+    return {
+        "model": emit.model.name,
+        "target": emit.target.name,
+        "backend": emit.target.backend,
+        "task": emit.name,
+        "kind": emit.kind,
+        "reason": what,
+        "error": {"what": what, "where": emit.output, "fix": f"run `doit {emit.name}`", "details": []},
+        "steps": [job.step.use for job in emit.checks[0].steps],
+        "jobs_passed": len(emit.checks[0].chain_jobs) + 1,
+    }
+
+
 def _failed_before(freshness: Freshness, job: AnyJob) -> AnyJob | None:
     """The job if it failed, or one that failed on the way to a file that it reads."""
     suppliers = freshness.dependencies.suppliers.get(job)

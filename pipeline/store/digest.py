@@ -32,6 +32,11 @@ def hash_file(path: str | Path) -> str:
     return digest.hexdigest()
 
 
+def hash_if_file(path: str | Path) -> str:
+    """Empty unless there is a regular file at `path`."""
+    return hash_file(path) if os.path.isfile(path) else ""
+
+
 class HashingWriter:
     """Writes a new file and hashes it on the way. A failure removes the file.
 

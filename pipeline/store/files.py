@@ -98,11 +98,28 @@ def sync_file(path: Path) -> None:
             os.close(descriptor)
 
 
+def copy_owner(source: Path, destination: Path) -> None:
+    """Give a file or folder the user and the group of another, as far as this process may."""
+    if sys.platform != "win32":
+        wanted = source.lstat()
+        for user, group in ((-1, wanted.st_gid), (wanted.st_uid, -1)):  # only root may change the user
+            with contextlib.suppress(OSError):
+                os.chown(destination, user, group, follow_symlinks=False)
+
+
+def make_executable(path: Path) -> None:
+    """Let those run the file who may read it."""
+    mode = path.stat().st_mode
+    if not mode & 0o100:
+        path.chmod(mode | (mode & 0o444) >> 2)
+
+
 def install_files(moves: Mapping[Path, Path]) -> None:
-    """Sync files to disk, then rename them in order. Each takes the mode of the file that it replaces."""
+    """Sync files to disk, then rename them in order. Each takes the owner and mode of the file that it replaces."""
     for new, destination in moves.items():
         sync_file(new)
         if destination.is_file():
+            copy_owner(destination, new)
             shutil.copymode(destination, new)
     for new, destination in moves.items():
         os.replace(new, destination)
@@ -130,19 +147,16 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def replace_folder(new: Path, destination: Path) -> None:
-    """Put the folder `new` in the place of `destination`. No reader ever finds a mixture of the two."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    if not os.path.lexists(destination):
-        os.rename(new, destination)
-    elif _exchange(new, destination):
-        remove(new)
-    else:
-        old = new.with_name(new.name + ".old")
-        remove(old)
-        os.rename(destination, old)
-        os.rename(new, destination)
-        remove(old)
+def swap_folders(new: Path, destination: Path) -> Path:
+    """Put the folder `new` in the place of `destination`, and return where the old one is now.
+
+    No reader ever finds a mixture of the two.
+    """
+    if _exchange(new, destination):
+        return new
+    old = destination.rename(new.with_name(new.name + ".old"))
+    new.rename(destination)
+    return old
 
 
 def _exchange(first: Path, second: Path) -> bool:

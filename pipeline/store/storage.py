@@ -42,6 +42,10 @@ class AccessDenied(StorageError):
     """HTTP 403, which is also how S3 tells of a missing file to someone who may not list the bucket."""
 
 
+class Oversized(Exception):
+    """A file that was to be downloaded is larger than its reader expects."""
+
+
 class SourceChanged(Exception):
     """A file that was to be uploaded is gone, or does not have its hash."""
 
@@ -64,8 +68,11 @@ class Storage(Protocol):
     def read(self, name: str, max_bytes: int) -> bytes | None:
         """The first `max_bytes` bytes, or None if there is no such file."""
 
-    def download(self, name: str, destination: Path) -> str | None:
-        """Copy a file, and return the sha256 of what arrived. None if there is no such file."""
+    def download(self, name: str, destination: Path, most: int | None = None) -> str | None:
+        """Copy a file, and return the sha256 of what arrived. None if there is no such file.
+
+        Raises `Oversized` as soon as the file is known to have more than `most` bytes.
+        """
 
     def write(self, name: str, data: bytes) -> None: ...
 
@@ -146,9 +153,11 @@ class FolderStorage:
                 return file.read(max_bytes) if size > max_bytes else file.read()
         return None
 
-    def download(self, name: str, destination: Path) -> str | None:
+    def download(self, name: str, destination: Path, most: int | None = None) -> str | None:
         with self._at(name) as path, contextlib.suppress(FileNotFoundError):
             if path.is_file():
+                if most is not None and path.stat().st_size > most:
+                    raise Oversized
                 return copy_hashing(path, destination)
         return None
 
@@ -241,11 +250,15 @@ class WebStorage:
     def read(self, name: str, max_bytes: int) -> bytes | None:
         return file.getvalue() if self._copy(name, file := io.BytesIO(), max_bytes) else None
 
-    def download(self, name: str, destination: Path) -> str | None:
+    def download(self, name: str, destination: Path, most: int | None = None) -> str | None:
+        def check(size: int) -> None:
+            if most is not None and size > most:
+                raise Oversized
+            self._limit.check(name, size)
+
         try:
             with open(destination, "wb") as file:
-                found = self._copy(name, file, self._limit.most + 1)
-            self._limit.check(name, destination.stat().st_size)
+                found = self._copy(name, file, self._limit.most + 1, check=check)
         except StorageError:
             raise
         except (OSError, BuildError) as failure:
@@ -261,12 +274,21 @@ class WebStorage:
 
     size = listing = write = upload = delete = _refuse
 
-    def _copy(self, name: str, file: BinaryIO, most: int, *, first_contact: bool = False) -> bool:
+    def _copy(
+        self,
+        name: str,
+        file: BinaryIO,
+        most: int,
+        *,
+        first_contact: bool = False,
+        check: Callable[[int], None] | None = None,
+    ) -> bool:
         """Returns whether there is such a file."""
         from pipeline.store import transport, web  # importing requests takes longer than a small build
 
         root, mark, query = self._url.partition("#")[0].partition("?")
         transfer = web.Transfer(f"{root.rstrip('/')}/{quote(name)}{mark}{query}", file, most, self._policy, name[-40:])
+        transfer.check_size = check or transfer.check_size
 
         def attempt() -> bool:
             try:
@@ -331,7 +353,9 @@ class RemoteStorage:
     def read(self, name: str, max_bytes: int) -> bytes | None:
         return self._call(lambda: self._first_bytes(name, max_bytes), missing_ok=True)
 
-    def download(self, name: str, destination: Path) -> str | None:
+    def download(self, name: str, destination: Path, most: int | None = None) -> str | None:
+        if most is not None and (self.size(name) or 0) > most:
+            raise Oversized
         options: dict[str, int] = {}
 
         def receive() -> str:

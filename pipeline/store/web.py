@@ -1,7 +1,7 @@
 """Reading one file from a web server, over several requests if the connection breaks."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import BinaryIO
 
@@ -24,6 +24,8 @@ class Transfer:
         self._version = ""
         self.status = 0
         """Of the last answer, or 0 if there was none."""
+        self.check_size: Callable[[int], None] = lambda size: None
+        """Is told the size that the server announces, and then each size that the file reaches. It may raise."""
 
     def run(self) -> None:
         """Raises a `Failure`. A broken connection is made again once, and for as long as that gets further."""
@@ -58,11 +60,13 @@ class Transfer:
         encoded, left = transport.content_encoding(response), response.raw.length_remaining
         self._version = "" if encoded else transport.version(response)
         done = self._file.tell()
+        self.check_size(done if encoded else done + (left or 0))
         with (
             closing(transport.read_body(response, self._policy)) as chunks,
             progress.bar(self._label, left and done + left, done) as advance,
         ):
             for chunk in _decoded(chunks) if encoded else chunks:
+                self.check_size(self._file.tell() + len(chunk))
                 advance(self._file.write(chunk[: self._most - self._file.tell()]))
                 if self._file.tell() >= self._most:
                     return

@@ -166,3 +166,46 @@ def test_an_artifact_that_is_behind_the_manifest_is_published_as_stale(zoo):
     zoo.doit()
     assert not zoo.zoomake("publish", "../releases").stderr
     assert [entry["stale"] for entry in read_as_a_client(zoo.root / "../releases")] == [False, False]
+
+
+@pytest.mark.parametrize("published_from", ["the zoo", "dist alone"])
+def test_a_target_that_was_never_tried_stays_published(built, tmp_path, published_from):
+    release(built[0], tmp_path / "out")
+    runner = checkout(built[0], published_from)
+    runner.doit("build:first:onnx")
+    if published_from == "dist alone":
+        shutil.rmtree(runner.root / "build")
+        (runner.root / "models.toml").unlink()
+    done = release(runner, tmp_path / "out")
+    assert (done["kept"], done["dropped"]) == (["second/onnx"], [])
+    assert [entry["stale_reason"] for entry in read_as_a_client(tmp_path / "out")] == ["", "it was not built"]
+    assert release(runner, tmp_path / "new")["missing"] == ["second/onnx"]
+
+
+def test_an_artifact_that_cannot_be_indexed_is_a_failure_and_stays_published(zoo):
+    write_pair(zoo).doit()
+    release(zoo, "../out")
+    zoo.write("dist/second/onnx/artifact.json", "{}")
+    assert "second/onnx is listed as failed" in zoo.doit("build:first:onnx").stderr
+    assert [each["task"] for each in json.loads((zoo.root / "dist/index.json").read_text())["failures"]] == [
+        "build:second:onnx"
+    ]
+    assert release(zoo, "../out")["kept"] == ["second/onnx"]
+
+
+def test_other_findings_on_the_same_files_are_published_beside_the_first(copy, tmp_path):
+    local, paths = copy.root / "dist/first/onnx/checks.json", []
+    document = json.loads(local.read_bytes())
+    for verdict, error in [("skipped", 0.1), ("close", 0.1), ("close", 0.2), ("identical", 0.0), ("skipped", 0.1)]:
+        document["equivalence"] = {"verdict": verdict, "outputs": [{"name": "y", "max_abs_error": error}]}
+        local.write_text(json.dumps(document))
+        before = contents(tmp_path / "out/first")
+        publish(str(tmp_path / "out"), pytest.fail)
+        entry = json.loads((tmp_path / "out/index.json").read_bytes())["artifacts"][0]
+        published = (tmp_path / "out" / entry["path"] / "checks.json").read_bytes()
+        assert (
+            json.loads(published)["equivalence"]["verdict"] == verdict and sha256(published) == entry["checks_sha256"]
+        )
+        assert before.items() <= contents(tmp_path / "out/first").items()
+        paths.append(entry["path"])
+    assert [paths.index(path) for path in paths] == [0, 1, 1, 3, 0]

@@ -211,3 +211,32 @@ def test_a_killed_pull_leaves_the_old_artifact_and_the_next_tidies_up(days, rele
     assert contents(folder) == built(days[1])
     pull(url, "first:onnx", str(folder))
     assert contents(folder) == built(days[0]) and list(folder.parent.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize("framing", ["length", "close"])
+def test_a_file_larger_than_the_whole_artifact_is_not_read_on(release, folder, server, framing):
+    url, path = serve(server, release), f"/r/{first_entry(release)['path']}/model.onnx"
+    announced = Reply(b"x", headers={"Content-Length": str(10**9)}, stall=0)
+    server.serve(path, announced if framing == "length" else Reply(bytes(1 << 16), framing=framing, endless=True))
+    with pytest.raises(BuildError, match=r"model\.onnx is damaged"):
+        pull(url, "first:onnx", str(folder))
+    assert len(server.seen(path)) == 1 and list(folder.parent.iterdir()) == []
+
+
+def test_a_size_that_is_announced_past_the_download_limit_is_refused_at_once(release, folder, server):
+    edit_entry(release, bytes=10**13)
+    url, path = serve(server, release), f"/r/{first_entry(release)['path']}/model.onnx"
+    server.serve(path, Reply(b"x", headers={"Content-Length": str(10**12)}, stall=0))
+    with pytest.raises(BuildError, match="past the download limit"):
+        pull(url, "first:onnx", str(folder))
+
+
+def test_an_executable_file_stays_so_through_a_release_and_is_made_so_again(days, tmp_path, folder, server):
+    zoo = Zoo(shutil.copytree(days[0].root, tmp_path / "copy"))
+    edit_entry(zoo.root / "dist", executable=["1/decoder.onnx"])
+    release = published(zoo, tmp_path / "release")
+    assert (release / first_entry(release)["path"] / "1/decoder.onnx").stat().st_mode & 0o100
+    for _ in range(2):
+        assert pull(serve(server, release), "first:onnx", str(folder)).changed
+        assert [name for name in contents(folder) if (folder / name).stat().st_mode & 0o111] == ["1/decoder.onnx"]
+        (folder / "1/decoder.onnx").chmod(0o644)

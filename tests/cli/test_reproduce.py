@@ -136,3 +136,13 @@ def test_nothing_to_compare_with_is_refused(zoo):
     assert "lists no artifact" in zoo.zoomake("reproduce", "index.json", check=False).stderr
     zoo.write("index.json", '{"format": 1, "artifacts": [{"model": "first", "target": "onnx"}]}')
     assert 'did you mean "first"' in zoo.zoomake("reproduce", "index.json", "--model", "frist", check=False).stderr
+
+
+@pytest.mark.slow
+def test_a_stale_entry_need_not_come_out_the_same_but_one_artifact_must(zoo):
+    write_pair(zoo).doit()
+    zoo.edit(*BREAK_SECOND)
+    zoo.fails("--continue")
+    run = zoo.zoomake("reproduce")
+    assert "stale    second/onnx" in run.stdout and "1 of 1 artifacts" in run.stdout
+    assert zoo.zoomake("reproduce", "--model", "second", check=False).returncode == 1

@@ -47,12 +47,14 @@ _SPEC = {
             "license": str,
             "libraries": dict,
             "side_files": dict,
+            "executable": [str],
             **_MODEL,
             "parts": {ANY_TEXT: _MODEL},
             "bytes": int,
         }
     ],
     "failures": [{"model": str, "target": str, "task": str, "reason": str}],
+    "unbuilt": [{"model": str, "target": str}],
 }
 
 
@@ -62,6 +64,7 @@ class Index:
 
     artifacts: dict[str, Entry] = field(default_factory=dict)
     failures: dict[str, Entry] = field(default_factory=dict)
+    unbuilt: dict[str, Entry] = field(default_factory=dict)
 
 
 def read_index(location: str) -> Index:
@@ -113,7 +116,7 @@ def parse_index(data: bytes, location: str) -> Index:
             where=shown(location),
             fix=f"name the {INDEX_NAME} that `doit` or `zoomake publish` wrote",
         ) from None
-    return Index(*({name_of(entry): entry for entry in document[key]} for key in ("artifacts", "failures")))
+    return Index(*({name_of(entry): entry for entry in document[key]} for key in ("artifacts", "failures", "unbuilt")))
 
 
 def accuracy_of(entry: Entry) -> Entry | None:
