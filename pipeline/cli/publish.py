@@ -22,7 +22,8 @@ from pipeline.report.index import FORMAT
 from pipeline.report.survey import survey
 from pipeline.report.terminal import warn
 from pipeline.store.digest import hash_bytes
-from pipeline.store.files import files_below, json_bytes, make_executable
+from pipeline.store.files import files_below, json_bytes
+from pipeline.store.modes import make_executable
 from pipeline.store.storage import FileInfo, SourceChanged, Storage, local_folder, open_storage, shown
 from pipeline.util.paths import BUILD, DIST, INDEX, JOURNAL, MANIFEST_FILE
 from pipeline.util.text import quoted
@@ -97,7 +98,7 @@ def publish(destination: str, warn: Callable[[str], None]) -> Release:
             )
         entries[name] = entry | _send(storage, name, entry, last.artifacts.get(name, {}), release, warn)
         if root := local_folder(destination):
-            for file in set(entry["executable"]).intersection(entry["files"]):
+            for file in set(entry.get("executable", ())).intersection(entry["files"]):
                 with contextlib.suppress(OSError):  # not every file system has the bit, and `pull` reads the index
                     make_executable(root / entries[name]["path"] / file)
     for name in [name for name in declared if name not in entries]:
@@ -217,7 +218,7 @@ def _findings(checks: bytes) -> object:
     """A checks.json less the errors measured on each output, whose last digits vary from one CPU to the next."""
 
     def without_errors(table: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in table.items() if not ("name" in table and isinstance(value, float))}
+        return {key: value for key, value in table.items() if key != "max_abs_error"}
 
     try:
         return json.loads(checks, object_hook=without_errors)

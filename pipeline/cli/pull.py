@@ -15,8 +15,8 @@ from pipeline.engine.install import install_artifact, stage_beside
 from pipeline.errors import BuildError, unknown
 from pipeline.report.terminal import warn
 from pipeline.store.digest import copy_hashing, hash_if_file
-from pipeline.store.files import make_executable
 from pipeline.store.json_spec import FILE_PATH, is_valid
+from pipeline.store.modes import make_executable
 from pipeline.store.storage import Oversized, Storage, local_folder, open_storage, shown
 from pipeline.util.units import size_text
 
@@ -71,7 +71,7 @@ def pull(release: str, artifact: str, destination: str, *, allow_stale: bool = F
         pulled.warnings.append(stale)
     storage = open_storage(place)
     held = {name for name, sha256 in entry["files"].items() if hash_if_file(folder / name) == sha256}
-    executable = [name for name in entry["executable"] if name in entry["files"]]
+    executable = [name for name in entry.get("executable", ()) if name in entry["files"]]
     is_whole = len(held) == len(entry["files"]) and all(os.access(folder / name, os.X_OK) for name in executable)
     with stage_beside(folder) as stage:
         stage.mkdir()

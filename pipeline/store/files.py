@@ -107,13 +107,6 @@ def copy_owner(source: Path, destination: Path) -> None:
                 os.chown(destination, user, group, follow_symlinks=False)
 
 
-def make_executable(path: Path) -> None:
-    """Let those run the file who may read it."""
-    mode = path.stat().st_mode
-    if not mode & 0o100:
-        path.chmod(mode | (mode & 0o444) >> 2)
-
-
 def install_files(moves: Mapping[Path, Path]) -> None:
     """Sync files to disk, then rename them in order. Each takes the owner and mode of the file that it replaces."""
     for new, destination in moves.items():

@@ -47,7 +47,6 @@ _SPEC = {
             "license": str,
             "libraries": dict,
             "side_files": dict,
-            "executable": [str],
             **_MODEL,
             "parts": {ANY_TEXT: _MODEL},
             "bytes": int,
