@@ -12,8 +12,8 @@ from pipeline.api import Changes
 from pipeline.backends.registry import BackendInfo
 from pipeline.data.folder import image_files
 from pipeline.engine.code import Code
-from pipeline.engine.import_paths import is_installed
 from pipeline.engine.keys import Inputs, add_file_part, part_of
+from pipeline.engine.own_code import backend_code
 from pipeline.engine.provenance import redactor_for
 from pipeline.engine.side_files import Listing, list_side_files
 from pipeline.engine.step_registry import StepInfo
@@ -24,6 +24,7 @@ from pipeline.manifest.image_folder import ImageFolder
 from pipeline.manifest.model import Manifest, StepUse
 from pipeline.manifest.validation import Schema, map_paths
 from pipeline.onnx_io.limits import refuse_oversized
+from pipeline.plugins.import_paths import is_installed
 from pipeline.sources.redaction import Redactor, without_folder
 from pipeline.sources.variables import fill_known
 from pipeline.store.files import files_reachable
@@ -136,10 +137,10 @@ class KeyBuilder(Inputs):
         for name, value in map_paths(values, schema, self.track, self.track).items():
             self.parts[f'{role} "{name}"'] = part_of(value)
 
-    def add_backend_code(self, backend: BackendInfo, action: str, libraries: Sequence[str]) -> None:
-        """The code of an action, with that of the backend which it calls."""
+    def add_backend_code(self, backend: BackendInfo, libraries: Sequence[str]) -> None:
+        """The code of a job that calls a backend."""
         code = self.resources.code
-        self.add(code.of_action([action] if backend.plugin else [action, backend.home], libraries))
+        self.add(code.of_own(backend_code("" if backend.plugin else backend.home), libraries))
         if backend.plugin:
             self.add(code.of_file(backend.plugin))
 

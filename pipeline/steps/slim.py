@@ -10,6 +10,7 @@ from pipeline.errors import BuildError, missing_extra
 from pipeline.graph import names, operators
 from pipeline.graph.external_tool import ToolEdit
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version, withhold_defaults
+from pipeline.graph.op_groups import RANDOM
 from pipeline.graph.opsets import convert_opset, correct_ranks
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.runtimes import simplifier
@@ -31,7 +32,7 @@ def slim(model: onnx.ModelProto) -> Report:
     simplify with those too, put `fold_constants` with `freeze_inputs = true` first.
     """
     try:
-        import onnxslim  # noqa: F401 (the import only shows that it is installed, and puts its version in the key)
+        import onnxslim  # noqa: F401 (the import only shows that it is installed)
     except ImportError:
         raise missing_extra("the step slim", "slim") from None
     if not walk.opset(model):
@@ -86,4 +87,4 @@ def _is_misread(node: onnx.NodeProto, functions: Container[operators.FunctionId]
         return operators.called_id(node) in functions
     if node.op_type == "Dropout":
         return any(node.input[2:]) or any(node.output[1:])
-    return node.op_type in operators.RANDOM or any(attribute.name == "sparse_value" for attribute in node.attribute)
+    return node.op_type in RANDOM or any(attribute.name == "sparse_value" for attribute in node.attribute)

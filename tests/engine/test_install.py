@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from pipeline.engine import install
-from pipeline.engine.artifact import written_files
-from pipeline.engine.install import install_artifact
+from pipeline.artifact import install
+from pipeline.artifact.install import install_artifact
+from pipeline.artifact.records import written_files
 from pipeline.store.digest import hash_if_file
 from pipeline.store.json_spec import FILES, is_valid
 from tests.helpers import sha256

@@ -10,16 +10,14 @@ from pathlib import Path
 import onnx
 
 from pipeline.api import Effects, Report, Step
-from pipeline.engine.actions.edit import Saved, edit_file, run_step
-from pipeline.engine.messages import StepRequest, StepResult
-from pipeline.engine.plugins import find_step, users_step
 from pipeline.errors import BuildError
 from pipeline.onnx_io.weights import current_store, take_over
 from pipeline.onnx_io.writer import write_model
+from pipeline.plugins.steps import find_step, users_step
 from pipeline.sources.command import run_command
 from pipeline.store.files import remove
-
-_NMS_TENSORS = "boxes", "scores", "anchors"
+from pipeline.work.edit import Saved, edit_file, run_step
+from pipeline.work.messages import StepRequest, StepResult
 
 
 def run(request: StepRequest, own: Step | None = None) -> StepResult:
@@ -50,11 +48,7 @@ def result_of(saved: Saved, report: Report, step: Step | None = None) -> StepRes
 
 
 def _effects_of(report: Report) -> Effects:
-    effects, nms = report.effects, report.facts.get("nms") if isinstance(report.facts, dict) else None
-    if effects == Effects() and isinstance(nms, dict) and nms.keys() >= {"kind", *_NMS_TENSORS}:
-        # A plug-in that wraps append_nms and was written for 0.1.0 may pass on only the facts of its report.
-        fed = [str(nms[name]) for name in _NMS_TENSORS if nms["kind"] != "onnx"]
-        effects = Effects(plugin_inputs=fed, same_as="append_nms", parameters=nms)
+    effects = report.effects
     if not isinstance(effects, Effects):
         raise BuildError("the effects in the step's Report are no Effects", fix="give effects=pipeline.Effects(...)")
     if effects.same_as and not _has_reference(effects.same_as):

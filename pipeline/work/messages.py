@@ -51,7 +51,6 @@ class StepResult(SkeletonResult):
     changed: list[str]
     declined: list[str]
     renamed: dict[str, str]
-    facts: dict[str, Any]
     effects: dict[str, Any]
     has_reference: bool
     """Whether the step has a reference, and was not skipped as optional."""
@@ -73,6 +72,10 @@ class EmitResult(TypedDict):
     executable: NotRequired[list[str]]
     warnings: NotRequired[list[str]]
     """About the user's files that were in the way."""
+
+
+LOWER = "lower"
+"""The one step that is told of the plug-ins and of its backend."""
 
 
 @dataclass(frozen=True, slots=True)
