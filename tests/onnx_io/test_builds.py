@@ -122,6 +122,7 @@ def test_with_no_steps_even_an_odd_encoding_is_emitted_byte_for_byte(zoo):
     assert_emitted_byte_for_byte(zoo, [zoo.write("odd.onnx", odd).name])
 
 
+@pytest.mark.slow
 def test_with_no_steps_real_exports_are_emitted_byte_for_byte(zoo):
     files = [zoo.write(path.name, path.read_bytes()).name for path in corpus("models").glob("*.onnx")]
     assert files

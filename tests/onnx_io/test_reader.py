@@ -1,3 +1,5 @@
+import os
+
 import onnx
 import pytest
 from google.protobuf.message import DecodeError
@@ -71,8 +73,8 @@ def test_a_file_cut_anywhere_is_refused_or_is_a_whole_model(tmp_path):
     data = model.SerializeToString()
     (tmp_path / "m.onnx").write_bytes(data)
     accepted = []
-    for size in range(len(data)):
-        (tmp_path / "m.onnx").write_bytes(data[:size])
+    for size in reversed(range(len(data))):
+        os.truncate(tmp_path / "m.onnx", size)
         try:
             read_model(tmp_path / "m.onnx")
         except BuildError as error:
@@ -83,6 +85,7 @@ def test_a_file_cut_anywhere_is_refused_or_is_a_whole_model(tmp_path):
     assert accepted == [model.ByteSize()]  # nothing marks the end of a message
 
 
+@pytest.mark.slow
 def test_damage_to_any_byte_of_the_structure_is_refused_or_read_as_onnx_does(tmp_path):
     data = everywhere().SerializeToString()
     outline = data.replace(WEIGHT.raw_data, b"\xee" * len(WEIGHT.raw_data))
@@ -95,6 +98,7 @@ def test_damage_to_any_byte_of_the_structure_is_refused_or_read_as_onnx_does(tmp
     assert verdicts == {True, False}
 
 
+@pytest.mark.slow
 @given(models(), st.lists(st.tuples(st.floats(0, 1), st.integers(0, 3), st.binary(max_size=3)), min_size=1, max_size=3))
 def test_a_spliced_file_is_refused_or_read_as_onnx_does(model, splices):
     data = bytearray(model.SerializeToString())

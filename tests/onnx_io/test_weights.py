@@ -66,6 +66,7 @@ def test_arrays_that_are_not_plain_bytes_keep_their_values(tmp_path, array):
     assert tensor.name == "w"
 
 
+@pytest.mark.slow
 @given(models())
 def test_weights_that_are_loaded_and_left_alone_are_not_stored_again(model):
     with scratch() as folder, weights_in(folder / "store") as store:
@@ -109,6 +110,7 @@ def test_a_failed_edit_leaves_no_file(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.slow
 @given(models(), st.booleans())
 def test_another_program_s_model_is_taken_over_whole(result, external):
     with scratch() as folder, scratch() as theirs, weights_in(folder / "store") as store:

@@ -49,6 +49,7 @@ def test_a_page_that_is_no_file_is_named(page):
         parse_hub_address(f"https://huggingface.co/{page}")
 
 
+@pytest.mark.slow
 def test_add_logs_in_writes_the_commit_and_finds_a_free_name(zoo, hub, other, tmp_path):
     graph = save_external(dense_model(), tmp_path, lambda index: "w.bin").read_bytes()
     weights = (tmp_path / "w.bin").read_bytes()

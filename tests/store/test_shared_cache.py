@@ -69,6 +69,7 @@ def test_damaged_entries_are_reported_rebuilt_and_replaced(zoo, download, locati
     assert restored_all(healed) and "damaged" not in healed.output
 
 
+@pytest.mark.slow
 def test_an_evicted_file_is_made_again(zoo, server, download, tmp_path):
     env = {"ZOOMAKE_CACHE": str(tmp_path / "cache")}
     zoo.doit(env=env)
