@@ -16,7 +16,8 @@ _MALFORMED_USER_INFO = re.compile(r"^.*@(?=[^/?#]*/)|^[^?#]*@", re.DOTALL)
 def public_url(url: str) -> str:
     """The address without user info, query or fragment. It may be malformed."""
     url = url.strip()
-    scheme = match.group() if (match := _SCHEME.match(url)) else ""
+    match = _SCHEME.match(url)
+    scheme = match.group() if match else ""
     rest = url.removeprefix(scheme)
     authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
     host = authority.rpartition("@")[2]
@@ -41,7 +42,12 @@ def user_info(url: str) -> str:
 
 
 def beside(url: str, name: str) -> str:
-    """The address of a file in the same folder. It keeps the credentials and the query, as the host is the same."""
+    """The address of a file in the same folder. It keeps the credentials and the query, as the host is the same.
+
+    With no name it is `url` itself.
+    """
+    if not name:
+        return url
     base, query = split_query(url)
     folder = base.rpartition("/")[0] if base.count("/") > 2 else base
     return f"{folder}/{quote(name)}{query}"

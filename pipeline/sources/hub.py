@@ -28,6 +28,8 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 @dataclass(frozen=True, slots=True)
 class HubSource(RemoteSource):
+    is_hub = True
+
     hf: str
     file: str
     revision: str = "main"
@@ -47,9 +49,6 @@ class HubSource(RemoteSource):
             what = f"{variable or _token_file()} holds a space or a character that no token has"
             raise BuildError(what, fix="set it to the token alone" if variable else "run `hf auth login` again")
         return token
-
-    def refusals(self) -> Mapping[int, str]:
-        return {401: "RepoNotFound"}  # the Hub does not tell a stranger whether a repository exists
 
     def offline_setting(self) -> str:
         return next(filter(is_on, ("ZOOMAKE_OFFLINE", "HF_HUB_OFFLINE")), "")

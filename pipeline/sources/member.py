@@ -71,7 +71,8 @@ class MemberSource(Source):
 def member_of(source: Source, member: str) -> Source:
     """The source of one file of `source`. One that lies on this machine anyway is an ordinary local file."""
     container, _ = source.split()
-    return PathSource(path) if (path := container.local_member(member)) else MemberSource(container, member)
+    path = container.local_member(member)
+    return PathSource(path) if path else MemberSource(container, member)
 
 
 def model_in(members: Members, member: str, data: Mapping[str, Path]) -> Obtained:

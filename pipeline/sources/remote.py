@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pipeline.errors import BuildError
 from pipeline.sources.address import beside, file_name, public_url
@@ -18,6 +18,7 @@ from pipeline.util.toml_text import toml_pairs
 class RemoteSource(Source):
     __slots__ = ()
 
+    is_hub: ClassVar[bool] = False
     sha256: str
     """In lower case. Empty if the user gave none, which the download reports together with the real hash."""
     data: Mapping[str, str]
@@ -45,20 +46,11 @@ class RemoteSource(Source):
     def token(self) -> str:
         return ""
 
-    def refusals(self) -> Mapping[int, str]:
-        """The Hub's error code that a status stands for at this source, where the answer names none."""
-        return {}
-
     def downloads(self) -> list[Download]:
         place, location, url = self.identity(), self.public_location(), self.model_addresses()[0]
         location.pop("member", None)
         return [
-            Download(
-                pin,
-                hash_bytes(ascii([*place, name]).encode()),
-                location,
-                public_url(beside(url, name) if name else url),
-            )
+            Download(pin, hash_bytes(ascii([*place, name]).encode()), location, public_url(beside(url, name)))
             for name, pin in [("", self.sha256), *self.data.items()]
             if pin
         ]
@@ -89,7 +81,7 @@ class RemoteSource(Source):
             data_file=data_file,
             token=self.token(),
             offline=self.offline_setting(),
-            refusals=self.refusals(),
+            is_hub=self.is_hub,
             on_headers=on_headers,
         )
 
@@ -137,7 +129,8 @@ class RemoteSource(Source):
 
         def fetch(location: str, sha256: str) -> str:
             if sha256 not in present:
-                present.add(sha256 := self.download(folder, location, sha256))
+                sha256 = self.download(folder, location, sha256)
+                present.add(sha256)
             return sha256
 
         sha256 = fetch("", self.sha256)

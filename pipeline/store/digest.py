@@ -24,12 +24,8 @@ def hash_bytes(data: bytes) -> str:
 
 
 def hash_file(path: str | Path) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb", buffering=0) as file:
-        buffer = memoryview(bytearray(min(os.fstat(file.fileno()).st_size + 1, 1 << 20)))
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-    return digest.hexdigest()
+    with io.FileIO(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def hash_if_file(path: str | Path) -> str:
@@ -68,7 +64,8 @@ class HashingWriter:
         """Copy `length` bytes from the position of `source`. `advance` is called with each count of bytes copied."""
         while length > 0:
             if self._stays_small(length):
-                count = len(data := source.read(length))
+                data = source.read(length)
+                count = len(data)
                 self.write(data)
             else:
                 count = source.readinto(self._room(length))

@@ -62,20 +62,13 @@ def truncated_error(path: object) -> OSError:
 
 
 def copy_file(source: Path, destination: Path) -> None:
-    """Copy a file, inside the kernel where possible. Some file systems then share the bytes."""
     size = source.stat().st_size
-    if hasattr(os, "copy_file_range") and size >= CHUNK_BYTES:  # conda-forge builds Python without it
-        with (
-            open(source, "rb") as reader,
-            open(destination, "wb") as writer,
-            progress.bar(source.name[:40], size) as done,
-        ):
-            with contextlib.suppress(OSError):  # a real I/O error is raised again by the plain copy below
-                while count := os.copy_file_range(reader.fileno(), writer.fileno(), 16 * CHUNK_BYTES):
-                    done(count)
-            if os.fstat(writer.fileno()).st_size == size:
-                return
-    shutil.copyfile(source, destination)
+    if not progress.is_shown(size):
+        shutil.copyfile(source, destination)  # it copies inside the kernel, and tells of no progress
+        return
+    with open(destination, "wb") as file, progress.bar(source.name[:40], size) as advance:
+        for chunk in read_chunks(source):
+            advance(file.write(chunk))
 
 
 def break_hard_link(path: Path, temporary: Path) -> None:
@@ -183,7 +176,8 @@ def files_reachable(top: str) -> Iterator[tuple[str, str]]:
         yield from ((os.path.join(folder, name), "") for name in sorted(names))
         found, subfolders[:] = sorted(set(subfolders) - _SKIPPED_FOLDERS), []
         for name in found:
-            real = os.path.realpath(path := os.path.join(folder, name))
+            path = os.path.join(folder, name)
+            real = os.path.realpath(path)
             if real in seen or (os.path.islink(path) and current.is_relative_to(real)):
                 yield path, seen.get(real, ".")
             else:

@@ -43,7 +43,8 @@ def validate(value: Any, spec: Any, at: str = "", *, fill: bool = False) -> Any:
         return [validate(item, spec[0], f"{at}[{number}]", fill=fill) for number, item in enumerate(value)]
     if not isinstance(spec, dict):
         return value
-    if isinstance(pattern := next(iter(spec)), re.Pattern):
+    pattern = next(iter(spec))
+    if isinstance(pattern, re.Pattern):
         return {validate(key, pattern, at): validate(item, spec[pattern], at, fill=fill) for key, item in value.items()}
     return value | {
         key: validate(value.get(key, Absent()), inner, f"{at}.{key}".lstrip("."), fill=fill)

@@ -5,18 +5,18 @@ A URL may hold credentials and the libraries' messages quote it, so every error 
 
 import contextlib
 import datetime
-import io
 import math
 import os
 import posixpath
 import re
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 from urllib.parse import quote, unquote
 
 from pipeline.errors import BuildError, from_os_error, install_hint
@@ -245,10 +245,13 @@ class WebStorage:
         except BuildError as error:
             raise StorageError(error.what, fix=error.fix) from None
         with contextlib.suppress(AccessDenied):
-            self._copy(_PROBE, io.BytesIO(), 1, first_contact=True)
+            self.read(_PROBE, 1, first_contact=True)
 
-    def read(self, name: str, max_bytes: int) -> bytes | None:
-        return file.getvalue() if self._copy(name, file := io.BytesIO(), max_bytes) else None
+    def read(self, name: str, max_bytes: int, *, first_contact: bool = False) -> bytes | None:
+        with self._as_storage_error(), tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "file")
+            found = self._copy(name, path, lambda size: None, max_bytes, first_contact=first_contact)
+            return path.read_bytes()[:max_bytes] if found else None
 
     def download(self, name: str, destination: Path, most: int | None = None) -> str | None:
         def check(size: int) -> None:
@@ -256,17 +259,8 @@ class WebStorage:
                 raise Oversized
             self._limit.check(name, size)
 
-        try:
-            with open(destination, "wb") as file:
-                found = self._copy(name, file, self._limit.most + 1, check=check)
-        except StorageError:
-            raise
-        except (OSError, BuildError) as failure:
-            error = from_os_error(failure) if isinstance(failure, OSError) else failure
-            raise StorageError(error.what, where=shown(self._url), fix=error.fix) from None
-        if not found:
-            destination.unlink()
-        return hash_file(destination) if found else None
+        with self._as_storage_error():
+            return self._copy(name, destination, check)
 
     def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
         fix = "name a folder, or s3://bucket/prefix"
@@ -277,33 +271,55 @@ class WebStorage:
     def _copy(
         self,
         name: str,
-        file: BinaryIO,
-        most: int,
+        path: Path,
+        check_size: Callable[[int], None],
+        enough: float = math.inf,
         *,
         first_contact: bool = False,
-        check: Callable[[int], None] | None = None,
-    ) -> bool:
-        """Returns whether there is such a file."""
+    ) -> str | None:
+        """Returns the sha256 of what arrived, or None if there is no such file."""
         from pipeline.store import transport, web  # importing requests takes longer than a small build
 
         root, mark, query = self._url.partition("#")[0].partition("?")
-        transfer = web.Transfer(f"{root.rstrip('/')}/{quote(name)}{mark}{query}", file, most, self._policy, name[-40:])
-        transfer.check_size = check or transfer.check_size
+        url = f"{root.rstrip('/')}/{quote(name)}{mark}{query}"
 
-        def attempt() -> bool:
+        def receive() -> None:
+            if encoding := transfer.receive(url).encoding:
+                transfer.decode(encoding)
+
+        def attempt(*, may_reconnect: bool = first_contact) -> bool:
             try:
-                transfer.run()
+                transfer.while_advancing(receive)
             except transport.Failure as failure:
-                if transfer.status in (404, 410):
+                status = transfer.response.status_code
+                if status in (404, 410):
                     return False
-                kind, fix = (AccessDenied, _HIDDEN) if transfer.status == 403 else (StorageError, failure.fix or _CHECK)
+                kind, fix = (AccessDenied, _HIDDEN) if status == 403 else (StorageError, failure.fix or _CHECK)
                 if isinstance(failure, transport.TransientFailure):
-                    kind = _Busy if transfer.status in transport.TRANSIENT_STATUSES else _Interrupted
-                    fix = _MORE_TIME
+                    kind, fix = (_Busy if status in transport.TRANSIENT_STATUSES else _Interrupted), _MORE_TIME
+                if may_reconnect and kind is _Interrupted and not isinstance(failure, transport.TooSlow):
+                    return attempt(may_reconnect=False)  # one dropped connection must not cost a run its cache
                 raise kind(failure.reason, where=shown(self._url), fix=fix) from None
             return True
 
-        return _retrying(attempt, self._policy.timeout, first_contact=first_contact)
+        with web.PartialFile(path) as file:
+            transfer = web.Transfer(name[-40:], file, self._policy, check_size, enough)
+            found = _retrying(attempt, self._policy.timeout, first_contact=first_contact)
+            if not found:
+                file.restart()
+                return None
+        path.touch()  # it may be empty
+        return file.sha256
+
+    @contextlib.contextmanager
+    def _as_storage_error(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError:
+            raise
+        except (OSError, BuildError) as failure:
+            error = from_os_error(failure) if isinstance(failure, OSError) else failure
+            raise StorageError(error.what, where=shown(self._url), fix=error.fix) from None
 
 
 _S3 = ("s3", "s3a")
@@ -332,7 +348,8 @@ class RemoteStorage:
             self._first_bytes(_PROBE, 1)  # the answer to a HEAD would not say why a key is refused
 
         def first_contact() -> None:
-            if not wait([answer := in_background(ask)], self._timeout).done:
+            answer = in_background(ask)
+            if not wait([answer], self._timeout).done:
                 raise self._error(f"no answer for {self._timeout:g} s", _MORE_TIME)
             self._once(answer.result, missing_ok=True)
 
@@ -492,7 +509,8 @@ def _timeout_seconds() -> float:
 def _modified(info: dict[str, Any]) -> float:
     """A file's modification time, for which each protocol has its own key. A file of unknown age counts as new."""
     for word in ("LastModified", "last_modified", "mtime", "created"):
-        if isinstance(value := info.get(word), datetime.datetime):
+        value = info.get(word)
+        if isinstance(value, datetime.datetime):
             return value.timestamp()
         if isinstance(value, int | float):
             return value

@@ -42,7 +42,8 @@ def encode_like(data: bytes, old: str, new: str) -> bytes:
     saved, before, after = (_LINE.findall(each) for each in (body, old, new))
     head = _common_prefix_length(before, after)
     tail = _common_prefix_length(before[head:][::-1], after[head:][::-1])
-    line_end = found[0] if (found := re.search(r"\r\n?|\n", body)) else "\n"
+    first_end = re.search(r"\r\n?|\n", body)
+    line_end = first_end[0] if first_end else "\n"
     changed = [line.replace("\n", line_end) for line in after[head : len(after) - tail]]
     return "".join([text.removesuffix(body), *saved[:head], *changed, *saved[len(saved) - tail :]]).encode(encoding)
 

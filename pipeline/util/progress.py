@@ -10,12 +10,17 @@ Item = TypeVar("Item")
 _SMALLEST_BYTES = 128 << 20  # smaller work ends before a bar could be read, and tqdm is slow to import
 
 
+def is_shown(total: int | None, *, however_small: bool = False) -> bool:
+    """Whether work on so many bytes gets a bar."""
+    return (however_small or (total or 0) >= _SMALLEST_BYTES) and sys.stderr.isatty()
+
+
 @contextlib.contextmanager
 def bar(
-    label: str, total: int | None, done: int = 0, smallest: int = _SMALLEST_BYTES
+    label: str, total: int | None, done: int = 0, *, however_small: bool = False
 ) -> Iterator[Callable[[int], object]]:
-    """Gives a function to call with each count of bytes done. A `total` below `smallest` gets no bar."""
-    if (total or 0) < smallest or not sys.stderr.isatty():
+    """Gives a function to call with each count of bytes done."""
+    if not is_shown(total, however_small=however_small):
         yield lambda count: None
         return
     from tqdm import tqdm

@@ -26,7 +26,7 @@ def some_quoted(names: Iterable[str]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def tally(kinds: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 import io
-import os
 import random
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from pipeline.store.digest import HashingWriter, copy_hashing
 from pipeline.store.files import CHUNK_BYTES, copy_file
+from pipeline.util import progress
 from tests.helpers import sha256
 
 DATA = random.Random(0).randbytes(2 * CHUNK_BYTES + 77)
@@ -21,6 +22,7 @@ def source(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     pieces=st.lists(
@@ -28,10 +30,26 @@ def source(tmp_path_factory):
     )
 )
 def test_any_mixture_of_writes_and_copies_gives_its_bytes_and_their_hash(source, pieces):
+    assert_written_and_hashed(source, pieces)
+
+
+def test_writes_and_copies_that_cross_the_buffers_give_their_bytes_and_their_hash(source):
+    pieces = [
+        ("write", 0, 5000),
+        ("copy", 1, 256 << 10),
+        ("flush", 2, 1),
+        ("view", 3, CHUNK_BYTES),
+        ("copy", 4, CHUNK_BYTES),
+    ]
+    assert_written_and_hashed(source, pieces)
+
+
+def assert_written_and_hashed(source, pieces):
     path, expected = source.with_name("written"), b""
     with HashingWriter(path) as writer, io.FileIO(source) as file:
         for how, start, size in pieces:
-            expected += (data := DATA[start : start + size])
+            data = DATA[start : start + size]
+            expected += data
             if how == "copy":
                 file.seek(start)
                 writer.copy(file, size, int)
@@ -60,20 +78,13 @@ def test_a_source_that_ends_too_early_is_named_and_leaves_no_file(source, tmp_pa
     assert raised.value.filename == str(source) and not list(tmp_path.iterdir())
 
 
-def test_a_copy_is_whole_also_where_the_kernel_gives_up_midway(source, tmp_path, monkeypatch):
-    def give_up(reader, writer, count):
-        os.write(writer, os.read(reader, 1000))
-        raise OSError(18, "Invalid cross-device link")
-
-    assert copy_hashing(source, tmp_path / "hashed") == sha256(DATA)
-    copy_file(source, tmp_path / "kernel")
-    monkeypatch.setattr(os, "copy_file_range", give_up, raising=False)
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_large_copy_is_whole_and_has_a_bar_on_a_terminal(source, tmp_path, monkeypatch, terminal):
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(progress, "_SMALLEST_BYTES", len(DATA))
     copy_file(source, tmp_path / "plain")
+    assert ("source:   0%" in screen.getvalue()) == terminal
+    assert copy_hashing(source, tmp_path / "hashed") == sha256(DATA)
     assert {path.read_bytes() for path in tmp_path.iterdir()} == {DATA}
-
-
-def test_a_large_file_is_copied_by_a_python_without_copy_file_range(tmp_path, monkeypatch):
-    monkeypatch.delattr("os.copy_file_range", raising=False)
-    (tmp_path / "a").write_bytes(DATA)
-    copy_file(tmp_path / "a", tmp_path / "b")
-    assert (tmp_path / "b").read_bytes() == DATA

@@ -3,6 +3,7 @@
 The loopback server plays S3 too, as far as reading goes.
 """
 
+import random
 import sys
 import time
 from types import SimpleNamespace
@@ -84,6 +85,21 @@ def test_a_web_download_is_resumed_for_as_long_as_it_advances(server, cache, war
 def test_a_web_file_arrives_whole(server, cache, warnings, replies, tmp_path):
     server.serve(f"/zoo/{file_entry(sha256(DATA))}", *replies)
     assert cache.get_file(sha256(DATA), tmp_path / "file") and warnings == []
+
+
+@pytest.mark.parametrize("gzip", [False, True])
+def test_a_web_file_may_be_empty_or_wanted_only_in_part(server, tmp_path, gzip):
+    noise = random.Random(0).randbytes(3 << 20)
+    server.serve("/index.json", Reply(DATA, cut=0), Reply(noise, gzip=gzip))
+    server.serve("/empty", Reply(gzip=gzip))
+    web = storage.open_storage(server.address)
+    assert web.read("index.json", 10) == noise[:10]
+    assert (web.read("empty", 10), web.read("missing", 10)) == (b"", None)
+    assert [web.download(name, tmp_path / name) for name in ("empty", "missing")] == [sha256(b""), None]
+    assert [path.name for path in tmp_path.iterdir()] == ["empty"]
+    with pytest.raises(storage.Oversized):
+        web.download("index.json", tmp_path / "file", len(noise) - 1)
+    assert web.download("index.json", tmp_path / "file", len(noise)) == sha256(noise)
 
 
 @BOTH
