@@ -1,5 +1,5 @@
 """Does an artifact still compute what its source does?
 
-`equivalence` is the entry point. It makes a `plan` of the chain, chooses `samples`, and has `compare` run the files
-within their `tolerance`. After a mismatch, `locate` finds the layer. `trial` compares a backend's runtime.
+`equivalence` is the entry point. It gathers `cases` from the `proof`, from running the chain's `sections`, and from its
+other sources, and `judge` turns them into the verdict. `trial` gives the cases of a backend's runtime.
 """

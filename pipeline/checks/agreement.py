@@ -5,24 +5,32 @@ way, and pick the same class, on enough samples.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from pipeline.checks.findings import Findings
+from pipeline.checks.cases import Case, Finding
 from pipeline.checks.model_file import ModelFile, Values, fingerprint
-from pipeline.checks.tolerance import FP16, INT8, INT8_LAYER, Tolerance, arrays_in, is_float, measure
+from pipeline.checks.samples import ENOUGH_DECISIONS, SampleSet
+from pipeline.checks.tolerance import (
+    FP16,
+    INT8,
+    INT8_LAYER,
+    Tolerance,
+    UserTolerance,
+    arrays_in,
+    cosine,
+    is_float,
+    measure,
+)
 from pipeline.checks.transition import Transition, labels, trace
+from pipeline.graph.op_groups import REORDERING
 from pipeline.onnx_io.weights import Array
 from pipeline.util.text import counted
 
-if TYPE_CHECKING:
-    from pipeline.checks.samples import SampleSet
-
 ENOUGH_SAMPLES = 8
-ENOUGH_DECISIONS = 16
 _LOWEST_COSINE = 0.99
 _TIE = 0.01
 """Two scores that lie closer than this share of their row's spread are a tie, which either may win."""
@@ -30,7 +38,7 @@ _NEAR_ZERO = 0.02
 """An error below this share of a tensor's largest value in any sample is a few steps of a quantizer."""
 _FEW_VALUES = 32
 _CUTTING_OFF = {"Relu", "Clip", "LeakyRelu", "PRelu", "HardSwish", "Gelu", "ThresholdedRelu"}
-_KEEPING_VALUES = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "MaxPool"}
+_KEEPING_VALUES = REORDERING | {"Cast", "MaxPool"}
 _SCORE_NAMES = re.compile("logit|score|prob|class", re.IGNORECASE)
 _FEATURE_NAMES = re.compile("embed|feat|hidden|pool|state|box|wave|audio", re.IGNORECASE)
 
@@ -52,10 +60,8 @@ class Agreement:
         return self.cosine >= _LOWEST_COSINE and not self.changed
 
     def __str__(self) -> str:
-        kept = f", and the same arg max in {self.decisions - self.changed} of {self.decisions} rows" * bool(
-            self.decisions
-        )
-        return f'"{self.name}" has a lowest cosine of {self.cosine:.4f}{kept}'
+        kept = f", and the same arg max in {self.decisions - self.changed} of {self.decisions} rows"
+        return f'"{self.name}" has a lowest cosine of {self.cosine:.4f}{kept if self.decisions else ""}'
 
 
 def measure_agreement(
@@ -75,13 +81,13 @@ def measure_agreement(
     if all(want.size == len(np.atleast_1d(want)) == 1 for want, _ in pairs):  # a lone number has no direction
         pairs = [(np.array([want.item() for want, _ in pairs]), np.array([each.item() for _, each in pairs]))]
         score_axis = None
-    cosine, decisions, changed = min(_cosine(*pair) for pair in pairs), 0, 0
+    lowest, decisions, changed = min(cosine(*pair) for pair in pairs), 0, 0
     for want, other in pairs:
         if score_axis is not None and want.ndim and want.shape[score_axis] > 1:
             picked = np.take_along_axis(want, other.argmax(score_axis, keepdims=True), score_axis).squeeze(score_axis)
             decisions += picked.size
             changed += int(np.sum(want.max(score_axis) - picked > tie * np.ptp(want, score_axis)))
-    return Agreement(name, cosine, decisions, changed)
+    return Agreement(name, lowest, decisions, changed)
 
 
 def score_axis(file: ModelFile, name: str, value: Any) -> int | None:
@@ -105,10 +111,14 @@ def fitted(tolerance: Tolerance, expected: Sequence[Any], file: ModelFile, name:
     return INT8_LAYER if _writer(file, name) in _CUTTING_OFF else INT8
 
 
-def judge_steps(
-    steps: Sequence[Transition], feeds: "SampleSet", expected: list[Values], actual: list[Values], findings: Findings
-) -> None:
-    """Note the figures of steps that have INT8's tolerance, and doubt them unless decisions are shown to stay."""
+def compare_decisions(
+    steps: Sequence[Transition],
+    feeds: SampleSet,
+    expected: list[Values],
+    actual: list[Values],
+    override: UserTolerance | None,
+) -> Iterator[Case]:
+    """Whether decisions are shown to stay, after steps that have INT8's tolerance."""
     pairs = list(zip(expected, actual, strict=True))
     beyond_fp16 = any(measure(want[name], got[name], FP16).fault for want, got in pairs for name in want)
     if not beyond_fp16 and not any(step.quantizes for step in steps):
@@ -124,22 +134,19 @@ def judge_steps(
     count = _count_samples(feeds.samples)
     shown = sorted(figures, key=lambda each: (each.holds, each.cosine))[:3]
     measured = f"after {labels(lossy)}, on {counted(count, 'sample')}: {'; '.join(map(str, shown)) or 'no floats'}"
-    past_bounds = not findings.override and not all(each.holds for each in figures)
-    if any(step.calibrates for step in steps) and not feeds.origin:
-        lack = "Made-up inputs say nothing of calibrated ranges; give real ones as inputs in verify"
-    elif findings.override:
-        lack = ""
-    elif past_bounds:
-        lack = f"It takes a cosine of {_LOWEST_COSINE} and the same arg max"
-    elif count < ENOUGH_SAMPLES or any(0 < each.decisions < ENOUGH_DECISIONS for each in figures):
-        lack = f"That is too few: it takes {ENOUGH_SAMPLES} samples, and {ENOUGH_DECISIONS} rows of scores"
+    narrows = any(step.stage.changes == "precision" for step in steps)
+    is_few = count < ENOUGH_SAMPLES or any(0 < each.decisions < ENOUGH_DECISIONS for each in figures)
+    if not override and not all(each.holds for each in figures):
+        text = f"{measured}. It takes a cosine of {_LOWEST_COSINE} and the same arg max"
+        yield Case(Finding.DIFFERENCE, text, narrows=narrows, fed=feeds.description)
+    elif any(step.calibrates for step in steps) and not feeds.origin:
+        text = f"{measured}. Made-up inputs say nothing of calibrated ranges"
+        yield Case(Finding.GAP, text, fix="give real ones as inputs in verify", narrows=narrows)
+    elif is_few and not override:
+        text = f"{measured}. That is too few: it takes {ENOUGH_SAMPLES} samples, and {ENOUGH_DECISIONS} rows of scores"
+        yield Case(Finding.GAP, text, narrows=narrows)
     else:
-        lack = ""
-    if lack:
-        narrows = any(step.stage.changes == "precision" for step in steps)
-        findings.doubt(f"{measured}. {lack}", precision=narrows, past_bounds=past_bounds)
-    else:
-        findings.notes.append(measured)
+        yield Case(Finding.NOTE, measured)
 
 
 def _count_samples(feeds: Sequence[Values]) -> int:
@@ -164,8 +171,3 @@ def _writer(file: ModelFile, name: str) -> str:
 
 def _finite(array: Array) -> Array:
     return np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)
-
-
-def _cosine(one: Array, other: Array) -> float:
-    lengths = float(np.linalg.norm(one) * np.linalg.norm(other))
-    return float(np.vdot(one, other)) / lengths if lengths else float(np.allclose(one, other))

@@ -5,25 +5,28 @@ While all is well, only the plan's checkpoints are run. After a mismatch or a re
 
 import math
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from pipeline.checks import agreement
-from pipeline.checks.findings import MISMATCH_FIX, Findings
+from pipeline.checks.cases import Case, Finding
 from pipeline.checks.guess import complete_feed
 from pipeline.checks.locate import LayerComparison, compare_layers, overflowing_nodes
 from pipeline.checks.model_file import Values, only
-from pipeline.checks.plan import CheckPlan
+from pipeline.checks.plan import CheckPlan, Settings
 from pipeline.checks.samples import Baseline
 from pipeline.checks.tolerance import EXACT, FP16, INT8, Difference, Tolerance, measure, worst
 from pipeline.checks.transition import Transition, coarsest, labels, trace
 from pipeline.checks.weights import drifted_weight
-from pipeline.errors import BuildError
 from pipeline.runtimes.refusal import Refused
 from pipeline.util.process import ChildDied
 from pipeline.util.text import some_quoted
 from pipeline.util.toml_text import toml_value
 
+_MISMATCH_FIX = (
+    'correct the step; if the change is meant, declare it with changes = "..." or a reference, '
+    "or allow it with rtol and atol in verify"
+)
 _INTERFACE_FIX = "correct the step; if the change is meant, make it with set_outputs, or give the step a reference"
 
 
@@ -42,24 +45,25 @@ class ChainComparison:
     """Runs the files of a plan in order, and compares each with the last one that passed."""
 
     def __init__(
-        self, plan: CheckPlan, baseline: Baseline, findings: Findings, earlier: Mapping[str, Difference]
+        self, plan: CheckPlan, baseline: Baseline, settings: Settings, earlier: Mapping[str, Difference]
     ) -> None:
         """`earlier` has the errors that the first file's tensors have already."""
-        self._plan, self._feeds, self._findings = plan, baseline.feeds, findings
-        self._override = findings.override
+        self._plan, self._feeds, self._settings = plan, baseline.feeds, settings
+        self._override = settings.override
         self.point = Checkpoint(0, baseline.samples)
         """The last file that was accepted."""
         self.expected = baseline.samples
         """The first file's values, under the names that they have at that point."""
         self.totals = {name: earlier.get(name, Difference()) for name in plan.compared[0]}
         """The errors and tolerances up to that point, added up, of the tensors that were compared all the way."""
+        self.moved = False
+        """Whether any value has differed at all."""
 
     @property
     def finished(self) -> bool:
         return self.point.index == len(self._plan.transitions)
 
-    def run(self) -> None:
-        """Raises at the first fault."""
+    def run(self) -> Iterator[Case]:
         planned = self._plan.checkpoints(split_by_tolerance=not self._override)
         pending, tried, passed = deque(planned), 0, 0
         refusals: list[tuple[int, Refused, bool]] = []
@@ -76,29 +80,30 @@ class ChainComparison:
                 continue
             tried = stop
             if isinstance(outcome, ChildDied):
-                raise self._failure(stop - 1, stop, f"left a model on which onnxruntime {outcome}")
+                yield self._fault(stop - 1, stop, f"left a model on which onnxruntime {outcome}")
+                return
             if isinstance(outcome, Refused):
                 refusals.append((stop, outcome, guessed_inputs))
                 continue
             if faults:
-                self._explain(outcome, faults, passed)
+                yield self._diagnose(outcome, faults, passed)
             refusals, passed = [], stop
             if not self._override or stop in planned:  # the user's tolerance is for all steps together
-                self._accept(outcome)
+                yield from self._accept(outcome)
         if refusals:
-            self._refused(refusals)
+            yield self._refused(refusals)
 
     def _feeds_for(self, stop: int) -> tuple[list[Values], list[Values]]:
         plan = self._plan
         expected = [plan.carry(values, self.point.index, stop) for values in self.point.samples]
-        return [complete_feed(plan.files[stop], plan.shapes[stop], v, self._findings.seed) for v in expected], expected
+        return [complete_feed(plan.files[stop], plan.shapes[stop], v, self._settings.seed) for v in expected], expected
 
     def _attempt(
         self, stop: int, feeds: list[Values], expected: list[Values], guessed_inputs: bool
     ) -> Checkpoint | Refused | ChildDied:
         file = self._plan.files[stop]
         try:
-            if self._findings.is_proved and expected[0].keys() >= {*file.inputs, *self._plan.fetched[stop]}:
+            if self._settings.is_proved and expected[0].keys() >= {*file.inputs, *self._plan.fetched[stop]}:
                 samples = expected
             else:
                 file.require_loadable()
@@ -118,7 +123,7 @@ class ChainComparison:
         transitions = self._plan.transitions[self.point.index : stop]
         return transitions, self._override or coarsest(transitions)
 
-    def _accept(self, point: Checkpoint) -> None:
+    def _accept(self, point: Checkpoint) -> Iterator[Case]:
         start, plan = self.point.index, self._plan
         transitions, _ = self._span(point.index)
         for index, transition in enumerate(transitions, start + 1):
@@ -126,13 +131,17 @@ class ChainComparison:
             if fault := transition.undeclared_retyping() or (
                 keeps_weights and drifted_weight(transition, plan.compared[index])
             ):
-                raise self._failure(index - 1, index, f"changed the results: {fault}")
+                yield self._fault(index - 1, index, f"changed the results: {fault}")
             if fault := transition.undeclared_selection():
-                raise self._failure(index - 1, index, fault, fix=_INTERFACE_FIX)
-            self._remark(transition, index, point)
-        self._judge_decisions(transitions, point)
+                yield self._fault(index - 1, index, fault, fix=_INTERFACE_FIX)
+            yield from self._unfollowed(transition, index, point)
+        if point.diffs and coarsest(transitions) == INT8:
+            expected = [only(values, point.diffs) for values in self._feeds_for(point.index)[1]]
+            yield from agreement.compare_decisions(transitions, self._feeds, expected, point.samples, self._override)
         diffs = {name: worst(each) for name, each in point.diffs.items()}
-        self._findings.moved |= any(diff.error for diff in diffs.values())
+        compared = Case(Finding.COMPARED, differences=diffs)
+        yield compared
+        self.moved |= compared.moved
         earlier = {name: self.totals.get(trace(transitions, name) or "") for name in diffs}
         self.totals = {
             name: Difference(total.error + diffs[name].error, total.allowed + diffs[name].allowed)
@@ -142,34 +151,32 @@ class ChainComparison:
         self.expected = [only(plan.carry(values, start, point.index), self._carried(point)) for values in self.expected]
         self.point = point
 
-    def _judge_decisions(self, transitions: list[Transition], point: Checkpoint) -> None:
-        """INT8's tolerance is far too wide to show that a user would see the same results."""
-        if point.diffs and coarsest(transitions) == INT8:
-            expected = [only(values, point.diffs) for values in self._feeds_for(point.index)[1]]
-            agreement.judge_steps(transitions, self._feeds, expected, point.samples, self._findings)
-
     def _carried(self, point: Checkpoint) -> dict[str, object]:
         return dict.fromkeys([*self.totals, *self._plan.files[point.index].inputs])
 
-    def _remark(self, transition: Transition, index: int, point: Checkpoint) -> None:
-        label, untraced, findings = transition.stage.label, self._plan.untraced[index], self._findings
+    def _unfollowed(self, transition: Transition, index: int, point: Checkpoint) -> Iterator[Case]:
+        """What could not be followed through a step."""
+        label, untraced = transition.stage.label, self._plan.untraced[index]
         if transition.is_opaque:
-            findings.doubt(
-                f"{label} declares that it changes the results, and has no reference; only the other steps were checked"
-            )
+            text = f"{label} declares that it changes the results, and has no reference"
+            yield Case(Finding.DECLARED, f"{text}; only the other steps were checked")
         elif transition.plugin_inputs:
             if index != point.index:
-                findings.doubt(f"onnxruntime cannot run the model of {label}, so its plug-in's inputs were not checked")
+                text = f"onnxruntime cannot run the model of {label}, so its plug-in's inputs were not checked"
+                yield Case(Finding.GAP, text)
         elif untraced:
-            findings.doubt(f"{label} brought in {some_quoted(untraced)}, which the source has nothing to compare with")
+            text = f"{label} brought in {some_quoted(untraced)}, which the source has nothing to compare with"
+            yield Case(Finding.GAP, text)
         elif point.guessed_inputs and transition is self._plan.transitions[self.point.index]:
-            findings.doubt("a step added or changed an input in a way that cannot be followed from the source's")
+            yield Case(
+                Finding.GAP, "a step added or changed an input in a way that cannot be followed from the source's"
+            )
         elif note := transition.removal_note():
-            findings.notes.append(note)
+            yield Case(Finding.NOTE, note)
 
-    def _explain(self, point: Checkpoint, faults: list[str], passed: int) -> None:
-        """Raise for a mismatch, unless it is shown not to be the step's fault."""
-        (transitions, tolerance), findings = self._span(point.index), self._findings
+    def _diagnose(self, point: Checkpoint, faults: list[str], passed: int) -> Case:
+        """The cause of a mismatch in the tensors `faults`, which arose after the file `passed`."""
+        transitions, tolerance = self._span(point.index)
         name = max(faults, key=lambda name: worst(point.diffs[name]).lost_number)
         sample = max(range(len(point.samples)), key=lambda each: _severity(point.diffs[name][each]))
         diff, start = point.diffs[name][sample], self.point.samples[sample]
@@ -178,51 +185,43 @@ class ChainComparison:
         try:
             again = transitions[0].before.run([feeds[0]], self._plan.fetched[self.point.index])[0]
             if all(measure(start[origin], again[origin], EXACT).fault for origin in origins):
-                findings.doubt(f'onnxruntime gives "{name}" other values on each run of the same model')
-                findings.unstable = True
-                return
+                return Case(
+                    Finding.UNREPEATABLE, f'onnxruntime gives "{name}" other values on each run of the same model'
+                )
             if self._only_spares_roundings(point, faults):
-                return
+                self.moved = True
+                text = f"{some_quoted(faults)} agrees only with the source computed without FP16 roundings"
+                return Case(Finding.COMPARED, text, differences={name: diff})
             layered = compare_layers(transitions, feeds, faults, tolerance, lost=diff.lost_number)
         except (Refused, ChildDied):
             layered = LayerComparison(None, frozenset())
+
+        case = self._fault(passed, point.index, f'changed the results: "{name}" {diff.fault}', sample)
         effect = f'after {labels(transitions)}, "{name}" {diff.fault}'
+        may_be_rounding = not (diff.lost_number or self._override or tolerance == EXACT)
         calibrated = any(transition.calibrates for transition in transitions)
-        if (
-            calibrated
-            and (not self._feeds.origin or findings.has_accuracy_gate)
-            and not (diff.lost_number or self._override)
-        ):
-            findings.doubt(f"{effect}. Values may have left the calibrated ranges", precision=True, past_bounds=True)
-            findings.unstable = True
-            return
-        narrows = all(transition.stage.changes == "precision" for transition in transitions)
-        if narrows and findings.has_accuracy_gate and not (diff.lost_number or layered.first_lost or self._override):
-            findings.doubt(effect, precision=True, past_bounds=True)
-            findings.unstable = True
-            return
+        narrowing = [transition.stage.changes == "precision" for transition in transitions]
+        drift = replace(case, finding=Finding.DRIFT, fix="", narrows=any(narrowing))
+        if may_be_rounding and calibrated and not self._feeds.origin:
+            return replace(drift, text=f"{effect}. Values may have left the calibrated ranges")
         if first := layered.first or layered.first_lost:
             what = f'changed the results: the first tensor that differs, "{first.tensor}", {first.diff.fault}'
-            details = [f"{first.node} writes it"]
+            details, fix = [f"{first.node} writes it"], _MISMATCH_FIX
+            if nodes := overflowing_nodes(transitions, self.point.samples, faults, first.tensor):
+                details.append("FP16 holds no number beyond 65504; onnxruntime's CPU hides that, and a GPU does not")
+                setting = toml_value({"keep_nodes": nodes})[2:-2]
+                fix = f"leave the nodes whose values are too large in FP32: add {setting}"
             if (lost := layered.first_lost) and lost.tensor != first.tensor:
                 details.append(f'the first NaN or infinity is in "{lost.tensor}", which {lost.node} writes')
             if name != first.tensor:
                 details.append(f'in the end "{name}" {diff.fault}')
-            fix = MISMATCH_FIX
-            if nodes := overflowing_nodes(transitions, self.point.samples, faults, first.tensor):
-                details.insert(1, "FP16 holds no number beyond 65504; onnxruntime's CPU hides that, and a GPU does not")
-                fix = (
-                    f"leave the nodes whose values are too large in FP32: add {toml_value({'keep_nodes': nodes})[2:-2]}"
-                )
-            raise self._failure(passed, point.index, what, sample, details, fix)
-        if name not in layered.covered or diff.lost_number or self._override or tolerance == EXACT:
-            raise self._failure(passed, point.index, f'changed the results: "{name}" {diff.fault}', sample)
-        findings.unstable = True
-        findings.doubt(
-            f"{effect}. Each layer alone is within that tolerance, so rounding adds up or flips a discrete decision",
-            precision=any(transition.stage.changes == "precision" for transition in transitions),
-            past_bounds=True,
-        )
+            case = self._fault(passed, point.index, what, sample, details, fix)
+        elif may_be_rounding and name in layered.covered:
+            cause = "Each layer alone is within that tolerance, so rounding adds up or flips a discrete decision"
+            return replace(drift, text=f"{effect}. {cause}")
+        if may_be_rounding and (calibrated or all(narrowing)):
+            return replace(case, finding=Finding.DRIFT, narrows=True)
+        return case
 
     def _only_spares_roundings(self, point: Checkpoint, faults: list[str]) -> bool:
         """Whether steps that widened a model give what it computes when nothing is rounded, and nothing overflows."""
@@ -244,36 +243,27 @@ class ChainComparison:
         if any(worst(each).fault for each in diffs.values()):
             return False
         point.diffs.update(diffs)
-        self._findings.moved = True
-        self._findings.notes.append(
-            f"{some_quoted(faults)} agrees only with the source computed without FP16 roundings"
-        )
         return True
 
-    def _refused(self, refusals: list[tuple[int, Refused, bool]]) -> None:
+    def _refused(self, refusals: list[tuple[int, Refused, bool]]) -> Case:
         """The artifact did not run, nor did any file since the first of `refusals`."""
         excusable = [error.lacks_operator or (guessed_inputs and error.loaded) for _, error, guessed_inputs in refusals]
         index, error, _ = refusals[excusable.index(excusable[-1])]
         verb = "run" if error.loaded else "load"
         if not excusable[-1]:
             what = f"left a model that onnxruntime cannot {verb}"
-            raise self._failure(
+            return self._fault(
                 index - 1, index, what, error.sample, error.details, "correct the step or its parameters"
             )
         label = self._plan.transitions[index - 1].stage.label
-        self._findings.doubt(f"onnxruntime cannot {verb} the model from {label} on: {error.details[0]}")
+        finding = Finding.NO_RUNTIME if error.lacks_operator else Finding.GAP
+        return Case(finding, f"onnxruntime cannot {verb} the model from {label} on: {error.details[0]}")
 
-    def _failure(
-        self,
-        start: int,
-        stop: int,
-        what: str,
-        sample: int = 0,
-        details: list[str] | None = None,
-        fix: str = MISMATCH_FIX,
-    ) -> BuildError:
-        what = f"{labels(self._plan.transitions[start:stop])} {what}"
-        return self._findings.failure(what, self._feeds.samples[sample], self._feeds.description, details or (), fix)
+    def _fault(
+        self, start: int, stop: int, what: str, sample: int = 0, details: Sequence[str] = (), fix: str = _MISMATCH_FIX
+    ) -> Case:
+        text, feeds = f"{labels(self._plan.transitions[start:stop])} {what}", self._feeds
+        return Case(Finding.FAULT, text, details=details, fix=fix, feed=feeds.samples[sample], fed=feeds.description)
 
 
 def _severity(diff: Difference) -> tuple[bool, bool, float]:

@@ -17,13 +17,14 @@ from pipeline.checks.tolerance import is_float
 from pipeline.graph import declared, operators
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of
+from pipeline.graph.op_groups import REORDERING
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
 
 _PAST_LENGTH = 4
 _SAMPLE_RATES = 16000, 8000
 _SMALLEST_IMAGE = 32
-_KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand"}
+_KEEPS_VALUES = REORDERING | {"Cast", "Slice", "Expand"}
 _FACTORS = {"speed", "scale", "scales", "temperature", "rate"}
 _STATES = {"state", "states"}
 _MOST_FACTORS = 8
@@ -68,7 +69,8 @@ def choose_sizes(shapes: Mapping[str, Shape | None], dims: Mapping[str, int], gu
     bound = dict(dims)
     chosen: dict[str, list[int]] = {}
     for name in sorted(shapes, key=lambda name: -len(shapes[name] or [])):
-        shape: Shape = [None, None] if (stated := shapes[name]) is None else stated
+        stated = shapes[name]
+        shape: Shape = [None, None] if stated is None else stated
         chosen[name], length = [], guess.length
         for index, axis in enumerate(shape):
             size = axis if isinstance(axis, int) else bound.get(axis or "", _usual_size(shape, index, guess))

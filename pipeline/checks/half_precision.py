@@ -13,10 +13,11 @@ from onnx import TensorProto, numpy_helper
 from pipeline.checks.instrument import NodeWriter, Types, rewrite_graphs
 from pipeline.graph import declared, operators
 from pipeline.graph.elements import HALVES, element_types, numpy_type
+from pipeline.graph.op_groups import REORDERING
 from pipeline.onnx_io import walk
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "stash_type", "softmax_precision", "precision")
-_COPYING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Split", "Concat"}
+_COPYING = REORDERING | {"Expand", "Slice", "Split", "Concat"}
 _HALF_DTYPES = [numpy_type(each) for each in HALVES]
 
 
@@ -77,7 +78,8 @@ def _widen_declarations(graph: onnx.GraphProto, writer: NodeWriter) -> None:
 
 
 def _widen_type(given: onnx.TypeProto) -> None:
-    if (inner := declared.innermost(given)).tensor_type.elem_type in HALVES:
+    inner = declared.innermost(given)
+    if inner.tensor_type.elem_type in HALVES:
         inner.tensor_type.elem_type = TensorProto.FLOAT
 
 

@@ -74,8 +74,8 @@ def compare_layers(
     first_lost = None
     if lost:
         actual = after.run([feeds[1]], list(origins))[0]
-        findings = _findings(after, origins, expected, actual, tolerance)
-        first_lost = next((finding for finding in findings if finding.diff.lost_number), None)
+        mismatches = _mismatches(after, origins, expected, actual, tolerance)
+        first_lost = next((each for each in mismatches if each.diff.lost_number), None)
     pins = {name: _narrowed(expected[origin], types[name]) for name, origin in origins.items() if name in after.varying}
     old_pins = {origins[name]: pin.astype(old_types[origins[name]], copy=False) for name, pin in pins.items()}
     try:
@@ -87,11 +87,11 @@ def compare_layers(
     excused, old_excused = _unstable_tensors(after, pins, tolerance), _unstable_tensors(before, old_pins, tolerance)
     judged = {name: origin for name, origin in origins.items() if name not in excused or origin not in old_excused}
     return LayerComparison(
-        next(_findings(after, judged, expected, actual, tolerance), None), frozenset(origins), first_lost
+        next(_mismatches(after, judged, expected, actual, tolerance), None), frozenset(origins), first_lost
     )
 
 
-def _findings(
+def _mismatches(
     after: ModelFile, origins: Mapping[str, str], expected: Values, actual: Values, tolerance: Tolerance
 ) -> Iterator[LayerMismatch]:
     for name, origin in origins.items():

@@ -22,7 +22,7 @@ from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of, element_name, numpy_type, type_from_string
 from pipeline.graph.fields import keep_only
 from pipeline.graph.interface import fed_inputs, shape_of
-from pipeline.graph.op_groups import MEASURING, RANDOM
+from pipeline.graph.op_groups import COMPARING, MEASURING, RANDOM
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.reader import read_model
 from pipeline.runtimes import ort
@@ -147,7 +147,8 @@ class ModelFile:
         ):
             results = runtimes.call(ort.run, self.path, feeds, fetched, key)
         else:
-            if self._last_copy[0] != (form := repr((fetched, resized, self.prunable))):
+            form = repr((fetched, resized, self.prunable))
+            if self._last_copy[0] != form:
                 copy = self._copy(resized=resized)
                 liveness.expose(copy, fetched, prune=self.prunable or bool(self.foreign_nodes))
                 self._last_copy = form, copy.SerializeToString()
@@ -223,7 +224,8 @@ class ModelFile:
         """The model that stands in for this one in a run, and the true types of the tensors that it widens."""
         model = read_model(self.path, name="the artifact") if self.is_emitted else self.model
         if self._repeats_names:
-            for node in walk.nodes(model := deepcopy(model)):
+            model = deepcopy(model)
+            for node in walk.nodes(model):
                 node.ClearField("name")
         if self.random_outputs:
             model = random_draws.fix_draws(inlined(model), self.streams)
@@ -272,9 +274,9 @@ def only(values: Mapping[str, Any], wanted: Collection[str]) -> Values:
     return {name: value for name, value in values.items() if name in wanted}
 
 
-_DISCRETE = {
+_DISCRETE = COMPARING | {
     *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Unique", "Hardmax", "ThresholdedRelu", "Shrink"),
-    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Floor", "Ceil", "Round", "Sign", "Mod"),
+    *("Floor", "Ceil", "Round", "Sign", "Mod"),
     *("Binarizer", "LinearClassifier", "SVMClassifier", "TreeEnsemble", "TreeEnsembleClassifier"),
     *("TreeEnsembleRegressor", "Bernoulli", "Multinomial"),
 }

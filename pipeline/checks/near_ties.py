@@ -17,12 +17,13 @@ from pipeline.checks.tolerance import Difference, RelativeTolerance, measure, sh
 from pipeline.errors import BuildError
 from pipeline.graph import dataflow
 from pipeline.graph.elements import onnx_type
+from pipeline.graph.op_groups import COMPARING
 from pipeline.onnx_io import walk
 from pipeline.util.process import ChildDied
 
 _RANKING = ("TopK", "ArgMax", "ArgMin", "NonMaxSuppression")
-_PLAIN = {
-    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Floor", "Ceil", "Round", "Sign", "Cast", "NonZero"),
+_PLAIN = COMPARING | {
+    *("Floor", "Ceil", "Round", "Sign", "Cast", "NonZero"),
     *("TopK", "ArgMax", "ArgMin", "Unique", "ThresholdedRelu", "Shrink", "Binarizer"),
 }
 """Decisions that do no arithmetic of their own first, so that the same input must give the same result."""
@@ -79,10 +80,10 @@ def check_ties(
             results.append((feed | theirs, file.run_pinned(feed, pins, list(theirs))))
     except (BuildError, ChildDied, KeyError):
         return TieCheck({})
-    return _judge(file, results, names, decisions, limits)
+    return _compare(file, results, names, decisions, limits)
 
 
-def _judge(
+def _compare(
     file: ModelFile,
     results: list[tuple[Values, Values]],
     names: Sequence[str],

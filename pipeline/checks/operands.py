@@ -13,12 +13,13 @@ from pipeline.checks.model_file import ModelFile
 from pipeline.graph import declared
 from pipeline.graph.inference import infer_types
 from pipeline.graph.interface import shape_of
+from pipeline.graph.op_groups import CASTS, RESHAPING
 from pipeline.onnx_io import walk
 
 Spread = tuple[float, float] | list[float]
 """The lowest and the highest value, or the very values, which repeat until the input is full."""
 
-_SAME_VALUES = {"Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+_SAME_VALUES = RESHAPING | CASTS
 _POSITIVE = 0.5, 2.0
 _BY_OPERAND: dict[tuple[str, int], Spread] = {
     ("Pow", 1): [2, 1, 3],  # whole, since a negative base has no other power

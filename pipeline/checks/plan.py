@@ -1,18 +1,34 @@
 """The plan for comparing a run of steps: which tensors matter in each file, and which files have to be run."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from pipeline.checks.chain import Chain
 from pipeline.checks.model_file import ModelFile, Values
 from pipeline.checks.shapes import Shape, fixed_axes
+from pipeline.checks.tolerance import UserTolerance
 from pipeline.checks.transition import Transition
 from pipeline.graph import dataflow
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of, type_name
 
 _MOST_PROBES = 16
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int
+    override: UserTolerance | None
+    is_proved: bool = False
+    """Whether the last file is known to give the first one's results, so that it need not be run."""
+
+    @classmethod
+    def of(cls, chain: Chain) -> "Settings":
+        rtol, atol = chain.verify.rtol, chain.verify.atol
+        return cls(chain.seed, None if rtol is None and atol is None else UserTolerance(rtol, atol))
 
 
 class CheckPlan:

@@ -105,7 +105,8 @@ def _count_in_a_loop(count: str, writer: NodeWriter) -> str:
     nodes = [helper.make_node("Identity", [old.name], [new.name]) for old, new in pairs]
     body = helper.make_graph(nodes, writer.fresh(), [turn, going, carried], [new for _, new in pairs])
     writer.add("Loop", count, np.True_, count, body=body)
-    writer.nodes[-1].output.append(turns := writer.fresh())
+    turns = writer.fresh()
+    writer.nodes[-1].output.append(turns)
     return turns
 
 

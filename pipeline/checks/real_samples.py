@@ -47,7 +47,7 @@ class RealSamples:
                 if any(_is_mangled(feed[step.origin(name) or ""], moved[name]) for feed, moved in pairs):
                     return (
                         f'{step.stage.label} made "{name}" {type_name(value.type)}, which cannot hold the values in '
-                        f"{self.feeds.origin}; if they are normalized, let preprocess do that inside the model"
+                        f"{self.feeds.origin}"
                     )
             feeds = [moved for _, moved in pairs]
         return ""
@@ -89,7 +89,8 @@ def read_real_samples(chain: Chain, source: ModelFile, transitions: Sequence[Tra
     if verify.shapes or verify.dims or verify.ranges or verify.values or not chain.samples:
         return None
     samples = [sample for files in chain.samples if (sample := _read_test_set(files, source))]
-    notes = ["a test set of the archive does not hold one tensor for each input"] * (len(samples) < len(chain.samples))
+    is_whole = len(samples) == len(chain.samples)
+    notes = [] if is_whole else ["a test set of the archive does not hold one tensor for each input"]
     return RealSamples(SampleSet(samples, "", notes, origin="the archive's test data"))
 
 

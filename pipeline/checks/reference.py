@@ -1,5 +1,6 @@
 """Checking a step against its reference: what it says, in NumPy, that the new model computes from the one before."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ import numpy as np
 
 from pipeline.api import NearTie
 from pipeline.checks import agreement
-from pipeline.checks.findings import Findings
+from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.model_file import Values, only, specs
+from pipeline.checks.plan import Settings
 from pipeline.checks.samples import Baseline, Sampler, extended, find_baseline
 from pipeline.checks.tolerance import (
     EXACT,
@@ -19,6 +21,7 @@ from pipeline.checks.tolerance import (
     Difference,
     Tolerance,
     arrays_in,
+    first_fault,
     is_float,
     measure,
     rounding_of,
@@ -160,15 +163,17 @@ def _as_output(value: Any, dtype: np.dtype[Any], what: str) -> Any:
 class ReferenceCheck:
     """Compares one step's model with its reference, on the inputs on which the reference works."""
 
-    def __init__(self, transition: Transition, sampler: Sampler, findings: Findings) -> None:
+    def __init__(self, transition: Transition, sampler: Sampler, settings: Settings) -> None:
         """Evaluates the reference, so that the steps before can be checked on what it feeds their model."""
-        self._transition, self._findings = transition, findings
+        self._transition, self._seed, self._override = transition, settings.seed, settings.override
         self._label, self._after = transition.stage.label, transition.after
         self._evaluations: dict[int, tuple[Values, Evaluation]] = {}
         self.attempted: list[dict[str, tuple[int, ...]]] = []
         """The shapes in which the model before the step was fed, whether it ran or not."""
         self.tried_test_tensors = False
         """Whether the new nodes were also compared on the step's own test tensors, and so were their inputs."""
+        self.moved = False
+        """Whether any value has differed at all."""
         transition.before.prunable = True
         subject = "the source" if transition.before.sha256 else f"the model before {self._label}"
         self.baseline = self._find_baseline(sampler, subject)
@@ -181,47 +186,53 @@ class ReferenceCheck:
     def calls(self) -> list[Call]:
         return [call for _, evaluation in self._evaluated() for call in evaluation.calls]
 
-    def compare(self) -> tuple[list[Values], list[Values], dict[str, Difference]] | None:
-        """The model's results, the reference's, and the errors. None if it cannot tell. Raises on a mismatch."""
-        if isinstance(self.baseline, str):
-            self._require_loadable()
-            self._findings.doubt(self.baseline)
+    def compare(self) -> Cases[tuple[list[Values], list[Values], dict[str, Difference]] | None]:
+        """Returns the model's results, the reference's, and the errors. None if it cannot tell."""
+        if isinstance(self.baseline, Case):
+            yield from self._try_loading()
+            yield self.baseline
             return None
         feeds, evaluations = zip(*self._evaluated(), strict=True)
-        names = [name for name in self._after.ends if name in evaluations[0].outputs]
-        scenes = self._scenes(evaluations[0])
-        pinned = {name: self._successor(name) for scene in scenes for name in scene}
+        expected = [each.outputs for each in evaluations]
+        names = [name for name in self._after.ends if name in expected[0]]
+        invented = self._test_tensors(evaluations[0])
+        pinned = {name: self._successor(name) for tensors in invented for name in tensors}
+        cases = []
         try:
             self._after.require_loadable()
             actual = self._after.run(feeds, [*names, *pinned.values()])
-            judged = [self._judge(*each) for each in zip(feeds, evaluations, actual, strict=True)]
-            self._compare_trunk(feeds[0], evaluations[0], actual[0], pinned)
-            judged += [self._judge_scene(feeds[0], evaluations[0], scene, pinned) for scene in scenes]
+            on_feeds = map(self._compare_feed, feeds, evaluations, actual)
+            on_trunk = self._compare_trunk(feeds[0], evaluations[0], actual[0], pinned)
+            on_invented = (self._compare_invented(feeds[0], evaluations[0], each, pinned) for each in invented)
+            for case in filter(None, itertools.chain(on_feeds, on_trunk, on_invented)):
+                yield case
+                cases.append(case)
         except (Refused, ChildDied) as failure:
-            self._refused(failure, feeds[failure.sample if isinstance(failure, Refused) else 0])
+            yield self._refused(failure, feeds[failure.sample if isinstance(failure, Refused) else 0])
             return None
         if self._transition.stage.changes == "precision":
-            self._judge_precision(feeds[0], [each.outputs for each in evaluations], actual)
-        sound = [diffs for diffs in judged if diffs is not None]
-        if not sound or names != self._after.ends:
-            why = "near-ties left no sample to compare" if not sound else "onnxruntime lacks one of its operators"
-            self._findings.doubt(f"{self._label} could not be judged by its reference: {why}")
+            if not self._override and (fault := drifted_weight(self._transition, self._after.ends)):
+                yield self._fault(f"changed the results: {fault}", feeds[0])
+            if self._transition.tolerance == INT8:
+                steps = [self._transition]
+                yield from agreement.compare_decisions(steps, self.baseline.feeds, expected, actual, self._override)
+        if not cases or names != self._after.ends:
+            why = "onnxruntime lacks one of its operators" if cases else "near-ties left no sample to compare"
+            finding = Finding.NO_RUNTIME if cases else Finding.GAP
+            yield Case(finding, f"{self._label} could not be judged by its reference: {why}")
             return None
-        totals = {name: worst([diffs[name] for diffs in sound]) for name in names}
-        self._findings.moved |= any(diff.error for diff in totals.values())
-        self.tried_test_tensors = bool(scenes)
-        self._findings.notes.append(
-            f"{self._label} agrees with its reference{', on invented tensors too' * bool(scenes)}"
-        )
-        return actual, [each.outputs for each in evaluations], totals
+        self.moved, self.tried_test_tensors = any(case.moved for case in cases), bool(invented)
+        also = ", on invented tensors too" if invented else ""
+        yield Case(Finding.NOTE, f"{self._label} agrees with its reference{also}")
+        return actual, expected, {name: worst([case.differences[name] for case in cases]) for name in names}
 
-    def _find_baseline(self, sampler: Sampler, subject: str) -> Baseline | str:
+    def _find_baseline(self, sampler: Sampler, subject: str) -> Baseline | Case:
         try:
             return find_baseline(self._evaluate, self._after.ends, sampler, subject)
         except BuildError:
             if not self._transition.before.foreign_nodes:
                 raise
-            return f"the reference of {self._label} needs an operator that onnxruntime lacks"
+            return Case(Finding.NO_RUNTIME, f"the reference of {self._label} needs an operator that onnxruntime lacks")
 
     def _extended(self, baseline: Baseline, sampler: Sampler) -> Baseline:
         """The baseline with more inputs, where its own would let a fault through."""
@@ -248,8 +259,8 @@ class ReferenceCheck:
 
     def _strict(self, actual: Any) -> Tolerance:
         """What the step's own nodes may add, however coarse the rest of the model is."""
-        if self._findings.override or self._transition.stage.changes == "nothing":
-            return self._findings.override or EXACT
+        if self._override or self._transition.stage.changes == "nothing":
+            return self._override or EXACT
         return max(map(rounding_of, arrays_in(actual)), default=ROUNDING)
 
     def _diffs(self, expected: Values, actual: Values, tolerance: Tolerance | None = None) -> dict[str, Difference]:
@@ -258,42 +269,43 @@ class ReferenceCheck:
             for name, want in expected.items()
         }
 
-    def _judge(self, feed: Values, evaluation: Evaluation, actual: Values) -> dict[str, Difference] | None:
-        """Each output's error on one feed, or None if that feed cannot tell. Raises on a mismatch."""
+    def _compare_feed(self, feed: Values, evaluation: Evaluation, actual: Values) -> Case | None:
+        """None if a near-tie keeps this feed from telling."""
         diffs = self._diffs(evaluation.outputs, actual)
-        if not (fault := _first_fault(diffs)):
-            return diffs
+        fault = first_fault(diffs)
+        if not fault:
+            return Case(Finding.COMPARED, differences=diffs)
         if evaluation.near_tie:
             return None
-        seam, seam_fault = self._seam(feed, evaluation)
-        if seam and not seam_fault:
+        boundary, boundary_fault = self._boundary(feed, evaluation)
+        if boundary and not boundary_fault:
             # The model amplifies the rounding of the step's new first nodes, so let the reference go on from them.
-            again = evaluate(self._transition, lambda fed, names: self._run_before(fed | seam, names), feed)
-            if not _first_fault(retried := self._diffs(again.outputs, actual)):
-                self._findings.moved = True
-                return retried
+            again = evaluate(self._transition, lambda fed, names: self._run_before(fed | boundary, names), feed)
+            retried = self._diffs(again.outputs, actual)
+            if not first_fault(retried):
+                return Case(
+                    Finding.COMPARED, differences=self._diffs(boundary, evaluation.calls[0].feed, EXACT) | retried
+                )
         tolerance = max(self._transition.tolerance, self._after.arithmetic)
         same_shapes = all(
             np.shape(want) == np.shape(actual[name])
             for name, want in evaluation.outputs.items()
             if isinstance(want, np.ndarray)
         )
-        if not self._findings.override and not seam_fault and self._transition.stage.changes != "nothing":
+        if not self._override and not boundary_fault and self._transition.stage.changes != "nothing":
             diffs = self._diffs(evaluation.outputs, actual, tolerance)
-            if not _first_fault(diffs) and (tolerance != INT8 or self._transition.stage.changes == "precision"):
-                return diffs
+            if not first_fault(diffs) and (tolerance != INT8 or self._transition.stage.changes == "precision"):
+                return Case(Finding.COMPARED, differences=diffs)
         # In a batch, a dynamic quantizer's ranges and a random node's draws depend on the other samples.
         coupled = len(evaluation.calls) > 1 and (self._after.arithmetic == INT8 or self._after.random_outputs)
         if coupled and (same_shapes or self._after.random_outputs):
-            beyond_int8 = _first_fault(self._diffs(evaluation.outputs, actual, self._findings.override or INT8))
-            self._findings.doubt(
-                f"after {self._label}, {fault}; the samples of a batch affect each other's rounding or draws",
-                past_bounds=bool(beyond_int8) and not self._after.random_outputs,
-            )
-            return diffs
-        raise self._failure(f"disagrees with its reference: {fault}", feed, [seam_fault] if seam_fault else [])
+            beyond_int8 = first_fault(self._diffs(evaluation.outputs, actual, self._override or INT8))
+            finding = Finding.DIFFERENCE if beyond_int8 and not self._after.random_outputs else Finding.GAP
+            text = f"after {self._label}, {fault}; the samples of a batch affect each other's rounding or draws"
+            return Case(finding, text, differences=diffs, feed=feed)
+        return self._fault(f"disagrees with its reference: {fault}", feed, [boundary_fault] if boundary_fault else [])
 
-    def _seam(self, feed: Values, evaluation: Evaluation) -> tuple[Values, str]:
+    def _boundary(self, feed: Values, evaluation: Evaluation) -> tuple[Values, str]:
         """What the step's model computes in place of the old inputs, and how that differs from the reference."""
         if len(evaluation.calls) != 1:
             return {}, ""
@@ -308,28 +320,30 @@ class ReferenceCheck:
                     old: new for old, new in pairs if old in evaluation.calls[0].feed and new in self._after.producers
                 }
         values = self._after.run([feed], list(places.values()))[0]
-        seam = {old: values[new] for old, new in places.items()}
-        fed = only(evaluation.calls[0].feed, seam)
+        boundary = {old: values[new] for old, new in places.items()}
+        fed = only(evaluation.calls[0].feed, boundary)
         if self._transition.stage.changes != "nothing":
             rounded = {
-                name: seam[name].astype(fed[name].dtype) for name in seam if _rounds_alike(fed[name], seam[name])
+                name: boundary[name].astype(fed[name].dtype)
+                for name in boundary
+                if _rounds_alike(fed[name], boundary[name])
             }
-            seam, fed = seam | rounded, fed | rounded
-        fault = _first_fault(self._diffs(fed, seam))
-        return seam, fault and f"in place of the old input, {fault}"
+            boundary, fed = boundary | rounded, fed | rounded
+        fault = first_fault(self._diffs(fed, boundary))
+        return boundary, fault and f"in place of the old input, {fault}"
 
-    def _scenes(self, evaluation: Evaluation) -> list[Values]:
+    def _test_tensors(self, evaluation: Evaluation) -> list[Values]:
         assert self._transition.reference
         if len(evaluation.calls) != 1:
             return []
-        read, rng = evaluation.calls[0].results, np.random.default_rng(self._findings.seed)
-        scenes = list(self._transition.reference.test_tensors(deepcopy(read), rng))
-        if not all(isinstance(scene, Mapping) and scene.keys() <= read.keys() for scene in scenes):
+        read, rng = evaluation.calls[0].results, np.random.default_rng(self._seed)
+        invented = list(self._transition.reference.test_tensors(deepcopy(read), rng))
+        if not all(isinstance(each, Mapping) and each.keys() <= read.keys() for each in invented):
             raise BuildError(
                 f"the test_tensors of {self._label} gave something other than values for {some_quoted(read)}",
                 fix="yield dicts that have an array for some of those tensors",
             )
-        return [{name: np.asarray(value, read[name].dtype) for name, value in scene.items()} for scene in scenes]
+        return [{name: np.asarray(value, read[name].dtype) for name, value in each.items()} for each in invented]
 
     def _successor(self, name: str) -> str:
         if (successor := self._transition.successor(name)) is None:
@@ -339,54 +353,48 @@ class ReferenceCheck:
             )
         return successor
 
-    def _compare_trunk(self, feed: Values, evaluation: Evaluation, actual: Values, pinned: Mapping[str, str]) -> None:
+    def _compare_trunk(
+        self, feed: Values, evaluation: Evaluation, actual: Values, pinned: Mapping[str, str]
+    ) -> Iterator[Case]:
         """The new nodes may hide a fault in what they read, as an NMS does that finds nothing."""
         expected = {new: evaluation.calls[0].results[old] for old, new in pinned.items()}
-        if fault := _first_fault(self._diffs(expected, actual)):
-            raise self._failure(f"changed the results: {fault}", feed)
+        if fault := first_fault(self._diffs(expected, actual)):
+            yield self._fault(f"changed the results: {fault}", feed)
 
-    def _judge_scene(
-        self, feed: Values, first: Evaluation, scene: Values, pinned: Mapping[str, str]
-    ) -> dict[str, Difference] | None:
-        evaluation = evaluate(self._transition, lambda *_: first.calls[0].results | scene, feed)
-        actual = self._after.run_pinned(
-            feed, {pinned[name]: value for name, value in scene.items()}, list(evaluation.outputs)
-        )
-        diffs = self._diffs(evaluation.outputs, actual)
-        if (fault := _first_fault(diffs)) and not evaluation.near_tie:
-            raise self._failure(
-                f"disagrees with its reference: {fault}", feed, [f"with invented values for {some_quoted(scene)}"]
-            )
-        return None if fault else diffs
+    def _compare_invented(
+        self, feed: Values, first: Evaluation, tensors: Values, pinned: Mapping[str, str]
+    ) -> Case | None:
+        evaluation = evaluate(self._transition, lambda *_: first.calls[0].results | tensors, feed)
+        pins = {pinned[name]: value for name, value in tensors.items()}
+        diffs = self._diffs(evaluation.outputs, self._after.run_pinned(feed, pins, list(evaluation.outputs)))
+        fault = first_fault(diffs)
+        if fault and not evaluation.near_tie:
+            details = [f"with invented values for {some_quoted(tensors)}"]
+            return self._fault(f"disagrees with its reference: {fault}", feed, details)
+        return None if fault else Case(Finding.COMPARED, differences=diffs)
 
-    def _judge_precision(self, feed: Values, expected: list[Values], actual: list[Values]) -> None:
-        assert isinstance(self.baseline, Baseline)
-        if not self._findings.override and (fault := drifted_weight(self._transition, self._after.ends)):
-            raise self._failure(f"changed the results: {fault}", feed)
-        if self._transition.tolerance == INT8:
-            agreement.judge_steps([self._transition], self.baseline.feeds, expected, actual, self._findings)
-
-    def _require_loadable(self) -> None:
+    def _try_loading(self) -> Iterator[Case]:
         """With no input to try, a step can still be caught leaving a model that does not load."""
         for file in (self._transition.before, self._after):
             try:
                 file.element_types(file.ends)
             except (Refused, ChildDied) as failure:
                 if file is self._after:
-                    self._refused(failure, {})
+                    yield self._refused(failure, {})
                 return
 
-    def _refused(self, failure: Refused | ChildDied, feed: Values) -> None:
+    def _refused(self, failure: Refused | ChildDied, feed: Values) -> Case:
         if isinstance(failure, ChildDied):
-            raise self._failure(f"left a model on which onnxruntime {failure}", feed)
+            return self._fault(f"left a model on which onnxruntime {failure}", feed)
         verb = "run" if failure.loaded else "load"
         if not failure.lacks_operator:
-            raise self._failure(f"left a model that onnxruntime cannot {verb}", feed, failure.details)
-        self._findings.doubt(f"onnxruntime cannot {verb} the model from {self._label} on: {failure.details[0]}")
+            return self._fault(f"left a model that onnxruntime cannot {verb}", feed, failure.details)
+        text = f"onnxruntime cannot {verb} the model from {self._label} on: {failure.details[0]}"
+        return Case(Finding.NO_RUNTIME, text)
 
-    def _failure(self, what: str, feed: Values, details: Sequence[str] = ()) -> BuildError:
-        description = self.baseline.feeds.description if isinstance(self.baseline, Baseline) else "nothing"
-        return self._findings.failure(f"{self._label} {what}", feed, description, details, _FIX)
+    def _fault(self, what: str, feed: Values, details: Sequence[str] = ()) -> Case:
+        fed = self.baseline.feeds.description if isinstance(self.baseline, Baseline) else "nothing"
+        return Case(Finding.FAULT, f"{self._label} {what}", details=details, fix=_FIX, feed=feed, fed=fed)
 
 
 def _rounds_alike(expected: Any, actual: Any) -> bool:
@@ -397,7 +405,3 @@ def _rounds_alike(expected: Any, actual: Any) -> bool:
         return False
     steps = np.abs(expected.astype(np.int64) - actual)
     return bool(steps.max() <= 1 and steps.mean() <= _MOST_TURNED)
-
-
-def _first_fault(diffs: Mapping[str, Difference]) -> str:
-    return next((f'"{name}" {diff.fault}' for name, diff in diffs.items() if diff.fault), "")

@@ -6,7 +6,6 @@ worse, runs and mixes the samples of a batch.
 
 import bisect
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,14 +14,15 @@ from typing import Any
 import numpy as np
 import onnx
 
+from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.ends import ChainEnds, NotComparable
-from pipeline.checks.findings import Findings
 from pipeline.checks.model_file import ModelFile, Values, fingerprint
 from pipeline.checks.plan import CheckPlan
-from pipeline.checks.tolerance import FP16, ROUNDING, Difference, RelativeTolerance, measure
+from pipeline.checks.tolerance import FP16, ROUNDING, Difference, RelativeTolerance, UserTolerance, first_fault, measure
 from pipeline.checks.transition import Transition, coarsest, trace
 from pipeline.errors import BuildError, unknown
 from pipeline.graph import dataflow
+from pipeline.graph.axes import is_batch_axis
 from pipeline.graph.declared import could_equal
 from pipeline.graph.interface import shape_of
 from pipeline.onnx_io import walk
@@ -37,7 +37,6 @@ Shapes = Mapping[str, Sequence[int]]
 
 _MOST_VALUES = 1 << 26
 _DIFFERENT_SAMPLES = 3
-_NO_BATCH = re.compile("seq|len|time|frame|step|token|^[tlshw]$", re.IGNORECASE)
 _SIZING = ("Reshape", "Resize", "Upsample", "Expand")
 _BATCH_FIX = (
     "change the batch with set_batch, which rewrites such sizes, or export the model with that axis dynamic; "
@@ -69,8 +68,7 @@ def changed_axes(plan: CheckPlan) -> list[ChangedAxis]:
     leading = {
         (axis.old, size)
         for axis, size in zip(axes, sizes, strict=True)
-        if "batch" in str(size).lower()
-        or (axis.index == 0 and len(shapes[axis.input]) > 1 and not _NO_BATCH.search(str(size)))
+        if is_batch_axis(shapes[axis.input], axis.index)
     }
     return [
         replace(
@@ -93,10 +91,11 @@ def _follow(transition: Transition, name: str, earlier: list[ChangedAxis]) -> It
     for index, size in enumerate(new):
         former = index if keeps_axes else old.index(size) if isinstance(size, str) and size in old else None
         former = 0 if former is None and index == 0 and old[:1] == [size] else former
+        was = old[index] if keeps_axes else None
         if former in inherited:
             if inherited[former].old != size:
                 yield replace(inherited[former], input=name, index=index)
-        elif keeps_axes and isinstance(was := old[index], int) and was != size:
+        elif isinstance(was, int) and was != size:
             yield ChangedAxis(name, index, was, transition.stage.label)
         elif former is None and frees and not isinstance(size, int):
             yield ChangedAxis(name, index, None, transition.stage.label)
@@ -139,8 +138,8 @@ def named_shapes(sizes: Sizes, file: ModelFile, feed: Values, key: str) -> dict[
 class SizeCheck:
     """Tries the last file of a plan at other sizes. `ends` leads from the chain's source to that file."""
 
-    def __init__(self, plan: CheckPlan, ends: ChainEnds, findings: Findings) -> None:
-        self._plan, self._ends, self._findings = plan, ends, findings
+    def __init__(self, plan: CheckPlan, ends: ChainEnds, override: UserTolerance | None) -> None:
+        self._plan, self._ends, self._override = plan, ends, override
         self._file = plan.artifact
         self._names = [name for name in plan.ends if name not in self._file.uncomputable]
         if added := [index for index, step in enumerate(plan.transitions, 1) if step.plugin_inputs]:
@@ -151,15 +150,14 @@ class SizeCheck:
         self.tried: list[str] = []
         """The sizes that were run, in words."""
 
-    def try_freed_axes(self, feeds: Sequence[Values]) -> None:
+    def try_freed_axes(self, feeds: Sequence[Values]) -> Iterator[Case]:
         """Run a larger batch, and another size of the other freed axes. `feeds` have the source's sizes."""
         self._learn_old_sizes(feeds[0])
         batch = [axis for axis in self.axes if axis.is_free and axis.is_batch]
         others = [axis for axis in self.axes if axis.is_free and not axis.is_batch]
         if batch:
-            self.try_shapes(
-                feeds, _with_sizes(feeds[0], {axis: (axis.old or 1) * _DIFFERENT_SAMPLES for axis in batch})
-            )
+            larger = {axis: (axis.old or 1) * _DIFFERENT_SAMPLES for axis in batch}
+            yield from self.try_shapes(feeds, _with_sizes(feeds[0], larger))
         if not others:
             return
         # A model may need a multiple of some stride, or have a table of positions that allows only shorter inputs.
@@ -169,37 +167,38 @@ class SizeCheck:
         shapes = [
             _with_sizes(feeds[0], each) for each in choices if any(axis.old != size for axis, size in each.items())
         ]
-        self.try_shapes(feeds, next((each for each in shapes if self._runs(self._resized(feeds, each))), shapes[0]))
+        running = (each for each in shapes if self._runs(self._resized(feeds, each)))
+        yield from self.try_shapes(feeds, next(running, shapes[0]))
 
-    def try_shapes(self, feeds: Sequence[Values], shapes: Shapes) -> None:
-        """Run the values of `feeds` in these shapes. Raises if the model fails there."""
+    def try_shapes(self, feeds: Sequence[Values], shapes: Shapes) -> Iterator[Case]:
+        """Run the values of `feeds` in these shapes."""
         self._learn_old_sizes(feeds[0])
         text = ", ".join(f'"{name}" {list(shape)}' for name, shape in shapes.items())
         if sum(map(math.prod, shapes.values())) > _MOST_VALUES:
-            self._findings.notes.append(f"{text} was not tried: that is more than {_MOST_VALUES:,} values")
+            yield Case(Finding.NOTE, f"{text} was not tried: that is more than {_MOST_VALUES:,} values")
         elif text not in self.tried:
-            self.try_feed(self._resized(feeds, shapes))
+            yield from self.try_feed(self._resized(feeds, shapes))
 
-    def try_feed(self, feed: Values) -> tuple[Values, dict[str, Difference]]:
-        """The model's results, and their errors where those could be measured. Raises if it fails on `feed`."""
+    def try_feed(self, feed: Values) -> Cases[tuple[Values, dict[str, Difference]]]:
+        """The model's results, and their errors where those could be measured."""
         self.tried.append(_describe(feed))
         try:
             actual = self._file.run([feed], self._names)[0]
         except (Refused, ChildDied) as failure:
-            raise self.refusal(feed, failure) from None
-        self.check_leading_axis(feed, actual)
+            yield self.refusal(feed, failure)
+            return feed, {}
+        yield from self.check_leading_axis(feed, actual)
         diffs: dict[str, Difference] = {}
         try:
             if self._batch_axes(feed):
-                diffs = self._compare_with_singles(feed, actual)
+                diffs = yield from self._compare_with_singles(feed, actual)
             if not self._batch_axes(feed) or any(
                 self._differs(axis, feed) for axis in self.axes if axis.is_free and not axis.is_batch
             ):
-                diffs = self._compare_with_source(feed, actual)
+                diffs = yield from self._compare_with_source(feed, actual)
         except (Refused, ChildDied, NotComparable):
-            self._findings.doubt(
-                f"the artifact runs at {_describe(feed)}, but the source does not, so nothing was compared there"
-            )
+            text = f"the artifact runs at {_describe(feed)}, but the source does not, so nothing was compared there"
+            yield Case(Finding.GAP, text)
         return actual, diffs
 
     def source_allows(self, feed: Values) -> bool:
@@ -218,7 +217,7 @@ class SizeCheck:
             diff.fault for diff in self._stacking_errors(feed, singles, whole, self._names, tolerance).values()
         )
 
-    def check_leading_axis(self, feed: Values, actual: Values) -> None:
+    def check_leading_axis(self, feed: Values, actual: Values) -> Iterator[Case]:
         """A Reshape to [-1, C] turns a larger image into several rows, where the source promises one."""
         resized = [axis for axis in self.axes if self._differs(axis, feed)]
         if not resized or any(axis.index == 0 or axis.is_batch or len(feed[axis.input]) != 1 for axis in resized):
@@ -226,17 +225,18 @@ class SizeCheck:
         for name in self._names:
             origin = self._plan.source.outputs.get(trace(self._plan.transitions, name) or "")
             shape = (origin and shape_of(origin)) or []
-            if len(shape) > 1 and shape[0] == 1 and np.shape(actual[name])[:1] != (1,) and (node := self._holder(feed)):
-                raise self._failure(feed, f'"{name}" has shape {list(actual[name].shape)} for one sample', node)
+            has_more_rows = len(shape) > 1 and shape[0] == 1 and np.shape(actual[name])[:1] != (1,)
+            if has_more_rows and (node := self._node_with_old_size(feed)):
+                yield self._fault(feed, f'"{name}" has shape {list(actual[name].shape)} for one sample', node)
 
-    def refusal(self, feed: Values, failure: Refused | ChildDied) -> BuildError:
-        """The error for a model that does not run on `feed`."""
+    def refusal(self, feed: Values, failure: Refused | ChildDied) -> Case:
+        """The case of a model that does not run on `feed`."""
         if isinstance(failure, ChildDied):
-            return self._failure(feed, f"onnxruntime {failure}", None)
+            return self._fault(feed, f"onnxruntime {failure}", None)
         failing = self._first_failing(feed)
-        return self._failure(feed, "it does not run", self._holder(feed, failing) or failing, failure.details)
+        return self._fault(feed, "it does not run", self._node_with_old_size(feed, failing) or failing, failure.details)
 
-    def _compare_with_singles(self, feed: Values, actual: Values) -> dict[str, Difference]:
+    def _compare_with_singles(self, feed: Values, actual: Values) -> Cases[dict[str, Difference]]:
         """The model's own single results have been compared with the source's already, if it takes a single sample."""
         singles = self._singles(feed)
         own = all(axis.is_free for axis in self._batch_axes(feed))
@@ -248,39 +248,35 @@ class SizeCheck:
         diffs = self._stacking_errors(
             feed, [results[fingerprint(each)] for each in singles], actual, self._names, tolerance
         )
-        self._findings.moved |= any(diff.error for diff in diffs.values())
+        yield Case(Finding.COMPARED, differences=diffs)
         if not own and any(step.quantizes for step in self._plan.transitions):
-            self._findings.doubt("the quantized model was compared with the source on one batch only", precision=True)
+            yield Case(Finding.GAP, "the quantized model was compared with the source on one batch only", narrows=True)
         name, diff = next(((name, diff) for name, diff in diffs.items() if diff.fault), ("", None))
         if not diff:
             return diffs
-        effect, holder = f'against the single results stacked, "{name}" {diff.fault}', self._holder(feed)
+        effect, node = f'against the single results stacked, "{name}" {diff.fault}', self._node_with_old_size(feed)
         coarse = tolerance >= FP16 and math.isfinite(diff.error)
-        if not holder and (coarse or self._file.random_outputs or self._batch_axes(feed)[0].old != 1):
-            self._findings.doubt(
-                f"at {_describe(feed)}, {effect}; no node was found to hold the old size",
-                past_bounds=not self._file.random_outputs,  # a batch gets other draws than its single samples
-            )
-            return {}
-        raise self._failure(feed, effect, holder or self._first_mixing(feed, tolerance))
+        if not node and (coarse or self._file.random_outputs or self._batch_axes(feed)[0].old != 1):
+            # A batch gets other random draws than its single samples.
+            finding = Finding.GAP if self._file.random_outputs else Finding.DIFFERENCE
+            yield Case(finding, f"at {_describe(feed)}, {effect}; no node was found to hold the old size", feed=feed)
+        else:
+            yield self._fault(feed, effect, node or self._first_mixing(feed, tolerance))
+        return diffs
 
-    def _compare_with_source(self, feed: Values, actual: Values) -> dict[str, Difference]:
+    def _compare_with_source(self, feed: Values, actual: Values) -> Cases[dict[str, Difference]]:
         """The source was not made for a size that it fixes, so a mismatch there does not tell which model is wrong."""
         expected, steps = self._ends.run_source(feed, self._names), self._ends.transitions
         tolerance = max(ROUNDING, coarsest(steps))
-        diffs = {
-            name: measure(expected[name], actual[name], self._findings.override or tolerance) for name in self._names
-        }
-        self._findings.moved |= any(diff.error for diff in diffs.values())
-        if not (faults := [f'"{name}" {diff.fault}' for name, diff in diffs.items() if diff.fault]):
-            return diffs
-        if not self.axes and tolerance < FP16 and not self._file.decisions and not self._file.random_outputs:
-            raise self._failure(feed, faults[0], None)
-        narrows = any(step.stage.changes == "precision" for step in steps)
-        self._findings.doubt(
-            f"at {_describe(feed)}, {faults[0]}", precision=narrows and not self.axes, past_bounds=True
-        )
-        return {}
+        diffs = {name: measure(expected[name], actual[name], self._override or tolerance) for name in self._names}
+        yield Case(Finding.COMPARED, differences=diffs)
+        fault = first_fault(diffs)
+        if fault and not self.axes and tolerance < FP16 and not self._file.decisions and not self._file.random_outputs:
+            yield self._fault(feed, fault, None)
+        elif fault:
+            narrows = not self.axes and any(step.stage.changes == "precision" for step in steps)
+            yield Case(Finding.DIFFERENCE, f"at {_describe(feed)}, {fault}", narrows=narrows, feed=feed)
+        return diffs
 
     def _stacking_errors(
         self, feed: Values, singles: list[Values], actual: Values, names: Sequence[str], tolerance: RelativeTolerance
@@ -291,7 +287,7 @@ class SizeCheck:
             name: measure(
                 _stacked([each[name] for each in singles], actual[name], axis.old or 1, batch),
                 actual[name],
-                self._findings.override or tolerance,
+                self._override or tolerance,
             )
             for name in names
             if name in self._file.varying
@@ -353,7 +349,7 @@ class SizeCheck:
         index = bisect.bisect_left(range(len(nodes)), True, key=fails_by)
         return nodes[index] if index < len(nodes) else None
 
-    def _holder(self, feed: Values, failing: onnx.NodeProto | None = None) -> onnx.NodeProto | None:
+    def _node_with_old_size(self, feed: Values, failing: onnx.NodeProto | None = None) -> onnx.NodeProto | None:
         """The first node, before the `failing` one, whose result keeps an axis's old size or moves the new one."""
         nodes = self._nodes()
         nodes = [node for node in nodes[: nodes.index(failing) if failing else None] if node.op_type in _SIZING]
@@ -379,7 +375,7 @@ class SizeCheck:
             return next((self._file.producers[name] for name in names if diffs[name].fault), None)
         return None
 
-    def _failure(self, feed: Values, effect: str, node: onnx.NodeProto | None, words: Sequence[str] = ()) -> BuildError:
+    def _fault(self, feed: Values, effect: str, node: onnx.NodeProto | None, words: Sequence[str] = ()) -> Case:
         resized = [axis for axis in self.axes if self._differs(axis, feed)]
         steps = " and ".join(dict.fromkeys(axis.step for axis in resized))
         cause = (
@@ -387,12 +383,11 @@ class SizeCheck:
             if steps
             else "the artifact fails at a size that it declares"
         )
-        holder = f"; {walk.label(node)} {'holds the old size' if steps else 'allows no such size'}" if node else ""
+        place = f"; {walk.label(node)} {'holds the old size' if steps else 'allows no such size'}" if node else ""
         fix = _BATCH_FIX if any(axis.is_batch for axis in resized) else _SIZE_FIX
         fix = fix if steps else "give the steps, verify and the backend's options sizes that the model takes"
-        return self._findings.failure(
-            f"{cause}{holder}", feed, _describe(feed), [f"at {_describe(feed)}, {effect}", *words], fix
-        )
+        details = [f"at {_describe(feed)}, {effect}", *words]
+        return Case(Finding.FAULT, f"{cause}{place}", details=details, fix=fix, feed=feed, fed=_describe(feed))
 
 
 def _with_sizes(feed: Values, sizes: Mapping[ChangedAxis, int]) -> dict[str, list[int]]:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from pipeline.checks import guess as guessing
-from pipeline.checks.agreement import ENOUGH_DECISIONS
+from pipeline.checks.cases import Case, Finding
 from pipeline.checks.guess import GUESSES, Guess
 from pipeline.checks.model_file import ModelFile, Values, fingerprint
 from pipeline.checks.plan import CheckPlan
@@ -35,6 +35,7 @@ from pipeline.util.process import ChildDied
 from pipeline.util.text import counted, shape_text
 from pipeline.util.toml_text import toml_value
 
+ENOUGH_DECISIONS = 16
 MOST_SAMPLES = 32
 MOST_VALUES = 1 << 29
 _MOST_GUESSED_VALUES = 1 << 24
@@ -151,9 +152,11 @@ class Sampler:
         used = 0
         for batch in stream.batches():
             feeds.append(dict(batch.feed))
-            if (used := used + len(batch.names)) >= MOST_SAMPLES:
+            used += len(batch.names)
+            if used >= MOST_SAMPLES:
                 break
-        notes = [f"the first {used} of the {stream.count} samples in {stream.name} were used"] * (used < stream.count)
+        note = f"the first {used} of the {stream.count} samples in {stream.name} were used"
+        notes = [note] if used < stream.count else []
         return SampleSet(feeds, f"{counted(used, 'sample')} from {stream.name}", notes, origin=stream.name)
 
     def _given(self, real: SampleSet) -> SampleSet | None:
@@ -384,12 +387,12 @@ Runner = Callable[[list[Values]], list[Values]]
 """Gives each feed together with its results. Raises `Refused` or `ChildDied`."""
 
 
-def run_source(plan: CheckPlan, sampler: Sampler, subject: str = "the source") -> Baseline | str:
+def run_source(plan: CheckPlan, sampler: Sampler, subject: str = "the source") -> Baseline | Case:
     """The results of the plan's first file on the most informative inputs that it runs on, or why it runs on none."""
     return find_baseline(partial(_run_cached, plan), plan.compared[0], sampler, subject)
 
 
-def find_baseline(run: Runner, names: Sequence[str], sampler: Sampler, subject: str) -> Baseline | str:
+def find_baseline(run: Runner, names: Sequence[str], sampler: Sampler, subject: str) -> Baseline | Case:
     """The same for any way to compute the tensors `names`. `subject` is what messages call it."""
     best: tuple[Coverage, Baseline] | None = None
     reason = ""
@@ -405,7 +408,8 @@ def find_baseline(run: Runner, names: Sequence[str], sampler: Sampler, subject: 
             ) from None
         except Refused as refusal:
             if not refusal.loaded:
-                return f"onnxruntime cannot load {subject}: {refusal.details[0]}"
+                finding = Finding.NO_RUNTIME if refusal.lacks_operator else Finding.GAP
+                return Case(finding, f"onnxruntime cannot load {subject}: {refusal.details[0]}")
             reason = reason or f"{subject} does not run on {feeds.description} ({refusal.details[0]})"
             continue
         value = coverage(samples, [name for name in names if name in samples[0]])
@@ -414,7 +418,7 @@ def find_baseline(run: Runner, names: Sequence[str], sampler: Sampler, subject: 
         if value == Coverage.FULL:
             break
     if not best:
-        return f"{reason or f'the inputs hold more than {MOST_VALUES:,} values'}; {sampler.advice()}"
+        return Case(Finding.GAP, reason or f"the inputs hold more than {MOST_VALUES:,} values", fix=sampler.advice())
     baseline = _with_other_sizes(best[1], run, sampler)
     return extended(baseline, run, sampler.passed_on(baseline.feeds))
 
@@ -475,7 +479,8 @@ def _with_other_sizes(first: Baseline, run: Runner, sampler: Sampler) -> Baselin
     """A step can be right at one batch size or length and wrong at another."""
     notes: list[str] = []
     for feeds in sampler.other_sizes(first.feeds):
-        if (both := extended(first, run, feeds)) is not first:
+        both = extended(first, run, feeds)
+        if both is not first:
             return both
         notes = ["the source ran at only one of the sizes that were tried for its free axes"]
     return Baseline(first.feeds.noting(notes), first.samples)

@@ -1,15 +1,21 @@
-"""The sections of a chain: each step that has a reference, and each run of steps between those."""
+"""The sections of a chain: each step that has a reference, and each run of steps between those.
 
-from collections.abc import Mapping, Sequence
+A step with a reference is checked against that. The steps between two such steps are checked together, against the file
+before them. The sections' inputs are chosen from the last to the first, since a reference decides what the model before
+it is fed. They are compared from the first to the last, so that the first faulty step is the one that is blamed.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.compare import ChainComparison
-from pipeline.checks.ends import ChainEnds
-from pipeline.checks.findings import Findings
+from pipeline.checks.ends import ChainEnds, NotComparable
 from pipeline.checks.guess import complete_feed
 from pipeline.checks.model_file import ModelFile, Values, only
-from pipeline.checks.plan import CheckPlan
+from pipeline.checks.plan import CheckPlan, Settings
 from pipeline.checks.proof import prove
 from pipeline.checks.real_samples import RealSamples, feeds_before
 from pipeline.checks.reference import ReferenceCheck
@@ -25,8 +31,8 @@ from pipeline.checks.samples import (
     run_source,
     settings_after,
 )
-from pipeline.checks.tolerance import EXACT, Difference, is_float, measure
-from pipeline.checks.transition import Transition
+from pipeline.checks.tolerance import EXACT, INT8, ROUNDING, Difference, first_fault, is_float, measure, worst
+from pipeline.checks.transition import Transition, coarsest
 from pipeline.errors import BuildError
 from pipeline.graph.declared import is_static
 from pipeline.graph.elements import dtype_of
@@ -35,9 +41,11 @@ from pipeline.runtimes.refusal import Refused
 from pipeline.util.process import ChildDied
 from pipeline.util.text import some_quoted
 
+_RUNS_ON_NOTHING = Case(Finding.GAP, "the artifact runs on none of the inputs that were tried")
+
 
 @dataclass(frozen=True)
-class Outcome:
+class SectionResult:
     """What a section's last file gave."""
 
     samples: list[Values]
@@ -45,10 +53,13 @@ class Outcome:
     expected: list[Values]
     """What the results were compared with."""
     errors: dict[str, Difference]
+    moved: bool
+    """Whether any value differs at all, in this section."""
+    moved_before_reference: bool = False
 
 
 @dataclass(frozen=True)
-class Demand:
+class Requirements:
     """What the later sections need of a file, so that the section which ends in it checks just that."""
 
     tensors: list[str] | None = None
@@ -66,21 +77,27 @@ class Section:
     has_reference = False
 
     def __init__(
-        self, ends: ChainEnds, start: int, verify: Verify, real: SampleSet | None, demand: Demand, findings: Findings
+        self,
+        ends: ChainEnds,
+        start: int,
+        verify: Verify,
+        real: SampleSet | None,
+        required: Requirements,
+        settings: Settings,
     ) -> None:
         """`ends` leads from the source to the section's last file, and the section starts after `start` steps."""
-        self._findings, self._demand, self._ends = findings, demand, ends
+        self._settings, self._required, self._ends = settings, required, ends
         earlier, own = ends.transitions[:start], ends.transitions[start:]
-        self.plan = CheckPlan(earlier[-1].after if earlier else ends.source, own, demand.tensors)
+        self.plan = CheckPlan(earlier[-1].after if earlier else ends.source, own, required.tensors)
         self._verify = settings_after(verify, ends.source, earlier)
         self._subject = f"the model of {earlier[-1].stage.label}" if earlier else "the source"
-        passed = feeds_before(list(demand.feeds), own)
-        real = SampleSet(passed, "", origin=demand.origin) if passed and demand.origin else real
-        self.sampler = Sampler(self.plan, self._verify, findings.seed, real, passed)
-        self.size_check = SizeCheck(self.plan, ends, findings)
+        passed = feeds_before(list(required.feeds), own)
+        real = SampleSet(passed, "", origin=required.origin) if passed and required.origin else real
+        self.sampler = Sampler(self.plan, self._verify, settings.seed, real, passed)
+        self.size_check = SizeCheck(self.plan, ends, settings.override)
         self.description = ""
         """What was fed."""
-        self._baseline: Baseline | str = ""
+        self._baseline: Baseline | Case = _RUNS_ON_NOTHING
         self._error: BuildError | None = None
 
     @property
@@ -91,66 +108,70 @@ class Section:
     def _has_real_inputs(self) -> bool:
         return isinstance(self._baseline, Baseline) and bool(self._baseline.feeds.origin)
 
-    def prepare(self) -> Demand:
+    def prepare(self) -> Requirements:
         """Choose the inputs. An error waits for `compare`, since an earlier step may be its cause."""
         try:
             self._baseline = self._find_baseline()
         except BuildError as error:
             self._error = error
-        return self._own_demand()
+        return self._own_requirements()
 
-    def compare(self, earlier: Mapping[str, Difference]) -> Outcome | None:
-        """None if the last file could not be compared. `earlier` has the first file's errors. Raises on a fault."""
+    def compare(self, earlier: Mapping[str, Difference]) -> Cases[SectionResult | None]:
+        """Returns None if the last file could not be compared. `earlier` has the first file's errors."""
         if self._error:
             raise self._error
         if isinstance(self._baseline, Baseline):
             self.description = self._baseline.feeds.description
-            self._findings.notes += self._baseline.feeds.notes
-        return self._compare(earlier)
+            yield from (Case(Finding.NOTE, note) for note in self._baseline.feeds.notes)
+        result = yield from self._compare(earlier)
+        if result:
+            yield Case(Finding.COMPARED, differences=result.errors)
+            yield from self._blank_results(result.samples)
+        return result
 
-    def doubt_blank_results(self, outcome: Outcome) -> None:
+    def _blank_results(self, samples: list[Values]) -> Iterator[Case]:
         """A wrong model gives the same empty or padded results as a right one."""
-        names = [name for name in self.plan.compared[-1] if name in outcome.samples[0]]
+        names = [name for name in self.plan.compared[-1] if name in samples[0]]
         outputs = [name for name in names if name in self.plan.artifact.outputs]
-        if names and coverage(outcome.samples, names) == Coverage.NONE:
+        if names and coverage(samples, names) == Coverage.NONE:
             what = "the outputs are all empty or NaN"
-        elif is_blank(self.plan.artifact, outcome.samples, names):
+        elif is_blank(self.plan.artifact, samples, names):
             what = "each output holds one value throughout"
-        elif not self._has_real_inputs and (zeros := all_zeros(self.plan.artifact, outcome.samples, outputs)):
+        elif not self._has_real_inputs and (zeros := all_zeros(self.plan.artifact, samples, outputs)):
             what = f"{some_quoted(zeros)} is all zeros"  # on real inputs that may be right, as for a single class
         else:
             return
         if not self._is_shown_otherwise():
-            self._findings.doubt(f"{what} on these inputs, which proves nothing; {self.sampler.advice()}")
+            yield Case(Finding.GAP, f"{what} on these inputs, which proves nothing", fix=self.sampler.advice())
 
     def _is_shown_otherwise(self) -> bool:
         proof = prove(ChainEnds(self.plan.source, self.plan.transitions))
         return proof is not None and not proof.changes_sizes
 
-    def _find_baseline(self) -> Baseline | str:
+    def _find_baseline(self) -> Baseline | Case:
         return run_source(self.plan, self.sampler, self._subject)
 
-    def _own_demand(self) -> Demand:
-        if isinstance(self._baseline, str):
-            return Demand(self.plan.compared[0])
-        return Demand(self.plan.compared[0], self._baseline.feeds.samples, self._baseline.feeds.origin)
+    def _own_requirements(self) -> Requirements:
+        if isinstance(self._baseline, Case):
+            return Requirements(self.plan.compared[0])
+        return Requirements(self.plan.compared[0], self._baseline.feeds.samples, self._baseline.feeds.origin)
 
-    def _compare(self, earlier: Mapping[str, Difference]) -> Outcome | None:
+    def _compare(self, earlier: Mapping[str, Difference]) -> Cases[SectionResult | None]:
         baseline, plan, sizes = self._baseline, self.plan, self.size_check
-        if isinstance(baseline, str):
-            return self._compare_directly(baseline)
+        if isinstance(baseline, Case):
+            return (yield from self._compare_directly(baseline))
         is_fixed_anew = any(not axis.is_free for axis in sizes.axes) and self._is_asked_for_new_sizes()
         if is_fixed_anew and not sizes.source_allows(self._last_feed(baseline.samples[0])):
-            return self._compare_directly("")
-        comparison = ChainComparison(plan, baseline, self._findings, earlier)
-        comparison.run()
+            return (yield from self._compare_directly(_RUNS_ON_NOTHING))
+        comparison = ChainComparison(plan, baseline, self._settings, earlier)
+        yield from comparison.run()
         if not comparison.finished:
             return None
         samples = comparison.point.samples
         feeds = [only(values, plan.artifact.inputs) for values in samples]
-        sizes.check_leading_axis(feeds[0], samples[0])
+        yield from sizes.check_leading_axis(feeds[0], samples[0])
         if self._is_asked_for_new_sizes():
-            sizes.try_freed_axes(feeds)
+            yield from sizes.try_freed_axes(feeds)
         errors = {}
         for name, total in comparison.totals.items():
             if total.error and name in comparison.expected[0] and not any(diff.error for diff in earlier.values()):
@@ -158,17 +179,17 @@ class Section:
                 measured = max(measure(want[name], got[name], EXACT).error for want, got in pairs)
                 total = replace(total, error=min(total.error, measured))  # a sum of the steps' errors is only a bound
             errors[name] = total
-        return Outcome(samples, comparison.expected, errors)
+        return SectionResult(samples, comparison.expected, errors, comparison.moved)
 
     def _is_asked_for_new_sizes(self) -> bool:
         """A later step may mend a size that is broken here. Its reference then feeds this file only the old one."""
-        tried = self._demand.shapes
+        tried = self._required.shapes
         return tried is None or any(
             each[axis.input][axis.index] != axis.old for each in tried for axis in self.size_check.axes
         )
 
-    def _compare_directly(self, reason: str) -> Outcome | None:
-        """Judge the last file alone, where the first does not work at the sizes that the steps fix."""
+    def _compare_directly(self, gap: Case) -> Cases[SectionResult | None]:
+        """Try the last file alone, where the first does not work at the sizes that the steps fix."""
         failed: tuple[Values, Refused | ChildDied] | None = None
         file, sizes = self.plan.artifact, self.size_check
         for feeds in self.sampler.candidates() if self.plan.fixes_sizes else ():
@@ -179,17 +200,22 @@ class Section:
                 failed = failed or (feed, failure)
                 continue
             self.description = feeds.description
-            judged = [sizes.try_feed(self._last_feed(sample)) for sample in feeds.samples]
+            samples, measured = [], []
+            for sample in feeds.samples:
+                values, diffs = yield from sizes.try_feed(self._last_feed(sample))
+                samples.append(values)
+                measured.append(diffs)
             sizes.tried.clear()
-            sizes.try_freed_axes([only(values, file.inputs) for values, _ in judged])
+            yield from sizes.try_freed_axes([only(values, file.inputs) for values in samples])
             errors = {
-                name: max((diffs.get(name, diff) for _, diffs in judged), key=lambda each: each.error)
-                for name, diff in judged[0][1].items()
+                name: max((diffs.get(name, diff) for diffs in measured), key=lambda each: each.error)
+                for name, diff in measured[0].items()
             }
-            return Outcome([values for values, _ in judged], [{} for _ in judged], errors)
+            return SectionResult(samples, [{} for _ in samples], errors, any(diff.error for diff in errors.values()))
         if failed and not (isinstance(failed[1], Refused) and failed[1].lacks_operator) and self._sizes_are_to_blame():
-            raise sizes.refusal(*failed)
-        self._findings.doubt(reason or "the artifact runs on none of the inputs that were tried")
+            yield sizes.refusal(*failed)
+        else:
+            yield gap
         return None
 
     def _sizes_are_to_blame(self) -> bool:
@@ -199,7 +225,7 @@ class Section:
             return False  # the guesses for the free axes may not suit each other
         alone = CheckPlan(self.plan.source, [], self.plan.compared[0])
         scalars = {name: value for name, value in self._verify.values.items() if not isinstance(value, list)}
-        sampler = Sampler(alone, Verify(ranges=self._verify.ranges, values=scalars), self._findings.seed)
+        sampler = Sampler(alone, Verify(ranges=self._verify.ranges, values=scalars), self._settings.seed)
         if isinstance(run_source(alone, sampler, self._subject), Baseline):
             return True
         return _loads(self.plan.source) and all(dtype is not None and is_float(dtype) for dtype in types)
@@ -207,7 +233,7 @@ class Section:
     def _last_feed(self, values: Values) -> Values:
         plan = self.plan
         carried = plan.carry(values, 0, len(plan.transitions))
-        return complete_feed(plan.artifact, plan.shapes[-1], carried, self._findings.seed)
+        return complete_feed(plan.artifact, plan.shapes[-1], carried, self._settings.seed)
 
 
 class ReferenceSection(Section):
@@ -224,8 +250,8 @@ class ReferenceSection(Section):
     def changes_sizes(self) -> bool:
         return self._transition.frees_axes
 
-    def _find_baseline(self) -> Baseline | str:
-        self._check = ReferenceCheck(self._transition, self.sampler, self._findings)
+    def _find_baseline(self) -> Baseline | Case:
+        self._check = ReferenceCheck(self._transition, self.sampler, self._settings)
         return self._check.baseline
 
     def _is_shown_otherwise(self) -> bool:
@@ -237,25 +263,23 @@ class ReferenceSection(Section):
         inner = [name for name in self.plan.ends if name not in (*after.inputs, *after.ends)]
         return {name: self._transition.origin(name) for name in inner}
 
-    def _own_demand(self) -> Demand:
+    def _own_requirements(self) -> Requirements:
         if not self._check or not isinstance(self._baseline, Baseline):
-            return Demand()
+            return Requirements()
         calls, origin = self._check.calls, self._baseline.feeds.origin
         tensors = [*(name for call in calls for name in call.results), *filter(None, self._inner_origins().values())]
-        return Demand(list(dict.fromkeys(tensors)), self._check.passed_feeds, origin, self._check.attempted)
+        return Requirements(list(dict.fromkeys(tensors)), self._check.passed_feeds, origin, self._check.attempted)
 
-    def _compare(self, earlier: Mapping[str, Difference]) -> Outcome | None:
+    def _compare(self, earlier: Mapping[str, Difference]) -> Cases[SectionResult | None]:
         assert self._check
         if new := [name for name, origin in self._inner_origins().items() if origin is None]:
-            self._findings.doubt(
-                f"{some_quoted(new)} lies inside what {self._transition.stage.label} wrote, "
-                "and its reference gives only the outputs"
-            )
-        compared = self._check.compare()
-        return compared and Outcome(*compared)
+            text = f"{some_quoted(new)} lies inside what {self._transition.stage.label} wrote"
+            yield Case(Finding.GAP, f"{text}, and its reference gives only the outputs")
+        compared = yield from self._check.compare()
+        return compared and SectionResult(*compared, self._check.moved)
 
 
-def sections_of(ends: ChainEnds, verify: Verify, real: RealSamples | None, findings: Findings) -> list[Section]:
+def sections_of(ends: ChainEnds, verify: Verify, real: RealSamples | None, settings: Settings) -> list[Section]:
     """The chain's sections in order, each with its inputs chosen."""
     steps = ends.transitions
     bounds = {0, len(steps)} | {at + side for at, step in enumerate(steps) if step.reference for side in (0, 1)}
@@ -263,13 +287,44 @@ def sections_of(ends: ChainEnds, verify: Verify, real: RealSamples | None, findi
         bounds |= {at + 1 for at, step in enumerate(steps) if step.cuts}
     places = sorted(bounds)
     sections: list[Section] = []
-    demand = Demand()
+    required = Requirements()
     for start, stop in reversed(list(pairwise(places)) or [(0, 0)]):
         head = ChainEnds(ends.source, steps[:stop])
         kind, first = (ReferenceSection, stop) if stop and steps[stop - 1].reference else (Section, start)
-        sections.append(kind(head, first, verify, real.at(first, steps) if real else None, demand, findings))
-        demand = sections[-1].prepare()
+        sections.append(kind(head, first, verify, real.at(first, steps) if real else None, required, settings))
+        required = sections[-1].prepare()
     return sections[::-1]
+
+
+def compare_sections(sections: Sequence[Section]) -> Cases[SectionResult | None]:
+    """Returns the last one's result."""
+    result, moved, moved_before_reference = None, False, False
+    for section in sections:
+        moved_before_reference |= moved and section.has_reference
+        result = yield from section.compare(result.errors if result else {})
+        moved |= bool(result and result.moved)
+    return result and replace(result, moved_before_reference=moved_before_reference)
+
+
+def compare_end_to_end(ends: ChainEnds, result: SectionResult, settings: Settings) -> Cases[SectionResult]:
+    """Errors before a reference cannot be added to those after it, so the artifact is compared with the source too."""
+    tolerance = settings.override or max(coarsest(ends.transitions), ROUNDING)
+    with suppress(Refused, ChildDied, NotComparable):
+        expected = [ends.run_source(only(each, ends.artifact.inputs), list(result.errors)) for each in result.samples]
+        pairs = list(zip(expected, result.samples, strict=True))
+        errors = {
+            name: worst([measure(want[name], got[name], tolerance) for want, got in pairs]) for name in result.errors
+        }
+        fault = first_fault(errors)
+        if not fault:
+            return replace(result, expected=expected, errors=errors)
+        if settings.override or tolerance == INT8:
+            yield Case(Finding.DIFFERENCE, f"end to end, {fault}", narrows=not settings.override)
+        else:
+            text = f"each step passes alone, but rounding turns a later decision: end to end, {fault}"
+            yield Case(Finding.TURNED_DECISION, text)
+        return replace(result, errors={name: diff for name, diff in errors.items() if not diff.fault})
+    return result
 
 
 def _loads(file: ModelFile) -> bool:

@@ -1,6 +1,7 @@
 """How far two results may lie apart, and how far they do."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,6 +69,18 @@ def worst(diffs: list[Difference]) -> Difference:
     faulty = max(diffs, key=lambda diff: (diff.lost_number, bool(diff.fault), diff.error), default=Difference())
     error, allowed = max((diff.error for diff in diffs), default=0), max((diff.allowed for diff in diffs), default=0)
     return Difference(error, allowed, faulty.fault, faulty.lost_number)
+
+
+def first_fault(diffs: Mapping[str, Difference]) -> str:
+    return next((f'"{name}" {diff.fault}' for name, diff in diffs.items() if diff.fault), "")
+
+
+def cosine(one: Array, other: Array) -> float:
+    """Of two arrays of finite numbers. Zeros have no direction, so they agree only with zeros."""
+    if np.array_equal(one, other):
+        return 1.0
+    lengths = float(np.linalg.norm(one) * np.linalg.norm(other))
+    return min(float(np.vdot(one, other)) / lengths, 1.0) if 0 < lengths < math.inf else 0.0
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

@@ -1,15 +1,17 @@
 """Comparing a backend's own runtime with onnxruntime and the source."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from pipeline.checks.agreement import fitted, measure_agreement, score_axis
+from pipeline.checks.cases import Case, Cases, Finding
+from pipeline.checks.judge import judge
 from pipeline.checks.model_file import ModelFile, Values
 from pipeline.checks.near_ties import Rerun, TieCheck, check_ties
 from pipeline.checks.samples import Coverage, can_vary, coverage, is_blank, is_uniform
@@ -23,6 +25,7 @@ from pipeline.checks.tolerance import (
     Tolerance,
     UserTolerance,
     arrays_in,
+    first_fault,
     has_quantized_weights,
     is_float,
     measure,
@@ -55,17 +58,14 @@ class OutputError:
         return cls(name, float(f"{diff.error:.4g}"), float(f"{diff.allowed:.4g}"))
 
 
-@dataclass
+@dataclass(frozen=True)
 class RuntimeComparison:
-    outputs: list[OutputError] = field(default_factory=list)
+    agrees: bool
+    outputs: list[OutputError]
     """The outputs that hold numbers, and agree."""
-    not_compared: dict[str, str] = field(default_factory=dict)
+    not_compared: dict[str, str]
     """The outputs that are shown to be neither right nor wrong, each with the reason. It reads on from the name."""
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def agrees(self) -> bool:
-        return bool(self.outputs) and not self.not_compared
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -87,26 +87,38 @@ class Trial:
     rerun: Rerun | None = None
 
     def compare(self, outputs: Sequence[Values], runtime: str, *, precision: bool = False) -> RuntimeComparison:
-        """Judge what `runtime` computed from `feeds`. `precision` says that it computes or stores in FP16.
+        """The judge's verdict on `cases`. Raises if that is a failure."""
+        cases = list(self.cases(outputs, runtime, precision=precision))
+        verdict = judge(cases)
+        if failure := verdict.failure:
+            raise WrongResults(failure.text, details=failure.details, fix=failure.fix)
+        reasons = {case.output: case.text for case in cases if case.output}
+        rows = [
+            OutputError.of(name, diff)
+            for case in cases
+            for name, diff in case.differences.items()
+            if name not in reasons
+        ]
+        return RuntimeComparison(verdict.name != "unverified", rows, reasons, list(verdict.notes))
 
-        Raises on a mismatch that nothing explains.
-        """
+    def cases(self, outputs: Sequence[Values], runtime: str, *, precision: bool = False) -> Iterator[Case]:
+        """Compare what `runtime` computed from `feeds`. `precision` says that it computes or stores in FP16."""
         if missing := [name for name in self.own[0] if any(name not in results for results in outputs)]:
             fix = "choose other outputs for this target; or, in a backend of your own, have run return each by its name"
-            raise WrongResults(f'{runtime} gives no output "{missing[0]}"', fix=fix)
-        found = RuntimeComparison()
+            yield Case(Finding.FAULT, f'{runtime} gives no output "{missing[0]}"', fix=fix)
+            return
         if self.artifact.random_outputs:
             try:
                 outputs = self._with_same_draws()
-                found.notes.append(f"{runtime} ran the model, and was compared on a copy with fixed random draws")
             except BuildError as error:
                 reason = f"may be random, and {runtime} does not run a copy with fixed draws ({error.what})"
-                return RuntimeComparison(not_compared=dict.fromkeys(self.own[0], reason))
-        found.notes += [
-            f'{runtime} gives "{name}" the shape {list(np.shape(outputs[0][name]))}, and ONNX {list(own.shape)}'
-            for name, own in self.own[0].items()
-            if isinstance(own, np.ndarray) and np.shape(outputs[0][name]) != own.shape
-        ]
+                yield from (Case(Finding.GAP, reason, output=name) for name in self.own[0])
+                return
+            yield Case(Finding.NOTE, f"{runtime} ran the model, and was compared on a copy with fixed random draws")
+        for name, own in self.own[0].items():
+            if isinstance(own, np.ndarray) and np.shape(outputs[0][name]) != own.shape:
+                shape = list(np.shape(outputs[0][name]))
+                yield Case(Finding.NOTE, f'{runtime} gives "{name}" the shape {shape}, and ONNX {list(own.shape)}')
         outputs = [
             {name: shaped_like(results[name], own[name]) for name in own}
             for own, results in zip(self.own, outputs, strict=True)
@@ -116,20 +128,21 @@ class Trial:
         limits = INT8 if has_quantized_weights(self.artifact.model) else max(self.artifact.arithmetic, floats)
         diffs = {name: self._difference(name, outputs, limits) for name in self.own[0]}
         if faulty := {name: diff for name, diff in diffs.items() if diff.fault}:
-            diffs |= self._explain(faulty, outputs, runtime, (floats, limits), found)
+            diffs |= yield from self._diagnose(faulty, outputs, runtime, (floats, limits))
         else:
-            self._look_behind_decisions(outputs, runtime, limits, found)
+            yield from self._look_behind_decisions(outputs, runtime, limits)
         for name, diff in diffs.items():
-            if limits == INT8 and name not in faulty and (doubt := self._int8_doubt(name, outputs, floats)):
-                found.not_compared[name] = f"is within INT8's tolerance in {runtime}, but {doubt}"
-            elif name not in found.not_compared and coverage(self.own, [name]) != Coverage.NONE:
-                found.outputs.append(OutputError.of(name, diff))
-        return found
+            if limits == INT8 and name not in faulty and (figures := self._int8_disagreement(name, outputs, floats)):
+                yield Case(
+                    Finding.RUNTIME_DRIFT, f"is within INT8's tolerance in {runtime}, but {figures}", output=name
+                )
+            elif not diff.fault and coverage(self.own, [name]) != Coverage.NONE:
+                yield Case(Finding.COMPARED, differences={name: diff})
 
     def _look_behind_decisions(
-        self, outputs: Sequence[Values], runtime: str, limits: RelativeTolerance, found: RuntimeComparison
-    ) -> None:
-        """A few class numbers, or padding, can agree though the layers before them are wrong. Raises if they are."""
+        self, outputs: Sequence[Values], runtime: str, limits: RelativeTolerance
+    ) -> Iterator[Case]:
+        """A few class numbers, or padding, can agree though the layers before them are wrong."""
         file = self.artifact
         names = [name for name in self.own[0] if can_vary(file, name)]
         if not names or coverage(self.own, names) == Coverage.NONE:
@@ -140,18 +153,18 @@ class Trial:
             if self.rerun:
                 ties = check_ties(file, self.feeds, outputs, names, self.rerun, (limits, limits))
             if ties.wrong:
-                raise _mismatch(runtime, ties.wrong, "the outputs agree on these inputs, but show too little")
-            if ties.diffs:
-                found.notes.append(f"what goes into each decision agrees in {runtime} too")
+                yield _mismatch(runtime, ties.wrong, ["the outputs agree on these inputs, but show too little"])
+            elif ties.diffs:
+                yield Case(Finding.NOTE, f"what goes into each decision agrees in {runtime} too")
             else:
                 reason = f"holds too little to judge {runtime} by, and what goes into it could not be compared"
-                found.not_compared |= dict.fromkeys(names, reason)
+                yield from (Case(Finding.GAP, reason, output=name) for name in names)
         if blank:
             reason = (
                 f"holds one value throughout on these inputs, which proves nothing of {runtime}; "
                 "give real ones as inputs in verify"
             )
-            found.not_compared |= dict.fromkeys(names, reason)
+            yield from (Case(Finding.GAP, reason, output=name) for name in names)
 
     def _are_few_choices(self, names: Sequence[str]) -> bool:
         arrays = [arrays_in([own[name] for own in self.own]) for name in names]
@@ -182,10 +195,9 @@ class Trial:
             if passed := [diff for diff in measured if not diff.fault]:
                 whole = measure(source, actual, self.steps) if self.steps > limits else measured[1]
                 diffs.append(passed[-1] if whole.fault else whole)
-            elif self._unrounded and not (diff := measure(self._unrounded[index][name], actual, tolerance)).fault:
-                diffs.append(diff)
             else:
-                diffs.append(measured[0])
+                unrounded = measure(self._unrounded[index][name], actual, tolerance) if self._unrounded else measured[0]
+                diffs.append(measured[0] if unrounded.fault else unrounded)
         return worst(diffs)
 
     @cached_property
@@ -196,41 +208,40 @@ class Trial:
                 return self.artifact.run_unrounded(self.feeds)
         return []
 
-    def _explain(
+    def _diagnose(
         self,
         faulty: dict[str, Difference],
         outputs: Sequence[Values],
         runtime: str,
         limits: tuple[RelativeTolerance, RelativeTolerance],
-        found: RuntimeComparison,
-    ) -> dict[str, Difference]:
-        """The errors of the outputs that differ by near-ties alone. Raises if the runtime is at fault."""
+    ) -> Cases[dict[str, Difference]]:
+        """Returns the errors of the outputs that differ by near-ties alone."""
         decided = dataflow.downstream(self.artifact.model.graph, self.artifact.decisions)
         for name, diff in faulty.items():
             if diff.lost_number or not (name in decided or self.unstable):
-                raise _mismatch(runtime, f'"{name}" {diff.fault}')
+                yield _mismatch(runtime, f'"{name}" {diff.fault}')
+                return {}
         ties = TieCheck({})
         if self.rerun and decided.issuperset(faulty):
             ties = check_ties(self.artifact, self.feeds, outputs, list(faulty), self.rerun, limits)
         if ties.diffs:
-            found.notes.append(
+            yield Case(
+                Finding.NOTE,
                 f"{some_quoted(faulty)} differs in {runtime} by near-ties alone: what goes into each decision agrees, "
-                "and so do the outputs, given the same decisions"
+                "and so do the outputs, given the same decisions",
             )
             return {name: worst(each) for name, each in ties.diffs.items()}
-        name, diff = next(iter(faulty.items()))
         may_be_rounding = limits[1] >= FP16 or self._only_reordered(outputs, decided, limits[0])
         if not self.unstable and (ties.wrong or not may_be_rounding):
-            raise _mismatch(
-                runtime, f'"{name}" {diff.fault}', f"no near-tie explains that: {ties.wrong}" * bool(ties.wrong)
-            )
-        found.not_compared |= {
-            name: f"{diff.fault} in {runtime}; rounding may have turned a decision, but that could not be shown"
-            for name, diff in faulty.items()
-        }
+            details = [f"no near-tie explains that: {ties.wrong}"] if ties.wrong else []
+            yield _mismatch(runtime, first_fault(faulty), details)
+            return {}
+        for name, diff in faulty.items():
+            text = f"{diff.fault} in {runtime}; rounding may have turned a decision, but that could not be shown"
+            yield Case(Finding.RUNTIME_DRIFT, text, output=name)
         return {}
 
-    def _int8_doubt(self, name: str, outputs: Sequence[Values], floats: RelativeTolerance) -> str:
+    def _int8_disagreement(self, name: str, outputs: Sequence[Values], floats: RelativeTolerance) -> str:
         own, actual = [each[name] for each in self.own], [each[name] for each in outputs]
         if self.override or not worst([measure(*pair, floats) for pair in zip(own, actual, strict=True)]).fault:
             return ""
@@ -251,9 +262,10 @@ class Trial:
         )
 
 
-def _mismatch(runtime: str, fault: str, cause: str = "") -> BuildError:
-    return WrongResults(
+def _mismatch(runtime: str, fault: str, details: Sequence[str] = ()) -> Case:
+    return Case(
+        Finding.FAULT,
         f"{runtime} computes other results than onnxruntime: {fault}",
-        details=filter(None, [cause]),
+        details=details,
         fix="rewrite the operator that it gets wrong, or accept the error with rtol and atol in verify",
     )

@@ -33,7 +33,7 @@ NodeContext = tuple[object, ...]
 
 
 @dataclass(frozen=True)
-class Layer:
+class WeightedNode:
     node: onnx.NodeProto
     weights: dict[int, tuple[str, onnx.TensorProto]]
     """By position among the node's inputs."""
@@ -57,13 +57,13 @@ def drifted_weight(transition: Transition, wanted: list[str]) -> str:
     return "" if transition.tolerance <= ROUNDING and next(faults, "") else first
 
 
-def _layers(model: onnx.ModelProto) -> dict[NodeContext, Layer]:
+def _layers(model: onnx.ModelProto) -> dict[NodeContext, WeightedNode]:
     return {place: layer for root in walk.roots(model) for place, layer in _layers_in(root, (), {})}
 
 
 def _layers_in(
     body: walk.Body, path: NodeContext, outer: Mapping[str, onnx.TensorProto]
-) -> Iterator[tuple[NodeContext, Layer]]:
+) -> Iterator[tuple[NodeContext, WeightedNode]]:
     constants = ChainMap(operators.stored_tensors(body), outer)  # type: ignore[arg-type]
     path = path if isinstance(body, onnx.GraphProto) else operators.function_id(body)
     uncast: dict[str, str] = {}
@@ -87,10 +87,10 @@ def _layers_in(
         if weights := {index: entry for index, entry in weights.items() if entry[1].data_type in _PRECISION}:
             settings = frozenset(each.SerializeToString() for each in node.attribute if not each.HasField("g"))
             neighbours = tuple(map(writers.get, inputs)), *(frozenset(readers[name]) for name in node.output if name)
-            yield (*path, identity, settings, neighbours), Layer(node, weights)
+            yield (*path, identity, settings, neighbours), WeightedNode(node, weights)
 
 
-def _drift(former: Layer, layer: Layer, transition: Transition) -> str:
+def _drift(former: WeightedNode, layer: WeightedNode, transition: Transition) -> str:
     for index, (name, new) in layer.weights.items():
         _, old = former.weights.get(index, (name, new))
         is_alike = old.dims == new.dims or math.prod(old.dims) == math.prod(new.dims) == 1

@@ -69,7 +69,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-
     resolved = resolve_step(arguments.step, arguments.plugin)
     given = from_arguments(arguments.parameters, resolved.schema)
     verify = None if arguments.no_verify else verify_settings(from_arguments(arguments.verify, VERIFY))
@@ -153,14 +152,14 @@ def apply_step(
         if verify:
             chain = workspace.chain(before, after, resolved.name, resolved.changes(parameters), verify)
             result = check_equivalence(chain, staged, needs_trial=False)
-            result.require_within_bounds()
-            if result.verdict == "unverified" and destination.exists() and destination.samefile(source):
+            verdict = result.verdict()
+            if verdict.name == "unverified" and destination.exists() and destination.samefile(source):
                 raise BuildError(
                     f"the result is unverified, so it does not replace its input {source}",
-                    details=[result.reason],
+                    details=[verdict.reason],
                     fix="give the output another name, or make the check possible",
                 )
-            equivalence = result.record
+            equivalence = result.record(verdict)
         _install(staged, destination, files)
     warnings = [*before.result["warnings"], *after.result["warnings"]]
     return Applied(

@@ -17,7 +17,7 @@ from onnx import numpy_helper
 from pipeline.checks.model_file import only
 from pipeline.checks.plan import CheckPlan
 from pipeline.checks.real_samples import read_real_samples
-from pipeline.checks.samples import Sampler, require_known_names, run_source
+from pipeline.checks.samples import Baseline, Sampler, require_known_names, run_source
 from pipeline.checks.tolerance import EXACT, arrays_in, measure, worst
 from pipeline.checks.transition import transitions_of
 from pipeline.cli.common.options import add_verify_option
@@ -66,7 +66,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-
     verify = verify_settings(from_arguments(arguments.verify, VERIFY))
     sections = compare_files(arguments.first, arguments.second)
     document: dict[str, Any] = {"same": not any(sections.values()), **sections}
@@ -224,14 +223,17 @@ def measure_drift(first: Path, second: Path, verify: Verify) -> dict[str, Any]:
         chain = workspace.chain(*models, str(second), "precision", verify)
         source, [transition] = transitions_of(chain)
         plan = CheckPlan(source, [transition])
-        pairs = {name: old for name in transition.after.outputs if (old := transition.origin(name)) in plan.fetched[0]}
+        origins = {name: transition.origin(name) for name in transition.after.outputs}
+        pairs = {name: old for name, old in origins.items() if old in plan.fetched[0]}
         if not pairs:
             raise BuildError("the two models have no output in common that can be run", fix="leave out --run")
         require_known_names(verify, [source], source)
         real = read_real_samples(chain, source, [transition])
         baseline = run_source(plan, Sampler(plan, verify, chain.seed, real.at(0, [transition]) if real else None))
-        if isinstance(baseline, str):
-            raise BuildError(f"{first} runs on none of the inputs that were tried", details=[baseline], fix=_ADVICE)
+        if not isinstance(baseline, Baseline):
+            raise BuildError(
+                f"{first} runs on none of the inputs that were tried", details=[baseline.text], fix=_ADVICE
+            )
         expected = baseline.samples
         carried = [only(plan.carry(values, 0, 1), transition.after.inputs) for values in expected]
         if missing := [name for name in transition.after.inputs if any(name not in feed for feed in carried)]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ import onnx
 
 from pipeline.data.stream import Batch, SampleStream
 from pipeline.errors import BuildError, no_file, unknown
+from pipeline.graph.axes import is_batch_axis
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import element_name
 from pipeline.graph.interface import type_name
@@ -27,7 +27,6 @@ LABELS = "labels"
 _UNNAMED = "arr_0"  # what numpy.savez(file, array) calls it
 _ONE_FEED = b"zoomake feed 1"
 """The comment of an archive whose arrays are one feed, never to be split."""
-_NO_BATCH = re.compile("seq|time|len|frame|step|token|node|point|box|chan|height|width", re.IGNORECASE)
 _HOW_TO_SAVE = "write it with numpy.savez(file, **arrays), one array for each input name"
 _OBJECTS = "it holds Python objects, which are never unpickled"
 _DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, TypeError, zipfile.BadZipFile, zlib.error)
@@ -82,7 +81,8 @@ class NpzStream(SampleStream):
         rows = {} if one_feed and all(whole.values()) else _as_rows(members, shapes, whole, label_count)
         self._columns = {name: rows.get(name) or whole[name] or self._refuse(name, members, shapes) for name in members}
         self._batched = set(rows)
-        self._fixed_batch = next((size for name in rows if isinstance(size := (shapes[name] or [])[0], int)), 0)
+        first_sizes = [(shapes[name] or [])[0] for name in rows]
+        self._fixed_batch = next((size for size in first_sizes if isinstance(size, int)), 0)
         per_feed = (self._fixed_batch or batch) if rows else 1
         if rows and not self._fixed_batch and (self._fixed or len(rows) < len(members)):
             per_feed = 1  # the other inputs hold a value for one sample
@@ -152,7 +152,8 @@ class _Reader:
         if self._held is not None:
             return np.ascontiguousarray(self._held if column.count == 1 else self._held[group.start : group.stop])
         size = len(group) * math.prod(column.item) * column.member.dtype.itemsize
-        if len(data := self._file.read(size)) < size:
+        data = self._file.read(size)
+        if len(data) < size:
             raise EOFError(f"{column.member.file} is cut short")
         return np.frombuffer(bytearray(data), column.member.dtype).reshape(len(group), *column.item)
 
@@ -267,8 +268,7 @@ def _is_batch(name: str, shapes: Mapping[str, Shape | None], rows: _Column, labe
         return False
     if len(rows.member.shape) > len(rest) + 1 and rows.member.shape[1] > 1:  # the user has chosen the batches
         return False
-    named_batch = ["batch" in str(axis).lower() for axis in (first, *rest)]
-    return named_batch[0] or not (any(named_batch) or _NO_BATCH.search(first or ""))
+    return is_batch_axis([first, *rest], 0)
 
 
 def _cast(array: Array, value: onnx.ValueInfoProto, path: Path) -> Array:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.checks.tolerance import cosine
 from pipeline.errors import BuildError, require_known
 from pipeline.manifest.model import Accuracy
 from pipeline.onnx_io.weights import Array
@@ -173,16 +174,16 @@ class Cosine(Metric):
     def add(self, name: str, result: Outputs, source: Outputs, label: Array | None) -> None:
         theirs, ours = _numbers(source, self.outputs[0]).ravel(), _numbers(result, self.outputs[0]).ravel()
         self._source_has_values |= bool(theirs[np.isfinite(theirs)].any())
-        cosine, remark = 0.0, f", since it has {ours.size} values and the source {theirs.size}"
+        score, remark = 0.0, f", since it has {ours.size} values and the source {theirs.size}"
         if ours.size == theirs.size:
             masked = np.isinf(theirs) & (ours == theirs)
             theirs, ours = theirs[~masked], ours[~masked]
             remark = "" if np.isfinite(ours).all() and np.isfinite(theirs).all() else ", since it has NaN or infinity"
-            cosine = 0.0 if remark else _cosine(theirs, ours)
-        self._sum += cosine
+            score = 0.0 if remark else cosine(theirs, ours)
+        self._sum += score
         self._count += 1
-        if cosine < 1:
-            self._blame(1 - cosine, f"{name}: cosine {cosine:.4f}{remark}")
+        if score < 1:
+            self._blame(1 - score, f"{name}: cosine {score:.4f}{remark}")
 
     def scores(self) -> tuple[float, float]:
         if not self._source_has_values:
@@ -191,13 +192,6 @@ class Cosine(Metric):
                 fix="measure on other samples, or score another output",
             )
         return 1.0, self._sum / self._count
-
-
-def _cosine(first: Array, second: Array) -> float:
-    if np.array_equal(first, second):
-        return 1.0
-    norms = float(np.linalg.norm(first) * np.linalg.norm(second))
-    return min(float(first @ second) / norms, 1.0) if 0 < norms < math.inf else 0.0
 
 
 class Boxes(Metric):

@@ -37,7 +37,7 @@ def _locate_overflow(chain: Chain, batch: Batch) -> None:
     save_feed(batch.feed, chain.evidence)
     replay = replace(chain, verify=Verify(inputs=str(chain.evidence)))
     try:
-        check_equivalence(replay, chain.stages[-1].path if chain.stages else chain.source)
+        check_equivalence(replay, chain.stages[-1].path if chain.stages else chain.source, has_accuracy_gate=True)
     except BuildError as error:
         error.details.append(f"that input is {batch.names[0]} of the accuracy gate's samples")
         raise

@@ -52,25 +52,15 @@ def _check(request: CheckRequest, target: TargetModel, review: Review) -> CheckR
             loaded = runner.load(target, stage, equivalence.trial)
             backend |= loaded.record()
             backend |= {"warnings": review.warnings + loaded.warnings, "notes": review.notes + loaded.notes}
-        gate_passed = False
+        score = None
         if spec := request.accuracy:
             from pipeline.work.accuracy import run_gate  # most targets have none
 
             score = run_gate(spec.accuracy, spec.chain, spec.shared, target, stage)
             result["accuracy"] = score.record
-            gate_passed = score.settles
         if equivalence:
-            if gate_passed:
-                equivalence = equivalence.settled()
-            else:
-                equivalence.require_within_bounds()
-            result["equivalence"] = equivalence.record
-            if request.require_verified and equivalence.verdict == "unverified":
-                raise BuildError(
-                    "the artifact is unverified, and the zoo has require_verified = true",
-                    details=[equivalence.reason],
-                    fix="make the check possible, or give this target verify = false",
-                )
+            verdict = equivalence.verdict(score, require_verified=request.require_verified)
+            result["equivalence"] = equivalence.record(verdict)
     except BaseException as error:
         if isinstance(error, BuildError) and "accuracy" in error.facts:  # the report charts a miss too
             error.facts["bytes"] = sum((stage / name).stat().st_size for name in result["checked"] or ())

@@ -6,6 +6,7 @@ import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -28,6 +29,7 @@ from pipeline.work.step import result_of
 from tests.models import parse
 from tests.runner import store_source
 
+PASSED_GATE = SimpleNamespace(settles=True)
 HARMLESS = set_metadata, {"values": {"owner": "tests"}}
 PICKY = parse("g (float[n] x) => (float[7, 11] y) <int64[2] sizes = {7, 11}> { y = Reshape(x, sizes) }")
 
@@ -53,7 +55,7 @@ def build(folder, model, *steps, **verify):
 
 def check(folder, model, *steps, seed=0, proof=False, **verify):
     chain, artifact = build(folder, model, *steps, **verify)
-    return judge(replace(chain, seed=seed), artifact, proof=proof)
+    return record_of(replace(chain, seed=seed), artifact, proof=proof)
 
 
 def failure(folder, model, *steps, **verify):
@@ -62,13 +64,14 @@ def failure(folder, model, *steps, **verify):
     return caught.value
 
 
-def judge(chain, artifact, proof=False):
+def record_of(chain, artifact, proof=False):
     """The record, which must be portable JSON. No scratch file may stay. Without `proof`, even a plain edit is run."""
     try:
         with ExitStack() as patches:
             for module in () if proof else ("equivalence", "sections"):
                 patches.enter_context(mock.patch(f"pipeline.checks.{module}.prove", return_value=None))
-            record = check_equivalence(chain, artifact, needs_trial=False).record
+            equivalence = check_equivalence(chain, artifact, needs_trial=False)
+            record = equivalence.record(equivalence.verdict())
     finally:
         assert not list(chain.source.parent.glob(".*"))
     assert str(chain.source.parent) not in json.dumps(record, allow_nan=False)

@@ -107,7 +107,7 @@ def test_a_measured_difference_leaves_the_last_good_artifact_unless_a_gate_passe
     gate = 'accuracy = { inputs = "wrong.npz", metric = "cosine"%s }'
     for no_gate in ("", gate % ""):
         zoo.manifest(entry + no_gate)
-        assert "more than is allowed" in zoo.fails().tasks["check:m:onnx"]["reason"]
+        assert "left the calibrated ranges" in zoo.fails().tasks["check:m:onnx"]["reason"]
         assert zoo.sums() == good
 
     zoo.manifest(entry + gate % ", min = 0.99")

@@ -12,7 +12,7 @@ from pipeline.steps.reshape_input import reshape_input
 from pipeline.steps.set_input_shapes import set_input_shapes
 from pipeline.steps.set_outputs import set_outputs
 from pipeline.steps.to_fp16 import to_fp16
-from tests.checks.chains import HARMLESS, build, check, edit, failure, judge, replaced_by, scale
+from tests.checks.chains import HARMLESS, build, check, edit, failure, record_of, replaced_by, scale
 from tests.models import parse
 
 TEXT = """g (float[n, 4, t] x) => (float[n, 4, t] y) <float a = {3}, float b = {5}> {
@@ -113,4 +113,4 @@ def test_the_emitted_file_is_what_is_run(tmp_path):
     emitted.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.float32(4), "a"))
     onnx.save(emitted, artifact)
     with pytest.raises(BuildError, match="writing the artifact changed the results"):
-        judge(chain, artifact)
+        record_of(chain, artifact)

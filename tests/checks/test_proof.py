@@ -20,7 +20,7 @@ from pipeline.steps.duplicate_output import duplicate_output
 from pipeline.steps.rename import rename
 from pipeline.steps.set_input_shapes import set_input_shapes
 from pipeline.steps.set_outputs import set_outputs
-from tests.checks.chains import HARMLESS, PICKY, build, change_weight, check, edit, failure, judge, replaced_by
+from tests.checks.chains import HARMLESS, PICKY, build, change_weight, check, edit, failure, record_of, replaced_by
 from tests.models import dense_model, parse, with_noise
 
 RENAME = rename, {"names": {"x": "in", "y": "out"}}
@@ -149,14 +149,14 @@ def test_whatever_is_proved_gives_the_same_bits(pair):
 def test_one_wrong_byte_in_the_written_weights_fails(tmp_path, external):
     chain, artifact = build(tmp_path, with_noise(parse(POSITIONS), table=(512, 64)), RENAME)
     write_model(read_skeleton(chain.stages[-1].path), chain.source.parent, artifact, external)
-    assert outcome(judge(chain, artifact, proof=True)) == ("identical", "proof")
+    assert outcome(record_of(chain, artifact, proof=True)) == ("identical", "proof")
 
     file = artifact.with_name("model.onnx.data") if external else artifact
     data = bytearray(file.read_bytes())
     data[len(data) * 3 // 4] ^= 1  # in a row that no short input reads
     file.write_bytes(data)
     with pytest.raises(BuildError, match='the bytes of "table" are not those of its last step'):
-        judge(chain, artifact, proof=True)
+        record_of(chain, artifact, proof=True)
 
 
 def test_a_step_that_changes_a_weight_which_no_sample_reads_is_not_identical(tmp_path):
@@ -206,7 +206,7 @@ def test_a_backend_gets_the_sources_results_under_the_artifacts_names(tmp_path):
     model = dense_model()
     result = check_equivalence(*build(tmp_path, model, RENAME))
     [expected] = ReferenceEvaluator(model).run(["y"], {"x": result.trial.feeds[0]["in"]})
-    assert result.method == "proof"
+    assert result.verdict().method == "proof"
     np.testing.assert_allclose(result.trial.own[0]["out"], expected, rtol=1e-4, atol=1e-5)
 
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from pipeline.checks.equivalence import check_equivalence
+from pipeline.errors import BuildError
 from pipeline.steps.append_nms import append_nms
 from pipeline.steps.duplicate_output import duplicate_output
 from pipeline.steps.extract import extract
@@ -18,7 +20,7 @@ from pipeline.steps.set_opset import set_opset
 from pipeline.steps.set_outputs import set_outputs
 from pipeline.steps.to_fp16 import to_fp16
 from pipeline.steps.to_fp32 import to_fp32
-from tests.checks.chains import HARMLESS, build, check, judge
+from tests.checks.chains import HARMLESS, PASSED_GATE, build, check, record_of
 from tests.real_models import real
 
 SEEDS = range(int(os.environ.get("ZOOMAKE_SEEDS", 20)))
@@ -63,19 +65,19 @@ RECIPES = {
 def test_a_correct_recipe_passes_on_every_seed(tmp_path, recipe):
     model, steps, verdicts = RECIPES[recipe]
     chain, artifact = build(tmp_path, real(model), *steps)
-    records = [judge(replace(chain, seed=seed), artifact) for seed in SEEDS]
+    records = [record_of(replace(chain, seed=seed), artifact) for seed in SEEDS]
     assert [record for record in records if record["verdict"] not in verdicts] == []
     assert len({record["inputs"] for record in records}) == len(SEEDS)
 
 
-@pytest.mark.parametrize(
-    ("verify", "verdicts"), [({"shapes": {"input": [1, 576]}}, CLOSE), ({}, {"close", "unverified"})]
-)
+@pytest.mark.parametrize(("verify", "score"), [({"shapes": {"input": [1, 576]}}, None), ({}, PASSED_GATE)])
 @pytest.mark.slow
-def test_a_recurrent_model_in_fp16_is_close_at_its_own_size_and_never_fails(tmp_path, verify, verdicts):
+def test_a_recurrent_model_in_fp16_is_close_at_its_own_size_and_never_at_fault(tmp_path, verify, score):
     """At a guessed size, which Silero was not trained for, its LSTM now and then amplifies the rounding."""
     chain, artifact = build(tmp_path, real("silero-vad"), to_fp16, **verify)
-    assert {judge(replace(chain, seed=seed), artifact)["verdict"] for seed in SEEDS} <= verdicts
+    for seed in SEEDS:
+        equivalence = check_equivalence(replace(chain, seed=seed), artifact, has_accuracy_gate=bool(score))
+        assert equivalence.verdict(score).name in CLOSE
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,8 @@ def test_minilm_in_fp16_is_close(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_detector_whose_decisions_flip_in_fp16_is_unverified_and_not_wrong(tmp_path):
-    record = check(tmp_path, real("faster-rcnn-uint8"), to_fp16)
-    assert record["verdict"] == "unverified"
-    assert "Each layer alone is within that tolerance" in record["reason"]
+def test_a_detector_whose_decisions_flip_in_fp16_is_left_to_an_accuracy_gate(tmp_path):
+    equivalence = check_equivalence(*build(tmp_path, real("faster-rcnn-uint8"), to_fp16), has_accuracy_gate=True)
+    assert equivalence.verdict(PASSED_GATE).name == "close"
+    with pytest.raises(BuildError, match="Each layer alone is within that tolerance"):
+        equivalence.verdict()

@@ -143,7 +143,7 @@ def test_an_unverified_result_never_replaces_its_input(zoo, output):
 
 def test_a_measured_difference_writes_nothing_unless_the_users_tolerance_accepts_it(zoo):
     np.savez("unscaled.npz", x=np.random.default_rng(0).standard_normal((64, 32), np.float32) * 255)
-    with pytest.raises(pipeline.BuildError, match="more than is allowed"):
+    with pytest.raises(pipeline.BuildError, match="left the calibrated ranges"):
         pipeline.apply("quantize", "in.onnx", "out.onnx", calibration="unscaled.npz")
     assert files(zoo) == {"unscaled.npz"}
     pipeline.apply("quantize", "in.onnx", "out.onnx", calibration="unscaled.npz", verify={"atol": 1000})

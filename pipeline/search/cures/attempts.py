@@ -139,7 +139,7 @@ class Subject:
                 return Outcome(Reached.NOWHERE, error)
             feed = equivalence.trial.feeds[0] if equivalence.trial else {}
             shapes = {name: list(value.shape) for name, value in feed.items() if hasattr(value, "shape")}
-            passed = Outcome(Reached.PASSED, is_verified=not equivalence.doubts, shapes=shapes)
+            passed = Outcome(Reached.PASSED, is_verified=equivalence.verdict().name != "unverified", shapes=shapes)
             if not has_runtime:
                 return passed
             loaded = runner.load(target, folder, equivalence.trial)

@@ -1,0 +1,38 @@
+"""Cases for what the run did not see: outputs that were compared with nothing, and real samples that were lost."""
+
+from collections.abc import Iterator
+
+from pipeline.checks.cases import Case, Finding
+from pipeline.checks.samples import Coverage, coverage
+from pipeline.checks.subject import Subject
+from pipeline.onnx_io import walk
+from pipeline.util.text import some_quoted
+
+
+def unseen_outputs(subject: Subject) -> Iterator[Case]:
+    ends, artifact, result = subject.ends, subject.ends.artifact, subject.result
+    if not result:
+        return
+    if not artifact.uncomputable.isdisjoint(artifact.outputs):
+        nodes = ", ".join(map(walk.label, artifact.foreign_nodes[:3]))
+        if len(artifact.foreign_nodes) <= sum(bool(transition.plugin_inputs) for transition in ends.transitions):
+            yield Case(
+                Finding.NOTE, f"the plug-in node {nodes} itself was not run; the trunk that feeds it was checked"
+            )
+        else:
+            yield Case(Finding.NO_RUNTIME, f"onnxruntime lacks {nodes}, so only the graph before that was checked")
+    compared = subject.sections[-1].plan.compared[-1]
+    if missed := [name for name in compared if name not in result.errors and name in artifact.outputs]:
+        yield Case(Finding.NO_COUNTERPART, f"the source has nothing to compare {some_quoted(missed)} with")
+    compared = [name for name in compared if name in result.samples[0]]
+    if void := [name for name in compared if coverage(result.samples, [name]) == Coverage.NONE]:
+        yield Case(Finding.NOTE, f"{some_quoted(void)} held no numbers on these inputs")
+
+
+def lost_samples(subject: Subject) -> Iterator[Case]:
+    real, steps = subject.real, subject.ends.transitions
+    if real and (lost := real.lost_in_retyping(steps)):
+        yield Case(Finding.GAP, lost, fix="if they are normalized, let preprocess do that inside the model")
+    if real and not real.at(len(steps), steps):
+        origin = real.feeds.origin
+        yield Case(Finding.NOTE, f"the artifact does not take the samples in {origin}, so it got guessed ones")
