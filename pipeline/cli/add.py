@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.cli.common.credentials import with_references
 from pipeline.cli.common.options import BACKEND_HELP, add_rules_only_option, backend_named
 from pipeline.cli.common.output import add_json_option, report
+from pipeline.engine.side_files import is_left_out
 from pipeline.engine.zoo import Zoo, open_zoo
 from pipeline.errors import BuildError
 from pipeline.manifest.formats import FORMATS, hide_address
@@ -164,7 +165,7 @@ def _from_members(source: Source, member: str, members: dict[str, Path], workspa
     if "" in parts:
         return _Found(source, _keys(source) | {"member": models[0]}, stored)
     used = {*models, *(name for model in models for name in weight_files(members[model], model))}
-    others = [name for name in sorted(members) if name not in used and not re.search(r"(^|/)\.", name)]
+    others = [name for name in sorted(members) if name not in used and not is_left_out(name)]
     return _Found(source, _keys(source), stored, parts, others)
 
 

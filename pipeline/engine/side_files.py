@@ -44,6 +44,11 @@ class Listing:
                 )
 
 
+def is_left_out(name: str) -> bool:
+    """Whether a file with this path inside a folder is hidden or litter."""
+    return any(entry.startswith(".") or _LITTER.fullmatch(entry) for entry in name.split("/"))
+
+
 def list_side_files(path: str, models: Collection[str]) -> Listing:
     """Links are followed, and hidden entries are left out. `models` are the names of the zoo's models."""
     listing, zoo = Listing(), Path.cwd().resolve()

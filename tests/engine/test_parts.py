@@ -262,6 +262,7 @@ def test_bad_names_are_refused_before_any_work(zoo, line, words):
 @pytest.mark.parametrize("kind", ["folder", "archive", "url"])
 @pytest.mark.slow
 def test_add_writes_the_parts_of_an_archive_or_a_folder(zoo, server, kind):
+    zoo.write("export/tokenizer.json:Zone.Identifier", "[ZoneTransfer]")
     packed = export(zoo)
     zoo.write("export.zip", packed)
     zoo.manifest("")

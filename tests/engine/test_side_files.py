@@ -14,7 +14,7 @@ from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
 from tests.cli.commands import reported
 from tests.models import dense_model
-from tests.small_zoos import contents
+from tests.small_zoos import checkout, contents
 
 MODEL = '[models.m]\nsource.path = "m.onnx"\nverify = false\n'
 FOLDER = "dist/m/onnx"
@@ -160,6 +160,19 @@ def test_a_plugins_program_is_recorded_and_its_odd_name_is_refused(zoo):
     assert programs(zoo.root / "dist/m/chip") == zoo.json("dist/m/chip/artifact.json")["executable"] == ["NAME"]
     zoo.edit("chip.py", "NAME", "output:0.bin")
     assert "output:0.bin" in zoo.fails().output
+
+
+@pytest.mark.slow
+def test_after_an_entry_changes_kind_a_warm_build_equals_a_cold_one(zoo):
+    zoo.write("tok/voices/anna.bin", "a")
+    zoo.doit()
+    shutil.rmtree("tok")
+    zoo.write("tok/voices", "now a file")
+    zoo.write("tok/vocab.txt/a", "now a folder")
+    zoo.doit()
+    cold = checkout(zoo, "cold")
+    cold.doit()
+    assert contents(zoo.root / FOLDER) == contents(cold.root / FOLDER)
 
 
 @pytest.mark.parametrize("path", ["tok/deep/a.txt", "tok/deep"])
