@@ -210,7 +210,8 @@ def _is_right(backend: str, model: onnx.ModelProto, feed: Mapping[str, Any]) -> 
             return False
         try:
             runner.write_artifact(target, folder)
-            [results] = runner.run(target, folder, [feed]).outputs
+            with runner.open(target, folder) as session:
+                results = session.run(feed)
         except (BuildError, ChildBug):
             return False
     is_random = any(node.op_type in _RANDOM for node in walk.nodes(model))

@@ -13,7 +13,7 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 if TYPE_CHECKING:
     from pipeline.api import Effects, NearTie, Report, Run, Tensors, step
-    from pipeline.backends.declaration import backend
+    from pipeline.backends.base import backend
     from pipeline.cli.apply import apply
     from pipeline.data.samples import read_samples
     from pipeline.errors import BuildError, Declined

@@ -16,7 +16,7 @@ EXPORTS = {
     "Samples": "pipeline.manifest.image_folder",
     "Tensors": "pipeline.api",
     "apply": "pipeline.cli.apply",
-    "backend": "pipeline.backends.declaration",
+    "backend": "pipeline.backends.base",
     "read_samples": "pipeline.data.samples",
     "step": "pipeline.api",
     "toolkit": "pipeline.graph.surgeon.toolkit",

@@ -1,27 +1,35 @@
-"""What a backend is given, and what its runtime gives back."""
+"""How a backend is declared, whether it is built in or a plug-in's; what it is given, and what it gives back."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+import importlib
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from functools import cache
+from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import onnx
 
-from pipeline.backends.declaration import Backend
-from pipeline.backends.registry import MODEL_FILE, STEM, built_in, file_name
+from pipeline.backends.findings import Review
+from pipeline.backends.registry import BUILT_IN, MODEL_FILE, STEM, file_name
+from pipeline.errors import BuildError
 from pipeline.onnx_io.writer import write_model
+from pipeline.runtimes.session import Session
 from pipeline.store.digest import copy_hashing
+from pipeline.store.files import leaves_folder, plain_name
 
+if TYPE_CHECKING:
+    from pipeline.checks.trial import Trial
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 Verdict = Literal["rules-only", "parsed", "built", "ran"]
-Feeds = Sequence[Mapping[str, Any]]
-"""The inputs of several runs, by their names in the ONNX model."""
+Opening = AbstractContextManager[Session[Any]]
+"""A session that is yet to be entered, with any scratch files that it needs."""
 
-
-class Results(NamedTuple):
-    runtime: str
-    """Its name and version. Empty if nothing was run or loaded."""
-    outputs: list[dict[str, Any]]
-    """For each feed, by the names and in the layouts of the ONNX model."""
+_NAME = re.compile(r"[a-z0-9_][a-z0-9_-]*")
+_OUR_DOCUMENTS = ("artifact.json", "checks.json")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +48,13 @@ class TargetModel:
     external_data: bool | None
     part: str = ""
     """The part's name, which its files carry, where the model has several."""
-    plugin: Backend | None = None
+    plugin: "Backend | None" = None
     """The backend's declaration, unless it is built in."""
     name: str = STEM
     """What the artifact is called where it is deployed among others."""
 
     @property
-    def declaration(self) -> Backend:
+    def declaration(self) -> "Backend":
         return self.plugin or built_in(self.backend)
 
     def file(self, name: str) -> str:
@@ -120,3 +128,122 @@ class LoadResult:
         if self.nodes:
             figures |= {"nodes": self.nodes.total, "nodes_parsed": self.nodes.parsed, "nodes_built": self.nodes.built}
         return figures
+
+
+@dataclass(frozen=True, eq=False)
+class Backend:
+    """Declare a backend: a function `(model, folder, *, options...)` that writes `files` into `folder`.
+
+    `model` is the path of a complete ONNX file. `operators`, `opsets` (the lowest and the highest) and `static_shapes`
+    say what the backend takes. `run(folder, inputs)` gives the outputs by name, and is compared with the source, more
+    loosely if `fp16` is true or names an option that is set. `deploy` is a few lines for artifact.json.
+
+    `libraries` shape the files, and `runtime_libraries` the run, so their versions are in the keys. Each is the name
+    of a Python distribution, "program:NAME" or "npm:NAME". Those that a plug-in imports need not be listed.
+    `optional_files` and `optional_libraries` list, by an option's name, what comes on top where that is set.
+
+    The built-in backends annotate `model` as a `TargetModel`, which leaves the weights where they are, and use the
+    keywords from `onnx_file` on.
+    """
+
+    function: Any = None
+    """The function that was decorated. It is no argument of `@backend`."""
+    _: KW_ONLY
+    files: Sequence[str] = ()
+    name: str = ""
+    operators: Collection[str] | None = None
+    opsets: tuple[int, int | None] | None = None
+    static_shapes: bool = False
+    run: Callable[..., Mapping[str, Any]] | None = None
+    fp16: bool | str = False
+    deploy: str | Callable[[TargetModel], str] = ""
+    libraries: Sequence[str] = ()
+    runtime_libraries: Sequence[str] = ()
+    optional_files: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    optional_libraries: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    onnx_file: str = ""
+    """The shipped file that is the ONNX model, if there is one."""
+    rules: Callable[[TargetModel, Review], None] | None = None
+    """Takes the place of the rules that follow from the fields above."""
+    rule_names: Sequence[str] = ("opset", "static-shape", "operator")
+    """Those that `allow` may name."""
+    open: Callable[[TargetModel, Path], Opening] | None = None
+    """A session of the files in the folder."""
+    load: "Callable[[TargetModel, Path, Trial | None], LoadResult] | None" = None
+    """Takes the place of running the trial in that session and comparing the results."""
+    describe: Callable[[TargetModel, Path], dict[str, Any]] | None = None
+    """Further keys for artifact.json."""
+    sizes: Callable[[TargetModel], list[dict[str, list[int]]]] | None = None
+    """The shapes of the inputs that the target's options promise."""
+    check_paths: Callable[[TargetModel, Collection[str]], None] | None = None
+    """Raises if the runtime would misread an artifact that holds these files."""
+
+    def __post_init__(self) -> None:
+        if not self.files or (self.function and not self.name):
+            raise BuildError("a backend must list the files that it writes", fix='write @backend(files=["model.chip"])')
+        optional_files = self.optional_files or {}
+        lists = {key: getattr(self, key) for key in ("files", "libraries", "rule_names", "runtime_libraries")}
+        for keyword, names in {**lists, "operators": self.operators or (), **optional_files}.items():
+            if (
+                isinstance(names, str)
+                or not isinstance(names, Collection)
+                or not all(isinstance(n, str) for n in names)
+            ):
+                raise BuildError(f"{keyword} of @backend is {names!r}", fix="give a list of strings")
+        for file in chain(self.files, *optional_files.values()):
+            require_payload_name(file)
+        if self.opsets is not None and not _is_range(self.opsets):
+            fix = "give the lowest and the highest, as in (11, 17)"
+            raise BuildError(f"opsets of @backend is {self.opsets!r}", fix=fix)
+        if self.run is not None and not callable(self.run):
+            raise BuildError(f"run of @backend is {self.run!r}", fix="give a function of the folder and the inputs")
+
+    def __call__(self, function: Function) -> Function:
+        name = self.name or function.__name__
+        if not _NAME.fullmatch(name):
+            raise BuildError(
+                f'a backend cannot be called "{name}"', fix='use small letters, digits, "_" and "-" in its name'
+            )
+        function.__dict__["zoomake_backend"] = replace(
+            self,
+            function=function,
+            name=name,
+            files=tuple(self.files),
+            operators=None if self.operators is None else frozenset(self.operators),
+            libraries=tuple(self.libraries),
+            runtime_libraries=tuple(self.runtime_libraries),
+            optional_files=self.optional_files or {},
+            optional_libraries=self.optional_libraries or {},
+        )
+        return function
+
+
+backend = Backend
+
+
+@cache
+def built_in(name: str) -> Backend:
+    return backends_in(vars(importlib.import_module(BUILT_IN[name])))[name]
+
+
+def backends_in(namespace: Mapping[str, object]) -> dict[str, Backend]:
+    """The backends among a module's variables, by name."""
+    found = (getattr(candidate, "zoomake_backend", None) for candidate in namespace.values())
+    return {each.name: each for each in found if isinstance(each, Backend)}
+
+
+def require_payload_name(file: str) -> None:
+    if leaves_folder(file) or plain_name(file) != file or file.casefold() in _OUR_DOCUMENTS:
+        raise BuildError(
+            f'a backend cannot write a file "{file}"',
+            fix=f"give a path inside the artifact's folder, with forward slashes, but {' or '.join(_OUR_DOCUMENTS)}",
+        )
+
+
+def _is_range(opsets: object) -> bool:
+    match opsets:
+        case [int(), None]:
+            return True
+        case [int(lowest), int(highest)]:
+            return lowest <= highest
+    return False

@@ -7,15 +7,16 @@ status proves nothing, so its files are looked for, and then loaded in the runti
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 
+from pipeline.api import TensorSpec
 from pipeline.backends import cures, loading, rules
-from pipeline.backends.base import Feeds, TargetModel
+from pipeline.backends.base import Opening, TargetModel
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.errors import BuildError, missing_extra
@@ -26,69 +27,18 @@ from pipeline.onnx_io.weights import Array
 from pipeline.onnx_io.wire import PROTOBUF_LIMIT
 from pipeline.onnx_io.writer import write_model
 from pipeline.runtimes import programs
+from pipeline.runtimes.mapping import Interface, Mapped
 from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.session import Model
 from pipeline.util.installed import find_program
 from pipeline.util.process import describe_exit
 from pipeline.util.text import shortened
 
 RULE_NAMES = ("opset", "operator", "type", "single-file")
 
-_LINES_SHOWN = 6
-_LONGEST_LINE = 400
 _ONE_RELU = '<ir_version: 8, opset_import: ["" : 17]> g (float[1, 8] x) => (float[1, 8] y) { y = Relu(x) }'
 
 _working: set[Path] = set()
-
-
-@dataclass(frozen=True, slots=True)
-class Port:
-    """An input or output of the ONNX model, as the converted model has it."""
-
-    name: str
-    runtime_name: str
-    type: str
-    """The element type that the runtime takes or gives."""
-    perm: Sequence[int] | None = None
-    """The runtime's tensor is the ONNX model's, transposed by this."""
-    batch_axis: int | None = None
-    """The axis that ncnn does not count among a tensor's own."""
-
-
-@dataclass(frozen=True, slots=True)
-class Interface:
-    inputs: list[Port]
-    outputs: list[Port]
-
-    def record(self) -> dict[str, Any]:
-        """As `mapping` in artifact.json."""
-        return {
-            side: [{key: value for key, value in port.items() if value is not None} for port in ports]
-            for side, ports in asdict(self).items()
-        }
-
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any]) -> "Interface":
-        return cls(*([Port(**port) for port in record[side]] for side in ("inputs", "outputs")))
-
-    def to_runtime(self, feeds: Feeds) -> list[dict[str, Array]]:
-        return [
-            {
-                port.runtime_name: np.asarray(_transposed(feed[port.name], port.perm), port.type, order="C")
-                for port in self.inputs
-            }
-            for feed in feeds
-        ]
-
-    def from_runtime(self, results: Sequence[Mapping[str, Array]], model: onnx.ModelProto) -> list[dict[str, Array]]:
-        values = {value.name: value for value in model.graph.output}
-        return [
-            {port.name: _as_declared(each[port.runtime_name], port, values[port.name]) for port in self.outputs}
-            for each in results
-        ]
-
-
-def inverse(perm: Sequence[int]) -> list[int]:
-    return sorted(range(len(perm)), key=perm.__getitem__)
 
 
 def unique_outputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -165,7 +115,7 @@ class Converter:
             outcome = describe_exit(status) if status else f"wrote no {Path(missing[0]).name}"
             raise Refused(
                 f"{self.name} cannot convert the model: it {outcome}",
-                details=last_words(said),
+                details=said,
                 fix="if it names an operator, replace that with a step; else try set_input_shapes and fold_constants",
             )
 
@@ -188,16 +138,19 @@ def require_working(program: Path, install: str, attempt: Callable[[Path], objec
     _working.add(program)
 
 
-def last_words(lines: Sequence[str]) -> list[str]:
-    """The end of what a program printed, without its progress bars and the frames of its tracebacks."""
-    telling = [line for line in lines if "%|" not in line and not line.startswith(("  ", "Traceback"))]
-    return [f"| {line[:_LONGEST_LINE]}" for line in telling[-_LINES_SHOWN:]]
+def open_mapped(target: TargetModel, load: Callable[[], Model], interface: Interface, runtime: str) -> Opening:
+    outputs = {
+        value.name: TensorSpec(dtype_of(value), shape_of(value) if declared.is_static(value.type) else None)
+        for value in target.model.graph.output
+    }
+    return loading.BackendSession(partial(Mapped, load, interface, outputs), runtime)
 
 
-def require_loadable(target: TargetModel, load: Callable[[], object]) -> None:
+def require_loadable(target: TargetModel, opening: Opening) -> None:
     """Even with verify = false. Where `allow` may account for a refusal, that is left to the check."""
     try:
-        load()
+        with opening:
+            pass
     except Refused as refusal:
         if not target.allow:
             refusal.fix = refusal.fix or "replace or cut off what it cannot take, with a step"
@@ -209,18 +162,3 @@ def probe_feed(model: onnx.ModelProto) -> dict[str, Array]:
     inputs, generator = fed_inputs(model.graph), np.random.default_rng(0)
     shapes = cures.guessed_shapes(inputs)
     return {value.name: np.asarray(generator.random(shapes[value.name])).astype(dtype_of(value)) for value in inputs}
-
-
-def _transposed(array: Array, perm: Sequence[int] | None) -> Array:
-    return np.transpose(array, perm) if perm and np.ndim(array) == len(perm) else array
-
-
-def _as_declared(array: Array, port: Port, value: onnx.ValueInfoProto) -> Array:
-    """In the ONNX model's layout, and in its type and with its axes of length 1 wherever that changes no value."""
-    array = _transposed(array, port.perm and inverse(port.perm))
-    shape: Any = shape_of(value)
-    if declared.is_static(value.type) and [size for size in shape if size != 1] == list(array.squeeze().shape):
-        array = array.reshape(shape)
-    with np.errstate(all="ignore"):
-        retyped = array.astype(dtype_of(value) or array.dtype)
-    return retyped if np.array_equal(retyped, array, equal_nan=True) else array

@@ -7,21 +7,31 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from pipeline import runtimes
-from pipeline.backends.base import Comparison, LoadResult, Results, Verdict
+from pipeline.api import Tensors
+from pipeline.backends.base import Comparison, LoadResult, Opening, Verdict
 from pipeline.errors import BuildError, install_hint
 from pipeline.runtimes.libraries import import_problem
 from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.session import Loaded, Session
 from pipeline.util.process import Arguments, ChildDied, ChildTimedOut, Result
 from pipeline.util.text import some_quoted
 
 if TYPE_CHECKING:
     from pipeline.checks.trial import Trial
 
-_NOT_RUN = "it was not run, because the equivalence check has no inputs and results to compare it on"
+NOT_RUN = "it was not run, because the equivalence check has no inputs and results to compare it on"
 
 
 class Unavailable(BuildError):
     """The runtime is not installed. That lowers a verdict, and fails whatever needs its results."""
+
+
+class BackendSession(Session[Loaded]):
+    """The death of a backend's runtime is raised as its refusal of the model."""
+
+    def _request(self, request: Callable[[], Result], after: Callable[[], object] | None = None) -> Result:
+        with death_as_refusal(self._runtime):
+            return super()._request(request, after)
 
 
 def call(name: str, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
@@ -47,13 +57,17 @@ def require_extra(name: str, module: str, extra: str) -> None:
         raise Unavailable(f"{name} {problem}", fix=f'for the "{extra}" extra, {install_hint(extra)}')
 
 
-def judged(trial: "Trial | None", results: Results, *, unrun: Verdict, precision: bool = False) -> LoadResult:
-    """Compare what the runtime gave for the trial's feeds. The verdict is `unrun` unless that is shown to agree."""
-    name, outputs = results
-    if not name:
-        return LoadResult("rules-only", notes=[_NOT_RUN])
-    if trial is None:
-        return LoadResult(unrun, name, notes=[f"{name} loaded the model; {_NOT_RUN}"])
+def run_trial(trial: "Trial | None", opening: Opening, *, unrun: Verdict, precision: bool = False) -> LoadResult:
+    """Load the model, and run it on the trial's feeds if there is a trial."""
+    with opening as session:
+        if trial is None:
+            return LoadResult(unrun, session.name, notes=[f"{session.name} loaded the model; {NOT_RUN}"])
+        outputs = session.run_all(trial.feeds)
+    return judged(trial, session.name, outputs, unrun=unrun, precision=precision)
+
+
+def judged(trial: "Trial", name: str, outputs: list[Tensors], *, unrun: Verdict, precision: bool = False) -> LoadResult:
+    """Compare what the runtime `name` gave for the trial's feeds. The verdict is `unrun` unless that agrees."""
     found = trial.compare(outputs, name, precision=precision)
     rows = list(map(asdict, found.outputs))
     comparison = Comparison(
@@ -62,7 +76,9 @@ def judged(trial: "Trial | None", results: Results, *, unrun: Verdict, precision
     by_reason = defaultdict(list)
     for output, reason in found.not_compared.items():
         by_reason[reason].append(output)
-    warnings = [f"{'each of ' * (len(same) > 1)}{some_quoted(same)} {reason}" for reason, same in by_reason.items()]
+    warnings = [
+        f"{'each of ' if len(same) > 1 else ''}{some_quoted(same)} {reason}" for reason, same in by_reason.items()
+    ]
     if not found.outputs and not warnings:
         warnings = [f"{name} ran the model, but its outputs are all empty or NaN on these inputs, which proves nothing"]
     return LoadResult("ran" if found.agrees else unrun, name, comparison, warnings=warnings, notes=found.notes)

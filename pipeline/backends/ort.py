@@ -1,12 +1,14 @@
 """The `onnxruntime` backend. Its limits are those of onnxruntime 1.32."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from pipeline.backends import cures, loading, rules
 from pipeline.backends.analysis import Analysis
-from pipeline.backends.base import Feeds, LoadResult, Results, TargetModel
-from pipeline.backends.declaration import backend
+from pipeline.backends.base import LoadResult, Opening, TargetModel, backend
 from pipeline.backends.findings import Review
 from pipeline.backends.registry import MODEL_FILE, ONNXRUNTIME
 from pipeline.backends.script import literal
@@ -15,6 +17,7 @@ from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.writer import write_model
 from pipeline.runtimes import ort
 from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.session import Session
 from pipeline.store.files import remove, temp_path_for
 from pipeline.util.paths import DATA_SUFFIX
 
@@ -60,21 +63,20 @@ def _check_spatial(analysis: Analysis, review: Review) -> None:
         rules.refuse(review, "operator", message, cure, nodes, "BatchNormalization")
 
 
-def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
-    return _run(target, folder, _deployed(target), feeds)
+def _open(target: TargetModel, folder: Path) -> Opening:
+    return _open_file(target, folder, _deployed(target))
 
 
 def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
-    feeds = trial.feeds if trial else []
     try:
-        result = loading.judged(trial, _run(target, folder, MODEL_FILE, feeds), unrun="built")
+        result = loading.run_trial(trial, _open_file(target, folder, MODEL_FILE), unrun="built")
     except Refused as refusal:
         if trial:  # the equivalence check has just run this file
             refusal.details.append("the same file runs with onnxruntime's graph optimizer off")
             refusal.fix = refusal.fix or "try the target without each of its steps, to find what trips the optimizer"
         raise
     if target.options.get("optimize"):
-        optimized = loading.judged(trial, _run(target, folder, OPTIMIZED_FILE, feeds), unrun="built")
+        optimized = loading.run_trial(trial, _open_file(target, folder, OPTIMIZED_FILE), unrun="built")
         result.warnings += optimized.warnings
         result.notes += optimized.notes
         result.optimized = optimized
@@ -95,7 +97,7 @@ def _deploy_hint(target: TargetModel) -> str:
     onnx_file=MODEL_FILE,
     rules=apply_rules,
     rule_names=("opset", "operator"),
-    run_feeds=_run_feeds,
+    open=_open,
     load=_load,
     deploy=_deploy_hint,
 )
@@ -117,10 +119,12 @@ def _deployed(target: TargetModel) -> str:
     return OPTIMIZED_FILE if target.options.get("optimize") else MODEL_FILE
 
 
-def _run(target: TargetModel, folder: Path, file: str, feeds: Feeds) -> Results:
-    version, outputs = loading.call(_NAME, ort.run_deployed, folder / target.file(file), feeds)
-    which = "" if file == MODEL_FILE else f" on {target.file(file)}"
-    return Results(f"{_NAME} {version} with its default options{which}", outputs)
+@contextmanager
+def _open_file(target: TargetModel, folder: Path, file: str) -> Iterator[Session[ort.Deployed]]:
+    with loading.BackendSession(partial(ort.Deployed, folder / target.file(file))) as session:
+        if file != MODEL_FILE:
+            session.name += f" on {target.file(file)}"
+        yield session
 
 
 def _write_optimized(source: Path, path: Path, external: bool) -> dict[str, str]:
@@ -128,8 +132,8 @@ def _write_optimized(source: Path, path: Path, external: bool) -> dict[str, str]
     draft = temp_path_for(path)
     draft_data = draft.with_name(draft.name + DATA_SUFFIX)
     try:
-        loading.call(_NAME, ort.optimize, source, draft, draft_data.name)
-        model = read_model(draft, name=path.name)
+        with loading.BackendSession(partial(ort.Deployed, source, optimized_copy=draft)):
+            model = read_model(draft, name=path.name)
         model.opset_import.sort(key=lambda entry: entry.domain)  # they come out of a hash table
         return write_model(model, path.parent, path, external or None)
     except Refused as refusal:

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from pipeline.backends.base import TargetModel
-from pipeline.backends.declaration import backend
+from pipeline.backends.base import TargetModel, backend
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.script import literal
 

@@ -1,12 +1,9 @@
 """Where the built-in backends are, and what a build knows of any backend without importing it."""
 
-import importlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-from pipeline.backends.declaration import Backend, backends_in
 from pipeline.manifest.validation import Schema
 from pipeline.util.paths import DATA_SUFFIX
 
@@ -31,12 +28,6 @@ BUILT_IN = {
     "litert": "pipeline.backends.litert",
 }
 """The module that declares each."""
-
-
-@cache
-def built_in(name: str) -> Backend:
-    """This imports onnx."""
-    return backends_in(vars(importlib.import_module(BUILT_IN[name])))[name]
 
 
 def file_name(name: str, part: str, declared: Iterable[str]) -> str:

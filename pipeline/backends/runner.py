@@ -1,7 +1,7 @@
 """What the engine asks of any backend: to review a model, to write its files, and to run them in its runtime."""
 
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from pipeline.backends import loading, rules
-from pipeline.backends.base import Feeds, LoadResult, Results, TargetModel
+from pipeline.backends.base import LoadResult, Opening, TargetModel
 from pipeline.backends.findings import Review
 from pipeline.errors import unknown
 from pipeline.graph.interface import count_operators
 from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.session import Feed
 from pipeline.store.digest import hash_bytes
 from pipeline.store.files import remove
 from pipeline.util.paths import TRIAL_PREFIX
@@ -29,10 +30,7 @@ ALLOW_LOAD = f'if your runtime takes the model, add "{LOAD_RULE}" to the target\
 
 
 def review(target: TargetModel) -> Review:
-    """Apply the backend's rules. A broken rule is part of the result; only a mistake in the target is raised.
-
-    The keyword `rules` takes the place of those that follow from the declaration. `rule_names` are for `allow`.
-    """
+    """Apply the backend's rules. A broken rule is part of the result; only a mistake in the target is raised."""
     accepted = _accepted(target)
     found = Review(target.backend)
     (target.declaration.rules or rules.check_declared)(target, found)
@@ -52,16 +50,16 @@ def checked_model(target: TargetModel, folder: Path) -> Path:
 
 
 def can_run(target: TargetModel) -> bool:
-    return target.declaration.run_feeds is not None
+    return target.declaration.open is not None
 
 
-def run(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
-    """Run the written files in the real runtime, with `run_feeds`. With no feeds they are only loaded.
+def open(target: TargetModel, folder: Path) -> Opening:
+    """A session of the written files in the real runtime. It goes by the ONNX model's names and layouts.
 
     Raises `loading.Unavailable` if the runtime is not installed, and `Refused` if it fails.
     """
-    assert target.declaration.run_feeds
-    return target.declaration.run_feeds(target, folder.absolute(), feeds)
+    assert target.declaration.open
+    return target.declaration.open(target, folder.absolute())
 
 
 def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
@@ -95,12 +93,14 @@ def deployment(target: TargetModel, folder: Path) -> dict[str, Any]:
 def _run_and_compare(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
     if not can_run(target):
         return LoadResult("rules-only")
+    if target.declaration.run and trial is None:  # a plug-in's `run` cannot merely load
+        return LoadResult("rules-only", notes=[loading.NOT_RUN])
     fp16 = target.declaration.fp16
     precision = bool(target.options.get(fp16)) if isinstance(fp16, str) else fp16
-    return loading.judged(trial, run(target, folder, trial.feeds if trial else []), unrun="parsed", precision=precision)
+    return loading.run_trial(trial, open(target, folder), unrun="parsed", precision=precision)
 
 
-def _run_copy(target: TargetModel, folder: Path, feeds: Feeds, model: onnx.ModelProto) -> list[dict[str, Any]]:
+def _run_copy(target: TargetModel, folder: Path, feeds: Sequence[Feed], model: onnx.ModelProto) -> list[dict[str, Any]]:
     """Convert and run `model`, an edited copy of the target's skeleton, in a scratch folder beside `folder`."""
     skeleton = target.skeleton.with_name(f"{TRIAL_PREFIX}{hash_bytes(bytes(folder.absolute()))[:16]}.part")
     try:
@@ -108,7 +108,8 @@ def _run_copy(target: TargetModel, folder: Path, feeds: Feeds, model: onnx.Model
         copy = replace(target, model=model, skeleton=skeleton, original=None)
         with tempfile.TemporaryDirectory(prefix=".copy-", dir=folder.parent) as scratch:
             write_artifact(copy, Path(scratch))
-            return run(copy, Path(scratch), feeds).outputs
+            with open(copy, Path(scratch)) as session:
+                return session.run_all(feeds)
     finally:
         remove(skeleton)
 
@@ -123,7 +124,7 @@ def _accepted(target: TargetModel) -> set[str]:
     if not target.allow:
         return set()
     declared = target.declaration
-    rule_names = [*declared.rule_names, *([LOAD_RULE] if declared.runtime_libraries or declared.run_feeds else [])]
+    rule_names = [*declared.rule_names, *([LOAD_RULE] if declared.runtime_libraries or declared.open else [])]
     operators = [*count_operators(target.model), *sorted(schema.name for schema in onnx.defs.get_all_schemas())]
     known = {rule: rule for rule in rule_names}
     for operator in operators:

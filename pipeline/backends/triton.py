@@ -6,6 +6,7 @@ when they load a model.
 
 import re
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,8 +16,7 @@ from google.protobuf.text_encoding import CEscape
 from onnx import TensorProto
 
 from pipeline.backends import loading, ort, rules
-from pipeline.backends.base import Feeds, LoadResult, Results, TargetModel
-from pipeline.backends.declaration import backend
+from pipeline.backends.base import LoadResult, TargetModel, backend
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.registry import MODEL_FILE, ONNXRUNTIME
 from pipeline.backends.script import command_text
@@ -25,7 +25,7 @@ from pipeline.errors import BuildError
 from pipeline.graph import inference
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.manifest.model import StepEntry
-from pipeline.runtimes import ort as runtime
+from pipeline.runtimes.ort import Deployed
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import write_atomically
 from pipeline.util.text import shape_text
@@ -81,14 +81,12 @@ def apply_rules(target: TargetModel, review: Review) -> None:
             )
 
 
-def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
-    version, outputs = loading.call("onnxruntime", runtime.run_deployed, folder / target.file(_MODEL), feeds)
-    return Results(f"onnxruntime {version} with its default options", outputs)
+def _open(target: TargetModel, folder: Path) -> loading.BackendSession[Deployed]:
+    return loading.BackendSession(partial(Deployed, folder / target.file(_MODEL)))
 
 
 def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
-    results = _run_feeds(target, folder, trial.feeds if trial else [])
-    result = loading.judged(trial, results, unrun="built")
+    result = loading.run_trial(trial, _open(target, folder), unrun="built")
     if trial and _is_batch_checked(target):
         _check_batching(target, folder, trial)
     result.notes.append("no Triton server was run: the model ran in onnxruntime, and nothing has read config.pbtxt")
@@ -142,7 +140,7 @@ def _check_paths(target: TargetModel, paths: Collection[str]) -> None:
     onnx_file=_MODEL,
     rules=apply_rules,
     rule_names=("opset", "operator", "type", "shape", "batch"),
-    run_feeds=_run_feeds,
+    open=_open,
     load=_load,
     deploy=_deploy_hint,
     check_paths=_check_paths,
@@ -191,7 +189,13 @@ def _as_in_session(outputs: Values, target: TargetModel, folder: Path) -> Values
 
     A model that loads only on the server, with a library of operators, keeps the shapes that it has.
     """
-    shapes = loading.call("onnxruntime", runtime.output_shapes, folder / target.file(_MODEL))
+    try:
+        with _open(target, folder) as session:
+            shapes = session.call(Deployed.output_shapes)
+    except Refused as refusal:
+        if refusal.timed_out:
+            raise
+        return outputs
     stated = []
     for value in outputs:
         shape = shapes.get(value.name)
@@ -236,7 +240,8 @@ def _check_batching(target: TargetModel, folder: Path, trial: "Trial") -> None:
     requests = [first, last][: target.options["max_batch_size"]]
     joined = {name: np.concatenate([each[name] for each in requests]) for name in first}
     try:
-        *answers, together = _run_feeds(target, folder, [*requests, joined]).outputs
+        with _open(target, folder) as session:
+            *answers, together = session.run_all([*requests, joined])
     except Refused as refusal:
         what = f"the model does not run on a batch of {len(requests) if refusal.sample else 1}, as Triton may give it"
         raise BuildError(what, details=refusal.details, fix=_FREE_BATCH) from None

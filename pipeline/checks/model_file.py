@@ -5,14 +5,13 @@ import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
-from pipeline import runtimes
 from pipeline.api import Tensors, TensorSpec
 from pipeline.checks import half_precision, random_draws, tolerance
 from pipeline.checks.instrument import inlined
@@ -27,6 +26,7 @@ from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.reader import read_model
 from pipeline.runtimes import ort
 from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.session import Session
 from pipeline.store.digest import hash_bytes
 
 Values = Tensors
@@ -145,7 +145,7 @@ class ModelFile:
             and self.outputs.keys() >= set(fetched)
             and not (self.prunable and len(fetched) < len(self.outputs))
         ):
-            results = runtimes.call(ort.run, self.path, feeds, fetched, key)
+            results = _fetch(self.path, feeds, fetched, key)
         else:
             if self._last_copy[0] != (form := repr((fetched, resized, self.prunable))):
                 copy = self._copy(resized=resized)
@@ -161,7 +161,8 @@ class ModelFile:
             for tensor in self.model.graph.initializer
             if tensor_refs.is_lazy(tensor) and (dtype := _BLANKED.get(tensor.data_type))
         }
-        runtimes.call(ort.dry_run, self.path, feed, blank)
+        with Session(partial(ort.Unoptimized, self.path, blank)) as session:
+            session.call(ort.Unoptimized.dry_run, feed)
 
     def run_pinned(self, feed: Values, pins: Values, wanted: Sequence[str]) -> Values:
         """The `wanted` tensors as their own nodes compute them, while every reader of a tensor in `pins` gets that.
@@ -184,13 +185,13 @@ class ModelFile:
     def run_unrounded(self, feeds: Sequence[Values]) -> list[Values]:
         """The outputs as onnxruntime computes them when it is left to skip FP16 roundings."""
         with self._saved(self.with_fixed_draws().SerializeToString(), self.folder) as path:
-            return runtimes.call(ort.run, path, feeds)
+            return _fetch(path, feeds)
 
     def require_loadable(self) -> None:
         """Raise `Refused` if onnxruntime finds fault with the file itself, where `run` loads only a copy."""
         try:
             if (self.has_halves or self.random_outputs) and not self.foreign_nodes:
-                runtimes.call(ort.output_types, self.path)
+                _output_types(self.path)
         except Refused as refusal:
             if not refusal.lacks_operator:
                 raise
@@ -205,7 +206,7 @@ class ModelFile:
         model = self._copy(resized=True)
         liveness.expose(model, tensors, prune=True)
         with self._saved(model.SerializeToString()) as path:
-            types: dict[str, str] = runtimes.call(ort.output_types, path)
+            types = _output_types(path)
         dtypes = {name: numpy_type(type_from_string(types[name])) for name in tensors}
         return {
             name: self.half_types.get(name, dtype)
@@ -244,7 +245,7 @@ class ModelFile:
     def _run_copy(self, model: bytes, feeds: Sequence[Values], wanted: Sequence[str], key: str = "") -> list[Values]:
         fed = [{name: self._as_fed(value) for name, value in feed.items()} for feed in feeds]
         with self._saved(model) as path:
-            results = runtimes.call(ort.run, path, fed, wanted, key)
+            results = _fetch(path, fed, wanted, key)
         types = self.half_types
         return [{name: half_precision.narrowed(each[name], types.get(name)) for name in each} for each in results]
 
@@ -256,6 +257,16 @@ class ModelFile:
             yield path
         finally:
             path.unlink(missing_ok=True)
+
+
+def _fetch(path: Path, feeds: Sequence[Values], outputs: Sequence[str] = (), keep_as: str = "") -> list[Values]:
+    with Session(partial(ort.Unoptimized, path), keep_as=keep_as) as session:
+        return session.call(ort.Unoptimized.fetch, feeds, outputs)
+
+
+def _output_types(path: Path) -> dict[str, str]:
+    with Session(partial(ort.Unoptimized, path)) as session:
+        return session.call(ort.Unoptimized.output_types)
 
 
 def fingerprint(feed: Values) -> str:

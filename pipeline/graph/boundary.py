@@ -5,13 +5,13 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
-from pipeline import runtimes
 from pipeline.api import Report
 from pipeline.errors import BuildError
 from pipeline.graph import declared, liveness, value_info
@@ -23,6 +23,7 @@ from pipeline.onnx_io import walk
 from pipeline.onnx_io.walk import weight_names
 from pipeline.onnx_io.weights import Array, current_store
 from pipeline.runtimes import ort
+from pipeline.runtimes.session import Session
 from pipeline.util.paths import TRIAL_PREFIX
 from pipeline.util.process import ChildDied
 from pipeline.util.text import some_quoted
@@ -119,7 +120,8 @@ def _first_run(path: Path, feeds: Iterator[dict[str, Array]]) -> Any:
     failures = []
     for feed in feeds:
         try:
-            return runtimes.call(ort.run, path, [feed])[0]
+            with Session(partial(ort.Unoptimized, path)) as session:
+                return session.run(feed)
         except BuildError as refusal:
             failures.append(refusal)
         except ChildDied as ending:

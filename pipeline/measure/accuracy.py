@@ -7,9 +7,10 @@ import itertools
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +33,12 @@ from pipeline.manifest.model import Accuracy
 from pipeline.measure.metrics import Metric, Outputs, UserFunction, new_metric
 from pipeline.runtimes import ort
 from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.session import Session
 from pipeline.store.digest import hash_bytes
 from pipeline.util.process import ChildDied
 from pipeline.util.text import counted, score_text
 
-Runtime = Callable[[list[Values]], tuple[str, Sequence[Outputs]]]
-"""Runs an artifact on some feeds. Gives the runtime's name, and the outputs for each feed."""
-
-# A runtime loads the model anew for each chunk of feeds, and a chunk must fit in memory and in the time limit.
+# A chunk of feeds must fit in memory and in the time limit.
 _CHUNK_BYTES = 64 << 20
 _CHUNK_SECONDS = 20
 _MOST_SHARED_BYTES = 2 << 30
@@ -129,19 +128,28 @@ def require_passed(score: Score) -> None:
     raise error
 
 
-def default_session(model: Path) -> Runtime:
-    """A model file in onnxruntime, as a user's program would load it."""
-
-    def run(feeds: list[Values]) -> tuple[str, Sequence[Outputs]]:
-        version, outputs = runtimes.call(ort.run_deployed, model.absolute(), feeds)
-        return f"onnxruntime {version} with its default options", outputs
-
-    return run
-
-
-def real_halves(file: ModelFile) -> Runtime:
+@dataclass(frozen=True)
+class RealHalves:
     """A model with every FP16 and BF16 result rounded, as on a GPU. Runtimes on a CPU keep FP32 between nodes."""
-    return lambda feeds: ("onnxruntime with real FP16 rounding", file.run(feeds, list(file.outputs), keep=True))
+
+    file: ModelFile
+    name: str = "onnxruntime with real FP16 rounding"
+
+    def run_all(self, feeds: Sequence[Values]) -> list[Values]:
+        return self.file.run(feeds, list(self.file.outputs), keep=True)
+
+
+Runtime = Session[Any] | RealHalves
+
+
+@contextmanager
+def default_session(model: Path) -> Iterator[Session[ort.Deployed]]:
+    """A model file in onnxruntime, as a user's program would load it."""
+    try:
+        with Session(partial(ort.Deployed, model.absolute())) as session:
+            yield session
+    except (Refused, ChildDied) as failure:
+        raise _does_not_run(failure) from None
 
 
 @dataclass(frozen=True)
@@ -225,18 +233,18 @@ class Benchmark:
         A model with FP16 is also scored with real rounding, and the lower of the two scores counts.
         """
         file = file or self._ends.artifact
-        judges = [real_halves(file), runtime] if file.has_halves and not file.foreign_nodes else [runtime]
-        metrics, names, count = [self._new_metric() for _ in judges], [""] * len(judges), 0
+        judges: list[Runtime] = [RealHalves(file), runtime] if file.has_halves and not file.foreign_nodes else [runtime]
+        metrics, count = [self._new_metric() for _ in judges], 0
         overflow = None
         for chunk in self._chunks():
             count += sum(len(case.batch.names) for case in chunk)
             for index, judge in enumerate(judges):
-                names[index], results = self._run_artifact(judge, chunk)
+                results = self._run_artifact(judge, chunk)
                 for case, result in zip(chunk, results, strict=True):
                     self._add(metrics[index], case, result)
                     if judge is not runtime and not overflow and case.has_lost_numbers(result):
                         overflow = case.batch
-        scores = [self._result(metric, name, count) for metric, name in zip(metrics, names, strict=True)]
+        scores = [self._result(metric, judge.name, count) for metric, judge in zip(metrics, judges, strict=True)]
         lowest = min(scores, key=lambda score: score.artifact)
         others = [f"it scores {score_text(each.artifact)} in {each.runtime}" for each in scores if each is not lowest]
         return replace(lowest, notes=lowest.notes + others, overflow=overflow)
@@ -302,19 +310,12 @@ class Benchmark:
                 fix=failure.fix if isinstance(failure, NotComparable) else "measure on samples that the source takes",
             ) from None
 
-    def _run_artifact(self, runtime: Runtime, chunk: list[_Case]) -> tuple[str, Sequence[Outputs]]:
+    def _run_artifact(self, runtime: Runtime, chunk: list[_Case]) -> Sequence[Outputs]:
         try:
-            return runtime([dict(case.batch.feed) for case in chunk])
+            return runtime.run_all([dict(case.batch.feed) for case in chunk])
         except (Refused, ChildDied) as failure:
-            ran = isinstance(failure, Refused) and failure.loaded
-            subject = (
-                f"run on {chunk[failure.sample].batch.names[0]}" if isinstance(failure, Refused) and ran else "run"
-            )
-            raise BuildError(
-                f"the accuracy cannot be measured: the artifact does not {subject}",
-                details=[_reason(failure)],
-                fix="measure on samples that it takes" if ran else "give this target accuracy = false",
-            ) from None
+            sample = chunk[failure.sample].batch.names[0] if isinstance(failure, Refused) and failure.loaded else ""
+            raise _does_not_run(failure, sample) from None
 
     def _add(self, metric: Metric, case: _Case, result: Outputs) -> None:
         batch, result = case.batch, only(result, self._outputs)
@@ -375,6 +376,14 @@ def _fixed(chain: Chain, file: ModelFile) -> Values:
                 sizes = [size if isinstance(size, int) else 1 for size in spec.shape or ()]
                 fixed[name] = value if value.ndim else np.full(sizes, value, value.dtype)
     return fixed
+
+
+def _does_not_run(failure: Refused | ChildDied, sample: str = "") -> BuildError:
+    return BuildError(
+        f"the accuracy cannot be measured: the artifact does not run{f' on {sample}' if sample else ''}",
+        details=[_reason(failure)],
+        fix="measure on samples that it takes" if sample else "give this target accuracy = false",
+    )
 
 
 def _reason(failure: Refused | ChildDied) -> str:

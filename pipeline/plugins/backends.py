@@ -5,10 +5,8 @@ import inspect
 import os
 import shutil
 import tempfile
-import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import chdir
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import chdir, contextmanager
 from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
@@ -16,23 +14,19 @@ from typing import Any
 
 import numpy as np
 
+from pipeline import runtimes
+from pipeline.api import Tensors
 from pipeline.backends import loading
-from pipeline.backends.base import Feeds, Results, TargetModel
-from pipeline.backends.declaration import Backend, backends_in, require_payload_name
-from pipeline.backends.registry import MODEL_FILE, STEM, BackendInfo, built_in, with_optional
+from pipeline.backends.base import Backend, TargetModel, backends_in, built_in, require_payload_name
+from pipeline.backends.registry import MODEL_FILE, STEM, BackendInfo, with_optional
 from pipeline.errors import BuildError, Declined
 from pipeline.plugins.signature import converted, keyword_schema
 from pipeline.plugins.steps import load_plugin, user_code
-from pipeline.runtimes import time_limit
 from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.session import Feed, Model, Session
 from pipeline.store.digest import hash_file
 from pipeline.store.files import files_below
-from pipeline.util.process import Arguments, Child, Result
 from pipeline.util.text import quoted
-
-_children: dict[str, Child] = defaultdict(Child)
-"""One for each backend, so that none can make another crash."""
-_turn = threading.Lock()
 
 
 def find_backend(name: str, plugin: str) -> Backend:
@@ -99,11 +93,11 @@ def _adapted(name: str, plugin: str) -> Backend:
     declared = _backends_of(plugin)[name]
     hooks: dict[str, Any] = {
         key: _guarded(hook, f'{key} of backend "{name}"')
-        for key in ("deploy", "rules", "run_feeds", "load", "describe", "sizes")
+        for key in ("deploy", "rules", "open", "load", "describe", "sizes")
         if callable(hook := getattr(declared, key))
     }
     if declared.run:
-        hooks["run_feeds"] = partial(_run_feeds, plugin)
+        hooks["open"] = partial(_open, plugin)
     first = next(iter(inspect.signature(declared.function).parameters.values()))
     takes_target = first.annotation in (TargetModel, TargetModel.__name__)
     return replace(declared, function=partial(_write_target if takes_target else _write, plugin), **hooks)
@@ -131,7 +125,9 @@ def _write(plugin: str, target: TargetModel, folder: Path, /, **options: Any) ->
         given.mkdir()
         own.mkdir()
         replace(target, part="").write_model(given)
-        _call(target.backend, _convert, plugin, target.backend, given / MODEL_FILE, own, options)
+        runtime = _runtime(target)
+        with loading.death_as_refusal(runtime):
+            runtimes.call_once(runtime, _convert, plugin, target.backend, given / MODEL_FILE, own, options)
         files = _written(target, own, _promised(target))
         for name in files:
             (folder / target.file(name)).parent.mkdir(parents=True, exist_ok=True)
@@ -159,10 +155,9 @@ def _written(target: TargetModel, folder: Path, promised: Iterable[str]) -> dict
     return {name: hash_file(folder / name) for name in names}
 
 
-def _run_feeds(plugin: str, target: TargetModel, folder: Path, feeds: Feeds) -> Results:
+@contextmanager
+def _open(plugin: str, target: TargetModel, folder: Path) -> Iterator[Session["_RunAdapter"]]:
     """`run` gets a copy of the files under their declared names, so that what it leaves behind does not ship."""
-    if not feeds:
-        return Results("", [])
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         for path in files_below(str(folder)):
             name = Path(path).relative_to(folder).as_posix()
@@ -171,13 +166,16 @@ def _run_feeds(plugin: str, target: TargetModel, folder: Path, feeds: Feeds) -> 
                 if target.file(own) == name:
                     Path(scratch, own).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy(path, Path(scratch, own))
-        outputs = _call(target.backend, _run, plugin, target.backend, Path(scratch), feeds, target.options)
-    return Results(f"{target.backend}'s run", outputs)
+        load = partial(_RunAdapter, plugin, target.backend, Path(scratch), target.options)
+        with loading.BackendSession(load, _runtime(target)) as session:
+            yield session
 
 
-def _call(name: str, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-    with _turn, loading.death_as_refusal(f'backend "{name}"'):
-        return _children[name].call(function, *arguments, timeout=time_limit())
+def _runtime(target: TargetModel) -> str:
+    """The name of the backend's own child process, in which what its code prints is shown."""
+    name = f'backend "{target.backend}"'
+    runtimes.child(name, quiet=False)
+    return name
 
 
 def _convert(plugin: str, name: str, model: Path, folder: Path, options: Mapping[str, Any]) -> None:
@@ -189,26 +187,28 @@ def _convert(plugin: str, name: str, model: Path, folder: Path, options: Mapping
             raise Refused(f'backend "{name}" declined the model: {reason}', fix="change it with a step") from None
 
 
-def _run(plugin: str, name: str, folder: Path, feeds: Feeds, options: Mapping[str, Any]) -> list[dict[str, Any]]:
-    declared = _backends_of(plugin)[name]
-    assert declared.run
-    values = converted(declared.function, options)
-    keywords = {option: values.get(option) for option in _run_options(declared)}
-    results = []
-    for feed in feeds:
-        with user_code(f'run of backend "{name}"'), chdir("."):
+class _RunAdapter(Model):
+    """A plug-in's `run(folder, inputs)`, which loads the files itself."""
+
+    def __init__(self, plugin: str, name: str, folder: Path, options: Mapping[str, Any]) -> None:
+        declared = _backends_of(plugin)[name]
+        assert declared.run
+        values = converted(declared.function, options)
+        self._run = partial(declared.run, folder, **{option: values.get(option) for option in _run_options(declared)})
+        self.name, self._subject = f"{name}'s run", f'run of backend "{name}"'
+
+    def run(self, feed: Feed) -> Tensors:
+        with user_code(self._subject), chdir("."):
             try:
-                outputs = declared.run(folder, dict(feed), **keywords)
+                outputs = self._run(dict(feed))
             except Declined as reason:
-                raise Refused(f'run of backend "{name}" declined the model', details=[str(reason)]) from None
+                raise Refused(f"{self._subject} declined the model", details=[str(reason)]) from None
             if not isinstance(outputs, Mapping):
                 raise BuildError(
-                    f'run of backend "{name}" gave a {type(outputs).__name__}',
+                    f"{self._subject} gave a {type(outputs).__name__}",
                     fix="return a dict with an array for each output's name",
                 )
-            # A runtime may write its next results into the same memory.
-            results.append({key: _copied(value) for key, value in outputs.items()})
-    return results
+            return {key: _copied(value) for key, value in outputs.items()}
 
 
 def _copied(value: Any) -> Any:

@@ -1,43 +1,38 @@
 """Running a .tflite file in LiteRT's interpreter, on the CPU."""
 
-from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
+from pipeline.api import Tensors
 from pipeline.runtimes.refusal import refusal
+from pipeline.runtimes.session import Feed, Model
 
-Tensors = dict[str, tuple[str, list[int]]]
-"""By name, each one's element type and its shape, with -1 for a dynamic axis."""
-
-
-def interface(path: Path) -> tuple[Tensors, Tensors]:
-    """The inputs and the outputs of the model's signature."""
-    runner = _load(path)
-    inputs, outputs = (
-        {name: (each["dtype"].__name__, each["shape_signature"].tolist()) for name, each in details.items()}
-        for details in (runner.get_input_details(), runner.get_output_details())
-    )
-    return inputs, outputs
+Signature = dict[str, tuple[str, list[int]]]
+"""By name, each tensor's element type and its shape, with -1 for a dynamic axis."""
 
 
-def run(path: Path, feeds: Sequence[Mapping[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
-    """LiteRT's version, and the outputs for each feed. All names are those of the signature."""
-    runner = _load(path)
-    try:
-        return _version(), [runner(**feed) for feed in feeds]
-    except (RuntimeError, ValueError) as error:
-        raise refusal(f"LiteRT {_version()} cannot run the model", error, path, loaded=True) from None
+class LiteRtModel(Model):
+    """All names are those of the model's signature."""
 
+    def __init__(self, path: Path) -> None:
+        from ai_edge_litert.interpreter import Interpreter
 
-def _load(path: Path) -> Any:
-    from ai_edge_litert.interpreter import Interpreter
+        self.name, self._path = f"LiteRT {version('ai-edge-litert')}", path
+        try:
+            self._runner = Interpreter(model_path=str(path)).get_signature_runner()
+        except (RuntimeError, ValueError) as error:
+            raise refusal(f"{self.name} cannot load the model", error, path, lacks_operator=True) from None
 
-    try:
-        return Interpreter(model_path=str(path)).get_signature_runner()
-    except (RuntimeError, ValueError) as error:
-        raise refusal(f"LiteRT {_version()} cannot load the model", error, path, lacks_operator=True) from None
+    def run(self, feed: Feed) -> Tensors:
+        try:
+            return dict(self._runner(**feed))
+        except (RuntimeError, ValueError) as error:
+            raise refusal(f"{self.name} cannot run the model", error, self._path, loaded=True) from None
 
-
-def _version() -> str:
-    return version("ai-edge-litert")
+    def interface(self) -> tuple[Signature, Signature]:
+        """The inputs and the outputs."""
+        inputs, outputs = (
+            {name: (each["dtype"].__name__, each["shape_signature"].tolist()) for name, each in details.items()}
+            for details in (self._runner.get_input_details(), self._runner.get_output_details())
+        )
+        return inputs, outputs

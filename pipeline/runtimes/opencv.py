@@ -1,43 +1,39 @@
 """Running a model in OpenCV's DNN module."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pipeline.api import Tensors
 from pipeline.runtimes.refusal import refusal
+from pipeline.runtimes.session import Feed, Model
 
 
-def run(path: Path, feeds: Sequence[Mapping[str, Any]], outputs: list[str]) -> tuple[str, list[dict[str, Any]]]:
-    """OpenCV's version, and the outputs by name for each feed."""
-    import cv2
+class OpenCvModel(Model):
+    def __init__(self, path: Path, outputs: list[str]) -> None:
+        import cv2
 
-    net = _load(path)
-    results = []
-    try:
-        for feed in feeds:
+        self.name, self._path, self._outputs = f"OpenCV {cv2.__version__}", path, outputs
+        what = f"{self.name} cannot load the model"
+        try:
+            self._net = cv2.dnn.readNetFromONNX(str(path))
+            if self._net.empty():
+                self._net.setInput(np.zeros(1, np.float32))  # from 5.1 on, a failed load is silent until now
+                raise refusal(what, "the network is empty", path, lacks_operator=True)
+        except cv2.error as error:
+            raise refusal(what, error, path, lacks_operator=True) from None
+
+    def run(self, feed: Feed) -> Tensors:
+        import cv2
+
+        try:
             for name, array in feed.items():
-                net.setInput(_blob(array), name)
-            # The next run writes into the same memory.
-            results.append({name: np.array(out) for name, out in zip(outputs, net.forward(outputs), strict=True)})
-    except (cv2.error, TypeError, ValueError) as error:
-        raise refusal(f"OpenCV {cv2.__version__} cannot run the model", error, path, loaded=True) from None
-    return cv2.__version__, results
-
-
-def _load(path: Path) -> Any:
-    import cv2
-
-    what = f"OpenCV {cv2.__version__} cannot load the model"
-    try:
-        net = cv2.dnn.readNetFromONNX(str(path))
-        if net.empty():
-            net.setInput(np.zeros(1, np.float32))  # from 5.1 on, a failed load is silent until now
-            raise refusal(what, "the network is empty", path, lacks_operator=True)
-    except cv2.error as error:
-        raise refusal(what, error, path, lacks_operator=True) from None
-    return net
+                self._net.setInput(_blob(array), name)
+            results = zip(self._outputs, self._net.forward(self._outputs), strict=True)
+            return {name: np.array(result) for name, result in results}  # the next run writes into the same memory
+        except (cv2.error, TypeError, ValueError) as error:
+            raise refusal(f"{self.name} cannot run the model", error, self._path, loaded=True) from None
 
 
 def _blob(value: Any) -> Any:

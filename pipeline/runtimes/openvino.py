@@ -1,10 +1,11 @@
 """Converting a model to OpenVINO's IR, and running that on the CPU."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeline.api import Tensors
 from pipeline.runtimes.refusal import refusal
+from pipeline.runtimes.session import Feed, Model
 
 CONFIG = {"INFERENCE_PRECISION_HINT": "f32"}
 """For the checks and for `deploy`. A CPU with bf16 or f16 would otherwise compute in that type."""
@@ -41,26 +42,29 @@ def _free_drawn_sizes(model: Any) -> None:
     model.validate_nodes_and_infer_types()
 
 
-def run(xml: Path, feeds: Sequence[Mapping[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
-    """OpenVINO's version, and the outputs by name for each feed."""
-    import openvino as ov
+class OpenVinoModel(Model):
+    def __init__(self, path: Path) -> None:
+        import openvino as ov
 
-    try:
-        compiled = ov.Core().compile_model(xml, "CPU", CONFIG)
-    except Exception as error:
-        raise refusal(f"OpenVINO {_version()} cannot compile the model", error, xml) from None
-    kept = {name for port in compiled.inputs for name in port.get_names()}  # it may drop an input that nothing reads
-    if feeds and (strange := [port.any_name for port in compiled.inputs if port.get_names().isdisjoint(feeds[0])]):
-        raise refusal(
-            f"OpenVINO {_version()} changes the model's inputs", f'one is now "{strange[0]}"', xml, loaded=True
-        )
-    try:
-        results = [compiled({name: array for name, array in feed.items() if name in kept}) for feed in feeds]
-    except Exception as error:
-        raise refusal(f"OpenVINO {_version()} cannot run the model", error, xml, loaded=True) from None
-    return _version(), [
-        {name: each[port] for port in compiled.outputs for name in port.get_names()} for each in results
-    ]
+        self.name, self._path = f"OpenVINO {_version()}", path
+        try:
+            self._compiled = ov.Core().compile_model(path, "CPU", CONFIG)
+        except Exception as error:
+            raise refusal(f"{self.name} cannot compile the model", error, path) from None
+
+    def run(self, feed: Feed) -> Tensors:
+        compiled = self._compiled
+        if strange := [port.any_name for port in compiled.inputs if port.get_names().isdisjoint(feed)]:
+            what = f"{self.name} changes the model's inputs"
+            raise refusal(what, f'one is now "{strange[0]}"', self._path, loaded=True)
+        kept = {
+            name for port in compiled.inputs for name in port.get_names()
+        }  # it may drop an input that nothing reads
+        try:
+            results = compiled({name: array for name, array in feed.items() if name in kept})
+        except Exception as error:
+            raise refusal(f"{self.name} cannot run the model", error, self._path, loaded=True) from None
+        return {name: results[port] for port in compiled.outputs for name in port.get_names()}
 
 
 def _version() -> str:

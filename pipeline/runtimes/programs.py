@@ -6,26 +6,45 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import IO
 
 from pipeline.errors import BuildError
 
 _TAIL_BYTES = 8000
+_LINES_SHOWN = 6
+_LONGEST_LINE = 400
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _OUR_PYTHON = ("PYTHONPATH", "PYTHONHOME", "PYTHONPROFILEIMPORTTIME")
 
 
 def run(program: Path, arguments: Sequence[str], folder: Path) -> tuple[int, list[str]]:
-    """Run it in `folder`. Returns its exit status and its last lines, without that folder's name."""
+    """Run it in `folder`. Returns its exit status and its last words."""
+    with tempfile.TemporaryFile(dir=folder) as log:
+        process = start(program, arguments, folder, log)
+        process.communicate()
+        log.seek(max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES))
+        return process.returncode, last_words(log.read(), folder)
+
+
+def start(program: Path, arguments: Sequence[str], folder: Path, output: IO[bytes] | int) -> subprocess.Popen[bytes]:
+    """Start it in `folder`, reading from a pipe. All that it prints goes to `output`."""
     environment = {name: value for name, value in os.environ.items() if name not in _OUR_PYTHON} | {
         "PATH": os.pathsep.join([str(program.parent), *os.get_exec_path()]),  # for the programs installed with it
         "PYTHONHASHSEED": "0",
         "TMPDIR": str(folder),
     }
-    with tempfile.TemporaryFile(dir=folder) as log:
-        try:
-            status = subprocess.call([program, *arguments], cwd=folder, env=environment, stdout=log, stderr=log)
-        except OSError as error:
-            raise BuildError(f"{program} cannot be started: {error.strerror}", fix="install it again") from None
-        log.seek(max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES))
-        text = _COLOURS.sub("", log.read().decode(errors="replace")).replace(f"{folder}{os.sep}", "")
-    return status, [line.rstrip() for line in text.splitlines() if line.strip()]
+    command = [str(program), *arguments]
+    try:
+        return subprocess.Popen(
+            command, cwd=folder, env=environment, stdin=subprocess.PIPE, stdout=output, stderr=subprocess.STDOUT
+        )
+    except OSError as error:
+        raise BuildError(f"{program} cannot be started: {error.strerror}", fix="install it again") from None
+
+
+def last_words(printed: bytes, folder: Path) -> list[str]:
+    """The end of what a program printed, without its folder, its progress bars and the frames of its tracebacks."""
+    text = _COLOURS.sub("", printed.decode(errors="replace")).replace(f"{folder}{os.sep}", "")
+    lines = [line.rstrip() for line in text.splitlines() if line.strip()]
+    telling = [line for line in lines if "%|" not in line and not line.startswith(("  ", "Traceback"))]
+    return [f"| {line[:_LONGEST_LINE]}" for line in telling[-_LINES_SHOWN:]]

@@ -54,8 +54,12 @@ class Child:
         self._quiet = quiet
         self._process: subprocess.Popen[bytes] | None = None
 
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
     def start(self) -> subprocess.Popen[bytes]:
-        if self._process is None or self._process.poll() is not None:
+        if self._process is None or not self.is_running:
             path = [os.path.abspath(entry) for entry in sys.path]
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT.format(path=path, preload=self._preload)],

@@ -1,5 +1,6 @@
 """The check job's accuracy gate, on the very files that will ship."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from pipeline.data.npz import save_feed
 from pipeline.data.stream import Batch
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Accuracy, Verify
-from pipeline.measure.accuracy import Benchmark, Runtime, Score, default_session, require_passed
+from pipeline.measure.accuracy import Benchmark, Score, default_session, require_passed
 from pipeline.measure.metrics import UserFunction
 from pipeline.plugins.steps import find_function
 from pipeline.runtimes.refusal import Refused
@@ -45,8 +46,15 @@ def _locate_overflow(chain: Chain, batch: Batch) -> None:
 
 def score_stage(benchmark: Benchmark, target: TargetModel, stage: Path, file: ModelFile | None = None) -> Score:
     """`file` is the target's skeleton, if that is not the last one of the benchmark's chain."""
-    runtime, problem = _own_runtime(target, stage)
-    score = benchmark.score(runtime or default_session(runner.checked_model(target, stage)), file)
+    with ExitStack() as stack:
+        session, problem = None, ""
+        try:
+            if runner.can_run(target):
+                session = stack.enter_context(runner.open(target, stage))
+        except (Unavailable, Refused) as failure:
+            problem = failure.what
+        session = session or stack.enter_context(default_session(runner.checked_model(target, stage)))
+        score = benchmark.score(session, file)
     if problem:
         score.notes.append(f"it was not measured in the backend's own runtime: {problem}")
     return score
@@ -56,16 +64,3 @@ def users_metric(accuracy: Accuracy) -> UserFunction | None:
     if not accuracy.metric_file:
         return None
     return find_function(accuracy.metric_file, accuracy.metric.rpartition(":")[2], "metric")
-
-
-def _own_runtime(target: TargetModel, stage: Path) -> tuple[Runtime | None, str]:
-    """The backend's runtime if it runs here, and else why a backend that has one does not."""
-    if not runner.can_run(target):
-        return None, ""
-    try:
-        runner.run(target, stage, [])
-    except Unavailable as missing:
-        return None, missing.what
-    except Refused as refusal:
-        return None, refusal.what
-    return lambda feeds: runner.run(target, stage, feeds), ""

@@ -8,9 +8,8 @@ from typing import Any
 import onnx
 
 from pipeline.backends import runner
-from pipeline.backends.base import TargetModel
-from pipeline.backends.declaration import Backend, backends_in
-from pipeline.backends.registry import BUILT_IN, built_in
+from pipeline.backends.base import Backend, TargetModel, backends_in, built_in
+from pipeline.backends.registry import BUILT_IN
 from pipeline.errors import BuildError, Declined, unknown
 from pipeline.graph.surgeon.lowering import Environment, Rule, rules_in, within
 from pipeline.onnx_io.weights import current_store

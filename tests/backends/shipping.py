@@ -6,8 +6,7 @@ import tempfile
 from pathlib import Path
 
 from pipeline.backends import runner
-from pipeline.backends.base import TargetModel
-from pipeline.backends.registry import built_in
+from pipeline.backends.base import TargetModel, built_in
 from pipeline.checks.model_file import ModelFile
 from pipeline.checks.tolerance import EXACT
 from pipeline.checks.trial import Trial

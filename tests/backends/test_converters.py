@@ -262,7 +262,8 @@ def test_onnxruntime_web_reads_weights_past_2_gib(tmp_path, require):
         file.write(last.tobytes())
     assert broken(model, "web") == []
     target = TargetModel("web", model, folder / "model.onnx", None, {}, (), True)
-    [outputs] = runner.run(target, folder, [{"i": np.int64([0])}]).outputs
+    with runner.open(target, folder) as session:
+        outputs = session.run({"i": np.int64([0])})
     np.testing.assert_array_equal(outputs["y2"], [last])
 
 
@@ -329,7 +330,7 @@ def test_a_wrong_conversion_is_stopped(zoo, tmp_path, require, backend):
         "spoil.py",
         f"""
         import json, pathlib
-        request = pathlib.Path("request.json")
+        request = pathlib.Path("model.json")
         path = pathlib.Path(json.loads(request.read_text())["model"] if request.exists() else "model.onnx")
         path.write_bytes(path.read_bytes().replace(bytes.fromhex("{old}"), bytes.fromhex("{weights.tobytes().hex()}")))
         """,

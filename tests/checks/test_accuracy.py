@@ -152,7 +152,8 @@ def test_the_source_is_run_once_for_all_targets(tmp_path, monkeypatch):
     accuracy = Accuracy(str(tmp_path / "real.npz"), "cosine")
     for steps in ([quantize], [(rename, {"names": {"x": "a", "y": "b"}})]):
         chain, _ = build(tmp_path, model, *steps)
-        assert Benchmark(chain, accuracy, shared=tmp_path).score(default_session(chain.stages[-1].path)).artifact > 0.99
+        with default_session(chain.stages[-1].path) as session:
+            assert Benchmark(chain, accuracy, shared=tmp_path).score(session).artifact > 0.99
     assert len(runs) == 6
 
 

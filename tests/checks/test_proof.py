@@ -53,7 +53,7 @@ def outcome(record):
 
 @pytest.fixture
 def no_runtime(monkeypatch):
-    monkeypatch.setattr(runtimes, "call", lambda *arguments: pytest.fail("a runtime was called"))
+    monkeypatch.setattr(runtimes, "call_once", lambda *arguments: pytest.fail("a runtime was called"))
 
 
 @pytest.mark.parametrize(

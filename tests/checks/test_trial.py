@@ -9,7 +9,6 @@ import pytest
 
 from pipeline import runtimes
 from pipeline.backends import loading
-from pipeline.backends.base import Results
 from pipeline.checks.equivalence import check_equivalence
 from pipeline.errors import BuildError
 from pipeline.runtimes.refusal import Refused
@@ -38,9 +37,7 @@ def judged(trial, *, can_rerun=True, precision=False, **factors):
         return [run(model, feed) for feed in trial.feeds]
 
     trial = replace(trial, rerun=runtime if can_rerun else None)
-    return loading.judged(
-        trial, Results("it", runtime(trial.artifact.with_fixed_draws())), unrun="built", precision=precision
-    )
+    return loading.judged(trial, "it", runtime(trial.artifact.with_fixed_draws()), unrun="built", precision=precision)
 
 
 def test_a_near_tie_is_shown_and_then_the_outputs_agree(tmp_path):

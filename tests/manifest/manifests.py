@@ -2,7 +2,8 @@
 
 from functools import cache
 
-from pipeline.backends.registry import BUILT_IN, built_in
+from pipeline.backends.base import built_in
+from pipeline.backends.registry import BUILT_IN
 from pipeline.manifest.document import parse_document
 from pipeline.manifest.load import Vocabulary, load_manifest
 from pipeline.manifest.schema import COMMAND_STEP, table

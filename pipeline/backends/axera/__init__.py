@@ -13,9 +13,8 @@ import onnx
 from pipeline.backends import cures, rules, script
 from pipeline.backends.analysis import Analysis, Dependence, element_type, is_onnx_operator
 from pipeline.backends.axera import pulsar2
-from pipeline.backends.base import LoadResult, TargetModel
+from pipeline.backends.base import LoadResult, TargetModel, backend
 from pipeline.backends.cures import Cure
-from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE

@@ -10,6 +10,7 @@ import re
 import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,8 @@ import numpy as np
 import onnx
 
 from pipeline.backends import converters, loading
-from pipeline.backends.base import Feeds, Results, TargetModel
-from pipeline.backends.converters import Converter, Interface, Port
-from pipeline.backends.declaration import backend
+from pipeline.backends.base import Opening, TargetModel, backend
+from pipeline.backends.converters import Converter
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
@@ -29,6 +29,7 @@ from pipeline.graph import dataflow, declared
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.onnx_io import walk
 from pipeline.runtimes import litert, ort
+from pipeline.runtimes.mapping import Interface, Port, inverse
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import hash_file
 from pipeline.util.installed import PROGRAM, distribution_of
@@ -51,12 +52,10 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     review.notes.append(read_table(__package__, "litert").citation)
 
 
-def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
+def _open(target: TargetModel, folder: Path) -> Opening:
     loading.require_extra(_NAME, _MODULE, "litert")
     path = folder / target.file(_FILE)
-    interface = _stored_interface(path)
-    version, outputs = loading.call(_NAME, litert.run, path, interface.to_runtime(feeds))
-    return Results(f"{_NAME} {version}", interface.from_runtime(outputs, target.model))
+    return converters.open_mapped(target, partial(litert.LiteRtModel, path), _stored_interface(path), _NAME)
 
 
 def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
@@ -76,7 +75,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
         lines.append(f'feed["{port.runtime_name}"] = np.asarray({array}, "{port.type}", order="C")')
     lines += ["results = run(**feed)", "outputs = {}"]
     for port in interface.outputs:
-        array = transposed(f'results["{port.runtime_name}"]', port.perm and converters.inverse(port.perm))
+        array = transposed(f'results["{port.runtime_name}"]', port.perm and inverse(port.perm))
         lines.append(f"outputs[{port.name!r}] = {array}")
     return {"deploy": "\n".join(lines), "mapping": interface.record()}
 
@@ -89,7 +88,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     runtime_libraries=["ai-edge-litert"],
     rules=apply_rules,
     rule_names=converters.RULE_NAMES,
-    run_feeds=_run_feeds,
+    open=_open,
     describe=_describe,
 )
 def write(target: TargetModel, folder: Path) -> dict[str, str]:
@@ -146,7 +145,8 @@ def _channels_last(rank: int) -> list[int]:
 
 def _find_interface(target: TargetModel, path: Path, names: dict[str, str]) -> Interface:
     """The layout of an output follows from its shape, or else from running both models once."""
-    takes, gives = loading.call(_NAME, litert.interface, path)
+    with loading.BackendSession(partial(litert.LiteRtModel, path), _NAME) as session:
+        takes, gives = session.call(litert.LiteRtModel.interface)
     graph = target.model.graph
     outputs = converters.unique_outputs(graph)
     if lost := [value.name for value in outputs if names[value.name] not in gives]:
@@ -178,10 +178,12 @@ def _find_interface(target: TargetModel, path: Path, names: dict[str, str]) -> I
 
 def _probe_layouts(target: TargetModel, path: Path, interface: Interface, positions: list[int]) -> None:
     """Take the layout in which an output is nearer to onnxruntime's. The check that follows has other inputs."""
-    feeds = [converters.probe_feed(target.model)]
+    feed = converters.probe_feed(target.model)
     try:
-        [expected] = loading.call("onnxruntime", ort.run_deployed, target.skeleton.absolute(), feeds)[1]
-        [results] = loading.call(_NAME, litert.run, path, interface.to_runtime(feeds))[1]
+        with loading.BackendSession(partial(ort.Deployed, target.skeleton.absolute())) as source:
+            expected = source.run(feed)
+        with loading.BackendSession(partial(litert.LiteRtModel, path), _NAME) as converted:
+            results = converted.run(interface.to_runtime(feed))
     except Refused as refusal:
         refusal.details.append("it was run to find out whether onnx2tf moved the channels of an output")
         refusal.fix = refusal.fix or "give the inputs and outputs fixed shapes, with set_input_shapes"

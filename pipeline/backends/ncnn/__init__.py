@@ -3,15 +3,15 @@
 import os
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import onnx
 
 from pipeline.backends import converters, loading
-from pipeline.backends.base import Feeds, Results, TargetModel
-from pipeline.backends.converters import Converter, Interface, Port
-from pipeline.backends.declaration import backend
+from pipeline.backends.base import Opening, TargetModel, backend
+from pipeline.backends.converters import Converter
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
@@ -21,6 +21,7 @@ from pipeline.graph import dataflow
 from pipeline.graph.interface import fed_inputs
 from pipeline.onnx_io import walk
 from pipeline.runtimes import ncnn
+from pipeline.runtimes.mapping import Interface, Port
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import hash_file
 from pipeline.util.installed import PROGRAM, distribution_of
@@ -46,14 +47,13 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     review.notes.append(read_table(__package__, "ncnn").citation)
 
 
-def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
+def _open(target: TargetModel, folder: Path) -> Opening:
     loading.require_extra("ncnn", "ncnn", "ncnn")
     interface = _interface(target, folder)
     axes = {port.runtime_name: _batch_index(port) for port in (*interface.inputs, *interface.outputs)}
     param, weights = folder / target.file(_PARAM), folder / target.file(_BIN)
     names = [port.runtime_name for port in interface.outputs]
-    version, outputs = loading.call("ncnn", ncnn.run, param, weights, interface.to_runtime(feeds), axes, names)
-    return Results(f"ncnn {version}", interface.from_runtime(outputs, target.model))
+    return converters.open_mapped(target, partial(ncnn.NcnnModel, param, weights, axes, names), interface, "ncnn")
 
 
 def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     fp16="fp16",
     rules=apply_rules,
     rule_names=converters.RULE_NAMES,
-    run_feeds=_run_feeds,
+    open=_open,
     describe=_describe,
 )
 def write(
@@ -105,7 +105,7 @@ def write(
         _PNNX.convert(program, scratch, [f"fp16={int(fp16)}"])
         (folder / target.file(_PARAM)).write_bytes(_with_batch_axes(target.model, scratch))
         os.replace(scratch / _RAW_BIN, folder / target.file(_BIN))
-    converters.require_loadable(target, lambda: _run_feeds(target, folder, []))
+    converters.require_loadable(target, _open(target, folder))
     return {name: hash_file(folder / name) for name in map(target.file, (_PARAM, _BIN))}
 
 

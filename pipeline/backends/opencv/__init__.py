@@ -1,13 +1,13 @@
 """The `opencv` backend. What 4.x cannot take is refused if it has a cure, and is otherwise a warning."""
 
+from functools import partial
 from pathlib import Path
 
 import onnx
 
 from pipeline.backends import cures, loading, rules
 from pipeline.backends.analysis import Analysis, inlined, is_onnx_operator
-from pipeline.backends.base import Feeds, Results, TargetModel
-from pipeline.backends.declaration import backend
+from pipeline.backends.base import Opening, TargetModel, backend
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
@@ -43,11 +43,10 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     review.notes.append(read_table(__package__, "opencv").citation)
 
 
-def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
+def _open(target: TargetModel, folder: Path) -> Opening:
     loading.require_extra(_NAME, "cv2", "opencv")
     names = list(dict.fromkeys(value.name for value in target.model.graph.output))
-    version, outputs = loading.call(_NAME, opencv.run, folder / target.file(MODEL_FILE), feeds, names)
-    return Results(f"{_NAME} {version}", outputs)
+    return loading.BackendSession(partial(opencv.OpenCvModel, folder / target.file(MODEL_FILE), names), _NAME)
 
 
 def _deploy_hint(target: TargetModel) -> str:
@@ -70,7 +69,7 @@ def _deploy_hint(target: TargetModel) -> str:
     onnx_file=MODEL_FILE,
     rules=apply_rules,
     rule_names=("single-file", "type", "function", "operator"),
-    run_feeds=_run_feeds,
+    open=_open,
     deploy=_deploy_hint,
 )
 def write(target: TargetModel, folder: Path) -> dict[str, str]:

@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from pipeline.backends import loading, rules
-from pipeline.backends.base import Feeds, LoadResult, Results, TargetModel
-from pipeline.backends.declaration import backend
+from pipeline.backends.base import LoadResult, Opening, TargetModel, backend
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.script import literal
@@ -32,18 +32,17 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     review.notes.append(operators.citation)
 
 
-def _run_feeds(target: TargetModel, folder: Path, feeds: Feeds) -> Results:
-    return _run(folder / target.file(_XML), feeds)
+def _open(target: TargetModel, folder: Path) -> Opening:
+    return _open_file(folder / target.file(_XML))
 
 
 def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
-    feeds, fp16 = trial.feeds if trial else [], bool(target.options.get("fp16"))
-    result = loading.judged(trial, _run_feeds(target, folder, feeds), unrun="built", precision=fp16)
+    fp16 = bool(target.options.get("fp16"))
+    result = loading.run_trial(trial, _open(target, folder), unrun="built", precision=fp16)
     if fp16 and result.comparison and result.comparison.not_compared:
         # The weights' rounding may be the cause, but must not hide an operator that is computed wrongly.
-        result.fp32 = loading.judged(
-            trial and replace(trial, rerun=None), _run(target.skeleton.absolute(), feeds), unrun="built"
-        )
+        once = trial and replace(trial, rerun=None)
+        result.fp32 = loading.run_trial(once, _open_file(target.skeleton.absolute()), unrun="built")
     return result
 
 
@@ -67,7 +66,7 @@ def _deploy_hint(target: TargetModel) -> str:
     runtime_libraries=["openvino"],
     rules=apply_rules,
     rule_names=("operator",),
-    run_feeds=_run_feeds,
+    open=_open,
     load=_load,
     deploy=_deploy_hint,
 )
@@ -89,7 +88,6 @@ def write(
     return {name: hash_file(folder / name) for name in map(target.file, (_XML, _BIN))}
 
 
-def _run(path: Path, feeds: Feeds) -> Results:
+def _open_file(path: Path) -> Opening:
     loading.require_extra(_NAME, "openvino", "openvino")
-    version, outputs = loading.call(_NAME, openvino.run, path, feeds)
-    return Results(f"{_NAME} {version}", outputs)
+    return loading.BackendSession(partial(openvino.OpenVinoModel, path), _NAME)

@@ -11,9 +11,8 @@ from onnx import TensorProto
 
 from pipeline.backends import cures, loading, rules, script
 from pipeline.backends.analysis import Analysis, Dependence, is_onnx_operator
-from pipeline.backends.base import LoadResult, TargetModel
+from pipeline.backends.base import LoadResult, TargetModel, backend
 from pipeline.backends.cures import REPLACE, Cure
-from pipeline.backends.declaration import backend
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipeline.backends.base import TargetModel
-from pipeline.backends.registry import BUILT_IN, BackendInfo, built_in
+from pipeline.backends.base import TargetModel, built_in
+from pipeline.backends.registry import BUILT_IN, BackendInfo
 from pipeline.cli.common.known_steps import known_backends
 from pipeline.cli.common.options import backend_named
 from pipeline.cli.common.parameters import conformed

@@ -7,7 +7,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,13 @@ from pipeline.graph.index import GraphIndex, Node
 from pipeline.graph.quantization.layers import Rules, Selection
 from pipeline.graph.selection import choose_nodes
 from pipeline.manifest.model import Accuracy, Verify
-from pipeline.measure.accuracy import Benchmark, Score, default_session, real_halves
+from pipeline.measure.accuracy import Benchmark, RealHalves, Score
 from pipeline.measure.metrics import Outputs
 from pipeline.onnx_io import tensor_refs
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.weights import weights_in
+from pipeline.runtimes import ort
+from pipeline.runtimes.session import Session
 from pipeline.steps import quantize_weights
 from pipeline.steps.quantize import dynamic, static
 from pipeline.steps.quantize.calibration import reusing_ranges
@@ -140,8 +142,10 @@ def _model_file(path: Path) -> ModelFile:
 
 def _run(path: Path, feeds: list[Values]) -> Sequence[Outputs]:
     file = _model_file(path)
-    runtime = real_halves(file) if file.has_halves and not file.foreign_nodes else default_session(path)
-    return runtime(feeds)[1]
+    if file.has_halves and not file.foreign_nodes:
+        return RealHalves(file).run_all(feeds)
+    with Session(partial(ort.Deployed, path.absolute())) as session:
+        return session.run_all(feeds)
 
 
 def _squared_error(expected: Sequence[Any], actual: Sequence[Any]) -> float:

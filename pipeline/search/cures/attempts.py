@@ -124,7 +124,7 @@ class Subject:
     def run(self, attempt: Attempt, *, in_backend: bool = True) -> Outcome:
         """Check the steps, and write, load and run the artifact."""
         declared = self.target.declaration
-        has_runtime = in_backend and bool(declared.runtime_libraries or declared.run_feeds or self.target.plugin)
+        has_runtime = in_backend and bool(declared.runtime_libraries or declared.open or self.target.plugin)
         if self.chain is None or (in_backend and not has_runtime and not attempt.steps):
             return Outcome(Reached.PASSED)
         target, folder = self.target_of(attempt), self.workspace.folder / f"artifact-{next(self._numbers)}"

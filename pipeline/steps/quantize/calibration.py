@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import onnx
 
-from pipeline import runtimes
 from pipeline.data.stream import Batch, SampleStream
 from pipeline.errors import BuildError
 from pipeline.graph import liveness
@@ -20,7 +20,9 @@ from pipeline.graph.quantization.layers import WEIGHT_AT
 from pipeline.onnx_io.weights import Array, current_store
 from pipeline.onnx_io.writer import write_model
 from pipeline.runtimes import calibrator
+from pipeline.runtimes.ort import Unoptimized
 from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.session import Session
 from pipeline.steps.quantize.int8 import LARGEST_CODE
 from pipeline.util.paths import TRIAL_PREFIX
 from pipeline.util.process import ChildDied
@@ -49,17 +51,21 @@ def calibrate(
     """The largest magnitude to represent in each of these tensors."""
     ranges = _remembered.get({})
     if missing := [name for name in tensors if name not in ranges]:
-        with _exposing(model, missing) as path:
-            ranges |= _measure(path, missing, samples, method)
+        with _exposing(model, missing) as path, _explained(""), Session(partial(Unoptimized, path)) as session:
+            ranges |= _measure(session, missing, samples, method)
     return {name: ranges[name] for name in tensors}
 
 
-def _measure(path: Path, tensors: Sequence[str], samples: SampleStream, method: Method) -> dict[str, float]:
+def _measure(
+    session: Session[Unoptimized], tensors: Sequence[str], samples: SampleStream, method: Method
+) -> dict[str, float]:
     ranges, has_data = dict.fromkeys(tensors, 0.0), False
     for batch in samples.batches("calibrating on"):
         _require_finite(batch, samples)
         has_data |= any(array.size for array in batch.feed.values())
-        for name, peak in _observe(calibrator.peaks, path, batch, tensors).items():
+        with _explained(f" on {batch.names[0]}"):
+            peaks = session.call(calibrator.peaks, batch.feed, tensors)
+        for name, peak in peaks.items():
             if not math.isfinite(peak):
                 raise BuildError(
                     f'the tensor "{name}" holds NaN or infinity on {batch.names[0]}, so it has no range',
@@ -71,7 +77,9 @@ def _measure(path: Path, tensors: Sequence[str], samples: SampleStream, method: 
     if method != "minmax" and (limits := {name: peak for name, peak in ranges.items() if peak}):
         counts = {name: np.zeros(calibrator.BINS, np.int64) for name in limits}
         for batch in samples.batches("counting values of"):
-            for name, found in _observe(calibrator.histograms, path, batch, limits).items():
+            with _explained(f" on {batch.names[0]}"):
+                histograms = session.call(calibrator.histograms, batch.feed, limits)
+            for name, found in histograms.items():
                 counts[name] += found
         for name, histogram in counts.items():
             bins = _bins_holding(histogram, _PERCENTILE) if method == "percentile" else _bins_by_entropy(histogram)
@@ -98,19 +106,18 @@ def _require_finite(batch: Batch, samples: SampleStream) -> None:
             raise BuildError(f'"{name}" in {samples.name} holds NaN or infinity', fix="calibrate on finite values")
 
 
-def _observe(function: Any, path: Path, batch: Batch, tensors: object) -> dict[str, Any]:
+@contextmanager
+def _explained(on_sample: str) -> Iterator[None]:
     try:
-        statistics: dict[str, Any] = runtimes.call(function, path, batch.feed, tensors)
+        yield
     except Refused as error:
         fix = "see that the model runs on the calibration samples" if error.loaded else "leave calibration out"
-        what = f"calibration fails on {batch.names[0]}" if error.loaded else "calibration fails"
-        raise BuildError(f"{what}: {error.what}", details=error.details, fix=fix) from None
+        raise BuildError(f"calibration fails{on_sample}: {error.what}", details=error.details, fix=fix) from None
     except ChildDied as ending:
         raise BuildError(
-            f"onnxruntime {ending} while calibrating on {batch.names[0]}",
+            f"onnxruntime {ending} while calibrating{on_sample}",
             fix="calibrate on smaller samples; or, if it needs more time, raise ZOOMAKE_TIMEOUT",
         ) from None
-    return statistics
 
 
 def _bins_holding(histogram: Array, share: float) -> int:

@@ -1,0 +1,136 @@
+"""A model that is loaded once in its runtime's child process, run often and closed.
+
+A `Model` is the runtime's side, and exists only in the child. A `Session` is the parent's handle on it. Work that must
+not cross the pipe for each run, such as reducing activations to statistics, is a function for `Session.call`.
+"""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+from pipeline import runtimes
+from pipeline.api import Tensors
+from pipeline.runtimes.refusal import Refused
+from pipeline.util.process import Arguments, ChildDied, ChildTimedOut, Result
+
+Feed = Mapping[str, Any]
+
+
+class Model(ABC):
+    """Its constructor loads it. That and `run` raise `Refused`."""
+
+    name: str
+    """The runtime and its version."""
+
+    @abstractmethod
+    def run(self, feed: Feed) -> Tensors:
+        """The outputs by name, in memory that the next run leaves alone."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the garbage collector would not."""
+
+
+Loaded = TypeVar("Loaded", bound=Model, covariant=True)
+
+
+class Session(Generic[Loaded]):
+    """A context manager. Several may be open, in one runtime or in many. A crash or a hang is raised as `ChildDied`.
+
+    If the child dies, its sessions load their models again when they are next used, so the files must stay until then.
+    """
+
+    name: str
+    """The runtime and its version, once it is open."""
+
+    def __init__(self, load: Callable[[], Loaded], runtime: str = runtimes.ONNXRUNTIME, *, keep_as: str = "") -> None:
+        """`load` is pickled, and called in the child of `runtime`.
+
+        With `keep_as` the model outlives the session, until that child loads another. Meanwhile a session with the
+        same `keep_as` takes it over.
+        """
+        self._load, self._runtime = load, runtime
+        self._key = keep_as or uuid.uuid4().hex
+        self._is_kept = bool(keep_as)
+        self._has_restarted = False
+        self._last_call: Callable[[], object]
+
+    def __enter__(self) -> Self:
+        self.name = self.call(getattr, "name")
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if not runtimes.child(self._runtime).is_running:
+            return
+        try:
+            self._request(partial(_release, self._key, self._is_kept), after=self._last_call)
+        except (ChildDied, Refused):
+            if failure is None:  # damaged memory often shows only when it is freed
+                raise
+
+    def run(self, feed: Feed) -> Tensors:
+        return self.run_all([feed])[0]
+
+    def run_all(self, feeds: Sequence[Feed]) -> list[Tensors]:
+        """In one call, and so within one time limit."""
+        return self.call(_run_all, feeds)
+
+    def call(self, function: Callable[[Loaded, *Arguments], Result], *arguments: *Arguments) -> Result:
+        """Run `function(model, *arguments)` in the child."""
+        request = partial(_apply, self._key, self._load, function, arguments)
+        self._last_call = request
+        result: Result = self._request(request)
+        return result
+
+    def _request(self, request: Callable[[], Result], after: Callable[[], object] | None = None) -> Result:
+        """An earlier model may have caused a crash, so the first is tried again in a new child, following `after`."""
+        may_restart = runtimes.child(self._runtime).is_running and not self._has_restarted
+        try:
+            return runtimes.call_once(self._runtime, request)
+        except ChildDied as ending:
+            if not may_restart or isinstance(ending, ChildTimedOut):
+                raise
+        self._has_restarted = True
+        if after:
+            runtimes.call_once(self._runtime, after)
+        return runtimes.call_once(self._runtime, request)
+
+
+def run_each(run: Callable[[Feed], Tensors], feeds: Iterable[Feed]) -> list[Tensors]:
+    """A refusal then tells which feed it was."""
+    results: list[Tensors] = []
+    try:
+        for feed in feeds:
+            results.append(run(feed))
+    except Refused as refusal:
+        refusal.sample = len(results)
+        raise
+    return results
+
+
+# The rest runs in the child.
+
+_open: dict[str, Model] = {}
+_kept: dict[str, Model] = {}
+
+
+def _run_all(model: Model, feeds: Sequence[Feed]) -> list[Tensors]:
+    return run_each(model.run, feeds)
+
+
+def _apply(key: str, load: Callable[[], Model], function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    if key in _kept:
+        _open[key] = _kept.pop(key)
+    elif key not in _open:
+        while _kept:
+            _kept.popitem()[1].close()
+        _open[key] = load()
+    return function(_open[key], *arguments)
+
+
+def _release(key: str, keep: bool) -> None:
+    if key in _open and keep:
+        _kept[key] = _open.pop(key)
+    elif key in _open:
+        _open.pop(key).close()
