@@ -46,6 +46,10 @@ class BuildError(Exception):
         return "\n".join(lines)
 
 
+class BrokenRules(BuildError):
+    """A model breaks rules of its backend."""
+
+
 class NoEqual(BuildError):
     """A node has no equal in the opset that a model is converted to."""
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pipeline.errors import BuildError
+from pipeline.errors import BrokenRules, BuildError
 from pipeline.manifest.model import StepEntry
 from pipeline.util.text import shortened
 from pipeline.util.toml_text import toml_value
@@ -89,7 +89,7 @@ class Review:
         cure = f"add {', '.join(map(toml_value, steps))} to the target's steps" if steps else ""
         if not all(broken.steps for broken in self.broken):
             cure = f"{cure} and see to the rest as told above" if cure else "do as told above"
-        error = BuildError(
+        error = BrokenRules(
             f"the model breaks {count} of the {self.backend} backend",
             details=details,
             fix=f"{cure}; or, to ship it as it is, set allow = {names}",

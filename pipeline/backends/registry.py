@@ -82,6 +82,10 @@ class BackendInfo:
         has_data = external_data and not self.plugin
         return (*names, *(name + DATA_SUFFIX for name in names if has_data and name.endswith(".onnx")))
 
+    def has_converter(self, options: Options) -> bool:
+        """Whether code other than zoomake's makes the model's files. NumPy only saves samples."""
+        return bool(self.plugin or set(self.writer_libraries(options)) - {"numpy"})
+
     def writer_libraries(self, options: Options) -> tuple[str, ...]:
         """The libraries, beyond onnx, whose versions shape the artifact's bytes."""
         return with_optional(self.libraries, self.optional_libraries, options)

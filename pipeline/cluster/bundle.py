@@ -33,10 +33,9 @@ def pack(freshness: Freshness, jobs: Sequence[AnyJob]) -> Bundle:
     zoo = freshness.zoo
     read = [*map(zoo.code.of_file, zoo.manifest.plugins), *(job.declared_inputs(zoo) for job in jobs)]
     files = {path: zoo.hashes.of(path) for inputs in read for path in inputs.stamps}
+    models = tuple(each for each in zoo.manifest.models if each.name == jobs[0].model.name)
     return Bundle(
-        manifest=dataclasses.replace(
-            zoo.manifest, models=tuple(each for each in zoo.manifest.models if each.name == jobs[0].model.name)
-        ),
+        manifest=dataclasses.replace(zoo.manifest, models=models, text=""),
         jobs=[job.name for job in jobs],
         forced=[job.name for job in jobs if freshness.is_forced(job)],
         files=files,

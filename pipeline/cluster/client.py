@@ -37,7 +37,7 @@ class Cluster:
         cache = self._require_cache()
         by_model = defaultdict(list)
         for job in jobs:
-            if job.restorable:  # an artifact is written where dist/ is, from the files of its last step
+            if job.restorable:  # an artifact is written where dist/ is, from the files of the jobs before it
                 by_model[job.model.name].append(job)
         bundles = {name: bundle for name, own in by_model.items() if (bundle := self._bundle(own))}
         if not bundles:

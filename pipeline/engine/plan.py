@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from pipeline.backends.registry import BackendInfo
 from pipeline.engine.jobs.base import AnyJob, SkeletonJob
 from pipeline.engine.jobs.check import CheckJob
+from pipeline.engine.jobs.convert import ConvertJob
 from pipeline.engine.jobs.emit import EmitJob
 from pipeline.engine.jobs.fetch import FetchJob
 from pipeline.engine.jobs.source import FilesJob
@@ -19,13 +21,14 @@ from pipeline.store.digest import hash_bytes
 from pipeline.util.paths import artifact_folder, model_folder
 from pipeline.work.messages import LOWER
 
+Backends = Mapping[str, BackendInfo]
 Groups = dict[str, tuple[str, list[str]]]
 """Each task that only gathers others, with its description and its members."""
 
 
-def plan_jobs(manifest: Manifest) -> dict[str, AnyJob]:
+def plan_jobs(manifest: Manifest, backends: Backends) -> dict[str, AnyJob]:
     """The jobs by name, each after its needs."""
-    return {job.name: job for model in manifest.models for job in _jobs_of(model)}
+    return {job.name: job for model in manifest.models for job in _jobs_of(model, backends)}
 
 
 def groups_of(manifest: Manifest, jobs: Mapping[str, AnyJob]) -> Groups:
@@ -85,7 +88,7 @@ def task_parts(name: str) -> tuple[str, str, str]:
     return prefix, model, rest
 
 
-def _jobs_of(model: Model) -> Iterator[AnyJob]:
+def _jobs_of(model: Model, backends: Backends) -> Iterator[AnyJob]:
     obtaining = _FilesJobs(model)
     jobs: list[AnyJob] = []
     checks: dict[str, list[CheckJob]] = defaultdict(list)
@@ -94,7 +97,7 @@ def _jobs_of(model: Model) -> Iterator[AnyJob]:
         container = obtaining.job_for(chain.source) if isinstance(chain.source, MemberSource) else None
         name = f"fetch:{chain.full_name}" + ("" if sole or chain.part else ":model")
         output = f"{model_folder(chain.full_name)}/source.onnx"
-        for job in _chain(FetchJob(name, chain, [container] if container else [], output, container)):
+        for job in _chain(FetchJob(name, chain, [container] if container else [], output, container), backends):
             jobs.append(job)
             if isinstance(job, CheckJob):
                 checks[job.target.name].append(job)
@@ -144,7 +147,7 @@ class _FilesJobs:
         return self.jobs[-1]
 
 
-def _chain(fetch: FetchJob) -> Iterator[AnyJob]:
+def _chain(fetch: FetchJob, backends: Backends) -> Iterator[AnyJob]:
     """The jobs of a model or a part, from its fetch to its checks."""
     model = fetch.model
     yield fetch
@@ -165,7 +168,11 @@ def _chain(fetch: FetchJob) -> Iterator[AnyJob]:
                 yield shared[same]
             last = shared[same]
             steps.append(last)
-        yield CheckJob(f"check:{model.full_name}:{target.name}", model, [last], "", target, fetch, steps)
+        name, convert = f"{model.full_name}:{target.name}", None
+        if backends[target.backend].has_converter(target.options):
+            convert = ConvertJob(f"convert:{name}", model, [last], "", target, fetch, steps)
+            yield convert
+        yield CheckJob(f"check:{name}", model, [convert or last], "", target, fetch, steps, convert)
 
 
 def _step_job(previous: SkeletonJob[Any], step: StepUse, number: int, target: Target | None) -> StepJob:

@@ -36,9 +36,9 @@ class Zoo(Resources):
         code = Code(journal, hashes)
         registry = StepRegistry(journal, code, workers)
         if manifest:
-            used = {job.step.use for job in plan_jobs(manifest).values() if isinstance(job, StepJob)}
-            steps = registry.describe(used, manifest.plugins)
             backends = BackendRegistry(journal, code, workers, manifest.plugins)
+            used = {job.step.use for job in plan_jobs(manifest, backends).values() if isinstance(job, StepJob)}
+            steps = registry.describe(used, manifest.plugins)
         else:
             document = read_document(Path())
             models = itertools.filterfalse(is_oversized, local_paths(document))
@@ -48,7 +48,7 @@ class Zoo(Resources):
                 backends = BackendRegistry(journal, code, workers, plugins)
                 manifest = load_manifest(document, _vocabulary(steps, backends))
         super().__init__(journal, workers, hashes, code, steps, backends, manifest)
-        self.jobs = plan_jobs(manifest)
+        self.jobs = plan_jobs(manifest, backends)
         self.artifacts = {job.output: job for job in self.jobs.values() if isinstance(job, EmitJob)}
         """The emit job of each artifact, by its folder."""
         for job in self.artifacts.values():

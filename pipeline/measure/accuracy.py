@@ -19,16 +19,18 @@ from filelock import FileLock
 from pipeline import runtimes
 from pipeline.checks.chain import Chain
 from pipeline.checks.ends import ChainEnds, NotComparable
+from pipeline.checks.equivalence import check_equivalence
 from pipeline.checks.model_file import ModelFile, Values, only, specs
 from pipeline.checks.plan import CheckPlan
 from pipeline.checks.real_samples import feeds_after
 from pipeline.checks.tolerance import FP16, arrays_in, measure
 from pipeline.data.folder import evenly_spread
+from pipeline.data.npz import save_feed
 from pipeline.data.samples import read_samples
 from pipeline.data.stream import Batch, SampleStream
 from pipeline.errors import BuildError
 from pipeline.manifest.image_folder import ImageFolder
-from pipeline.manifest.model import Accuracy
+from pipeline.manifest.model import Accuracy, Verify
 from pipeline.measure.metrics import Metric, Outputs, UserFunction, new_metric
 from pipeline.runtimes import ort
 from pipeline.runtimes.refusal import Refused
@@ -129,6 +131,18 @@ def require_passed(score: Score) -> None:
     raise error
 
 
+def locate_overflow(chain: Chain, batch: Batch) -> BuildError | None:
+    """The equivalence check's error on that feed, which names the node and the `keep_nodes` that cures it."""
+    save_feed(batch.feed, chain.evidence)
+    replay = replace(chain, verify=Verify(inputs=str(chain.evidence)))
+    try:
+        check_equivalence(replay, chain.stages[-1].path if chain.stages else chain.source)
+    except BuildError as error:
+        error.details.append(f"that input is {batch.names[0]} of the accuracy gate's samples")
+        return error
+    return None
+
+
 def default_session(model: Path) -> Runtime:
     """A model file in onnxruntime, as a user's program would load it."""
 
@@ -159,7 +173,8 @@ class _SharingEnds(ChainEnds):
             return results
         results = super().run_first(feed, names)
         if self.written[0] < _MOST_SHARED_BYTES:
-            self.written[0] += (draft := path.with_suffix(".part")).write_bytes(pickle.dumps(results))
+            draft = path.with_suffix(".part")
+            self.written[0] += draft.write_bytes(pickle.dumps(results))
             draft.replace(path)
         return results
 
@@ -186,7 +201,7 @@ class _Case:
 
 
 class Benchmark:
-    """A data set and a metric, ready to score the last model of a chain, or any other with its inputs and outputs."""
+    """A data set and a metric, ready to score the last model of a chain."""
 
     def __init__(
         self,
@@ -219,12 +234,12 @@ class Benchmark:
         """Some of the artifact's feeds, evenly spread."""
         return (dict(batch.feed) for batch in self._batches(most))
 
-    def score(self, runtime: Runtime, file: ModelFile | None = None) -> Score:
-        """Score the chain's last model, or `file`, in `runtime`.
+    def score(self, runtime: Runtime) -> Score:
+        """Score the chain's last model in `runtime`.
 
         A model with FP16 is also scored with real rounding, and the lower of the two scores counts.
         """
-        file = file or self._ends.artifact
+        file = self._ends.artifact
         judges = [real_halves(file), runtime] if file.has_halves and not file.foreign_nodes else [runtime]
         metrics, names, count = [self._new_metric() for _ in judges], [""] * len(judges), 0
         overflow = None
@@ -282,7 +297,8 @@ class Benchmark:
             deadline = time.monotonic() + min(_CHUNK_SECONDS, runtimes.time_limit() / 10)
             for batch in batches:
                 chunk.append(_Case(batch, self._run_source(batch)))
-                if (size := size + chunk[-1].size) >= _CHUNK_BYTES or time.monotonic() > deadline:
+                size += chunk[-1].size
+                if size >= _CHUNK_BYTES or time.monotonic() > deadline:
                     break
         return chunk
 
@@ -346,7 +362,7 @@ class Benchmark:
         if self._source_problem:
             notes.append(f"the source was not scored: {self._source_problem}")
         if accuracy.metric == "top1" and not self._labelled:
-            why = ", since not every image lies in a sub-folder" * isinstance(accuracy.inputs, ImageFolder)
+            why = ", since not every image lies in a sub-folder" if isinstance(accuracy.inputs, ImageFolder) else ""
             notes.append(f"there are no labels{why}, so the score is the agreement with the source")
         known = None if self._source_problem else source
         score = Score(accuracy, self._stream.name, count, self._labelled, known, artifact, runtime, [], notes)

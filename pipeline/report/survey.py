@@ -80,6 +80,8 @@ def _failure(freshness: Freshness, emit: EmitJob) -> dict[str, Any] | None:
     reached, failed = stop
     check = next((check for check in emit.checks if reached in check.chain()), emit.checks[0])
     chain, last = [*check.chain_jobs, check, emit], freshness.last(failed.name)
+    if reached is check.convert:  # the report shows it as a part of the check
+        reached = check
     # A record of 0.1.0 has only the one line.
     error = {"what": last["failed"], "where": "", "fix": "", "details": []} | last.get("error", {})
     if failed is not check:  # the figures are another artifact's

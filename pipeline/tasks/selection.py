@@ -114,9 +114,9 @@ class Selector:
                 (tag for model in models.values() for tag in model.tags),
                 _COMMAND_LINE,
             )
-        if prefix in ("build", "fetch", "check") and (model or target) and model not in models:
+        if prefix in ("build", "fetch", "convert", "check") and (model or target) and model not in models:
             return unknown("model", model, models, _COMMAND_LINE)
-        if prefix in ("build", "check") and target:
+        if prefix in ("build", "convert", "check") and target:
             return unknown("target", target, (target.name for target in models[model].targets), _COMMAND_LINE)
         files = "/" in word
         return unknown(

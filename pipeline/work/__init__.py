@@ -3,10 +3,11 @@
 The main process names the functions below, and must not load onnx, so each imports its action only when it runs.
 """
 
-from pipeline.errors import NoEqual
 from pipeline.work.messages import (
     CheckRequest,
     CheckResult,
+    ConvertRequest,
+    ConvertResult,
     EmitRequest,
     EmitResult,
     FetchRequest,
@@ -33,12 +34,13 @@ def run_unpack(request: UnpackRequest) -> UnpackResult:
 def run_step(request: StepRequest) -> StepResult:
     from pipeline.work.step import run
 
-    try:
-        return run(request)
-    except NoEqual as error:
-        from pipeline.search.cures.in_build import cure_opset
+    return run(request)
 
-        raise cure_opset(error, request) from None
+
+def run_convert(request: ConvertRequest) -> ConvertResult:
+    from pipeline.work.convert import convert
+
+    return convert(request)
 
 
 def run_check(request: CheckRequest) -> CheckResult:

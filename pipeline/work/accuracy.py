@@ -1,61 +1,36 @@
-"""The check job's accuracy gate, on the very files that will ship."""
+"""Giving the accuracy gate the user's metric, and the very files that will ship."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.backends.loading import Unavailable
-from pipeline.checks.chain import Chain
-from pipeline.checks.equivalence import check_equivalence
-from pipeline.checks.model_file import ModelFile
-from pipeline.data.npz import save_feed
-from pipeline.data.stream import Batch
-from pipeline.errors import BuildError
-from pipeline.manifest.model import Accuracy, Verify
-from pipeline.measure.accuracy import Benchmark, Runtime, Score, default_session, require_passed
-from pipeline.measure.metrics import UserFunction
+from pipeline.measure.accuracy import Benchmark, Runtime, Score, default_session
 from pipeline.plugins.steps import find_function
 from pipeline.runtimes.refusal import Refused
+from pipeline.work.messages import TargetSpec
 
 
-def run_gate(accuracy: Accuracy, chain: Chain, shared_folder: str, target: TargetModel, stage: Path) -> Score:
-    """Score the artifact that is written in `stage`. Raises on a miss."""
-    shared = Path(shared_folder).absolute() if shared_folder else None
-    if shared:
-        shared.mkdir(parents=True, exist_ok=True)
-    benchmark = Benchmark(chain, accuracy, users_metric(accuracy), shared=shared)
-    score = score_stage(benchmark, target, stage)
-    if score.overflow:
-        _locate_overflow(chain, score.overflow)
-    require_passed(score)
-    return score
-
-
-def _locate_overflow(chain: Chain, batch: Batch) -> None:
-    """Raise the equivalence check's error on that feed, which names the node and the `keep_nodes` that cures it."""
-    save_feed(batch.feed, chain.evidence)
-    replay = replace(chain, verify=Verify(inputs=str(chain.evidence)))
-    try:
-        check_equivalence(replay, chain.stages[-1].path if chain.stages else chain.source)
-    except BuildError as error:
-        error.details.append(f"that input is {batch.names[0]} of the accuracy gate's samples")
-        raise
-
-
-def score_stage(benchmark: Benchmark, target: TargetModel, stage: Path, file: ModelFile | None = None) -> Score:
-    """`file` is the target's skeleton, if that is not the last one of the benchmark's chain."""
-    runtime, problem = _own_runtime(target, stage)
-    score = benchmark.score(runtime or default_session(runner.checked_model(target, stage)), file)
+def score_stage(target: TargetSpec, model: TargetModel) -> Score:
+    """Score the artifact that is written in the target's stage."""
+    stage = Path(target.stage)
+    benchmark = benchmark_of(target)
+    runtime, problem = _own_runtime(model, stage)
+    score = benchmark.score(runtime or default_session(runner.checked_model(model, stage)))
     if problem:
         score.notes.append(f"it was not measured in the backend's own runtime: {problem}")
     return score
 
 
-def users_metric(accuracy: Accuracy) -> UserFunction | None:
-    if not accuracy.metric_file:
-        return None
-    return find_function(accuracy.metric_file, accuracy.metric.rpartition(":")[2], "metric")
+def benchmark_of(target: TargetSpec) -> Benchmark:
+    accuracy, function, shared = target.accuracy, None, None
+    assert accuracy
+    if accuracy.metric_file:
+        function = find_function(accuracy.metric_file, accuracy.metric.rpartition(":")[2], "metric")
+    if target.source_results:
+        shared = Path(target.source_results).absolute()
+        shared.mkdir(parents=True, exist_ok=True)
+    return Benchmark(target.chain, accuracy, function, shared=shared)
 
 
 def _own_runtime(target: TargetModel, stage: Path) -> tuple[Runtime | None, str]:

@@ -1,94 +1,43 @@
-"""The check job's action: the backend's rules, equivalence, the real load and accuracy, on the files that will ship."""
+"""The check job's action: the target is evaluated as it is, and its files are left for the emit job."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from pipeline.backends import runner
-from pipeline.backends.base import TargetModel
-from pipeline.backends.findings import Review
 from pipeline.errors import BuildError
-from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.store.files import remove
-from pipeline.work.messages import CheckRequest, CheckResult, Files
-from pipeline.work.stage import target_model_of, write_ahead, write_stage
-
-if TYPE_CHECKING:
-    from pipeline.checks.equivalence import Equivalence
+from pipeline.work.messages import CheckRequest, CheckResult, TargetSpec
+from pipeline.work.stage import write_ahead
+from pipeline.work.variant import Evaluation, Level, Variant, evaluate
 
 
 def check(request: CheckRequest) -> CheckResult:
-    target = target_model_of(request.artifact)
-    review = runner.review(target)
-    try:
-        if broken := review.error():
-            raise _with_cure(broken, request, target)
-        return _check(request, target, review)
-    except (Refused, WrongResults) as error:
-        raise _with_cure(error, request, target) from None
+    target = request.target
+    is_run = target.verify or target.accuracy
+    evaluation = evaluate(target, Variant(), through=Level.VERDICT if is_run else Level.RULES)
+    if evaluation.error:
+        remove(Path(target.stage))
+        raise _explained(evaluation.error, target, evaluation)
+    if request.write_ahead and not is_run:
+        write_ahead(evaluation.model, Path(target.stage))
+    return _result(evaluation)
 
 
-def _with_cure(error: BuildError, request: CheckRequest, target: TargetModel) -> BuildError:
-    from pipeline.search.cures.in_build import cure_check
+def _explained(error: BuildError, target: TargetSpec, evaluation: Evaluation) -> BuildError:
+    if evaluation.score and evaluation.score.overflow:
+        from pipeline.measure.accuracy import locate_overflow
 
-    return cure_check(error, request, target)
+        return locate_overflow(target.chain, evaluation.score.overflow) or error
+    if "accuracy" in error.facts:  # the report charts a miss too
+        error.facts["bytes"] = evaluation.size
+    return error
 
 
-def _check(request: CheckRequest, target: TargetModel, review: Review) -> CheckResult:
-    backend = {"verdict": "rules-only", "name": target.backend} | review.record()
-    stage = Path(request.stage)
-    result: CheckResult = {"equivalence": {"verdict": "skipped"}, "backend": backend, "checked": None}
-    if not (request.chain or request.accuracy):
-        if request.write_ahead:
-            write_ahead(target, stage)
-        return result
-    try:
-        with ThreadPoolExecutor(1) as writer:
-            writing = writer.submit(write_stage, target, stage)  # while the source runs
-            equivalence = _compare(request, target, writing.result)
-        result["checked"] = writing.result()
-        if equivalence:
-            loaded = runner.load(target, stage, equivalence.trial)
-            backend |= loaded.record()
-            backend |= {"warnings": review.warnings + loaded.warnings, "notes": review.notes + loaded.notes}
-        gate_passed = False
-        if spec := request.accuracy:
-            from pipeline.work.accuracy import run_gate  # most targets have none
-
-            score = run_gate(spec.accuracy, spec.chain, spec.shared, target, stage)
-            result["accuracy"] = score.record
-            gate_passed = score.settles
-        if equivalence:
-            if gate_passed:
-                equivalence = equivalence.settled()
-            else:
-                equivalence.require_within_bounds()
-            result["equivalence"] = equivalence.record
-            if request.require_verified and equivalence.verdict == "unverified":
-                raise BuildError(
-                    "the artifact is unverified, and the zoo has require_verified = true",
-                    details=[equivalence.reason],
-                    fix="make the check possible, or give this target verify = false",
-                )
-    except BaseException as error:
-        if isinstance(error, BuildError) and "accuracy" in error.facts:  # the report charts a miss too
-            error.facts["bytes"] = sum((stage / name).stat().st_size for name in result["checked"] or ())
-        remove(stage)
-        raise
+def _result(evaluation: Evaluation) -> CheckResult:
+    rules, loaded = evaluation.rules, evaluation.loaded
+    backend = {"verdict": "rules-only", "name": evaluation.model.backend} | rules.record()
+    if loaded:
+        backend |= loaded.record() | {"warnings": rules.warnings + loaded.warnings, "notes": rules.notes + loaded.notes}
+    equivalence = evaluation.equivalence.record if evaluation.equivalence else {"verdict": "skipped"}
+    result: CheckResult = {"equivalence": equivalence, "backend": backend, "checked": evaluation.files}
+    if evaluation.score:
+        result["accuracy"] = evaluation.score.record
     return result
-
-
-def _compare(request: CheckRequest, target: TargetModel, await_files: Callable[[], Files]) -> "Equivalence | None":
-    if not request.chain:
-        return None
-    from pipeline.checks.equivalence import check_equivalence  # not needed where verify = false
-
-    return check_equivalence(
-        request.chain,
-        runner.checked_model(target, Path(request.stage)),
-        lambda: {Path(request.stage, name): sha256 for name, sha256 in await_files().items()},
-        profile=runner.sizes_to_run(target),
-        has_accuracy_gate=bool(request.accuracy and request.accuracy.accuracy.is_gate),
-        needs_trial=runner.can_run(target),
-    )

@@ -13,7 +13,7 @@ from pipeline.manifest.names import require_listable
 from pipeline.sources.redaction import Redactor, map_texts, without_zoo_folder
 from pipeline.store.digest import copy_hashing, hash_bytes
 from pipeline.store.files import json_bytes, remove
-from pipeline.store.modes import is_executable, make_executable
+from pipeline.store.modes import make_executable
 from pipeline.work.messages import EmitRequest, EmitResult, Files, StagedModel
 from pipeline.work.stage import target_model_of, write_stage, written_ahead
 
@@ -31,7 +31,7 @@ def emit(request: EmitRequest) -> EmitResult:
             stage.mkdir(parents=True)
         files = request.in_place or _assemble(request, targets, ahead, stage)
         home = destination if request.in_place else stage
-        executable = _executable(request, targets, home, files)
+        executable = _executable(request)
         description = _description(request, targets, home, files)
         documents = {
             ARTIFACT_FILE: json_bytes(description | ({"executable": executable} if executable else {})),
@@ -53,7 +53,7 @@ def emit(request: EmitRequest) -> EmitResult:
 
 def _assemble(request: EmitRequest, targets: list[TargetModel], ahead: list[Files | None], stage: Path) -> Files:
     """Gather every model's files and the side files in `stage`."""
-    written = [_model_files(*each, request.destination) for each in zip(request.models, targets, ahead, strict=True)]
+    written = [_model_files(*each) for each in zip(request.models, targets, ahead, strict=True)]
     names = [*(name for files in written for name in files), *(name for name, _ in request.side_files)]
     for name in names:
         require_listable(name, name)
@@ -68,15 +68,12 @@ def _assemble(request: EmitRequest, targets: list[TargetModel], ahead: list[File
     return dict(sorted(entry for files in (*written, side_files) for entry in files.items()))
 
 
-def _model_files(model: StagedModel, target: TargetModel, ahead: Files | None, destination: str) -> Files:
+def _model_files(model: StagedModel, target: TargetModel, ahead: Files | None) -> Files:
     """Put one model's files in its own stage."""
     stage = Path(model.stage)
     if model.checked and stage.is_dir():
         return model.checked
-    if model.checked and model.shipped:  # copying spares a converter's time
-        files = {name: copy_hashing(Path(destination, name), _room_for(stage / name)) for name in model.checked}
-    else:
-        files = ahead or write_stage(target, stage)
+    files = ahead or write_stage(target, stage, model.artifact.converted)
     if model.checked and files != model.checked:
         raise BuildError(
             "the artifact came out with other bytes than those that were checked",
@@ -85,10 +82,9 @@ def _model_files(model: StagedModel, target: TargetModel, ahead: Files | None, d
     return files
 
 
-def _executable(request: EmitRequest, targets: list[TargetModel], home: Path, files: Files) -> list[str]:
-    """The programs among the files. Some file systems mark every file so, and only a plug-in writes any itself."""
-    own = files.keys() - dict(request.side_files) if targets[0].plugin else set()
-    return sorted([*request.executable, *(name for name in own if is_executable(home / name))])
+def _executable(request: EmitRequest) -> list[str]:
+    converted = filter(None, (model.artifact.converted for model in request.models))
+    return sorted([*request.executable, *(name for each in converted for name in each["executable"])])
 
 
 def _description(request: EmitRequest, targets: list[TargetModel], home: Path, files: Files) -> dict[str, Any]:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pipeline.manifest.model import Accuracy
     from pipeline.sources.base import Destination, Source
     from pipeline.sources.redaction import Redactor
+    from pipeline.work.workspace import Workspace
 
 Files = dict[str, str]
 """File names or paths, each with its sha256."""
@@ -54,6 +55,12 @@ class StepResult(SkeletonResult):
     effects: dict[str, Any]
     has_reference: bool
     """Whether the step has a reference, and was not skipped as optional."""
+
+
+class ConvertResult(TypedDict):
+    files: Files
+    """By their names in the artifact. Each is kept as a blob beside the skeleton."""
+    executable: list[str]
 
 
 class CheckResult(TypedDict):
@@ -130,29 +137,41 @@ class ArtifactSpec:
     """What the artifact is called where it is deployed among others."""
     part: str = ""
     """The part's name, which its files carry, where the model has several."""
+    converted: ConvertResult | None = None
+    """The files that a convert job made of all this, if the backend has a converter."""
 
 
 @dataclass(frozen=True, slots=True)
-class AccuracySpec:
-    accuracy: "Accuracy"
+class TargetSpec:
+    """A target after its last step, with all that decides whether it may ship."""
+
+    artifact: ArtifactSpec
     chain: "Chain"
-    shared: str
-    """The folder in which the model's targets keep the source's results for each other, if several need them."""
+    stage: str
+    """Where the artifact is written to be checked."""
+    verify: bool = True
+    accuracy: "Accuracy | None" = None
+    require_verified: bool = False
+    source_results: str = ""
+    """The folder that keeps the source's results on the gate's samples, if several evaluations need them."""
+    plugins: tuple[str, ...] = ()
+    plugin_steps: Mapping[str, str] = field(default_factory=dict)
+    """The file of each of the user's steps that a variant may name."""
+    workspace: "Workspace | None" = None
+    """The one that holds its files. A variant's steps need one, since they must not write into `build/`."""
+
+
+@dataclass(frozen=True, slots=True)
+class ConvertRequest:
+    artifact: ArtifactSpec
+    scratch: str
 
 
 @dataclass(frozen=True, slots=True)
 class CheckRequest:
-    artifact: ArtifactSpec
-    chain: "Chain | None"
-    """None for `verify = false`."""
-    accuracy: AccuracySpec | None
-    require_verified: bool
-    stage: str
-    """Where the artifact is written to be checked, and left for the emit job."""
+    target: TargetSpec
     write_ahead: bool
     """Whether the emit job will come to the same worker, and the files can be written without a runtime."""
-    plugins: tuple[str, ...] = ()
-    """Their rules for `lower` count when a cure is sought."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,8 +183,6 @@ class StagedModel:
     stage: str
     checked: Files | None
     """The files that the checks ran, if they ran any."""
-    shipped: bool
-    """Whether the destination has those very files already."""
     provenance: Mapping[str, Any]
 
 

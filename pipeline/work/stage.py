@@ -7,11 +7,14 @@ from pathlib import Path
 
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
+from pipeline.errors import BuildError
 from pipeline.onnx_io import tensor_refs
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.plugins.backends import find_backend
+from pipeline.store.digest import blob_name, copy_hashing
 from pipeline.store.files import remove
-from pipeline.work.messages import ArtifactSpec, Files
+from pipeline.store.modes import make_executable
+from pipeline.work.messages import ArtifactSpec, ConvertResult, Files
 
 _WORTH_A_THREAD_BYTES = 8 << 20
 _TURN_SECONDS = 0.0002  # the writer waits this long after each system call while a step runs; Python's 5 ms starve it
@@ -38,14 +41,23 @@ def target_model_of(spec: ArtifactSpec) -> TargetModel:
     )
 
 
-def write_stage(target: TargetModel, stage: Path) -> Files:
+def write_stage(target: TargetModel, stage: Path, converted: ConvertResult | None = None) -> Files:
+    """Files that were `converted` already are copied, and the converter does not run again."""
     remove(stage)
     stage.mkdir(parents=True)
-    return dict(sorted(runner.write_artifact(target, stage).items()))
+    if not converted:
+        return dict(sorted(runner.write_artifact(target, stage).items()))
+    for name, sha256 in converted["files"].items():
+        (stage / name).parent.mkdir(parents=True, exist_ok=True)
+        if copy_hashing(target.skeleton.with_name(blob_name(sha256)), stage / name) != sha256:
+            raise BuildError(f"the converter's {name} was changed in build/", fix="run `doit -a` on this target")
+        if name in converted["executable"]:
+            make_executable(stage / name)
+    return dict(converted["files"])
 
 
 def write_ahead(target: TargetModel, stage: Path) -> None:
-    """Begin on a large artifact while other jobs go on. Copying and hashing leave the interpreter to them."""
+    """Begin on a large artifact while other jobs go on. Copying and hashing release the GIL, so they run on."""
     if sum(map(tensor_refs.byte_size, target.model.graph.initializer)) >= _WORTH_A_THREAD_BYTES:
         sys.setswitchinterval(_TURN_SECONDS)
         # A user's step may change the current folder meanwhile.

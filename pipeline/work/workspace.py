@@ -1,4 +1,4 @@
-"""A temporary folder in which the build's own fetch and step jobs run on single files, with no manifest."""
+"""A temporary folder in which the actions of the fetch and step jobs run on single files, outside any build."""
 
 import contextlib
 import itertools
@@ -24,7 +24,9 @@ from pipeline.store.files import copy_file
 from pipeline.util.paths import SCRATCH
 from pipeline.work import step as step_job
 from pipeline.work.fetch import fetch
-from pipeline.work.messages import LOWER, FetchRequest, StepRequest, StepSetting
+from pipeline.work.messages import LOWER, FetchRequest, StepRequest, StepSetting, TargetSpec
+
+_EVIDENCE = "failing-input.npz"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._numbers = itertools.count()
+        self._models: dict[Path, StoredModel] = {}
+        self._edits: dict[str, Path] = {}
 
     def load_file(self, path: Path) -> StoredModel:
         if not path.is_file():
@@ -58,26 +62,68 @@ class Workspace:
         destination = Destination(
             self.folder, Path(f"{path}.scratch"), {sha256: sha256 for sha256 in present}, members=members or {}
         )
-        return StoredModel(path, fetch(FetchRequest(source, destination, str(path))))
+        self._models[path] = StoredModel(path, fetch(FetchRequest(source, destination, str(path))))
+        return self._models[path]
 
     def copy(self, skeleton: Path) -> StoredModel:
         """Take in a skeleton of the build folder, with its weights."""
         for blob in external_locations(skeleton):
             if not (self.folder / blob).exists():
                 copy_file(skeleton.with_name(blob), self.folder / blob)
-        copy_file(skeleton, path := self._new_path())
-        return StoredModel(path, {"sha256": hash_file(path), "flaws": find_flaws(path)})
+        path = self._new_path()
+        copy_file(skeleton, path)
+        self._models[path] = StoredModel(path, {"sha256": hash_file(path), "flaws": find_flaws(path)})
+        return self._models[path]
+
+    def copy_target(self, target: TargetSpec) -> TargetSpec:
+        """Take in a target of the build folder, so that variants of it can be built."""
+        source = self.copy(target.chain.source).path
+        stages = tuple(replace(stage, path=self.copy(stage.path).path) for stage in target.chain.stages)
+        chain = replace(target.chain, source=source, stages=stages, evidence=self.folder / _EVIDENCE)
+        skeleton = stages[-1].path if stages else source
+        return replace(
+            target,
+            artifact=replace(target.artifact, skeleton=str(skeleton), original="", converted=None),
+            chain=chain,
+            stage=str(self.folder / "stage"),
+            source_results=str(self.folder / "source-results"),
+            workspace=self,
+        )
+
+    def stored(self, path: Path) -> StoredModel:
+        return self._models[path]
 
     def edit(
-        self, stored: StoredModel, step: Step | str, parameters: Mapping[str, Any], setting: StepSetting | None = None
+        self,
+        stored: StoredModel,
+        step: Step | str,
+        parameters: Mapping[str, Any],
+        setting: StepSetting | None = None,
+        plugin: str = "",
     ) -> StoredModel:
-        """Run a step, or the built-in one of that name, with parameters that fit its schema."""
-        path = self._new_path()
+        """Run a step, or the one of that name that is built in or in `plugin`, with parameters that fit its schema."""
         name, own = (step, None) if isinstance(step, str) else (step.name, step)
         setting = (setting or StepSetting()) if step == LOWER else None
-        files = str(stored.path), str(path)
-        request = StepRequest(name, "", parameters, *files, stored.result["flaws"], f"{path}.scratch", setting)
-        return StoredModel(path, step_job.run(request, own), StepReference(name, "", parameters, own))
+        key = repr([stored.path, step, parameters, setting])
+        if self._edits.get(key) not in self._models:
+            path = self._edits[key] = self._new_path()
+            files = str(stored.path), str(path)
+            request = StepRequest(name, plugin, parameters, *files, stored.result["flaws"], f"{path}.scratch", setting)
+            reference = StepReference(name, plugin, parameters, own)
+            self._models[path] = StoredModel(path, step_job.run(request, own), reference)
+        return self._models[self._edits[key]]
+
+    @contextlib.contextmanager
+    def discarding(self) -> Iterator[None]:
+        """The files that are written in the block are deleted at its end, as each variant may have its own weights."""
+        present = set(self.folder.iterdir())
+        try:
+            yield
+        finally:
+            for path in set(self.folder.iterdir()) - present:
+                if path.is_file():
+                    path.unlink()
+                    self._models.pop(path, None)
 
     def chain(self, before: StoredModel, after: StoredModel, name: str, changes: Changes, verify: Verify) -> Chain:
         """The input of an equivalence check of `after`, which the step `name` made from `before`."""
@@ -87,7 +133,7 @@ class Workspace:
     def start_chain(self, source: StoredModel, verify: Verify) -> Chain:
         """A chain of no steps."""
         samples = tuple(tuple(self.folder / name for name in sample) for sample in source.result.get("samples", ()))
-        return Chain(source.path, source.result["sha256"], (), verify, samples, self.folder / "failing-input.npz")
+        return Chain(source.path, source.result["sha256"], (), verify, samples, self.folder / _EVIDENCE)
 
     def _new_path(self) -> Path:
         return self.folder / f"{next(self._numbers)}.onnx"

@@ -53,7 +53,7 @@ def test_a_run_with_nothing_to_do_imports_neither_it_nor_a_library(built):
 @pytest.mark.slow
 def test_an_edit_of_its_code_redoes_its_own_jobs(copy):
     copy.edit("my_chip.py", "preset=level", "preset=0")
-    assert copy.doit().with_status("ran") == ["check:depth:my_chip", "build:depth:my_chip"]
+    assert copy.doit().with_status("ran") == ["convert:depth:my_chip", "check:depth:my_chip", "build:depth:my_chip"]
 
 
 @pytest.mark.slow

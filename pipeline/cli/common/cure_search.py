@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipeline.backends.base import TargetModel
 from pipeline.backends.registry import BUILT_IN, BackendInfo, built_in
 from pipeline.cli.common.known_steps import known_backends
 from pipeline.cli.common.options import backend_named
 from pipeline.cli.common.parameters import conformed
 from pipeline.manifest.model import Verify
-from pipeline.onnx_io.reader import read_skeleton
-from pipeline.plugins.backends import describe, find_backend
+from pipeline.plugins.backends import describe
 from pipeline.search.cures.attempts import Subject
 from pipeline.search.cures.search import Cure, find_cure
+from pipeline.work.messages import ArtifactSpec, TargetSpec
 from pipeline.work.workspace import StoredModel, Workspace
 
 
@@ -33,8 +32,9 @@ def cure(
     *,
     rules_only: bool,
 ) -> Cure:
-    plugin = find_backend(backend.name, backend.plugin) if backend.plugin else None
-    model, settled = read_skeleton(stored.path), conformed(options, backend.options)
-    target = TargetModel(backend.name, model, stored.path, None, settled, (), None, plugin=plugin)
-    chain = None if rules_only else workspace.start_chain(stored, Verify())
-    return find_cure(Subject(workspace, stored, target, tuple(plugins), chain), guess_options=True)
+    artifact = ArtifactSpec(
+        backend.name, backend.plugin, str(stored.path), "", conformed(options, backend.options), (), None, ""
+    )
+    chain = workspace.start_chain(stored, Verify())
+    target = TargetSpec(artifact, chain, str(workspace.folder / "stage"), plugins=tuple(plugins), workspace=workspace)
+    return find_cure(Subject(target, rules_only), guess_options=True)

@@ -1,36 +1,31 @@
 """The check job: a target's last model against its source, its backend's rules and its backend's runtime."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from types import NoneType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pipeline.artifact.records import ACCURACY_RECORD
-from pipeline.backends.registry import ONNXRUNTIME, BackendInfo
-from pipeline.checks.chain import Chain
-from pipeline.engine.jobs.base import INPUT, AnyJob, Context, Job, Reuse, SkeletonJob
-from pipeline.engine.jobs.fetch import FetchJob
-from pipeline.engine.jobs.step import StepJob
+from pipeline.backends.registry import ONNXRUNTIME
+from pipeline.engine.jobs.base import Context, Reuse
+from pipeline.engine.jobs.convert import ConvertJob
+from pipeline.engine.jobs.target import TargetJob
 from pipeline.engine.keys import part_of
 from pipeline.engine.resources import KeyBuilder, Resources
-from pipeline.manifest.model import Accuracy, Target, Verify
-from pipeline.manifest.places import place
-from pipeline.manifest.validation import paths_in
+from pipeline.manifest.model import Accuracy, Verify
 from pipeline.store.json_spec import FILES, Absent
-from pipeline.util.paths import SCRATCH, evidence_file, portable
+from pipeline.util.paths import evidence_file, portable
 from pipeline.work import run_check
-from pipeline.work.messages import AccuracySpec, ArtifactSpec, CheckRequest, CheckResult, Files
+from pipeline.work.messages import CheckRequest, CheckResult, ConvertResult, Files
 
 _LIBRARIES = ("numpy", "onnx", "protobuf")
 _RECORD = {"verdict": str}
 
 
 @dataclass(slots=True, eq=False)
-class CheckJob(Job[CheckResult]):
+class CheckJob(TargetJob[CheckResult]):
     kind = "check"
-    listed = False
     result_schema: ClassVar = {
         "equivalence": _RECORD,
         "backend": _RECORD,
@@ -38,25 +33,8 @@ class CheckJob(Job[CheckResult]):
         "checked": (FILES, NoneType),
     }
 
-    target: Target
-    fetch: FetchJob
-    steps: Sequence[StepJob]
-    """The model's own, and then the target's."""
-
-    @property
-    def last(self) -> SkeletonJob[Any]:
-        """The job whose model ships."""
-        return self.steps[-1] if self.steps else self.fetch
-
-    @property
-    def chain_jobs(self) -> list[AnyJob]:
-        """Its fetch and its steps."""
-        return [self.fetch, *self.steps]
-
-    @property
-    def where(self) -> str:
-        model, part = self.model, ["parts", self.model.part] * bool(self.model.part)
-        return model.as_written(place(["models", model.name, "targets", self.target.name, *part]))
+    convert: ConvertJob | None
+    """Where the backend has a converter."""
 
     @property
     def description(self) -> str:
@@ -65,9 +43,6 @@ class CheckJob(Job[CheckResult]):
     @property
     def evidence(self) -> str:
         return evidence_file(self.model.full_name, self.target.name)
-
-    def backend(self, resources: Resources) -> BackendInfo:
-        return resources.backends[self.target.backend]
 
     def add_declared(self, key: KeyBuilder) -> None:
         target, code, verify = self.target, key.resources.code, self.target.verify
@@ -91,17 +66,20 @@ class CheckJob(Job[CheckResult]):
         return parts
 
     def run(self, context: Context, reuse: Reuse) -> CheckResult:
-        resources, verify, backend = context.resources, self.target.verify, self.backend(context.resources)
-        request = CheckRequest(
-            self.artifact(context),
-            self.chain_to_check(context, verify) if verify else None,
-            self._accuracy(context),
-            resources.manifest.require_verified,
-            self.scratch,
-            resources.workers.one_at_a_time and not (backend.plugin or backend.writer_libraries(self.target.options)),
-            resources.manifest.plugins,
+        resources, backend = context.resources, self.backend(context.resources)
+        write_ahead = resources.workers.one_at_a_time and not (
+            backend.plugin or backend.writer_libraries(self.target.options)
         )
-        return self._call(context, run_check, request)
+        return self._call_or_seek_cure(context, run_check, CheckRequest(self.spec(context), write_ahead))
+
+    def converted(self, context: Context) -> ConvertResult | None:
+        return context.result_of(self.convert) if self.convert else None
+
+    def model_parts(self, context: Context) -> dict[str, str]:
+        parts = TargetJob.model_parts(self, context)
+        if self.convert:
+            parts["the converter's result"] = part_of(self.converted(context))
+        return parts
 
     def warnings(self, result: CheckResult) -> list[str]:
         equivalence = result["equivalence"]
@@ -112,64 +90,16 @@ class CheckJob(Job[CheckResult]):
         target = self.target
         samples = [os.fspath(each.inputs) for each in (target.verify, target.accuracy) if each]
         metric = [target.accuracy.metric_file] if target.accuracy else []
-        return [*paths_in(target.options, self.backend(resources).options), *samples, *metric]
+        return [*TargetJob.named_files(self, resources), *samples, *metric]
 
     def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
         return [self.evidence]
-
-    def add_artifact(self, key: KeyBuilder) -> None:
-        """Add the settings that shape the artifact's files, which are in the emit job's key too."""
-        target, backend = self.target, self.backend(key.resources)
-        key.parts |= {"the backend": target.backend, "external_data": str(target.external_data)}
-        key.parts["allow"] = part_of(target.allow)
-        key.parts |= {"the part": self.model.part} if self.model.part else {}
-        key.add_values("option", target.options, backend.options)
-        key.parts |= key.resources.code.versions(backend.writer_libraries(target.options))
-
-    def model_parts(self, context: Context) -> dict[str, str]:
-        """The model that ships, as parts of a key."""
-        result = context.result_of(self.last)
-        return {INPUT: result["sha256"] + self.last.original(result)}
-
-    def artifact(self, context: Context) -> ArtifactSpec:
-        target, original = self.target, self.last.original(context.result_of(self.last))
-        original = original and f"{self.folder}/{original}"
-        backend = self.backend(context.resources)
-        return ArtifactSpec(
-            backend.name,
-            backend.plugin,
-            self.last.output,
-            original,
-            target.options,
-            target.allow,
-            target.external_data,
-            self.model.name if target.name == backend.name else f"{self.model.name}-{target.name}",
-            self.model.part,
-        )
 
     def _add_accuracy(self, key: KeyBuilder, accuracy: Accuracy) -> None:
         key.parts["accuracy"] = part_of(_settings(replace(accuracy, metric=portable(accuracy.metric)), key))
         if accuracy.metric_file:
             key.add_file(accuracy.metric_file)
             key.add(key.resources.code.of_file(accuracy.metric_file))
-
-    def _accuracy(self, context: Context) -> AccuracySpec | None:
-        if not self.target.accuracy:
-            return None
-        several = sum(bool(target.accuracy) for target in self.model.targets) > 1
-        shared = f"{SCRATCH}/source-results/{self.model.full_name}" if several else ""
-        return AccuracySpec(self.target.accuracy, self.chain_to_check(context, self.target.verify or Verify()), shared)
-
-    def chain_to_check(self, context: Context, verify: Verify) -> Chain:
-        source = context.result_of(self.fetch)
-        return Chain(
-            source=Path(self.fetch.output),
-            source_sha256=source["sha256"],
-            stages=tuple(step.stage(context) for step in self.steps),
-            verify=verify,
-            samples=tuple(tuple(Path(self.folder, name) for name in sample) for sample in source["samples"]),
-            evidence=Path(self.evidence),
-        )
 
 
 def _settings(table: Verify | Accuracy, key: KeyBuilder) -> list[object]:

@@ -31,7 +31,7 @@ _LEFT_OUT = "what its side folders leave out"
 @dataclass(slots=True, eq=False)
 class EmitJob(Job[EmitResult]):
     kind = "emit"
-    restorable = False  # an artifact is written again from its last step's file, so that weights are kept once
+    restorable = False  # an artifact is written again from the files of the jobs before it
     result_schema: ClassVar = {"payload": FILES, "documents": FILES}
 
     target: Target
@@ -160,13 +160,8 @@ class EmitJob(Job[EmitResult]):
 
     def _staged(self, context: Context, check: CheckJob) -> StagedModel:
         checked = context.result_of(check)["checked"]
-        # Only a plug-in writes programs, and copying would lose their mode.
-        is_plugin = bool(check.backend(context.resources).plugin)
-        shipped = bool(checked) and self._holds(context.resources, checked or {})
-        if shipped and is_plugin:
-            shipped = not any(is_executable(f"{self.output}/{name}") for name in checked or ())
         provenance = self._model_provenance(context, check)
-        return StagedModel(check.model.part, check.artifact(context), check.scratch, checked, shipped, provenance)
+        return StagedModel(check.model.part, check.artifact(context), check.scratch, checked, provenance)
 
     def _in_place(self, context: Context, reuse: Reuse) -> Files | None:
         """The artifact's present files, if only the documents beside them are out of date."""

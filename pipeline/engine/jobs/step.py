@@ -10,9 +10,11 @@ from pipeline.engine.keys import part_of
 from pipeline.engine.own_code import STEP_CODE, backend_code
 from pipeline.engine.provenance import public_values
 from pipeline.engine.resources import KeyBuilder, Resources
+from pipeline.errors import NoEqual
 from pipeline.manifest.model import StepUse, Target
 from pipeline.manifest.validation import paths_in
 from pipeline.plugins.references import StepReference, stage_of
+from pipeline.search import cure_opset
 from pipeline.sources.redaction import public_arguments
 from pipeline.util.paths import portable
 from pipeline.work import run_step
@@ -90,7 +92,11 @@ class StepJob(SkeletonJob[StepResult]):
 
     def run(self, context: Context, reuse: Reuse) -> StepResult:
         unchanged = self.previous.files(context.result_of(self.previous))
-        return self._call(context, run_step, self.request(context), unchanged=unchanged)
+        request = self.request(context)
+        try:
+            return self._call(context, run_step, request, unchanged=unchanged)
+        except NoEqual as error:
+            raise context.resources.workers.call(cure_opset, error, request) from None
 
     def named_files(self, resources: Resources) -> list[str]:
         arguments = self.step.parameters["run"] if self.step.use == "command" else ()

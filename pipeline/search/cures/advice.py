@@ -12,8 +12,6 @@ from pipeline.search.cures.search import Cure, listed
 from pipeline.util.toml_text import toml_pairs
 from pipeline.work.messages import LOWER
 
-_GUESSED_SIZES = "the sizes in set_input_shapes are guesses: set those that you will feed"
-
 
 def reworded(cure: Cure, review: Review | None = None) -> Review:
     """The first review, or this one, with each rule's proposal replaced by what came of trying."""
@@ -34,14 +32,14 @@ def _reworded(cure: Cure, broken: Violation) -> Violation:
     step = cure.answers.get((broken.rule, broken.message), cure.steps[-1])
     name, parameters = step_parts(step)
     words = f"{name} with {toml_pairs(parameters)}" if parameters else name
-    return replace(
-        broken, cure=words + ", which rewrites it as nodes that the backend takes" * (name == LOWER), steps=[step]
-    )
+    if name == LOWER:
+        words += ", which rewrites it as nodes that the backend takes"
+    return replace(broken, cure=words, steps=[step])
 
 
 def remarks(cure: Cure) -> list[str]:
     """What is left for the user to see to."""
-    lines = [_GUESSED_SIZES] * _fixes_sizes(cure)
+    lines = _guessed_sizes(cure)
     if cure.options:
         lines.append(f"the sizes in {', '.join(cure.options)} are guesses: set those that you will feed")
     left = reworded(cure, cure.after).broken
@@ -65,9 +63,10 @@ def with_cure(cure: Cure, refusal: BuildError | None = None) -> BuildError:
     if cure.left and not refusal:
         error.details.append(f"after those steps: {'; '.join([cure.left.what, *cure.left.details])}")
     error.details += [] if cure.passes else cure.failures
-    error.details += [_GUESSED_SIZES] * _fixes_sizes(cure)
+    error.details += _guessed_sizes(cure)
     return error
 
 
-def _fixes_sizes(cure: Cure) -> bool:
-    return any(step_parts(entry)[0] == "set_input_shapes" for entry in cure.steps)
+def _guessed_sizes(cure: Cure) -> list[str]:
+    fixes_sizes = any(step_parts(entry)[0] == "set_input_shapes" for entry in cure.steps)
+    return ["the sizes in set_input_shapes are guesses: set those that you will feed"] if fixes_sizes else []

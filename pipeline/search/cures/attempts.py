@@ -1,30 +1,29 @@
-"""Trying steps on a copy of a model, and judging the result as a build would."""
+"""Proposing steps for a copy of a model, and reading what the backend makes of the result."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
-from pipeline.backends import loading, runner
-from pipeline.backends.base import TargetModel
+import onnx
+
 from pipeline.backends.findings import Review
-from pipeline.checks.chain import Chain, Stage
 from pipeline.checks.equivalence import check_equivalence
 from pipeline.errors import BuildError, NoEqual
 from pipeline.manifest.load import step_parts, with_backend
-from pipeline.manifest.model import StepEntry
+from pipeline.manifest.model import StepEntry, StepUse
+from pipeline.manifest.places import place
 from pipeline.manifest.schema import of_parameters
 from pipeline.manifest.validation import conform
 from pipeline.onnx_io.reader import read_skeleton
-from pipeline.plugins.references import stage_of
+from pipeline.plugins.backends import find_backend
 from pipeline.plugins.signature import parameter_schema
 from pipeline.plugins.steps import find_step
 from pipeline.runtimes.refusal import Refused, WrongResults
-from pipeline.store.files import remove
-from pipeline.work.messages import LOWER, StepSetting
-from pipeline.work.workspace import StoredModel, Workspace
+from pipeline.work.messages import LOWER, TargetSpec
+from pipeline.work.variant import Level, Variant, build, evaluate, last_model
+from pipeline.work.workspace import StoredModel
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,16 @@ class Attempt:
 
     stored: StoredModel
     steps: tuple[StepEntry, ...] = ()
-    stages: tuple[Stage, ...] = ()
+    """As a manifest would give them."""
+    uses: tuple[StepUse, ...] = ()
+    """The same, with their defaults filled in."""
 
     @property
     def sha256(self) -> str:
         return str(self.stored.result["sha256"])
+
+    def model(self) -> onnx.ModelProto:
+        return read_skeleton(self.stored.path)
 
 
 class Reached(IntEnum):
@@ -48,107 +52,101 @@ class Reached(IntEnum):
     REFUSED = 1
     LOADED = 2
     WRONG_RESULTS = 3
-    PASSED = 4
+    INACCURATE = 4
+    """The backend takes it, but it misses its accuracy gate or its bounds."""
+    PASSED = 5
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Response:
+    """What came of running a model."""
+
     reached: Reached
     error: BuildError | None = None
-    verdict: str = "rules-only"
-    is_verified: bool = False
-    shapes: Mapping[str, list[int]] = field(default_factory=dict)
-    """Those of inputs on which the model ran in onnxruntime."""
+    was_compared: bool = False
+    """Whether the backend's runtime gave results that agree."""
     warnings: Sequence[str] = ()
 
     @classmethod
-    def of(cls, error: Refused | WrongResults) -> "Outcome":
-        if isinstance(error, WrongResults):
-            return cls(Reached.WRONG_RESULTS, error)
-        return cls(Reached.LOADED if error.loaded else Reached.REFUSED, error)
+    def of(cls, error: BuildError) -> "Response":
+        if isinstance(error, Refused):
+            return cls(Reached.LOADED if error.loaded else Reached.REFUSED, error)
+        return cls(Reached.WRONG_RESULTS if isinstance(error, WrongResults) else Reached.NOWHERE, error)
 
 
-def edited(workspace: Workspace, base: Attempt, entry: StepEntry, backend: str, setting: StepSetting) -> Attempt:
+RunStep = Callable[[Attempt, StepUse], StoredModel]
+
+
+def edited(run_step: RunStep, base: Attempt, entry: StepEntry, backend: str) -> Attempt:
     """Run a built-in step as a target of `backend` would. Nodes that stop `set_opset` are lowered ahead of it."""
     start, ops = base, list[str]()
     while True:
         try:
-            return _edited(workspace, start, entry, backend, setting)
+            return _edited(run_step, start, entry, backend)
         except NoEqual as error:
             failed = start
             if error.operator not in ops:
                 ops = [*ops, error.operator]
                 with suppress(BuildError):
-                    start = _edited(workspace, base, {"use": LOWER, "ops": ops}, backend, setting)
+                    start = _edited(run_step, base, {"use": LOWER, "ops": ops}, backend)
             if start is failed:
                 raise
 
 
-def _edited(workspace: Workspace, base: Attempt, entry: StepEntry, backend: str, setting: StepSetting) -> Attempt:
+def _edited(run_step: RunStep, base: Attempt, entry: StepEntry, backend: str) -> Attempt:
     name, given = step_parts(entry)
-    schema = parameter_schema(step := find_step(name, ""))
+    schema = parameter_schema(find_step(name, ""))
     parameters = conform(with_backend(given, schema, backend), of_parameters(name, schema))
-    stored = workspace.edit(base.stored, name, parameters, setting)
-    stage = stage_of(name, stored.path, step.changes, stored.result, stored.step)
-    return Attempt(stored, (*base.steps, entry), (*base.stages, stage))
+    use = StepUse(name, parameters, place([]))
+    return Attempt(run_step(base, use), (*base.steps, entry), (*base.uses, use))
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A target that is to be cured. Its files are copies, in the workspace."""
+    """A target that is to be cured. Its files are in a workspace."""
 
-    workspace: Workspace
-    stored: StoredModel
-    target: TargetModel
-    plugins: tuple[str, ...]
-    chain: Chain | None
-    """What leads to `stored`. Without it only the rules are applied."""
-    _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+    target: TargetSpec
+    rules_only: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Guesses, on top of the target's own."""
+
+    @property
+    def start(self) -> Attempt:
+        return Attempt(last_model(self.target))
 
     def with_options(self, options: Mapping[str, Any]) -> "Subject":
-        return replace(self, target=replace(self.target, options={**self.target.options, **options}))
+        return replace(self, options=options)
 
     def edit(self, base: Attempt, entry: StepEntry) -> Attempt:
-        setting = StepSetting(self.plugins, self.target.options, self.target.allow)
-        return edited(self.workspace, base, entry, self.target.backend, setting)
-
-    def target_of(self, attempt: Attempt) -> TargetModel:
-        path = attempt.stored.path
-        return replace(self.target, model=read_skeleton(path), skeleton=path, original=None)
+        return edited(self._run_step, base, entry, self.target.artifact.backend)
 
     def review(self, attempt: Attempt) -> Review:
-        """A step may remove an operator that `allow` names, which is then no mistake here."""
-        found, allow = runner.review(replace(self.target_of(attempt), allow=())), self.target.allow
-        return found.accepting({name.rpartition(".")[2] for name in allow})
+        return evaluate(self.target, Variant(attempt.uses, self.options), through=Level.RULES).rules
 
-    def run(self, attempt: Attempt, *, in_backend: bool = True) -> Outcome:
-        """Check the steps, and write, load and run the artifact."""
-        declared = self.target.declaration
-        has_runtime = in_backend and bool(declared.runtime_libraries or declared.run_feeds or self.target.plugin)
-        if self.chain is None or (in_backend and not has_runtime and not attempt.steps):
-            return Outcome(Reached.PASSED)
-        target, folder = self.target_of(attempt), self.workspace.folder / f"artifact-{next(self._numbers)}"
-        folder.mkdir()
-        try:
-            if has_runtime:
-                runner.write_artifact(target, folder)
-            chain = replace(self.chain, stages=(*self.chain.stages, *attempt.stages))
-            try:
-                equivalence = check_equivalence(chain, target.skeleton, profile=runner.sizes_to_run(target))
-            except BuildError as error:
-                return Outcome(Reached.NOWHERE, error)
-            feed = equivalence.trial.feeds[0] if equivalence.trial else {}
-            shapes = {name: list(value.shape) for name, value in feed.items() if hasattr(value, "shape")}
-            passed = Outcome(Reached.PASSED, is_verified=not equivalence.doubts, shapes=shapes)
-            if not has_runtime:
-                return passed
-            loaded = runner.load(target, folder, equivalence.trial)
-            return replace(passed, verdict=loaded.verdict, warnings=loaded.warnings)
-        except (Refused, WrongResults) as error:
-            return Outcome.of(error)
-        except loading.Unavailable as missing:
-            return Outcome(Reached.PASSED, warnings=[f"only the rules were applied, since {missing.summary}"])
-        except BuildError as error:
-            return Outcome(Reached.NOWHERE, error)
-        finally:
-            remove(folder)
+    def run(self, attempt: Attempt) -> Response:
+        if self.rules_only or not (attempt.steps or self._has_runtime()):
+            return Response(Reached.PASSED)
+        evaluation = evaluate(self.target, Variant(attempt.uses, self.options), through=Level.VERDICT)
+        if evaluation.error and evaluation.passed < Level.RUNTIME:
+            return Response.of(evaluation.error)
+        reached, loaded = Reached.INACCURATE if evaluation.error else Reached.PASSED, evaluation.loaded
+        if not loaded:
+            return Response(reached, evaluation.error)
+        return Response(reached, evaluation.error, loaded.verdict == "ran", loaded.warnings)
+
+    def working_shapes(self, attempt: Attempt) -> dict[str, list[int]]:
+        """The shapes of inputs on which the model runs in onnxruntime, whatever the backend says of it."""
+        if self.target.verify and not self.rules_only:
+            with suppress(BuildError):
+                chain = build(self.target, Variant(attempt.uses)).chain
+                if trial := check_equivalence(chain, attempt.stored.path).trial:
+                    return {name: list(each.shape) for name, each in trial.feeds[0].items() if hasattr(each, "shape")}
+        return {}
+
+    def _run_step(self, base: Attempt, step: StepUse) -> StoredModel:
+        return last_model(build(self.target, Variant((*base.uses, step), self.options)))
+
+    def _has_runtime(self) -> bool:
+        artifact = self.target.artifact
+        declared = find_backend(artifact.backend, artifact.plugin)
+        return bool(declared.runtime_libraries or declared.run_feeds or artifact.plugin)

@@ -21,7 +21,7 @@ from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.manifest.load import step_parts
 from pipeline.manifest.model import StepEntry
 from pipeline.onnx_io import walk
-from pipeline.search.cures.attempts import Attempt, Outcome, Reached, Subject
+from pipeline.search.cures.attempts import Attempt, Reached, Response, Subject
 from pipeline.util.settings import number_setting
 from pipeline.util.text import some_quoted
 from pipeline.util.toml_text import toml_value
@@ -62,15 +62,16 @@ def seconds_to_search() -> float:
     return number_setting("ZOOMAKE_CURE_SECONDS", 120)
 
 
-def find_cure(subject: Subject, known: Outcome | None = None, *, guess_options: bool = False) -> Cure:
+def find_cure(subject: Subject, known: Response | None = None, *, guess_options: bool = False) -> Cure:
     """`known` is what came of running the model as it is."""
-    search = _Search(subject, deadline := time.monotonic() + seconds_to_search())
+    deadline = time.monotonic() + seconds_to_search()
+    search = _Search(subject, deadline)
     attempt, cure = search.run(known)
     if not cure.passes and search.guessed_sizes and (shapes := search.working_shapes()):
         other, second = _Search(subject, deadline, shapes).run(known)
         if second.passes or len(second.after.broken) < len(cure.after.broken):
             attempt, cure = other, second
-    if not cure.passes and (switches := _switches(subject.target.model)):
+    if not cure.passes and (switches := _switches(subject.start.model())):
         cure.failures.append(
             f"if you always feed {some_quoted(switches)} the same, bind_inputs lets a branch fold away"
         )
@@ -102,7 +103,8 @@ def _guess_options(subject: Subject, attempt: Attempt, cure: Cure, deadline: flo
         except BuildError as error:
             failure = error
             continue
-        if not (failure := subject.with_options(guess).run(attempt).error):
+        failure = subject.with_options(guess).run(attempt).error
+        if not failure:
             cure.options = guess
             return
     more = _Search(subject.with_options(guesses[-1]), deadline).run(None, attempt)[1]
@@ -117,7 +119,7 @@ def _then_working(
     guesses: list[dict[str, Any]], subject: Subject, attempt: Attempt, review: Review
 ) -> Iterator[dict[str, Any]]:
     yield from guesses
-    if review.guessed_options and (shapes := subject.run(attempt, in_backend=False).shapes):
+    if review.guessed_options and (shapes := subject.working_shapes(attempt)):
         guesses[:] = review.guessed_options(shapes)
         yield from guesses
 
@@ -127,17 +129,17 @@ class _Search:
         """`shapes` take the place of the guesses in `set_input_shapes`."""
         self.guessed_sizes = False
         self._subject, self._shapes = subject, shapes
-        self._start = Attempt(subject.stored)
+        self._start = subject.start
         self._deadline = deadline
         self._runs = 0
 
     def working_shapes(self) -> Mapping[str, list[int]]:
         """Sizes of the free axes at which the model is seen to run."""
-        free = {value.name for value in cures.dynamic_inputs(self._subject.target.model)}
-        shapes = self._subject.run(self._start, in_backend=False).shapes
+        free = {value.name for value in cures.dynamic_inputs(self._start.model())}
+        shapes = self._subject.working_shapes(self._start)
         return {name: shape for name, shape in shapes.items() if name in free}
 
-    def run(self, known: Outcome | None, base: Attempt | None = None) -> tuple[Attempt, Cure]:
+    def run(self, known: Response | None, base: Attempt | None = None) -> tuple[Attempt, Cure]:
         base = base or self._start
         first = self._subject.review(base)
         cure = Cure(first, first)
@@ -145,14 +147,14 @@ class _Search:
         if attempt.steps and not first.broken:
             cure.refusal = self._subject.run(base).error
         if not cure.after.broken:
-            outcome = known or self._subject.run(attempt)
-            cure.left, cure.warnings = outcome.error, list(outcome.warnings)
-            if outcome.reached == Reached.NOWHERE and outcome.error and attempt.steps:
-                tried = f"{listed(attempt.steps)} was tried, and failed the check: {outcome.error.what}"
-                return base, Cure(first, first, left=None if first.broken else outcome.error, failures=[tried])
-            if Reached.NOWHERE < outcome.reached < Reached.PASSED:
-                cure.refusal = cure.refusal or outcome.error
-                if cured := self._answer_runtime(attempt, outcome, cure):
+            response = known or self._subject.run(attempt)
+            cure.left, cure.warnings = response.error, list(response.warnings)
+            if response.reached == Reached.NOWHERE and response.error and attempt.steps:
+                tried = f"{listed(attempt.steps)} was tried, and failed the check: {response.error.what}"
+                return base, Cure(first, first, left=None if first.broken else response.error, failures=[tried])
+            if Reached.NOWHERE < response.reached < Reached.INACCURATE:
+                cure.refusal = cure.refusal or response.error
+                if cured := self._answer_runtime(attempt, response, cure):
                     attempt, cure.left, cure.after = cured, None, self._subject.review(cured)
         cure.steps = list(attempt.steps)
         return attempt, cure
@@ -182,7 +184,7 @@ class _Search:
         """Add the first step that changes what the backend has to say, and that leads to no earlier model."""
         review, cure.failures = cure.after, []
         names_nodes = any(broken.operator or broken.rule == "type" for broken in review.broken)
-        general: list[StepEntry] = [LOWER, *_narrowing(self._subject.target_of(attempt).model)] if names_nodes else []
+        general: list[StepEntry] = [LOWER, *_narrowing(attempt.model())] if names_nodes else []
         for entry in _unique([*review.steps, *(review.advised if advised else ()), *general]):
             try:
                 edited = self._edit(attempt, entry)
@@ -209,11 +211,12 @@ class _Search:
 
     # The runtime
 
-    def _answer_runtime(self, start: Attempt, first: Outcome, cure: Cure) -> Attempt | None:
+    def _answer_runtime(self, start: Attempt, first: Response, cure: Cure) -> Attempt | None:
         """Go on from whichever model got furthest, and among those from the one with the fewest steps."""
         frontier, seen = [(start, first, self._remedies(start))], {start.sha256}
+        inaccurate: list[str] = []
         while frontier and self._has_time():
-            entry = base, outcome, remedies = min(frontier, key=lambda each: (-each[1].reached, len(each[0].steps)))
+            entry = base, response, remedies = min(frontier, key=lambda each: (-each[1].reached, len(each[0].steps)))
             if (remedy := next(remedies, None)) is None:
                 frontier.remove(entry)
                 continue
@@ -224,21 +227,24 @@ class _Search:
             attempt = self._meet_rules(attempt, rules)
             if rules.after.broken:
                 continue
-            if _cures(now := self._run(attempt), first):
+            now = self._run(attempt)
+            if _cures(now, first):
                 return self._shortened(attempt, start, first)
-            is_progress = now.reached >= outcome.reached and _words(now) != _words(outcome)
+            if now.error and now.reached == Reached.INACCURATE:
+                inaccurate.append(f"with {listed(attempt.steps)} the backend takes it, but {now.error.what}")
+                continue
+            is_progress = now.reached >= response.reached and _words(now) != _words(response)
             if now.error and is_progress and len(attempt.steps) < _MOST_STEPS:
                 frontier.append((attempt, now, self._remedies(attempt)))
-        hurried = f", before the time was up (ZOOMAKE_CURE_SECONDS is {seconds_to_search():g})"
-        cure.failures = [
-            "none of the built-in steps that were tried on a copy cures it"
-            + hurried * (time.monotonic() >= self._deadline)
-        ]
+        failure = "none of the built-in steps that were tried on a copy cures it"
+        if time.monotonic() >= self._deadline:
+            failure += f", before the time was up (ZOOMAKE_CURE_SECONDS is {seconds_to_search():g})"
+        cure.failures = [failure, *inaccurate[:1]]
         return None
 
     def _remedies(self, attempt: Attempt) -> Iterator[Remedy]:
         """Those that keep the interface come first, and the rarest operators are the first suspects."""
-        model = self._subject.target_of(attempt).model
+        model = attempt.model()
         opset, folding = walk.opset(model), {"use": "fold_constants", "freeze_inputs": True}
         oldest_ir = onnx.helper.find_min_ir_version_for(list(model.opset_import), True)
         operators = Counter(
@@ -272,7 +278,7 @@ class _Search:
             attempt = edited if edited.stored.result["changed"] and edited.sha256 != attempt.sha256 else attempt
         return None if attempt is base else attempt
 
-    def _shortened(self, cured: Attempt, start: Attempt, first: Outcome) -> Attempt:
+    def _shortened(self, cured: Attempt, start: Attempt, first: Response) -> Attempt:
         """Without the steps that turn out not to be needed."""
         count = len(start.steps)
         for entry in cured.steps[count:]:
@@ -282,7 +288,7 @@ class _Search:
                 cured = shorter
         return cured
 
-    def _run(self, attempt: Attempt) -> Outcome:
+    def _run(self, attempt: Attempt) -> Response:
         self._runs += 1
         return self._subject.run(attempt)
 
@@ -290,9 +296,9 @@ class _Search:
         return self._runs < _MOST_RUNS and time.monotonic() < self._deadline
 
 
-def _cures(now: Outcome, first: Outcome) -> bool:
+def _cures(now: Response, first: Response) -> bool:
     """Wrong results are cured only by results that were compared, and not by a model that cannot be judged."""
-    return now.reached == Reached.PASSED and (first.reached != Reached.WRONG_RESULTS or now.verdict == "ran")
+    return now.reached == Reached.PASSED and (first.reached != Reached.WRONG_RESULTS or now.was_compared)
 
 
 def _narrowing(model: onnx.ModelProto) -> list[StepEntry]:
@@ -306,8 +312,8 @@ def _counts(broken: Sequence[Violation]) -> Counter[tuple[str, str]]:
     return Counter((each.rule, each.message) for each in broken for _ in each.nodes or [""])
 
 
-def _words(outcome: Outcome) -> object:
-    return outcome.error and (outcome.error.what, outcome.error.details)
+def _words(response: Response) -> object:
+    return response.error and (response.error.what, response.error.details)
 
 
 def _unique(entries: Sequence[StepEntry]) -> list[StepEntry]:

@@ -1,8 +1,8 @@
 """Searching for a short list of layers to keep in full precision, with few trials.
 
-A layer's harm is the error that narrowing it alone causes on a few samples. Harms roughly add up, so a run of layers
-is measured as one, and split only while it may hold the worst layer. The gate, which runs every sample, is tried on
-the worst 1, 2, 4, ... layers until it passes. Bisection then shortens that list, and layers are dropped one by one.
+A layer's sensitivity is the error that narrowing it alone causes on a few samples. These roughly add up, so a run of
+layers is measured as one, and split only while it may hold the worst layer. The gate, which runs every sample, is tried
+on the worst 1, 2, 4, ... layers until it passes. Bisection then shortens that list, and layers are dropped one by one.
 """
 
 import heapq
@@ -28,8 +28,8 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """The gate's result for one choice of layers to keep."""
+class Candidate:
+    """One choice of layers to keep, with the gate's result for it."""
 
     kept: tuple[Layer, ...]
     score: float
@@ -40,9 +40,9 @@ class Trial:
     overflows: bool = False
 
 
-class Judge(Protocol):
-    def harm(self, narrowed: Sequence[Layer]) -> float: ...
-    def trial(self, kept: Sequence[Layer]) -> Trial: ...
+class Scorer(Protocol):
+    def sensitivity(self, narrowed: Sequence[Layer]) -> float: ...
+    def score(self, kept: Sequence[Layer]) -> Candidate: ...
 
 
 class _OutOfTime(Exception):
@@ -57,12 +57,12 @@ class Search:
     """`run` fills the fields in."""
 
     layers: Sequence[Layer]
-    judge: Judge
+    scorer: Scorer
     seconds: float
     clock: Callable[[], float] = time.monotonic
-    harms: dict[Layer, float] = field(default_factory=dict)
+    sensitivities: dict[Layer, float] = field(default_factory=dict)
     """Of the layers that were measured alone."""
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[Candidate] = field(default_factory=list)
     """The first keeps nothing, and the second everything."""
     probes: int = 0
     cut_short: bool = False
@@ -84,7 +84,7 @@ class Search:
         return "found" if self.best.passed else "out of time" if self.cut_short else "nothing passes"
 
     @property
-    def best(self) -> Trial:
+    def best(self) -> Candidate:
         """The smallest model that passes, or else the one that scores highest."""
         usable = [trial for trial in self.trials if trial.narrows and len(trial.kept) < len(self.layers)]
         passing = [trial for trial in usable if trial.passed]
@@ -114,13 +114,13 @@ class Search:
         """The last layer is known to be needed. Of the others, those ranked lowest are the likeliest to be idle."""
         futile = 0
         for layer in reversed(kept[:-1]):
-            if self._passes(rest := [other for other in kept if other != layer]):
-                kept, futile = rest, 0
-            elif (futile := futile + 1) == _MOST_FUTILE_DROPS:
+            rest = [other for other in kept if other != layer]
+            kept, futile = (rest, 0) if self._passes(rest) else (kept, futile + 1)
+            if futile == _MOST_FUTILE_DROPS:
                 return
 
     def _ranking(self) -> Iterator[Layer | None]:
-        """The layers by falling harm for their cost. Once time is short, a run of layers comes unsplit.
+        """The layers by falling sensitivity for their cost. Once time is short, a run of layers comes unsplit.
 
         None marks a steep fall, where the gate is worth a try before the rest is ranked.
         """
@@ -135,11 +135,12 @@ class Search:
                 continue
             size = len(run) if len(run) <= _PARTS * 1.5 else _PARTS
             for part in (run[len(run) * at // size : len(run) * (at + 1) // size] for at in range(size)):
-                own = -self._harm(part) / min(map(self._cost, part)) if self._may_rank() else urgency / size
+                own = -self._sensitivity(part) / min(map(self._cost, part)) if self._may_rank() else urgency / size
                 heapq.heappush(runs, (own, next(order), part))
 
     def _may_rank(self) -> bool:
-        self.cut_short |= (late := self.clock() - self._started > self.seconds * _RANKING_SHARE)
+        late = self.clock() - self._started > self.seconds * _RANKING_SHARE
+        self.cut_short |= late
         return not late
 
     def _cost(self, layer: Layer) -> float:
@@ -147,15 +148,15 @@ class Search:
         total = self._weight_bytes
         return 1 / len(self.layers) + (layer.weight_bytes / total if total else 0)
 
-    def _harm(self, layers: Sequence[Layer]) -> float:
+    def _sensitivity(self, layers: Sequence[Layer]) -> float:
         self.probes += 1
-        harm = self.judge.harm(layers)
+        sensitivity = self.scorer.sensitivity(layers)
         if len(layers) == 1:
-            self.harms[layers[0]] = harm
-        return harm
+            self.sensitivities[layers[0]] = sensitivity
+        return sensitivity
 
     def _passes(self, kept: Sequence[Layer]) -> bool:
         if self.trials and self.clock() - self._started > self.seconds:
             raise _OutOfTime
-        self.trials.append(trial := self.judge.trial(kept))
-        return trial.passed
+        self.trials.append(self.scorer.score(kept))
+        return self.trials[-1].passed

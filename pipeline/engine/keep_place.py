@@ -12,10 +12,10 @@ from pipeline.manifest.expansion import placeholder
 from pipeline.manifest.load import step_parts
 from pipeline.manifest.model import Manifest
 from pipeline.manifest.places import Keys, place
+from pipeline.search.kept_layers.scoring import KEY
 from pipeline.util.text import shortened
 from pipeline.util.toml_text import toml_pairs
 
-KEY = "keep_nodes"
 _DRY_RUN = "; or run with --dry-run, and put the list where you want it"
 
 

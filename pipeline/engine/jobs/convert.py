@@ -1,0 +1,37 @@
+"""The convert job: a converter's files are made once and kept, as it may be slow and need not repeat its bytes."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from pipeline.engine.jobs.base import Context, Reuse
+from pipeline.engine.jobs.target import TargetJob
+from pipeline.engine.resources import KeyBuilder
+from pipeline.store.digest import blob_name
+from pipeline.store.json_spec import FILES
+from pipeline.work import run_convert
+from pipeline.work.messages import ConvertRequest, ConvertResult
+
+_LIBRARIES = ("numpy", "onnx", "protobuf")
+
+
+@dataclass(slots=True, eq=False)
+class ConvertJob(TargetJob[ConvertResult]):
+    kind = "convert"
+    result_schema: ClassVar = {"files": FILES, "executable": [str]}
+
+    @property
+    def description(self) -> str:
+        return f"Convert {self.model.full_name} for {self.target.backend}"
+
+    def add_declared(self, key: KeyBuilder) -> None:
+        self.add_artifact(key)
+        key.add_backend_code(self.backend(key.resources), _LIBRARIES)
+
+    def needed_parts(self, context: Context) -> dict[str, str]:
+        return self.model_parts(context)
+
+    def run(self, context: Context, reuse: Reuse) -> ConvertResult:
+        return self._call_or_seek_cure(context, run_convert, ConvertRequest(self.artifact(context), self.scratch))
+
+    def blobs(self, result: ConvertResult) -> list[str]:
+        return list(map(blob_name, result["files"].values()))

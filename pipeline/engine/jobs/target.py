@@ -1,0 +1,120 @@
+"""What the jobs that take a target's last model to its backend have in common."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.backends.registry import BackendInfo
+from pipeline.checks.chain import Chain
+from pipeline.engine.jobs.base import INPUT, AnyJob, Context, Job, R, Request, SkeletonJob
+from pipeline.engine.jobs.fetch import FetchJob
+from pipeline.engine.jobs.step import StepJob
+from pipeline.engine.keys import part_of
+from pipeline.engine.resources import KeyBuilder, Resources
+from pipeline.errors import BrokenRules, BuildError
+from pipeline.manifest.model import Target, Verify
+from pipeline.manifest.places import place
+from pipeline.manifest.validation import paths_in
+from pipeline.runtimes.refusal import Refused, WrongResults
+from pipeline.search import cure_target
+from pipeline.util.paths import SCRATCH, evidence_file
+from pipeline.util.process import ChildDied
+from pipeline.work.messages import ArtifactSpec, ConvertResult, TargetSpec
+
+
+@dataclass(slots=True, eq=False)
+class TargetJob(Job[R]):
+    listed = False
+
+    target: Target
+    fetch: FetchJob
+    steps: Sequence[StepJob]
+    """The model's own, and then the target's."""
+
+    @property
+    def last(self) -> SkeletonJob[Any]:
+        """The job whose model ships."""
+        return self.steps[-1] if self.steps else self.fetch
+
+    @property
+    def chain_jobs(self) -> list[AnyJob]:
+        """Its fetch and its steps."""
+        return [self.fetch, *self.steps]
+
+    @property
+    def where(self) -> str:
+        part = ["parts", self.model.part] if self.model.part else []
+        return self.model.as_written(place(["models", self.model.name, "targets", self.target.name, *part]))
+
+    def backend(self, resources: Resources) -> BackendInfo:
+        return resources.backends[self.target.backend]
+
+    def named_files(self, resources: Resources) -> list[str]:
+        return list(paths_in(self.target.options, self.backend(resources).options))
+
+    def add_artifact(self, key: KeyBuilder) -> None:
+        """Add the settings that shape the artifact's files, which are in the emit job's key too."""
+        target, backend = self.target, self.backend(key.resources)
+        key.parts |= {"the backend": target.backend, "external_data": str(target.external_data)}
+        key.parts |= {"the part": self.model.part} if self.model.part else {}
+        key.parts["allow"] = part_of(target.allow)
+        key.add_values("option", target.options, backend.options)
+        key.parts |= key.resources.code.versions(backend.writer_libraries(target.options))
+
+    def model_parts(self, context: Context) -> dict[str, str]:
+        """The model that ships, as parts of a key."""
+        result = context.result_of(self.last)
+        return {INPUT: result["sha256"] + self.last.original(result)}
+
+    def converted(self, context: Context) -> ConvertResult | None:
+        return None
+
+    def artifact(self, context: Context) -> ArtifactSpec:
+        target, backend = self.target, self.backend(context.resources)
+        original = self.last.original(context.result_of(self.last))
+        return ArtifactSpec(
+            backend.name,
+            backend.plugin,
+            self.last.output,
+            original and f"{self.folder}/{original}",
+            target.options,
+            target.allow,
+            target.external_data,
+            self.model.name if target.name == backend.name else f"{self.model.name}-{target.name}",
+            self.model.part,
+            converted=self.converted(context),
+        )
+
+    def spec(self, context: Context) -> TargetSpec:
+        target, resources, source = self.target, context.resources, context.result_of(self.fetch)
+        chain = Chain(
+            source=Path(self.fetch.output),
+            source_sha256=source["sha256"],
+            stages=tuple(step.stage(context) for step in self.steps),
+            verify=target.verify or Verify(),
+            samples=tuple(tuple(Path(self.folder, name) for name in sample) for sample in source["samples"]),
+            evidence=Path(evidence_file(self.model.full_name, target.name)),
+        )
+        gated = [each for each in self.model.targets if each.accuracy]
+        return TargetSpec(
+            self.artifact(context),
+            chain,
+            self.scratch,
+            verify=bool(target.verify),
+            accuracy=target.accuracy,
+            require_verified=resources.manifest.require_verified,
+            source_results=f"{SCRATCH}/source-results/{self.model.full_name}" if len(gated) > 1 else "",
+            plugins=resources.manifest.plugins,
+        )
+
+    def _call_or_seek_cure(self, context: Context, action: Callable[[Request], R], request: Request) -> R:
+        """If the backend does not take the model, the error names the steps that cured a copy."""
+        try:
+            return self._call(context, action, request)
+        except (BrokenRules, Refused, WrongResults) as error:
+            failure: BuildError = error
+        with contextlib.suppress(ChildDied):
+            failure = context.resources.workers.call(cure_target, failure, self.spec(context))
+        raise failure

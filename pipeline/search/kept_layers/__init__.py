@@ -1,0 +1,1 @@
+"""Searching for the layers that a narrowing step should keep in full precision."""

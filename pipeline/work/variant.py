@@ -1,0 +1,166 @@
+"""Building and judging one variant of a target. The build's check and every search go through `evaluate`."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.backends import runner
+from pipeline.backends.base import LoadResult, TargetModel
+from pipeline.backends.findings import Review
+from pipeline.errors import BuildError
+from pipeline.manifest.model import StepUse
+from pipeline.plugins.references import stage_of
+from pipeline.plugins.steps import find_step
+from pipeline.work.messages import Files, StepSetting, TargetSpec
+from pipeline.work.stage import target_model_of, write_stage
+
+if TYPE_CHECKING:
+    from pipeline.checks.equivalence import Equivalence
+    from pipeline.measure.accuracy import Score
+    from pipeline.work.workspace import StoredModel
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What is added to a target. The empty variant is the target as it is."""
+
+    steps: tuple[StepUse, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Level(IntEnum):
+    """What a variant must pass, in order. A level that the target switches off is passed."""
+
+    NOTHING = 0
+    RULES = 1
+    RUNTIME = 2
+    """Its files are written, checked for equivalence, and run in the backend's runtime."""
+    VERDICT = 3
+    """It passes the accuracy gate, and may ship."""
+
+
+@dataclass
+class Evaluation:
+    """A field is None if its check was not reached, or is switched off."""
+
+    model: TargetModel
+    rules: Review
+    passed: Level = Level.NOTHING
+    error: BuildError | None = None
+    """What a build of the variant fails with."""
+    files: Files | None = None
+    """They lie in the target's stage, until the next evaluation."""
+    size: int = 0
+    equivalence: "Equivalence | None" = None
+    loaded: LoadResult | None = None
+    score: "Score | None" = None
+
+
+def evaluate(target: TargetSpec, variant: Variant, *, through: Level) -> Evaluation:
+    """Stops at the first failure, which is part of the result. A step that fails or a mistaken option is raised."""
+    built = build(target, variant)
+    model = target_model_of(built.artifact)
+    evaluation = Evaluation(model, _review_edited(model) if variant.steps else runner.review(model))
+    levels = {Level.RULES: _require_rules, Level.RUNTIME: _run, Level.VERDICT: _decide}
+    try:
+        for level, check in levels.items():
+            if level <= through:
+                check(built, evaluation)
+                evaluation.passed = level
+    except BuildError as error:
+        evaluation.error = error
+    return evaluation
+
+
+def build(target: TargetSpec, variant: Variant) -> TargetSpec:
+    """The target with the variant's options, and its steps run. The workspace runs no step twice on one model."""
+    if variant == Variant():
+        return target
+    artifact = replace(target.artifact, options={**target.artifact.options, **variant.options}, converted=None)
+    target = replace(target, artifact=artifact)
+    for step in variant.steps:
+        target = _after_step(target, step)
+    return target
+
+
+def last_model(target: TargetSpec) -> "StoredModel":
+    assert target.workspace
+    return target.workspace.stored(Path(target.artifact.skeleton))
+
+
+def _after_step(target: TargetSpec, step: StepUse) -> TargetSpec:
+    assert target.workspace
+    artifact, plugin = target.artifact, target.plugin_steps.get(step.use, "")
+    setting = StepSetting(target.plugins)
+    if step.parameters.get("backend") == artifact.backend:
+        setting = replace(setting, options=artifact.options, allow=artifact.allow)
+    stored = target.workspace.edit(last_model(target), step.use, step.parameters, setting, plugin)
+    changes = step.parameters["changes"] if step.use == "command" else find_step(step.use, plugin).changes
+    stage = stage_of(step.use, stored.path, changes, stored.result, stored.step)
+    return replace(
+        target,
+        artifact=replace(artifact, skeleton=str(stored.path), original=""),
+        chain=replace(target.chain, stages=(*target.chain.stages, stage)),
+    )
+
+
+def _review_edited(model: TargetModel) -> Review:
+    """A variant's step may remove an operator that `allow` names, which is then no mistake of the user's."""
+    review = runner.review(replace(model, allow=()))
+    return review.accepting({name.rpartition(".")[2] for name in model.allow})
+
+
+def _require_rules(target: TargetSpec, evaluation: Evaluation) -> None:
+    if broken := evaluation.rules.error():
+        raise broken
+
+
+def _run(target: TargetSpec, evaluation: Evaluation) -> None:
+    model, stage = evaluation.model, Path(target.stage)
+    with ThreadPoolExecutor(1) as writer:
+        writing = writer.submit(write_stage, model, stage, target.artifact.converted)  # while the source runs
+        if not model.declaration.onnx_file:
+            writing.result()  # a converter's refusal spares the comparison
+        if target.verify:
+            evaluation.equivalence = _compare(target, model, writing.result)
+    evaluation.files = writing.result()
+    evaluation.size = sum((stage / name).stat().st_size for name in evaluation.files)
+    if evaluation.equivalence:
+        evaluation.loaded = runner.load(model, stage, evaluation.equivalence.trial)
+
+
+def _compare(target: TargetSpec, model: TargetModel, await_files: Callable[[], Files]) -> "Equivalence":
+    from pipeline.checks.equivalence import check_equivalence  # not needed where verify = false
+
+    return check_equivalence(
+        target.chain,
+        runner.checked_model(model, Path(target.stage)),
+        lambda: {Path(target.stage, name): sha256 for name, sha256 in await_files().items()},
+        profile=runner.sizes_to_run(model),
+        has_accuracy_gate=bool(target.accuracy and target.accuracy.is_gate),
+        needs_trial=runner.can_run(model),
+    )
+
+
+def _decide(target: TargetSpec, evaluation: Evaluation) -> None:
+    if target.accuracy:
+        from pipeline.measure.accuracy import require_passed  # most targets have none
+        from pipeline.work.accuracy import score_stage
+
+        evaluation.score = score_stage(target, evaluation.model)
+        require_passed(evaluation.score)
+    if not (equivalence := evaluation.equivalence):
+        return
+    if evaluation.score and evaluation.score.settles:
+        evaluation.equivalence = equivalence = equivalence.settled()
+    else:
+        equivalence.require_within_bounds()
+    if target.require_verified and equivalence.verdict == "unverified":
+        raise BuildError(
+            "the artifact is unverified, and the zoo has require_verified = true",
+            details=[equivalence.reason],
+            fix="make the check possible, or give this target verify = false",
+        )
