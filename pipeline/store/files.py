@@ -62,20 +62,13 @@ def truncated_error(path: object) -> OSError:
 
 
 def copy_file(source: Path, destination: Path) -> None:
-    """Copy a file, inside the kernel where possible. Some file systems then share the bytes."""
     size = source.stat().st_size
-    if hasattr(os, "copy_file_range") and size >= CHUNK_BYTES:  # conda-forge builds Python without it
-        with (
-            open(source, "rb") as reader,
-            open(destination, "wb") as writer,
-            progress.bar(source.name[:40], size) as done,
-        ):
-            with contextlib.suppress(OSError):  # a real I/O error is raised again by the plain copy below
-                while count := os.copy_file_range(reader.fileno(), writer.fileno(), 16 * CHUNK_BYTES):
-                    done(count)
-            if os.fstat(writer.fileno()).st_size == size:
-                return
-    shutil.copyfile(source, destination)
+    if not progress.is_shown(size):
+        shutil.copyfile(source, destination)  # it copies inside the kernel, and tells of no progress
+        return
+    with open(destination, "wb") as file, progress.bar(source.name[:40], size) as advance:
+        for chunk in read_chunks(source):
+            advance(file.write(chunk))
 
 
 def break_hard_link(path: Path, temporary: Path) -> None:
@@ -98,11 +91,21 @@ def sync_file(path: Path) -> None:
             os.close(descriptor)
 
 
+def copy_owner(source: Path, destination: Path) -> None:
+    """Give a file or folder the user and the group of another, as far as this process may."""
+    if sys.platform != "win32":
+        wanted = source.lstat()
+        for user, group in ((-1, wanted.st_gid), (wanted.st_uid, -1)):  # only root may change the user
+            with contextlib.suppress(OSError):
+                os.chown(destination, user, group, follow_symlinks=False)
+
+
 def install_files(moves: Mapping[Path, Path]) -> None:
-    """Sync files to disk, then rename them in order. Each takes the mode of the file that it replaces."""
+    """Sync files to disk, then rename them in order. Each takes the owner and mode of the file that it replaces."""
     for new, destination in moves.items():
         sync_file(new)
         if destination.is_file():
+            copy_owner(destination, new)
             shutil.copymode(destination, new)
     for new, destination in moves.items():
         os.replace(new, destination)
@@ -130,19 +133,16 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def replace_folder(new: Path, destination: Path) -> None:
-    """Put the folder `new` in the place of `destination`. No reader ever finds a mixture of the two."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    if not os.path.lexists(destination):
-        os.rename(new, destination)
-    elif _exchange(new, destination):
-        remove(new)
-    else:
-        old = new.with_name(new.name + ".old")
-        remove(old)
-        os.rename(destination, old)
-        os.rename(new, destination)
-        remove(old)
+def swap_folders(new: Path, destination: Path) -> Path:
+    """Put the folder `new` in the place of `destination`, and return where the old one is now.
+
+    No reader ever finds a mixture of the two.
+    """
+    if _exchange(new, destination):
+        return new
+    old = destination.rename(new.with_name(new.name + ".old"))
+    new.rename(destination)
+    return old
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -176,7 +176,8 @@ def files_reachable(top: str) -> Iterator[tuple[str, str]]:
         yield from ((os.path.join(folder, name), "") for name in sorted(names))
         found, subfolders[:] = sorted(set(subfolders) - _SKIPPED_FOLDERS), []
         for name in found:
-            real = os.path.realpath(path := os.path.join(folder, name))
+            path = os.path.join(folder, name)
+            real = os.path.realpath(path)
             if real in seen or (os.path.islink(path) and current.is_relative_to(real)):
                 yield path, seen.get(real, ".")
             else:
