@@ -36,8 +36,9 @@ def _result(evaluation: Evaluation) -> CheckResult:
     backend = {"verdict": "rules-only", "name": evaluation.model.backend} | rules.record()
     if loaded:
         backend |= loaded.record() | {"warnings": rules.warnings + loaded.warnings, "notes": rules.notes + loaded.notes}
-    equivalence = evaluation.equivalence.record if evaluation.equivalence else {"verdict": "skipped"}
-    result: CheckResult = {"equivalence": equivalence, "backend": backend, "checked": evaluation.files}
+    result: CheckResult = {"equivalence": {"verdict": "skipped"}, "backend": backend, "checked": evaluation.files}
+    if evaluation.equivalence and evaluation.verdict:
+        result["equivalence"] = evaluation.equivalence.record(evaluation.verdict)
     if evaluation.score:
         result["accuracy"] = evaluation.score.record
     return result

@@ -19,6 +19,7 @@ from pipeline.work.stage import target_model_of, write_stage
 
 if TYPE_CHECKING:
     from pipeline.checks.equivalence import Equivalence
+    from pipeline.checks.judge import Verdict
     from pipeline.measure.accuracy import Score
     from pipeline.work.workspace import StoredModel
 
@@ -57,6 +58,7 @@ class Evaluation:
     equivalence: "Equivalence | None" = None
     loaded: LoadResult | None = None
     score: "Score | None" = None
+    verdict: "Verdict | None" = None
 
 
 def evaluate(target: TargetSpec, variant: Variant, *, through: Level) -> Evaluation:
@@ -152,15 +154,5 @@ def _decide(target: TargetSpec, evaluation: Evaluation) -> None:
 
         evaluation.score = score_stage(target, evaluation.model)
         require_passed(evaluation.score)
-    if not (equivalence := evaluation.equivalence):
-        return
-    if evaluation.score and evaluation.score.settles:
-        evaluation.equivalence = equivalence = equivalence.settled()
-    else:
-        equivalence.require_within_bounds()
-    if target.require_verified and equivalence.verdict == "unverified":
-        raise BuildError(
-            "the artifact is unverified, and the zoo has require_verified = true",
-            details=[equivalence.reason],
-            fix="make the check possible, or give this target verify = false",
-        )
+    if evaluation.equivalence:
+        evaluation.verdict = evaluation.equivalence.verdict(evaluation.score, require_verified=target.require_verified)

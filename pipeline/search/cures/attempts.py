@@ -139,7 +139,8 @@ class Subject:
         if self.target.verify and not self.rules_only:
             with suppress(BuildError):
                 chain = build(self.target, Variant(attempt.uses)).chain
-                if trial := check_equivalence(chain, attempt.stored.path).trial:
+                trial = check_equivalence(chain, attempt.stored.path, has_accuracy_gate=True).trial
+                if trial:
                     return {name: list(each.shape) for name, each in trial.feeds[0].items() if hasattr(each, "shape")}
         return {}
 
