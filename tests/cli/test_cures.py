@@ -165,3 +165,24 @@ def test_a_branch_on_an_input_points_to_bind_inputs(zoo):
     declare(zoo, "ax650", [bound, {"use": "set_input_shapes", "dims": {"n": 1}}, "fold_constants"])
     zoo.doit()
     assert zoo.json("dist/m/ax650/checks.json")["equivalence"]["verdict"] == "identical"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("least", "passes"), [(0.5, True), (1.5, False)])
+@pytest.mark.parametrize(
+    ("backend", "graph", "step"),
+    [
+        ("ax650", "g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }", "set_input_shapes"),
+        ("onnxruntime", "g (float[n, 4] x) => (float[n, 4] y) { [same] a = Relu(x)  [same] y = Neg(a) }", "repair"),
+    ],
+    ids=["rule", "runtime"],
+)
+def test_a_cure_must_pass_the_accuracy_gate(zoo, backend, graph, step, least, passes):
+    zoo.save("m.onnx", parse(graph))
+    np.savez(zoo.root / "x.npz", x=np.random.default_rng(0).random((3, 4), np.float32))
+    zoo.write("metric.py", "def one(results, source_results, labels):\n    return 1.0\n")
+    gate = f'accuracy = {{ inputs = "x.npz", metric = "metric.py:one", min = {least} }}'
+    zoo.manifest(f'models.m = {{ source.path = "m.onnx", {gate}, targets.{backend} = {{}} }}')
+    told = zoo.fails().output
+    assert step in told and ("the accuracy is too low" not in told) == passes
+    assert passes or "which cured a copy" not in told

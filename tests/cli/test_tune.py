@@ -203,3 +203,42 @@ def test_a_trained_classifier_reaches_a_bound_that_it_missed(zoo):
     assert found["trials"][0]["score"] < 0.9999 <= found["best"]["score"]
     zoo.doit()
     assert zoo.json("dist/m/onnxruntime/checks.json")["accuracy"]["artifact"] == found["best"]["score"]
+
+
+@pytest.mark.slow
+def test_a_target_that_breaks_a_rule_is_not_tuned(frail):
+    frail.manifest(before := PLAIN.replace("targets.onnxruntime", "targets.tensorrt"))
+    assert "of the tensorrt backend" in refusal(frail, "tune", "m")
+    assert manifest_of(frail) == before
+
+
+SCALE = """
+import onnx
+from pipeline import step
+
+@step
+def halve(model: onnx.ModelProto) -> None:
+    weight = model.graph.initializer[-1]
+    weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) / 2, weight.name))
+"""
+
+
+@pytest.mark.slow
+def test_a_list_that_passes_the_gate_and_fails_the_equivalence_check_is_not_written(frail):
+    """A cosine does not see a step that halves the results."""
+    frail.write("steps.py", SCALE)
+    frail.manifest(before := 'zoo.plugins = ["steps.py"]\n' + PLAIN.replace('"quantize"', '"halve", "quantize"'))
+    told = refusal(frail, "tune", "m")
+    assert "(halve)" in told and 'keep_nodes = ["frail"], which passes the gate' in told
+    assert manifest_of(frail) == before
+
+
+@pytest.mark.slow
+def test_the_users_own_steps_may_follow(frail):
+    frail.write(
+        "steps.py", SCALE.split("@step")[0] + "@step\ndef label(model: onnx.ModelProto): model.doc_string = 'a'"
+    )
+    copy = '{ use = "command", run = ["cp", "{input}", "{output}"] }'
+    frail.manifest('zoo.plugins = ["steps.py"]\n' + PLAIN.replace('"quantize"', f'"quantize", "label", {copy}'))
+    assert reported(frail, "tune", "m")["keep_nodes"] == ["frail"]
+    frail.doit()

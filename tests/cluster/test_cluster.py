@@ -10,6 +10,7 @@ import pytest
 from tests.backends.my_chip import with_my_chip
 from tests.cluster.dask_cluster import DaskCluster
 from tests.data.folders import save_image
+from tests.engine.test_convert import STAMPING, conversions
 from tests.engine.test_parts import declare as with_parts
 from tests.helpers import pretend_version, sha256, wait_until
 from tests.models import dense_model, parse
@@ -178,6 +179,12 @@ def test_a_worker_checks_a_plug_ins_backend(zoo, env, tmp_path):
     twin = with_my_chip(Zoo(tmp_path / "twin"))
     twin.doit()
     assert zoo.sums() == twin.sums()
+
+
+def test_a_workers_converted_files_ship_with_no_conversion_here(zoo, env):
+    run = with_my_chip(zoo, STAMPING).doit(env=env)
+    assert on_workers(run) == run.tasks.keys() - {"build:depth:my_chip"} and "warning" not in run.output
+    assert (zoo.root / "dist/depth/my_chip/stamp").exists() and not conversions(zoo)
 
 
 def test_a_model_that_reads_another_tasks_file_is_built_here(zoo, declare, env):
