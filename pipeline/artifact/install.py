@@ -17,7 +17,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pipeline.artifact.records import ARTIFACT_FILE, written_files
+from pipeline.artifact.description import ARTIFACT_FILE, written_files
 from pipeline.store.digest import hash_bytes, hash_if_file
 from pipeline.store.files import backup_path, copy_owner, install_files, swap_folders, sync_file
 

@@ -6,12 +6,13 @@ An index is named by its file, or by the folder or URL that holds it.
 import argparse
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
-from pipeline.cli.common.index_diff import causes, differing_files, effects, operator_counts
-from pipeline.cli.common.index_reader import Entry, Index, accuracy_of, find_index, read_index
+from pipeline.artifact.index import new_index
 from pipeline.cli.common.output import add_json_option, report
+from pipeline.release.changes import Changes, compare_indexes
+from pipeline.release.index_reader import find_index, read_index
 from pipeline.report.terminal import warn
 from pipeline.store.storage import shown
 from pipeline.util.paths import INDEX
@@ -29,18 +30,6 @@ _MARKUP = re.compile(r"[\\`*|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(|(?<=www)\.|:
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"})
 
 
-@dataclass(frozen=True, slots=True)
-class Changes:
-    """What happened between two indexes. Each row is one artifact, named "model/target" under the key `artifact`."""
-
-    failed: list[dict[str, Any]]
-    stale: list[dict[str, Any]]
-    changed: list[dict[str, Any]]
-    added: list[dict[str, Any]]
-    removed: list[dict[str, Any]]
-    unchanged: int
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD", help="the earlier index")
     parser.add_argument("new", metavar="NEW", nargs="?", default=INDEX, help=f"the later index (default: {INDEX})")
@@ -52,28 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
     old = find_index(arguments.old) if arguments.missing_ok else read_index(arguments.old)
     if old is None:
         warn(f"there is no index at {shown(arguments.old)}, so every artifact counts as added")
-    changes = compare_indexes(old or Index(), read_index(arguments.new))
+    changes = compare_indexes(old or new_index(), read_index(arguments.new))
     report(arguments, asdict(changes), markdown(changes).splitlines())
     return 0
-
-
-def compare_indexes(old: Index, new: Index) -> Changes:
-    """A target that failed is not listed as removed: a build in a fresh checkout has no older artifact to keep."""
-    both = [name for name in new.artifacts if name in old.artifacts]
-    changed = list(filter(None, (_change(name, old.artifacts[name], new.artifacts[name]) for name in both)))
-    stale = [{"artifact": name, "reason": e["stale_reason"]} for name, e in new.artifacts.items() if e["stale"]]
-    return Changes(
-        failed=[{"artifact": name, "task": row["task"], "reason": row["reason"]} for name, row in new.failures.items()],
-        stale=stale,
-        changed=changed,
-        added=[_brief(name, entry) for name, entry in new.artifacts.items() if name not in old.artifacts],
-        removed=[
-            _brief(name, entry)
-            for name, entry in old.artifacts.items()
-            if name not in new.artifacts and name not in new.failures
-        ],
-        unchanged=len(set(both) - {row["artifact"] for row in changed + stale}),
-    )
 
 
 def markdown(changes: Changes) -> str:
@@ -91,28 +61,9 @@ def markdown(changes: Changes) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _brief(name: str, entry: Entry) -> dict[str, Any]:
-    row = {"artifact": name, "backend": entry["backend"], "bytes": entry["bytes"]}
-    return row | ({"accuracy": accuracy} if (accuracy := accuracy_of(entry)) else {})
-
-
 def _brief_item(row: dict[str, Any]) -> str:
     accuracy = [accuracy_text(row["accuracy"])] if "accuracy" in row else []
     return _item(row, ", ".join([row["backend"], size_text(row["bytes"]), *accuracy]))
-
-
-def _change(name: str, old: Entry, new: Entry) -> dict[str, Any] | None:
-    files, differences = differing_files(old, new), effects(old, new)
-    if not files and not differences:
-        return None
-    return {
-        "artifact": name,
-        "files": files,
-        "why": causes(old, new) if files else ["the files are the same, and their checks came out otherwise"],
-        "differences": list(map(str, differences)),
-        "operators": operator_counts(old, new),
-        "bytes": [old["bytes"], new["bytes"]],
-    } | ({"accuracy": accuracy} if any(accuracy := [accuracy_of(old), accuracy_of(new)]) else {})
 
 
 def _change_lines(row: dict[str, Any]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from pipeline.artifact.records import read_artifact
+from pipeline.artifact.description import read_artifact
 from pipeline.engine.jobs.base import AnyJob, Result
 from pipeline.engine.zoo import Zoo
 from pipeline.sources.base import Download
@@ -106,8 +106,8 @@ class CheckedAddresses:
 
     @cached_property
     def _shipped_sources(self) -> list[dict[str, Any]]:
-        sources = (read_artifact(folder).get("source") for folder in glob.glob(f"{DIST}/*/*/"))
-        return [source for source in sources if isinstance(source, dict)]
+        artifacts = filter(None, map(read_artifact, glob.glob(f"{DIST}/*/*/")))
+        return [dict(artifact["source"]) for artifact in artifacts if isinstance(artifact.get("source"), dict)]
 
 
 def _downloads(job: AnyJob) -> list[Download]:

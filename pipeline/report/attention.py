@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from pipeline.artifact.checks import least_score
+from pipeline.artifact.index import Error, Failure
 from pipeline.report.markup import Content, Markup, tag
 from pipeline.report.overview import STATES, URGENT, Model, Variant
-from pipeline.report.verdicts import Record, least_score
 from pipeline.util.text import accuracy_text, counted, score_text, shortened
 
 _KINDS = {state: STATES[state] for state in URGENT} | {"warning": "warning"}
@@ -43,8 +44,8 @@ def attention(models: Sequence[Model]) -> Markup:
     return tag("section.attention", tag("h2", "Needs attention"), tag("div.card", sections))
 
 
-def failure_details(variant: Variant) -> Markup:
-    failure, error = variant.failure, variant.failure["error"]
+def failure_details(variant: Variant, failure: Failure) -> Markup:
+    error = failure["error"]
     return tag(
         "div",
         tag("p", error["what"]) if error["what"] != _failure_line(error) else None,
@@ -62,11 +63,11 @@ def _notices(variant: Variant) -> Iterator[Notice]:
         line = _headline(text)
         return Notice(kind, line, variant, tag("p", text) if line != text else Markup())
 
-    if variant.failure:
-        part = f'part "{variant.failure["part"]}": ' if "part" in variant.failure else ""
-        yield Notice(variant.state, part + _failure_line(variant.failure["error"]), variant, failure_details(variant))
+    if failure := variant.failure:
+        part = f'part "{failure["part"]}": ' if "part" in failure else ""
+        yield Notice(variant.state, part + _failure_line(failure["error"]), variant, failure_details(variant, failure))
         return
-    if variant.state == "stale":
+    if variant.artifact and variant.artifact["stale"]:
         yield told("stale", f"out of date: {variant.artifact['stale_reason']}")
     for name, own, checks in variant.parts:
         part = f'part "{name}": ' if name else ""
@@ -77,7 +78,7 @@ def _notices(variant: Variant) -> Iterator[Notice]:
             yield told("warning", part + warning)
 
 
-def _failure_line(error: Record) -> str:
+def _failure_line(error: Error) -> str:
     if (accuracy := error.get("accuracy")) and (least := least_score(accuracy)) is not None:
         return f"it scores {accuracy_text(accuracy)}, and must reach {score_text(least)}"
     causes = error.get("causes")

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TextIO
 
-from pipeline.artifact.records import read_artifact
+from pipeline.artifact.checks import Checks
+from pipeline.artifact.description import read_artifact
 from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.jobs.emit import EmitJob
 from pipeline.engine.outcome import Outcome
 from pipeline.report.survey import Survey
 from pipeline.report.terminal import Terminal, aligned, print_error
-from pipeline.report.verdicts import Checks
 from pipeline.util.paths import INDEX
 from pipeline.util.text import accuracy_text, counted
 from pipeline.util.units import size_text
@@ -70,13 +70,13 @@ def _brief(text: str) -> str:
 def _row(job: AnyJob, outcome: Outcome, survey: Survey) -> list[str]:
     if job.output not in survey.stale:
         return [job.output, *"-----", f"not built: {outcome.reason}" if outcome.status == "blocked" else "failed"]
-    size = read_artifact(job.output).get("bytes", 0)
+    artifact = read_artifact(job.output)
     checks = Checks.read(job.output)
     equivalence, stale = checks.equivalence, survey.stale[job.output]
     remarks = [equivalence["reason"]] if "reason" in equivalence else equivalence.get("notes", [])
     return [
         job.output,
-        size_text(size),
+        size_text(artifact["bytes"] if artifact else 0),
         equivalence.get("verdict", "-"),
         checks.verified_by or "-",
         checks.backend.get("verdict", "-"),

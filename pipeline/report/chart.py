@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from pipeline.artifact.checks import Accuracy, least_score
 from pipeline.report.markup import Content, Markup, tag
 from pipeline.report.overview import STATES, Variant
-from pipeline.report.verdicts import Record, least_score
 from pipeline.util.text import counted, score_text, shortened
 from pipeline.util.units import size_text
 
@@ -48,7 +48,7 @@ def charts(variants: Sequence[Variant]) -> list[Markup]:
     return figures + ([_bars(caption, rest)] if rest else [])
 
 
-def _measure(accuracy: Record) -> str:
+def _measure(accuracy: Accuracy) -> str:
     part = f' of part "{accuracy["part"]}"' if "part" in accuracy else ""
     against = "" if accuracy.get("labelled") else " against the source"
     data = f" of {accuracy['inputs']}" if "inputs" in accuracy else ""

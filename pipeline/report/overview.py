@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import quote
 
-from pipeline.artifact.records import parts_of
-from pipeline.report.verdicts import Checks, Record
+from pipeline.artifact.checks import Accuracy, Checks
+from pipeline.artifact.description import parts_of
+from pipeline.artifact.index import Entry, Failure
 
 STATES = {
     "failed": "failed",
@@ -33,9 +34,9 @@ class Variant:
     model: str
     target: str
     backend: str
-    artifact: Record = field(default_factory=dict)
+    artifact: Entry | None = None
     checks: Checks = field(default_factory=Checks)
-    failure: Record = field(default_factory=dict)
+    failure: Failure | None = None
 
     @property
     def name(self) -> str:
@@ -56,15 +57,17 @@ class Variant:
     @property
     def size(self) -> int | None:
         """Of what the last build made, which after a failure is not the artifact in dist/."""
-        return (self.failure["error"] if self.failure else self.artifact).get("bytes")
+        if self.failure:
+            return self.failure["error"].get("bytes")
+        return self.artifact["bytes"] if self.artifact else None
 
     @property
-    def accuracy(self) -> Record:
+    def accuracy(self) -> Accuracy:
         """Likewise."""
-        return self.failure["error"].get("accuracy", {}) if self.failure else self.checks.accuracy
+        return self.failure["error"].get("accuracy", Checks().accuracy) if self.failure else self.checks.accuracy
 
     @cached_property
-    def parts(self) -> list[tuple[str, Record, Checks]]:
+    def parts(self) -> list[tuple[str, Entry, Checks]]:
         """Each part of the artifact, with its name and checks. A single model is one part with an empty name."""
         parts = parts_of(self.artifact) if self.artifact else {}
         return [(name, own, self.checks.parts.get(name, self.checks)) for name, own in parts.items()]
@@ -95,16 +98,16 @@ def count_states(variants: Iterable[Variant]) -> dict[str, int]:
 
 
 def arrange(
-    artifacts: Sequence[Record],
+    artifacts: Sequence[Entry],
     checks: Mapping[str, Checks],
-    failures: Sequence[Record],
+    failures: Sequence[Failure],
     unbuilt: Iterable[tuple[str, str, str]] = (),
 ) -> list[Model]:
     """`checks` has each artifact's by its path. The models that need attention come first."""
     variants = {(model, target): Variant(model, target, backend) for model, target, backend in unbuilt}
     for entry in artifacts:
         name = entry["model"], entry["target"]
-        variants[name] = Variant(*name, str(entry["backend"]), entry, checks[entry["path"]])
+        variants[name] = Variant(*name, entry["backend"], entry, checks[entry["path"]])
     for failure in failures:
         name = failure["model"], failure["target"]
         variants.setdefault(name, Variant(*name, failure["backend"])).failure = failure

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from pipeline.artifact.checks import METHODS, Accuracy, Checks
 from pipeline.report.attention import attention
 from pipeline.report.chart import charts
 from pipeline.report.markup import Content, Markup, tag
 from pipeline.report.overview import STATES, Model, Variant, count_states, state_of
 from pipeline.report.variant_details import source_text, variant_details
-from pipeline.report.verdicts import METHODS, Checks, Record
 from pipeline.util.text import counted, score_text, shortened
 from pipeline.util.units import size_text
 
@@ -90,7 +90,7 @@ def _chips(counts: dict[str, int]) -> Content:
 def _model(model: Model, is_open: bool) -> Markup:
     artifacts = [variant.artifact for variant in model.variants if variant.artifact]
     sources = _distinct(source_text(own["source"]) for variant in model.variants for _, own, _ in variant.parts)
-    licences = _distinct(str(artifact.get("license") or "") for artifact in artifacts)
+    licences = _distinct(artifact["license"] for artifact in artifacts)
     about = " · ".join(filter(None, [shortened(sources, 3), *licences]))
     has_scores = any(variant.accuracy or variant.checks.accuracy for variant in model.variants)
     heads = [tag("th", "Target"), tag("th", "Steps"), tag("th.number", "Size")]
@@ -116,14 +116,17 @@ def _distinct(texts: Iterable[str]) -> list[str]:
 def _variant(variant: Variant, has_scores: bool, columns: int) -> Markup:
     """Its row, one for each part, and one that the style sheet shows while the first row's <details> is open."""
 
-    def row(name: Markup, steps: Sequence[str], size: int | None, accuracy: Record, *verdicts: Content) -> list[Markup]:
+    def row(
+        name: Markup, steps: Sequence[str], size: int | None, accuracy: Accuracy, *verdicts: Content
+    ) -> list[Markup]:
         cells = [tag("th", name, scope="row"), tag("td.steps", " → ".join(steps))]
         cells.append(tag("td.number", "" if size is None else size_text(size)))
         cells += [tag("td.number", _score(accuracy))] * has_scores
         return cells + [tag("td", verdict) for verdict in verdicts]
 
     checks, parts = Checks() if variant.failure else variant.checks, [] if variant.failure else variant.parts
-    steps = variant.failure["steps"] if variant.failure else [step["use"] for step in variant.artifact.get("steps", ())]
+    built_with = variant.artifact.get("steps", []) if variant.artifact else []
+    steps = variant.failure["steps"] if variant.failure else [step["use"] for step in built_with]
     name = tag("details", tag("summary", variant.target))
     verdicts = _verdict(variant.state, checks), [tag("span.note", variant.backend), " ", _loaded(checks)]
     rows = [tag("tr", row(name, steps, variant.size, variant.accuracy, *verdicts))]
@@ -148,5 +151,5 @@ def _loaded(checks: Checks) -> Markup:
     return tag("span.word", checks.backend.get("verdict"))
 
 
-def _score(accuracy: Record) -> Content:
+def _score(accuracy: Accuracy) -> Content:
     return [tag("span.note", accuracy["metric"]), " ", score_text(accuracy["artifact"])] if accuracy else None

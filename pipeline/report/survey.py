@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
 
-from pipeline.artifact.records import ARTIFACT_FILE
+from pipeline.artifact.description import ARTIFACT_FILE
+from pipeline.artifact.index import Error, Failure
 from pipeline.engine.freshness import Freshness
 from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.jobs.emit import EmitJob
@@ -19,7 +19,7 @@ from pipeline.util.paths import DIST
 class Survey:
     stale: dict[str, str]
     """The folder of every artifact, with why it is out of date, if it is."""
-    failures: list[dict[str, Any]]
+    failures: list[Failure]
     """The targets whose last build failed."""
     unbuilt: list[tuple[str, str, str]]
     """The model, name and backend of each other target that has no artifact."""
@@ -71,51 +71,49 @@ def _inherited(freshness: Freshness, emit: AnyJob, dropped: list[str]) -> str:
     return ""
 
 
-def _failure(freshness: Freshness, emit: EmitJob) -> dict[str, Any] | None:
+def _failure(freshness: Freshness, emit: EmitJob) -> Failure | None:
     if emit.name in freshness.results and not freshness.dependencies.suppliers:  # then all before it have passed
         return None
-    stops = ((job, failed) for job in emit.chain() if (failed := _failed_before(freshness, job)))
-    if (stop := next(stops, None)) is None:
-        return None
-    reached, failed = stop
+    for reached in emit.chain():
+        if failed := _failed_before(freshness, reached):
+            last, public = freshness.last(failed.name), freshness.zoo.redactor.public
+            # A record of 0.1.0 has only the one line.
+            error = {"what": last["failed"], "where": "", "fix": "", "details": []} | last.get("error", {})
+            return _described(emit, reached, failed, public(last["failed"]), map_texts(error, public))
+    return None
+
+
+def unreadable(emit: EmitJob) -> Failure:
+    """The failure of a target whose artifact.json is spoilt, so that the index cannot list its artifact."""
+    what = f"its {ARTIFACT_FILE} is damaged"
+    error = Error(what=what, where=emit.output, fix=f"run `doit {emit.name}`", details=[])
+    return _described(emit, emit, emit, what, error)
+
+
+def _described(emit: EmitJob, reached: AnyJob, failed: AnyJob, reason: str, error: Error) -> Failure:
+    """`reached` is the target's own job that did not pass: `failed` itself, or one that reads what that job makes."""
     check = next((check for check in emit.checks if reached in check.chain()), emit.checks[0])
-    chain, last = [*check.chain_jobs, check, emit], freshness.last(failed.name)
+    chain = [*check.chain_jobs, check, emit]
     if reached is check.convert:  # the report shows it as a part of the check
         reached = check
-    # A record of 0.1.0 has only the one line.
-    error = {"what": last["failed"], "where": "", "fix": "", "details": []} | last.get("error", {})
     if failed is not check:  # the figures are another artifact's
         error.pop("accuracy", None)
     if failed is not check or check.model.part or emit.target.files:  # the size is not that of this whole artifact
         error.pop("bytes", None)
-    public = freshness.zoo.redactor.public
-    return {
-        "model": emit.model.name,
-        "target": emit.target.name,
-        "backend": emit.target.backend,
-        "task": failed.name,
-        "kind": failed.kind,
-        "reason": public(last["failed"]),
-        "error": map_texts(error, public),
-        "steps": [job.step.use for job in check.steps],
-        "jobs_passed": chain.index(reached) if reached in chain else 0,
-    } | ({"part": reached.model.part} if reached.model.part else {})
-
-
-def unreadable(emit: EmitJob) -> dict[str, Any]:
-    """The failure of a target whose artifact.json is spoilt, so that the index cannot list its artifact."""
-    what = f"its {ARTIFACT_FILE} is damaged"
-    return {
-        "model": emit.model.name,
-        "target": emit.target.name,
-        "backend": emit.target.backend,
-        "task": emit.name,
-        "kind": emit.kind,
-        "reason": what,
-        "error": {"what": what, "where": emit.output, "fix": f"run `doit {emit.name}`", "details": []},
-        "steps": [job.step.use for job in emit.checks[0].steps],
-        "jobs_passed": len(emit.checks[0].chain_jobs) + 1,
-    }
+    failure = Failure(
+        model=emit.model.name,
+        target=emit.target.name,
+        backend=emit.target.backend,
+        task=failed.name,
+        kind=failed.kind,
+        reason=reason,
+        error=error,
+        steps=[job.step.use for job in check.steps],
+        jobs_passed=chain.index(reached) if reached in chain else 0,
+    )
+    if reached.model.part:
+        failure["part"] = reached.model.part
+    return failure
 
 
 def _failed_before(freshness: Freshness, job: AnyJob) -> AnyJob | None:

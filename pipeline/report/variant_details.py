@@ -2,13 +2,14 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
+from pipeline.artifact.checks import Checks, Comparison, Remarks
+from pipeline.artifact.description import Part, Source
 from pipeline.report.attention import failure_details
 from pipeline.report.markup import Content, Markup, tag
 from pipeline.report.overview import Variant
-from pipeline.report.verdicts import Checks, Record
 from pipeline.util.text import abridged, counted, score_text, shape_text
 
 _MOST_LINES = 8
@@ -20,7 +21,7 @@ def variant_details(variant: Variant) -> Iterator[Content]:
     if variant.failure:
         yield tag("h4", "The last build failed")
         yield tag("p", variant.failure["error"]["what"])
-        yield failure_details(variant)
+        yield failure_details(variant, variant.failure)
     if not artifact:
         yield None if variant.failure else tag("p", "Build it with ", tag("code", _command(variant)))
         return
@@ -40,7 +41,7 @@ def variant_details(variant: Variant) -> Iterator[Content]:
     yield tag("p.names", [[tag("a", name, href=path), " "] for name, path in paths.items()])
 
 
-def source_text(source: Record) -> str:
+def source_text(source: Source) -> str:
     command = source.get("command")
     words = command if isinstance(command, list) else [source.get(key) for key in ("path", "url", "hf", "file")]
     return " ".join(str(word) for word in (*words, source.get("member")) if word)
@@ -50,13 +51,14 @@ def _command(variant: Variant) -> str:
     return f"doit build:{variant.model}:{variant.target}"
 
 
-def _chain(artifact: Record) -> Markup:
-    source = before = artifact["source"]
+def _chain(artifact: Part) -> Markup:
+    source = artifact["source"]
+    before = source["operators"]
     facts = f"{counted(sum(source['operators'].values()), 'node')}, sha256 {source['sha256'][:12]}"
     links = [tag("li", tag("b", "source"), " ", source_text(source), tag("p.note", facts))]
     for step in artifact["steps"]:
         change = Counter(step["operators"])
-        change.subtract(before["operators"])
+        change.subtract(before)
         operators = ", ".join(f"{count:+d} {name}" for name, count in sorted(change.items()) if count)
         told = [
             _lines("note", [operators] if operators else []),
@@ -65,22 +67,22 @@ def _chain(artifact: Record) -> Markup:
             _lines("caution", step["warnings"]),
         ]
         links.append(tag("li", tag("b", step["use"]), " ", tag("code", ", ".join(_settings(step["parameters"]))), told))
-        before = step
+        before = step["operators"]
     return tag("ol.chain", links)
 
 
-def _settings(parameters: Record) -> Iterator[str]:
+def _settings(parameters: Mapping[str, object]) -> Iterator[str]:
     for name, value in parameters.items():
         if value or type(value) in (int, float):
             text = json.dumps(value, ensure_ascii=False)
             yield f"{name} = {text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + '…'}"
 
 
-def _interface(artifact: Record) -> Markup:
+def _interface(artifact: Part) -> Markup:
     rows = [
         [side, tag("code", value["name"]), f"{value['type']} {shape_text(value['shape'])}"]
-        for side in ("input", "output")
-        for value in artifact[f"{side}s"]
+        for side, values in (("input", artifact["inputs"]), ("output", artifact["outputs"]))
+        for value in values
     ]
     return tag("div", tag("h4", "Interface"), _table(rows))
 
@@ -98,18 +100,19 @@ def _results(checks: Checks, backend: str) -> Iterator[Content]:
     title = f"In {loaded.get('runtime') or backend}: {loaded.get('verdict', 'unknown')}"
     yield _result(title, loaded, _errors(loaded), _lines("caution", allowed))
     if accuracy:
-        keys = [key for key in ("artifact", "source", "min", "max_drop") if accuracy.get(key) is not None]
+        figures = {"artifact": accuracy["artifact"], "source": accuracy["source"]}
+        figures |= {"min": accuracy.get("min"), "max_drop": accuracy.get("max_drop")}
         how = f"{counted(accuracy['samples'], 'sample')} of {accuracy.get('inputs')}, in {accuracy['runtime']}"
-        scores = _table([[key, score_text(accuracy[key])] for key in keys])
+        scores = _table([[key, score_text(figure)] for key, figure in figures.items() if figure is not None])
         yield _result(f"Accuracy: {accuracy['metric']}", accuracy, scores, tag("p.note", how))
 
 
-def _result(title: str, record: Record, *content: Content) -> Markup:
+def _result(title: str, record: Remarks, *content: Content) -> Markup:
     remarks = [_lines("caution", record.get("warnings", [])), _lines("note", record.get("notes", []))]
     return tag("div", tag("h4", title), content, remarks)
 
 
-def _errors(record: Record) -> Markup | None:
+def _errors(record: Comparison) -> Markup | None:
     rows = [
         [tag("code", output["name"]), *(_figure(output.get(key)) for key in ("max_abs_error", "tolerance"))]
         for output in record.get("outputs", ())

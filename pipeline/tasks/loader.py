@@ -12,10 +12,10 @@ from typing import Any
 
 from doit.task import Task
 
+from pipeline.artifact.last_run import LastRun
 from pipeline.engine.workers import Workers, as_build_error
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
-from pipeline.report.last_run import write_last_run
 from pipeline.report.terminal import print_error
 from pipeline.tasks import commands
 from pipeline.tasks.database import REFUSED, database_error
@@ -76,7 +76,7 @@ def _exit_cleanly(command: str) -> Iterator[None]:
         print_error(error)
         if command == "run":
             with contextlib.suppress(OSError):
-                write_last_run([], error.summary)
+                LastRun([], error.summary).write()
         raise SystemExit(REFUSED) from None
     finally:
         if previous is not None:

@@ -9,10 +9,10 @@ from doit.exceptions import BaseFail, UnmetDependency
 from doit.reporter import ConsoleReporter
 from doit.task import Task
 
+from pipeline.artifact.last_run import LastRun, TaskRun
 from pipeline.engine.build import Build
 from pipeline.report.build_log import BuildLog
 from pipeline.report.index import refresh_index
-from pipeline.report.last_run import write_last_run
 from pipeline.report.terminal import warn
 from pipeline.tasks.doit_internals import Execute, Options
 from pipeline.tasks.session import Session
@@ -101,8 +101,11 @@ class Run:
             if job.name not in build.outcomes:
                 build.unreached(job, stop)
         outcomes = [(job, build.outcomes[name]) for name, job in build.zoo.jobs.items() if name in build.outcomes]
+        tasks = [
+            TaskRun(job.name, job.kind, job.model.name, own.status, own.reason, own.seconds) for job, own in outcomes
+        ]
         try:
-            write_last_run(outcomes)
+            LastRun(tasks).write()
         finally:
             survey = refresh_index(build.freshness)
         if build.cache:

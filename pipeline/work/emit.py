@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from pipeline.artifact.checks import CHECKS_FILE
+from pipeline.artifact.description import ARTIFACT_FILE, Artifact, Contents, describe_artifact, require_distinct
 from pipeline.artifact.install import install_artifact
-from pipeline.artifact.records import ARTIFACT_FILE, ARTIFACT_FORMAT, CHECKS_FILE, require_distinct
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.errors import BuildError
@@ -16,8 +17,6 @@ from pipeline.store.files import json_bytes, remove
 from pipeline.store.modes import make_executable
 from pipeline.work.messages import EmitRequest, EmitResult, Files, StagedModel
 from pipeline.work.stage import target_model_of, write_stage, written_ahead
-
-_FIRST_KEYS = ("format", "model", "target", "backend", "license", "source", "steps", "options", "libraries")
 
 
 def emit(request: EmitRequest) -> EmitResult:
@@ -31,12 +30,8 @@ def emit(request: EmitRequest) -> EmitResult:
             stage.mkdir(parents=True)
         files = request.in_place or _assemble(request, targets, ahead, stage)
         home = destination if request.in_place else stage
-        executable = _executable(request)
         description = _description(request, targets, home, files)
-        documents = {
-            ARTIFACT_FILE: json_bytes(description | ({"executable": executable} if executable else {})),
-            CHECKS_FILE: json_bytes({"format": ARTIFACT_FORMAT, **request.checks}),
-        }
+        documents = {ARTIFACT_FILE: json_bytes(description), CHECKS_FILE: request.checks}
         for name, content in documents.items():
             (stage / name).write_bytes(content)
         warnings = install_artifact(stage, destination, request.written, whole=not request.in_place)
@@ -44,8 +39,8 @@ def emit(request: EmitRequest) -> EmitResult:
         for model in request.models:
             remove(Path(model.stage))
     result = EmitResult(payload=files, documents={name: hash_bytes(content) for name, content in documents.items()})
-    if executable:
-        result["executable"] = executable
+    if "executable" in description:
+        result["executable"] = description["executable"]
     if warnings:
         result["warnings"] = warnings
     return result
@@ -87,15 +82,15 @@ def _executable(request: EmitRequest) -> list[str]:
     return sorted([*request.executable, *(name for each in converted for name in each["executable"])])
 
 
-def _description(request: EmitRequest, targets: list[TargetModel], home: Path, files: Files) -> dict[str, Any]:
-    """artifact.json. What it says of a single model stands under "parts" for each of several."""
+def _description(request: EmitRequest, targets: list[TargetModel], home: Path, files: Files) -> Artifact:
     models = {
         model.part: {**model.provenance, **describe(target.model), **_deployment(model, target, home, request.redactor)}
         for model, target in zip(request.models, targets, strict=True)
     }
-    size = sum((home / name).stat().st_size for name in files)
-    whole = {"format": ARTIFACT_FORMAT, **request.provenance, **models.get("", {"parts": models})}
-    return {key: whole[key] for key in _FIRST_KEYS if key in whole} | whole | {"bytes": size, "files": files}
+    contents = Contents(bytes=sum((home / name).stat().st_size for name in files), files=files)
+    if executable := _executable(request):
+        contents["executable"] = executable
+    return describe_artifact(request.provenance, models, contents)
 
 
 def _deployment(model: StagedModel, target: TargetModel, home: Path, redactor: Redactor) -> dict[str, Any]:

@@ -197,7 +197,8 @@ class EmitRequest:
     in_place: Files | None
     """The destination's files, if they need no change."""
     provenance: Mapping[str, Any]
-    checks: Mapping[str, Any]
+    checks: bytes
+    """checks.json."""
     written: Mapping[str, bool]
     """The names of zoomake's files in the destination, each with whether it is still as it was written."""
     redactor: "Redactor"

@@ -6,8 +6,8 @@ import time
 import onnx
 import pytest
 
-from pipeline.cli.gc import trim
 from pipeline.store.cache import SharedCache, file_entry, record_entry
+from pipeline.store.cache_trimming import trim
 from pipeline.store.storage import open_storage, temporary_name
 from tests.helpers import sha256
 from tests.models import dense_model

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from pipeline.artifact.checks import Checks
 from pipeline.report.overview import arrange
 from pipeline.report.page import render_page
-from pipeline.report.verdicts import Checks
 from tests.models import dense_model
 from tests.real_models import SAMPLES
 from tests.report.browser import probe

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from types import NoneType
 from typing import ClassVar
 
-from pipeline.artifact.records import ACCURACY_RECORD
+from pipeline.artifact.checks import RECORDS
 from pipeline.backends.registry import ONNXRUNTIME
 from pipeline.engine.jobs.base import Context, Reuse
 from pipeline.engine.jobs.convert import ConvertJob
@@ -20,18 +20,12 @@ from pipeline.work import run_check
 from pipeline.work.messages import CheckRequest, CheckResult, ConvertResult, Files
 
 _LIBRARIES = ("numpy", "onnx", "protobuf")
-_RECORD = {"verdict": str}
 
 
 @dataclass(slots=True, eq=False)
 class CheckJob(TargetJob[CheckResult]):
     kind = "check"
-    result_schema: ClassVar = {
-        "equivalence": _RECORD,
-        "backend": _RECORD,
-        "accuracy": (ACCURACY_RECORD, Absent),
-        "checked": (FILES, NoneType),
-    }
+    result_schema: ClassVar = RECORDS | {"accuracy": (RECORDS["accuracy"], Absent), "checked": (FILES, NoneType)}
 
     convert: ConvertJob | None
     """Where the backend has a converter."""

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, cast
 
-from pipeline.artifact.records import ARTIFACT_FILE, CHECKS_FILE, combined_checks, require_distinct, written_files
+from pipeline.artifact.checks import CHECKS_FILE, Checks
+from pipeline.artifact.description import ARTIFACT_FILE, require_distinct, written_files
 from pipeline.engine.jobs.base import Context, Job, Reuse
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.source import FilesJob
@@ -71,7 +72,6 @@ class EmitJob(Job[EmitResult]):
 
     def run(self, context: Context, reuse: Reuse) -> EmitResult:
         results = {check.model.part: context.result_of(check) for check in self.checks}
-        records = {part: {key: v for key, v in result.items() if key != "checked"} for part, result in results.items()}
         local = self._listed_files(context.resources)
         request = EmitRequest(
             [self._staged(context, check) for check in self.checks],
@@ -80,7 +80,7 @@ class EmitJob(Job[EmitResult]):
             self.output,
             self._in_place(context, reuse),
             self._provenance(context),
-            combined_checks(records),
+            Checks.combined(results).to_bytes(),
             written_files(self.output, reuse.written, context.resources.hashes.of),
             context.resources.redactor,
         )

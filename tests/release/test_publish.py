@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from pipeline.cli.publish import publish
 from pipeline.errors import BuildError
+from pipeline.release.publish import publish
 from pipeline.store.storage import FolderStorage, open_storage
 from tests.helpers import sha256
 from tests.s3 import READER, use_endpoint

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.artifact.records import ARTIFACT_FILE, parts_of
-from pipeline.cli.common.index_reader import Entry, accuracy_of
+from pipeline.artifact.description import ARTIFACT_FILE, Step, Value, parts_of
+from pipeline.artifact.index import Entry
 from pipeline.util.text import accuracy_text, change_text, changed_order, counted, shape_text
 
 _LONGEST_VALUE = 120
@@ -50,7 +50,7 @@ def declared_causes(old: Entry, new: Entry) -> list[str]:
         sources = ({k: v for k, v in e["source"].items() if k not in _DERIVED_FROM_THE_SOURCE} for e in pair)
         own = [*differences("the source's {}", *sources), *_step_differences(*(each["steps"] for each in pair))]
         causes += _in_part(part, [*own, *differences("option {}", *(each["options"] for each in pair))])
-    causes += differences("the {}", *({key: entry[key] for key in ("backend", "license")} for entry in (old, new)))
+    causes += differences("the {}", *({"backend": each["backend"], "license": each["license"]} for each in (old, new)))
     causes += differences('the side file "{}"', _side_files(old), _side_files(new))
     # A library that was added or removed follows from a change of steps, which is listed already.
     causes += (
@@ -103,7 +103,7 @@ def _side_files(entry: Entry) -> dict[str, str]:
 
 
 def _accuracy(entry: Entry) -> dict[str, str]:
-    record = accuracy_of(entry)
+    record = entry.get("accuracy")
     return {"accuracy": f"{accuracy_text(record)} on {counted(record['samples'], 'sample')}"} if record else {}
 
 
@@ -112,7 +112,7 @@ def operator_counts(old: Entry, new: Entry) -> dict[str, list[Any]]:
     counts: dict[str, list[Any]] = {}
     for side, entry in enumerate((old, new)):
         for name, count in (each for part in parts_of(entry).values() for each in part["operators"].items()):
-            counts.setdefault(name, [0, 0])[side] += count if isinstance(count, int) else 0
+            counts.setdefault(name, [0, 0])[side] += count
     return {name: pair for name, pair in sorted(counts.items()) if pair[0] != pair[1]}
 
 
@@ -129,12 +129,12 @@ def _stage_hashes(entry: Entry) -> list[object]:
     return [[source.get("sha256"), source.get("skeleton_sha256")], *(step["sha256"] for step in entry["steps"])]
 
 
-def _recipe(steps: list[Entry]) -> list[object]:
+def _recipe(steps: list[Step]) -> list[object]:
     return [[step["use"], step["parameters"]] for step in steps]
 
 
-def _step_differences(old: list[Entry], new: list[Entry]) -> Iterator[Difference]:
-    def label(steps: list[Entry], at: int) -> str:
+def _step_differences(old: list[Step], new: list[Step]) -> Iterator[Difference]:
+    def label(steps: list[Step], at: int) -> str:
         return f"step {at + 1} ({steps[at]['use']})"
 
     before, after = ([json.dumps(step, sort_keys=True) for step in _recipe(steps)] for steps in (old, new))
@@ -153,16 +153,13 @@ def _step_differences(old: list[Entry], new: list[Entry]) -> Iterator[Difference
         yield from (Difference(label(old, at), "", None) for at in gone)
 
 
-def _interface(role: str, old: list[Entry], new: list[Entry]) -> Iterator[Difference]:
-    before, after = ({value["name"]: _signature(value) for value in values} for values in (old, new))
+def _interface(role: str, old: list[Value], new: list[Value]) -> Iterator[Difference]:
+    before, after = (
+        {value["name"]: value["type"] + shape_text(value["shape"]) for value in values} for values in (old, new)
+    )
     yield from differences(f'{role} "{{}}"', before, after)
     if orders := changed_order(before, after):
         yield Difference(f"the order of the {role}s", *orders)
-
-
-def _signature(value: Entry) -> str:
-    shape = value.get("shape")
-    return str(value["type"]) + shape_text(shape if isinstance(shape, list) else None)
 
 
 def _text(key: str, value: object) -> str:

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from pipeline.cli.publish import publish
-from pipeline.cli.pull import pull
 from pipeline.errors import BuildError
+from pipeline.release.publish import publish
+from pipeline.release.pull import pull
 from tests.cli.commands import refusal, reported, snapshot
 from tests.helpers import sha256, wait_until
 from tests.s3 import UNLISTING, use_endpoint

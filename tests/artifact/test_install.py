@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from pipeline.artifact import install
+from pipeline.artifact.description import written_files
 from pipeline.artifact.install import install_artifact
-from pipeline.artifact.records import written_files
 from pipeline.store.digest import hash_if_file
 from pipeline.store.json_spec import FILES, is_valid
 from tests.helpers import sha256

@@ -3,9 +3,11 @@ import json
 
 import pytest
 
-from pipeline.cli.changes import compare_indexes, markdown
-from pipeline.cli.common.index_reader import parse_index, read_index
+from pipeline.artifact.index import by_name, parse_index
+from pipeline.cli.changes import markdown
 from pipeline.errors import BuildError
+from pipeline.release.changes import compare_indexes
+from pipeline.release.index_reader import read_index
 from tests.models import dense_model
 from tests.small_zoos import BREAK_SECOND, write_pair
 
@@ -142,7 +144,7 @@ def test_what_is_no_index_is_refused(content, message):
 
 def test_an_index_is_read_from_the_web(server):
     url = server.serve("/zoo/monday.json", json.dumps({"format": 1, "artifacts": [ENTRY]}).encode())
-    assert list(read_index(f"{url}?token=hunter2").artifacts) == ["m/t"]
+    assert list(by_name(read_index(f"{url}?token=hunter2")["artifacts"])) == ["m/t"]
     with pytest.raises(BuildError, match="there is no index") as refusal:
         read_index(f"{server.address}/zoo?token=hunter2")
     assert "hunter2" not in str(refusal.value)
