@@ -23,7 +23,7 @@ from pipeline.checks.tolerance import (
     arrays_in,
     cosine,
     is_float,
-    measure,
+    measure_all,
 )
 from pipeline.checks.transition import Transition, labels, trace
 from pipeline.graph.op_groups import REORDERING
@@ -119,8 +119,7 @@ def compare_decisions(
     override: UserTolerance | None,
 ) -> Iterator[Case]:
     """Whether decisions are shown to stay, after steps that have INT8's tolerance."""
-    pairs = list(zip(expected, actual, strict=True))
-    beyond_fp16 = any(measure(want[name], got[name], FP16).fault for want, got in pairs for name in want)
+    beyond_fp16 = any(measure_all(expected, actual, name, FP16).fault for name in expected[0])
     if not beyond_fp16 and not any(step.quantizes for step in steps):
         return
     lossy = [step for step in steps if step.tolerance == INT8]

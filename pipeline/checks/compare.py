@@ -56,8 +56,6 @@ class ChainComparison:
         """The first file's values, under the names that they have at that point."""
         self.totals = {name: earlier.get(name, Difference()) for name in plan.compared[0]}
         """The errors and tolerances up to that point, added up, of the tensors that were compared all the way."""
-        self.moved = False
-        """Whether any value has differed at all."""
 
     @property
     def finished(self) -> bool:
@@ -72,9 +70,8 @@ class ChainComparison:
             feeds, expected = self._feeds_for(stop)
             guessed_inputs = any(name not in values for values in expected for name in self._plan.files[stop].inputs)
             outcome = self._attempt(stop, feeds, expected, guessed_inputs)
-            faults = isinstance(outcome, Checkpoint) and [
-                name for name, diffs in outcome.diffs.items() if worst(diffs).fault
-            ]
+            diffs = outcome.diffs if isinstance(outcome, Checkpoint) else {}
+            faults = [name for name in diffs if worst(diffs[name]).fault]
             if stop > tried + 1 and (faults or not isinstance(outcome, Checkpoint)):
                 pending.extendleft(range(stop, tried, -1))
                 continue
@@ -139,20 +136,16 @@ class ChainComparison:
             expected = [only(values, point.diffs) for values in self._feeds_for(point.index)[1]]
             yield from agreement.compare_decisions(transitions, self._feeds, expected, point.samples, self._override)
         diffs = {name: worst(each) for name, each in point.diffs.items()}
-        compared = Case(Finding.COMPARED, differences=diffs)
-        yield compared
-        self.moved |= compared.moved
+        yield Case(Finding.COMPARED, differences=diffs)
         earlier = {name: self.totals.get(trace(transitions, name) or "") for name in diffs}
         self.totals = {
             name: Difference(total.error + diffs[name].error, total.allowed + diffs[name].allowed)
             for name, total in earlier.items()
             if total
         }
-        self.expected = [only(plan.carry(values, start, point.index), self._carried(point)) for values in self.expected]
+        carried = {*self.totals, *plan.files[point.index].inputs}
+        self.expected = [only(plan.carry(values, start, point.index), carried) for values in self.expected]
         self.point = point
-
-    def _carried(self, point: Checkpoint) -> dict[str, object]:
-        return dict.fromkeys([*self.totals, *self._plan.files[point.index].inputs])
 
     def _unfollowed(self, transition: Transition, index: int, point: Checkpoint) -> Iterator[Case]:
         """What could not be followed through a step."""
@@ -189,7 +182,6 @@ class ChainComparison:
                     Finding.UNREPEATABLE, f'onnxruntime gives "{name}" other values on each run of the same model'
                 )
             if self._only_spares_roundings(point, faults):
-                self.moved = True
                 text = f"{some_quoted(faults)} agrees only with the source computed without FP16 roundings"
                 return Case(Finding.COMPARED, text, differences={name: diff})
             layered = compare_layers(transitions, feeds, faults, tolerance, lost=diff.lost_number)

@@ -6,13 +6,13 @@ Where the two graphs prove it, nothing is compared. Otherwise they are run, sect
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from pipeline.checks.cases import Case, Cases, Finding
+from pipeline.checks.cases import Case, Cases, Finding, Result
 from pipeline.checks.chain import Chain
 from pipeline.checks.ends import ChainEnds
 from pipeline.checks.guess import complete_feed
@@ -24,19 +24,21 @@ from pipeline.checks.proof import Proof, is_written_as_it_is, prove
 from pipeline.checks.real_samples import read_real_samples
 from pipeline.checks.resizing import Sizes
 from pipeline.checks.samples import Sampler, require_known_names, settings_after
-from pipeline.checks.sections import compare_end_to_end, compare_sections, sections_of
+from pipeline.checks.sections import compare_end_to_end, sections_of
 from pipeline.checks.subject import Subject
+from pipeline.checks.tolerance import UserTolerance
 from pipeline.checks.transition import coarsest
 from pipeline.checks.trial import OutputError, Trial
 from pipeline.checks.unseen import lost_samples, unseen_outputs
 from pipeline.data.npz import save_feed
 from pipeline.errors import BuildError
+from pipeline.manifest.model import Verify
 from pipeline.onnx_io import walk
 from pipeline.runtimes.refusal import Refused
 from pipeline.util.process import ChildDied
 from pipeline.util.text import abridged
 
-SOURCES: tuple[Callable[[Subject], Iterator[Case]], ...] = (
+SOURCES: tuple[Callable[[Subject], Cases[None]], ...] = (
     lost_samples,
     named_sizes,
     unseen_outputs,
@@ -89,25 +91,13 @@ def check_equivalence(
     """
     if chain.evidence.resolve() != Path(chain.verify.inputs).resolve():  # the user may be replaying it
         chain.evidence.unlink(missing_ok=True)
-
-    def check(ends: ChainEnds, proof: Proof | None) -> Equivalence:
-        stream = _cases(_subject(chain, ends, profile), proof, needs_trial)
-        cases: list[Case] = []
-        while True:
-            try:
-                cases.append(next(stream))
-            except StopIteration as end:
-                return _equivalence(cases, end.value, chain.evidence)
-            if fails(cases[-1], gate_passed=has_accuracy_gate):
-                _accepted(judge(cases[-1:]), chain.evidence)
-
     # Skeletons are run in the artifact's place, since a runtime maps their weights and copies those of a whole file.
     ends = ChainEnds.of(chain)
-    result = check(ends, prove(ends))
+    result = _check(chain, ends, prove(ends), profile, has_accuracy_gate, needs_trial)
     hashes, last = await_artifact(), ends.artifact
     if artifact.absolute() == last.path or is_written_as_it_is(last.model, last.folder, artifact, hashes):
         return result
-    return check(ChainEnds.of(chain, artifact), None)
+    return _check(chain, ChainEnds.of(chain, artifact), None, profile, has_accuracy_gate, needs_trial)
 
 
 def _accepted(verdict: Verdict, evidence: Path) -> Verdict:
@@ -122,39 +112,49 @@ def _accepted(verdict: Verdict, evidence: Path) -> Verdict:
     raise BuildError(case.text, details=details, fix=case.fix)
 
 
-def _subject(chain: Chain, ends: ChainEnds, profile: Sequence[Sizes]) -> Subject:
+def _check(
+    chain: Chain, ends: ChainEnds, proof: Proof | None, profile: Sequence[Sizes], has_gate: bool, needs_trial: bool
+) -> Equivalence:
+    cases: list[Case] = []
+
+    def gather(stream: Cases[Result]) -> Result:
+        while True:
+            try:
+                cases.append(next(stream))
+            except StopIteration as end:
+                return cast(Result, end.value)
+            if fails(cases[-1], gate_passed=has_gate):
+                _accepted(judge(cases[-1:]), chain.evidence)
+
     files = [ends.source, *(each.after for each in ends.transitions if each.reference)]
     require_known_names(chain.verify, files, ends.artifact)
     verify, sizes = split_sizes(chain.verify, ends)
     real = read_real_samples(replace(chain, verify=verify), ends.source, ends.transitions)
-    return Subject(ends, verify, Settings.of(chain), real, sizes, profile)
-
-
-def _cases(subject: Subject, proof: Proof | None, needs_trial: bool) -> Cases[Subject]:
-    ends, settings, runs = subject.ends, subject.settings, True
+    override = None if verify.rtol is None and verify.atol is None else UserTolerance(verify.rtol, verify.atol)
+    settings = Settings(chain.seed, override, is_proved=bool(proof and not proof.needs_run))
+    must_run = bool(not proof or real or sizes or proof.changes_sizes)
     if proof:
-        must_run = bool(subject.real or subject.sizes or proof.changes_sizes)
-        yield Case(Finding.PROVED_IF_RUN if must_run else Finding.PROVED)
-        yield from (Case(Finding.NOTE, note) for step in ends.transitions if (note := step.removal_note()))
-        runs = needs_trial or must_run or not _loads_and_runs(subject, proof)
-        settings = replace(settings, is_proved=not proof.needs_run)
-    if runs:
-        sections = sections_of(ends, subject.verify, subject.real, settings)
-        result = yield from compare_sections(sections)
-        subject = replace(subject, sections=sections, result=result)
+        cases.append(Case(Finding.PROVED_IF_RUN if must_run else Finding.PROVED))
+        cases += [Case(Finding.NOTE, note) for step in ends.transitions if (note := step.removal_note())]
+    is_spared = proof and not (must_run or needs_trial) and _loads_and_runs(ends, proof, verify, chain.seed)
+    sections = [] if is_spared else sections_of(ends, verify, real, settings)
+
+    result, moved_before_reference = None, False
+    for section in sections:
+        moved_before_reference |= section.has_reference and any(case.moved for case in cases)
+        result = gather(section.compare(result.errors if result else {}))
+    subject = Subject(ends, verify, settings, real, sizes, profile, sections, result)
     for source in SOURCES:
-        yield from source(subject)
-    if subject.result and subject.result.moved_before_reference:
-        result = yield from compare_end_to_end(ends, subject.result, settings)
-        subject = replace(subject, result=result)
-    return subject
+        gather(source(subject))
+    if result and moved_before_reference:
+        result = gather(compare_end_to_end(ends, result, settings))
+    return _equivalence(cases, replace(subject, result=result), chain.evidence)
 
 
-def _loads_and_runs(subject: Subject, proof: Proof) -> bool:
+def _loads_and_runs(ends: ChainEnds, proof: Proof, verify: Verify, seed: int) -> bool:
     """A proved artifact may still run on no input, as when a step fixes a length beyond its table of positions."""
-    ends, seed = subject.ends, subject.settings.seed
     plan = CheckPlan(ends.source, ends.transitions)
-    sampler = Sampler(plan, settings_after(subject.verify, ends.source, []), seed)  # it refuses wrong settings
+    sampler = Sampler(plan, settings_after(verify, ends.source, []), seed)  # it refuses wrong settings
     if not proof.needs_run:
         return True
     for feeds in itertools.islice(sampler.candidates(), _MOST_DRY_RUNS):

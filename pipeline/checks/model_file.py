@@ -28,6 +28,7 @@ from pipeline.runtimes import ort
 from pipeline.runtimes.refusal import Refused
 from pipeline.runtimes.session import Session
 from pipeline.store.digest import hash_bytes
+from pipeline.util.process import ChildDied
 
 Values = Tensors
 
@@ -196,6 +197,13 @@ class ModelFile:
         except Refused as refusal:
             if not refusal.lacks_operator:
                 raise
+
+    def load_failure(self) -> Refused | ChildDied | None:
+        try:
+            self.element_types(self.ends)
+        except (Refused, ChildDied) as failure:
+            return failure
+        return None
 
     def with_fixed_draws(self) -> onnx.ModelProto:
         """A copy of the skeleton whose results depend on its inputs alone."""

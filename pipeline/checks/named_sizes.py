@@ -1,11 +1,10 @@
 """Cases for the sizes that the user names: in `verify`, by real samples, or in the backend's profile."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from pipeline.checks.cases import Case
+from pipeline.checks.cases import Cases
 from pipeline.checks.ends import ChainEnds
 from pipeline.checks.model_file import Values, only
 from pipeline.checks.resizing import Sizes, named_shapes
@@ -15,7 +14,7 @@ from pipeline.graph.interface import shape_of
 from pipeline.manifest.model import Verify
 
 
-def named_sizes(subject: Subject) -> Iterator[Case]:
+def named_sizes(subject: Subject) -> Cases[None]:
     if not subject.result:
         return
     check, artifact, real = subject.sections[-1].size_check, subject.ends.artifact, subject.real

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks.chain import Chain
 from pipeline.checks.model_file import ModelFile, Values
 from pipeline.checks.shapes import Shape, fixed_axes
 from pipeline.checks.tolerance import UserTolerance
@@ -22,13 +21,8 @@ _MOST_PROBES = 16
 class Settings:
     seed: int
     override: UserTolerance | None
-    is_proved: bool = False
+    is_proved: bool
     """Whether the last file is known to give the first one's results, so that it need not be run."""
-
-    @classmethod
-    def of(cls, chain: Chain) -> "Settings":
-        rtol, atol = chain.verify.rtol, chain.verify.atol
-        return cls(chain.seed, None if rtol is None and atol is None else UserTolerance(rtol, atol))
 
 
 class CheckPlan:

@@ -172,8 +172,6 @@ class ReferenceCheck:
         """The shapes in which the model before the step was fed, whether it ran or not."""
         self.tried_test_tensors = False
         """Whether the new nodes were also compared on the step's own test tensors, and so were their inputs."""
-        self.moved = False
-        """Whether any value has differed at all."""
         transition.before.prunable = True
         subject = "the source" if transition.before.sha256 else f"the model before {self._label}"
         self.baseline = self._find_baseline(sampler, subject)
@@ -189,7 +187,9 @@ class ReferenceCheck:
     def compare(self) -> Cases[tuple[list[Values], list[Values], dict[str, Difference]] | None]:
         """Returns the model's results, the reference's, and the errors. None if it cannot tell."""
         if isinstance(self.baseline, Case):
-            yield from self._try_loading()
+            # With no input to try, a step can still be caught leaving a model that does not load.
+            if not self._transition.before.load_failure() and (refusal := self._after.load_failure()):
+                yield self._refused(refusal, {})
             yield self.baseline
             return None
         feeds, evaluations = zip(*self._evaluated(), strict=True)
@@ -221,7 +221,7 @@ class ReferenceCheck:
             finding = Finding.NO_RUNTIME if cases else Finding.GAP
             yield Case(finding, f"{self._label} could not be judged by its reference: {why}")
             return None
-        self.moved, self.tried_test_tensors = any(case.moved for case in cases), bool(invented)
+        self.tried_test_tensors = bool(invented)
         also = ", on invented tensors too" if invented else ""
         yield Case(Finding.NOTE, f"{self._label} agrees with its reference{also}")
         return actual, expected, {name: worst([case.differences[name] for case in cases]) for name in names}
@@ -372,16 +372,6 @@ class ReferenceCheck:
             details = [f"with invented values for {some_quoted(tensors)}"]
             return self._fault(f"disagrees with its reference: {fault}", feed, details)
         return None if fault else Case(Finding.COMPARED, differences=diffs)
-
-    def _try_loading(self) -> Iterator[Case]:
-        """With no input to try, a step can still be caught leaving a model that does not load."""
-        for file in (self._transition.before, self._after):
-            try:
-                file.element_types(file.ends)
-            except (Refused, ChildDied) as failure:
-                if file is self._after:
-                    yield self._refused(failure, {})
-                return
 
     def _refused(self, failure: Refused | ChildDied, feed: Values) -> Case:
         if isinstance(failure, ChildDied):

@@ -14,7 +14,7 @@ from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.compare import ChainComparison
 from pipeline.checks.ends import ChainEnds, NotComparable
 from pipeline.checks.guess import complete_feed
-from pipeline.checks.model_file import ModelFile, Values, only
+from pipeline.checks.model_file import Values, only
 from pipeline.checks.plan import CheckPlan, Settings
 from pipeline.checks.proof import prove
 from pipeline.checks.real_samples import RealSamples, feeds_before
@@ -31,7 +31,7 @@ from pipeline.checks.samples import (
     run_source,
     settings_after,
 )
-from pipeline.checks.tolerance import EXACT, INT8, ROUNDING, Difference, first_fault, is_float, measure, worst
+from pipeline.checks.tolerance import EXACT, INT8, ROUNDING, Difference, first_fault, is_float, measure_all
 from pipeline.checks.transition import Transition, coarsest
 from pipeline.errors import BuildError
 from pipeline.graph.declared import is_static
@@ -53,9 +53,6 @@ class SectionResult:
     expected: list[Values]
     """What the results were compared with."""
     errors: dict[str, Difference]
-    moved: bool
-    """Whether any value differs at all, in this section."""
-    moved_before_reference: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,10 +101,6 @@ class Section:
     def changes_sizes(self) -> bool:
         return bool(self.size_check.axes)
 
-    @property
-    def _has_real_inputs(self) -> bool:
-        return isinstance(self._baseline, Baseline) and bool(self._baseline.feeds.origin)
-
     def prepare(self) -> Requirements:
         """Choose the inputs. An error waits for `compare`, since an earlier step may be its cause."""
         try:
@@ -133,11 +126,12 @@ class Section:
         """A wrong model gives the same empty or padded results as a right one."""
         names = [name for name in self.plan.compared[-1] if name in samples[0]]
         outputs = [name for name in names if name in self.plan.artifact.outputs]
+        is_guessed = isinstance(self._baseline, Case) or not self._baseline.feeds.origin
         if names and coverage(samples, names) == Coverage.NONE:
             what = "the outputs are all empty or NaN"
         elif is_blank(self.plan.artifact, samples, names):
             what = "each output holds one value throughout"
-        elif not self._has_real_inputs and (zeros := all_zeros(self.plan.artifact, samples, outputs)):
+        elif is_guessed and (zeros := all_zeros(self.plan.artifact, samples, outputs)):
             what = f"{some_quoted(zeros)} is all zeros"  # on real inputs that may be right, as for a single class
         else:
             return
@@ -175,11 +169,10 @@ class Section:
         errors = {}
         for name, total in comparison.totals.items():
             if total.error and name in comparison.expected[0] and not any(diff.error for diff in earlier.values()):
-                pairs = zip(comparison.expected, samples, strict=True)
-                measured = max(measure(want[name], got[name], EXACT).error for want, got in pairs)
+                measured = measure_all(comparison.expected, samples, name, EXACT).error
                 total = replace(total, error=min(total.error, measured))  # a sum of the steps' errors is only a bound
             errors[name] = total
-        return SectionResult(samples, comparison.expected, errors, comparison.moved)
+        return SectionResult(samples, comparison.expected, errors)
 
     def _is_asked_for_new_sizes(self) -> bool:
         """A later step may mend a size that is broken here. Its reference then feeds this file only the old one."""
@@ -211,7 +204,7 @@ class Section:
                 name: max((diffs.get(name, diff) for diffs in measured), key=lambda each: each.error)
                 for name, diff in measured[0].items()
             }
-            return SectionResult(samples, [{} for _ in samples], errors, any(diff.error for diff in errors.values()))
+            return SectionResult(samples, [{} for _ in samples], errors)
         if failed and not (isinstance(failed[1], Refused) and failed[1].lacks_operator) and self._sizes_are_to_blame():
             yield sizes.refusal(*failed)
         else:
@@ -228,7 +221,7 @@ class Section:
         sampler = Sampler(alone, Verify(ranges=self._verify.ranges, values=scalars), self._settings.seed)
         if isinstance(run_source(alone, sampler, self._subject), Baseline):
             return True
-        return _loads(self.plan.source) and all(dtype is not None and is_float(dtype) for dtype in types)
+        return not self.plan.source.load_failure() and all(dtype is not None and is_float(dtype) for dtype in types)
 
     def _last_feed(self, values: Values) -> Values:
         plan = self.plan
@@ -276,7 +269,7 @@ class ReferenceSection(Section):
             text = f"{some_quoted(new)} lies inside what {self._transition.stage.label} wrote"
             yield Case(Finding.GAP, f"{text}, and its reference gives only the outputs")
         compared = yield from self._check.compare()
-        return compared and SectionResult(*compared, self._check.moved)
+        return compared and SectionResult(*compared)
 
 
 def sections_of(ends: ChainEnds, verify: Verify, real: RealSamples | None, settings: Settings) -> list[Section]:
@@ -296,25 +289,12 @@ def sections_of(ends: ChainEnds, verify: Verify, real: RealSamples | None, setti
     return sections[::-1]
 
 
-def compare_sections(sections: Sequence[Section]) -> Cases[SectionResult | None]:
-    """Returns the last one's result."""
-    result, moved, moved_before_reference = None, False, False
-    for section in sections:
-        moved_before_reference |= moved and section.has_reference
-        result = yield from section.compare(result.errors if result else {})
-        moved |= bool(result and result.moved)
-    return result and replace(result, moved_before_reference=moved_before_reference)
-
-
 def compare_end_to_end(ends: ChainEnds, result: SectionResult, settings: Settings) -> Cases[SectionResult]:
     """Errors before a reference cannot be added to those after it, so the artifact is compared with the source too."""
     tolerance = settings.override or max(coarsest(ends.transitions), ROUNDING)
     with suppress(Refused, ChildDied, NotComparable):
         expected = [ends.run_source(only(each, ends.artifact.inputs), list(result.errors)) for each in result.samples]
-        pairs = list(zip(expected, result.samples, strict=True))
-        errors = {
-            name: worst([measure(want[name], got[name], tolerance) for want, got in pairs]) for name in result.errors
-        }
+        errors = {name: measure_all(expected, result.samples, name, tolerance) for name in result.errors}
         fault = first_fault(errors)
         if not fault:
             return replace(result, expected=expected, errors=errors)
@@ -325,11 +305,3 @@ def compare_end_to_end(ends: ChainEnds, result: SectionResult, settings: Setting
             yield Case(Finding.TURNED_DECISION, text)
         return replace(result, errors={name: diff for name, diff in errors.items() if not diff.fault})
     return result
-
-
-def _loads(file: ModelFile) -> bool:
-    try:
-        file.element_types(file.ends)
-    except (Refused, ChildDied):
-        return False
-    return True

@@ -24,7 +24,7 @@ class Subject:
     """The sizes that the user names for the artifact, each with the key that names it."""
     profile: Sequence[Sizes]
     """The sizes that the backend will be built for."""
-    sections: Sequence[Section] = ()
+    sections: Sequence[Section]
     """Empty if a proof spared the run."""
-    result: SectionResult | None = None
+    result: SectionResult | None
     """The artifact's feeds and results. None if it was not run, or could not be compared."""

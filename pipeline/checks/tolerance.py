@@ -1,7 +1,7 @@
 """How far two results may lie apart, and how far they do."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -113,6 +113,11 @@ def measure(expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
         return Difference()
     with np.errstate(all="ignore"):
         return _measure_numbers(np.atleast_1d(expected), np.atleast_1d(actual), tolerance)
+
+
+def measure_all(expected: Iterable[Any], actual: Iterable[Any], name: str, tolerance: Tolerance) -> Difference:
+    """The worst difference of the tensor `name`, in two lists of results."""
+    return worst([measure(want[name], got[name], tolerance) for want, got in zip(expected, actual, strict=True)])
 
 
 def _measure_numbers(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:

@@ -29,6 +29,7 @@ from pipeline.checks.tolerance import (
     has_quantized_weights,
     is_float,
     measure,
+    measure_all,
     shaped_like,
     worst,
 )
@@ -243,7 +244,7 @@ class Trial:
 
     def _int8_disagreement(self, name: str, outputs: Sequence[Values], floats: RelativeTolerance) -> str:
         own, actual = [each[name] for each in self.own], [each[name] for each in outputs]
-        if self.override or not worst([measure(*pair, floats) for pair in zip(own, actual, strict=True)]).fault:
+        if self.override or not measure_all(self.own, outputs, name, floats).fault:
             return ""
         figures = measure_agreement(name, own, actual, score_axis(self.artifact, name, own[0]), _TIE)
         return str(figures) if figures and not figures.holds else ""

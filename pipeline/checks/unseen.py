@@ -1,15 +1,13 @@
 """Cases for what the run did not see: outputs that were compared with nothing, and real samples that were lost."""
 
-from collections.abc import Iterator
-
-from pipeline.checks.cases import Case, Finding
+from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.samples import Coverage, coverage
 from pipeline.checks.subject import Subject
 from pipeline.onnx_io import walk
 from pipeline.util.text import some_quoted
 
 
-def unseen_outputs(subject: Subject) -> Iterator[Case]:
+def unseen_outputs(subject: Subject) -> Cases[None]:
     ends, artifact, result = subject.ends, subject.ends.artifact, subject.result
     if not result:
         return
@@ -29,7 +27,7 @@ def unseen_outputs(subject: Subject) -> Iterator[Case]:
         yield Case(Finding.NOTE, f"{some_quoted(void)} held no numbers on these inputs")
 
 
-def lost_samples(subject: Subject) -> Iterator[Case]:
+def lost_samples(subject: Subject) -> Cases[None]:
     real, steps = subject.real, subject.ends.transitions
     if real and (lost := real.lost_in_retyping(steps)):
         yield Case(Finding.GAP, lost, fix="if they are normalized, let preprocess do that inside the model")
