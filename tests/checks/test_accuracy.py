@@ -95,6 +95,7 @@ def colours(zoo):
     return zoo
 
 
+@pytest.mark.slow
 def test_the_figures_reach_every_report_and_a_miss_keeps_the_last_good_artifact(colours):
     assert "top1 0.8889 (source 0.8889)" in colours.doit().stdout
     record = checks(colours)["accuracy"]
@@ -171,6 +172,7 @@ def rare_overflow(zoo):
     return zoo
 
 
+@pytest.mark.slow
 def test_an_overflow_in_real_fp16_fails_whatever_the_score(zoo):
     told = rare_overflow(zoo).fails().stderr
     assert "real.npz[1]" in told and 'keep_nodes = ["s", "r"]' in told

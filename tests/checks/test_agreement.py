@@ -22,6 +22,7 @@ def digits():
     return (np.load(corpus("models/digits.npz"))["images"][:64] / 255 - 0.3) / 0.4
 
 
+@pytest.mark.slow
 def test_a_calibrated_model_is_close_only_on_enough_real_samples(tmp_path, digits):
     model, step = real("digits-cnn"), (quantize, {"calibration": saved(tmp_path, "all", digits)})
     record = check(tmp_path, model, step, inputs=str(tmp_path / "all.npz"))

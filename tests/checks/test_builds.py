@@ -35,6 +35,7 @@ LOOP = """g (float[2] x) => (float[2] y) <int64 rounds = {%d}, bool always = {1}
 }"""
 
 
+@pytest.mark.slow
 def test_a_mismatch_fails_the_check_and_the_last_good_artifact_stays(zoo):
     zoo.save("dense.onnx", dense_model())
     zoo.write("steps.py", PLUGIN)
@@ -74,6 +75,7 @@ def test_a_mismatch_fails_the_check_and_the_last_good_artifact_stays(zoo):
     assert zoo.doit().did_nothing
 
 
+@pytest.mark.slow
 def test_an_unverified_artifact_ships_with_the_line_to_add_unless_the_zoo_forbids(zoo):
     zoo.save("picky.onnx", PICKY)
     zoo.manifest("""
@@ -115,6 +117,7 @@ def test_a_measured_difference_leaves_the_last_good_artifact_unless_a_gate_passe
     assert zoo.json("dist/m/onnx/checks.json")["equivalence"]["verdict"] == "close"
 
 
+@pytest.mark.slow
 def test_new_real_inputs_rerun_the_check(zoo):
     zoo.save("picky.onnx", PICKY)
     zoo.manifest('[models.picky]\nsource.path = "picky.onnx"\nverify.inputs = "real.npz"\n')

@@ -87,11 +87,13 @@ def test_a_fault_is_blamed_on_its_step_and_tensor(tmp_path, model, before, fault
 
 
 @pytest.mark.parametrize("changes", ["nothing", "rounding", "precision"])
+@pytest.mark.slow
 def test_a_weight_in_a_branch_is_watched_too(tmp_path, changes):
     error = failure(tmp_path, real(VAD), HARMLESS, edit(faults.inner_constant, changes), HARMLESS)
     assert error.what.startswith("step 2 (planted) changed the results: the first tensor that differs")
 
 
+@pytest.mark.slow
 def test_a_step_that_narrows_and_also_spoils_a_weight_is_stopped(tmp_path):
     def narrow_badly(model):
         faults.two_percent("MatMul")(model)
@@ -109,6 +111,7 @@ def test_a_step_that_leaves_a_model_which_cannot_run_is_blamed(tmp_path):
     assert "Concat" in error.details[0]
 
 
+@pytest.mark.slow
 def test_names_traded_through_graphsurgeon_are_no_renaming(tmp_path):
     @step
     def trade(graph: gs.Graph):

@@ -84,6 +84,7 @@ def test_a_recurrent_model_in_fp16_is_close_at_its_own_size_and_never_at_fault(t
     "model",
     ["minilm", "silero-vad", FACE, "faster-rcnn-uint8-slice", "ssd-mobilenet-v1", "jasper-fp16", "yolo11n", "speech"],
 )
+@pytest.mark.slow
 def test_an_ordinary_model_needs_no_settings(tmp_path, model):
     record = check(tmp_path, real(model), HARMLESS)
     assert (record["verdict"], record["notes"]) == ("identical", [])

@@ -117,6 +117,7 @@ def mark_and_crash():
     crash_if_marked()
 
 
+@pytest.mark.slow
 def test_damage_is_blamed_neither_on_the_next_runtime_nor_on_the_next_model():
     other = loading.call("second", crash_if_marked)
     loading.call("first", mark)

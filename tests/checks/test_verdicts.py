@@ -79,6 +79,7 @@ def test_a_spelled_out_norm_is_right_in_real_fp16(zoo, name):
 
 
 @pytest.mark.parametrize("verify", [{"values": {"noise_scale": 0}}, True])
+@pytest.mark.slow
 def test_a_fault_after_a_random_operator_is_found(zoo, verify):
     declare(zoo, "random_then_ruined", steps=["zero_gain"], verify=verify)
     assert reason(zoo).startswith("step 1 (zero_gain) changed the results")
@@ -121,6 +122,7 @@ def test_quantizing_nothing_fails_with_its_cure(zoo):
     assert "fold_constants with freeze_inputs" in zoo.fails().output
 
 
+@pytest.mark.slow
 def test_openvino_draws_a_new_length_on_each_run(zoo):
     import openvino
 
