@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NotRequired, Required, TypedDict, cast, is_typeddict
 
 from pipeline.store.files import json_bytes, read_json
-from pipeline.store.json_spec import ANY_TEXT, is_valid
+from pipeline.store.json_spec import is_valid
 
 CHECKS_FILE = "checks.json"
 FORMAT = 1
@@ -94,14 +94,14 @@ class Checks:
 
     @classmethod
     def of(cls, document: Mapping[str, Any]) -> "Checks":
-        records = {name: document[name] for name, kind in RECORDS.items() if is_valid(document.get(name), kind)}
-        parts = document["parts"] if is_valid(document.get("parts"), {ANY_TEXT: dict}) else {}
+        records = {name: document[name] for name, kind in _RECORDS.items() if is_valid(document.get(name), kind)}
+        parts = document["parts"] if is_valid(document.get("parts"), dict[str, dict[str, Any]]) else {}
         return cls(**records, parts={name: cls.of(own) for name, own in parts.items()})
 
     @classmethod
     def combined(cls, results: Mapping[str, Mapping[str, Any]]) -> "Checks":
         """From each part's records: those of a single model, or else the weakest part's verdicts above them all."""
-        parts = {part: cls(**{name: own[name] for name in RECORDS if name in own}) for part, own in results.items()}
+        parts = {part: cls(**{name: own[name] for name in _RECORDS if name in own}) for part, own in results.items()}
         if "" in parts:
             return parts[""]
         weakest: dict[str, Any] = {}
@@ -121,7 +121,7 @@ class Checks:
         return json_bytes({"format": FORMAT, **self._document()})
 
     def _document(self) -> dict[str, Any]:
-        document = {name: getattr(self, name) for name in RECORDS}
+        document = {name: getattr(self, name) for name in _RECORDS}
         document["parts"] = {name: part._document() for name, part in self.parts.items()}
         return {name: record for name, record in document.items() if record}
 
@@ -156,7 +156,7 @@ class Checks:
         return cast(Summary, {"verdicts": verdicts} | {key: value for key, value in optional.items() if value})
 
 
-RECORDS = {name: kind for name, kind in Checks.__annotations__.items() if is_typeddict(kind)}
+_RECORDS = {name: kind for name, kind in Checks.__annotations__.items() if is_typeddict(kind)}
 
 
 def least_score(accuracy: Accuracy) -> float | None:

@@ -9,7 +9,7 @@ from typing import Any, NotRequired, TypedDict, TypeVar, cast
 from pipeline.artifact.checks import CHECKS_FILE
 from pipeline.errors import BuildError
 from pipeline.store.files import read_json
-from pipeline.store.json_spec import ANY_TEXT, FileHashes, FileName, is_valid
+from pipeline.store.json_spec import FileHashes, FileName, is_valid
 
 ARTIFACT_FILE = "artifact.json"
 FORMAT = 1
@@ -103,7 +103,7 @@ def parts_of(record: _Whole) -> dict[str, _Whole]:
     A model with no parts counts as one part with an empty name.
     """
     parts: Any = record.get("parts")
-    if not parts or not is_valid(parts, {ANY_TEXT: dict}):
+    if not parts or not is_valid(parts, dict[str, dict[str, Any]]):
         return {"": record}
     shared = {key: value for key, value in record.items() if key not in ("parts", "accuracy")}
     return {name: shared | own for name, own in parts.items()}
@@ -146,7 +146,7 @@ def written_files(folder: str, recorded: Mapping[str, str], hash_of: Callable[[s
 
 def _originals_inside(folder: str, artifact: Artifact) -> list[Path]:
     """The side files whose source lies in the artifact's own folder. 0.2.0 listed those, the user's only copies."""
-    side_files = artifact["side_files"] if is_valid(artifact.get("side_files"), {ANY_TEXT: dict}) else {}
+    side_files = artifact["side_files"] if is_valid(artifact.get("side_files"), SideFiles) else {}
     sources = [Path(os.path.realpath(each["path"])) for each in side_files.values() if is_valid(each.get("path"), str)]
     home = os.path.realpath(folder)
     return [source.relative_to(home) for source in sources if source.is_relative_to(home)]

@@ -88,7 +88,7 @@ class CheckedAddresses:
 
     def _shared(self, sha256: str) -> list[str] | None:
         result = self._cache.get_result(_cache_key(sha256)) if self._cache else None
-        return result["addresses"] if result and is_valid(result, {"addresses": [str]}) else None
+        return result["addresses"] if result and is_valid(result.get("addresses"), list[str]) else None
 
     def _inherited(self, sha256: str, path: str) -> list[str] | None:
         """The addresses to assume for a file that has no list, as after an upgrade. None if there is no such file.

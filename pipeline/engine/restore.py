@@ -11,6 +11,7 @@ from pipeline.engine.jobs.base import AnyJob, Result
 from pipeline.store.cache import SharedCache
 from pipeline.store.digest import blob_name, copy_hashing
 from pipeline.store.files import temp_path_for
+from pipeline.store.json_spec import validate
 
 
 class Restorer:
@@ -68,8 +69,10 @@ class Restorer:
     def shared_result(self, job: AnyJob, key: str) -> Result | None:
         if not self._cache or (result := self._cache.get_result(key)) is None:
             return None
-        if field := job.malformed_field(result):
-            self._cache.reject_result(key, f'its "{field}" is malformed')
+        try:
+            validate(result, job.result_type)
+        except ValueError as flaw:
+            self._cache.reject_result(key, f"its field {flaw}")
             return None
         return result
 

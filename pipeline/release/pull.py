@@ -11,7 +11,7 @@ from pipeline.artifact.install import install_artifact, stage_beside
 from pipeline.errors import BuildError, unknown
 from pipeline.release.index_reader import place_of, read_index
 from pipeline.store.digest import copy_hashing, hash_if_file
-from pipeline.store.json_spec import FILE_PATH, is_valid
+from pipeline.store.json_spec import FilePath, is_valid
 from pipeline.store.modes import make_executable
 from pipeline.store.storage import Oversized, Storage, local_folder, open_storage, shown
 from pipeline.util.units import size_text
@@ -85,7 +85,7 @@ def _entry(index: Index, artifact: str, release: str) -> Entry:
     entry = entries[name]
     names = [*entry["files"], CHECKS_FILE]
     folders = {str(parent) for file in names for parent in PurePosixPath(file).parents}
-    if not is_valid(entry["path"], FILE_PATH):
+    if not is_valid(entry["path"], FilePath):
         flaw = 'its "path" does not stay inside the release'
     elif ARTIFACT_FILE not in names or len(folders.union(names)) != len(folders) + len(names):
         flaw = f'its "files" lack {ARTIFACT_FILE}, or their names clash'

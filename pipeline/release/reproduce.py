@@ -95,7 +95,8 @@ def _compare(
     if not files:
         return Reproduction(name, "same")
     stages = {part: first_divergence(old, new) for part, old, new in paired_parts(expected, entry)}
-    diverged = (check.chain_jobs[at] for check in emit.checks if (at := stages.get(check.model.part)) is not None)
+    places = ((check, stages.get(check.model.part)) for check in emit.checks)
+    diverged = (check.chain_jobs[at] for check, at in places if at is not None)
     return Reproduction(name, "differs", next(diverged, emit).name, files, declared_causes(expected, entry))
 
 

@@ -120,7 +120,8 @@ def _scale(low: float, high: float, start: float, end: float) -> Callable[[float
 
 def _ticks(low: float, high: float, about: int) -> list[float]:
     """Round numbers within the range."""
-    if not 1e-9 < (rough := (high - low) / about) < math.inf:
+    rough = (high - low) / about
+    if not 1e-9 < rough < math.inf:
         return []
     power = 10.0 ** math.floor(math.log10(rough))
     step = power * min((1, 2, 5, 10), key=lambda factor: abs(math.log(factor * power / rough)))
@@ -165,13 +166,14 @@ def _is_free(box: Box, taken: list[Box]) -> bool:
 
 def _label(variants: list[Variant], longest: int) -> str:
     """A target's name, or what several have in common, such as "ort-*-int8 (9)"."""
+    listed = ", ".join(variant.target for variant in variants)
     names = [variant.target.split("-") for variant in variants]
     shared = [pieces[0] if len(set(pieces)) == 1 else "*" for pieces in zip(*names, strict=False)]
     if len(variants) == 1:
         name, count = variants[0].target, ""
     elif len(set(map(len, names))) == 1 and set(shared) != {"*"}:
         name, count = "-".join(piece for piece, _ in groupby(shared)), f" ({len(variants)})"
-    elif len(listed := ", ".join(variant.target for variant in variants)) <= longest:
+    elif len(listed) <= longest:
         name, count = listed, ""
     else:
         name, count = variants[0].target, f" +{len(variants) - 1}"

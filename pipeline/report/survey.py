@@ -55,7 +55,8 @@ def _artifact_folders() -> list[str]:
 def _staleness(freshness: Freshness, job: AnyJob) -> str:
     if job.name not in freshness.results:
         return freshness.state(job).reason
-    return next((last["again"] for each in job.chain() if "again" in (last := freshness.last(each.name))), "")
+    records = (freshness.last(each.name) for each in job.chain())
+    return next((record["again"] for record in records if "again" in record), "")
 
 
 def _inherited(freshness: Freshness, emit: AnyJob, dropped: list[str]) -> str:

@@ -1,97 +1,75 @@
-"""Validating JSON that another program may have written, or that may be damaged.
+"""Validating JSON that another program may have written, or that may be damaged, against type annotations.
 
-A spec is one of:
-- a type;
-- a regular expression, for a string;
-- a list of one spec, for a list of such items;
-- a dict of a spec for each key, for an object, which may have further keys;
-- a dict of one regular expression to a spec, for an object whose keys and values all match those;
-- a tuple of alternative specs;
-- a `TypedDict`, whose annotations say the same.
+An object may have more keys than its `TypedDict` names. `Annotated` narrows a type, to a pattern or to another type.
 """
 
 import functools
 import re
-from types import UnionType
-from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints, is_typeddict
+from types import NoneType, UnionType
+from typing import Annotated, Any, NotRequired, Required, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from pipeline.store.digest import SHA256
 
-ANY_TEXT = re.compile(".*", re.DOTALL)
-FILE_NAME = re.compile(r"(?!\.\.?(?:/|\Z))[^/\\:\x00-\x1f]+")
-FILE_PATH = re.compile(rf"{FILE_NAME.pattern}(?:/{FILE_NAME.pattern})*")
+_NAME = r"(?!\.\.?(?:/|\Z))[^/\\:\x00-\x1f]+"
+FileName = Annotated[str, re.compile(_NAME)]
+FilePath = Annotated[str, re.compile(f"{_NAME}(?:/{_NAME})*")]
 """A relative path that stays inside its folder."""
-FILES = {FILE_PATH: SHA256}
-FileName = Annotated[str, FILE_NAME]
-FileHashes = dict[Annotated[str, FILE_PATH], Annotated[str, SHA256]]
+Sha256 = Annotated[str, SHA256]
+FileHashes = dict[FilePath, Sha256]
+
+_fields = functools.cache(functools.partial(get_type_hints, include_extras=True))
+_ABSENT = object()
 
 
-class Absent:
-    """In a spec, the type of a key that is missing."""
+def validate(value: Any, kind: Any, at: str = "", *, fill: bool = False) -> Any:
+    """Return the value if it has the type `kind`, or raise a `ValueError` that names the place.
 
-
-def validate(value: Any, spec: Any, at: str = "", *, fill: bool = False) -> Any:
-    """Return the value if it matches the spec, or raise a `ValueError` that names the place.
-
-    With `fill`, a value that is missing or null is replaced by an empty one of its type, and an optional one that is
+    With `fill`, a field that is absent or null is replaced by an empty value of its type, and an optional one that is
     malformed is left out.
     """
-    if is_typeddict(spec):
-        spec = _spec_of(spec)
-    if isinstance(spec, tuple) and any(is_valid(value, option) for option in spec):
+    if kind in (Any, object) or (kind is str and isinstance(value, str)):  # most values are these
         return value
-    if isinstance(spec, re.Pattern) and isinstance(value, str) and spec.fullmatch(value):
+    origin: Any = get_origin(kind) or kind
+    inner = get_args(kind)
+    if origin in (Required, NotRequired, Annotated):
+        return validate(value, inner[-1], at, fill=fill)
+    if origin in (Union, UnionType):
+        if fill and value is _ABSENT and NoneType in inner:
+            return None
+        if any(is_valid(value, option) for option in inner):
+            return value
+    elif isinstance(kind, re.Pattern):
+        if isinstance(value, str) and kind.fullmatch(value):
+            return value
+    elif fill and value is _ABSENT:
+        return origin()
+    elif is_typeddict(kind):
+        if isinstance(value, dict):
+            return _validate_fields(value, kind, at, fill)
+    elif origin is list and isinstance(value, list):
+        return [validate(item, inner[0], f"{at}[{number}]", fill=fill) for number, item in enumerate(value)]
+    elif origin is dict and isinstance(value, dict):
+        return {validate(key, inner[0], at): validate(item, inner[1], at, fill=fill) for key, item in value.items()}
+    elif isinstance(value, int | float if kind is float else origin) and (kind is not int or 0 <= value < 1 << 63):
         return value
-    kind: Any = spec if isinstance(spec, type) else type(spec)
-    if fill and isinstance(value, Absent | None) and kind is not re.Pattern:
-        return None if kind is tuple else kind()
-    if not isinstance(value, kind) or (kind is int and not 0 <= value < 1 << 63):
-        raise ValueError(f"{at} is malformed")
-    if isinstance(spec, list):
-        return [_item(item, spec[0], f"{at}[{number}]", fill) for number, item in enumerate(value)]
-    if not isinstance(spec, dict):
-        return value
-    pattern = next(iter(spec))
-    if isinstance(pattern, re.Pattern):
-        return {validate(key, pattern, at): _item(item, spec[pattern], at, fill) for key, item in value.items()}
-    checked = dict(value)
-    for key, inner in spec.items():
-        given = value.get(key, Absent())
-        is_optional = isinstance(inner, tuple) and Absent in inner
-        if is_optional and (key not in value or (fill and not is_valid(given, inner))):
+    raise ValueError(f"{at} is malformed")
+
+
+def _validate_fields(table: dict[str, Any], kind: Any, at: str, fill: bool) -> dict[str, Any]:
+    checked = dict(table)
+    for key, field in _fields(kind).items():
+        value = table.get(key, _ABSENT)
+        if key in kind.__optional_keys__ and (value is _ABSENT or (fill and not is_valid(value, field))):
             checked.pop(key, None)
         else:
-            checked[key] = validate(given, inner, f"{at}.{key}".lstrip("."), fill=fill)
+            value = _ABSENT if fill and value is None else value
+            checked[key] = validate(value, field, f"{at}.{key}".lstrip("."), fill=fill)
     return checked
 
 
-def _item(item: Any, spec: Any, at: str, fill: bool) -> Any:
-    """An item of a list or a table is there, so it cannot be null for being empty."""
-    return validate(item, spec, at, fill=fill and item is not None)
-
-
-def is_valid(value: object, spec: object) -> bool:
+def is_valid(value: object, kind: object) -> bool:
     try:
-        validate(value, spec)
+        validate(value, kind)
     except ValueError:
         return False
     return True
-
-
-@functools.cache
-def _spec_of(annotation: Any) -> Any:
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if is_typeddict(annotation):
-        specs = {key: _spec_of(inner) for key, inner in get_type_hints(annotation, include_extras=True).items()}
-        return {key: spec if key in annotation.__required_keys__ else (spec, Absent) for key, spec in specs.items()}
-    if origin in (Required, NotRequired):
-        return _spec_of(arguments[0])
-    if origin is Annotated:
-        return arguments[1]
-    if origin is UnionType:
-        return tuple(map(_spec_of, arguments))
-    if origin is list:
-        return [_spec_of(arguments[0])]
-    if origin is dict:
-        return {ANY_TEXT if arguments[0] is str else _spec_of(arguments[0]): _spec_of(arguments[1])}
-    return {float: (float, int), Any: object}.get(annotation, annotation)

@@ -1,11 +1,17 @@
 """What a worker is asked to do, and what it answers. Paths are relative to the zoo, the worker's current folder.
 
 A result is stored in the journal and in the shared cache just as it is, so it is a typed dict of JSON values.
+Names in one from the cache become paths, so their types are strict.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, NotRequired, TypedDict
+
+from pipeline.artifact import checks
+from pipeline.store.digest import BLOB_NAME
+from pipeline.store.json_spec import FileHashes, Sha256
 
 if TYPE_CHECKING:
     from pipeline.checks.chain import Chain
@@ -16,13 +22,14 @@ if TYPE_CHECKING:
 
 Files = dict[str, str]
 """File names or paths, each with its sha256."""
+_Blob = Annotated[str, BLOB_NAME]
 
 
 class SkeletonResult(TypedDict):
     """A model file in `build/`, whose weights lie in blobs beside it."""
 
-    sha256: str
-    blobs: list[str]
+    sha256: Sha256
+    blobs: list[_Blob]
     flaws: dict[str, str]
     """What ONNX's full check finds wrong with it."""
     operators: dict[str, int]
@@ -30,16 +37,16 @@ class SkeletonResult(TypedDict):
 
 
 class FetchResult(SkeletonResult):
-    model_sha256: str
+    model_sha256: Sha256
     """The hash of the file as it came."""
-    original: str
+    original: _Blob | Annotated[str, re.compile("")]
     """That file's blob, if it is a complete model that can be shipped byte for byte."""
-    samples: list[list[str]]
+    samples: list[list[_Blob]]
     """The blobs of each test data set in the source's archive."""
 
 
 class UnpackResult(TypedDict):
-    files: Files
+    files: dict[str, Sha256]
     """By their names in the source. A source that was taken whole has one, with no name."""
     weights: dict[str, list[str]]
     """For each model among them, the names of its weight files."""
@@ -58,23 +65,23 @@ class StepResult(SkeletonResult):
 
 
 class ConvertResult(TypedDict):
-    files: Files
+    files: FileHashes
     """By their names in the artifact. Each is kept as a blob beside the skeleton."""
     executable: list[str]
 
 
 class CheckResult(TypedDict):
-    equivalence: dict[str, Any]
-    backend: dict[str, Any]
-    accuracy: NotRequired[dict[str, Any]]
+    equivalence: Annotated[dict[str, Any], checks.EquivalenceCheck]
+    backend: Annotated[dict[str, Any], checks.BackendCheck]
+    accuracy: NotRequired[Annotated[dict[str, Any], checks.Accuracy]]
     """These three are the records of checks.json."""
-    checked: Files | None
+    checked: FileHashes | None
     """The files that the checks ran, if they ran any."""
 
 
 class EmitResult(TypedDict):
-    payload: Files
-    documents: Files
+    payload: FileHashes
+    documents: FileHashes
     """artifact.json and checks.json."""
     executable: NotRequired[list[str]]
     warnings: NotRequired[list[str]]

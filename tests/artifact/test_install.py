@@ -10,7 +10,7 @@ from pipeline.artifact import install
 from pipeline.artifact.description import written_files
 from pipeline.artifact.install import install_artifact
 from pipeline.store.digest import hash_if_file
-from pipeline.store.json_spec import FILES, is_valid
+from pipeline.store.json_spec import FileHashes, is_valid
 from tests.helpers import sha256
 from tests.models import dense_model
 
@@ -111,9 +111,9 @@ def test_sub_folders_are_merged(tmp_path):
 
 
 def test_a_listed_name_must_stay_inside_the_folder():
-    assert all(is_valid({name: "0" * 64}, FILES) for name in ["a", "1/model.onnx", "a/..b/.c"])
+    assert all(is_valid({name: "0" * 64}, FileHashes) for name in ["a", "1/model.onnx", "a/..b/.c"])
     for name in ["", "/a", "a/", "a//b", "..", "../a", "a/../../b", "a/./b", "a/..", "c:/a", "a\\b"]:
-        assert not is_valid({name: "0" * 64}, FILES), name
+        assert not is_valid({name: "0" * 64}, FileHashes), name
 
 
 @pytest.mark.parametrize("remover", ["clean", "gc"])

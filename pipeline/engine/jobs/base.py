@@ -9,8 +9,7 @@ from pipeline.engine.keys import Inputs
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import Model
 from pipeline.sources.base import Source
-from pipeline.store.digest import BLOB_NAME, BLOB_SUFFIX, SHA256, blob_name, hash_bytes
-from pipeline.store.json_spec import is_valid
+from pipeline.store.digest import BLOB_SUFFIX, blob_name, hash_bytes
 from pipeline.util.paths import SCRATCH, model_folder
 from pipeline.work.messages import Files, SkeletonResult
 
@@ -21,7 +20,6 @@ R = TypeVar("R", bound=Result)
 S = TypeVar("S", bound=SkeletonResult)
 
 INPUT = "its input"
-SKELETON_SCHEMA = {"sha256": SHA256, "blobs": [BLOB_NAME], "flaws": dict, "operators": dict, "warnings": list}
 
 
 @dataclass(slots=True)
@@ -58,8 +56,8 @@ class Reuse:
 class Job(ABC, Generic[R]):
     kind: ClassVar[str]
     """As last-run.json and the index name it."""
-    result_schema: ClassVar[Mapping[str, object]]
-    """What a result from the shared cache must look like. Names in it become paths, so they are strict."""
+    result_type: ClassVar[type]
+    """What a result from the shared cache must look like."""
     restorable: ClassVar[bool] = True
     """Whether `build/` and the shared cache keep its files, so that a known result spares running it."""
     listed: ClassVar[bool] = True
@@ -154,10 +152,6 @@ class Job(ABC, Generic[R]):
 
     def stored_files(self, result: R) -> Files:
         return self.files(result) if self.restorable else {}
-
-    def malformed_field(self, result: Result) -> str:
-        """The first field of a result that is missing or malformed, if any is."""
-        return next((name for name, schema in self.result_schema.items() if not is_valid(result, {name: schema})), "")
 
     def chain(self) -> list["Job[Any]"]:
         """All the jobs that lead to this one, each after its needs, and then this one."""

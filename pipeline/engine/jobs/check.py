@@ -3,10 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from types import NoneType
-from typing import ClassVar
 
-from pipeline.artifact.checks import RECORDS
 from pipeline.backends.registry import ONNXRUNTIME
 from pipeline.engine.jobs.base import Context, Reuse
 from pipeline.engine.jobs.convert import ConvertJob
@@ -14,7 +11,6 @@ from pipeline.engine.jobs.target import TargetJob
 from pipeline.engine.keys import part_of
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import Accuracy, Verify
-from pipeline.store.json_spec import FILES, Absent
 from pipeline.util.paths import evidence_file, portable
 from pipeline.work import run_check
 from pipeline.work.messages import CheckRequest, CheckResult, ConvertResult, Files
@@ -25,7 +21,7 @@ _LIBRARIES = ("numpy", "onnx", "protobuf")
 @dataclass(slots=True, eq=False)
 class CheckJob(TargetJob[CheckResult]):
     kind = "check"
-    result_schema: ClassVar = RECORDS | {"accuracy": (RECORDS["accuracy"], Absent), "checked": (FILES, NoneType)}
+    result_type = CheckResult
 
     convert: ConvertJob | None
     """Where the backend has a converter."""

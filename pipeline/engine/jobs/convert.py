@@ -1,13 +1,11 @@
 """The convert job: a converter's files are made once and kept, as it may be slow and need not repeat its bytes."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from pipeline.engine.jobs.base import Context, Reuse
 from pipeline.engine.jobs.target import TargetJob
 from pipeline.engine.resources import KeyBuilder
 from pipeline.store.digest import blob_name
-from pipeline.store.json_spec import FILES
 from pipeline.work import run_convert
 from pipeline.work.messages import ConvertRequest, ConvertResult
 
@@ -17,7 +15,7 @@ _LIBRARIES = ("numpy", "onnx", "protobuf")
 @dataclass(slots=True, eq=False)
 class ConvertJob(TargetJob[ConvertResult]):
     kind = "convert"
-    result_schema: ClassVar = {"files": FILES, "executable": [str]}
+    result_type = ConvertResult
 
     @property
     def description(self) -> str:

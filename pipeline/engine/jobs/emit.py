@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 from pipeline.artifact.checks import CHECKS_FILE, Checks
 from pipeline.artifact.description import ARTIFACT_FILE, require_distinct, written_files
@@ -16,7 +16,6 @@ from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Target
 from pipeline.manifest.places import place
-from pipeline.store.json_spec import FILES
 from pipeline.store.modes import is_executable
 from pipeline.util.paths import DATA_SUFFIX, portable
 from pipeline.util.text import abridged
@@ -33,7 +32,7 @@ _LEFT_OUT = "what its side folders leave out"
 class EmitJob(Job[EmitResult]):
     kind = "emit"
     restorable = False  # an artifact is written again from the files of the jobs before it
-    result_schema: ClassVar = {"payload": FILES, "documents": FILES}
+    result_type = EmitResult
 
     target: Target
     checks: Sequence[CheckJob]

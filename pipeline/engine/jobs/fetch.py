@@ -1,18 +1,16 @@
 """The fetch job: from a model's source to the skeleton that its steps start from."""
 
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from pipeline.engine.jobs.base import SKELETON_SCHEMA, Context, Reuse, SkeletonJob
+from pipeline.engine.jobs.base import Context, Reuse, SkeletonJob
 from pipeline.engine.jobs.source import FilesJob, destination_of
 from pipeline.engine.own_code import fetch_code
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.places import place
 from pipeline.sources.base import Source
 from pipeline.sources.member import MemberSource
-from pipeline.store.digest import BLOB_NAME, SHA256
 from pipeline.work import run_fetch
 from pipeline.work.messages import FetchRequest, FetchResult
 
@@ -22,11 +20,7 @@ _LIBRARIES = ("onnx", "protobuf")
 @dataclass(slots=True, eq=False)
 class FetchJob(SkeletonJob[FetchResult]):
     kind = "fetch"
-    result_schema: ClassVar = SKELETON_SCHEMA | {
-        "model_sha256": SHA256,
-        "original": (BLOB_NAME, re.compile("")),
-        "samples": [[BLOB_NAME]],
-    }
+    result_type = FetchResult
 
     container: FilesJob | None = None
     """The job that obtains the archive or folder of which the model is a member."""

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 from pipeline.engine.jobs.base import AnyJob, Context, Job, Reuse
 from pipeline.engine.own_code import fetch_code
@@ -11,8 +10,7 @@ from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.places import Place
 from pipeline.sources.base import Destination, Source
 from pipeline.sources.member import require_member
-from pipeline.store.digest import SHA256, blob_name
-from pipeline.store.json_spec import ANY_TEXT, Absent
+from pipeline.store.digest import blob_name
 from pipeline.work import run_unpack
 from pipeline.work.messages import Files, UnpackRequest, UnpackResult
 
@@ -23,7 +21,7 @@ class FilesJob(Job[UnpackResult]):
 
     kind = "fetch"
     listed = False
-    result_schema: ClassVar = {"files": {ANY_TEXT: SHA256}, "weights": {ANY_TEXT: [str]}, "executable": ([str], Absent)}
+    result_type = UnpackResult
 
     source: Source
     whole: bool

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from pipeline.checks.chain import Stage
-from pipeline.engine.jobs.base import INPUT, SKELETON_SCHEMA, Context, Reuse, SkeletonJob
+from pipeline.engine.jobs.base import INPUT, Context, Reuse, SkeletonJob
 from pipeline.engine.keys import part_of
 from pipeline.engine.own_code import STEP_CODE, backend_code
 from pipeline.engine.provenance import public_values
@@ -27,13 +27,7 @@ _LIBRARIES = ("numpy", "onnx", "onnx-graphsurgeon", "protobuf")
 class StepJob(SkeletonJob[StepResult]):
     kind = "step"
     listed = False
-    result_schema: ClassVar = SKELETON_SCHEMA | {
-        "changed": list,
-        "declined": list,
-        "renamed": dict,
-        "effects": dict,
-        "has_reference": bool,
-    }
+    result_type = StepResult
 
     previous: SkeletonJob[Any]
     """The job whose model it edits."""
