@@ -1,66 +1,66 @@
-"""Writing new nodes into a model's main graph, under names that collide with nothing."""
+"""Writing new nodes as protos, under names that collide with nothing. Steps on a `gs.Graph` use `Editor` instead."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import onnx
 
-from pipeline.graph.initializers import OVERRIDABLE_FROM_IR
+from pipeline.graph.fields import replace_all
+from pipeline.graph.index import Node, Scope
+from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, drop_weights
 from pipeline.graph.names import FreshNames
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array, write_array
 
 Operand = str | Array | np.generic
-"""A tensor's name, or the values of a constant."""
+"""A tensor's name, or the values of a constant, which `Builder.insert` stores."""
 
-_OPSET_WHERE_NONE_IS_IMPORTED = 13
+DEFAULT_OPSET = 13
+"""For a model that had no standard operator."""
 
 
 class Builder:
-    """Collects nodes and constants. The model stays as it is until `append` or `prepend`."""
+    """Collects nodes in order. With a `prefix` they are named `PREFIX/Op`, and else after their first output."""
 
-    def __init__(self, model: onnx.ModelProto, prefix: str) -> None:
-        self.opset = walk.opset(model) or _OPSET_WHERE_NONE_IS_IMPORTED
-        self.names = FreshNames(model.graph)
-        self._model = model
+    def __init__(self, names: FreshNames, prefix: str = "", opset: int = 0) -> None:
+        self.names = names
+        self.opset = opset or DEFAULT_OPSET
+        self.nodes: list[onnx.NodeProto] = []
         self._prefix = prefix
-        self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[tuple[str, tuple[int, ...], bytes], onnx.TensorProto] = {}
 
-    def add(self, op_type: str, *operands: Operand, **attributes: Any) -> str:
-        """Add a node with one output, and return that output's name."""
-        return self.add_with_outputs(1, op_type, *operands, **attributes)[0]
+    def add(self, op_type: str, *operands: Operand, output: str = "", like: str = "", **attributes: Any) -> str:
+        """Add a node with one output, and return that: `output` itself, or else a new name, like `like` if given."""
+        output = self.names.take(like) if like else output
+        return self.add_with_outputs([output] if output else 1, op_type, *operands, **attributes)[0]
 
     def add_with_outputs(
-        self, outputs: int | list[str], op_type: str, *operands: Operand, **attributes: Any
+        self, outputs: int | list[str], op_type: str, *operands: Operand, name: str | None = None, **attributes: Any
     ) -> list[str]:
-        """Add a node that writes these tensors, or this many new ones, and return their names."""
-        name = self.names.take(f"{self._prefix}/{op_type}")
+        """Add a node that writes these tensors, or this many new ones. An empty `name` leaves the node unnamed."""
+        if name is None:
+            name = (
+                f"{self._prefix}/{op_type}" if self._prefix or isinstance(outputs, int) else f"{outputs[0]}_{op_type}"
+            )
+        name = name and self.names.take(name)
         if isinstance(outputs, int):
             outputs = [self.names.take(f"{name}_output_{index}") for index in range(outputs)]
         inputs = [operand if isinstance(operand, str) else self._constant(operand) for operand in operands]
-        self._nodes.append(onnx.helper.make_node(op_type, inputs, outputs, name, **attributes))
+        self.nodes.append(onnx.helper.make_node(op_type, inputs, outputs, name, **attributes))
         return outputs
 
-    def append(self) -> None:
-        """Put the new nodes after the graph's own."""
-        self._store_constants()
-        self._model.graph.node.extend(self._nodes)
-
-    def prepend(self) -> None:
-        """Put the new nodes before the graph's own."""
-        self._store_constants()
-        for position, node in enumerate(self._nodes):
-            self._model.graph.node.insert(position, node)
-
-    def _store_constants(self) -> None:
-        model, graph = self._model, self._model.graph
+    def insert(self, model: onnx.ModelProto, position: int) -> None:
+        """Put the nodes at that position in the main graph, and store their constants."""
+        graph = model.graph
         if not walk.opset(model):
             model.opset_import.add(domain="", version=self.opset)
         graph.initializer.extend(self._constants.values())
         if model.ir_version < OVERRIDABLE_FROM_IR:  # which wants every initializer among the inputs
             describe = onnx.helper.make_tensor_value_info
             graph.input.extend(describe(t.name, t.data_type, t.dims[:]) for t in self._constants.values())
+        for at, node in enumerate(self.nodes, position):
+            graph.node.insert(at, node)
 
     def _constant(self, values: Array | np.generic) -> str:
         array = np.asarray(values)
@@ -69,3 +69,48 @@ class Builder:
             self._constants[key] = onnx.TensorProto(name=self.names.take(f"{self._prefix}/constant"))
             write_array(self._constants[key], array)
         return self._constants[key].name
+
+
+class Insertions:
+    """A `Builder` before and after each node of an indexed graph and its subgraphs.
+
+    Constants are stored at once. Nodes enter the graphs in `finish`, so the index stays valid until then.
+    """
+
+    def __init__(self, main: Scope) -> None:
+        self.names = FreshNames(walk.graph_view(main.proto))
+        self.before: dict[Node, Builder] = defaultdict(lambda: Builder(self.names))
+        self.after: dict[Node, Builder] = defaultdict(lambda: Builder(self.names))
+        self._first: dict[Scope, Builder] = defaultdict(lambda: Builder(self.names))
+        self._dropped: dict[Scope, set[str]] = defaultdict(set)
+        self._main = main
+
+    def constant(self, scope: Scope, name: str, values: Array | np.generic) -> str:
+        tensor = self.initializer(scope, name)
+        write_array(tensor, np.asarray(values))
+        return str(tensor.name)
+
+    def initializer(self, scope: Scope, name: str) -> onnx.TensorProto:
+        """A new, empty initializer."""
+        tensor: onnx.TensorProto = walk.graph_view(scope.proto).initializer.add(name=self.names.take(name))
+        return tensor
+
+    def redefine(self, scope: Scope, name: str) -> Builder:
+        """Drop a weight that nodes still read. The caller adds a node that writes its name, to the builder returned."""
+        self._dropped[scope].add(name)
+        return self._first[scope]
+
+    def finish(self) -> None:
+        for scope in reversed(list(self._main.nested())):  # a node is copied with its subgraphs, so those come first
+            nodes = list(self._first[scope].nodes)
+            dropped = self._dropped[scope]
+            for node in scope.nodes:
+                if dropped.isdisjoint(node.proto.output):
+                    nodes += [*self.before[node].nodes, node.proto, *self.after[node].nodes]
+            replace_all(scope.proto.node, nodes)
+            drop_weights(walk.graph_view(scope.proto), dropped)
+
+
+def constant_node(name: str, tensor: onnx.TensorProto) -> onnx.NodeProto:
+    """For a body that cannot have initializers, such as a function."""
+    return onnx.helper.make_node("Constant", [], [name], value=tensor)

@@ -34,17 +34,15 @@ def reads(node: onnx.NodeProto) -> list[str]:
 def upstream(graph: onnx.GraphProto, names: Iterable[str], stop: Iterable[str] = ()) -> list[onnx.NodeProto]:
     """The nodes that it takes to compute `names` if the tensors `stop` are given, in the graph's order."""
     nodes = graph.node[:]
-    producer = {name: index for index, node in enumerate(nodes) for name in node.output[:]}
+    producers = {name: node for node in nodes for name in node.output[:]}
     for name in stop:
-        producer.pop(name, None)
-    needed: set[int] = set()
-    pending = list(names)
-    while pending:
-        index = producer.get(pending.pop())
-        if index is not None and index not in needed:
-            needed.add(index)
-            pending += reads(nodes[index])
-    return [nodes[index] for index in sorted(needed)]
+        producers.pop(name, None)
+
+    def writers(tensors: Iterable[str]) -> list[onnx.NodeProto]:
+        return [producers[name] for name in tensors if name in producers]
+
+    needed = reachable(writers(names), lambda node: writers(reads(node)))
+    return [node for node in nodes if id(node) in needed]
 
 
 def downstream(graph: onnx.GraphProto, origins: Iterable[onnx.NodeProto], cut: Collection[str] = ()) -> set[str]:
@@ -55,6 +53,18 @@ def downstream(graph: onnx.GraphProto, origins: Iterable[onnx.NodeProto], cut: C
             if any(name in found and name not in cut for name in reads(node)):
                 found.update(node.output)
     return found - {""}
+
+
+def reachable(start: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]) -> dict[int, Item]:
+    """These items and all that can be reached from them, by identity."""
+    found: dict[int, Item] = {}
+    pending = list(start)
+    while pending:
+        item = pending.pop()
+        if id(item) not in found:
+            found[id(item)] = item
+            pending += neighbours(item)
+    return found
 
 
 def in_order(

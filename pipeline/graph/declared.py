@@ -148,7 +148,8 @@ def parse_shape(written: Sequence[int | str], what: str) -> list[Dimension]:
 
 def forget_shape(declared: onnx.TypeProto) -> None:
     """Clear the shape, rank included. The element type stays."""
-    if (inner := innermost(declared)).HasField("tensor_type"):
+    inner = innermost(declared)
+    if inner.HasField("tensor_type"):
         inner.tensor_type.ClearField("shape")
 
 

@@ -75,12 +75,13 @@ def _bounds(edit: Editor, clip: gs.Node, data_type: int, omitted: float) -> tupl
 
 def _bound(edit: Editor, clip: gs.Node, name: str, data_type: int, omitted: float) -> float:
     value = edit.argument(clip, name, omitted)
-    if isinstance(tensor := value, gs.Tensor):
-        value = edit.constant(tensor.inputs[0].inputs[0] if is_op(writer(tensor), "CastLike") else tensor)
+    if isinstance(value, gs.Tensor):
+        value = edit.constant(value.inputs[0].inputs[0] if is_op(writer(value), "CastLike") else value)
         with np.errstate(over="ignore"):
             value = None if value is None else value.astype(numpy_type(data_type))
     if value is None or isinstance(value, gs.Node.AttributeRef):
         raise Declined(f"the {name} of {label(clip)} is not a constant")
-    if np.size(value) != 1 or math.isnan(bound := float(np.ravel(value)[0])):
+    bound = float(np.ravel(value)[0]) if np.size(value) == 1 else math.nan
+    if math.isnan(bound):
         raise Declined(f"the {name} of {label(clip)} is not one number")
     return bound

@@ -205,7 +205,8 @@ def _check_output(kind: Kind, name: str, dtype: Any, shape: list[Dimension], axi
         raise BuildError(f"{kind} needs a rank of {least} or more, and {subject}", fix="choose another output")
     if kind in _ALONG_AXIS and not -len(shape) <= axis < len(shape):
         raise BuildError(f"there is no axis {axis}: {subject}", fix=f"give one from {-len(shape)} to {len(shape) - 1}")
-    if k is not None and isinstance(size := shape[axis], int) and k > size:
+    size = None if k is None else shape[axis]
+    if k is not None and isinstance(size, int) and k > size:
         raise BuildError(f"k is {k}, and {subject}", fix=f"give a k up to {size}, or another axis")
 
 

@@ -96,19 +96,19 @@ def remove_uint8_casts(graph: gs.Graph) -> Report:
 
 
 class Flow(NamedTuple):
-    """The elements of `holder[position]`, an input of a node or an output of a graph, end up in `target`."""
+    """The elements of `tensors[position]`, an input of a node or an output of a graph, end up in `target`."""
 
-    holder: list[gs.Tensor]
+    tensors: list[gs.Tensor]
     position: int
     target: gs.Tensor
 
     @property
     def source(self) -> gs.Tensor:
-        return self.holder[self.position]
+        return self.tensors[self.position]
 
     @property
     def slot(self) -> tuple[int, int]:
-        return id(self.holder), self.position
+        return id(self.tensors), self.position
 
 
 class Flows:
@@ -135,9 +135,9 @@ class Flows:
             passed.add(flow.slot)
         if _takes_bool(node):
             passed.add((id(node.inputs), 0))
-        for holder in (node.inputs, *(subgraph.outputs for subgraph in (node.subgraphs() if node.attrs else ()))):
-            for position, tensor in enumerate(holder):
-                if (id(holder), position) not in passed:
+        for tensors in (node.inputs, *(subgraph.outputs for subgraph in (node.subgraphs() if node.attrs else ()))):
+            for position, tensor in enumerate(tensors):
+                if (id(tensors), position) not in passed:
                     self.computed_by.setdefault(id(tensor), node)
 
     def _flows(self, node: gs.Node, opset: int) -> Iterator[Flow]:
@@ -156,20 +156,21 @@ class Flows:
         elif node.op == "If":
             for branch in node.subgraphs():
                 yield from _pairs(branch.outputs, 0, node.outputs)
-        elif node.op == "Loop" and isinstance(body := node.attrs.get("body"), gs.Graph):
+        elif node.op == "Loop" and isinstance(node.attrs.get("body"), gs.Graph):
+            body = node.attrs["body"]
             yield from _pairs(node.inputs, 2, body.inputs[2:])
             yield from _pairs(body.outputs, 1, body.inputs[2:])
             yield from _pairs(body.outputs, 1, node.outputs)
-        elif node.op == "Scan" and opset >= 9 and isinstance(scanned := node.attrs.get("num_scan_inputs"), int):
+        elif node.op == "Scan" and opset >= 9 and isinstance(node.attrs.get("num_scan_inputs"), int):
             for body in node.subgraphs():
                 yield from _pairs(node.inputs, 0, body.inputs)
-                yield from _pairs(body.outputs, 0, body.inputs[: len(body.inputs) - scanned])
+                yield from _pairs(body.outputs, 0, body.inputs[: len(body.inputs) - node.attrs["num_scan_inputs"]])
                 yield from _pairs(body.outputs, 0, node.outputs)
 
 
-def _pairs(holder: list[gs.Tensor], start: int, targets: Sequence[gs.Tensor]) -> Iterator[Flow]:
-    for position, target in zip(range(start, len(holder)), targets, strict=False):
-        yield Flow(holder, position, target)
+def _pairs(tensors: list[gs.Tensor], start: int, targets: Sequence[gs.Tensor]) -> Iterator[Flow]:
+    for position, target in zip(range(start, len(tensors)), targets, strict=False):
+        yield Flow(tensors, position, target)
 
 
 def _takes_bool(node: gs.Node) -> bool:
@@ -277,7 +278,7 @@ def _replace_constants(region: Region) -> None:
     for flow, values, source in [(flow, values, flow.source) for flow, values in region.constants]:
         if id(source) not in as_bool:
             as_bool[id(source)] = gs.Constant(f"{source.name}_bool", values.astype(bool))
-        flow.holder[flow.position] = as_bool[id(source)]
+        flow.tensors[flow.position] = as_bool[id(source)]
 
 
 def _casts_to(node: gs.Node, data_type: int) -> bool:

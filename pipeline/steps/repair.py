@@ -78,7 +78,8 @@ def _empty_inputs(model: onnx.ModelProto) -> Iterator[str]:
             count = len(node.input)
             while known and len(node.input) > known.min_input and not node.input[-1]:
                 del node.input[-1]
-            trimmed += [walk.label(node)] * (len(node.input) < count)
+            if len(node.input) < count:
+                trimmed.append(walk.label(node))
     if trimmed:
         yield f"dropped the trailing empty inputs of {shortened(trimmed)}"
 

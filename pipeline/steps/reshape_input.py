@@ -38,12 +38,12 @@ def reshape_input(
             f"reshape_input needs opset 5, and the model has {walk.opset(model)}", fix="run set_opset first"
         )
 
-    builder = Builder(model, value.name)
+    builder = Builder(names.FreshNames(graph), value.name)
     reshaped = builder.add("Reshape", value.name, np.array(shape, np.int64))
     names.redirect_readers(graph, {value.name: reshaped})
     value_info.drop_records(graph, {value.name})
     graph.value_info.add(name=reshaped, type=value.type)
-    builder.prepend()
+    builder.insert(model, 0)
     report = Report(changed=[f'"{value.name}" is reshaped to {list(shape)}'], effects=Effects(reshapes_inputs=True))
     if fed is not None and fed != before:
         echoes = [output for output in graph.output if output.name == value.name]

@@ -42,12 +42,12 @@ def to_fp32(model: onnx.ModelProto, *, doubles: bool = False) -> Report:
 def _convert(model: onnx.ModelProto, old: Collection[int], verb: str, report: Report) -> None:
     """Put FLOAT in place of the `old` types, which have one width."""
     _refuse_bit_casts(model, old)
-    holders = [*walk.bodies(model), *_default_graphs(model)]
-    naming = _type_attributes(model, holders, old, report)
+    bodies = [*walk.bodies(model), *_default_graphs(model)]
+    naming = _type_attributes(model, bodies, old, report)
 
     defaults = [attribute for function in model.functions for attribute in function.attribute_proto]
-    attributes = [attribute for body in holders for node in body.node for attribute in node.attribute] + defaults
-    types = [value.type for body in holders for value in walk.declarations(body)]
+    attributes = [attribute for body in bodies for node in body.node for attribute in node.attribute] + defaults
+    types = [value.type for body in bodies for value in walk.declarations(body)]
     types += [declared for attribute in attributes for declared in (attribute.tp, *attribute.type_protos)]
     tensors = [tensor for tensor in walk.tensors(model) if tensor.data_type in old]
     auxiliary = [tensor for tensor in auxiliary_tensors(model, training=False) if tensor.data_type in old]
@@ -85,12 +85,12 @@ def _default_graphs(model: onnx.ModelProto) -> Iterator[walk.Body]:
 
 
 def _type_attributes(
-    model: onnx.ModelProto, holders: list[walk.Body], old: Collection[int], report: Report
+    model: onnx.ModelProto, bodies: list[walk.Body], old: Collection[int], report: Report
 ) -> list[onnx.AttributeProto]:
     """The attributes whose value names an element type, directly or by way of a function's parameter."""
     roles = _parameter_roles(model)
     found = []
-    for node in (node for body in holders for node in body.node):
+    for node in (node for body in bodies for node in body.node):
         for attribute in node.attribute:
             if _TYPE in _roles(node, attribute, roles):
                 found.append((attribute, _roles(node, attribute, roles), walk.label(node)))
@@ -135,7 +135,8 @@ def _roles(node: onnx.NodeProto, attribute: onnx.AttributeProto, roles: _Roles) 
 
 def _as_float(tensor: TensorProto, report: Report) -> Array:
     values, largest = read_array(tensor), np.finfo(np.float32).max
-    if tensor.data_type == TensorProto.DOUBLE and (beyond := np.isfinite(values) & (np.abs(values) > largest)).any():
+    beyond = tensor.data_type == TensorProto.DOUBLE and np.isfinite(values) & (np.abs(values) > largest)
+    if np.any(beyond):
         report.warnings.append(f"{quoted([tensor.name]) if tensor.name else 'a constant'} was clamped to FLOAT's range")
         values = np.where(beyond, np.copysign(largest, values), values)
     return values.astype(np.float32)

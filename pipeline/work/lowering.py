@@ -11,7 +11,7 @@ from pipeline.backends import runner
 from pipeline.backends.base import Backend, TargetModel, backends_in, built_in
 from pipeline.backends.registry import BUILT_IN
 from pipeline.errors import BuildError, Declined, unknown
-from pipeline.graph.surgeon.lowering import Environment, Rule, rules_in, within
+from pipeline.graph.surgeon.lowering import LoweringSettings, Rule, rules_in, within
 from pipeline.onnx_io.weights import current_store
 from pipeline.plugins.backends import describe, find_backend
 from pipeline.plugins.steps import load_plugin, user_code
@@ -23,7 +23,7 @@ def lowering_for(backend: str | None, setting: StepSetting) -> AbstractContextMa
     plugins = list(dict.fromkeys(setting.plugins))
     rules = [_guarded(rule) for plugin in plugins for rule in rules_in(vars(load_plugin(plugin)))]
     if not backend:
-        return within(Environment(rules))
+        return within(LoweringSettings(rules))
     plugin, declared = _find(backend, plugins)
     defaults = {name: each.get("default") for name, each in describe(declared).options["properties"].items()}
     adapted, empty = find_backend(backend, plugin), onnx.helper.make_model(onnx.GraphProto())
@@ -35,7 +35,7 @@ def lowering_for(backend: str | None, setting: StepSetting) -> AbstractContextMa
         review = runner.review(replace(target, model=model)).accepting(allowed)
         return {node for broken in review.broken for node in broken.nodes} | {*review.unlikely}
 
-    return within(Environment(rules, refused_nodes, declared.opsets[1] if declared.opsets else None))
+    return within(LoweringSettings(rules, refused_nodes, declared.opsets[1] if declared.opsets else None))
 
 
 def _find(backend: str, plugins: Sequence[str]) -> tuple[str, Backend]:

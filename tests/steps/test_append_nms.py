@@ -4,6 +4,7 @@ import pytest
 
 from pipeline.errors import BuildError
 from pipeline.graph.interface import count_operators
+from pipeline.onnx_io import walk
 from pipeline.steps.append_nms import append_nms
 from tests.oracle import run, values_of
 from tests.real_models import corpus, real
@@ -23,9 +24,10 @@ from tests.steps.detectors import (
 
 
 @pytest.mark.parametrize("per_class", [False, True])
-def test_equals_the_kernel_on_random_cases(per_class):
+@pytest.mark.parametrize(("cases", "empty"), [(25, 2), pytest.param(150, 20, marks=pytest.mark.slow)])
+def test_equals_the_kernel_on_random_cases(per_class, cases, empty):
     counts = []
-    for seed in range(150):
+    for seed in range(cases):
         rng = np.random.default_rng(seed)
         batch, count, width = (int(rng.integers(1, limit)) for limit in (4, 40, 6))
         ties = seed % 2 == 0
@@ -44,7 +46,7 @@ def test_equals_the_kernel_on_random_cases(per_class):
         expected = kernel_results(feeds, **parameters)
         assert_same_detections(run(apply_step(append_nms, model, **parameters), feeds), expected)
         counts += expected["num_detections"].ravel().tolist()
-    assert counts.count(0) > 20 and max(counts) > 20
+    assert counts.count(0) > empty and max(counts) > 20
 
 
 def test_the_regular_mode_keeps_at_most_a_hundred_of_a_class():
@@ -205,3 +207,13 @@ def test_an_old_opset_is_raised():
     assert report.changed[0] == "raised the opset from 10 to 11 for NMS"
     feeds = random_head(np.random.default_rng(0), 1, 12, 3)
     assert_same_detections(run(model, feeds), kernel_results(feeds))
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+@pytest.mark.parametrize("threshold", [0.1, -3e38])
+def test_no_constant_is_infinite_which_litert_cannot_hold(per_class, threshold):
+    parameters = {"per_class": per_class, "score_threshold": threshold}
+    model = apply_step(append_nms, detector("1, 4, 4", "1, 4, 3", "4, 4"), **parameters)
+    assert all(np.isfinite(onnx.numpy_helper.to_array(tensor)).all() for tensor in walk.tensors(model))
+    feeds = random_head(np.random.default_rng(0), 1, 4, 3)
+    assert_same_detections(run(model, feeds), kernel_results(feeds, **parameters))

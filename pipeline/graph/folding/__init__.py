@@ -20,7 +20,7 @@ from pipeline.onnx_io.weights import scratch_folder
 
 
 @dataclass
-class Outcome:
+class FoldedOperators:
     """The operator of each node that was folded, was too large to fold, or that onnxruntime could not compute."""
 
     folded: list[str] = field(default_factory=list)
@@ -37,13 +37,13 @@ def propagate(model: onnx.ModelProto, options: Options) -> Iterator[Propagation]
             yield Propagation(root, opset, Evaluator(opset, scratch), options, model.ir_version)
 
 
-def fold(model: onnx.ModelProto, max_bytes: int | None, removable: set[str]) -> Outcome:
+def fold(model: onnx.ModelProto, max_bytes: int | None, removable: set[str]) -> FoldedOperators:
     """Fold `model` in place, and remove those of the tensors `removable` that no output depends on any more."""
-    outcome, removable = Outcome(), set(removable)
+    result, removable = FoldedOperators(), set(removable)
     for found in propagate(model, Options(max_bytes)):
-        outcome.too_large += [node.op_type for node in found.too_large]
-        outcome.failed += [node.op_type for node in found.evaluator.failed]
-        outcome.folded += Rewrite(model, found.result, found.evaluator, found.opset.version).folded
+        result.too_large += [node.op_type for node in found.too_large]
+        result.failed += [node.op_type for node in found.evaluator.failed]
+        result.folded += Rewrite(model, found.result, found.evaluator, found.opset.version).folded
         removable |= found.namespace.new_names
     liveness.remove_dead(model, only=removable)
-    return outcome
+    return result

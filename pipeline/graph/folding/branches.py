@@ -4,9 +4,9 @@ from collections import Counter
 from functools import cached_property
 
 import onnx
-from onnx import helper
 
 from pipeline.graph import dataflow, names
+from pipeline.graph.builder import Builder, constant_node
 from pipeline.onnx_io import walk
 
 
@@ -39,7 +39,7 @@ class Namespace:
         if not self._tensors:
             self._tensors.update(name for graph in self._graphs for name in dataflow.defined(graph))
             self._nodes.update(inner.name for graph in self._graphs for inner in graph.node)
-        weights = [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in branch.initializer]
+        weights = [constant_node(tensor.name, tensor) for tensor in branch.initializer]
         merged = onnx.GraphProto(node=[*weights, *branch.node], output=branch.output, value_info=branch.value_info)
         own, deeper = dataflow.defined(merged), dataflow.in_subgraphs(merged)
         renamed: dict[str, str] = {}
@@ -56,7 +56,9 @@ class Namespace:
         for inner_node in merged.node:
             if inner_node.name and self._nodes[inner_node.name] > 1:
                 inner_node.name = self._fresh.take(inner_node.name)
+        copies = Builder(self._fresh)
         for inner, name in zip(merged.output, node.output, strict=True):
             if name and inner.name != name:
-                merged.node.append(helper.make_node("Identity", [inner.name], [name]))
+                copies.add("Identity", inner.name, output=name, name="")
+        merged.node.extend(copies.nodes)
         return merged

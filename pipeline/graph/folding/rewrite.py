@@ -1,9 +1,10 @@
 """Putting the constants that propagation found in the place of their nodes, in a `ModelProto`."""
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from pipeline.graph import dataflow, declared, fields
+from pipeline.graph.builder import constant_node
 from pipeline.graph.fields import replace_all
 from pipeline.graph.folding.evaluator import Evaluator
 from pipeline.graph.folding.values import BodyState, NodeState, Value
@@ -86,7 +87,7 @@ class Rewrite:
             body_state.body.input.add(name=value.name, type=value.type)
 
     def _constant_node(self, value: Value) -> onnx.NodeProto:
-        node = helper.make_node("Constant", [], [value.name], value=TensorProto())
+        node = constant_node(value.name, TensorProto())
         self._evaluator.copy_into(node.attribute[0].t, value, load=False)
         return node
 

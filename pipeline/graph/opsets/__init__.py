@@ -90,7 +90,7 @@ class _Conversion:
         try:
             if change.new is None:
                 raise Declined(f"{node.op_type} exists only from opset {change.start} on")
-            replacement = (rule_for(change) or self._converter.convert)(change)
+            (rule_for(change) or self._converter.convert)(change)
         except Declined as reason:
             error = NoEqual(
                 f"{walk.label(origin)} cannot go from opset {change.start} to {change.end}: {reason}",
@@ -98,7 +98,7 @@ class _Conversion:
             )
             error.operator = origin.op_type
             raise error from None
-        for each in replacement:
+        for each in change.builder.nodes or [node]:
             yield from self._node(each, scope, change.end, origin)
 
 

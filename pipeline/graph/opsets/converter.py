@@ -5,6 +5,7 @@ from onnx import helper, numpy_helper, version_converter
 
 from pipeline.errors import Declined
 from pipeline.graph import declared, inference
+from pipeline.graph.builder import constant_node
 from pipeline.graph.opsets.version_change import VersionChange, default_of
 
 _IR_VERSION = 10
@@ -15,14 +16,13 @@ class Converter:
     def __init__(self) -> None:
         self._cache: dict[tuple[bytes, int], list[onnx.NodeProto] | None] = {}
 
-    def convert(self, change: VersionChange) -> list[onnx.NodeProto]:
-        """The nodes that replace this one in the next version."""
+    def convert(self, change: VersionChange) -> None:
         single = _single_node_model(change)
         key = single.SerializeToString(), change.end
         if key not in self._cache:
             self._cache[key] = _convert(single, change.end)
-        converted = self._cache[key]
-        return [change.node] if converted is None else _in_place_of(change, converted)
+        if converted := self._cache[key]:
+            _add_in_place(change, converted)
 
 
 def _single_node_model(change: VersionChange) -> onnx.ModelProto:
@@ -68,7 +68,7 @@ def _convert(single: onnx.ModelProto, version: int) -> list[onnx.NodeProto] | No
     if len(graph.node) == 1 and _comparable(graph.node[0]) == _comparable(original):
         return None
     added = [tensor for tensor in graph.initializer if tensor.name not in original.input]
-    nodes = [*(helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in added), *graph.node]
+    nodes = [*(constant_node(tensor.name, tensor) for tensor in added), *graph.node]
     # An operator that is replaced by another may come back with new names for its results.
     restored = {new.name: old.name for new, old in zip(graph.output, single.graph.output, strict=True)}
     for node in nodes:
@@ -81,12 +81,11 @@ def _comparable(node: onnx.NodeProto) -> object:
     return node.op_type, node.input[:], node.output[:], attributes
 
 
-def _in_place_of(change: VersionChange, converted: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+def _add_in_place(change: VersionChange, converted: list[onnx.NodeProto]) -> None:
     original = change.node
     names = {f"in{at}": name for at, name in enumerate(original.input)} | {"": ""}
     names |= {f"out{at}": name for at, name in enumerate(original.output)}
     main = next((node for node in converted if node.op_type == original.op_type), converted[-1])
-    nodes = []
     for template in converted:
         node = onnx.NodeProto()
         if template is main:  # it inherits the name, the notes, and the attributes that a function's callers set
@@ -103,5 +102,4 @@ def _in_place_of(change: VersionChange, converted: list[onnx.NodeProto]) -> list
         node.output.extend(names[name] for name in template.output)
         if node.op_type == "Constant":
             change.scope.constants[node.output[0]] = node.attribute[0].t
-        nodes.append(node)
-    return nodes
+        change.builder.nodes.append(node)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-import onnx
 from onnx import helper
 
 from pipeline.errors import Declined
@@ -11,8 +10,7 @@ from pipeline.graph import declared, operators
 from pipeline.graph.opsets.version_change import VersionChange, default_of
 from pipeline.onnx_io import walk
 
-Nodes = list[onnx.NodeProto]
-Rule = Callable[[VersionChange], Nodes]
+Rule = Callable[[VersionChange], None]
 
 _END = np.iinfo(np.int64).max
 
@@ -34,106 +32,97 @@ def _refuse_negative_axes(change: VersionChange) -> None:
         raise Declined("that opset does not count axes from the end")
 
 
-def _unchanged_if_defaults(change: VersionChange) -> Nodes:
+def _unchanged_if_defaults(change: VersionChange) -> None:
     """The later version only adds types, or attributes whose defaults keep the earlier meaning."""
     assert change.new
     lacking = [attribute.name for attribute in change.node.attribute if attribute.name not in change.new.attributes]
     for name in lacking:
         if change.attribute(name) != default_of(change.old, name):
             raise Declined(f'that opset has no attribute "{name}"')
-    return [change.edited(None, **dict.fromkeys(lacking))] if lacking else [change.node]
+    if lacking:
+        change.rewrite(None, **dict.fromkeys(lacking))
 
 
 def _refusal(reason: str) -> Rule:
-    def refuse(change: VersionChange) -> Nodes:
+    def refuse(change: VersionChange) -> None:
         raise Declined(reason)
 
     return refuse
 
 
-def _undilated(change: VersionChange) -> Nodes:
-    return (
-        [change.edited(dilations=None)]
-        if set(change.attribute("dilations") or ()) == {1}
-        else _unchanged_if_defaults(change)
-    )
+def _undilated(change: VersionChange) -> None:
+    if set(change.attribute("dilations") or ()) == {1}:
+        change.rewrite(dilations=None)
+    else:
+        _unchanged_if_defaults(change)
 
 
-def _constant_as_tensor(change: VersionChange) -> Nodes:
+def _constant_as_tensor(change: VersionChange) -> None:
     (attribute,) = change.node.attribute
     if attribute.name == "value" or (tensor := operators.constant_tensor(attribute)) is None:
-        return _unchanged_if_defaults(change)
-    return [change.edited(None, **{attribute.name: None, "value": tensor})]
+        _unchanged_if_defaults(change)
+    else:
+        change.rewrite(None, **{attribute.name: None, "value": tensor})
 
 
-def _softmax_over_last_axes(change: VersionChange) -> Nodes:
+def _softmax_over_last_axes(change: VersionChange) -> None:
     """Before opset 13 these operators take all the axes from `axis` on as one, so that axis has to come last."""
     axis = change.attribute("axis")
-    if axis == -1 and not change.type().tensor_type.HasField("shape"):
-        return [change.edited(axis=-1)]
-    order = list(range(len(change.shape())))
-    last = order[-1]
+    last = -1 if axis == -1 and not change.type().tensor_type.HasField("shape") else len(change.shape()) - 1
     if axis in (-1, last):
-        return [change.edited(axis=last)]
+        change.rewrite(axis=last)
+        return
+    order = list(range(last + 1))
     order[axis], order[last] = order[last], order[axis]
-    inner = change.edited([change.fresh("axis_last")], axis=last)
+    moved = change.builder.add("Transpose", change.input(0), output=change.fresh("axis_last"), name="", perm=order)
+    inner = change.rewrite([moved], axis=last)
     inner.output[0] = change.fresh("transposed")
-    return [
-        helper.make_node("Transpose", change.node.input, inner.input, perm=order),
-        inner,
-        helper.make_node("Transpose", inner.output, change.node.output, perm=order),
-    ]
+    change.builder.add("Transpose", inner.output[0], output=change.node.output[0], name="", perm=order)
 
 
-def _split_by_sizes(change: VersionChange) -> Nodes:
+def _split_by_sizes(change: VersionChange) -> None:
     """Only `num_outputs` lets the last part be smaller."""
-    if change.input(1):
-        return [change.edited(num_outputs=None)]
     shape, count = declared.shape(change.type()), len(change.node.output)
     size = shape[change.attribute("axis")] if shape else None
-    if not isinstance(size, int):  # a runtime refuses an uneven split, so no result can be wrong
+    if change.input(1):
+        change.rewrite(num_outputs=None)
+    elif isinstance(size, int):
+        part = -(-size // count)
+        sizes = change.constant("sizes", np.array([part] * (count - 1) + [size - part * (count - 1)], np.int64))
+        change.rewrite([change.input(0), sizes], num_outputs=None)
+    else:  # a runtime refuses an uneven split, so no result can be wrong
         change.scope.warnings.append(f"{walk.label(change.node)} now takes only sizes that divide by {count}")
-        return [change.edited(num_outputs=None)]
-    part = -(-size // count)
-    sizes = change.constant("sizes", np.array([part] * (count - 1) + [size - part * (count - 1)], np.int64))
-    return [sizes, change.edited([change.input(0), sizes.output[0]], num_outputs=None)]
+        change.rewrite(num_outputs=None)
 
 
-def _shape_then_slice(change: VersionChange) -> Nodes:
+def _shape_then_slice(change: VersionChange) -> None:
     start, end = change.attribute("start"), change.attribute("end")
     if not start and end is None:
-        return _unchanged_if_defaults(change)
-    whole = change.edited(start=None, end=None)
+        _unchanged_if_defaults(change)
+        return
+    whole = change.rewrite(start=None, end=None)
     whole.output[0] = change.fresh("whole")
     starts = change.constant("start", np.array([start], np.int64))
     ends = change.constant("end", np.array([_END if end is None else end], np.int64))
-    return [
-        whole,
-        starts,
-        ends,
-        helper.make_node("Slice", [*whole.output, *starts.output, *ends.output], change.node.output),
-    ]
+    change.builder.add("Slice", whole.output[0], starts, ends, output=change.node.output[0], name="")
 
 
-def _reshape_without_zeros(change: VersionChange) -> Nodes:
+def _reshape_without_zeros(change: VersionChange) -> None:
     target = change.value(1)
-    return (
+    if target is None or 0 in target or not change.node.attribute:
         _unchanged_if_defaults(change)
-        if target is None or 0 in target or not change.node.attribute
-        else [change.edited(allowzero=None)]
-    )
+    else:
+        change.rewrite(allowzero=None)
 
 
-def _resize_with_all_inputs(change: VersionChange) -> Nodes:
+def _resize_with_all_inputs(change: VersionChange) -> None:
     """Opset 11 writes an omitted region or scale as an empty tensor."""
-    if change.input(1) and change.input(2):
-        return [change.node]
-    empty = change.constant("empty", np.zeros(0, np.float32))
-    inputs = [change.input(at) or empty.output[0] for at in range(3)]
-    return [empty, change.edited(inputs + change.node.input[3:])]
+    if not (change.input(1) and change.input(2)):
+        empty = change.constant("empty", np.zeros(0, np.float32))
+        change.rewrite([change.input(at) or empty for at in range(3)] + change.node.input[3:])
 
 
-def _resize_as_in_opset_10(change: VersionChange) -> Nodes:
+def _resize_as_in_opset_10(change: VersionChange) -> None:
     """There, the nearest neighbour lies below on an axis that grows, and above on one that shrinks."""
     rounding = None
     if change.attribute("mode") == b"nearest":
@@ -147,11 +136,11 @@ def _resize_as_in_opset_10(change: VersionChange) -> Nodes:
             raise Declined("it shrinks one axis and enlarges another, which round in opposite directions")
         rounding = "ceil" if shrinks else "floor"
     region = change.constant("region", np.zeros(0, np.float32))
-    inputs = [change.input(0), region.output[0], change.input(1)]
-    return [region, change.edited(inputs, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)]
+    inputs = [change.input(0), region, change.input(1)]
+    change.rewrite(inputs, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
 
 
-def _like_input(change: VersionChange, name: str) -> onnx.NodeProto:
+def _like_input(change: VersionChange, name: str) -> str:
     """The attribute as a constant of the first input's type. ONNX's converter always writes FLOAT."""
     if not (element := change.type().tensor_type.elem_type):
         raise Declined(f'that takes the type of "{change.input(0)}", which is unknown')
@@ -159,29 +148,28 @@ def _like_input(change: VersionChange, name: str) -> onnx.NodeProto:
         return change.constant(name, np.array(change.attribute(name)).astype(helper.tensor_dtype_to_np_dtype(element)))
 
 
-def _clip_by_inputs(change: VersionChange) -> Nodes:
-    bounds = [_like_input(change, "min"), _like_input(change, "max")]
-    return [*bounds, change.edited([change.input(0), *(bound.output[0] for bound in bounds)], min=None, max=None)]
+def _clip_by_inputs(change: VersionChange) -> None:
+    change.rewrite([change.input(0), _like_input(change, "min"), _like_input(change, "max")], min=None, max=None)
 
 
-def _pad_by_inputs(change: VersionChange) -> Nodes:
+def _pad_by_inputs(change: VersionChange) -> None:
     added = [change.constant("pads", np.array(change.attribute("pads"), np.int64))]
     if change.attribute("value"):
         added.append(_like_input(change, "value"))
-    return [*added, change.edited([change.input(0), *(node.output[0] for node in added)], pads=None, value=None)]
+    change.rewrite([change.input(0), *added], pads=None, value=None)
 
 
-def _roi_align_unshifted(change: VersionChange) -> Nodes:
+def _roi_align_unshifted(change: VersionChange) -> None:
     if change.attribute("coordinate_transformation_mode") != b"output_half_pixel":
         raise Declined("that opset cannot shift the regions by half a pixel")
-    return [change.edited(coordinate_transformation_mode=None)]
+    change.rewrite(coordinate_transformation_mode=None)
 
 
-def _grid_sample_in_two_dimensions(change: VersionChange) -> Nodes:
+def _grid_sample_in_two_dimensions(change: VersionChange) -> None:
     if len(change.shape()) != 4:
         raise Declined("that opset samples only images")
     mode = change.attribute("mode")
-    return [change.edited(mode=mode if mode == b"nearest" else b"bi" + mode)]
+    change.rewrite(mode=mode if mode == b"nearest" else b"bi" + mode)
 
 
 _RULES: dict[tuple[str, int, int], Rule] = {

@@ -12,6 +12,7 @@ from onnx.defs import OpSchema
 
 from pipeline.errors import Declined
 from pipeline.graph import declared, operators
+from pipeline.graph.builder import Builder, constant_node
 from pipeline.graph.interface import Dimension
 from pipeline.graph.names import FreshNames
 from pipeline.onnx_io import tensor_refs, walk
@@ -40,12 +41,14 @@ class VersionChange:
     """One above or below `start`."""
     old: OpSchema
     new: OpSchema | None
+    builder: Builder
+    """The nodes that replace this one. While it has none, the node stays."""
 
     @staticmethod
     def first(node: onnx.NodeProto, scope: Scope, at: int, target: int) -> "VersionChange | None":
         """The first change to the node's operator on the way from opset `at` to `target`."""
         change = _next_change(node.op_type, at, target) if walk.is_standard(node) else None
-        return None if change is None else VersionChange(node, scope, *change)
+        return None if change is None else VersionChange(node, scope, *change, Builder(scope.fresh))
 
     def input(self, position: int) -> str:
         return self.node.input[position] if position < len(self.node.input) else ""
@@ -72,23 +75,25 @@ class VersionChange:
             raise Declined(f'its "{name}" is set by the callers of its function')
         return helper.get_attribute_value(given)
 
-    def edited(self, inputs: list[str] | None = None, **attributes: Any) -> onnx.NodeProto:
-        """A copy of the node with these inputs and attributes. None removes an attribute."""
+    def rewrite(self, inputs: list[str] | None = None, **attributes: Any) -> onnx.NodeProto:
+        """Add a copy of the node with these inputs and attributes, and return it. None removes an attribute."""
         copy = deepcopy(self.node)
         if inputs is not None:
             copy.input[:] = inputs
         del copy.attribute[:]
         copy.attribute.extend(attribute for attribute in self.node.attribute if attribute.name not in attributes)
         copy.attribute.extend(helper.make_attribute(*item) for item in attributes.items() if item[1] is not None)
+        self.builder.nodes.append(copy)
         return copy
 
     def fresh(self, role: str) -> str:
         return self.scope.fresh.take(f"{next(filter(None, self.node.output), self.node.op_type)}_{role}")
 
-    def constant(self, role: str, value: Array) -> onnx.NodeProto:
-        node = helper.make_node("Constant", [], [self.fresh(role)], value=numpy_helper.from_array(value))
-        self.scope.constants[node.output[0]] = node.attribute[0].t
-        return node
+    def constant(self, role: str, value: Array) -> str:
+        name, tensor = self.fresh(role), numpy_helper.from_array(value)
+        self.builder.nodes.append(constant_node(name, tensor))
+        self.scope.constants[name] = tensor
+        return name
 
 
 def default_of(schema: OpSchema, name: str) -> Any:

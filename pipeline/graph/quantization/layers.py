@@ -28,7 +28,7 @@ _CHUNK_ELEMENTS = 1 << 17  # a few such arrays fit the processor's cache
 
 
 @dataclass(eq=False)
-class Layer:
+class WeightedLayer:
     node: Node
     scope: Scope
     transposed: bool
@@ -49,7 +49,7 @@ class Weight:
     tensor: Tensor
     stored: TensorProto
     scope: Scope
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[WeightedLayer] = field(default_factory=list)
     has_other_readers: bool = False
 
     @property
@@ -116,7 +116,7 @@ class Selection:
                 self.skipped["inside a function"].append(inner.op_type)
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[WeightedLayer]:
         return [layer for weight in self.weights for layer in weight.layers]
 
     def _consider(self, node: Node, scope: Scope, found: dict[Tensor, Weight]) -> None:
@@ -130,7 +130,7 @@ class Selection:
             self.skipped[reason].append(node.op_type)
             return
         weight = found.setdefault(tensor, Weight(tensor, stored, self._homes[tensor]))
-        weight.layers.append(Layer(node, scope, transposed != bool(walk.int_attribute(node.proto, "transB"))))
+        weight.layers.append(WeightedLayer(node, scope, transposed != bool(walk.int_attribute(node.proto, "transB"))))
 
     def _objection(self, tensor: Tensor, stored: TensorProto) -> str:
         if tensor in self._kept:
@@ -138,7 +138,7 @@ class Selection:
         if tensor.is_overridable:
             return "their weights are also inputs; put fold_constants with freeze_inputs = true first"
         if stored.data_type not in self._rules.types:
-            doubles = " with doubles = true" * (stored.data_type == TensorProto.DOUBLE)
+            doubles = " with doubles = true" if stored.data_type == TensorProto.DOUBLE else ""
             return f"their weights are not FP32; put to_fp32{doubles} first"
         return ""
 

@@ -93,6 +93,8 @@ def constant_argument(value: Any) -> Any:
 
 def bind(op: str, opset: int, inputs: Sequence[Any], keywords: Mapping[str, Any], outputs: int, types: Types) -> Call:
     """The inputs and attributes of an `op` node in `opset`. Declines if that opset cannot express it."""
+    if "." in op:
+        return _bind_as_given(op, inputs, keywords)
     newest = schema(op, "", _NEWEST)
     if newest is None:
         raise unknown("operator", op, (each.name for each in onnx.defs.get_all_schemas() if not each.domain))
@@ -109,6 +111,15 @@ def bind(op: str, opset: int, inputs: Sequence[Any], keywords: Mapping[str, Any]
                 continue
             raise OpsetTooOld(str(reason), later) from None
         raise
+
+
+def _bind_as_given(op: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Call:
+    """An operator of another domain has no schema here, which would say where an argument goes and of what type."""
+    if not all(value is None or isinstance(value, gs.Tensor | np.ndarray | np.generic) for value in inputs):
+        raise TypeError(f"the inputs of {op} must be tensors or NumPy values, since their types are not known")
+    values = [np.asarray(value) if isinstance(value, np.generic) else value for value in inputs]
+    given = {name: value for name, value in attributes.items() if value is not None}
+    return Call([(f"input_{at}", value) for at, value in enumerate(values)], given)
 
 
 def _by_name(newest: OpSchema, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -50,8 +50,8 @@ def declare(tensor: gs.Tensor, target: onnx.ValueInfoProto, entry: onnx.ValueInf
         if tensor.shape is None:
             return
     if not target.type.WhichOneof("value"):
-        holder = getattr(target.type, kind)
-        (holder.elem_type.tensor_type if kind in _WRAPPERS else holder).SetInParent()
+        wrapper = getattr(target.type, kind)
+        (wrapper.elem_type.tensor_type if kind in _WRAPPERS else wrapper).SetInParent()
         retyped = reshaped = True
     if (part := _tensor_part(target.type)) is None:
         return
@@ -73,7 +73,8 @@ def _shape_of(tensor: gs.Tensor) -> Shape | None:
 
 def _tensor_part(type_: onnx.TypeProto) -> Any:
     inner = declared.innermost(type_)
-    return getattr(inner, kind) if (kind := inner.WhichOneof("value") or "") in _TENSORS else None
+    kind = inner.WhichOneof("value") or ""
+    return getattr(inner, kind) if kind in _TENSORS else None
 
 
 def _size(axis: onnx.TensorShapeProto.Dimension) -> int | str | None:
@@ -84,10 +85,10 @@ def _write_shape(part: Any, tensor: gs.Tensor) -> None:
     if tensor.shape is None:
         part.ClearField("shape")
         return
-    holder = onnx.TypeProto()
-    holder.tensor_type.shape.CopyFrom(part.shape)
-    declared.set_shape(holder, [_dimension(size, tensor) for size in tensor.shape])
-    part.shape.CopyFrom(holder.tensor_type.shape)
+    wrapper = onnx.TypeProto()
+    wrapper.tensor_type.shape.CopyFrom(part.shape)
+    declared.set_shape(wrapper, [_dimension(size, tensor) for size in tensor.shape])
+    part.shape.CopyFrom(wrapper.tensor_type.shape)
 
 
 def _dimension(size: Any, tensor: gs.Tensor) -> int | str | None:

@@ -12,6 +12,7 @@ import onnx_graphsurgeon as gs
 
 from pipeline.api import Report
 from pipeline.errors import BuildError, Declined, DeclinedNode, require_known
+from pipeline.graph.dataflow import reachable
 from pipeline.graph.elements import numpy_type
 from pipeline.graph.surgeon.arguments import CastLike, bind, constant_argument, read_argument
 from pipeline.graph.surgeon.lookup import handle, is_op, is_standard, label, writer
@@ -68,7 +69,7 @@ class Editor:
     # Reading
 
     def nodes(self, *ops: str) -> list[tuple[gs.Graph, gs.Node]]:
-        """Every node of these standard operators, with the graph, subgraph or function that holds it."""
+        """Every node of these operators, with the graph, subgraph or function that holds it."""
         return [
             (owner, node)
             for owner in all_graphs(self.graph)
@@ -119,7 +120,7 @@ class Editor:
 
     def add_with_outputs(self, count: int, op: str, /, *inputs: Any, **arguments: Any) -> list[gs.Variable]:
         """`add` for a node with several outputs, such as Split or TopK."""
-        name = self.fresh_name(op)
+        name = self.fresh_name(op.rpartition(".")[2])
         outputs = [gs.Variable(self.fresh_name(f"{name}_output_{index}")) for index in range(count)]
         node = gs.Node(op, name, outputs=outputs)
         self.rewrite(node, op, *inputs, **arguments)
@@ -131,9 +132,10 @@ class Editor:
         """Turn `node` into an `op`, with arguments as for `add`. Its name and its outputs stay."""
         call = bind(op, self.opset, inputs, arguments, len(node.outputs), self)
         node.inputs = [self._as_tensor(value, f"{node.outputs[0].name}_{name}") for name, value in call.inputs]
-        node.op, node.attrs = op, call.attributes
-        if not is_standard(node):
-            node.domain = None
+        domain, _, node.op = op.rpartition(".")
+        node.attrs = call.attributes
+        if domain or not is_standard(node):
+            node.domain = domain or None
         if subgraphs_of(node):
             vars(self).pop("_graphs", None)
 
@@ -306,14 +308,13 @@ class Editor:
 
     def _added_upstream(self, tensor: gs.Tensor, stop: gs.Tensor) -> set[int]:
         """The identities of the tensor's node, and of the added nodes that lead to it."""
-        found: set[int] = set()
-        pending = list(tensor.inputs)
-        while pending:
-            if id(node := pending.pop()) not in found:
-                found.add(id(node))
-                found.update(id(inner) for subgraph in node.subgraphs(recursive=True) for inner in subgraph.nodes)
-                pending += [writer(t) for t in reads(node) if t is not stop and id(writer(t)) in self._added]
-        return found
+
+        def added_writers(node: gs.Node) -> list[gs.Node]:
+            return [writer(read) for read in reads(node) if read is not stop and id(writer(read)) in self._added]
+
+        found = reachable(tensor.inputs, added_writers)
+        subgraphs = (graph for node in found.values() for graph in node.subgraphs(recursive=True))
+        return {*found, *(id(inner) for graph in subgraphs for inner in graph.nodes)}
 
     def _can_rename(self, tensor: gs.Tensor, owner: gs.Graph) -> bool:
         """Whether the tensor was added to `owner`, and has not yet taken a name that others know."""

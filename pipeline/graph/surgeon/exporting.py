@@ -174,7 +174,8 @@ def _write_value_info(scope: Scope, source: Any, target: Any, interface: list[gs
     names = {tensor.name for tensor in scope.variables + scope.constants} if source.value_info else set()
     for entry in source.value_info:
         if (tensor := scope.tensor_once_named(entry.name)) is not None:
-            declare(tensor, written := target.value_info.add(), entry)
+            written = target.value_info.add()
+            declare(tensor, written, entry)
             declared.add(id(tensor))
             if tensor.dtype is None and written.type != entry.type:
                 del target.value_info[-1]

@@ -18,8 +18,13 @@ _MOST_CONVERSIONS = 16
 
 
 def is_op(node: gs.Node | None, *ops: str) -> TypeGuard[gs.Node]:
-    """Whether the node is one of these standard operators, and not a function or a custom operator of that name."""
-    return node is not None and node.op in ops and is_standard(node)
+    """Whether the node is one of these operators. One of another domain has that in front."""
+    return node is not None and operator_of(node) in ops
+
+
+def operator_of(node: gs.Node) -> str:
+    """The node's operator, such as "Relu" or "com.microsoft.Gelu"."""
+    return str(node.op) if is_standard(node) else f"{node.domain}.{node.op}"
 
 
 def is_standard(node: gs.Node) -> bool:

@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from pipeline.errors import BuildError, Declined
 from pipeline.graph.elements import FLOATS, onnx_type
 from pipeline.graph.surgeon.editor import Editor
-from pipeline.graph.surgeon.lookup import is_op, is_standard, writer
+from pipeline.graph.surgeon.lookup import is_op, writer
 from pipeline.onnx_io.weights import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,13 +59,8 @@ def rules_in(namespace: Mapping[str, object]) -> list[Rule]:
     return [each for each in found if isinstance(each, Rule)]
 
 
-def operator_of(node: gs.Node) -> str:
-    """The node's operator as rules name it."""
-    return str(node.op) if is_standard(node) else f"{node.domain}.{node.op}"
-
-
 @dataclass(frozen=True)
-class Environment:
+class LoweringSettings:
     """What the runner tells `lower` of the zoo. Steps lie below the backends, and cannot look it up."""
 
     rules: Sequence[Rule] = ()
@@ -75,20 +70,20 @@ class Environment:
     highest_opset: int | None = None
 
 
-_environment: ContextVar[Environment | None] = ContextVar("lowering", default=None)
+_settings: ContextVar[LoweringSettings | None] = ContextVar("lowering", default=None)
 
 
 @contextmanager
-def within(environment: Environment) -> Iterator[None]:
-    token = _environment.set(environment)
+def within(settings: LoweringSettings) -> Iterator[None]:
+    token = _settings.set(settings)
     try:
         yield
     finally:
-        _environment.reset(token)
+        _settings.reset(token)
 
 
-def current_environment() -> Environment | None:
-    return _environment.get()
+def current_settings() -> LoweringSettings | None:
+    return _settings.get()
 
 
 class Rewriter(Editor):
@@ -173,7 +168,8 @@ class Rewriter(Editor):
         """The tensors that `make` gives, made once for each `key` object in each graph."""
         _, tensors = self._shared.get((id(key), id(self.scope)), (None, ()))
         if not tensors or not all(isinstance(each, gs.Constant) or each.inputs for each in tensors):  # since removed
-            self._shared[id(key), id(self.scope)] = key, (tensors := make())
+            tensors = make()
+            self._shared[id(key), id(self.scope)] = key, tensors
         return tensors
 
     def repeat(self, node: gs.Node, inputs: Sequence[gs.Tensor]) -> list[gs.Variable]:

@@ -191,7 +191,7 @@ def _remove_unused_nodes(graphs: list[gs.Graph]) -> None:
     for graph in reversed(graphs):
         for tensor in graph.inputs:
             tensor.inputs.clear()  # making a tensor an input is graphsurgeon's way to cut a graph
-        used = _used_nodes(graph)
+        used = Producers(graph.nodes).upstream(graph.outputs)
         dead += [node for node in graph.nodes if id(node) not in used]
         graph.nodes = [node for node in graph.nodes if id(node) in used]
         annotated = _annotated(graph)
@@ -218,18 +218,6 @@ def _remove_unused_outputs(graph: gs.Graph) -> None:
             node.outputs.pop()
 
 
-def _used_nodes(graph: gs.Graph) -> set[int]:
-    producers = Producers(graph.nodes)
-    used: set[int] = set()
-    pending = list(producers.of(graph.outputs))
-    while pending:
-        node = pending.pop()
-        if id(node) not in used:
-            used.add(id(node))
-            pending += producers.of(reads(node))
-    return used
-
-
 def _annotated(graph: gs.Graph) -> set[str]:
     origin = origin_of(graph)
     annotations = getattr(origin.proto, "quantization_annotation", ()) if origin else ()
@@ -241,8 +229,8 @@ def _unlink(nodes: list[gs.Node]) -> None:
     gone = set(map(id, nodes))
     links = {id(tensor.outputs): tensor.outputs for node in nodes for tensor in node.inputs}
     links |= {id(tensor.inputs): tensor.inputs for node in nodes for tensor in node.outputs}
-    for holder in links.values():
-        list.__setitem__(holder, slice(None), [node for node in holder if id(node) not in gone])
+    for linked in links.values():
+        list.__setitem__(linked, slice(None), [node for node in linked if id(node) not in gone])
     for node in nodes:
         list.clear(node.inputs)
         list.clear(node.outputs)

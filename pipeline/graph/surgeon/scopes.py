@@ -130,7 +130,8 @@ def _make_node_names_unique(scope: Scope) -> None:
     allowed = Counter(taken) | Counter(node.name for node in (scope.origin.proto.node if scope.origin else ()))
     numbers = itertools.count(1)
     for node in sorted(scope.nodes, key=lambda node: not origin_of(node) or node.origin.proto.name != node.name):
-        allowed[name := node.name] -= 1
+        name = node.name
+        allowed[name] -= 1
         while name and allowed[name] < 0 and node.name in taken:
             node.name = f"{name}_{next(numbers)}"
 
@@ -152,15 +153,15 @@ def _match_origins(scope: Scope) -> None:
 
 def _make_tensor_names_unique(scopes: list[Scope], copies: dict[int, list[gs.Constant]]) -> None:
     """Number the tensors that share a name. The model's inputs and outputs keep theirs first, then imported ones."""
-    holders: dict[str, list[tuple[Scope, gs.Tensor]]] = defaultdict(list)
+    by_name: dict[str, list[tuple[Scope, gs.Tensor]]] = defaultdict(list)
     for scope in scopes:
         for tensor in scope.variables + scope.constants:
-            holders[tensor.name].append((scope, tensor))
+            by_name[tensor.name].append((scope, tensor))
     interface = set(map(id, [*scopes[0].graph.inputs, *scopes[0].graph.outputs]))
     outer_reads: dict[Scope, set[str]] = {}
-    for name, same_name in [entry for entry in holders.items() if len(entry[1]) > 1 or not entry[0]]:
+    for name, same_name in [entry for entry in by_name.items() if len(entry[1]) > 1 or not entry[0]]:
         fresh = (f"{name or 'constant'}_{number}" for number in itertools.count(1))
-        same_name.sort(key=lambda holder: (id(holder[1]) not in interface, not _is_unmoved(*holder)))
+        same_name.sort(key=lambda entry: (id(entry[1]) not in interface, not _is_unmoved(*entry)))
         keepers: dict[Scope, bool] = {}
         enclosing: set[Scope] = set()
         for scope, tensor in same_name:
@@ -172,8 +173,8 @@ def _make_tensor_names_unique(scopes: list[Scope], copies: dict[int, list[gs.Con
             else:
                 clashes = scope in enclosing or any(outer in keepers for outer in scope.path)
             if (clashes or not name) and id(tensor) not in interface:
-                unused = next(candidate for candidate in fresh if candidate not in holders)
-                holders[unused] = []
+                unused = next(candidate for candidate in fresh if candidate not in by_name)
+                by_name[unused] = []
                 for copy in [tensor, *copies.get(id(tensor), ())]:
                     copy.name = unused
             else:

@@ -29,7 +29,8 @@ def stated_type(tensor: gs.Tensor, opset: int) -> int | list[gs.Tensor]:
         return []
     if node.op in ("Constant", "ConstantOfShape") and (value := literal(node)) is not None:
         return onnx_type(value.dtype)
-    if isinstance(chosen := node.attrs.get("to" if node.op == "Cast" else "dtype"), int):
+    chosen = node.attrs.get("to" if node.op == "Cast" else "dtype")
+    if isinstance(chosen, int):
         return chosen
     position = next(index for index, output in enumerate(node.outputs) if output is tensor)
     fixed, alike, rest_alike = _type_rule(node.op, opset, position)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_graphsurgeon as gs
 
-from pipeline.graph.dataflow import in_order
+from pipeline.graph.dataflow import in_order, reachable
 from pipeline.graph.surgeon.lookup import label
 
 
@@ -63,6 +63,10 @@ class Producers:
                 yield found
             elif tensor.name in self._by_name and stands_for_its_name(tensor):
                 yield self._by_name[tensor.name]
+
+    def upstream(self, tensors: Iterable[gs.Tensor]) -> dict[int, gs.Node]:
+        """The nodes that it takes to compute the tensors, by identity."""
+        return reachable(self.of(tensors), lambda node: self.of(reads(node)))
 
 
 def sorted_nodes(nodes: Sequence[gs.Node]) -> list[gs.Node]:

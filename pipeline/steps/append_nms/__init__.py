@@ -16,7 +16,7 @@ from pipeline.steps.append_nms.inputs import OUTPUTS, Head, Kind, Settings, head
 _WRITERS = {"onnx": standard.write, "tflite_trt": tensorrt.write_tflite, "efficient_trt": tensorrt.write_efficient}
 
 
-@step(changes="rounding", weights=False, reference=reference.expected, test_tensors=reference.invented_scenes)
+@step(changes="rounding", weights=False, reference=reference.expected, test_tensors=reference.invented_heads)
 def append_nms(
     model: onnx.ModelProto,
     *,
@@ -89,7 +89,8 @@ def append_nms(
     if kind == "onnx" and 0 < (opset := walk.opset(model)) < standard.LOWEST_OPSET:
         report.warnings += convert_opset(model, standard.LOWEST_OPSET)[1]
         report.changed.append(f"raised the opset from {opset} to {standard.LOWEST_OPSET} for NMS")
-    types, builder = boundary.ranked_types(model, tensors, report), Builder(model, "nms")
+    types = boundary.ranked_types(model, tensors, report)
+    builder = Builder(names.FreshNames(graph), "nms", walk.opset(model))
     if head == "yolo":
         found = split_yolo_head(builder, settings.boxes, num_classes, types)
         if found.anchor_count and found.anchor_count < found.classes:
@@ -101,7 +102,7 @@ def append_nms(
         found = read_head(settings, num_classes, types)
     results = _WRITERS[kind](builder, found, settings)
 
-    builder.append()
+    builder.insert(model, len(graph.node))
     report.renamed = {name: builder.names.take(f"{name}_replaced") for name in OUTPUTS if builder.names.is_tensor(name)}
     moves = report.renamed | {result.name: name for result, name in zip(results, OUTPUTS, strict=True)}
     boundary.replace_outputs(graph, results)

@@ -11,7 +11,7 @@ from pipeline.onnx_io.weights import Array
 from pipeline.steps.append_nms.inputs import Head, head_tensors
 
 _CROWD = 4
-"""Candidates for each detection in the crowded scene."""
+"""Candidates for each detection in the most crowded test tensors."""
 _MOST_PER_CLASS = 100
 _CLOSE_CALL = 1e-5
 
@@ -28,7 +28,7 @@ def expected(
     return NearTie(found.outputs) if found.close_call else found.outputs
 
 
-def invented_scenes(
+def invented_heads(
     trunk: Tensors,
     rng: np.random.Generator,
     *,

@@ -15,7 +15,7 @@ LOWEST_OPSET = 11
 
 _FLOAT = onnx.TensorProto.FLOAT
 _TFLITE_DETECTIONS_PER_CLASS = 100
-_LOWEST = np.float32(-np.inf)
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def write(builder: Builder, head: DetectionHead, settings: Settings) -> list[onnx.ValueInfoProto]:
@@ -31,9 +31,8 @@ class _Writer:
         self._builder = builder
         self._head = head
         self._settings = settings
-        # Any score below the threshold marks a suppressed box, and LiteRT cannot hold an infinity. The TFLite head
-        # keeps one, so that its artifacts stay the bytes that were released.
-        self._suppressed = _LOWEST if head.anchors else np.float32(2 * min(settings.score_threshold, 0) - 1)
+        # Any score below the threshold marks a suppressed box, and LiteRT cannot hold an infinity.
+        self._suppressed = np.float32(max(2 * min(settings.score_threshold, 0) - 1, _LOWEST))
         self._corners = self._decode()
         self._scores = self._drop_background()
         self._classes = head.classes - (settings.background_label_id >= 0)
@@ -111,7 +110,7 @@ class _Writer:
 
     def _score_floor(self) -> Operand:
         """TFLite keeps a score that equals the threshold, and NonMaxSuppression does not."""
-        below = np.nextafter(np.array([self._settings.score_threshold], np.float32), _LOWEST)
+        below = np.nextafter(np.array([self._settings.score_threshold], np.float32), np.float32(-np.inf))
         tiny = np.finfo(np.float32).tiny
         return np.where((-tiny < below) & (below <= 0), -tiny, below)  # a runtime may flush a subnormal to 0
 

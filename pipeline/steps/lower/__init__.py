@@ -8,7 +8,8 @@ import onnx_graphsurgeon as gs
 
 from pipeline.api import Report, step
 from pipeline.errors import BuildError, Declined, require_known
-from pipeline.graph.surgeon.lowering import Environment, current_environment, operator_of
+from pipeline.graph.surgeon.lookup import operator_of
+from pipeline.graph.surgeon.lowering import LoweringSettings, current_settings
 from pipeline.graph.surgeon.traversal import all_graphs
 from pipeline.steps.lower.driver import Lowering
 from pipeline.steps.lower.rules import RULES
@@ -28,16 +29,16 @@ def lower(
 
     With `ops` the step fails if the model has such nodes and none can be rewritten. Plug-ins can add rules.
     """
-    environment = current_environment()
+    settings = current_settings()
     if not backend and not ops:
         raise BuildError(
             "lower does not know what to rewrite, since it is not among a target's steps",
             fix='move it to a target\'s steps, or give it backend = "NAME" or ops = ["Operator"]',
         )
-    if backend and environment is None:
+    if backend and settings is None:
         raise BuildError("lower cannot reach a backend when it is called directly", fix="run it with pipeline.apply")
-    environment = environment or Environment()
-    lowering = Lowering(graph, [*environment.rules, *RULES], environment, _operators(graph, ops))
+    settings = settings or LoweringSettings()
+    lowering = Lowering(graph, [*settings.rules, *RULES], settings, _operators(graph, ops))
     report = lowering.run()
     if ops and report.declined and not lowering.rewritten:
         raise Declined(shortened(report.declined))

@@ -1,6 +1,6 @@
 """Applying the rules: which nodes to rewrite, and with which rule, so that the backend takes what comes of it."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import onnx
 import onnx.inliner
@@ -8,12 +8,13 @@ import onnx_graphsurgeon as gs
 
 from pipeline.api import Report
 from pipeline.errors import BuildError, Declined
+from pipeline.graph.dataflow import reachable
 from pipeline.graph.elements import onnx_type
 from pipeline.graph.inference import INFERENCE_ERRORS
 from pipeline.graph.surgeon.arguments import OpsetTooOld
 from pipeline.graph.surgeon.exporting import export_alone
-from pipeline.graph.surgeon.lookup import constant_value, is_op, label, writer
-from pipeline.graph.surgeon.lowering import ANY_OPERATOR, Environment, NotApplicable, Rewriter, Rule, Value, operator_of
+from pipeline.graph.surgeon.lookup import constant_value, is_op, label, operator_of, writer
+from pipeline.graph.surgeon.lowering import ANY_OPERATOR, LoweringSettings, NotApplicable, Rewriter, Rule, Value
 from pipeline.graph.surgeon.toolkit import raise_opset, reload
 from pipeline.graph.surgeon.traversal import all_graphs, reads, sorted_nodes
 from pipeline.util.text import counted
@@ -27,9 +28,11 @@ _READS_THROUGH_CASTS = ("Cast", "Gather", "GatherElements", "ScatterElements")
 class Lowering:
     """Works in rounds, because a rewrite can make shapes known, or leave a refused node unread."""
 
-    def __init__(self, graph: gs.Graph, rules: Sequence[Rule], environment: Environment, ops: Collection[str]) -> None:
+    def __init__(
+        self, graph: gs.Graph, rules: Sequence[Rule], settings: LoweringSettings, ops: Collection[str]
+    ) -> None:
         self.rewritten = 0
-        self._graph, self._rules, self._environment, self._ops = graph, rules, environment, ops
+        self._graph, self._rules, self._settings, self._ops = graph, rules, settings, ops
         self._edit = Rewriter(graph)
         self._reasons: dict[str, Declined] = {}
         self._settled: dict[int, gs.Node] = {}
@@ -55,7 +58,7 @@ class Lowering:
         nodes = [node for owner in all_graphs(self._graph) for node in owner.nodes if node.outputs]
         if self._ops:
             return [node for node in nodes if operator_of(node) in self._ops and id(node) not in self._settled]
-        refused = self._environment.refused_nodes(export_alone(self._graph)[0])
+        refused = self._settings.refused_nodes(export_alone(self._graph)[0])
         # The backend sees a function's nodes inlined, under other names.
         return nodes if refused and self._graph.functions else [node for node in nodes if label(node) in refused]
 
@@ -144,7 +147,8 @@ class Lowering:
         shown, inputs = {id(node): node for node in nodes}, {}
         pending = [tensor for node in nodes for tensor in node.inputs]
         while pending:
-            source = writer(tensor := pending.pop())
+            tensor = pending.pop()
+            source = writer(tensor)
             if not tensor.name or id(source) in shown or isinstance(tensor, gs.Constant):
                 continue
             if source is not None and constant_value(tensor) is not None:
@@ -159,14 +163,14 @@ class Lowering:
             if (dtype := self._edit.dtype(inputs[value.name])) is not None:
                 shape = self._edit.shape(inputs[value.name])
                 value.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx_type(dtype), shape))
-        return self._environment.refused_nodes(model)
+        return self._settings.refused_nodes(model)
 
     def _raise_opset(self) -> bool:
         late = {name: reason.needed for name, reason in self._reasons.items() if isinstance(reason, OpsetTooOld)}
         if not late:
             return False
         name = min(late, key=late.__getitem__)
-        if late[name] > (self._environment.highest_opset or late[name]):
+        if late[name] > (self._settings.highest_opset or late[name]):
             return False
         try:
             raise_opset(self._edit, late[name], name)
@@ -179,7 +183,8 @@ class Lowering:
         """Fold what is constant among the nodes that stayed, and ahead of them. It is done once."""
         if self._folded:
             return False
-        self._folded, ahead = True, _upstream(wanted)
+        self._folded = True
+        ahead = reachable(wanted, lambda node: [source for tensor in reads(node) for source in tensor.inputs])
         before = self._count_nodes()
         self._graph.fold_constants(should_exclude_node=lambda node: id(node) not in ahead, size_threshold=1 << 26)
         self._graph.cleanup()
@@ -206,14 +211,3 @@ class Lowering:
 
     def _count_nodes(self) -> int:
         return sum(bool(node.outputs) for owner in all_graphs(self._graph) for node in owner.nodes)
-
-
-def _upstream(nodes: Iterable[gs.Node]) -> set[int]:
-    """The identities of the nodes, and of all that they depend on."""
-    found: set[int] = set()
-    pending = list(nodes)
-    while pending:
-        if id(node := pending.pop()) not in found:
-            found.add(id(node))
-            pending += [source for tensor in reads(node) for source in tensor.inputs]
-    return found

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
+from pipeline.graph.builder import Builder, Insertions
 from pipeline.graph.index import Node, Scope, Tensor
-from pipeline.graph.quantization.layers import WEIGHT_AT, Layer, Rules, Selection, Weight
-from pipeline.graph.quantization.rewriter import Cursor, Rewriter
+from pipeline.graph.quantization.layers import WEIGHT_AT, Rules, Selection, Weight, WeightedLayer
 from pipeline.onnx_io import walk
 from pipeline.steps.quantize.int8 import round_weight, shared_channel_axis
 
@@ -48,25 +48,25 @@ def quantize_dynamically(selection: Selection, *, per_channel: bool, reduce_rang
     rewrite.finish()
 
 
-class _Rewrite(Rewriter):
+class _Rewrite(Insertions):
     def __init__(self, main: Scope) -> None:
         super().__init__(main)
         self._activations: dict[tuple[Scope, Tensor, bool], list[str]] = {}
         self._readers: dict[Node, tuple[Scope, Tensor, bool]] = {}
 
-    def embedding(self, layer: Layer, stored: _Stored) -> None:
+    def embedding(self, layer: WeightedLayer, stored: _Stored) -> None:
         """Look the codes up, so that only the rows in use are widened."""
         node, after = layer.node.proto, self.after[layer.node]
         result = node.output[0]
         node.input[0] = self._codes(self.before[layer.node], stored, layer.transposed)
         node.output[0] = self.names.take(f"{result}_quantized")
-        rows = after.add("Cast", [node.output[0]], f"{result}_unscaled", to=TensorProto.FLOAT)
+        rows = after.add("Cast", node.output[0], like=f"{result}_unscaled", to=TensorProto.FLOAT)
         scale = self._scale(after, stored, (-1, 1))
         if stored.axis is not None:
-            scale = after.add("Gather", [scale, node.input[1]], f"{result}_scale")
-        after.write("Mul", [rows, scale], [result])
+            scale = after.add("Gather", scale, node.input[1], like=f"{result}_scale")
+        after.add("Mul", rows, scale, output=result)
 
-    def product(self, layer: Layer, stored: _Stored) -> None:
+    def product(self, layer: WeightedLayer, stored: _Stored) -> None:
         node, after = layer.node.proto, self.after[layer.node]
         result, bias = node.output[0], node.input[2] if len(node.input) > 2 else ""
         factors = {attribute.name: attribute.f for attribute in node.attribute}
@@ -81,38 +81,41 @@ class _Rewrite(Rewriter):
         if not is_conv:
             del node.attribute[:]
 
-        sums = after.add("Cast", [node.output[0]], f"{result}_unscaled", to=TensorProto.FLOAT)
+        sums = after.add("Cast", node.output[0], like=f"{result}_unscaled", to=TensorProto.FLOAT)
         scales = [values_scale, self._times(layer, self._scale(after, stored, channels), factors.get("alpha", 1))]
-        scaled = [sums, after.add("Mul", scales, f"{result}_scale")]
+        scaled = [sums, after.add("Mul", *scales, like=f"{result}_scale")]
         if not bias or factors.get("beta") == 0:
-            after.write("Mul", scaled, [result])
+            after.add("Mul", *scaled, output=result)
             return
         if is_conv:
             shape = self.constant(layer.scope, f"{bias}_shape", np.array(channels, np.int64))
-            bias = after.add("Reshape", [bias, shape], f"{bias}_reshaped")
+            bias = after.add("Reshape", bias, shape, like=f"{bias}_reshaped")
         bias = self._times(layer, bias, factors.get("beta", 1))
-        after.write("Add", [after.add("Mul", scaled, f"{result}_unbiased"), bias], [result])
+        after.add("Add", after.add("Mul", *scaled, like=f"{result}_unbiased"), bias, output=result)
 
     def restore(self, stored: _Stored) -> None:
         """Give the weight's other readers its rounded values, so that no FP32 copy has to stay."""
-        weight, cursor = stored.weight, self.redefine(stored.weight)
+        weight = stored.weight
+        builder = self.redefine(weight.scope, weight.name)
         # A scale for each channel needs opset 13 here, and a Cast would be folded back into an FP32 copy.
         one = self.constant(weight.scope, f"{weight.name}_unit", np.float32(1))
-        codes = cursor.add("DequantizeLinear", [self._codes(cursor, stored, False), one], f"{weight.name}_unscaled")
+        codes = builder.add(
+            "DequantizeLinear", self._codes(builder, stored, False), one, like=f"{weight.name}_unscaled"
+        )
         shape = tuple(-1 if at == stored.axis else 1 for at in range(len(weight.shape)))
-        cursor.write("Mul", [codes, self._scale(cursor, stored, shape)], [weight.name])
+        builder.add("Mul", codes, self._scale(builder, stored, shape), output=weight.name)
 
     def quantize_inputs(self, main: Scope) -> None:
         """Quantize each activation once in a graph, ahead of the first layer that reads it."""
         for node in main.all_nodes():
             if (key := self._readers.get(node)) and (outputs := self._activations.pop(key, None)):
                 _, tensor, transposed = key
-                cursor, name = self.before[node], tensor.name
+                builder, name = self.before[node], tensor.name
                 if transposed:
-                    name = cursor.add("Transpose", [name], f"{name}_transposed", perm=[1, 0])
-                cursor.write("DynamicQuantizeLinear", [name], outputs)
+                    name = builder.add("Transpose", name, like=f"{name}_transposed", perm=[1, 0])
+                builder.add_with_outputs(outputs, "DynamicQuantizeLinear", name)
 
-    def _activation(self, layer: Layer) -> list[str]:
+    def _activation(self, layer: WeightedLayer) -> list[str]:
         """The names of the codes, the scale and the zero point of the layer's input."""
         tensor = layer.node.inputs[0]
         key = self._readers[layer.node] = layer.scope, tensor, bool(walk.int_attribute(layer.node.proto, "transA"))
@@ -121,20 +124,20 @@ class _Rewrite(Rewriter):
             self._activations[key] = [self.names.take(f"{tensor.name}_{part}") for part in parts]
         return self._activations[key]
 
-    def _codes(self, cursor: Cursor, stored: _Stored, transposed: bool) -> str:
+    def _codes(self, builder: Builder, stored: _Stored, transposed: bool) -> str:
         if transposed == stored.transposed:
             return stored.codes
-        return cursor.add("Transpose", [stored.codes], f"{stored.codes}_transposed", perm=[1, 0])
+        return builder.add("Transpose", stored.codes, like=f"{stored.codes}_transposed", perm=[1, 0])
 
-    def _scale(self, cursor: Cursor, stored: _Stored, shape: tuple[int, ...]) -> str:
+    def _scale(self, builder: Builder, stored: _Stored, shape: tuple[int, ...]) -> str:
         """The scale, in a shape that broadcasts."""
         if stored.axis is None or len(shape) == 1:
             return stored.scale
         sizes = self.constant(stored.weight.scope, f"{stored.scale}_shape", np.array(shape, np.int64))
-        return cursor.add("Reshape", [stored.scale, sizes], f"{stored.scale}_reshaped")
+        return builder.add("Reshape", stored.scale, sizes, like=f"{stored.scale}_reshaped")
 
-    def _times(self, layer: Layer, name: str, factor: float) -> str:
+    def _times(self, layer: WeightedLayer, name: str, factor: float) -> str:
         if factor == 1:
             return name
         constant = self.constant(layer.scope, f"{name}_factor", np.float32(factor))
-        return self.after[layer.node].add("Mul", [name, constant], f"{name}_scaled")
+        return self.after[layer.node].add("Mul", name, constant, like=f"{name}_scaled")

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import TensorProto
 
+from pipeline.graph.builder import Builder, Insertions
 from pipeline.graph.index import Node, Tensor
 from pipeline.graph.op_groups import QDQ_PROPAGATING
-from pipeline.graph.quantization.layers import WEIGHT_AT, Layer, Rules, Selection, Weight
-from pipeline.graph.quantization.rewriter import Cursor, Rewriter
+from pipeline.graph.quantization.layers import WEIGHT_AT, Rules, Selection, Weight, WeightedLayer
 from pipeline.onnx_io.weights import read_array
 from pipeline.steps.quantize.int8 import LARGEST_CODE, round_weight, shared_channel_axis
 
@@ -50,45 +50,50 @@ class StaticPlan:
         return list(dict.fromkeys(tensor.name for tensor in self._measured_at.values()))
 
     def apply(self, ranges: Mapping[str, float], *, per_channel: bool, reduce_range: bool) -> None:
-        rewriter = Rewriter(self._selection.main)
+        insertions = Insertions(self._selection.main)
         scales = {tensor: (ranges[at.name] / LARGEST_CODE) or 1 for tensor, at in self._measured_at.items()}
         rounded: dict[Tensor, str] = {}
         for node in self._nodes:
             values, result = node.inputs[0], node.outputs[0]
             if values not in rounded:
-                rounded[values] = self._round_trip(rewriter, rewriter.before[node], values, scales[values])
+                rounded[values] = self._round_trip(insertions, insertions.before[node], values, scales[values])
             node.proto.input[0] = rounded[values]
             if result in self._results:
-                rounded[result] = self._round_trip(rewriter, rewriter.after[node], result, scales[result])
+                rounded[result] = self._round_trip(insertions, insertions.after[node], result, scales[result])
                 _redirect(result, rounded[result])
         for weight in self._selection.weights:
-            self._store(rewriter, weight, scales, per_channel, reduce_range)
-        rewriter.finish()
+            self._store(insertions, weight, scales, per_channel, reduce_range)
+        insertions.finish()
 
     def _store(
-        self, rewriter: Rewriter, weight: Weight, scales: Mapping[Tensor, float], per_channel: bool, reduce_range: bool
+        self,
+        insertions: Insertions,
+        weight: Weight,
+        scales: Mapping[Tensor, float],
+        per_channel: bool,
+        reduce_range: bool,
     ) -> None:
         embeddings = [layer.node for layer in weight.layers if layer.is_embedding]
         axis = shared_channel_axis(weight) if per_channel and not embeddings else None
         least = max(_least_scale(layer, scales) for layer in weight.layers)
         codes, scale = round_weight(weight, axis, reduce_range=reduce_range, least_scale=least)
         parts = {"quantized": codes, "scale": scale, "zero_point": np.zeros(scale.shape, np.int8)}
-        inputs = [rewriter.constant(weight.scope, f"{weight.name}_{part}", values) for part, values in parts.items()]
-        rewriter.redefine(weight).write("DequantizeLinear", inputs, [weight.name], axis=axis)
+        inputs = [insertions.constant(weight.scope, f"{weight.name}_{part}", values) for part, values in parts.items()]
+        insertions.redefine(weight.scope, weight.name).add("DequantizeLinear", *inputs, output=weight.name, axis=axis)
         for node in embeddings:
             # This pair loses nothing, and lets a runtime look up the codes instead of widening the whole table.
             rows = node.outputs[0]
             if self._layers.isdisjoint(rows.consumers) and not self._must_stay_float(rows):
-                _redirect(rows, self._round_trip(rewriter, rewriter.after[node], rows, float(scale)))
+                _redirect(rows, self._round_trip(insertions, insertions.after[node], rows, float(scale)))
 
-    def _round_trip(self, rewriter: Rewriter, cursor: Cursor, tensor: Tensor, scale: float) -> str:
+    def _round_trip(self, insertions: Insertions, builder: Builder, tensor: Tensor, scale: float) -> str:
         main = self._selection.main
         parameters = [
-            rewriter.constant(main, f"{tensor.name}_scale", np.float32(scale)),
-            rewriter.constant(main, f"{tensor.name}_zero_point", np.int8(0)),
+            insertions.constant(main, f"{tensor.name}_scale", np.float32(scale)),
+            insertions.constant(main, f"{tensor.name}_zero_point", np.int8(0)),
         ]
-        codes = cursor.add("QuantizeLinear", [tensor.name, *parameters], f"{tensor.name}_quantized")
-        return cursor.add("DequantizeLinear", [codes, *parameters], f"{tensor.name}_dequantized")
+        codes = builder.add("QuantizeLinear", tensor.name, *parameters, like=f"{tensor.name}_quantized")
+        return builder.add("DequantizeLinear", codes, *parameters, like=f"{tensor.name}_dequantized")
 
     def _must_stay_float(self, tensor: Tensor) -> bool:
         """Whether it is an output, or feeds a layer that is kept: onnxruntime would quantize that between two pairs."""
@@ -111,7 +116,7 @@ def _redirect(tensor: Tensor, name: str) -> None:
         node.proto.input[:] = [name if old == tensor.name else old for old in node.proto.input]
 
 
-def _least_scale(layer: Layer, scales: Mapping[Tensor, float]) -> float:
+def _least_scale(layer: WeightedLayer, scales: Mapping[Tensor, float]) -> float:
     """A runtime holds the bias in INT32, in units of the input's scale times the weight's, and it has to fit."""
     inputs = layer.node.inputs
     if len(inputs) < 3 or (bias := inputs[2].constant) is None:

@@ -29,7 +29,8 @@ def round_blocks(weight: Weight, axis: int, bits: int, block_size: int) -> Block
     result = Blocks(np.empty(weight.shape, np.uint8), np.empty(grid, weight.dtype), np.empty(grid, np.uint8), axis)
     block_size = min(block_size, weight.shape[axis])
     for rows, values in weight.chunks(block_size if axis == 0 else 1):
-        length, *rest = (turned := np.moveaxis(values, axis, 0)).shape
+        turned = np.moveaxis(values, axis, 0)
+        length, *rest = turned.shape
         padded = np.zeros((-(-length // block_size) * block_size, *rest), np.float32)  # 0 always has an exact code
         padded[:length] = turned
         blocks = padded.reshape(-1, block_size, *rest)

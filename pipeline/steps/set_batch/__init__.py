@@ -13,7 +13,7 @@ from pipeline.graph.surgeon.lookup import is_standard, label
 from pipeline.graph.surgeon.toolkit import Editor, raise_opset, with_needed_opset
 from pipeline.graph.surgeon.traversal import all_graphs
 from pipeline.steps.set_batch.interface import Batch, find_batch
-from pipeline.steps.set_batch.rewrite import Rebatcher, SamplesMix, Stuck
+from pipeline.steps.set_batch.rewrite import CannotRebatch, Rebatcher, SamplesMix
 from pipeline.util.text import some_quoted
 
 _LARGEST_BATCH = 2**31 - 1
@@ -87,12 +87,12 @@ def _rewrite(edit: Editor, batch: Batch, size: int | str) -> dict[str, list[int 
     rebatcher = Rebatcher(Editor(edit.graph.copy()), batch, size)
     try:
         shapes = rebatcher.run()
-    except Stuck as stuck:
+    except CannotRebatch as failure:
         # Indices that are computed from a free batch may well keep each sample to itself.
-        if rebatcher.found_baked_size or (isinstance(stuck, SamplesMix) and stuck.node.op not in INDEXING):
-            raise _refusal(stuck, batch) from None
+        if rebatcher.found_baked_size or (isinstance(failure, SamplesMix) and failure.node.op not in INDEXING):
+            raise _refusal(failure, batch) from None
         edit.report.warnings.append(
-            f"the batch is already free, and was followed only up to {label(stuck.node)}; no node is changed"
+            f"the batch is already free, and was followed only up to {label(failure.node)}; no node is changed"
         )
         return {}
     if rebatcher.found_baked_size:
@@ -102,11 +102,11 @@ def _rewrite(edit: Editor, batch: Batch, size: int | str) -> dict[str, list[int 
     return {}
 
 
-def _refusal(stuck: Stuck, batch: Batch) -> BuildError:
-    fix = stuck.fix
-    if isinstance(stuck, SamplesMix) and not isinstance(batch.declared, int):
+def _refusal(failure: CannotRebatch, batch: Batch) -> BuildError:
+    fix = failure.fix
+    if isinstance(failure, SamplesMix) and not isinstance(batch.declared, int):
         fix = "the batch is already free: if the samples may affect each other, fix its size with set_input_shapes"
-    return BuildError(f"set_batch declined {label(stuck.node)}: {stuck.reason}", fix=fix)
+    return BuildError(f"set_batch declined {label(failure.node)}: {failure.reason}", fix=fix)
 
 
 def _declare(graph: gs.Graph, batch: Batch, size: int | str, outputs: Mapping[str, list[int | str | None]]) -> None:

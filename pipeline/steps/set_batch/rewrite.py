@@ -38,7 +38,7 @@ _CUT_IT_OFF = "keep the batch, or cut the model before this node with extract; a
 _FOLD_FIRST = "fix the other free axes with set_input_shapes and run fold_constants first, or export it with this batch"
 
 
-class Stuck(Exception):
+class CannotRebatch(Exception):
     """The batch cannot be followed through a node."""
 
     def __init__(self, node: gs.Node, reason: str, fix: str = _FOLD_FIRST) -> None:
@@ -46,7 +46,7 @@ class Stuck(Exception):
         self.node, self.reason, self.fix = node, reason, fix
 
 
-class SamplesMix(Stuck):
+class SamplesMix(CannotRebatch):
     def __init__(self, node: gs.Node, reason: str) -> None:
         quantizes = node.op == "DynamicQuantizeLinear"
         super().__init__(node, reason, "keep the batch, or set it before quantizing" if quantizes else _CUT_IT_OFF)
@@ -103,13 +103,13 @@ class Rebatcher:
         """The shape at the old batch, with trial sizes for the other free axes. No node may be written from these."""
         shape = self._trial.get(id(tensor))
         if shape is None:
-            raise Stuck(self.node, f'the rank of "{tensor.name}" is not known')
+            raise CannotRebatch(self.node, f'the rank of "{tensor.name}" is not known')
         return shape
 
     def value(self, argument: str, default: Any = None) -> Any:
         value = self.edit.argument(self.node, argument, default)
         if isinstance(value, gs.Tensor) and (value := self._constant(value)) is None:
-            raise Stuck(self.node, f"its {argument} is not a constant")
+            raise CannotRebatch(self.node, f"its {argument} is not a constant")
         return value
 
     def _constant(self, value: Any, depth: int = 0) -> Any:
@@ -134,7 +134,7 @@ class Rebatcher:
     def _fixed_shape(self, tensor: gs.Tensor) -> list[int]:
         shape = self._static.get(id(tensor))
         if shape is None or not all(isinstance(size, int) for size in shape):
-            raise Stuck(self.node, f'the batch has to move within "{tensor.name}", whose sizes are not fixed')
+            raise CannotRebatch(self.node, f'the batch has to move within "{tensor.name}", whose sizes are not fixed')
         return [size for size in shape if isinstance(size, int)]
 
     def _freeze_sizes(self) -> None:
@@ -170,7 +170,7 @@ class Rebatcher:
                 continue
             self.node, before = node, (node.op, [*map(id, node.inputs)], dict(node.attrs))
             if not is_standard(node):
-                raise Stuck(node, "it is not a standard operator, so its batch axis is not known", _CUT_IT_OFF)
+                raise CannotRebatch(node, "it is not a standard operator, so its batch axis is not known", _CUT_IT_OFF)
             _SPECIAL_RULES.get(node.op, Rebatcher._pass_through)(self)
             if node.outputs and not subgraphs_of(node) and before != (node.op, [*map(id, node.inputs)], node.attrs):
                 self.edit.report.changed.append(f"rewrote {label(node)}")
@@ -179,7 +179,7 @@ class Rebatcher:
         """Bring the batch of all inputs onto one label. Returns its position in the first output."""
         node = self.node
         if (signature := signature or signature_of(self)) is None:
-            raise Stuck(node, "it does not treat the samples of a batch one by one", _CUT_IT_OFF)
+            raise CannotRebatch(node, "it does not treat the samples of a batch one by one", _CUT_IT_OFF)
         inputs = [
             (index, tensor, signature.inputs[index] if index < len(signature.inputs) else [])
             for index, tensor in enumerate(node.inputs)
@@ -219,7 +219,9 @@ class Rebatcher:
         for tensor, labels in batched:
             position = self._positions[id(tensor)]
             if not labels:
-                raise Stuck(self.node, f'its parameter "{tensor.name}" differs from sample to sample', _CUT_IT_OFF)
+                raise CannotRebatch(
+                    self.node, f'its parameter "{tensor.name}" differs from sample to sample', _CUT_IT_OFF
+                )
             held = labels[position.axis]
             is_merged = self._old == 1 and self.shape(tensor)[position.axis] != 1
             if position.certain and not is_merged and (held is None or held not in outputs[0][1]):
@@ -236,7 +238,7 @@ class Rebatcher:
         for offer in offers:
             if fits(offer[0]):
                 return offer
-        raise Stuck(self.node, "it mixes the samples, whichever axis holds them", _CUT_IT_OFF)
+        raise CannotRebatch(self.node, "it mixes the samples, whichever axis holds them", _CUT_IT_OFF)
 
     def _finish(self, output: gs.Tensor) -> Shape:
         """Put an output's batch where callers expect it, and return its new shape."""
@@ -247,7 +249,9 @@ class Rebatcher:
             return list(self._static.get(id(output)) or [None] * len(shape))
         wanted = Position(axis or 0)
         if not shape:
-            raise Stuck(self.node, f'output "{output.name}" has no axis for the batch', "drop it with set_outputs")
+            raise CannotRebatch(
+                self.node, f'output "{output.name}" has no axis for the batch', "drop it with set_outputs"
+            )
         if self._old > 1 and position and position != wanted:
             raise BuildError(
                 f'output "{output.name}" has the batch {"inside" if position.outer > 1 else "on"} axis {position.axis}',
@@ -309,13 +313,13 @@ class Rebatcher:
         if sizes.count(-1) <= 1:
             return self._with_batch(sizes, axis)
         if not is_op(node, "Reshape"):
-            raise Stuck(node, "it removes the batch axis, and other sizes are not fixed")
+            raise CannotRebatch(node, "it removes the batch axis, and other sizes are not fixed")
         target = node.inputs[1]
         if (values := self._constant(target)) is None:
             return edit.add("Where", edit.add("Less", target, 0), target, self._scaled(target, axis))
         sizes = [max(size, known) if size == 0 else size for size, known in zip(values.tolist(), sizes, strict=True)]
         if source_axis != axis and 0 in (sizes[axis], *sizes[source_axis : source_axis + 1]):
-            raise Stuck(node, "it copies a free size from the axis that holds the batch")
+            raise CannotRebatch(node, "it copies a free size from the axis that holds the batch")
         return self._scaled(sizes, axis) if sizes[axis] > 0 else np.array(sizes, np.int64)
 
     def _positions_in(self, tensor: gs.Tensor, ahead: int) -> Iterator[Position]:
@@ -335,7 +339,7 @@ class Rebatcher:
     def _elements_ahead(self, tensor: gs.Tensor, position: Position) -> int:
         sizes = self.shape(tensor)[: position.axis]
         if not all(isinstance(size, int) for size in sizes):
-            raise Stuck(self.node, f'the sizes of "{tensor.name}" are not known')
+            raise CannotRebatch(self.node, f'the sizes of "{tensor.name}" are not known')
         return position.outer * math.prod(size for size in sizes if isinstance(size, int))
 
     def _flatten(self) -> None:
@@ -381,8 +385,9 @@ class Rebatcher:
         if axis not in axes:
             return
         if self.shape(node.outputs[0])[axis] is None:
-            raise Stuck(node, "it is not known how much of the batch it takes")
-        if (steps := np.asarray(self.value("steps", [1] * count)))[axes == axis] != 1:
+            raise CannotRebatch(node, "it is not known how much of the batch it takes")
+        steps = np.asarray(self.value("steps", [1] * count))
+        if steps[axes == axis] != 1:
             raise SamplesMix(node, "it steps through the batch")
         if (values := self._constant(starts)) is not None and (limits := self._constant(ends)) is not None:
             if values[axes == axis] == 0 and limits[axes == axis] >= np.iinfo(np.int32).max:
@@ -431,7 +436,7 @@ class Rebatcher:
         position = self._positions[id(data)]
         before, after = self.shape(data)[position.axis], self.shape(result)[position.axis]
         if not (isinstance(before, int) and isinstance(after, int)):
-            raise Stuck(self.node, "its repeats are not known")
+            raise CannotRebatch(self.node, "its repeats are not known")
         repeats = after // before
         self._positions[id(result)] = Position(
             position.axis, position.outer * repeats, position.certain and repeats == 1
@@ -444,7 +449,7 @@ class Rebatcher:
         axis, rank = self._positions[id(data)].axis, len(self.shape(data))
         shown = range(rank)[node.attrs.get("start") : node.attrs.get("end")]
         static = self._static.get(id(data)) or [None] * rank
-        sizes = [size for each in shown if isinstance(size := static[each], int)]
+        sizes = [size for at, size in enumerate(static) if at in shown and isinstance(size, int)]
         if axis not in shown:
             return
         if len(sizes) == len(shown):
@@ -483,7 +488,7 @@ class Rebatcher:
 
         sizes = self._fixed_shape(node.outputs[0])
         if not sizes or not all(map(self.shape, updates)):
-            raise Stuck(node, "it indexes single values, which have no axis for the batch")
+            raise CannotRebatch(node, "it indexes single values, which have no axis for the batch")
         result = add(node.op, batch_last(data), indices, *map(batch_last, updates), **node.attrs)
         rows = add("Transpose", add("Reshape", result, [math.prod(sizes), -1]), perm=[1, 0])
         self.edit.rewrite(node, "Reshape", rows, self._with_batch(sizes, 0))
@@ -501,7 +506,7 @@ class Rebatcher:
             for reader in readers
         )
         if not fills or any(id(output) in (id(selected), *values) for output in self.edit.scope.outputs):
-            raise Stuck(node, "it lists the boxes of all images together", _CUT_IT_OFF)
+            raise CannotRebatch(node, "it lists the boxes of all images together", _CUT_IT_OFF)
         for index in (0, 1):
             node.inputs[index] = self._place(node.inputs[index], Position(0), broadcasts=False)
         self._selections.add(id(selected))
@@ -519,7 +524,7 @@ class Rebatcher:
             if (position := next(filter(None, found), None)) is None:
                 continue
             if len({len(self.shape(branch.outputs[index])) for branch in branches}) > 1:
-                raise Stuck(node, "its branches give results of different ranks")
+                raise CannotRebatch(node, "its branches give results of different ranks")
             for branch in branches:
                 with self.edit.inside(branch):
                     placed = self._place(branch.outputs[index], position, broadcasts=False)
@@ -528,12 +533,14 @@ class Rebatcher:
             self._positions[id(result)] = position
 
     def _loop(self) -> None:
-        raise Stuck(self.node, "the batch is not followed into a loop", "export the model with this batch")
+        raise CannotRebatch(self.node, "the batch is not followed into a loop", "export the model with this batch")
 
     def _require_shared(self, parameters: Sequence[gs.Tensor]) -> None:
         for tensor in parameters:
             if id(tensor) in self._positions:
-                raise Stuck(self.node, f'its parameter "{tensor.name}" differs from sample to sample', _CUT_IT_OFF)
+                raise CannotRebatch(
+                    self.node, f'its parameter "{tensor.name}" differs from sample to sample', _CUT_IT_OFF
+                )
 
     def _note_size(self, tensor: gs.Tensor, axis: int) -> None:
         """An axis that must grow with the batch has a size baked in if it is fixed while the batch is free."""
@@ -558,7 +565,7 @@ class Rebatcher:
             return add("Transpose", tensor, perm=[swap.get(axis, axis) for axis in range(len(shape))])
         sizes = [size if isinstance(size, int) else -1 for size in self._static.get(id(tensor)) or [None, None]]
         if sizes.count(-1) > 1:
-            raise Stuck(self.node, f'the batch has to move within "{tensor.name}", which has several free axes')
+            raise CannotRebatch(self.node, f'the batch has to move within "{tensor.name}", which has several free axes')
         first, second = (self._halves(tensor, sizes, position) for position in (old, new))
         if first != second:
             if first[0] != 1:
@@ -576,7 +583,7 @@ class Rebatcher:
         elif outer in (1, self.shape(tensor)[axis]):
             parts = (1, -1) if outer == 1 else (-1, 1)
         else:
-            raise Stuck(self.node, f'the batch lies inside a free axis of "{tensor.name}"')
+            raise CannotRebatch(self.node, f'the batch lies inside a free axis of "{tensor.name}"')
         return max(math.prod([*sizes[:axis], parts[0]]), -1), max(math.prod([parts[1], *sizes[axis + 1 :]]), -1)
 
     def _repeat(self, tensor: gs.Tensor, position: Position, broadcasts: bool) -> gs.Tensor:
@@ -593,7 +600,7 @@ class Rebatcher:
             return add("Tile", tensor, self._spliced([1] * len(shape), axis, self._count))
         sizes, ahead = self._fixed_shape(tensor), self._elements_ahead(tensor, position)
         if sizes[axis] % self._old:
-            raise Stuck(self.node, f'"{tensor.name}" has no axis for the batch', "drop it with set_outputs")
+            raise CannotRebatch(self.node, f'"{tensor.name}" has no axis for the batch', "drop it with set_outputs")
         values, split = self.edit.constant(tensor), [ahead, self._old, -1]
         parts = add("Reshape", tensor, split) if values is None else self._as_tensor(values.reshape(split), tensor.name)
         repeated = add("Expand", self._first_sample(parts, 1), self._spliced([1, 1, 1], 1, self._count))

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.graph.interface import Dimension
+from pipeline.graph.op_groups import QDQ
 from pipeline.graph.operators import einsum_terms
 
 Labels = Sequence[Hashable]
@@ -243,7 +244,7 @@ _RULES: dict[str, Callable[[Call], Signature]] = {
     **dict.fromkeys(("Resize", "Slice", "Upsample"), _across(_resized)),
     **dict.fromkeys(("MatMul", "MatMulInteger", "QLinearMatMul"), _matmul),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _quantization),
+    **dict.fromkeys(QDQ, _quantization),
     **dict.fromkeys(("Scatter", "ScatterElements"), _across(_axis, operands=3)),
     "Attention": _attention,
     "BatchNormalization": _batch_normalization,

@@ -8,6 +8,7 @@ import onnx
 from pipeline.api import Report, step
 from pipeline.errors import Declined, require_known
 from pipeline.graph import inference
+from pipeline.graph.builder import DEFAULT_OPSET
 from pipeline.graph.index import GraphIndex, Node, Scope, Tensor
 from pipeline.graph.selection import choose_nodes
 from pipeline.onnx_io import walk
@@ -15,8 +16,6 @@ from pipeline.steps.to_fp16.constraints import UNCHANGED
 from pipeline.steps.to_fp16.plan import OUT_OF_RANGE, Plan, make_plan
 from pipeline.steps.to_fp16.rewrite import Rewrite
 from pipeline.util.text import counted, some_quoted, tally
-
-_OPSET_FOR_CASTS = 13
 
 
 @step(changes="precision", weights=False, must_match=True, cleanup=False)
@@ -66,7 +65,7 @@ def to_fp16(
 def _import_standard_operators(model: onnx.ModelProto) -> None:
     """The new Casts need the standard opset, which a model or function without standard operators may not import."""
     owners: list[onnx.ModelProto | onnx.FunctionProto] = [model, *model.functions]
-    version = max(map(walk.opset, owners)) or _OPSET_FOR_CASTS
+    version = max(map(walk.opset, owners)) or DEFAULT_OPSET
     for owner, root in zip(owners, walk.roots(model), strict=True):
         if not walk.opset(owner) and any(walk.is_standard(node) for node in walk.nodes_in(root)):
             owner.opset_import.add(domain="", version=version)

@@ -7,6 +7,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from pipeline.graph import operators
+from pipeline.graph.builder import Builder
 from pipeline.graph.fields import replace_all
 from pipeline.graph.index import Node, Scope, Tensor
 from pipeline.graph.names import FreshNames
@@ -37,21 +38,21 @@ class Rewrite:
         for weight in tracked(weights, "to_fp16", tensor_refs.byte_size):
             _narrow(weight)
         cast_outputs = _outputs_to_cast(self._plan, scope, half_outputs)
-        nodes: list[onnx.NodeProto] = []
+        builder = Builder(self._fresh)
         for node in scope.nodes:
-            self._read(node, copies, nodes)
+            self._read(node, copies, builder)
             for inner in node.subgraphs:
                 self._scope(inner, copies, half_outputs=False)
             if self._plan.narrowing[node].outputs:
                 _retype(node)
-            nodes.append(node.proto)
+            builder.nodes.append(node.proto)
             for at, result in enumerate(node.outputs):
                 if result in cast_outputs:  # the output keeps the name, so the node's own result needs another
                     node.proto.output[at] = self._stored_as[result] = self._copy_name(result, result in self._half)
                     copies[result] = result.name
-                    nodes.append(self._cast(result, result.name))
-        if len(nodes) > len(scope.nodes):
-            replace_all(proto.node, nodes)
+                    self._cast(builder, result, result.name)
+        if len(builder.nodes) > len(scope.nodes):
+            replace_all(proto.node, builder.nodes)
 
         own = [
             *scope.inputs,
@@ -65,7 +66,7 @@ class Rewrite:
             if value.name in half and value.type.tensor_type.elem_type == TensorProto.FLOAT:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT16
 
-    def _read(self, node: Node, copies: ChainMap[Tensor, str], nodes: list[onnx.NodeProto]) -> None:
+    def _read(self, node: Node, copies: ChainMap[Tensor, str], builder: Builder) -> None:
         takes_any = node.standard_op == "Cast" or node.standard_op in MEASURING
         for at, tensor in enumerate(node.inputs):
             if not tensor:
@@ -76,17 +77,17 @@ class Rewrite:
                 continue
             if tensor not in copies:
                 copies[tensor] = self._copy_name(tensor, tensor not in self._half)
-                nodes.append(self._cast(tensor, copies[tensor]))
+                self._cast(builder, tensor, copies[tensor])
             node.proto.input[at] = copies[tensor]
 
     def _copy_name(self, tensor: Tensor, half: bool) -> str:
         return self._fresh.take(f"{tensor.name}_fp{16 if half else 32}")
 
-    def _cast(self, tensor: Tensor, name: str) -> onnx.NodeProto:
+    def _cast(self, builder: Builder, tensor: Tensor, name: str) -> None:
         self.casts += 1
         source = self._stored_as.get(tensor, tensor.name)
         to = TensorProto.FLOAT if tensor in self._half else TensorProto.FLOAT16
-        return helper.make_node("Cast", [source], [name], self._fresh.take(f"{name}_cast"), to=to)
+        builder.add("Cast", source, output=name, name=f"{name}_cast", to=to)
 
 
 def _outputs_to_cast(plan: Plan, scope: Scope, half_outputs: bool) -> set[Tensor]:

@@ -42,6 +42,30 @@ def assert_gives(model, feeds, *expected):
             np.testing.assert_allclose(result, wanted, rtol=1e-5, atol=1e-6, strict=True)
 
 
+def test_an_operator_of_another_domain_can_be_added_found_and_rewritten():
+    def add_vendor_node(edit):
+        last = edit.graph.nodes[-1]
+        edit.replace_node(last, edit.add("com.microsoft.BiasGelu", last.inputs[0], np.ones(6, np.float32)))
+
+    def as_quick_gelu(edit, node):
+        edit.rewrite(node, "com.microsoft.QuickGelu", edit.add("Add", *node.inputs), alpha=2.0)
+
+    def rewrite_vendor_node(edit):
+        assert edit.nodes("BiasGelu") == []
+        edit.rewrite_each("com.microsoft.BiasGelu", as_quick_gelu)
+
+    model, report = edited(edited(negation(), add_vendor_node)[0], rewrite_vendor_node)
+    assert report.changed == ['rewrote BiasGelu "BiasGelu"']
+    (result,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": X})
+    np.testing.assert_allclose(result, (1 - X) / (1 + np.exp(-2 * (1 - X))), atol=1e-5)
+
+
+def test_a_python_number_is_refused_as_the_input_of_another_domains_operator():
+    edit = toolkit.Editor(import_model(negation()))
+    with pytest.raises(TypeError, match="tensors or NumPy values"):
+        edit.add("com.microsoft.BiasGelu", edit.graph.inputs[0], 1)
+
+
 def softmax(x):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from pipeline.graph.surgeon import as_graph
-from pipeline.graph.surgeon.lowering import ANY_OPERATOR, Environment
+from pipeline.graph.surgeon.lowering import ANY_OPERATOR, LoweringSettings
 from pipeline.onnx_io.weights import load_weights, weights_in
 from pipeline.steps.lower.driver import Lowering
 from pipeline.steps.lower.rules import RULES
@@ -64,7 +64,7 @@ def lowered(model, rule, ops, folder):
     result = deepcopy(model)
     with weights_in(folder):
         with as_graph(result) as view:
-            lowering = Lowering(view.graph, [rule], Environment(), ops)
+            lowering = Lowering(view.graph, [rule], LoweringSettings(), ops)
             report = lowering.run()
         load_weights(result)
     return result if lowering.rewritten or (rule.name == "deprecated" and not report.declined) else None

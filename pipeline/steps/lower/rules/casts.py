@@ -76,7 +76,8 @@ def cast_from_bool(edit: Rewriter, node: gs.Node) -> Value:
 def int32_indices(edit: Rewriter, node: gs.Node) -> Value:
     """Indices that are cast to int64 can be cast to int32 instead, on an axis that int32 can count."""
     data, indices, *updates = node.inputs
-    if not is_op(source := writer(indices), "Cast") or edit.type_of(indices) != np.int64:
+    source = writer(indices)
+    if not is_op(source, "Cast") or edit.type_of(indices) != np.int64:
         raise NotApplicable
     if edit.size(data, edit.argument(node, "axis")) > np.iinfo(np.int32).max:
         raise NotApplicable

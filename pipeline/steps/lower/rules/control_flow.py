@@ -62,7 +62,8 @@ def unroll_scan(edit: Rewriter, node: gs.Node) -> list[Value]:
     body, count = node.attrs["body"], node.attrs["num_scan_inputs"]
     state, sequences = node.inputs[:-count], node.inputs[-count:]
     axes, backwards = (node.attrs.get(f"scan_input_{name}", [0] * count) for name in ("axes", "directions"))
-    _require_short(body, length := edit.size(sequences[0], axes[0]))
+    length = edit.size(sequences[0], axes[0])
+    _require_short(body, length)
     scanned = []
     for trip in range(length):
         slices = [

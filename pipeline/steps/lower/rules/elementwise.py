@@ -208,7 +208,8 @@ def bitwise(edit: Rewriter, node: gs.Node) -> Value:
 def bit_shift(edit: Rewriter, node: gs.Node) -> Value:
     """x << n = x * 2ⁿ and x >> n = x / 2ⁿ, for unsigned x and n below its width."""
     x, count = node.inputs
-    if (dtype := edit.type_of(x)).kind != "u":
+    dtype = edit.type_of(x)
+    if dtype.kind != "u":
         raise Declined("its inputs are signed")
     if (counts := edit.constant(count)) is None or counts.max(initial=0) >= 8 * dtype.itemsize:
         raise Declined("its shift is not a constant below the type's width")

@@ -11,6 +11,7 @@ from pipeline.graph import folding, liveness
 from pipeline.graph.elements import numpy_type
 from pipeline.graph.fields import replace_all
 from pipeline.graph.inference import INFERENCE_ERRORS
+from pipeline.graph.op_groups import CASTS
 from pipeline.graph.operators import attribute_defaults, schema
 from pipeline.graph.surgeon.exporting import export_alone
 from pipeline.graph.surgeon.importing import import_model
@@ -106,6 +107,6 @@ def _written(edit: Rewriter, node: gs.Node, inputs: list[Value]) -> list[Value]:
         raise Declined(f"its body has a {node.op} that does not fold")
     if node.op == "Identity":
         return inputs
-    if node.op in ("Cast", "CastLike"):
+    if node.op in CASTS:
         return [edit.cast(inputs[0], edit.type_of(inputs[1]) if inputs[1:] else numpy_type(node.attrs["to"]))]
     return list(edit.add_with_outputs(len(node.outputs), node.op, *inputs, **node.attrs))

@@ -161,6 +161,7 @@ def _leaves(edit: Rewriter, node: gs.Node, numbers: dict[tuple[int, int], int]) 
         values = edit.add("Gather" if isinstance(at, np.ndarray) else "GatherElements", x, look_up(features), axis=1)
         chosen = edit.Where(edit.add(_COMPARISONS[min(modes)], values, look_up(thresholds)), look_up(yes), look_up(no))
         at = edit.Where(edit.Equal(values, values), chosen, look_up(missing)) if (missing != no).any() else chosen
-        if is_leaf[level := np.union1d(yes[level], no[level])].all():
+        level = np.union1d(yes[level], no[level])
+        if is_leaf[level].all():
             return at
     raise Declined("a tree has a cycle")

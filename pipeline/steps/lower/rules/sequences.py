@@ -47,8 +47,9 @@ def optional(edit: Rewriter, node: gs.Node) -> Value:
 
 def _elements(edit: Rewriter, sequence: gs.Tensor) -> list[Value]:
     edits = []
-    while is_op(source := writer(sequence), "SequenceInsert", "SequenceErase", "Identity"):
-        edits += [source] * (source.op != "Identity")
+    while (source := writer(sequence)) is not None and is_op(source, "SequenceInsert", "SequenceErase", "Identity"):
+        if source.op != "Identity":
+            edits.append(source)
         sequence = source.inputs[0]
     if not is_op(source, "SequenceEmpty", "SequenceConstruct", "SplitToSequence"):
         raise Declined(f'the length of "{sequence.name}" is not known')
