@@ -31,9 +31,8 @@ def verdicts(zoo, targets):
     return {name: zoo.json(f"dist/m/{name}/checks.json")["equivalence"]["verdict"] for name in targets}
 
 
-@pytest.mark.parametrize(
-    "name", ["dense", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ultraface-rfb-320", "silero-vad"))]
-)
+@pytest.mark.parametrize("name", ["dense", "ultraface-rfb-320", "silero-vad"])
+@pytest.mark.slow
 def test_the_bytes_depend_on_neither_the_folder_nor_the_hash_seed(tmp_path, name):
     source = dense_model().SerializeToString() if name == "dense" else real(name).read_bytes()
     shape = {"dense": (8, 32), "ultraface-rfb-320": (2, 3, 240, 320)}.get(name)
@@ -55,6 +54,7 @@ def test_the_bytes_depend_on_neither_the_folder_nor_the_hash_seed(tmp_path, name
     assert len(sums) == 1
 
 
+@pytest.mark.slow
 def test_new_calibration_data_reruns_quantize_and_narrow_data_fails(zoo):
     zoo.save("m.onnx", dense_model())
     declare(zoo, "m.onnx", ["static"])

@@ -55,6 +55,7 @@ def test_faster_rcnn_has_no_uint8_and_the_same_detections(zoo, reference, file):
         np.testing.assert_allclose(after[name], reference[f"faster_rcnn_{name}"], rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_the_yolo_variants_differ_only_in_their_outputs(zoo, reference):
     source = onnx.load(corpus("models/yolo11n.onnx"))
     models, verdicts = build(zoo, "yolo11n", corpus("models/yolo11n.onnx"))
@@ -89,6 +90,7 @@ def test_a_matrix_gives_27_variants_that_share_their_shapes(zoo):
     assert shapes_of(models["ort-4-640-int8"].graph.input) == {"images": [4, 3, 640, 640]}
 
 
+@pytest.mark.slow
 def test_yolo_depth_loses_its_log_and_nothing_is_left_dead(zoo, reference):
     models, verdicts = build(zoo, "depth", corpus("models/yolo-depth.onnx"))
     graph = models["ax637"].graph
@@ -109,6 +111,7 @@ def test_jasper_takes_three_or_four_axes_in_opencv(zoo, reference):
         np.testing.assert_allclose(network.forward(), reference["jasper_output"], rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_ssd_detects_what_tflite_does(zoo):
     recorded, exported = np.load(corpus("models/ssd-postprocess-cases.npz")), corpus("models/ssd-mobilenet-v1.onnx")
     model = onnx.load(exported)

@@ -95,6 +95,7 @@ def test_weights_that_were_constant_before_ir_4_stay_so():
 
 @settings(max_examples=25)
 @given(wired_graphs(), st.integers(11, 23), st.integers(11, 23))
+@pytest.mark.slow
 def test_random_graphs_keep_their_results_there_and_back(wired, first, second):
     result = converted_alike(converted_alike(wired.model, first, wired.feeds), second, wired.feeds)
     run_as_declared(result, wired.feeds)

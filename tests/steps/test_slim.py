@@ -96,6 +96,7 @@ def test_without_the_extra_it_says_which(monkeypatch):
 
 @settings(max_examples=40)
 @given(wired_graphs())
+@pytest.mark.slow
 def test_random_graphs_keep_their_results_and_their_interface(wired):
     result = apply_step(slim, wired.model)
     assert (result.graph.input, result.graph.output) == (wired.model.graph.input, wired.model.graph.output)

@@ -173,6 +173,7 @@ print(tracemalloc.get_traced_memory()[1])
 """
 
 
+@pytest.mark.slow
 def test_narrowing_and_widening_hold_one_tensor_at_a_time(tmp_path):
     count, weight = 24, np.random.default_rng(0).standard_normal((512, 1024), np.float32)
     chain = " ".join(f"t{index + 1} = Add(t{index}, w{index})" for index in range(count))
