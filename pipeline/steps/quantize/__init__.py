@@ -51,7 +51,7 @@ def quantize(
     of its activations. Ranges are rounded up to 8 significant bits, which mostly hides that; but now and then a
     scale differs, and so does the file's hash.
 
-    INT8 errors add up from layer to layer, so the verdict is often `unverified` unless the target has an `accuracy`
+    INT8 errors add up from layer to layer, so the equivalence check often fails unless the target has an `accuracy`
     gate. With `calibration`, also give real `inputs` in `verify`, since made-up ones may leave the calibrated ranges.
     """
     if calibration is None and method != "minmax":
