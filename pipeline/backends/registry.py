@@ -1,12 +1,9 @@
 """Where the built-in backends are, and what a build knows of any backend without importing it."""
 
-import importlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-from pipeline.backends.declaration import Backend, backends_in
 from pipeline.manifest.validation import Schema
 from pipeline.util.paths import DATA_SUFFIX
 
@@ -31,12 +28,6 @@ BUILT_IN = {
     "litert": "pipeline.backends.litert",
 }
 """The module that declares each."""
-
-
-@cache
-def built_in(name: str) -> Backend:
-    """This imports onnx."""
-    return backends_in(vars(importlib.import_module(BUILT_IN[name])))[name]
 
 
 def file_name(name: str, part: str, declared: Iterable[str]) -> str:
@@ -81,6 +72,10 @@ class BackendInfo:
         ]
         has_data = external_data and not self.plugin
         return (*names, *(name + DATA_SUFFIX for name in names if has_data and name.endswith(".onnx")))
+
+    def has_converter(self, options: Options) -> bool:
+        """Whether code other than zoomake's makes the model's files. NumPy only saves samples."""
+        return bool(self.plugin or set(self.writer_libraries(options)) - {"numpy"})
 
     def writer_libraries(self, options: Options) -> tuple[str, ...]:
         """The libraries, beyond onnx, whose versions shape the artifact's bytes."""

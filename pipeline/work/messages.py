@@ -1,27 +1,35 @@
 """What a worker is asked to do, and what it answers. Paths are relative to the zoo, the worker's current folder.
 
 A result is stored in the journal and in the shared cache just as it is, so it is a typed dict of JSON values.
+Names in one from the cache become paths, so their types are strict.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, NotRequired, TypedDict
+
+from pipeline.artifact import checks
+from pipeline.store.digest import BLOB_NAME
+from pipeline.store.json_spec import FileHashes, Sha256
 
 if TYPE_CHECKING:
     from pipeline.checks.chain import Chain
     from pipeline.manifest.model import Accuracy
     from pipeline.sources.base import Destination, Source
     from pipeline.sources.redaction import Redactor
+    from pipeline.work.workspace import Workspace
 
 Files = dict[str, str]
 """File names or paths, each with its sha256."""
+_Blob = Annotated[str, BLOB_NAME]
 
 
 class SkeletonResult(TypedDict):
     """A model file in `build/`, whose weights lie in blobs beside it."""
 
-    sha256: str
-    blobs: list[str]
+    sha256: Sha256
+    blobs: list[_Blob]
     flaws: dict[str, str]
     """What ONNX's full check finds wrong with it."""
     operators: dict[str, int]
@@ -29,16 +37,16 @@ class SkeletonResult(TypedDict):
 
 
 class FetchResult(SkeletonResult):
-    model_sha256: str
+    model_sha256: Sha256
     """The hash of the file as it came."""
-    original: str
+    original: _Blob | Annotated[str, re.compile("")]
     """That file's blob, if it is a complete model that can be shipped byte for byte."""
-    samples: list[list[str]]
+    samples: list[list[_Blob]]
     """The blobs of each test data set in the source's archive."""
 
 
 class UnpackResult(TypedDict):
-    files: Files
+    files: dict[str, Sha256]
     """By their names in the source. A source that was taken whole has one, with no name."""
     weights: dict[str, list[str]]
     """For each model among them, the names of its weight files."""
@@ -56,18 +64,24 @@ class StepResult(SkeletonResult):
     """Whether the step has a reference, and was not skipped as optional."""
 
 
+class ConvertResult(TypedDict):
+    files: FileHashes
+    """By their names in the artifact. Each is kept as a blob beside the skeleton."""
+    executable: list[str]
+
+
 class CheckResult(TypedDict):
-    equivalence: dict[str, Any]
-    backend: dict[str, Any]
-    accuracy: NotRequired[dict[str, Any]]
+    equivalence: Annotated[dict[str, Any], checks.EquivalenceCheck]
+    backend: Annotated[dict[str, Any], checks.BackendCheck]
+    accuracy: NotRequired[Annotated[dict[str, Any], checks.Accuracy]]
     """These three are the records of checks.json."""
-    checked: Files | None
+    checked: FileHashes | None
     """The files that the checks ran, if they ran any."""
 
 
 class EmitResult(TypedDict):
-    payload: Files
-    documents: Files
+    payload: FileHashes
+    documents: FileHashes
     """artifact.json and checks.json."""
     executable: NotRequired[list[str]]
     warnings: NotRequired[list[str]]
@@ -130,29 +144,41 @@ class ArtifactSpec:
     """What the artifact is called where it is deployed among others."""
     part: str = ""
     """The part's name, which its files carry, where the model has several."""
+    converted: ConvertResult | None = None
+    """The files that a convert job made of all this, if the backend has a converter."""
 
 
 @dataclass(frozen=True, slots=True)
-class AccuracySpec:
-    accuracy: "Accuracy"
+class TargetSpec:
+    """A target after its last step, with all that decides whether it may ship."""
+
+    artifact: ArtifactSpec
     chain: "Chain"
-    shared: str
-    """The folder in which the model's targets keep the source's results for each other, if several need them."""
+    stage: str
+    """Where the artifact is written to be checked."""
+    verify: bool = True
+    accuracy: "Accuracy | None" = None
+    require_verified: bool = False
+    source_results: str = ""
+    """The folder that keeps the source's results on the gate's samples, if several evaluations need them."""
+    plugins: tuple[str, ...] = ()
+    plugin_steps: Mapping[str, str] = field(default_factory=dict)
+    """The file of each of the user's steps that a variant may name."""
+    workspace: "Workspace | None" = None
+    """The one that holds its files. A variant's steps need one, since they must not write into `build/`."""
+
+
+@dataclass(frozen=True, slots=True)
+class ConvertRequest:
+    artifact: ArtifactSpec
+    scratch: str
 
 
 @dataclass(frozen=True, slots=True)
 class CheckRequest:
-    artifact: ArtifactSpec
-    chain: "Chain | None"
-    """None for `verify = false`."""
-    accuracy: AccuracySpec | None
-    require_verified: bool
-    stage: str
-    """Where the artifact is written to be checked, and left for the emit job."""
+    target: TargetSpec
     write_ahead: bool
     """Whether the emit job will come to the same worker, and the files can be written without a runtime."""
-    plugins: tuple[str, ...] = ()
-    """Their rules for `lower` count when a cure is sought."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,8 +190,6 @@ class StagedModel:
     stage: str
     checked: Files | None
     """The files that the checks ran, if they ran any."""
-    shipped: bool
-    """Whether the destination has those very files already."""
     provenance: Mapping[str, Any]
 
 
@@ -180,7 +204,8 @@ class EmitRequest:
     in_place: Files | None
     """The destination's files, if they need no change."""
     provenance: Mapping[str, Any]
-    checks: Mapping[str, Any]
+    checks: bytes
+    """checks.json."""
     written: Mapping[str, bool]
     """The names of zoomake's files in the destination, each with whether it is still as it was written."""
     redactor: "Redactor"

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
-from pipeline.artifact.records import ARTIFACT_FILE, CHECKS_FILE, combined_checks, require_distinct, written_files
+from pipeline.artifact.checks import CHECKS_FILE, Checks
+from pipeline.artifact.description import ARTIFACT_FILE, require_distinct, written_files
 from pipeline.engine.jobs.base import Context, Job, Reuse
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.source import FilesJob
@@ -15,7 +16,6 @@ from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Target
 from pipeline.manifest.places import place
-from pipeline.store.json_spec import FILES
 from pipeline.store.modes import is_executable
 from pipeline.util.paths import DATA_SUFFIX, portable
 from pipeline.util.text import abridged
@@ -31,8 +31,8 @@ _LEFT_OUT = "what its side folders leave out"
 @dataclass(slots=True, eq=False)
 class EmitJob(Job[EmitResult]):
     kind = "emit"
-    restorable = False  # an artifact is written again from its last step's file, so that weights are kept once
-    result_schema: ClassVar = {"payload": FILES, "documents": FILES}
+    restorable = False  # an artifact is written again from the files of the jobs before it
+    result_type = EmitResult
 
     target: Target
     checks: Sequence[CheckJob]
@@ -71,7 +71,6 @@ class EmitJob(Job[EmitResult]):
 
     def run(self, context: Context, reuse: Reuse) -> EmitResult:
         results = {check.model.part: context.result_of(check) for check in self.checks}
-        records = {part: {key: v for key, v in result.items() if key != "checked"} for part, result in results.items()}
         local = self._listed_files(context.resources)
         request = EmitRequest(
             [self._staged(context, check) for check in self.checks],
@@ -80,7 +79,7 @@ class EmitJob(Job[EmitResult]):
             self.output,
             self._in_place(context, reuse),
             self._provenance(context),
-            combined_checks(records),
+            Checks.combined(results).to_bytes(),
             written_files(self.output, reuse.written, context.resources.hashes.of),
             context.resources.redactor,
         )
@@ -160,13 +159,8 @@ class EmitJob(Job[EmitResult]):
 
     def _staged(self, context: Context, check: CheckJob) -> StagedModel:
         checked = context.result_of(check)["checked"]
-        # Only a plug-in writes programs, and copying would lose their mode.
-        is_plugin = bool(check.backend(context.resources).plugin)
-        shipped = bool(checked) and self._holds(context.resources, checked or {})
-        if shipped and is_plugin:
-            shipped = not any(is_executable(f"{self.output}/{name}") for name in checked or ())
         provenance = self._model_provenance(context, check)
-        return StagedModel(check.model.part, check.artifact(context), check.scratch, checked, shipped, provenance)
+        return StagedModel(check.model.part, check.artifact(context), check.scratch, checked, provenance)
 
     def _in_place(self, context: Context, reuse: Reuse) -> Files | None:
         """The artifact's present files, if only the documents beside them are out of date."""

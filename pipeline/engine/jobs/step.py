@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from pipeline.checks.chain import Stage
-from pipeline.engine.jobs.base import INPUT, SKELETON_SCHEMA, Context, Reuse, SkeletonJob
+from pipeline.engine.jobs.base import INPUT, Context, Reuse, SkeletonJob
 from pipeline.engine.keys import Inputs, part_of
 from pipeline.engine.own_code import STEP_CODE, backend_code
 from pipeline.engine.provenance import public_values
 from pipeline.engine.resources import KeyBuilder, Resources
+from pipeline.errors import NoEqual
 from pipeline.manifest.model import StepUse, Target
 from pipeline.manifest.validation import paths_in
 from pipeline.plugins.references import StepReference, stage_of
+from pipeline.search import cure_opset
 from pipeline.sources.redaction import public_arguments
 from pipeline.util.paths import portable
 from pipeline.work import run_step
@@ -27,13 +29,7 @@ _LIBRARIES = ("numpy", "onnx", "onnx-graphsurgeon", "protobuf")
 class StepJob(SkeletonJob[StepResult]):
     kind = "step"
     listed = False
-    result_schema: ClassVar = SKELETON_SCHEMA | {
-        "changed": list,
-        "declined": list,
-        "renamed": dict,
-        "effects": dict,
-        "has_reference": bool,
-    }
+    result_type = StepResult
 
     previous: SkeletonJob[Any]
     """The job whose model it edits."""
@@ -101,7 +97,11 @@ class StepJob(SkeletonJob[StepResult]):
 
     def run(self, context: Context, reuse: Reuse) -> StepResult:
         unchanged = self.previous.files(context.result_of(self.previous))
-        return self._call(context, run_step, self.request(context), unchanged=unchanged)
+        request = self.request(context)
+        try:
+            return self._call(context, run_step, request, unchanged=unchanged)
+        except NoEqual as error:
+            raise context.resources.workers.call(cure_opset, error, request) from None
 
     def named_files(self, resources: Resources) -> list[str]:
         arguments = self.step.parameters["run"] if self.step.use == "command" else ()
