@@ -10,8 +10,8 @@ import pipeline
 
 @pytest.fixture(scope="module")
 def imports():
-    """Imports inside functions count. Those under `TYPE_CHECKING` never run, and do not."""
-    return grimp.build_graph("pipeline", exclude_type_checking_imports=True, cache_dir=None)
+    """Imports inside functions count, and so do those under `TYPE_CHECKING`."""
+    return grimp.build_graph("pipeline", cache_dir=None)
 
 
 @pytest.mark.parametrize("part", [name for _, name, _ in pkgutil.iter_modules(pipeline.__path__)])

@@ -1,10 +1,11 @@
 """What to do about a broken rule: in words, and as steps that can be appended to the target as they stand."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 
+from pipeline.api import Report
 from pipeline.backends.analysis import Dependence, inlined
 from pipeline.backends.base import TargetModel
 from pipeline.checks.guess import Guess, choose_sizes
@@ -14,9 +15,6 @@ from pipeline.graph.index import Node
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.manifest.model import StepEntry
 from pipeline.onnx_io.weights import weights_in
-
-if TYPE_CHECKING:
-    from pipeline.api import Report
 
 REPLACE = "replace it in a step of your own, or cut it off with set_outputs (prune = true) or extract"
 
@@ -68,7 +66,7 @@ def folding(model: onnx.ModelProto, dependences: Sequence[Dependence]) -> Cure:
 
 
 def try_step(
-    target: TargetModel, step: Callable[[Any], "Report"], nodes: Sequence[Node], does: str, otherwise: str
+    target: TargetModel, step: Callable[[Any], Report], nodes: Sequence[Node], does: str, otherwise: str
 ) -> list[tuple[Cure, list[Node]]]:
     """Run a graph step on a copy, and offer it for the nodes that it does not decline; `otherwise` for the rest."""
     from pipeline.graph.surgeon.importing import import_model

@@ -4,20 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from pipeline import runtimes
 from pipeline.api import Tensors
 from pipeline.backends.base import Comparison, LoadResult, Opening, Verdict
+from pipeline.checks.trial import Trial
 from pipeline.errors import BuildError, install_hint
 from pipeline.runtimes.libraries import import_problem
 from pipeline.runtimes.refusal import Refused
 from pipeline.runtimes.session import Loaded, Session
 from pipeline.util.process import Arguments, ChildDied, ChildTimedOut, Result
 from pipeline.util.text import some_quoted
-
-if TYPE_CHECKING:
-    from pipeline.checks.trial import Trial
 
 NOT_RUN = "it was not run, because the equivalence check has no inputs and results to compare it on"
 
@@ -57,7 +54,7 @@ def require_extra(name: str, module: str, extra: str) -> None:
         raise Unavailable(f"{name} {problem}", fix=f'for the "{extra}" extra, {install_hint(extra)}')
 
 
-def run_trial(trial: "Trial | None", opening: Opening, *, unrun: Verdict, precision: bool = False) -> LoadResult:
+def run_trial(trial: Trial | None, opening: Opening, *, unrun: Verdict, precision: bool = False) -> LoadResult:
     """Load the model, and run it on the trial's feeds if there is a trial."""
     with opening as session:
         if trial is None:
@@ -66,7 +63,7 @@ def run_trial(trial: "Trial | None", opening: Opening, *, unrun: Verdict, precis
     return judged(trial, session.name, outputs, unrun=unrun, precision=precision)
 
 
-def judged(trial: "Trial", name: str, outputs: list[Tensors], *, unrun: Verdict, precision: bool = False) -> LoadResult:
+def judged(trial: Trial, name: str, outputs: list[Tensors], *, unrun: Verdict, precision: bool = False) -> LoadResult:
     """Compare what the runtime `name` gave for the trial's feeds. The verdict is `unrun` unless that agrees."""
     found = trial.compare(outputs, name, precision=precision)
     rows = list(map(asdict, found.outputs))

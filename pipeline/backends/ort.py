@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pipeline.backends import cures, loading, rules
 from pipeline.backends.analysis import Analysis
@@ -12,6 +12,7 @@ from pipeline.backends.base import LoadResult, Opening, TargetModel, backend
 from pipeline.backends.findings import Review
 from pipeline.backends.registry import MODEL_FILE, ONNXRUNTIME
 from pipeline.backends.script import literal
+from pipeline.checks.trial import Trial
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.writer import write_model
@@ -20,9 +21,6 @@ from pipeline.runtimes.refusal import Refused
 from pipeline.runtimes.session import Session
 from pipeline.store.files import remove, temp_path_for
 from pipeline.util.paths import DATA_SUFFIX
-
-if TYPE_CHECKING:
-    from pipeline.checks.trial import Trial
 
 OPTIMIZED_FILE = "model.optimized.onnx"
 
@@ -38,7 +36,8 @@ def apply_rules(target: TargetModel, review: Review) -> None:
 
 
 def check_operators(target: TargetModel, review: Review) -> None:
-    if 0 < (opset := walk.opset(target.model)) < _GUARANTEED_OPSET:
+    opset = walk.opset(target.model)
+    if 0 < opset < _GUARANTEED_OPSET:
         review.warnings.append(
             f"the model has opset {opset}, and onnxruntime guarantees only {_GUARANTEED_OPSET} and later; "
             "set_opset converts it"
@@ -67,7 +66,7 @@ def _open(target: TargetModel, folder: Path) -> Opening:
     return _open_file(target, folder, _deployed(target))
 
 
-def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+def _load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
     try:
         result = loading.run_trial(trial, _open_file(target, folder, MODEL_FILE), unrun="built")
     except Refused as refusal:

@@ -80,8 +80,8 @@ def _check_listed(target: TargetModel, review: Review, listed: Container[str], f
 def check_interface_types(review: Review, model: onnx.ModelProto, runtime: str, refused: Container[int]) -> None:
     """Refuse inputs and outputs that are no tensors, or whose element type is `refused`."""
     typed = (value for value in (*fed_inputs(model.graph), *model.graph.output) if type_name(value.type) != "undefined")
-    odd = [value for value in typed if (element := value.type.tensor_type.elem_type) in refused or not element]
-    if odd:
+    elements = [(value, value.type.tensor_type.elem_type) for value in typed]
+    if odd := [value for value, element in elements if element in refused or not element]:
         names = tuple(f'"{value.name}" is {type_name(value.type)}' for value in odd)
         cure = "choose other inputs and outputs with extract or set_outputs"
         review.broken.append(Violation("type", f"{runtime} cannot take or give values of these types", cure, names))

@@ -5,13 +5,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx
 
 from pipeline.backends import loading, rules
 from pipeline.backends.base import LoadResult, Opening, TargetModel
 from pipeline.backends.findings import Review
+from pipeline.checks.trial import Trial
 from pipeline.errors import unknown
 from pipeline.graph.interface import count_operators
 from pipeline.runtimes.refusal import Refused
@@ -20,9 +21,6 @@ from pipeline.store.digest import hash_bytes
 from pipeline.store.files import remove
 from pipeline.util.paths import TRIAL_PREFIX
 from pipeline.util.toml_text import toml_value
-
-if TYPE_CHECKING:
-    from pipeline.checks.trial import Trial
 
 LOAD_RULE = "load"
 """In `allow`, it accepts that the runtime at hand refuses the model. Nothing accepts wrong results."""
@@ -62,7 +60,7 @@ def open(target: TargetModel, folder: Path) -> Opening:
     return target.declaration.open(target, folder.absolute())
 
 
-def load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+def load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
     """Run the written files and compare the results, or do what the keyword `load` does in place of that.
 
     A refusal is raised, unless `allow` accepts it.
@@ -90,7 +88,7 @@ def deployment(target: TargetModel, folder: Path) -> dict[str, Any]:
     return {"deploy": hint, **(declared.describe(target, folder.absolute()) if declared.describe else {})}
 
 
-def _run_and_compare(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+def _run_and_compare(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
     if not can_run(target):
         return LoadResult("rules-only")
     if target.declaration.run and trial is None:  # a plug-in's `run` cannot merely load

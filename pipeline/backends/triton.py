@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import numpy as np
 import onnx
@@ -21,6 +21,7 @@ from pipeline.backends.findings import Review, Violation
 from pipeline.backends.registry import MODEL_FILE, ONNXRUNTIME
 from pipeline.backends.script import command_text
 from pipeline.checks.tolerance import OTHER_RUNTIME, measure
+from pipeline.checks.trial import Trial
 from pipeline.errors import BuildError
 from pipeline.graph import inference
 from pipeline.graph.interface import fed_inputs, shape_of
@@ -29,9 +30,6 @@ from pipeline.runtimes.ort import Deployed
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import write_atomically
 from pipeline.util.text import shape_text
-
-if TYPE_CHECKING:
-    from pipeline.checks.trial import Trial
 
 _CONFIG, _MODEL = "config.pbtxt", f"1/{MODEL_FILE}"
 _TYPES = {
@@ -85,7 +83,7 @@ def _open(target: TargetModel, folder: Path) -> loading.BackendSession[Deployed]
     return loading.BackendSession(partial(Deployed, folder / target.file(_MODEL)))
 
 
-def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+def _load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
     result = loading.run_trial(trial, _open(target, folder), unrun="built")
     if trial and _is_batch_checked(target):
         _check_batching(target, folder, trial)
@@ -234,7 +232,7 @@ def _text(text: str) -> str:
     return f'"{CEscape(text.encode(), as_utf8=False)}"'
 
 
-def _check_batching(target: TargetModel, folder: Path, trial: "Trial") -> None:
+def _check_batching(target: TargetModel, folder: Path, trial: Trial) -> None:
     """Triton joins requests along the first axis, and cuts the outputs along theirs. No answer may change by that."""
     first, last = ({name: array[rows] for name, array in trial.feeds[0].items()} for rows in (np.s_[:1], np.s_[-1:]))
     requests = [first, last][: target.options["max_batch_size"]]

@@ -19,7 +19,7 @@ from pipeline.search.kept_layers.scoring import KEY, VariantScorer
 from pipeline.search.kept_layers.search import Candidate, Ending, Search
 from pipeline.util.text import some_quoted
 from pipeline.util.toml_text import toml_pairs
-from pipeline.work.messages import TargetSpec
+from pipeline.work.target import TargetSpec
 from pipeline.work.workspace import zoo_workspace
 
 
@@ -78,7 +78,7 @@ def _before_step(build: Build, check: CheckJob, at: int) -> TargetSpec:
     """A copy of the target, with only the steps before that position."""
     target = replace(check, steps=check.steps[:at], convert=None).spec(build.freshness.context)
     files = {job.step.use: build.zoo.steps[job.step.use].plugin for job in check.steps}
-    return zoo_workspace().copy_target(replace(target, plugin_steps=files))
+    return replace(target, plugin_steps=files).copied_to(zoo_workspace())
 
 
 def _confirm(scorer: VariantScorer, best: Candidate) -> list[str]:

@@ -91,10 +91,10 @@ def _backends_of(plugin: str) -> dict[str, Backend]:
 @cache
 def _adapted(name: str, plugin: str) -> Backend:
     declared = _backends_of(plugin)[name]
+    keys = ("deploy", "rules", "open", "load", "describe", "sizes", "check_paths")
+    given = {key: getattr(declared, key) for key in keys}
     hooks: dict[str, Any] = {
-        key: _guarded(hook, f'{key} of backend "{name}"')
-        for key in ("deploy", "rules", "open", "load", "describe", "sizes")
-        if callable(hook := getattr(declared, key))
+        key: _guarded(hook, f'{key} of backend "{name}"') for key, hook in given.items() if callable(hook)
     }
     if declared.run:
         hooks["open"] = partial(_open, plugin)

@@ -5,7 +5,8 @@ imports its search only when it runs. A failure is never stored, so this code is
 """
 
 from pipeline.errors import BuildError
-from pipeline.work.messages import StepRequest, TargetSpec
+from pipeline.work.messages import StepRequest
+from pipeline.work.target import TargetSpec
 
 
 def cure_target(error: BuildError, target: TargetSpec) -> BuildError:

@@ -4,7 +4,6 @@ The main process names the functions below, and must not load onnx, so each impo
 """
 
 from pipeline.work.messages import (
-    CheckRequest,
     CheckResult,
     ConvertRequest,
     ConvertResult,
@@ -17,6 +16,7 @@ from pipeline.work.messages import (
     UnpackRequest,
     UnpackResult,
 )
+from pipeline.work.target import CheckRequest
 
 
 def run_fetch(request: FetchRequest) -> FetchResult:

@@ -9,7 +9,7 @@ from pipeline.backends.loading import Unavailable
 from pipeline.measure.accuracy import Benchmark, Score, default_session
 from pipeline.plugins.steps import find_function
 from pipeline.runtimes.refusal import Refused
-from pipeline.work.messages import TargetSpec
+from pipeline.work.target import TargetSpec
 
 
 def score_stage(target: TargetSpec, model: TargetModel) -> Score:

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from pipeline.errors import BuildError
 from pipeline.store.files import remove
-from pipeline.work.messages import CheckRequest, CheckResult, TargetSpec
+from pipeline.work.messages import CheckResult
 from pipeline.work.stage import write_ahead
+from pipeline.work.target import CheckRequest, TargetSpec
 from pipeline.work.variant import Evaluation, Level, Variant, evaluate
 
 

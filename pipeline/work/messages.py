@@ -14,11 +14,8 @@ from pipeline.store.digest import BLOB_NAME
 from pipeline.store.json_spec import FileHashes, Sha256
 
 if TYPE_CHECKING:
-    from pipeline.checks.chain import Chain
-    from pipeline.manifest.model import Accuracy
     from pipeline.sources.base import Destination, Source
     from pipeline.sources.redaction import Redactor
-    from pipeline.work.workspace import Workspace
 
 Files = dict[str, str]
 """File names or paths, each with its sha256."""
@@ -149,36 +146,9 @@ class ArtifactSpec:
 
 
 @dataclass(frozen=True, slots=True)
-class TargetSpec:
-    """A target after its last step, with all that decides whether it may ship."""
-
-    artifact: ArtifactSpec
-    chain: "Chain"
-    stage: str
-    """Where the artifact is written to be checked."""
-    verify: bool = True
-    accuracy: "Accuracy | None" = None
-    require_verified: bool = False
-    source_results: str = ""
-    """The folder that keeps the source's results on the gate's samples, if several evaluations need them."""
-    plugins: tuple[str, ...] = ()
-    plugin_steps: Mapping[str, str] = field(default_factory=dict)
-    """The file of each of the user's steps that a variant may name."""
-    workspace: "Workspace | None" = None
-    """The one that holds its files. A variant's steps need one, since they must not write into `build/`."""
-
-
-@dataclass(frozen=True, slots=True)
 class ConvertRequest:
     artifact: ArtifactSpec
     scratch: str
-
-
-@dataclass(frozen=True, slots=True)
-class CheckRequest:
-    target: TargetSpec
-    write_ahead: bool
-    """Whether the emit job will come to the same worker, and the files can be written without a runtime."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,8 +14,9 @@ from pipeline.errors import BuildError
 from pipeline.manifest.model import StepUse
 from pipeline.plugins.references import stage_of
 from pipeline.plugins.steps import find_step
-from pipeline.work.messages import Files, StepSetting, TargetSpec
+from pipeline.work.messages import Files, StepSetting
 from pipeline.work.stage import target_model_of, write_stage
+from pipeline.work.target import TargetSpec
 
 if TYPE_CHECKING:
     from pipeline.checks.equivalence import Equivalence

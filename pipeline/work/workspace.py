@@ -24,7 +24,7 @@ from pipeline.store.files import copy_file
 from pipeline.util.paths import SCRATCH
 from pipeline.work import step as step_job
 from pipeline.work.fetch import fetch
-from pipeline.work.messages import LOWER, FetchRequest, StepRequest, StepSetting, TargetSpec
+from pipeline.work.messages import LOWER, FetchRequest, StepRequest, StepSetting
 
 _EVIDENCE = "failing-input.npz"
 
@@ -75,20 +75,10 @@ class Workspace:
         self._models[path] = StoredModel(path, {"sha256": hash_file(path), "flaws": find_flaws(path)})
         return self._models[path]
 
-    def copy_target(self, target: TargetSpec) -> TargetSpec:
-        """Take in a target of the build folder, so that variants of it can be built."""
-        source = self.copy(target.chain.source).path
-        stages = tuple(replace(stage, path=self.copy(stage.path).path) for stage in target.chain.stages)
-        chain = replace(target.chain, source=source, stages=stages, evidence=self.folder / _EVIDENCE)
-        skeleton = stages[-1].path if stages else source
-        return replace(
-            target,
-            artifact=replace(target.artifact, skeleton=str(skeleton), original="", converted=None),
-            chain=chain,
-            stage=str(self.folder / "stage"),
-            source_results=str(self.folder / "source-results"),
-            workspace=self,
-        )
+    def copy_chain(self, chain: Chain) -> Chain:
+        source = self.copy(chain.source).path
+        stages = tuple(replace(stage, path=self.copy(stage.path).path) for stage in chain.stages)
+        return replace(chain, source=source, stages=stages, evidence=self.folder / _EVIDENCE)
 
     def stored(self, path: Path) -> StoredModel:
         return self._models[path]

@@ -11,6 +11,17 @@ def damage():
     os.environ["DAMAGED"] = "1"
 
 
+def crash_if_damaged():
+    if "DAMAGED" in os.environ:
+        os.abort()
+    return os.getpid()
+
+
+def damage_and_crash():
+    damage()
+    crash_if_damaged()
+
+
 class Logged(Model):
     def __init__(self, log, name):
         self.log, self.name, self.runs = log, name, 0
@@ -29,8 +40,7 @@ class Logged(Model):
         return {"runs": self.runs}
 
     def close(self):
-        if "DAMAGED" in os.environ:
-            os.abort()
+        crash_if_damaged()
         self.note("-")
 
     def note(self, sign):

@@ -56,6 +56,7 @@ def test_each_backend_has_its_files_and_its_verdict(built, backend):
     assert (checks["equivalence"]["verdict"], checks["backend"]["verdict"]) == ("identical", verdict)
 
 
+@pytest.mark.slow
 def test_another_folder_gets_the_same_bytes(built, tmp_path):
     other = stocked(Zoo(tmp_path / 'it\'s: a "zoo" é'), *TARGETS)
     other.doit("-n", "2", env={"PYTHONHASHSEED": "7", "TZ": "Asia/Tokyo"})
@@ -66,6 +67,7 @@ def test_checks_are_cached(built):
     assert built.doit().did_nothing
 
 
+@pytest.mark.slow
 def test_a_missing_extra_lowers_the_verdict_and_gives_a_hint(zoo):
     absent = "raise ModuleNotFoundError(__name__)"
     environment = shadowing(stocked(zoo, "opencv", "tensorrt"), cv2=absent, tensorrt_rtx_bindings=absent)
@@ -75,6 +77,7 @@ def test_a_missing_extra_lowers_the_verdict_and_gives_a_hint(zoo):
         assert f'pip install ".[{extra}]"' in output
 
 
+@pytest.mark.slow
 def test_the_files_of_openvino_cannot_be_written_without_it(zoo):
     run = zoo.fails(env=shadowing(stocked(zoo, "openvino"), openvino="raise ModuleNotFoundError(__name__)"))
     assert 'pip install ".[openvino]"' in run.tasks["check:dense:openvino"]["reason"]

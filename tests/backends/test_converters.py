@@ -17,13 +17,11 @@ from pipeline.backends.base import TargetModel
 from pipeline.engine.code import version_of
 from pipeline.errors import BuildError
 from pipeline.runtimes.refusal import Refused
-from pipeline.util.installed import find_npm_package
-from tests.backends.shipping import broken, loaded, review, target_model, trial_of, written
+from tests.backends.shipping import PROGRAMS, broken, loaded, review, target_model, trial_of, web_package, written
 from tests.models import parse, with_noise
 from tests.oracle import run
 from tests.real_models import corpus, minilm_path
 
-PROGRAMS = {"web": "node", "ncnn": "pnnx", "litert": "onnx2tf"}
 CONVERTS_A_RELU = "grep -q Relu model.onnx && exec touch model.ncnn.param model.ncnn.bin model_ncnn.py"
 WEB_CALLER = """
 import fs from "node:fs";
@@ -32,25 +30,6 @@ const inputs = Object.fromEntries(given.map(([name, data, dims]) => [name, { dat
 %s
 console.log(JSON.stringify(Object.entries(outputs).map(([name, { data, dims }]) => [name, [...data], dims])));
 """
-
-
-def web_package():
-    beside_path = (Path(folder).parent / "web/node_modules/onnxruntime-web" for folder in os.get_exec_path())
-    return find_npm_package("onnxruntime-web") or next(filter(Path.is_dir, beside_path), None)
-
-
-@pytest.fixture
-def require(monkeypatch):
-    def require(*backends):
-        for backend in backends:
-            if not shutil.which(PROGRAMS[backend]):
-                pytest.skip(f"needs {PROGRAMS[backend]} on PATH: see .ci/install-converters")
-            if backend == "web" and not web_package():
-                pytest.skip("needs onnxruntime-web on NODE_PATH: see .ci/install-converters")
-            if backend == "web":
-                monkeypatch.setenv("NODE_PATH", str(web_package().parent))
-
-    return require
 
 
 def awkward_model():

@@ -1,19 +1,19 @@
 """A runtime is opened once, run often and closed, and its crashes and hangs stay in its child process."""
 
+import os
 from functools import partial
 
 import numpy as np
 import pytest
 
 from pipeline import runtimes
-from pipeline.backends import runner
+from pipeline.backends import loading, runner
 from pipeline.backends.loading import BackendSession
 from pipeline.runtimes.refusal import Refused
 from pipeline.runtimes.session import Session
 from pipeline.util.process import ChildDied
-from tests.backends.logged_model import Logged, damage
-from tests.backends.shipping import target_model, written
-from tests.backends.test_converters import PROGRAMS, require  # noqa: F401
+from tests.backends.logged_model import Logged, crash_if_damaged, damage, damage_and_crash
+from tests.backends.shipping import PROGRAMS, target_model, written
 from tests.models import parse
 
 
@@ -62,6 +62,15 @@ def test_a_hang_is_stopped_and_not_tried_again(log, monkeypatch):
     assert log.read_text().split() == ["+a"]
 
 
+def test_damage_is_blamed_neither_on_the_next_runtime_nor_on_the_next_model():
+    other = loading.call("second", crash_if_damaged)
+    loading.call("first", damage)
+    assert loading.call("second", crash_if_damaged) == other != runtimes.call(os.getpid)
+    assert loading.call("first", crash_if_damaged) != other
+    with pytest.raises(Refused, match="first was killed by SIGABRT"):
+        loading.call("first", damage_and_crash)
+
+
 def test_damage_that_shows_on_closing_is_blamed_on_the_model_that_did_it(log):
     with logged(log, "innocent") as session:
         session.run({})
@@ -74,7 +83,7 @@ def test_damage_that_shows_on_closing_is_blamed_on_the_model_that_did_it(log):
     "backend",
     ["onnxruntime", "opencv", "openvino", "triton", *(pytest.param(name, marks=pytest.mark.slow) for name in PROGRAMS)],
 )
-def test_two_models_of_a_backend_feed_each_other(tmp_path, require, backend):  # noqa: F811
+def test_two_models_of_a_backend_feed_each_other(tmp_path, require, backend):
     require(*PROGRAMS.keys() & {backend})
     first, second = (
         target_model(tmp_path, parse(f"g (float[1, 4] x) => (float[1, 4] y) {{ y = {operator}(x) }}"), backend)

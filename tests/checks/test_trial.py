@@ -1,17 +1,13 @@
 """`ran` needs outputs that hold numbers and agree. A decision upstream excuses only a near-tie."""
 
-import os
-import signal
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from pipeline import runtimes
 from pipeline.backends import loading
 from pipeline.checks.equivalence import check_equivalence
 from pipeline.errors import BuildError
-from pipeline.runtimes.refusal import Refused
 from pipeline.steps.quantize_weights import quantize_weights
 from pipeline.steps.to_fp16 import to_fp16
 from tests.backends.shipping import loaded, target_model
@@ -100,28 +96,3 @@ def test_an_untouched_int4_model_runs_in_a_default_session(tmp_path):
     model = build(tmp_path, dense, quantize_weights)[1]
     result = loaded(target_model(tmp_path, model, "onnxruntime"), trial_for(tmp_path, model))
     assert result["verdict"] == "ran"
-
-
-def crash_if_marked():
-    if os.environ.get("DAMAGED"):
-        os.kill(os.getpid(), signal.SIGABRT)
-    return os.getpid()
-
-
-def mark():
-    os.environ["DAMAGED"] = "1"
-
-
-def mark_and_crash():
-    mark()
-    crash_if_marked()
-
-
-@pytest.mark.slow
-def test_damage_is_blamed_neither_on_the_next_runtime_nor_on_the_next_model():
-    other = loading.call("second", crash_if_marked)
-    loading.call("first", mark)
-    assert loading.call("second", crash_if_marked) == other != runtimes.call(os.getpid)
-    assert loading.call("first", crash_if_marked) != other
-    with pytest.raises(Refused, match="first was killed by SIGABRT"):
-        loading.call("first", mark_and_crash)

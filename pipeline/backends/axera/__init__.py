@@ -6,7 +6,7 @@ The vendor's limits on attributes only warn. Its own published models go past th
 import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import onnx
 
@@ -18,12 +18,10 @@ from pipeline.backends.cures import Cure
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
+from pipeline.checks.trial import Trial
 from pipeline.graph.elements import HALVES, element_name, element_types
 from pipeline.graph.index import Node
 from pipeline.util.text import shortened
-
-if TYPE_CHECKING:
-    from pipeline.checks.trial import Trial
 
 _SCRIPT = "pulsar2.sh"
 _LOWEST_OPSET = 11
@@ -68,7 +66,7 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     review.notes.append(operators.citation)
 
 
-def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+def _load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
     return LoadResult("rules-only", notes=["Pulsar2 was not run: a listed operator is no promise that it compiles"])
 
 

@@ -137,7 +137,8 @@ def _check(target: TargetModel, merged: Mapping[str, Any]) -> None:
             "the option config holds a date, a time, nan or inf, which JSON has no way to write",
             fix="put that value in quotes, or remove it",
         ) from None
-    if merged["npu_mode"] not in (modes := _NPU_MODES[target.backend]):
+    modes = _NPU_MODES[target.backend]
+    if merged["npu_mode"] not in modes:
         what = f'{target.backend.upper()} has no npu_mode "{merged["npu_mode"]}"'
         raise BuildError(what, fix=f"in the option config, use {' or '.join(modes)}")
     for entry in _entries(merged["quant"], "input_configs") if target.options.get("calibration") else ():

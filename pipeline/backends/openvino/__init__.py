@@ -4,20 +4,18 @@ import json
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pipeline.backends import loading, rules
 from pipeline.backends.base import LoadResult, Opening, TargetModel, backend
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.script import literal
+from pipeline.checks.trial import Trial
 from pipeline.errors import missing_extra
 from pipeline.runtimes import openvino
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import hash_file
-
-if TYPE_CHECKING:
-    from pipeline.checks.trial import Trial
 
 _NAME = "OpenVINO"
 _XML, _BIN = "model.xml", "model.bin"
@@ -36,7 +34,7 @@ def _open(target: TargetModel, folder: Path) -> Opening:
     return _open_file(folder / target.file(_XML))
 
 
-def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+def _load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
     fp16 = bool(target.options.get("fp16"))
     result = loading.run_trial(trial, _open(target, folder), unrun="built", precision=fp16)
     if fp16 and result.comparison and result.comparison.not_compared:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from onnx import TensorProto
@@ -19,15 +19,12 @@ from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.tensorrt import rtx
 from pipeline.backends.tensorrt.element_types import check_types
 from pipeline.backends.tensorrt.profile import extreme_shapes, guessed_profiles, read_profile, shape_tensors
+from pipeline.checks.trial import Trial
 from pipeline.graph.elements import element_types
 from pipeline.graph.index import Node
 from pipeline.onnx_io import walk
 from pipeline.util.text import quoted, shortened
 from pipeline.util.toml_text import toml_value
-
-if TYPE_CHECKING:
-    from pipeline.checks.trial import Trial
-
 
 _LOWEST_OPSET = 9
 _HIGHEST_OPSET = {10: 20, 11: 24}
@@ -57,7 +54,7 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     review.notes.append(operators.citation)
 
 
-def _load(target: TargetModel, folder: Path, trial: "Trial | None") -> LoadResult:
+def _load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
     loading.require_extra(rtx.NAME, "tensorrt_rtx_bindings", "tensorrt")
     return rtx.check(folder / target.file(MODEL_FILE), read_profile(target))
 

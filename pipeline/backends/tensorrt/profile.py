@@ -80,7 +80,7 @@ def guessed_profiles(inputs: Sequence[onnx.ValueInfoProto], shapes: Mapping[str,
 
     smallest, largest = ({name: bound(name, *end) for name in usual} for end in ((1, 1), (_GUESSED_BATCH, None)))
     single = dict.fromkeys(_KEYS, usual)
-    return [dict(zip(_KEYS, (smallest, usual, largest), strict=True))] * (smallest != largest) + [single]
+    return [single] if smallest == largest else [dict(zip(_KEYS, (smallest, usual, largest), strict=True)), single]
 
 
 def shape_tensors(model: onnx.ModelProto) -> dict[str, int]:
@@ -142,8 +142,11 @@ def _check_shared_axes(profile: Mapping[str, Range], inputs: Mapping[str, onnx.V
     for name, shapes in profile.items():
         for key, shape in zip(_KEYS, shapes, strict=True):
             for axis, size in zip(shape_of(inputs[name]) or [], shape, strict=False):
-                if isinstance(axis, str) and (first := seen.setdefault((key, axis), (name, size)))[1] != size:
+                if not isinstance(axis, str):
+                    continue
+                first_name, first_size = seen.setdefault((key, axis), (name, size))
+                if first_size != size:
                     raise BuildError(
-                        f'in {key}, the axis "{axis}" is {first[1]} in "{first[0]}" and {size} in "{name}"',
+                        f'in {key}, the axis "{axis}" is {first_size} in "{first_name}" and {size} in "{name}"',
                         fix="give it one size, or name the axes apart with set_input_shapes",
                     )

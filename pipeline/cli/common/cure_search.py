@@ -12,7 +12,8 @@ from pipeline.manifest.model import Verify
 from pipeline.plugins.backends import describe
 from pipeline.search.cures.attempts import Subject
 from pipeline.search.cures.search import Cure, find_cure
-from pipeline.work.messages import ArtifactSpec, TargetSpec
+from pipeline.work.messages import ArtifactSpec
+from pipeline.work.target import TargetSpec
 from pipeline.work.workspace import StoredModel, Workspace
 
 

@@ -13,7 +13,8 @@ from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import Accuracy, Verify
 from pipeline.util.paths import evidence_file, portable
 from pipeline.work import run_check
-from pipeline.work.messages import CheckRequest, CheckResult, ConvertResult, Files
+from pipeline.work.messages import CheckResult, ConvertResult, Files
+from pipeline.work.target import CheckRequest
 
 _LIBRARIES = ("numpy", "onnx", "protobuf")
 

@@ -21,7 +21,8 @@ from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.search import cure_target
 from pipeline.util.paths import SCRATCH, evidence_file
 from pipeline.util.process import ChildDied
-from pipeline.work.messages import ArtifactSpec, ConvertResult, TargetSpec
+from pipeline.work.messages import ArtifactSpec, ConvertResult
+from pipeline.work.target import TargetSpec
 
 
 @dataclass(slots=True, eq=False)

@@ -21,7 +21,8 @@ from pipeline.plugins.backends import find_backend
 from pipeline.plugins.signature import parameter_schema
 from pipeline.plugins.steps import find_step
 from pipeline.runtimes.refusal import Refused, WrongResults
-from pipeline.work.messages import LOWER, TargetSpec
+from pipeline.work.messages import LOWER
+from pipeline.work.target import TargetSpec
 from pipeline.work.variant import Level, Variant, build, evaluate, last_model
 from pipeline.work.workspace import StoredModel
 

@@ -11,7 +11,8 @@ from pipeline.search.cures.advice import with_cure
 from pipeline.search.cures.attempts import Attempt, Response, Subject, edited
 from pipeline.search.cures.search import find_cure, listed, seconds_to_search
 from pipeline.store.files import remove
-from pipeline.work.messages import StepRequest, TargetSpec
+from pipeline.work.messages import StepRequest
+from pipeline.work.target import TargetSpec
 from pipeline.work.workspace import StoredModel, Workspace
 
 
@@ -21,7 +22,7 @@ def with_target_cure(error: BuildError, target: TargetSpec) -> BuildError:
     if not seconds_to_search() or (isinstance(error, Refused) and error.timed_out):
         return error
     with _workspace(f"{target.stage}.cure") as workspace:
-        cure = find_cure(Subject(workspace.copy_target(target)), known)
+        cure = find_cure(Subject(target.copied_to(workspace)), known)
         return with_cure(cure, error if known else None)
     return error
 

@@ -24,7 +24,7 @@ from pipeline.search.kept_layers.layers import narrowed_layers
 from pipeline.search.kept_layers.search import Candidate, Layer
 from pipeline.steps.quantize.calibration import reusing_ranges
 from pipeline.work.accuracy import benchmark_of
-from pipeline.work.messages import TargetSpec
+from pipeline.work.target import TargetSpec
 from pipeline.work.variant import Evaluation, Level, Variant, build, evaluate, last_model
 
 _MOST_FEEDS_SCREENED = 256
