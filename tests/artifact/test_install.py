@@ -46,6 +46,7 @@ def small(zoo):
     return zoo
 
 
+@pytest.mark.slow
 def test_the_users_files_outlast_a_first_build_clean_and_gc(small):
     theirs = {"model.plan": "engine", "notes/a.txt": "a"}
     folder = lay(small.root / FOLDER, theirs | {"model.onnx": "mine", "artifact.json": "{}"})

@@ -44,6 +44,7 @@ def test_from_a_url_to_a_checked_artifact_with_no_hand_edit(zoo, server, real):
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_local_file_gets_each_backends_own_cure(zoo):
     zoo.manifest(OWN)
     path = zoo.write("exports/my mask v1.2.onnxtxt", (SAMPLES / "mask.onnxtxt").read_bytes())
@@ -147,6 +148,7 @@ def test_add_needs_a_zoo_that_it_can_append_to(zoo):
     assert manifest(zoo) == before
 
 
+@pytest.mark.slow
 def test_two_adds_at_once_both_arrive(zoo):
     zoo.manifest(OWN)
     zoo.write("m.onnx", MODEL)

@@ -123,6 +123,7 @@ def test_what_no_step_cures_gets_no_advice_that_was_seen_to_fail(zoo):
     assert '"lower" was tried' in output and "to the target's steps" not in output
 
 
+@pytest.mark.slow
 def test_add_lowers_what_crashes_opencv_only_on_some_runs(zoo):
     pytest.importorskip("cv2")
     zoo.save("m.onnx", parse('g (float[3,3] x) => (float[3] y) { y = Einsum<equation = "ii->i">(x) }'))
@@ -135,6 +136,7 @@ def test_add_lowers_what_crashes_opencv_only_on_some_runs(zoo):
     np.testing.assert_array_equal(run(artifact, {"x": matrix})["y"], np.diagonal(matrix))
 
 
+@pytest.mark.slow
 def test_add_guesses_a_profile_for_free_axes_and_marks_it(zoo):
     pytest.importorskip("tensorrt_rtx_bindings")
     zoo.save("m.onnx", parse("g (float[batch,4] x) => (float[batch,4] y) { y = Relu(x) }"))

@@ -40,6 +40,7 @@ def edited_at_download(zoo, server, monkeypatch):
     [TEMPLATED.replace("URL", "URL?other"), TEMPLATED.replace('"a"', '"b"'), OTHER, TEMPLATED + "[half"],
     ids=["address", "template", "removed", "not TOML"],
 )
+@pytest.mark.slow
 def test_pin_writes_no_hash_into_an_entry_that_changed(zoo, edited_at_download, after):
     url = edited_at_download(TEMPLATED, after)
     assert "edited meanwhile" in refusal(zoo, "pin", "m")

@@ -59,6 +59,7 @@ def test_nothing_that_the_user_wrote_is_removed(zoo):
     assert set(mine) < products(zoo)
 
 
+@pytest.mark.slow
 def test_what_the_manifest_still_reaches_is_kept(zoo, server):
     download = f"[models.web]\nsource = {served(server, dense_model(4).SerializeToString())}\nverify = false\n"
     write_pair(zoo).manifest('[zoo]\ndefault = ["build"]\n' + PAIR + download)
@@ -120,6 +121,7 @@ def test_the_longest_unused_go_first(zoo, cache, limit, jobs, files):
     assert contents(cache).keys() == entries(jobs, files) | foreign
 
 
+@pytest.mark.slow
 def test_a_restore_counts_as_use(zoo, tmp_path):
     env = {"ZOOMAKE_CACHE": str(tmp_path / "cache")}
     write_pair(zoo).doit(env=env)

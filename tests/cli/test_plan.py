@@ -76,6 +76,7 @@ def test_it_takes_models_tags_and_tasks(zoo):
     assert 'did you mean "tag:late"' in refusal(zoo, "plan", "tag:lat")
 
 
+@pytest.mark.slow
 def test_it_follows_a_model_that_reads_another_ones_artifact(zoo):
     zoo.edit("models.toml", '"b.onnx"', '"dist/a/onnx/model.onnx"')
     assert set(actions(plan(zoo, "b")).values()) == {"run"}

@@ -4,6 +4,7 @@ import subprocess
 from importlib.metadata import version
 
 import onnx
+import pytest
 
 from tests.engine.chain import ARTIFACT, CHECK, EMIT, build_chain
 from tests.helpers import sha256
@@ -50,6 +51,7 @@ def test_an_artifact_tells_where_it_came_from(zoo):
         onnx.checker.check_model(onnx.load(step_file), full_check=True)
 
 
+@pytest.mark.slow
 def test_the_sums_are_the_same_across_folders_hash_seeds_and_workers(tmp_path):
     zoos = [Zoo(tmp_path / "a"), Zoo(tmp_path / "another földer/b")]
     for seed, zoo in enumerate(zoos, 1):
@@ -81,6 +83,7 @@ def test_after_a_failure_the_last_good_artifact_stays_and_is_marked_stale(zoo):
     assert not zoo.json("dist/index.json")["artifacts"][0]["stale"] and not zoo.json("dist/index.json")["failures"]
 
 
+@pytest.mark.slow
 def test_the_index_stays_true_when_a_part_is_built(zoo):
     def stale():
         return {entry["model"]: entry["stale"] for entry in zoo.json("dist/index.json")["artifacts"]}
@@ -149,6 +152,7 @@ def test_a_report_of_one_line_is_recorded_as_a_list(zoo):
     assert len(zoo.json("dist/index.json")["artifacts"]) == 1
 
 
+@pytest.mark.slow
 def test_spoilt_documents_stop_neither_a_failing_build_nor_clean(zoo):
     build_chain(zoo)
     sums, source = zoo.sums(), (zoo.root / "m.onnx").read_bytes()

@@ -64,6 +64,7 @@ def test_a_circle_is_refused_before_any_work(zoo):
     assert not run.tasks
 
 
+@pytest.mark.slow
 def test_a_failure_on_an_empty_runner_keeps_all_that_follows_it_published(zoo):
     zoo.doit()
     zoo.zoomake("publish", "release")

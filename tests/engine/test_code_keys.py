@@ -86,6 +86,7 @@ def test_what_checks_and_emits_import_is_in_their_key(imports):
         assert {name for name in left if not name.startswith("pipeline.search")} == set(), module
 
 
+@pytest.mark.slow
 def test_an_edit_of_zoomake_reruns_only_the_jobs_that_have_it_in_their_key(zoo, server):
     copy = Path(shutil.copytree(REPOSITORY / "pipeline", zoo.root / "pipeline"))  # the zoo's folder is searched first
     data = zoo.save("m.onnx", dense_model()).read_bytes()

@@ -101,6 +101,7 @@ def test_with_one_part_broken_the_whole_old_artifact_stays(zoo):
     assert index["artifacts"][0]["stale"] and index["failures"][0]["part"] == "decoder"
 
 
+@pytest.mark.slow
 def test_after_a_kill_in_mid_emit_the_whole_old_artifact_stays(zoo):
     declare(zoo, "folder").doit()
     old = contents(zoo.root / ARTIFACT)
@@ -164,6 +165,7 @@ def test_parts_go_through_the_cache_reproduce_publish_changes_and_gc(zoo, server
     assert zoo.doit().did_nothing
 
 
+@pytest.mark.slow
 def test_side_files_of_every_kind_ship_and_a_changed_one_reruns_only_the_emit(zoo, server):
     zoo.save("m.onnx", dense_model())
     zoo.write("imagenet.txt", "cat")
@@ -273,6 +275,7 @@ def test_add_writes_the_parts_of_an_archive_or_a_folder(zoo, server, kind):
     assert {"decoder.onnx", "encoder_model.onnx"} < set(os.listdir(zoo.root / "dist/export/ax650"))
 
 
+@pytest.mark.slow
 def test_pin_pins_the_parts_and_the_side_files(zoo, server):
     zoo.manifest(f"""
         [models.m]

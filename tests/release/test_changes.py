@@ -36,6 +36,7 @@ def change(edit, files=("artifact.json", "model.onnx")):
     return row
 
 
+@pytest.mark.slow
 def test_two_real_builds_are_told_apart(zoo):
     third = '[models.%s]\nsource = { path = "first.onnx" }\nverify = false\n[models.second]'
     write_pair(zoo).edit("models.toml", "[models.second]", third % "old")

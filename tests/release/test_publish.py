@@ -84,6 +84,7 @@ def test_a_run_that_stops_at_any_write_leaves_the_last_release_whole(built, copy
         assert read_as_a_client(destination) != old and next(writes) == 5
 
 
+@pytest.mark.slow
 def test_a_model_that_broke_on_an_empty_runner_stays_published_as_stale(built, tmp_path):
     release(built[0], tmp_path)
     runner = checkout(built[0], "runner")
@@ -157,6 +158,7 @@ def test_credentials_that_may_not_write_fail_the_command(built, s3, monkeypatch)
     assert run.returncode == 2 and "credentials" in run.stderr and s3.names() == []
 
 
+@pytest.mark.slow
 def test_an_artifact_that_is_behind_the_manifest_is_published_as_stale(zoo):
     write_pair(zoo).doit()
     zoo.edit("models.toml", '"out"', '"logits"')
@@ -169,6 +171,7 @@ def test_an_artifact_that_is_behind_the_manifest_is_published_as_stale(zoo):
 
 
 @pytest.mark.parametrize("published_from", ["the zoo", "dist alone"])
+@pytest.mark.slow
 def test_a_target_that_was_never_tried_stays_published(built, tmp_path, published_from):
     release(built[0], tmp_path / "out")
     runner = checkout(built[0], published_from)
@@ -182,6 +185,7 @@ def test_a_target_that_was_never_tried_stays_published(built, tmp_path, publishe
     assert release(runner, tmp_path / "new")["missing"] == ["second/onnx"]
 
 
+@pytest.mark.slow
 def test_an_artifact_that_cannot_be_indexed_is_a_failure_and_stays_published(zoo):
     write_pair(zoo).doit()
     release(zoo, "../out")

@@ -96,6 +96,7 @@ def test_from_s3_with_a_key_that_may_not_list(days, s3, folder, monkeypatch):
     assert contents(folder) == built(days[0])
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_zoo_and_fetches_only_what_differs(days, release, zoo, server):
     arguments = ("pull", serve(server, release), "first:onnx", "m")
     run = zoo.zoomake(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})

@@ -93,6 +93,7 @@ def test_a_published_index_is_checked_and_a_difference_explained(zoo, tmp_path):
     assert only["reasons"] == ["it is not in the manifest"]
 
 
+@pytest.mark.slow
 def test_the_files_in_dist_count_and_not_what_the_index_says_of_them(zoo, scratch):
     write_pair(zoo).doit()
     good = (zoo.root / "dist/first/onnx/model.onnx").read_bytes()
@@ -129,6 +130,7 @@ def test_every_kind_of_source_reaches_the_second_folder(zoo):
     assert (zoo.root / "../uploads").read_text() == "x"
 
 
+@pytest.mark.slow
 def test_nothing_to_compare_with_is_refused(zoo):
     run = write_pair(zoo).zoomake("reproduce", check=False)
     assert run.returncode == 2 and "run `doit` first" in run.stderr
