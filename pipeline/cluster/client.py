@@ -64,7 +64,8 @@ class Cluster:
             return None
         if name not in self._delivered:
             self._delivered[name] = self._wait(name)
-        if isinstance(delivered := self._delivered[name], BuildError):
+        delivered = self._delivered[name]
+        if isinstance(delivered, BuildError):
             raise delivered
         return delivered.get(job.name)
 

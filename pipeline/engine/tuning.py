@@ -78,7 +78,8 @@ def _before_step(build: Build, check: CheckJob, at: int) -> TargetSpec:
     """A copy of the target, with only the steps before that position."""
     target = replace(check, steps=check.steps[:at], convert=None).spec(build.freshness.context)
     files = {job.step.use: build.zoo.steps[job.step.use].plugin for job in check.steps}
-    return replace(target, plugin_steps=files).copied_to(zoo_workspace())
+    copy = replace(target, plugin_steps=files).copied_to(zoo_workspace())
+    return replace(copy, chain=replace(copy.chain, evidence=target.chain.evidence))  # it must outlast the workspace
 
 
 def _confirm(scorer: VariantScorer, best: Candidate) -> list[str]:
@@ -86,9 +87,8 @@ def _confirm(scorer: VariantScorer, best: Candidate) -> list[str]:
     evaluation = scorer.confirm(best.kept)
     if error := evaluation.error:
         error.details.append(f"that is with {toml_pairs({KEY: scorer.names(best.kept)})}, which passes the gate")
-        error.details = [detail for detail in error.details if "failing-input" not in detail]  # it is not kept
         raise error
-    return [evaluation.score.doubt] if evaluation.score and evaluation.score.doubt else []
+    return [evaluation.score.warning] if evaluation.score and evaluation.score.warning else []
 
 
 def _check_job(zoo: Zoo, word: str) -> CheckJob:

@@ -62,7 +62,7 @@ class Score:
     worst: list[str]
     """For a miss, a line for each of the worst samples."""
     notes: list[str]
-    doubt: str = ""
+    warning: str = ""
     """Why passing proves little, if it does."""
     overflow: Batch | None = None
     """The first feed for which real FP16 gives NaN or infinity in place of a number. No score makes up for that."""
@@ -82,7 +82,7 @@ class Score:
     @property
     def settles(self) -> bool:
         """Whether it vouches for the steps that change precision."""
-        return self.passed and bool(self.bounds) and not self.doubt
+        return self.passed and bool(self.bounds) and not self.warning
 
     @property
     def record(self) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class Score:
             "labelled": self.labelled,
             **{key: getattr(self.accuracy, key) for key in self.bounds},
             "notes": self.notes,
-            "warnings": [self.doubt] if self.doubt else [],
+            "warnings": [self.warning] if self.warning else [],
         }
 
 
@@ -248,18 +248,20 @@ class Benchmark:
         A model with FP16 is also scored with real rounding, and the lower of the two scores counts.
         """
         file = self._ends.artifact
-        judges: list[Runtime] = [RealHalves(file), runtime] if file.has_halves and not file.foreign_nodes else [runtime]
-        metrics, count = [self._new_metric() for _ in judges], 0
+        runners: list[Runtime] = (
+            [RealHalves(file), runtime] if file.has_halves and not file.foreign_nodes else [runtime]
+        )
+        metrics, count = [self._new_metric() for _ in runners], 0
         overflow = None
         for chunk in self._chunks():
             count += sum(len(case.batch.names) for case in chunk)
-            for index, judge in enumerate(judges):
-                results = self._run_artifact(judge, chunk)
+            for index, runner in enumerate(runners):
+                results = self._run_artifact(runner, chunk)
                 for case, result in zip(chunk, results, strict=True):
                     self._add(metrics[index], case, result)
-                    if judge is not runtime and not overflow and case.has_lost_numbers(result):
+                    if runner is not runtime and not overflow and case.has_lost_numbers(result):
                         overflow = case.batch
-        scores = [self._result(metric, judge.name, count) for metric, judge in zip(metrics, judges, strict=True)]
+        scores = [self._result(metric, runner.name, count) for metric, runner in zip(metrics, runners, strict=True)]
         lowest = min(scores, key=lambda score: score.artifact)
         others = [f"it scores {score_text(each.artifact)} in {each.runtime}" for each in scores if each is not lowest]
         return replace(lowest, notes=lowest.notes + others, overflow=overflow)
@@ -376,7 +378,7 @@ class Benchmark:
         ):
             return replace(
                 score,
-                doubt=f"the source scores only {score_text(source)} on {score.data}, which is near chance, so "
+                warning=f"the source scores only {score_text(source)} on {score.data}, which is near chance, so "
                 "the accuracy gate proves nothing; see to the labels, and to scale, mean and std",
             )
         return score

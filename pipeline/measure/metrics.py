@@ -51,10 +51,10 @@ class Metric(ABC):
         """A line for each of the samples on which the artifact did worst."""
         return [line for _, _, line in sorted(self._worst, reverse=True)]
 
-    def _blame(self, harm: float, line: str) -> None:
+    def _blame(self, loss: float, line: str) -> None:
         self._blamed += 1
         keep = heapq.heappush if len(self._worst) < _WORST_SHOWN else heapq.heappushpop
-        keep(self._worst, (harm, -self._blamed, line))
+        keep(self._worst, (loss, -self._blamed, line))
 
 
 def new_metric(accuracy: Accuracy, outputs: Collection[str], function: UserFunction | None) -> Metric:
@@ -73,7 +73,8 @@ def new_metric(accuracy: Accuracy, outputs: Collection[str], function: UserFunct
 
 
 def _tensor(outputs: Outputs, name: str) -> Array:
-    if not isinstance(value := outputs[name], np.ndarray | np.generic):
+    value = outputs[name]
+    if not isinstance(value, np.ndarray | np.generic):
         raise BuildError(f'the output "{name}" is no tensor', fix="score another output, or use a metric of your own")
     return np.asarray(value)
 
@@ -283,7 +284,8 @@ def _count_matches(wanted: Array, found: Array) -> int:
             iou = np.nan_to_num(shared / ((highs - lows).prod(1) + (high - low).prod() - shared))
         iou[(wanted == box).all(1)] = 1  # even if the box has no area
         iou[~free | (wanted[:, 4] != box[4])] = 0
-        if iou[best := iou.argmax()] >= _MATCHING_IOU:
+        best = iou.argmax()
+        if iou[best] >= _MATCHING_IOU:
             free[best] = False
     return int(np.sum(~free))
 

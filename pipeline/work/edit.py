@@ -68,9 +68,9 @@ def edit_file(
 
 
 def save_skeleton(
-    model: onnx.ModelProto, store: WeightStore, destination: Path, judge: Callable[[Flaws], None] | None = None
+    model: onnx.ModelProto, store: WeightStore, destination: Path, accept: Callable[[Flaws], None] | None = None
 ) -> Saved:
-    """Write `model` and check it. The file takes its name only if `judge` accepts its flaws."""
+    """Write `model` and check it. The file takes its name only if `accept` does not raise on its flaws."""
     blobs = store.settle(model)
     for blob in blobs:  # onnx refuses weights that have a second name
         break_hard_link(store.folder / blob, temp_path_for(destination))
@@ -78,8 +78,8 @@ def save_skeleton(
         writer.write(model.SerializeToString())
         sha256 = writer.finish()
         flaws = find_flaws(writer.path)
-        if judge:
-            judge(flaws)
+        if accept:
+            accept(flaws)
         os.replace(writer.path, destination)
     return Saved(sha256, blobs, flaws, count_operators(model))
 

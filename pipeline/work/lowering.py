@@ -56,8 +56,9 @@ def _with_general_options(empty: TargetModel, options: Mapping[str, Any]) -> Tar
     for name, value in options.items():
         for part in [{key: item} for key, item in value.items()] if isinstance(value, Mapping) else [value]:
             merged = {**(empty.options[name] or {}), **part} if isinstance(value, Mapping) else part
+            tried = replace(empty, options={**empty.options, name: merged})
             with suppress(BuildError):
-                runner.review(tried := replace(empty, options={**empty.options, name: merged}))
+                runner.review(tried)
                 empty = tried
     return empty
 

@@ -80,7 +80,7 @@ def test_a_missing_extra_lowers_the_verdict_and_gives_a_hint(zoo):
 @pytest.mark.slow
 def test_the_files_of_openvino_cannot_be_written_without_it(zoo):
     run = zoo.fails(env=shadowing(stocked(zoo, "openvino"), openvino="raise ModuleNotFoundError(__name__)"))
-    assert 'pip install ".[openvino]"' in run.tasks["check:dense:openvino"]["reason"]
+    assert 'pip install ".[openvino]"' in run.tasks["convert:dense:openvino"]["reason"]
 
 
 @pytest.mark.slow
