@@ -10,8 +10,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from pipeline.checks.instrument import NodeWriter, Types, rewrite_graphs
+from pipeline.checks.instrument import Types, rewrite_graphs
 from pipeline.graph import declared, operators
+from pipeline.graph.builder import Builder
 from pipeline.graph.elements import HALVES, element_types, numpy_type
 from pipeline.graph.op_groups import REORDERING
 from pipeline.onnx_io import walk
@@ -33,16 +34,16 @@ def emulate_halves(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, n
     is_call = operators.function_calls(model)
     true_types: dict[str, np.dtype[Any]] = {}
 
-    def rewrite(graph: onnx.GraphProto, types: Types, writer: NodeWriter) -> None:
+    def rewrite(graph: onnx.GraphProto, types: Types, builder: Builder) -> None:
         held = {each.name: declared.innermost(each.type).tensor_type.elem_type for each in walk.declarations(graph)}
         true_types.clear()  # the main graph comes last
         true_types.update({name: numpy_type(each) for name, each in (*types.items(), *held.items()) if each in HALVES})
-        _widen_declarations(graph, writer)
+        _widen_declarations(graph, builder)
         for node in graph.node:
             if node.op_type in ("Constant", "BitCast") or is_call(node):
-                _keep_narrow(node, types, writer)
+                _keep_narrow(node, types, builder)
             else:
-                _round_results(node, types, writer)
+                _round_results(node, types, builder)
 
     return rewrite_graphs(model, rewrite), true_types
 
@@ -61,14 +62,14 @@ def narrowed(value: Any, dtype: np.dtype[Any] | None) -> Any:
         return value.astype(dtype) if dtype is not None and isinstance(value, np.ndarray) else value
 
 
-def _widen_declarations(graph: onnx.GraphProto, writer: NodeWriter) -> None:
+def _widen_declarations(graph: onnx.GraphProto, builder: Builder) -> None:
     """Weights stay on disk as they are, and are widened by a Cast."""
     inputs = {value.name: value for value in graph.input}
     stored = set()
     for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
         if tensor.data_type in HALVES:
-            name, tensor.name = tensor.name, writer.fresh()
-            writer.add("Cast", tensor.name, output=name, to=TensorProto.FLOAT)
+            name, tensor.name = tensor.name, builder.names.take("check")
+            builder.add("Cast", tensor.name, output=name, to=TensorProto.FLOAT)
             stored.add(tensor.name)
             if name in inputs:
                 inputs[name].name = tensor.name
@@ -83,16 +84,16 @@ def _widen_type(given: onnx.TypeProto) -> None:
         inner.tensor_type.elem_type = TensorProto.FLOAT
 
 
-def _keep_narrow(node: onnx.NodeProto, types: Types, writer: NodeWriter) -> None:
+def _keep_narrow(node: onnx.NodeProto, types: Types, builder: Builder) -> None:
     """Let a node that must see the true types have them, between Casts."""
     node.input[:] = [
-        writer.add("Cast", name, to=types[name]) if types.get(name) in HALVES else name for name in node.input
+        builder.add("Cast", name, to=types[name]) if types.get(name) in HALVES else name for name in node.input
     ]
-    for name, written in _redirect_halves(node, types, writer).items():
-        writer.add("Cast", written, output=name, to=TensorProto.FLOAT)
+    for name, written in _redirect_halves(node, types, builder).items():
+        builder.add("Cast", written, output=name, to=TensorProto.FLOAT)
 
 
-def _round_results(node: onnx.NodeProto, types: Types, writer: NodeWriter) -> None:
+def _round_results(node: onnx.NodeProto, types: Types, builder: Builder) -> None:
     for attribute in node.attribute:
         if attribute.name in _TYPE_ATTRIBUTES and attribute.i in HALVES:
             attribute.i = TensorProto.FLOAT
@@ -101,15 +102,15 @@ def _round_results(node: onnx.NodeProto, types: Types, writer: NodeWriter) -> No
         elif node.op_type == "ConstantOfShape" and attribute.t.data_type in HALVES:
             attribute.t.CopyFrom(numpy_helper.from_array(widened(numpy_helper.to_array(attribute.t))))
     if node.op_type in _COPYING:
-        writer.nodes.append(node)
+        builder.nodes.append(node)
         return
-    for name, written in _redirect_halves(node, types, writer).items():
-        writer.add("Cast", writer.add("Cast", written, to=types[name]), output=name, to=TensorProto.FLOAT)
+    for name, written in _redirect_halves(node, types, builder).items():
+        builder.add("Cast", builder.add("Cast", written, to=types[name]), output=name, to=TensorProto.FLOAT)
 
 
-def _redirect_halves(node: onnx.NodeProto, types: Types, writer: NodeWriter) -> dict[str, str]:
+def _redirect_halves(node: onnx.NodeProto, types: Types, builder: Builder) -> dict[str, str]:
     """Add the node, with new names for its FP16 and BF16 outputs. Returns the new name by the old."""
-    moved = {name: writer.fresh() for name in node.output if types.get(name) in HALVES}
+    moved = {name: builder.names.take("check") for name in node.output if types.get(name) in HALVES}
     node.output[:] = [moved.get(name, name) for name in node.output]
-    writer.nodes.append(node)
+    builder.nodes.append(node)
     return moved

@@ -1,17 +1,14 @@
 """Replacing nodes in the copy of a model that a check runs, in subgraphs and functions too."""
 
-import itertools
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping
 from contextlib import suppress
-from typing import Any
 
-import numpy as np
 import onnx
 import onnx.inliner
-from onnx import helper, numpy_helper
 
 from pipeline.graph import operators
+from pipeline.graph.builder import DEFAULT_OPSET, Builder
 from pipeline.graph.elements import HALVES
 from pipeline.graph.fields import replace_all
 from pipeline.graph.inference import INFERENCE_ERRORS, infer_shapes
@@ -30,33 +27,14 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-class NodeWriter:
-    """Collects the nodes of one graph."""
-
-    def __init__(self, fresh: Callable[[], str], opset: int) -> None:
-        self.fresh = fresh
-        """Gives a name that no tensor has."""
-        self.opset = opset
-        self.nodes: list[onnx.NodeProto] = []
-
-    def add(self, op_type: str, *operands: Any, output: str = "", **attributes: Any) -> str:
-        """Add a node, and return its output. An operand is a tensor's name, or the values of a constant."""
-        inputs = [each if isinstance(each, str) else self._constant(each) for each in operands]
-        self.nodes.append(helper.make_node(op_type, inputs, [output or self.fresh()], **attributes))
-        return str(self.nodes[-1].output[0])
-
-    def _constant(self, values: Any) -> str:
-        return self.add("Constant", value=numpy_helper.from_array(np.asarray(values)))
-
-
 def rewrite_graphs(
-    model: onnx.ModelProto, rewrite: Callable[[onnx.GraphProto, Types, NodeWriter], None]
+    model: onnx.ModelProto, rewrite: Callable[[onnx.GraphProto, Types, Builder], None]
 ) -> onnx.ModelProto:
-    """A copy in which each graph, inner ones first, has the nodes that `rewrite` gave its writer."""
+    """A copy in which each graph, inner ones first, has the nodes that `rewrite` gave its builder."""
     model = infer_shapes(model, ignore="sizes")
     if not walk.opset(model):
-        model.opset_import.add(domain="", version=13)
-    names, numbers, versions = FreshNames(model.graph), itertools.count(), operators.versions(model)
+        model.opset_import.add(domain="", version=DEFAULT_OPSET)
+    names, versions = FreshNames(model.graph), operators.versions(model)
 
     def visit(graph: onnx.GraphProto, outer: ChainMap[str, int]) -> None:
         types = outer.new_child({value.name: value.type.tensor_type.elem_type for value in walk.declarations(graph)})
@@ -66,9 +44,9 @@ def rewrite_graphs(
             for subgraph in walk.subgraphs(node):
                 visit(subgraph, types)
             _complete_types(node, types, versions)
-        writer = NodeWriter(lambda: names.take(f"check_{next(numbers)}"), walk.opset(model))
-        rewrite(graph, types, writer)
-        replace_all(graph.node, writer.nodes)
+        builder = Builder(names, "check", walk.opset(model), constant_nodes=True)
+        rewrite(graph, types, builder)
+        replace_all(graph.node, builder.nodes)
         del graph.value_info[:]
 
     visit(model.graph, ChainMap())

@@ -14,20 +14,24 @@ from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array, write_array
 
 Operand = str | Array | np.generic
-"""A tensor's name, or the values of a constant, which `Builder.insert` stores."""
+"""A tensor's name, or the values of a constant."""
 
 DEFAULT_OPSET = 13
 """For a model that had no standard operator."""
 
 
 class Builder:
-    """Collects nodes in order. With a `prefix` they are named `PREFIX/Op`, and else after their first output."""
+    """Collects nodes in order. With a `prefix` they are named `PREFIX/Op`, and else after their first output.
 
-    def __init__(self, names: FreshNames, prefix: str = "", opset: int = 0) -> None:
+    Constants become initializers in `insert`. For a caller that places `nodes` itself, they can be `constant_nodes`.
+    """
+
+    def __init__(self, names: FreshNames, prefix: str = "", opset: int = 0, *, constant_nodes: bool = False) -> None:
         self.names = names
         self.opset = opset or DEFAULT_OPSET
         self.nodes: list[onnx.NodeProto] = []
         self._prefix = prefix
+        self._constant_nodes = constant_nodes
         self._constants: dict[tuple[str, tuple[int, ...], bytes], onnx.TensorProto] = {}
 
     def add(self, op_type: str, *operands: Operand, output: str = "", like: str = "", **attributes: Any) -> str:
@@ -64,6 +68,8 @@ class Builder:
 
     def _constant(self, values: Array | np.generic) -> str:
         array = np.asarray(values)
+        if self._constant_nodes:
+            return self.add("Constant", value=onnx.numpy_helper.from_array(array))
         key = (array.dtype.name, array.shape, array.tobytes())
         if key not in self._constants:
             self._constants[key] = onnx.TensorProto(name=self.names.take(f"{self._prefix}/constant"))

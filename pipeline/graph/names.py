@@ -1,6 +1,8 @@
 """Giving tensors new names, with regard to the scopes of subgraphs."""
 
-from collections.abc import Mapping, MutableSequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, MutableSequence
 
 import onnx
 
@@ -14,6 +16,7 @@ class FreshNames:
     def __init__(self, graph: onnx.GraphProto) -> None:
         self._tensors: set[str] = set()
         self._others: set[str] = set()
+        self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))
         for inner in walk.graphs(graph):
             self._tensors.update(defined(inner))
             self._others.update([node.name for node in inner.node], [value.name for value in inner.value_info])
@@ -22,10 +25,9 @@ class FreshNames:
         return name in self._tensors
 
     def take(self, wanted: str) -> str:
-        name, number = wanted, 1
+        name = wanted
         while name in self._tensors or name in self._others:
-            number += 1
-            name = f"{wanted}_{number}"
+            name = f"{wanted}_{next(self._numbers[wanted])}"
         self._others.add(name)
         return name
 

@@ -1,4 +1,4 @@
-"""A job's key covers the code that it imports, so a simple step must not import the large parts of `graph`."""
+"""A worker pays for each import, so a simple step must not import the large parts of `graph`."""
 
 import grimp
 import pytest

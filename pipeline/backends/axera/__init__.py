@@ -21,16 +21,16 @@ from pipeline.backends.registry import MODEL_FILE
 from pipeline.checks.trial import Trial
 from pipeline.graph.elements import HALVES, element_name, element_types
 from pipeline.graph.index import Node
+from pipeline.graph.op_groups import QDQ
 from pipeline.util.text import shortened
 
 _SCRIPT = "pulsar2.sh"
 _LOWEST_OPSET = 11
 _NEEDED_ATTRIBUTES = {"Elu": ("alpha",), "LeakyRelu": ("alpha",), "TopK": ("largest", "sorted")}
-_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _TAKES_QUANTIZED = "ax650"
 _CURES = {
     "NonMaxSuppression": "run NMS on the host: cut the tail off with set_outputs (prune = true)",
-    **dict.fromkeys(_QUANTIZERS, "ship the float model, which Pulsar2 quantizes"),
+    **dict.fromkeys(QDQ, "ship the float model, which Pulsar2 quantizes"),
 }
 
 
@@ -133,7 +133,7 @@ def _check_casts(target: TargetModel, analysis: Analysis, review: Review) -> Non
 def _check_operators(target: TargetModel, analysis: Analysis, review: Review, *, quantized: bool) -> None:
     listed = {
         *read_table(__package__, target.backend).operators,
-        *(_QUANTIZERS if quantized else ()),
+        *(QDQ if quantized else ()),
     }
 
     def is_listed(node: Node) -> bool:  # the vendor's own operators have no set domain
@@ -143,7 +143,7 @@ def _check_operators(target: TargetModel, analysis: Analysis, review: Review, *,
     groups = rules.grouped(unlisted, lambda node: (node.op_type, analysis.needed_to_fold(node) < Dependence.DATA))
     for (operator, foldable), nodes in groups.items():
         words = _CURES.get(operator, cures.REPLACE)
-        if operator in _QUANTIZERS and target.backend == _TAKES_QUANTIZED:
+        if operator in QDQ and target.backend == _TAKES_QUANTIZED:
             words += '; or set model_type = "QuantONNX" in the option config'
         remedies = [(Cure(words), nodes)]
         if foldable and operator != "DequantizeLinear":

@@ -11,7 +11,7 @@ from pipeline.backends.operator_table import Table
 from pipeline.graph.elements import element_name, element_types
 from pipeline.graph.index import Node, Tensor
 from pipeline.graph.interface import fed_inputs, type_name
-from pipeline.graph.op_groups import MEASURING
+from pipeline.graph.op_groups import CASTS, MEASURING
 from pipeline.util.text import shortened
 
 _MISSING = {
@@ -26,8 +26,7 @@ _MISSING = {
     TensorProto.INT2,
 }
 _JUDGED_ELSEWHERE = {*_MISSING, TensorProto.UNDEFINED, TensorProto.UINT8, TensorProto.DOUBLE}
-_CASTS = ("Cast", "CastLike")
-_READS_UINT8 = (*_CASTS, *MEASURING)
+_READS_UINT8 = (*CASTS, *MEASURING)
 _UINT8 = "TensorRT has uint8 only for the model's inputs and outputs"
 _WIDEN = "cast to int32 instead, in a step of your own"
 
@@ -44,7 +43,7 @@ def check_types(target: TargetModel, review: Review, analysis: Analysis, table: 
 
 def _check_uint8(target: TargetModel, review: Review, analysis: Analysis) -> None:
     """Report the first node that misuses a uint8 tensor, not all that follow. TensorRT widens uint8 weights itself."""
-    casts = [node for node in analysis.nodes if node.op_type in _CASTS and _writes_uint8(node)]
+    casts = [node for node in analysis.nodes if node.op_type in CASTS and _writes_uint8(node)]
     inner = [node for node in casts if not node.results[0].is_model_output]
     for operator, nodes in rules.grouped(inner, lambda node: node.op_type).items():
         remedies = [(Cure(_WIDEN), nodes)]
