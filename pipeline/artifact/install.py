@@ -26,15 +26,20 @@ _REPLACED = "replaced"
 """The file, beside a stage, that holds the inode number of the folder that the stage is swapped with."""
 
 
-def install_artifact(stage: Path, destination: Path, written: Mapping[str, bool], *, whole: bool) -> list[str]:
+def install_artifact(
+    stage: Path, destination: Path, written: Mapping[str, bool], *, whole: bool, aside: Path | None = None
+) -> list[str]:
     """Put the files of `stage` in the folder `destination`, and return warnings about those that were in the way.
 
     `written` is as `written_files` gives it. Unless `whole`, the stage has only documents, and the rest stays.
+    The work is done beside the folder, or in the folder `aside` if a rename gets there. It must outlast a killed run.
     """
     folder = Path(os.path.realpath(destination))  # the user's link to another disk stays a link
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, "a file is in the place of the artifact's folder", str(destination))
-    with stage_beside(folder) as nearby:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    near = aside / hash_bytes(os.fsencode(destination)) if aside and _same_mount(aside, folder.parent) else folder
+    with stage_beside(folder, near) as nearby:
         shutil.move(stage, nearby)
         if not whole:
             install_files({file: folder / file.name for file in nearby.iterdir()})
@@ -45,17 +50,17 @@ def install_artifact(stage: Path, destination: Path, written: Mapping[str, bool]
 
 
 @contextlib.contextmanager
-def stage_beside(folder: Path) -> Iterator[Path]:
-    """A free path on the folder's file system. What killed runs left is cleared; a live run holds its lock."""
-    short = folder.name if len(folder.name) <= _LONGEST_NAME else hash_bytes(os.fsencode(folder.name))
+def stage_beside(folder: Path, near: Path) -> Iterator[Path]:
+    """A free path beside `near`, to swap with `folder`. What killed runs left is cleared; a live run holds its lock."""
+    short = near.name if len(near.name) <= _LONGEST_NAME else hash_bytes(os.fsencode(near.name))
     prefix = f".{short}.pull"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    for lock in folder.parent.glob(f"{glob.escape(prefix)}.*.part/lock"):
+    near.parent.mkdir(parents=True, exist_ok=True)
+    for left in near.parent.glob(f"{glob.escape(prefix)}.*.part"):
         with contextlib.suppress(OSError):  # a lock's Timeout is one too
-            with FileLock(lock, blocking=False):
-                _rescue(lock.parent, folder)
-            shutil.rmtree(lock.parent)
-    home = folder.with_name(f"{prefix}.{os.urandom(16).hex()}.part")
+            with FileLock(left / "lock", blocking=False):
+                _rescue(left, folder)
+            shutil.rmtree(left)
+    home = near.with_name(f"{prefix}.{os.urandom(16).hex()}.part")
     home.mkdir()
     try:
         with FileLock(home / "lock"):
@@ -229,6 +234,16 @@ def _rescue(home: Path, folder: Path) -> None:
 
 def _kept_warning(name: str, backup: Path) -> str:
     return f"{name} was not written by zoomake, and is kept as {backup.name}"
+
+
+def _same_mount(first: Path, second: Path) -> bool:
+    """Two bind mounts have one device number. Linux refuses a rename between them before it looks for the file."""
+    absent = os.urandom(16).hex()
+    try:
+        os.rename(first / absent, second / absent)
+    except OSError as error:
+        return error.errno == errno.ENOENT and first.stat().st_dev == second.stat().st_dev
+    return True
 
 
 def _same_file(first: Path, second: Path) -> bool:

@@ -47,7 +47,7 @@ def pull(release: str, artifact: str, destination: str, *, allow_stale: bool = F
     held = {name for name, sha256 in entry["files"].items() if hash_if_file(folder / name) == sha256}
     executable = [name for name in entry.get("executable", ()) if name in entry["files"]]
     is_whole = len(held) == len(entry["files"]) and all(os.access(folder / name, os.X_OK) for name in executable)
-    with stage_beside(folder) as stage:
+    with stage_beside(folder, folder) as stage:
         stage.mkdir()
         checks = _fetch(storage, entry, CHECKS_FILE, entry["checks_sha256"], stage, release)
         found = Checks.read(stage)

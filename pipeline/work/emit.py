@@ -15,6 +15,7 @@ from pipeline.sources.redaction import Redactor, map_texts, without_zoo_folder
 from pipeline.store.digest import copy_hashing, hash_bytes
 from pipeline.store.files import json_bytes, remove
 from pipeline.store.modes import make_executable
+from pipeline.util.paths import STATE
 from pipeline.work.messages import EmitRequest, EmitResult, Files, StagedModel
 from pipeline.work.stage import target_model_of, write_stage, written_ahead
 
@@ -34,7 +35,7 @@ def emit(request: EmitRequest) -> EmitResult:
         documents = {ARTIFACT_FILE: json_bytes(description), CHECKS_FILE: request.checks}
         for name, content in documents.items():
             (stage / name).write_bytes(content)
-        warnings = install_artifact(stage, destination, request.written, whole=not request.in_place)
+        warnings = install_artifact(stage, destination, request.written, whole=not request.in_place, aside=Path(STATE))
     finally:
         for model in request.models:
             remove(Path(model.stage))

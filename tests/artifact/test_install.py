@@ -186,7 +186,10 @@ def test_what_another_program_does_during_the_swap_is_kept(tmp_path, before_swap
 
 
 @pytest.mark.parametrize("swapped", [False, True])
-def test_the_next_install_rescues_what_a_kill_in_mid_swap_left_aside(tmp_path, swapped):
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_the_next_install_rescues_what_a_kill_in_mid_swap_left_aside(tmp_path, swapped, elsewhere):
+    aside = tmp_path if elsewhere else None
+
     def artifact(text):
         listing = {"files": {"model.onnx": sha256(text.encode())}, "bytes": 1}
         return {"model.onnx": text, "artifact.json": json.dumps(listing)}
@@ -203,11 +206,14 @@ def test_the_next_install_rescues_what_a_kill_in_mid_swap_left_aside(tmp_path, s
     if not (child := os.fork()):
         install.swap_folders = killed
         try:
-            install_artifact(lay(tmp_path / "stage", artifact("2")), folder, ours, whole=True)
+            install_artifact(lay(tmp_path / "stage", artifact("2")), folder, ours, whole=True, aside=aside)
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
-    assert install_artifact(lay(tmp_path / "stage", artifact("3")), folder, ours, whole=True) == []
+    if not swapped:  # as if it was killed before it had a lock
+        next(tmp_path.rglob("lock")).unlink()
+    assert (list(folder.parent.iterdir()) == [folder]) == elsewhere
+    assert install_artifact(lay(tmp_path / "stage", artifact("3")), folder, ours, whole=True, aside=aside) == []
     assert contents(folder) == artifact("3") | {"notes": "n", "late": "l"}
     assert list(folder.parent.iterdir()) == [folder]
 
