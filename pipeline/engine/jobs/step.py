@@ -89,17 +89,13 @@ class StepJob(SkeletonJob[StepResult]):
     def needed_parts(self, context: Context) -> dict[str, str]:
         return {INPUT: context.result_of(self.previous)["sha256"]}
 
-    def request(self, context: Context) -> StepRequest:
+    def run(self, context: Context, reuse: Reuse) -> StepResult:
         step, before = self.step, context.result_of(self.previous)
         plugin = context.resources.steps[step.use].plugin
         files, setting = (self.previous.output, self.output), self._setting(context.resources)
-        return StepRequest(step.use, plugin, step.parameters, *files, before["flaws"], self.scratch, setting)
-
-    def run(self, context: Context, reuse: Reuse) -> StepResult:
-        unchanged = self.previous.files(context.result_of(self.previous))
-        request = self.request(context)
+        request = StepRequest(step.use, plugin, step.parameters, *files, before["flaws"], self.scratch, setting)
         try:
-            return self._call(context, run_step, request, unchanged=unchanged)
+            return self._call(context, run_step, request, unchanged=self.previous.files(before))
         except NoEqual as error:
             raise context.resources.workers.call(cure_opset, error, request) from None
 
