@@ -212,7 +212,7 @@ def test_a_shape_tensor_gets_its_values_from_the_profile(tmp_path):
     model = parse("g (float[1, 1] x, int64[2] s) => (float[?, ?] y) { y = Expand(x, s) }")
     values = {"min_shapes": {"s": [2, 3]}, "max_shapes": {"s": [8, 9]}}
     assert review(model, "tensorrt", **values).warnings == []
-    assert command(tmp_path, model, **values)[3:] == ["--minShapes=s:2x3", "--optShapes=s:2x3", "--maxShapes=s:8x9"]
+    assert command(tmp_path, model, **values)[4:] == ["--minShapes=s:2x3", "--optShapes=s:2x3", "--maxShapes=s:8x9"]
     assert loaded(target_model(tmp_path, model, "tensorrt", **values))["verdict"] == "built"
 
 
