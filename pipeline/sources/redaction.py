@@ -168,7 +168,7 @@ def public_arguments(arguments: Sequence[str]) -> list[str]:
 
 
 def _may_be_secret_variable(name: str) -> bool:
-    """As HF_TOKEN_READ and OPENAI_KEY are, and HF_TOKEN_PATH and CACHE_KEY are not: the value must tell."""
+    """MY_TOKEN_READ and SERVICE_KEY hold secrets, and MY_TOKEN_PATH and CACHE_KEY do not: the value must tell."""
     beginnings = accumulate(name.split("_"), lambda start, word: f"{start}_{word}")
     return name.upper().endswith("_KEY") or any(map(is_secret_name, beginnings))
 
