@@ -13,7 +13,7 @@ from pipeline.onnx_io.weights import weights_in
 from pipeline.onnx_io.writer import write_model
 from pipeline.store.digest import hash_file, keep_as_blob
 from pipeline.work.edit import run_step, save_skeleton
-from pipeline.work.messages import StepSetting
+from pipeline.work.messages import FOLLOWING_BACKEND, StepSetting
 
 
 def store_source(model, folder):
@@ -35,7 +35,7 @@ def apply_reporting(function, model, **parameters):
         folder = Path(name)
         source, saved = store_source(model, folder)
         step = declaration(function)
-        setting = StepSetting() if step.name == "lower" else None
+        setting = StepSetting() if step.name in FOLLOWING_BACKEND else None
         _, report = run_step(step, parameters, source, folder / "step.onnx", saved.flaws, setting)
         write_model(onnx.load(folder / "step.onnx", load_external_data=False), folder, folder / "result.onnx")
         return onnx.load(folder / "result.onnx"), report

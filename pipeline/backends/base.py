@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import onnx
 
 from pipeline.backends.findings import Review
+from pipeline.backends.narrowing import Narrowing
 from pipeline.backends.registry import BUILT_IN, MODEL_FILE, STEM, file_name
 from pipeline.errors import BuildError
+from pipeline.graph.quantization.precision import Precision
 from pipeline.onnx_io.writer import write_model
 from pipeline.runtimes.session import Session
 from pipeline.store.digest import copy_hashing
@@ -52,6 +54,16 @@ class TargetModel:
     """The backend's declaration, unless it is built in."""
     name: str = STEM
     """What the artifact is called where it is deployed among others."""
+    narrowing: tuple[Narrowing, ...] = ()
+    """The steps that left their work to the converter, in order. `model` is as wide as it was before them."""
+
+    @property
+    def converted_to(self) -> Literal["", "fp16", "int8"]:
+        """The narrowest type that the backend brings in, beyond those of `model`."""
+        steps, fp16 = {each.step for each in self.narrowing}, self.declaration.fp16
+        if steps - {"to_fp16"}:
+            return "int8"
+        return "fp16" if steps or (self.options.get(fp16) if isinstance(fp16, str) else fp16) else ""
 
     @property
     def declaration(self) -> "Backend":
@@ -163,6 +175,8 @@ class Backend:
     optional_libraries: Mapping[str, Sequence[str]] = field(default_factory=dict)
     onnx_file: str = ""
     """The shipped file that is the ONNX model, if there is one."""
+    precision: Precision = field(default_factory=Precision)
+    """What the steps that narrow write for it, and which of them `function` gets as the target's `narrowing`."""
     rules: Callable[[TargetModel, Review], None] | None = None
     """Takes the place of the rules that follow from the fields above."""
     rule_names: Sequence[str] = ("opset", "static-shape", "operator")

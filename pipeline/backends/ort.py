@@ -13,6 +13,7 @@ from pipeline.backends.findings import Review
 from pipeline.backends.registry import MODEL_FILE, ONNXRUNTIME
 from pipeline.backends.script import literal
 from pipeline.checks.trial import Trial
+from pipeline.graph.quantization.precision import Precision
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.writer import write_model
@@ -89,6 +90,7 @@ def _deploy_hint(target: TargetModel) -> str:
 
 @backend(
     name=_NAME,
+    precision=Precision("onnxruntime"),
     files=[MODEL_FILE],
     optional_files={"optimize": [OPTIMIZED_FILE]},
     optional_libraries={"optimize": ONNXRUNTIME},

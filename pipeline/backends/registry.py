@@ -63,6 +63,9 @@ class BackendInfo:
     optional_libraries: Mapping[str, Sequence[str]]
     runtime_libraries: Sequence[str]
     """Those whose presence or version decides the real check."""
+    form: str
+    converter_steps: Sequence[str]
+    """These two are its `Precision`."""
 
     def files(self, options: Options, external_data: bool | None, part: str = "") -> tuple[str, ...]:
         """The files that are certain to be in the artifact."""
@@ -75,7 +78,7 @@ class BackendInfo:
 
     def has_converter(self, options: Options) -> bool:
         """Whether code other than zoomake's makes the model's files. NumPy only saves samples."""
-        return bool(self.plugin or set(self.writer_libraries(options)) - {"numpy"})
+        return bool(self.plugin or self.converter_steps or set(self.writer_libraries(options)) - {"numpy"})
 
     def writer_libraries(self, options: Options) -> tuple[str, ...]:
         """The libraries, beyond onnx, whose versions shape the artifact's bytes."""

@@ -66,7 +66,8 @@ def load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
     A refusal is raised, unless `allow` accepts it.
     """
     if trial and can_run(target):
-        trial = replace(trial, rerun=partial(_run_copy, target, folder, trial.feeds))
+        rerun = partial(_run_copy, target, folder, trial.feeds)
+        trial = replace(trial, rerun=rerun, is_converted_to_int8=target.converted_to == "int8")
     try:
         return (target.declaration.load or _run_and_compare)(target, folder.absolute(), trial)
     except loading.Unavailable as missing:
@@ -93,9 +94,7 @@ def _run_and_compare(target: TargetModel, folder: Path, trial: Trial | None) -> 
         return LoadResult("rules-only")
     if target.declaration.run and trial is None:  # a plug-in's `run` cannot merely load
         return LoadResult("rules-only", notes=[loading.NOT_RUN])
-    fp16 = target.declaration.fp16
-    precision = bool(target.options.get(fp16)) if isinstance(fp16, str) else fp16
-    return loading.run_trial(trial, open(target, folder), unrun="parsed", precision=precision)
+    return loading.run_trial(trial, open(target, folder), unrun="parsed", precision=bool(target.converted_to))
 
 
 def _run_copy(target: TargetModel, folder: Path, feeds: Sequence[Feed], model: onnx.ModelProto) -> list[dict[str, Any]]:

@@ -25,6 +25,7 @@ from pipeline.checks.trial import Trial
 from pipeline.errors import BuildError
 from pipeline.graph import inference
 from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.graph.quantization.precision import Precision
 from pipeline.manifest.model import StepEntry
 from pipeline.runtimes.ort import Deployed
 from pipeline.runtimes.refusal import Refused
@@ -132,6 +133,7 @@ def _check_paths(target: TargetModel, paths: Collection[str]) -> None:
 
 @backend(
     name="triton",
+    precision=Precision("onnxruntime"),
     files=[_CONFIG, _MODEL],
     libraries=ONNXRUNTIME,
     runtime_libraries=ONNXRUNTIME,

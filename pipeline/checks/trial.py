@@ -86,6 +86,8 @@ class Trial:
     """Whether its results are known to move far under rounding."""
     override: UserTolerance | None = None
     rerun: Rerun | None = None
+    is_converted_to_int8: bool = False
+    """Whether the backend's converter quantizes what `artifact` holds in floats."""
 
     def compare(self, outputs: Sequence[Values], runtime: str, *, precision: bool = False) -> RuntimeComparison:
         """The judge's verdict on `cases`. Raises if that is a failure."""
@@ -126,7 +128,8 @@ class Trial:
         ]
         floats = max(self.artifact.float_arithmetic, FP16 if precision else OTHER_RUNTIME)
         # A runtime may fuse quantized weights into their MatMul, and then computes that in INT8.
-        limits = INT8 if has_quantized_weights(self.artifact.model) else max(self.artifact.arithmetic, floats)
+        is_int8 = self.is_converted_to_int8 or has_quantized_weights(self.artifact.model)
+        limits = INT8 if is_int8 else max(self.artifact.arithmetic, floats)
         diffs = {name: self._difference(name, outputs, limits) for name in self.own[0]}
         if faulty := {name: diff for name, diff in diffs.items() if diff.fault}:
             diffs |= yield from self._diagnose(faulty, outputs, runtime, (floats, limits))

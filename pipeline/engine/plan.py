@@ -19,7 +19,7 @@ from pipeline.sources.base import Source
 from pipeline.sources.member import MemberSource
 from pipeline.store.digest import hash_bytes
 from pipeline.util.paths import artifact_folder, model_folder
-from pipeline.work.messages import LOWER
+from pipeline.work.messages import FOLLOWING_BACKEND, LOWER
 
 Backends = Mapping[str, BackendInfo]
 Groups = dict[str, tuple[str, list[str]]]
@@ -161,7 +161,7 @@ def _chain(fetch: FetchJob, backends: Backends) -> Iterator[AnyJob]:
         last = steps[-1] if steps else fetch
         for number, step in enumerate(target.steps, 1):
             # Targets that begin alike share those jobs, which go by the first target's name.
-            decisive = [step.use, step.parameters, [target.options, target.allow] if _lowers_for(step, target) else []]
+            decisive = [step.use, step.parameters, _heeded(step, target)]
             same = last.name, json.dumps(decisive, default=str) if len(model.targets) > 1 else ""
             if same not in shared:
                 shared[same] = _step_job(last, step, number, target)
@@ -182,9 +182,14 @@ def _step_job(previous: SkeletonJob[Any], step: StepUse, number: int, target: Ta
         name, file = f"{target.name}:{name}", f"{target.name}.{file}"
         label += f' of target "{target.name}"' if model.steps else ""
     output = f"{previous.folder}/{file}.onnx"
-    heeded = target if target and _lowers_for(step, target) else None
-    return StepJob(f"step:{model.full_name}:{name}", model, [previous], output, previous, step, label, heeded)
+    first, *others = [target] if target else model.targets
+    heeded = _heeded(step, first)
+    follows = first if heeded and all(_heeded(step, other) == heeded for other in others) else None
+    return StepJob(f"step:{model.full_name}:{name}", model, [previous], output, previous, step, label, follows)
 
 
-def _lowers_for(step: StepUse, target: Target) -> bool:
-    return step.use == LOWER and step.parameters.get("backend") == target.backend
+def _heeded(step: StepUse, target: Target) -> list[object]:
+    """What of the target decides the step's result."""
+    if step.use not in FOLLOWING_BACKEND or step.parameters.get("backend") != target.backend:
+        return []
+    return [target.options, target.allow] if step.use == LOWER else [target.backend]

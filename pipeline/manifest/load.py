@@ -95,7 +95,7 @@ def _model(name: str, table: Table, origin: Origin | None, vocabulary: Vocabular
     sources = ModelSources(table, keys)
     of_parts = {part: sources.of_part(entry, [*keys, "parts", part]) for part, entry in parts.items()}
     files = sources.of_files(table, keys)
-    steps, targets = _steps(table, keys, vocabulary), []
+    targets = []
     for target, entry in tables.items():
         at = [*keys, "targets", target]
         if "parts" in entry:
@@ -107,10 +107,11 @@ def _model(name: str, table: Table, origin: Origin | None, vocabulary: Vocabular
         raise BuildError("nothing uses the model's source", where=place([*keys, "source"]), fix=fix)
     source = next(iter(of_parts.values())) if parts else sources.of_model()
     declared = tuple(sources.declared.items())
-    model = Model(name, source, table.get("license", ""), tags, steps, tuple(targets), origin, declared)
+    model = Model(name, source, table.get("license", ""), tags, (), tuple(targets), origin, declared)
     if not parts:
-        return model
-    return replace(model, parts=tuple(_part(model, *part, table, vocabulary) for part in of_parts.items()))
+        return _with_steps(model, [(table, keys)], vocabulary)
+    chains = tuple(_part(model, *part, table, vocabulary) for part in of_parts.items())
+    return replace(_with_steps(model, [(table, keys)], vocabulary), parts=chains)
 
 
 def _part(model: Model, part: str, source: Source, table: Table, vocabulary: Vocabulary) -> Model:
@@ -120,8 +121,29 @@ def _part(model: Model, part: str, source: Source, table: Table, vocabulary: Voc
         entry, at = table.get("targets", {}).get(target.name, {}), [*keys, "targets", target.name]
         layers = [(entry, at), (entry.get("parts", {}).get(part, {}), [*at, "parts", part])]
         targets.append(_target(target.name, target.family, {}, [table, own], layers, vocabulary))
-    steps = model.steps + _steps(own, [*keys, "parts", part], vocabulary)
-    return replace(model, source=source, steps=steps, targets=tuple(targets), part=part)
+    chain = replace(model, source=source, targets=tuple(targets), part=part)
+    return _with_steps(chain, [(table, keys), (own, [*keys, "parts", part])], vocabulary)
+
+
+def _with_steps(model: Model, owners: Sequence[tuple[Table, Keys]], vocabulary: Vocabulary) -> Model:
+    """Add the model's own steps. From the first that follows a backend on, they go to each target if those differ."""
+    by_backend = {
+        backend: tuple(step for owner, keys in owners for step in _steps(owner, keys, vocabulary, backend))
+        for backend in dict.fromkeys(target.backend for target in model.targets)
+    }
+    first = model.targets[0]
+    steps = by_backend[first.backend]
+    if all(
+        (each.backend, each.options, each.allow) == (first.backend, first.options, first.allow)
+        for each in model.targets
+    ):
+        return replace(model, steps=steps)
+    follows = (at for at, step in enumerate(steps) if backend_parameters(vocabulary.steps[step.use]))
+    shared = next(follows, len(steps))
+    if shared == len(steps):
+        return replace(model, steps=steps)
+    targets = tuple(replace(each, steps=by_backend[each.backend][shared:] + each.steps) for each in model.targets)
+    return replace(model, steps=steps[:shared], targets=targets)
 
 
 def _target(
@@ -206,8 +228,8 @@ def _verify(settings: Table | None, keys: Keys, data: DataSets) -> Verify | None
     return Verify(**with_data_sets(settings, schema.VERIFY_TABLE, data, place([*keys, "verify", "inputs"])))
 
 
-def _steps(owner: Table, keys: Keys, vocabulary: Vocabulary, backend: str = "") -> tuple[StepUse, ...]:
-    """`backend` is the target's. A model's own steps have none."""
+def _steps(owner: Table, keys: Keys, vocabulary: Vocabulary, backend: str) -> tuple[StepUse, ...]:
+    """`backend` is the target's."""
     entries = enumerate(owner.get("steps", ()))
     return tuple(_step(entry, [*keys, "steps", at], vocabulary, backend) for at, entry in entries)
 

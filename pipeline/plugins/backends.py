@@ -5,7 +5,7 @@ import inspect
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -18,8 +18,8 @@ from pipeline import runtimes
 from pipeline.api import Tensors
 from pipeline.backends import loading
 from pipeline.backends.base import Backend, TargetModel, backends_in, built_in, require_payload_name
-from pipeline.backends.registry import MODEL_FILE, STEM, BackendInfo, with_optional
-from pipeline.errors import BuildError, Declined
+from pipeline.backends.registry import BUILT_IN, MODEL_FILE, STEM, BackendInfo, with_optional
+from pipeline.errors import BuildError, Declined, unknown
 from pipeline.plugins.signature import converted, keyword_schema
 from pipeline.plugins.steps import load_plugin, user_code
 from pipeline.runtimes.refusal import Refused
@@ -32,6 +32,16 @@ from pipeline.util.text import quoted
 def find_backend(name: str, plugin: str) -> Backend:
     """The backend of the file `plugin`, or the built-in one if that is empty, in the form that `runner` calls."""
     return _adapted(name, plugin) if plugin else built_in(name)
+
+
+def declared_in(backend: str, plugins: Sequence[str]) -> tuple[str, Backend]:
+    """The plug-in that declares the backend, if one does, and the declaration."""
+    if backend in BUILT_IN:
+        return "", built_in(backend)
+    theirs = {name: (file, each) for file in plugins for name, each in backends_in(vars(load_plugin(file))).items()}
+    if backend not in theirs:
+        raise unknown("backend", backend, [*BUILT_IN, *theirs])
+    return theirs[backend]
 
 
 def describe_backends(home: str, plugin: str) -> list[dict[str, Any]]:
@@ -66,6 +76,8 @@ def describe(declared: Backend, plugin: str = "") -> BackendInfo:
         libraries=declared.libraries,
         optional_libraries=declared.optional_libraries,
         runtime_libraries=declared.runtime_libraries,
+        form=declared.precision.form,
+        converter_steps=declared.precision.converter,
     )
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from pipeline.plugins.signature import arguments_for, takes_graph
 from pipeline.store.digest import HashingWriter
 from pipeline.store.files import break_hard_link, temp_path_for
 from pipeline.util.text import abridged
-from pipeline.work.messages import StepSetting
+from pipeline.work.messages import LOWER, StepSetting
 
 _MOST_REASONS_SHOWN = 12
 _MOST_LINES_KEPT = 100
@@ -47,12 +48,18 @@ def run_step(
     """Apply `step` to the skeleton `source`, which has `flaws` already. Both files share one folder."""
 
     def edit(model: onnx.ModelProto) -> Report:
-        if setting is None:
-            return _apply(step, parameters, model)
-        from pipeline.work.lowering import lowering_for  # slow to import, and only `lower` asks a backend
+        apply = partial(_apply, step, parameters, model)
+        # Backends are slow to import, and few steps ask one.
+        if setting and step.name == LOWER:
+            from pipeline.work.lowering import lowering_for
 
-        with lowering_for(parameters.get("backend"), setting):
-            return _apply(step, parameters, model)
+            with lowering_for(parameters.get("backend"), setting):
+                return apply()
+        if setting and parameters.get("backend"):
+            from pipeline.work.narrowing import narrow
+
+            return narrow(step.name, parameters, setting, model, apply)
+        return apply()
 
     return edit_file(step.name, edit, source, destination, flaws)
 

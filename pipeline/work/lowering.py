@@ -1,6 +1,6 @@
 """What the `lower` step needs from above it: the plug-ins' rules, and a backend's judgement of a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
@@ -8,12 +8,11 @@ from typing import Any
 import onnx
 
 from pipeline.backends import runner
-from pipeline.backends.base import Backend, TargetModel, backends_in, built_in
-from pipeline.backends.registry import BUILT_IN
-from pipeline.errors import BuildError, Declined, unknown
+from pipeline.backends.base import TargetModel
+from pipeline.errors import BuildError, Declined
 from pipeline.graph.surgeon.lowering import LoweringSettings, Rule, rules_in, within
 from pipeline.onnx_io.weights import current_store
-from pipeline.plugins.backends import describe, find_backend
+from pipeline.plugins.backends import declared_in, describe, find_backend
 from pipeline.plugins.steps import load_plugin, user_code
 from pipeline.work.messages import StepSetting
 
@@ -24,7 +23,7 @@ def lowering_for(backend: str | None, setting: StepSetting) -> AbstractContextMa
     rules = [_guarded(rule) for plugin in plugins for rule in rules_in(vars(load_plugin(plugin)))]
     if not backend:
         return within(LoweringSettings(rules))
-    plugin, declared = _find(backend, plugins)
+    plugin, declared = declared_in(backend, plugins)
     defaults = {name: each.get("default") for name, each in describe(declared).options["properties"].items()}
     adapted, empty = find_backend(backend, plugin), onnx.helper.make_model(onnx.GraphProto())
     target = TargetModel(backend, empty, current_store().folder / "lowered.onnx", None, defaults, (), None)
@@ -36,16 +35,6 @@ def lowering_for(backend: str | None, setting: StepSetting) -> AbstractContextMa
         return {node for broken in review.broken for node in broken.nodes} | {*review.unlikely}
 
     return within(LoweringSettings(rules, refused_nodes, declared.opsets[1] if declared.opsets else None))
-
-
-def _find(backend: str, plugins: Sequence[str]) -> tuple[str, Backend]:
-    """The plug-in that declares the backend, if one does, and the declaration."""
-    if backend in BUILT_IN:
-        return "", built_in(backend)
-    theirs = {name: (file, each) for file in plugins for name, each in backends_in(vars(load_plugin(file))).items()}
-    if backend not in theirs:
-        raise unknown("backend", backend, [*BUILT_IN, *theirs])
-    return theirs[backend]
 
 
 def _with_general_options(empty: TargetModel, options: Mapping[str, Any]) -> TargetModel:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, NotRequired, TypedDict
 
 from pipeline.artifact import checks
+from pipeline.backends.narrowing import Narrowing
+from pipeline.graph.quantization.precision import NARROWING_STEPS
 from pipeline.store.digest import BLOB_NAME
 from pipeline.store.json_spec import FileHashes, Sha256
 
@@ -86,7 +88,8 @@ class EmitResult(TypedDict):
 
 
 LOWER = "lower"
-"""The one step that is told of the plug-ins and of its backend."""
+FOLLOWING_BACKEND = (LOWER, *NARROWING_STEPS)
+"""The steps that are told of the plug-ins and of their backend."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,12 +108,14 @@ class UnpackRequest:
 
 @dataclass(frozen=True, slots=True)
 class StepSetting:
-    """What `lower` is told of the zoo, beyond its parameters."""
+    """What a step that follows its backend is told of the zoo, beyond its parameters."""
 
     plugins: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     allow: tuple[str, ...] = ()
     """These two are the target's, if the step lowers for the target's backend."""
+    is_targets: bool = False
+    """Whether the step's backend is the one that gets its result."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +148,7 @@ class ArtifactSpec:
     """The part's name, which its files carry, where the model has several."""
     converted: ConvertResult | None = None
     """The files that a convert job made of all this, if the backend has a converter."""
+    narrowing: tuple[Narrowing, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

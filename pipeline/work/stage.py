@@ -38,6 +38,7 @@ def target_model_of(spec: ArtifactSpec) -> TargetModel:
         spec.part,
         plugin,
         spec.name,
+        spec.narrowing,
     )
 
 

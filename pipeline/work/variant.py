@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 from pipeline.backends import runner
 from pipeline.backends.base import LoadResult, TargetModel
 from pipeline.backends.findings import Review
+from pipeline.backends.narrowing import narrowing_after
 from pipeline.errors import BuildError
 from pipeline.manifest.model import StepUse
+from pipeline.plugins.backends import find_backend
 from pipeline.plugins.references import stage_of
 from pipeline.plugins.steps import find_step
 from pipeline.work.messages import Files, StepSetting
@@ -99,13 +101,15 @@ def _after_step(target: TargetSpec, step: StepUse) -> TargetSpec:
     artifact, plugin = target.artifact, target.plugin_steps.get(step.use, "")
     setting = StepSetting(target.plugins)
     if step.parameters.get("backend") == artifact.backend:
-        setting = replace(setting, options=artifact.options, allow=artifact.allow)
+        setting = replace(setting, options=artifact.options, allow=artifact.allow, is_targets=True)
+    converter = find_backend(artifact.backend, artifact.plugin).precision.converter
+    narrowing = narrowing_after(artifact.narrowing, step, artifact.backend, converter)
     stored = target.workspace.edit(last_model(target), step.use, step.parameters, setting, plugin)
     changes = step.parameters["changes"] if step.use == "command" else find_step(step.use, plugin).changes
     stage = stage_of(step.use, stored.path, changes, stored.result, stored.step)
     return replace(
         target,
-        artifact=replace(artifact, skeleton=str(stored.path), original=""),
+        artifact=replace(artifact, skeleton=str(stored.path), original="", narrowing=narrowing),
         chain=replace(target.chain, stages=(*target.chain.stages, stage)),
     )
 

@@ -24,7 +24,7 @@ from pipeline.store.files import copy_file
 from pipeline.util.paths import SCRATCH
 from pipeline.work import step as step_job
 from pipeline.work.fetch import fetch
-from pipeline.work.messages import LOWER, FetchRequest, StepRequest, StepSetting
+from pipeline.work.messages import FOLLOWING_BACKEND, FetchRequest, StepRequest, StepSetting
 
 _EVIDENCE = "failing-input.npz"
 
@@ -93,7 +93,7 @@ class Workspace:
     ) -> StoredModel:
         """Run a step, or the one of that name that is built in or in `plugin`, with parameters that fit its schema."""
         name, own = (step, None) if isinstance(step, str) else (step.name, step)
-        setting = (setting or StepSetting()) if step == LOWER else None
+        setting = (setting or StepSetting()) if step in FOLLOWING_BACKEND else None
         key = repr([stored.path, step, parameters, setting])
         if self._edits.get(key) not in self._models:
             path = self._edits[key] = self._new_path()

@@ -100,7 +100,7 @@ def test_a_steps_backend_is_its_targets_unless_it_is_given():
         )
     ).models
     given = [[step.parameters.get("backend") for step in owner.steps] for owner in (model, *model.targets)]
-    assert given == [[None], ["opencv", "ax650"], ["tensorrt"]]
+    assert given == [[], ["opencv", "opencv", "ax650"], ["tensorrt", "tensorrt"]]
 
 
 def test_a_steps_backend_must_exist():

@@ -13,6 +13,7 @@ from pipeline.backends.operator_table import read_table
 from pipeline.backends.script import literal
 from pipeline.checks.trial import Trial
 from pipeline.errors import missing_extra
+from pipeline.graph.quantization.precision import Precision
 from pipeline.runtimes import openvino
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import hash_file
@@ -58,6 +59,7 @@ def _deploy_hint(target: TargetModel) -> str:
 
 @backend(
     name="openvino",
+    precision=Precision("openvino"),
     files=[_XML, _BIN],
     operators=read_table(__package__, "openvino").operators,
     libraries=["openvino"],

@@ -22,6 +22,7 @@ from pipeline.backends.tensorrt.profile import extreme_shapes, guessed_profiles,
 from pipeline.checks.trial import Trial
 from pipeline.graph.elements import element_types
 from pipeline.graph.index import Node
+from pipeline.graph.quantization.precision import Precision
 from pipeline.onnx_io import walk
 from pipeline.util.text import quoted, shortened
 from pipeline.util.toml_text import toml_value
@@ -71,6 +72,7 @@ def _deploy_hint(target: TargetModel) -> str:
 
 @backend(
     name="tensorrt",
+    precision=Precision("tensorrt"),
     files=[MODEL_FILE, _SCRIPT],
     operators=read_table(__package__, "tensorrt").operators,
     runtime_libraries=[f"tensorrt-rtx-{cuda}-{part}" for cuda in ("cu13", "cu12") for part in ("bindings", "libs")],

@@ -18,6 +18,7 @@ from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.script import literal
 from pipeline.graph.interface import fed_inputs, type_name
+from pipeline.graph.quantization.precision import Precision
 from pipeline.runtimes.refusal import Refused
 from pipeline.runtimes.session import Session
 from pipeline.runtimes.web import WebModel
@@ -87,6 +88,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
 
 @backend(
     name="web",
+    precision=Precision("onnxruntime"),
     files=[MODEL_FILE],
     operators=read_table(__package__, "web").operators,
     opsets=(1, _HIGHEST_OPSET),

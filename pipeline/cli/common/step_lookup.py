@@ -17,7 +17,7 @@ from pipeline.manifest.sources import check_arguments
 from pipeline.manifest.validation import Schema, map_paths
 from pipeline.plugins.signature import parameter_schema
 from pipeline.plugins.steps import BUILT_IN, describe_plugin, find_step
-from pipeline.work.messages import LOWER, StepSetting
+from pipeline.work.messages import FOLLOWING_BACKEND, StepSetting
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def resolve_step(step: object, plugins: Sequence[str] = ()) -> ResolvedStep:
         error = unknown("step", step, [*names, *theirs])
         error.fix += "" if searched or nearest(step, names) else "; for a step of your own, name its plug-in file"
         raise error
-    setting = StepSetting(tuple(plugins or zoo_plugins())) if step == LOWER else None
+    setting = StepSetting(tuple(plugins or zoo_plugins())) if step in FOLLOWING_BACKEND else None
     return ResolvedStep(step, None if step == "command" else find_step(step, ""), setting)
 
 

@@ -19,7 +19,7 @@ from pipeline.search import cure_opset
 from pipeline.sources.redaction import public_arguments
 from pipeline.util.paths import portable
 from pipeline.work import run_step
-from pipeline.work.messages import LOWER, StepRequest, StepResult, StepSetting
+from pipeline.work.messages import FOLLOWING_BACKEND, LOWER, StepRequest, StepResult, StepSetting
 
 T = TypeVar("T")
 _LIBRARIES = ("numpy", "onnx", "onnx-graphsurgeon", "protobuf")
@@ -36,8 +36,8 @@ class StepJob(SkeletonJob[StepResult]):
     step: StepUse
     label: str
     """How messages name the step."""
-    lowers_for: Target | None = None
-    """The target whose options and `allow` the step heeds."""
+    follows: Target | None = None
+    """The target whose backend is the step's. `lower` heeds its options and `allow`."""
 
     @property
     def where(self) -> str:
@@ -52,6 +52,11 @@ class StepJob(SkeletonJob[StepResult]):
         key.add(self._shared(key.resources, "inputs", self._own_inputs))
         if self.step.use == LOWER:
             self._add_setting(key)
+        elif self.step.use in FOLLOWING_BACKEND and (name := self.step.parameters.get("backend")):
+            backend = key.resources.backends[name]
+            key.parts["the backend's precision"] = backend.form
+            if self.step.use in backend.converter_steps:
+                key.parts["left to the converter"] = str(self.follows is not None)
 
     def _shared(self, resources: Resources, question: str, work_out: Callable[[Resources], T]) -> T:
         """A large zoo repeats the same few steps, and a run with nothing to do spends much of its time on them."""
@@ -76,15 +81,15 @@ class StepJob(SkeletonJob[StepResult]):
         key.parts["the list of plug-ins"] = part_of(list(map(portable, resources.manifest.plugins)))
         for plugin in resources.manifest.plugins:  # any of them may hold a rule
             key.add(resources.code.of_file(plugin))
-        if target := self.lowers_for:
+        if target := self.follows:
             key.add_values("option", target.options, resources.backends[target.backend].options)
             key.parts["allow"] = part_of(target.allow)
 
     def _setting(self, resources: Resources) -> StepSetting | None:
-        target, plugins = self.lowers_for, resources.manifest.plugins
-        if self.step.use != LOWER:
+        target, plugins = self.follows, resources.manifest.plugins
+        if self.step.use not in FOLLOWING_BACKEND:
             return None
-        return StepSetting(plugins, target.options, target.allow) if target else StepSetting(plugins)
+        return StepSetting(plugins, target.options, target.allow, is_targets=True) if target else StepSetting(plugins)
 
     def needed_parts(self, context: Context) -> dict[str, str]:
         return {INPUT: context.result_of(self.previous)["sha256"]}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.backends.narrowing import Narrowing, is_left_to, narrowing_after
 from pipeline.backends.registry import BackendInfo
 from pipeline.checks.chain import Chain
 from pipeline.engine.jobs.base import INPUT, AnyJob, Context, Job, R, Request, SkeletonJob
@@ -63,6 +64,10 @@ class TargetJob(Job[R]):
         key.parts["allow"] = part_of(target.allow)
         key.add_values("option", target.options, backend.options)
         key.parts |= key.resources.code.versions(backend.writer_libraries(target.options))
+        for number, job in enumerate(self.steps, 1):
+            if is_left_to(backend.name, backend.converter_steps, job.step):
+                schema = key.resources.steps[job.step.use].path_schema
+                key.add_values(f"step {number} ({job.step.use}), parameter", job.step.parameters, schema)
 
     def model_parts(self, context: Context) -> dict[str, str]:
         """The model that ships, as parts of a key."""
@@ -75,6 +80,9 @@ class TargetJob(Job[R]):
     def artifact(self, context: Context) -> ArtifactSpec:
         target, backend = self.target, self.backend(context.resources)
         original = self.last.original(context.result_of(self.last))
+        narrowing: tuple[Narrowing, ...] = ()
+        for job in self.steps:
+            narrowing = narrowing_after(narrowing, job.step, backend.name, backend.converter_steps)
         return ArtifactSpec(
             backend.name,
             backend.plugin,
@@ -86,6 +94,7 @@ class TargetJob(Job[R]):
             self.model.name if target.name == backend.name else f"{self.model.name}-{target.name}",
             self.model.part,
             converted=self.converted(context),
+            narrowing=narrowing,
         )
 
     def spec(self, context: Context) -> TargetSpec:

@@ -1,13 +1,13 @@
 """Rewriting operators that a backend lacks in terms of those that it has."""
 
 from collections.abc import Sequence
-from typing import Annotated
 
 import onnx
 import onnx_graphsurgeon as gs
 
 from pipeline.api import Report, step
 from pipeline.errors import BuildError, Declined, require_known
+from pipeline.graph.quantization.precision import BackendName
 from pipeline.graph.surgeon.lookup import operator_of
 from pipeline.graph.surgeon.lowering import LoweringSettings, current_settings
 from pipeline.graph.surgeon.traversal import all_graphs
@@ -17,9 +17,7 @@ from pipeline.util.text import shortened
 
 
 @step(changes="rounding")
-def lower(
-    graph: gs.Graph, *, backend: Annotated[str | None, {"format": "backend"}] = None, ops: Sequence[str] = ()
-) -> Report:
+def lower(graph: gs.Graph, *, backend: BackendName = None, ops: Sequence[str] = ()) -> Report:
     """Rewrite the nodes that the backend's rules refuse, or else the operators in `ops`, as nodes that it takes.
 
     `backend` is the target's, unless you name one. Each node gets the first rule whose result the backend takes, if
@@ -32,8 +30,8 @@ def lower(
     settings = current_settings()
     if not backend and not ops:
         raise BuildError(
-            "lower does not know what to rewrite, since it is not among a target's steps",
-            fix='move it to a target\'s steps, or give it backend = "NAME" or ops = ["Operator"]',
+            "lower does not know what to rewrite, since it has no backend",
+            fix='give it backend = "NAME" or ops = ["Operator"]',
         )
     if backend and settings is None:
         raise BuildError("lower cannot reach a backend when it is called directly", fix="run it with pipeline.apply")

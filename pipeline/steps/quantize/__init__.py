@@ -6,6 +6,7 @@ from pipeline.api import Report, step
 from pipeline.data.samples import read_samples
 from pipeline.errors import BuildError
 from pipeline.graph.quantization.layers import select
+from pipeline.graph.quantization.precision import BackendName
 from pipeline.graph.selection import choose_nodes
 from pipeline.manifest.image_folder import Samples
 from pipeline.steps.quantize import dynamic, static
@@ -22,6 +23,7 @@ def quantize(
     per_channel: bool = True,
     reduce_range: bool = True,
     keep_nodes: tuple[str, ...] = (),
+    backend: BackendName = None,
 ) -> Report:
     """Quantize weights and activations to INT8. The inputs and outputs keep their types.
 

@@ -11,6 +11,7 @@ from pipeline.errors import BuildError
 from pipeline.graph.builder import Builder, Insertions
 from pipeline.graph.fields import keep_only
 from pipeline.graph.quantization.layers import WEIGHT_AT, Rules, Weight, WeightedLayer, select
+from pipeline.graph.quantization.precision import BackendName
 from pipeline.graph.selection import choose_nodes
 from pipeline.onnx_io import tensor_refs
 from pipeline.onnx_io.weights import Array, current_store
@@ -22,7 +23,12 @@ RULES = Rules(("MatMul", "Gemm", "Gather"), (TensorProto.FLOAT, TensorProto.FLOA
 
 @step(changes="precision", weights=False, must_match=True)
 def quantize_weights(
-    model: onnx.ModelProto, *, bits: Literal[4, 8] = 4, block_size: int = 32, keep_nodes: tuple[str, ...] = ()
+    model: onnx.ModelProto,
+    *,
+    bits: Literal[4, 8] = 4,
+    block_size: int = 32,
+    keep_nodes: tuple[str, ...] = (),
+    backend: BackendName = None,
 ) -> Report:
     """Store the weights of MatMul and Gemm nodes, and embedding tables, in 4 or 8 bits. It needs no calibration.
 

@@ -10,6 +10,7 @@ from pipeline.errors import Declined, require_known
 from pipeline.graph import inference
 from pipeline.graph.builder import DEFAULT_OPSET
 from pipeline.graph.index import GraphIndex, Node, Scope, Tensor
+from pipeline.graph.quantization.precision import BackendName
 from pipeline.graph.selection import choose_nodes
 from pipeline.onnx_io import walk
 from pipeline.steps.to_fp16.constraints import UNCHANGED
@@ -20,7 +21,12 @@ from pipeline.util.text import counted, some_quoted, tally
 
 @step(changes="precision", weights=False, must_match=True, cleanup=False)
 def to_fp16(
-    model: onnx.ModelProto, *, keep_io: bool = True, keep_ops: tuple[str, ...] = (), keep_nodes: tuple[str, ...] = ()
+    model: onnx.ModelProto,
+    *,
+    keep_io: bool = True,
+    keep_ops: tuple[str, ...] = (),
+    keep_nodes: tuple[str, ...] = (),
+    backend: BackendName = None,
 ) -> Report:
     """Narrow FLOAT to FLOAT16, in subgraphs and functions too.
 
