@@ -30,7 +30,7 @@ from pipeline.runtimes import programs
 from pipeline.runtimes.mapping import Interface, Mapped
 from pipeline.runtimes.refusal import Refused
 from pipeline.runtimes.session import Model
-from pipeline.util.installed import find_program
+from pipeline.runtimes.tools import find_program
 from pipeline.util.process import describe_exit
 from pipeline.util.text import shortened
 
@@ -93,11 +93,12 @@ class Converter:
     """Those that convert the model.onnx in its folder."""
     files: tuple[str, ...]
     """What it must then have written."""
-    install: str
+    backend: str
+    """The name that `zoomake install` knows it by."""
 
     def find(self) -> Path:
         if (program := find_program(self.name)) is None:
-            raise BuildError(f"the converter {self.name} is not on PATH", fix=self.install)
+            raise BuildError(f"the converter {self.name} is not installed", fix=f"run `zoomake install {self.backend}`")
         return program
 
     def convert(self, program: Path, scratch: Path, options: Sequence[str]) -> None:
@@ -105,7 +106,7 @@ class Converter:
             self._run(program, scratch, options)
         except Refused as refusal:
             if not refusal.timed_out:
-                require_working(program, self.install, lambda model: self._run(program, model.parent, []))
+                require_working(program, self.backend, lambda model: self._run(program, model.parent, []))
             raise
 
     def _run(self, program: Path, scratch: Path, options: Sequence[str]) -> None:
@@ -120,7 +121,7 @@ class Converter:
             )
 
 
-def require_working(program: Path, install: str, attempt: Callable[[Path], object]) -> None:
+def require_working(program: Path, backend: str, attempt: Callable[[Path], object]) -> None:
     """Before a failure is put down to the user's model, see that `attempt` succeeds on a model of one Relu."""
     if program in _working:
         return
@@ -133,7 +134,7 @@ def require_working(program: Path, install: str, attempt: Callable[[Path], objec
             raise BuildError(
                 f"{program.name} does not work here: it fails even on a model of one Relu",
                 details=[f"the program is {program}", refusal.what, *refusal.details],
-                fix=install,
+                fix=f"run `zoomake install --force {backend}`",
             ) from None
     _working.add(program)
 

@@ -19,6 +19,7 @@ from pipeline.report.terminal import print_error
 COMMANDS = {
     "init": "make a zoo in this folder, with samples that build offline",
     "add": "add a model to models.toml, with the steps that its backend needs",
+    "install": "make the environment that a converter or the exporter needs",
     "pin": "renew the hash of a model's download",
     "inspect": "show a model's interface, operators and weights",
     "check": "try a backend's rules on a file",

@@ -10,10 +10,11 @@ from pipeline.engine.keys import LIBRARY, Inputs, add_file_part
 from pipeline.engine.own_code import ALL_CODE, OWN_PACKAGE, PACKAGE, STEP_CODE, OwnCode, step_libraries
 from pipeline.engine.user_code import Imports, ImportScanner
 from pipeline.plugins.import_paths import import_folders
+from pipeline.runtimes.tools import ENVIRONMENT, environment_version, npm_version, program_version
 from pipeline.store.digest import hash_bytes, hash_file
 from pipeline.store.hashes import FileHashes
 from pipeline.store.journal import Journal
-from pipeline.util.installed import NPM, PROGRAM, npm_version, program_version
+from pipeline.util.installed import NPM, PROGRAM
 
 NOT_INSTALLED = "not installed"
 
@@ -120,7 +121,9 @@ def built_in_names() -> list[str]:
 
 
 def version_of(distribution: str, hash_of: Callable[[str], str] = hash_file) -> str:
-    """That of a Python distribution, or of what "program:NAME" or "npm:NAME" stands for."""
+    """That of a Python distribution, or of what "program:NAME", "npm:NAME" or "environment:NAME" stands for."""
+    if distribution.startswith(ENVIRONMENT):
+        return environment_version(distribution.removeprefix(ENVIRONMENT)) or NOT_INSTALLED
     if distribution.startswith(PROGRAM):
         return program_version(distribution.removeprefix(PROGRAM), hash_of) or NOT_INSTALLED
     if distribution.startswith(NPM):

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 from pipeline.errors import out_of_memory
-from pipeline.util.process import Arguments, Child, ChildDied, ChildKilled, ChildTimedOut, Result
+from pipeline.util.process import Arguments, Child, ChildDied, ChildKilled, ChildTimedOut, Interpreter, Result
 from pipeline.util.settings import number_setting
 
 ONNXRUNTIME = "onnxruntime"
@@ -18,9 +18,9 @@ _children = {ONNXRUNTIME: Child(preload=["onnxruntime"], quiet=True)}
 _turn = threading.Lock()
 
 
-def child(runtime: str, *, quiet: bool = True) -> Child:
-    """`quiet` counts the first time that a runtime is named."""
-    return _children.setdefault(runtime, Child(quiet=quiet))
+def child(runtime: str, *, quiet: bool = True, interpreter: Interpreter | None = None) -> Child:
+    """The keywords count the first time that a runtime is named."""
+    return _children.setdefault(runtime, Child(quiet=quiet, interpreter=interpreter))
 
 
 def warm_up() -> None:

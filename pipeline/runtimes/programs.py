@@ -22,15 +22,13 @@ def run(program: Path, arguments: Sequence[str], folder: Path) -> tuple[int, lis
     with tempfile.TemporaryFile(dir=folder) as log:
         process = start(program, arguments, folder, log)
         process.communicate()
-        log.seek(max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES))
-        return process.returncode, last_words(log.read(), folder)
+        return process.returncode, end_of_log(log, folder)
 
 
 def start(program: Path, arguments: Sequence[str], folder: Path, output: IO[bytes] | int) -> subprocess.Popen[bytes]:
     """Start it in `folder`, reading from a pipe. All that it prints goes to `output`."""
-    environment = {name: value for name, value in os.environ.items() if name not in _OUR_PYTHON} | {
+    environment = inherited_variables() | {
         "PATH": os.pathsep.join([str(program.parent), *os.get_exec_path()]),  # for the programs installed with it
-        "PYTHONHASHSEED": "0",
         "TMPDIR": str(folder),
     }
     command = [str(program), *arguments]
@@ -40,6 +38,16 @@ def start(program: Path, arguments: Sequence[str], folder: Path, output: IO[byte
         )
     except OSError as error:
         raise BuildError(f"{program} cannot be started: {error.strerror}", fix="install it again") from None
+
+
+def inherited_variables() -> dict[str, str]:
+    """Ours, without those that would lead another Python to our libraries."""
+    return {name: value for name, value in os.environ.items() if name not in _OUR_PYTHON} | {"PYTHONHASHSEED": "0"}
+
+
+def end_of_log(log: IO[bytes], folder: Path) -> list[str]:
+    log.seek(max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES))
+    return last_words(log.read(), folder)
 
 
 def last_words(printed: bytes, folder: Path) -> list[str]:

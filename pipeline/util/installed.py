@@ -79,18 +79,16 @@ def program_version(name: str, hash_of: Callable[[str], str]) -> str:
     return distribution.version if distribution else f"sha256:{hash_of(str(program.resolve()))[:16]}"
 
 
-def find_npm_package(name: str) -> Path | None:
-    """Where Node would find it for a script in the current folder."""
+def find_npm_package(name: str, prefixes: Sequence[Path] = ()) -> Path | None:
+    """Where Node would find it for a script in the current folder. `prefixes` are searched before NODE_PATH."""
     here = Path.cwd()
-    folders = [folder / "node_modules" for folder in (here, *here.parents)]
+    folders = [folder / "node_modules" for folder in (here, *here.parents, *prefixes)]
     folders += [here / entry for entry in os.environ.get("NODE_PATH", "").split(os.pathsep) if entry]
     return next((folder / name for folder in folders if os.path.isfile(folder / name / "package.json")), None)
 
 
-def npm_version(name: str) -> str:
-    """Empty if the package is missing or damaged."""
-    if (package := find_npm_package(name)) is None:
-        return ""
+def npm_version(package: Path) -> str:
+    """Empty if the package is damaged."""
     try:
         return str(json.loads((package / "package.json").read_bytes())["version"])
     except (OSError, ValueError, TypeError, KeyError):

@@ -15,8 +15,9 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
-from typing import IO, TypeVar, TypeVarTuple
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple, TypeVar, TypeVarTuple
 
 from pipeline.errors import BuildError, from_os_error, out_of_memory
 from pipeline.util.memory import lacks_memory
@@ -27,6 +28,19 @@ Result = TypeVar("Result")
 
 _SIGKILL = 9  # Windows has no name for it
 _BOOT = "import sys; sys.path[:] = {path!r}; from pipeline.util.process import serve; serve({preload!r})"
+# Another Python gets this package alone, and none of the libraries that lie beside it.
+_BOOT_ELSEWHERE = (
+    "import importlib.util, sys; spec = importlib.util.spec_from_file_location('pipeline', {package!r}); "
+    "sys.modules['pipeline'] = importlib.util.module_from_spec(spec); "
+    "spec.loader.exec_module(sys.modules['pipeline']); from pipeline.util.process import serve; serve({preload!r})"
+)
+
+
+class Interpreter(NamedTuple):
+    """A Python other than ours, with all the variables of its process."""
+
+    python: Path
+    variables: Mapping[str, str]
 
 
 class ChildDied(Exception):
@@ -48,10 +62,13 @@ class ChildBug(Exception):
 class Child:
     """Starts on the first call, and again after it died. One thread may use it at a time."""
 
-    def __init__(self, preload: Sequence[str] = (), *, quiet: bool = False) -> None:
+    def __init__(
+        self, preload: Sequence[str] = (), *, quiet: bool = False, interpreter: Interpreter | None = None
+    ) -> None:
         """`preload` names modules to import ahead of the first call. `quiet` discards what the child prints."""
         self._preload = list(preload)
         self._quiet = quiet
+        self._interpreter = interpreter
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -60,15 +77,23 @@ class Child:
 
     def start(self) -> subprocess.Popen[bytes]:
         if self._process is None or not self.is_running:
-            path = [os.path.abspath(entry) for entry in sys.path]
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT.format(path=path, preload=self._preload)],
+                self._command(),
+                env=self._interpreter.variables if self._interpreter else None,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL if self._quiet else None,
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
         return self._process
+
+    def _command(self) -> list[str]:
+        if self._interpreter is None:
+            path = [os.path.abspath(entry) for entry in sys.path]
+            return [sys.executable, "-c", _BOOT.format(path=path, preload=self._preload)]
+        package = os.fspath(Path(__file__).absolute().parent.with_name("__init__.py"))
+        boot = _BOOT_ELSEWHERE.format(package=package, preload=self._preload)
+        return [os.fspath(self._interpreter.python), "-P", "-c", boot]
 
     def call(
         self, function: Callable[[*Arguments], Result], *arguments: *Arguments, timeout: float | None = None

@@ -38,11 +38,7 @@ from pipeline.util.text import quoted
 _NAME, _MODULE = "LiteRT", "ai_edge_litert.interpreter"
 _FILE, _MAPPING = "model.tflite", "mapping.json"
 _WRITTEN = "out/model_float32.tflite"
-_INSTALL = (
-    'it needs Python 3.12 and an environment of its own: run pipx install --python python3.12 "onnx2tf>=2", '
-    "and have that on PATH"
-)
-_ONNX2TF = Converter("onnx2tf", ("-i", MODEL_FILE, "-o", os.path.dirname(_WRITTEN)), (_WRITTEN,), _INSTALL)
+_ONNX2TF = Converter("onnx2tf", ("-i", MODEL_FILE, "-o", os.path.dirname(_WRITTEN)), (_WRITTEN,), "litert")
 _IMAGE_CHANNELS = (1, 3, 4)
 _MOVABLE_RANKS = (3, 4, 5)
 
@@ -112,7 +108,8 @@ def write(target: TargetModel, folder: Path) -> dict[str, str]:
 def _require_version_2(program: Path) -> None:
     """pip picks version 1 on Python 3.11. That downloads sample images, and writes no signature."""
     if (distribution := distribution_of("onnx2tf", program)) and distribution.version.startswith(("0.", "1.")):
-        raise BuildError(f"the converter on PATH is onnx2tf {distribution.version}, and not version 2", fix=_INSTALL)
+        what = f"the converter on PATH is onnx2tf {distribution.version}, and not version 2"
+        raise BuildError(what, fix="run `zoomake install litert`")
 
 
 def _stored_interface(path: Path) -> Interface:

@@ -28,11 +28,7 @@ from pipeline.util.installed import PROGRAM, distribution_of
 
 _PARAM, _BIN = "model.param", "model.bin"
 _WRITTEN = _RAW_PARAM, _RAW_BIN, _SAMPLE = "model.ncnn.param", "model.ncnn.bin", "model_ncnn.py"
-_INSTALL = (
-    "run pip install --no-deps pnnx, which spares you torch, and put that environment's bin folder first on PATH; "
-    "or the folder site-packages/pnnx, which holds the native program"
-)
-_PNNX = Converter("pnnx", (MODEL_FILE,), _WRITTEN, _INSTALL)
+_PNNX = Converter("pnnx", (MODEL_FILE,), _WRITTEN, "ncnn")
 _FIRST_WITH_BATCHES = "20261020"  # the release of both pnnx and ncnn from which a Mat has a batch axis
 _INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 _BYTES, _FLOAT = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8), onnx.TensorProto.FLOAT

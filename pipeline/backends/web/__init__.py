@@ -21,12 +21,13 @@ from pipeline.graph.interface import fed_inputs, type_name
 from pipeline.graph.quantization.precision import Precision
 from pipeline.runtimes.refusal import Refused
 from pipeline.runtimes.session import Session
+from pipeline.runtimes.tools import find_npm_package, find_program, npm_version
 from pipeline.runtimes.web import WebModel
-from pipeline.util.installed import NPM, PROGRAM, find_npm_package, find_program, npm_version
+from pipeline.util.installed import NPM, PROGRAM
 from pipeline.util.paths import DATA_SUFFIX
 
 _PACKAGE = "onnxruntime-web"
-_INSTALL = f"install Node.js, and run npm install {_PACKAGE} in the zoo"
+_INSTALL = "run `zoomake install web`"
 _WASM_MEMORY = 4 * 2**30
 _HIGHEST_OPSET, _HIGHEST_IR = 26, 13
 _TYPED_ARRAYS = {
@@ -50,9 +51,9 @@ def apply_rules(target: TargetModel, review: Review) -> None:
 @contextmanager
 def _open(target: TargetModel, folder: Path) -> Iterator[Session[WebModel]]:
     if (node := find_program("node")) is None:
-        raise Refused("node is not on PATH", fix=_INSTALL)
+        raise Refused("node is not installed", fix=_INSTALL)
     if not (package := find_npm_package(_PACKAGE)) or not (version := npm_version(_PACKAGE)):
-        raise Refused(f"{_PACKAGE} is not installed", fix=f"run npm install {_PACKAGE} in the zoo")
+        raise Refused(f"{_PACKAGE} is not installed", fix=_INSTALL)
 
     def in_node(model: Path, data_files: list[str]) -> Session[WebModel]:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder.parent)))
@@ -64,7 +65,7 @@ def _open(target: TargetModel, folder: Path) -> Iterator[Session[WebModel]]:
             session = in_node(folder / target.file(MODEL_FILE), _data_files(target, folder))
         except Refused as refusal:
             if not refusal.timed_out:
-                converters.require_working(node, _INSTALL, lambda model: in_node(model, []))
+                converters.require_working(node, "web", lambda model: in_node(model, []))
             raise
         yield session
 
