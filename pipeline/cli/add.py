@@ -1,16 +1,15 @@
 """Add a model to models.toml, with the steps that cure its backends' complaints.
 
-A download gets its hash pinned, and is kept for the build. Several models in one archive or folder become the parts
-of one model. The rest of the manifest stays as it is.
+A download gets its hash pinned, a checkpoint is exported, and both are kept for the build. Several graphs become the
+parts of one model. The rest of the manifest stays as it is.
 """
 
 import argparse
 import contextlib
 import os
-import posixpath
 import re
 import shlex
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,61 +17,72 @@ from typing import TYPE_CHECKING, Any
 from pipeline.cli.common.credentials import with_references
 from pipeline.cli.common.options import BACKEND_HELP, add_rules_only_option, backend_named
 from pipeline.cli.common.output import add_json_option, report
-from pipeline.engine.side_files import is_left_out
 from pipeline.engine.zoo import Zoo, open_zoo
 from pipeline.errors import BuildError
+from pipeline.manifest.document import parse_document
 from pipeline.manifest.formats import FORMATS, hide_address
 from pipeline.manifest.names import RESERVED_NAMES, check_names
 from pipeline.report.terminal import warn
 from pipeline.sources.address import file_name
-from pipeline.sources.base import Destination, Source
-from pipeline.sources.hub import HubSource, parse_hub_address
+from pipeline.sources.hub import HubSource, RepositoryPage, parse_hub_address, repository_named
+from pipeline.sources.layout import CONFIG
 from pipeline.sources.local import PathSource
-from pipeline.sources.member import member_of, models_among, require_member
 from pipeline.sources.url import UrlSource
 from pipeline.sources.variables import REFERENCE
-from pipeline.store.digest import blob_name
-from pipeline.store.file_types import archive_format
-from pipeline.store.files import files_below
 from pipeline.util.paths import MANIFEST_FILE
 from pipeline.util.text import shortened
 from pipeline.util.toml_text import toml_pairs
 
 if TYPE_CHECKING:
+    from pipeline.cli.common.contents import Contents, Given
+    from pipeline.cli.common.proposed_gate import Data
     from pipeline.search.cures.search import Cure
-    from pipeline.work.workspace import StoredModel, Workspace
 
 EXAMPLE = """
+zoomake add openai/whisper-tiny --backend onnxruntime --data clips/
+zoomake add runs/best --name reviews --data reviews.csv
 zoomake add https://example.org/yolo-depth.onnx --backend ax637
-zoomake add https://huggingface.co/Xenova/all-MiniLM-L6-v2/blob/main/onnx/model.onnx
 zoomake add exports/model.onnx --name detector --backend tensorrt --backend opencv
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="URL_OR_PATH", help="a model, or a folder, zip or tar of one or more")
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="OWNER/NAME on the Hugging Face Hub, an address, or the path of a model, a checkpoint or an archive",
+    )
     parser.add_argument("-b", "--backend", action="append", help=f"{BACKEND_HELP}; may be repeated (default: onnx)")
-    parser.add_argument("--name", help="the model's name in the zoo (default: from the file's)")
-    parser.add_argument("--member", default="", help="the one model to take from an archive or a folder")
-    parser.add_argument("--license", default="", help="the model's licence")
+    parser.add_argument("--data", metavar="PATH", help="images, clips, text or an .npz, to check and score it on")
+    parser.add_argument("--name", help="the model's name in the zoo (default: from the repository's or the file's)")
+    parser.add_argument("--member", default="", help="the one model to take from a repository, an archive or a folder")
+    parser.add_argument("--export", action="store_true", help="export the checkpoint, even if it has ONNX files")
+    parser.add_argument("--task", default="", help="optimum's task to export it for (default: what it was saved for)")
+    parser.add_argument("--opset", type=int, default=0, help="the opset to export it to (default: optimum's)")
+    parser.add_argument("--license", default="", help="the model's licence (default: that of its repository)")
     add_rules_only_option(parser)
     add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from pipeline.cli.common.contents import Choice, find_contents
     from pipeline.cli.common.cure_search import cure
     from pipeline.cli.common.pinning import keep_downloads
-    from pipeline.manifest.editing import TargetKeys, append_entry, entry_text, require_unedited
+    from pipeline.cli.common.proposed_gate import data_at
+    from pipeline.manifest.editing import TargetKeys, append_entry, entry_text, require_unedited, table_text
     from pipeline.search.cures.advice import remarks
     from pipeline.work.workspace import zoo_workspace
 
     member = arguments.member and FORMATS["inner-name"](arguments.member)
-    source = _source(arguments.source, member)
+    given = _given(arguments.source, member)
+    data = None if arguments.data is None else data_at(_path(arguments.data))
     with open_zoo(writable=True) as zoo:
         backends = [backend_named(word, zoo.backends) for word in arguments.backend or ()]
-        name = _free_name(_names_for(source, member) if arguments.name is None else [arguments.name], zoo)
+        name = _free_name(_names_for(given, member) if arguments.name is None else [arguments.name], zoo)
         workspace = zoo_workspace()
-        found = _obtain(source, member, workspace)
+        choice = Choice(member, arguments.export, arguments.task.strip(), arguments.opset)
+        found = find_contents(given, choice, name, zoo, workspace)
+        data_sets, checks, warnings = _checks_on(data, found, name, zoo) if data else ({}, {}, [])
         seek = partial(cure, workspace, plugins=zoo.manifest.plugins, rules_only=arguments.rules_only)
         cures = {
             backend.name: {part: seek(stored, backend, {}) for part, stored in found.models.items()}
@@ -82,28 +92,34 @@ def run(arguments: argparse.Namespace) -> int:
             backend: {part: TargetKeys(each.steps, guessed=each.options) for part, each in by_part.items()}
             for backend, by_part in cures.items()
         }
-        if found.source.pins():
-            keep_downloads(zoo, found.source, workspace.folder, name)
+        keep_downloads(zoo, found.downloads, workspace.folder, name)
         require_unedited(zoo.manifest, name)
-        keys, variables = dict(found.keys), dict[str, str]()
-        if "url" in keys:
-            keys["url"], variables = with_references(keys["url"], name)
-        append_entry(entry_text(name, keys, arguments.license, written, found.parts))
-    targets, warnings = {}, []
+        source, variables = dict(found.source), dict[str, str]()
+        if "url" in source:
+            source["url"], variables = with_references(source["url"], name)
+        keys = {"source": source, "license": arguments.license or found.licence}
+        keys |= {"parts": found.parts, "files": found.files, **checks}
+        tables = [table_text(["data", data_set], table) for data_set, table in data_sets.items()]
+        entry = "\n".join([*tables, entry_text(name, keys, written)])
+        append_entry(entry)
+    targets = {}
     for backend, by_part in cures.items():
         told = {part: _described(each) for part, each in by_part.items()}
         passes = all(each["passes"] for each in told.values())
         targets[backend] = told.get("", {"steps": [], "passes": passes, "parts": told})
         for part, each in by_part.items():
             warnings += [f"{', '.join(filter(None, [backend, part]))}: {remark}" for remark in remarks(each)]
-    shown = entry_text(name, keys, arguments.license, written, found.parts).split("\n")
-    lines = [f"added to {MANIFEST_FILE}:", "", *shown, f"`doit {shlex.quote(f'build:{name}')}` builds it"]
+    lines = [f"added to {MANIFEST_FILE}:", "", *entry.split("\n"), f"`doit {shlex.quote(f'build:{name}')}` builds it"]
     lines += [f"to download it again, set {variable} to {meaning}" for variable, meaning in variables.items()]
+    if found.other_graphs:
+        lines.append(f"the source also has {shortened(found.other_graphs)}; --member takes one of those instead")
     if found.others:
         example = toml_pairs({"files": {found.others[0]: {"member": found.others[0]}}})
         lines.append(f"the source also has {shortened(found.others)}; to ship such a file, add {example}")
-    document = {"model": name, "source": keys, "targets": targets, "variables": list(variables), "warnings": warnings}
-    report(arguments, document | ({"parts": found.parts} if found.parts else {}), lines)
+    document = {"model": name, "source": source, "targets": targets, "variables": list(variables), "warnings": warnings}
+    parts = {part: table.get("member") or table["source"]["file"] for part, table in found.parts.items()}
+    optional = {"parts": parts, "files": found.files, "data": data_sets, **checks}
+    report(arguments, document | {key: value for key, value in optional.items() if value}, lines)
     warn(*warnings)
     return 0
 
@@ -112,98 +128,57 @@ def _described(cure: "Cure") -> dict[str, Any]:
     return {"steps": cure.steps, "passes": cure.passes} | ({"options": cure.options} if cure.options else {})
 
 
-@dataclass(frozen=True)
-class _Found:
-    """What a source turned out to hold."""
+def _checks_on(
+    data: "Data", found: "Contents", model: str, zoo: Zoo
+) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+    """The data sets to declare, the model's `verify` and `accuracy`, and what the user has yet to do."""
+    from pipeline.cli.common.proposed_gate import propose_gate
+    from pipeline.onnx_io.reader import read_model
 
-    source: Source
-    keys: dict[str, Any]
-    """Its table in the manifest."""
-    models: dict[str, "StoredModel"]
-    """By part. A single model has an empty name."""
-    parts: dict[str, str] = field(default_factory=dict)
-    """The member that each part is."""
-    others: list[str] = field(default_factory=list)
-    """The members of a model with parts that may be its side files."""
-
-
-def _obtain(source: UrlSource | HubSource | PathSource, member: str, workspace: "Workspace") -> _Found:
-    from pipeline.cli.common.pinning import pinned
-
-    folder = workspace.folder
-    if isinstance(source, PathSource):
-        path = Path(source.path)
-        if not path.is_dir() and not (path.is_file() and archive_format(path)) and not member:
-            return _Found(source, _keys(source), {"": workspace.load_file(path)})
-        return _from_members(source, member, _members(source, folder), workspace)
-    if isinstance(source, HubSource):
-        source = source.download_at_commit(folder)
-    else:
-        source = replace(source, sha256=source.download(folder))
-    if not member and archive_format(folder / blob_name(source.sha256)):
-        members = _members(source, folder)
-        if len(models_among(members)) > 1:
-            return _from_members(source, "", members, workspace)
-    source = pinned(source, folder, source.sha256)
-    return _Found(source, _keys(source), {"": workspace.load(source, source.pins())})
+    taken = parse_document(zoo.manifest.text).get("data", {})
+    name = next(name for name in (model, *(f"{model}-{n}" for n in range(2, len(taken) + 2))) if name not in taken)
+    data_sets = {} if data.kind == "npz" else {name: {data.kind: data.path}}
+    inputs = {"inputs": f"data:{name}" if data_sets else data.path}
+    graphs = {part: read_model(stored.path).graph for part, stored in found.models.items()}
+    gate = propose_gate(data, graphs, found.side_paths.get(CONFIG))
+    warnings = [] if gate else ["no metric scores these parts together, so it has no gate; give a part its `accuracy`"]
+    needed = "tokenizer.json" if data.kind == "text" else "preprocessor_config.json"
+    if data_sets and needed not in found.files:
+        keys = {"text": "`tokenizer`", "audio": "`preprocessor`", "images": "`scale`, `mean`, `std` and `fit`"}
+        warnings.append(f"the model has no {needed}, so give the data set {keys[data.kind]}")
+    return data_sets, {"verify": inputs, "accuracy": gate and inputs | gate}, warnings
 
 
-def _members(source: Source, folder: Path) -> dict[str, Path]:
-    if os.path.isdir(root := source.local_model()):
-        return {Path(file).relative_to(root).as_posix(): Path(file) for file in files_below(root)}
-    return source.obtain_members(Destination(folder, folder / "scratch", {pin: pin for pin in source.pins()}))
-
-
-def _from_members(source: Source, member: str, members: dict[str, Path], workspace: "Workspace") -> _Found:
-    from pipeline.work.unpack import weight_files
-
-    models = [require_member(source.shown(), members, member)] if member else models_among(members)
-    if not models:
-        raise BuildError(f"{source.shown()} holds no .onnx file", fix="name the model with --member")
-    parts = _part_names(models) if len(models) > 1 else {"": models[0]}
-    stored = {part: workspace.load(member_of(source, name), members=members) for part, name in parts.items()}
-    if "" in parts:
-        return _Found(source, _keys(source) | {"member": models[0]}, stored)
-    used = {*models, *(name for model in models for name in weight_files(members[model], model))}
-    others = [name for name in sorted(members) if name not in used and not is_left_out(name)]
-    return _Found(source, _keys(source), stored, parts, others)
-
-
-def _part_names(members: list[str]) -> dict[str, str]:
-    """By the files' names, or else by their folders, or else by their whole paths."""
-    from pipeline.manifest.editing import name_for
-
-    for texts in (map(posixpath.basename, members), map(posixpath.dirname, members), members):
-        names = list(map(name_for, texts))
-        if len({name.casefold() for name in names}) == len(members):
-            return dict(zip(names, members, strict=True))
-    return {f"{name_for(member)[:90]}-{number}": member for number, member in enumerate(members, 1)}
-
-
-def _keys(source: Any) -> dict[str, Any]:
-    return {key: value for key, value in asdict(source).items() if value}
-
-
-def _source(word: str, member: str) -> UrlSource | HubSource | PathSource:
+def _given(word: str, member: str) -> "Given":
     if "://" in word or REFERENCE.match(word):
         found = parse_hub_address(FORMATS["uri"](word))
+        if isinstance(found, RepositoryPage):
+            return found
         if isinstance(found, HubSource) and not member:
             return replace(found, file=FORMATS["inner-name"](found.file))
         url = found.model_addresses()[0] if isinstance(found, HubSource) else found  # `hf` has no `member`
         return UrlSource(url, member=member)
-    if re.match(r"(localhost|[\w-]+(\.[\w-]+)+)(:\d+)?/", word) and not Path(word.partition("/")[0]).exists():
-        raise BuildError(
-            f"{hide_address(word)} is no file", fix="if it is an address, begin it with https:// or http://"
-        )
-    path = FORMATS["path"](word)
-    is_inside = Path(path).is_relative_to(Path.cwd())
-    return PathSource(Path(path).relative_to(Path.cwd()).as_posix() if is_inside else path)
+    if not os.path.lexists(word.partition("/")[0]):  # a mistyped path is not sent to the Hub
+        if re.match(r"(localhost|[\w-]+(\.[\w-]+)+)(:\d+)?/", word):
+            raise BuildError(
+                f"{hide_address(word)} is no file", fix="if it is an address, begin it with https:// or http://"
+            )
+        if repository := repository_named(word):
+            return repository
+    return PathSource(_path(word))
 
 
-def _names_for(source: UrlSource | HubSource | PathSource, member: str) -> list[str]:
+def _path(word: str) -> str:
+    path = Path(FORMATS["path"](word))
+    return path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else FORMATS["path"](word)
+
+
+def _names_for(source: "Given", member: str) -> list[str]:
     """The names to try in turn. On the Hub most files are called model.onnx."""
     from pipeline.manifest.editing import name_for
 
+    if isinstance(source, RepositoryPage):
+        return [source.name.rpartition("/")[2].lower()]
     if isinstance(source, HubSource):
         file, repository = Path(source.file).name, Path(source.hf).name
         return [name_for(file), name_for(repository), name_for(f"{repository}-{file}")]

@@ -1,15 +1,19 @@
 """Download a model again, with its parts and side files, and write the hash of what arrives into models.toml.
 
-Use it when you trust a change at the source, or have changed the address. The manifest keeps its comments.
+Use it when you trust a change at the source, or have changed the address. An export gets the commit of its
+branch. The manifest keeps its comments.
 """
 
 import argparse
 from dataclasses import replace
+from typing import Any
 
 from pipeline.cli.common.output import add_json_option, report
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError, unknown
-from pipeline.sources.hub import HubSource
+from pipeline.manifest.places import Keys
+from pipeline.sources.checkpoint import CheckpointSource
+from pipeline.sources.hub import HubSource, Repository
 from pipeline.sources.url import UrlSource
 
 EXAMPLE = """
@@ -34,9 +38,19 @@ def run(arguments: argparse.Namespace) -> int:
             raise unknown("model", name, models)
         model, workspace = models[name], zoo_workspace()
         downloads = [(where, old) for where, old in model.declared_sources if isinstance(old, UrlSource | HubSource)]
-        if not downloads:
+        exports = [
+            (where, old) for where, old in model.declared_sources if isinstance(old, CheckpointSource) and old.hf
+        ]
+        if not downloads and not exports:
             raise BuildError(f'"{name}" is no download, so it has no hash to pin', fix="run `doit`, which sees changes")
-        pins, edits = {}, []
+        edits: list[tuple[dict[str, Any], Keys]] = []
+        pins, commits = {}, {}
+        for where, checkpoint in exports:
+            commit = Repository.read(checkpoint.hf, checkpoint.revision or "main").commit
+            path = (model.origin.trace(where.keys)[0] if model.origin else where.keys)[2:]
+            if commit != checkpoint.revision:
+                edits.append(({"revision": commit}, path))
+            commits[".".join(map(str, path))] = checkpoint.revision, commit
         for where, old in downloads:
             if any(each.source == old for each in model.parts or [model]):
                 new = pinned(old, workspace.folder)
@@ -44,10 +58,10 @@ def run(arguments: argparse.Namespace) -> int:
             else:
                 data = {file: old.download(workspace.folder, file) for file in old.data}
                 new = replace(old, sha256=old.download(workspace.folder), data=data)
-            keep_downloads(zoo, new, workspace.folder, name)
+            keep_downloads(zoo, [new], workspace.folder, name)
             path = (model.origin.trace(where.keys)[0] if model.origin else where.keys)[2:]
             if new != old:
-                keys = {"sha256": new.sha256} | ({"data": new.data} if new.data != old.data else {})
+                keys: dict[str, Any] = {"sha256": new.sha256} | ({"data": new.data} if new.data != old.data else {})
                 edits.append((keys, path))
             pins[".".join(map(str, path))] = old, new
         require_unedited(zoo.manifest, name)
@@ -58,6 +72,9 @@ def run(arguments: argparse.Namespace) -> int:
         lines += [_line(name if label == "source" else label, old.sha256, new.sha256)]
         lines += [_line(file, old.data.get(file, ""), sha256) for file, sha256 in new.data.items()]
         rows[label] = {"changed": new != old, "sha256": new.sha256, "previous": old.sha256, "data": new.data}
+    for label, (revision, commit) in commits.items():
+        lines.append(_line(name if label == "source" else label, revision, commit))
+        rows[label] = {"changed": commit != revision, "revision": commit, "previous": revision}
     changed = any(row["changed"] for row in rows.values())
     document = {"model": name, **next(iter(rows.values())), "changed": changed}
     report(arguments, document | ({} if list(rows) == ["source"] else {"sources": rows}), lines)

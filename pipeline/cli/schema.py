@@ -42,8 +42,9 @@ def editor_schema(steps: Sequence[StepInfo], backends: Mapping[str, BackendInfo]
         "properties": {name: _named_target(backend) for name, backend in backends.items()},
         "additionalProperties": {"allOf": [_reference("target")], "required": ["backend"]},
     }
-    source = {"properties": {}, "oneOf": list(schema.SOURCES.values())}
-    files = {"additionalProperties": {"anyOf": [{"type": "string"}, schema.MEMBER, *schema.SOURCES.values()]}}
+    sources = [*schema.SOURCES.values(), *schema.CHECKPOINTS.values()]
+    source = {"properties": {}, "oneOf": sources}
+    files = {"additionalProperties": {"anyOf": [{"type": "string"}, schema.MEMBER, *sources]}}
     parts = {"additionalProperties": _refined(schema.PART, source=source, steps=step_list)}
     target_parts = {"additionalProperties": _refined(schema.TARGET_PART, steps=step_list)}
     target = _refined(schema.TARGET, files=files, parts=target_parts, steps=step_list, backend={"enum": list(backends)})

@@ -242,23 +242,20 @@ def name_for(file_name: str) -> str:
     return safe_name(_SUFFIXES.sub("", file_name))
 
 
-def entry_text(
-    name: str,
-    source: Mapping[str, object],
-    licence: str,
-    targets: Mapping[str, Mapping[str, TargetKeys]],
-    parts: Mapping[str, str],
-) -> str:
-    """A model's entry as TOML. `targets` has each backend's keys by part, and `parts` the member that each part is."""
-    tables = [_table_text(["models", name], {"source": source, "license": licence})]
-    tables[0] += "".join(f"parts.{toml_pairs({part: {'member': member}})}\n" for part, member in parts.items())
+def entry_text(name: str, keys: Mapping[str, Any], targets: Mapping[str, Mapping[str, TargetKeys]]) -> str:
+    """A model's entry as TOML, without its empty keys. `targets` has each backend's keys by part."""
+    listed = ("parts", "files", "verify")
+    tables = [table_text(["models", name], {key: value for key, value in keys.items() if key not in listed})]
+    tables[0] += "".join(
+        f"{key}.{toml_pairs({inner: value})}\n" for key in listed for inner, value in keys.get(key, {}).items()
+    )
     tables += [target_text(name, backend, by_part) for backend, by_part in targets.items()]
     return "\n".join(tables)
 
 
 def target_text(model: str, backend: str, by_part: Mapping[str, TargetKeys]) -> str:
     """A model without parts has one with an empty name."""
-    lines = [_table_text(["models", model, "targets", backend], {})]
+    lines = [table_text(["models", model, "targets", backend], {})]
     for part, keys in by_part.items():
         prefix = f"parts.{toml_key(part)}." if part else ""
         if keys.steps:
@@ -268,6 +265,6 @@ def target_text(model: str, backend: str, by_part: Mapping[str, TargetKeys]) -> 
     return "".join(lines)
 
 
-def _table_text(path: Sequence[str], keys: Mapping[str, object]) -> str:
+def table_text(path: Sequence[str], keys: Mapping[str, object]) -> str:
     header = ".".join(map(toml_key, path))
     return f"[{header}]\n" + "".join(f"{key} = {toml_value(value)}\n" for key, value in keys.items() if value)

@@ -84,6 +84,19 @@ SOURCES: dict[str, Schema] = {
     ),
 }
 """Each kind of source, by the key that marks it."""
+_EXPORT: dict[str, Schema] = {
+    "export": {"type": "boolean", "description": "Export a checkpoint of transformers or timm, with optimum-onnx."},
+    "task": _text("optimum's name for what to export; by default, what the checkpoint was saved for.", "trimmed"),
+    "opset": {"type": "integer", "minimum": 7, "description": "The opset to export to; optimum's choice if absent."},
+    "member": _MEMBER,
+}
+CHECKPOINTS: dict[str, Schema] = {
+    "hf": table(
+        {"hf": SOURCES["hf"]["properties"]["hf"], "revision": _text("A commit.", "trimmed"), **_EXPORT}, "hf", "export"
+    ),
+    "path": table({"path": _text("A folder that save_pretrained wrote.", "path"), **_EXPORT}, "path", "export"),
+}
+"""The kinds that may have `export = true`, with the keys that they then have."""
 
 COMMAND_STEP = table(
     {

@@ -1,5 +1,6 @@
-"""The `hf` source: a file in a repository of the Hugging Face Hub. Its settings are those of the Hub's own client."""
+"""The Hugging Face Hub: the `hf` source, which is a file, and what a repository holds. Settings are its client's."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from urllib.parse import quote, unquote
 from pipeline.errors import BuildError
 from pipeline.sources.address import public_url
 from pipeline.sources.remote import RemoteSource
+from pipeline.store.digest import blob_name
 from pipeline.store.limits import RetryPolicy
 from pipeline.store.text import read_text
 from pipeline.util.settings import is_on, setting
@@ -22,8 +24,9 @@ _REPOSITORY = r"(?P<kind>datasets/|spaces/)?(?P<repository>\w[\w.-]*(?:/\w[\w.-]
 _FILE_PAGE = re.compile(
     rf"{_REPOSITORY}/(?:blob|resolve|raw)/(?P<revision>(?:refs/(?:pr|convert)/)?[^/]+)/(?P<file>.+)"
 )
-_FOLDER_PAGE = re.compile(rf"{_REPOSITORY}/tree/.+")
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+_FOLDER_PAGE = re.compile(rf"{_REPOSITORY}(?:/tree/(?P<revision>(?:refs/(?:pr|convert)/)?[^/]+)(?P<folder>/.+)?)?/?")
+_FILE_SUFFIX = re.compile(r"\.(onnx|onnxtxt|zip|tar|tgz|gz|bz2|xz)$", re.IGNORECASE)
+COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +75,75 @@ class HubSource(RemoteSource):
         return replace(self, sha256=sha256, revision=_commit_in(answers) or self.revision)
 
 
-def parse_hub_address(url: str) -> HubSource | str:
-    """The source that an address on the Hub names, as a browser shows it. Any other address is returned.
+@dataclass(frozen=True, slots=True)
+class _Description(HubSource):
+    """What the Hub's API says of a repository. As a download, it gets the same token, retries and errors."""
+
+    def model_addresses(self) -> list[str]:
+        return [f"{_endpoint()}/api/models/{quote(self.hf)}/revision/{quote(self.revision, safe='')}?blobs=true"]
+
+
+@dataclass(frozen=True, slots=True)
+class Repository:
+    """A model's repository at one commit."""
+
+    name: str
+    commit: str
+    files: Mapping[str, str]
+    """Each file with its sha256, which is empty where the Hub does not give it."""
+    licence: str
+
+    @classmethod
+    def read(cls, name: str, revision: str) -> "Repository":
+        try:
+            return cls._read(name, revision)
+        except BuildError:
+            with suppress(BuildError):  # some mirrors describe a commit only under its branch's name
+                if COMMIT.fullmatch(revision) and (newest := cls._read(name, "main")).commit == revision:
+                    return newest
+            raise
+
+    @classmethod
+    def _read(cls, name: str, revision: str) -> "Repository":
+        import tempfile
+
+        source = _Description(name, "", revision)
+        if offline := source.offline_setting():
+            raise BuildError(f"{name} is on the Hub, and {offline} forbids the network", fix=f"unset {offline} once")
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                answer = Path(folder, blob_name(source.download(Path(folder)))).read_bytes()
+            except BuildError as error:
+                error.what = f"could not look up the repository {name} on the Hugging Face Hub"
+                raise
+        try:
+            told = json.loads(answer)
+            files = {each["rfilename"]: (each.get("lfs") or {}).get("sha256", "") for each in told["siblings"]}
+            licence = (told.get("cardData") or {}).get("license")
+            if COMMIT.fullmatch(told["sha"]) and all(re.fullmatch("([0-9a-f]{64})?", pin) for pin in files.values()):
+                return cls(name, told["sha"], files, licence if isinstance(licence, str) else "")
+        except (ValueError, KeyError, TypeError, AttributeError):
+            pass
+        raise BuildError(f"{public_url(_endpoint())} names no commit and files of {name}", fix="check HF_ENDPOINT")
+
+
+@dataclass(frozen=True, slots=True)
+class RepositoryPage:
+    name: str
+    revision: str = "main"
+    folder: str = ""
+
+
+def repository_named(word: str) -> RepositoryPage | None:
+    """The repository that OWNER/NAME stands for, unless the word is more like a model file's path."""
+    name = word.strip().removesuffix("/")
+    return (
+        RepositoryPage(name) if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not _FILE_SUFFIX.search(name) else None
+    )
+
+
+def parse_hub_address(url: str) -> HubSource | RepositoryPage | str:
+    """The file or repository that an address on the Hub names, as a browser shows it. Any other address is returned.
 
     A file of a data set or a Space, which `hf` cannot name, gives the address from which it downloads.
     """
@@ -86,17 +156,21 @@ def parse_hub_address(url: str) -> HubSource | str:
         if page["kind"]:
             return f"{site.group()}{page['kind']}{page['repository']}/resolve/{page['revision']}/{page['file']}"
         return HubSource(page["repository"], unquote(page["file"]), unquote(page["revision"]))
-    if _FOLDER_PAGE.fullmatch(path) or re.fullmatch(rf"{_SITE}/{_REPOSITORY}/?", plain):
+    page = _FOLDER_PAGE.fullmatch(path)
+    if not page or _FILE_SUFFIX.search(path):  # a mirror may serve plain files too
+        return url
+    if page["kind"]:
         raise BuildError(
-            f"{plain} is the page of a repository or a folder",
+            f"{plain} is the page of a data set or a Space",
             fix='open the model\'s file under "Files and versions", and give that address',
         )
-    return url
+    folder = unquote(page["folder"] or "").strip("/")
+    return RepositoryPage(page["repository"], unquote(page["revision"] or "main"), folder)
 
 
 def _commit_in(answers: list[Mapping[str, str]]) -> str:
     named = (headers.get("X-Repo-Commit", "") for headers in reversed(answers))
-    return next(filter(_COMMIT.fullmatch, named), "")
+    return next(filter(COMMIT.fullmatch, named), "")
 
 
 def _endpoint() -> str:

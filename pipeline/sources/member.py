@@ -136,7 +136,7 @@ def _only_model(members: Members) -> str:
     if models:
         fix = f"choose one in the source, like member = {toml_value(models[0])}, or declare each under `parts`"
     elif any(name.endswith("/data.pkl") for name in names):
-        fix = "this is a PyTorch checkpoint; export it to ONNX with a `command` source"
+        fix = "this is a PyTorch checkpoint; export it with `export = true` or a `command` source"
     else:
         fix = "name the model with `member`, or check the address"
     what = f"{members.name} holds {len(models)} models" if models else f"{members.name} holds no .onnx file"

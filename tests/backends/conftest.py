@@ -1,7 +1,6 @@
-import shutil
-
 import pytest
 
+from pipeline.runtimes.tools import find_program
 from tests.backends.shipping import PROGRAMS, web_package
 
 
@@ -9,10 +8,10 @@ from tests.backends.shipping import PROGRAMS, web_package
 def require(monkeypatch):
     def require(*backends):
         for backend in backends:
-            if not shutil.which(PROGRAMS[backend]):
-                pytest.skip(f"needs {PROGRAMS[backend]} on PATH: see .ci/install-converters")
+            if not find_program(PROGRAMS[backend]):
+                pytest.skip(f"needs `zoomake install {backend}`")
             if backend == "web" and not web_package():
-                pytest.skip("needs onnxruntime-web on NODE_PATH: see .ci/install-converters")
+                pytest.skip("needs `zoomake install web`")
             if backend == "web":
                 monkeypatch.setenv("NODE_PATH", str(web_package().parent))
 

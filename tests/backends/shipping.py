@@ -1,7 +1,6 @@
 """Shipping a model to a backend in-process, as a build does."""
 
 import json
-import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,7 +12,7 @@ from pipeline.checks.tolerance import EXACT
 from pipeline.checks.trial import Trial
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.plugins.backends import describe
-from pipeline.util.installed import find_npm_package
+from pipeline.runtimes.tools import find_npm_package
 from tests.models import parse
 from tests.oracle import run
 from tests.runner import store_source
@@ -22,8 +21,7 @@ PROGRAMS = {"web": "node", "ncnn": "pnnx", "litert": "onnx2tf"}
 
 
 def web_package():
-    beside_path = (Path(folder).parent / "web/node_modules/onnxruntime-web" for folder in os.get_exec_path())
-    return find_npm_package("onnxruntime-web") or next(filter(Path.is_dir, beside_path), None)
+    return find_npm_package("onnxruntime-web")
 
 
 def with_input(name):

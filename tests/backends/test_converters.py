@@ -1,4 +1,4 @@
-"""The web, ncnn and litert backends, with the real converters and runtimes. `.ci/install-converters` installs them."""
+"""The web, ncnn and litert backends, with the real converters and runtimes. `zoomake install` installs them."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -17,6 +16,7 @@ from pipeline.backends.base import TargetModel
 from pipeline.engine.code import version_of
 from pipeline.errors import BuildError
 from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.tools import find_program
 from tests.backends.shipping import PROGRAMS, broken, loaded, review, target_model, trial_of, web_package, written
 from tests.models import parse, with_noise
 from tests.oracle import run
@@ -66,11 +66,23 @@ def deployed(backend, code, folder, feed):
 
 
 def on_path(folder, name, script):
+    """The variables under which a build finds this script as the program."""
     program = folder / "bin" / name
     program.parent.mkdir(exist_ok=True)
     program.write_text(f"#!/bin/sh\n{script}\n")
     program.chmod(0o755)
-    return f"{program.parent}{os.pathsep}{os.environ['PATH']}"
+    return {"PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}", "ZOOMAKE_TOOLS": str(folder / "no tools")}
+
+
+def stand_in(monkeypatch, folder, name, script):
+    for variable, value in on_path(folder, name, script).items():
+        monkeypatch.setenv(variable, value)
+
+
+def runnable(name):
+    """pnnx's launcher needs torch, and the native program in its package does not."""
+    program = find_program(name)
+    return next(program.parent.parent.glob(f"lib/*/site-packages/{name}/{name}"), program)
 
 
 def stocked(zoo, backend, more=""):
@@ -154,14 +166,13 @@ def test_each_type_and_external_data_reach_onnxruntime_web(tmp_path, require):
     assert (result["verdict"], len(result["outputs"])) == ("ran", 4)
 
 
-@pytest.mark.parametrize(
-    ("backend", "hint"),
-    [("ncnn", "pip install --no-deps pnnx"), ("litert", "Python 3.12"), ("web", "npm install onnxruntime-web")],
-)
-def test_a_missing_program_is_an_error_that_says_how_to_install_it(tmp_path, monkeypatch, backend, hint):
+@pytest.mark.parametrize("backend", PROGRAMS)
+def test_a_missing_program_is_an_error_that_says_how_to_install_it(tmp_path, monkeypatch, backend):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(BuildError, match=hint):
+    monkeypatch.setenv("ZOOMAKE_TOOLS", str(tmp_path / "tools"))
+    with pytest.raises(BuildError, match=f"run `zoomake install {backend}`"):
         loaded(target_model(tmp_path, awkward_model(), backend))
+    assert not (tmp_path / "tools").exists()
 
 
 @pytest.mark.parametrize(
@@ -173,7 +184,7 @@ def test_a_missing_program_is_an_error_that_says_how_to_install_it(tmp_path, mon
     ],
 )
 def test_a_converter_that_fails_or_hangs_is_stopped(tmp_path, monkeypatch, script, message):
-    monkeypatch.setenv("PATH", on_path(tmp_path, "pnnx", script))
+    stand_in(monkeypatch, tmp_path, "pnnx", script)
     monkeypatch.setenv("ZOOMAKE_TIMEOUT", "6" if "sleep" in script else "600")
     with pytest.raises(BuildError, match=message):
         written(target_model(tmp_path, awkward_model(), "ncnn"))
@@ -184,7 +195,7 @@ def test_a_program_that_fails_on_any_model_is_blamed_itself_whatever_is_allowed(
     tmp_path, monkeypatch, require, backend
 ):
     require(backend)
-    monkeypatch.setenv("PATH", on_path(tmp_path, PROGRAMS[backend], "echo no version is set; exit 127"))
+    stand_in(monkeypatch, tmp_path, PROGRAMS[backend], "echo no version is set; exit 127")
     with pytest.raises(BuildError, match=rf"(?s)^{PROGRAMS[backend]} does not work here.*no version is set") as raised:
         loaded(target_model(tmp_path, awkward_model(), backend, ["load"]))
     assert not isinstance(raised.value, Refused) and "install" in raised.value.fix
@@ -195,7 +206,7 @@ def test_an_ncnn_artifact_states_the_oldest_ncnn_that_reads_it(tmp_path, monkeyp
     target = target_model(tmp_path, awkward_model(), "ncnn")
     folder = written(target)
     assert runner.deployment(target, folder)["requires"] == {"ncnn": ">=1.0.20261020"}
-    monkeypatch.setenv("PATH", on_path(tmp_path, "pnnx", "exit 0"))
+    stand_in(monkeypatch, tmp_path, "pnnx", "exit 0")
     record = tmp_path / "lib/python3.12/site-packages/pnnx-20270301.dist-info"
     record.mkdir(parents=True)
     (record / "METADATA").write_text("Name: pnnx\nVersion: 20270301\n")
@@ -247,7 +258,7 @@ def test_onnxruntime_web_reads_weights_past_2_gib(tmp_path, require):
 
 
 def test_the_version_of_a_program_is_its_distributions_or_else_its_hash(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", on_path(tmp_path, "convert-it", "exit 0"))
+    stand_in(monkeypatch, tmp_path, "convert-it", "exit 0")
     first = version_of("program:convert-it")
     on_path(tmp_path, "convert-it", "exit 1")
     assert first.startswith("sha256:") and version_of("program:convert-it") != first
@@ -258,11 +269,11 @@ def test_the_version_of_a_program_is_its_distributions_or_else_its_hash(tmp_path
 
 
 def test_version_1_of_onnx2tf_which_downloads_images_is_not_started(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", on_path(tmp_path, "onnx2tf", f'touch "{tmp_path}/started"'))
+    stand_in(monkeypatch, tmp_path, "onnx2tf", f'touch "{tmp_path}/started"')
     record = tmp_path / "lib/python3.11/site-packages/onnx2tf-1.29.24.dist-info"
     record.mkdir(parents=True)
     (record / "METADATA").write_text("Name: onnx2tf\nVersion: 1.29.24\n")
-    with pytest.raises(BuildError, match=r"(?s)onnx2tf 1.29.24, and not version 2.*Python 3.12"):
+    with pytest.raises(BuildError, match=r"(?s)onnx2tf 1.29.24, and not version 2.*zoomake install litert"):
         written(target_model(tmp_path, awkward_model(), "litert"))
     assert not (tmp_path / "started").exists()
 
@@ -292,8 +303,8 @@ def test_another_converter_makes_the_artifact_out_of_date(zoo, tmp_path, require
     assert zoo.json("dist/m/ncnn/artifact.json")["libraries"]["program:pnnx"] == version_of("program:pnnx")
     idle = zoo.doit(env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert idle.did_nothing and not idle.imported & {"onnx", "numpy", "ncnn"}
-    other = on_path(tmp_path, "pnnx", f'exec "{shutil.which("pnnx")}" "$@"')
-    assert "library program:pnnx" in zoo.doit(env={"PATH": other}).tasks["check:m:ncnn"]["reason"]
+    other = on_path(tmp_path, "pnnx", f'exec "{runnable("pnnx")}" "$@"')
+    assert "library program:pnnx" in zoo.doit(env=other).tasks["check:m:ncnn"]["reason"]
 
 
 @pytest.mark.slow
@@ -314,9 +325,9 @@ def test_a_wrong_conversion_is_stopped(zoo, tmp_path, require, backend):
         path.write_bytes(path.read_bytes().replace(bytes.fromhex("{old}"), bytes.fromhex("{weights.tobytes().hex()}")))
         """,
     )
-    real = Path(shutil.which(PROGRAMS[backend])).resolve()
+    real = runnable(PROGRAMS[backend])
     script = f'"{sys.executable}" "{spoil}" && PATH="{real.parent}:$PATH" exec "{real}" "$@"'
-    run = stocked(zoo, backend).fails(env={"PATH": on_path(tmp_path, PROGRAMS[backend], script)})
+    run = stocked(zoo, backend).fails(env=on_path(tmp_path, PROGRAMS[backend], script))
     assert "computes other results" in run.tasks[f"check:m:{backend}"]["reason"]
     assert not (zoo.root / "dist/m" / backend).exists()
 

@@ -52,7 +52,8 @@ def test_a_file_that_serves_many_commands_is_started_under_the_name_of_its_link(
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="needs node on PATH")
-def test_node_has_its_own_key_behind_any_wrapper(shims):
+def test_node_has_its_own_key_behind_any_wrapper(shims, monkeypatch):
+    monkeypatch.setenv("ZOOMAKE_TOOLS", str(shims / "no tools"))
     real, key = find_program("node"), version_of("program:node")
     script(shims / "node", f'exec "{real}" "$@"')
     assert version_of("program:node") == key

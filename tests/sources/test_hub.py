@@ -5,7 +5,7 @@ import tomli
 
 from pipeline.errors import BuildError
 from pipeline.sources import download
-from pipeline.sources.hub import HubSource, parse_hub_address
+from pipeline.sources.hub import HubSource, RepositoryPage, parse_hub_address
 from tests.cli.commands import reported
 from tests.helpers import sha256
 from tests.models import dense_model
@@ -43,10 +43,22 @@ def test_an_address_is_read_as_a_browser_shows_it(monkeypatch, address, expected
     assert parse_hub_address(address) == (expected or address)
 
 
-@pytest.mark.parametrize("page", ["o/r", "o/r/", "o/r/tree/main/onnx"])
-def test_a_page_that_is_no_file_is_named(page):
-    with pytest.raises(BuildError, match="page of a repository or a folder"):
-        parse_hub_address(f"https://huggingface.co/{page}")
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("o/r.1", ["o/r.1"]),
+        ("gpt2/?library=onnx", ["gpt2"]),
+        ("o/r/tree/v2", ["o/r", "v2"]),
+        ("o/r/tree/refs%2Fpr%2F7/onnx/a%20b/", ["o/r", "refs/pr/7", "onnx/a b"]),
+    ],
+)
+def test_a_page_that_is_no_file_is_a_repository(page, expected):
+    assert parse_hub_address(f"https://huggingface.co/{page}") == RepositoryPage(*expected)
+
+
+def test_the_page_of_a_data_set_is_named():
+    with pytest.raises(BuildError, match="page of a data set or a Space"):
+        parse_hub_address("https://huggingface.co/datasets/o/r")
 
 
 @pytest.mark.slow

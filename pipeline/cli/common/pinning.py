@@ -1,6 +1,7 @@
 """Downloading a source in order to learn its hashes."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -34,10 +35,10 @@ def pinned(source: Remote, folder: Path, downloaded: str = "") -> Remote:
     return replace(source, sha256=sha256, data=data)
 
 
-def keep_downloads(zoo: Zoo, source: Source, folder: Path, model: str) -> None:
+def keep_downloads(zoo: Zoo, sources: Sequence[Source], folder: Path, model: str) -> None:
     """Move the files to where the model's build looks for them, so that it need not download them again."""
     home = Path(model_folder(model))
-    home.mkdir(parents=True, exist_ok=True)
-    for pin in source.pins():
+    for pin in dict.fromkeys(pin for source in sources for pin in source.pins()):
+        home.mkdir(parents=True, exist_ok=True)
         zoo.hashes.note(keep_as_blob(folder / blob_name(pin), pin, home).as_posix(), pin)  # so that a part finds it
-    record_checked(zoo.journal, source.downloads())
+    record_checked(zoo.journal, [download for source in sources for download in source.downloads()])
