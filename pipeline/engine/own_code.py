@@ -37,7 +37,7 @@ _BORROWED = {
 }
 """The steps and the other backends that a backend imports."""
 _STEP_LIBRARIES = {
-    **dict.fromkeys(("quantize_weights", "rename", "repair", "reshape_input", "set_input_shapes"), ()),
+    **dict.fromkeys(("rename", "repair", "reshape_input", "set_input_shapes"), ()),
     **dict.fromkeys(("set_metadata", "set_opset", "to_fp16", "to_fp32"), ()),
     "slim": ("onnxslim",),
 }

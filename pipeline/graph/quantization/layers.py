@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,14 +10,17 @@ import onnx
 from onnx import TensorProto
 
 from pipeline.api import Report
+from pipeline.graph.builder import Insertions
 from pipeline.graph.elements import FLOATS
 from pipeline.graph.index import GraphIndex, Node, Scope, Tensor
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version
 from pipeline.graph.opsets import convert_opset
+from pipeline.graph.quantization import copies
+from pipeline.graph.quantization.computed_weights import store_computed
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.weights import Array, current_store, read_array
 from pipeline.onnx_io.wire import FileRange
-from pipeline.util.text import tally
+from pipeline.util.text import counted, tally
 
 WEIGHT_AT = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1, "Gather": 0}
 """The operators that have a weight, each with the position of that input."""
@@ -97,6 +100,8 @@ class Selection:
     def __init__(self, model: onnx.ModelProto, rules: Rules, is_kept: Callable[[onnx.NodeProto], bool]) -> None:
         self.main = GraphIndex(model).main
         self.skipped: dict[str, list[str]] = defaultdict(list)
+        self.computed: dict[Tensor, tuple[Node, bool]] = {}
+        """What nodes compute where a layer has its weight, each with that layer and whether it is transposed."""
         self._rules, self._is_kept = rules, is_kept
         scopes = list(self.main.nested())
         self._homes = {tensor: scope for scope in scopes for tensor in scope.tensors.values()}
@@ -124,6 +129,8 @@ class Selection:
             return
         tensor, transposed = _origin(node.inputs[WEIGHT_AT[node.op_type]])
         stored = tensor.constant or tensor.initializer
+        if stored is None and tensor not in self._kept:
+            self.computed[tensor] = node, transposed
         if stored is None or not _is_weight(node, stored, transposed):
             return
         if reason := self._objection(tensor, stored) or self._rules.objection(node, scope is not self.main):
@@ -164,8 +171,11 @@ class Selection:
 
 
 def select(model: onnx.ModelProto, rules: Rules, is_kept: Callable[[onnx.NodeProto], bool]) -> tuple[Selection, Report]:
-    """Choose the weights, and raise the opset if there are any. The report says so, and what is left out."""
+    """Choose the weights, store each of them once, and raise the opset. The report says so, and what is left out."""
     selection, report = Selection(model, rules, is_kept), Report()
+    folded = _store_computed(model, selection)
+    if folded:
+        selection = Selection(model, rules, is_kept)
     for reason, operators in selection.skipped.items():
         report.declined.append(f"{tally(operators)}: {reason}")
         if reason != _ASKED:
@@ -174,11 +184,48 @@ def select(model: onnx.ModelProto, rules: Rules, is_kept: Callable[[onnx.NodePro
         return selection, report
     report.changed.append(f"quantized {tally(layer.node.op_type for layer in selection.layers)}")
     raise_ir_version(model, OVERRIDABLE_FROM_IR)
+    if folded:
+        report.changed.append(f"computed {counted(folded, 'weight')} ahead of time")
+    if tied := _tie_copies(selection):
+        report.changed.append(f"dropped {counted(tied, 'weight')} that the model held twice")
+        selection = Selection(model, rules, is_kept)
     if walk.opset(model) < rules.opset:
         report.changed.append(f"raised the opset from {walk.opset(model)} to {rules.opset}")
         report.warnings += convert_opset(model, rules.opset)[1]
         selection = Selection(model, rules, is_kept)
     return selection, report
+
+
+def _store_computed(model: onnx.ModelProto, selection: Selection) -> int:
+    def is_weight(tensor: Tensor, value: TensorProto) -> bool:
+        node, transposed = selection.computed[tensor]
+        return _is_weight(node, value, transposed)
+
+    return store_computed(model, selection.main, selection.computed, is_weight)
+
+
+def _tie_copies(selection: Selection) -> int:
+    """Derive each matrix from an equal one, as exporters write a tied embedding twice. Returns how many there were."""
+    insertions, count = Insertions(selection.main), 0
+    originals: dict[Hashable, list[Weight]] = defaultdict(list)
+    matrices = (weight for weight in selection.weights if len(weight.shape) == 2)
+    for weight in sorted(matrices, key=lambda each: not any(layer.is_embedding for layer in each.layers)):
+        alike = originals[copies.fingerprint(weight.stored)]
+        for original in alike:
+            # Only this way round do the layers of both want their scales along one axis.
+            transposed = weight.layers[0].channel_axis != original.layers[0].channel_axis
+            is_visible = original.scope in (selection.main, weight.scope)
+            if is_visible and copies.is_copy(weight.stored, original.stored, transposed=transposed):
+                operator = "Transpose" if transposed else "Identity"
+                builder = insertions.redefine(weight.scope, weight.name)
+                builder.add(operator, original.name, output=weight.name, perm=[1, 0] if transposed else None)
+                count += 1
+                break
+        else:
+            alike += [weight] if weight.tensor.initializer else []  # a Constant may stand after the copy's readers
+    if count:
+        insertions.finish()
+    return count
 
 
 def _origin(tensor: Tensor) -> tuple[Tensor, bool]:
