@@ -39,12 +39,21 @@ def load(checkpoint: Path, task: str) -> Loaded:
         settings = dict(json.loads((checkpoint / CONFIG).read_bytes()))
     except (ValueError, TypeError) as error:
         raise BuildError(f"its {CONFIG} is no JSON object", details=[str(error)], fix="save it again") from None
+    for file in checkpoint.glob("*.bin"):
+        _require_only_weights(file)
+    is_timm = "pretrained_cfg" in settings or "architecture" in settings
+    return _load_timm(checkpoint, task) if is_timm else _load_transformers(checkpoint, settings, task)
+
+
+def _require_only_weights(file: Path) -> None:
+    """The loaders refuse anything else too, but do not say why."""
+    import torch
+
     try:
-        is_timm = "pretrained_cfg" in settings or "architecture" in settings
-        return _load_timm(checkpoint, task) if is_timm else _load_transformers(checkpoint, settings, task)
+        torch.load(file, map_location="meta", weights_only=True)
     except pickle.UnpicklingError:
         raise BuildError(
-            "its pytorch_model.bin is damaged, or holds objects other than weights, which are never unpickled",
+            f"its {file.name} is damaged, or holds objects other than weights, which are never unpickled",
             fix="if you trust it, load it yourself and save it as safetensors",
         ) from None
 
@@ -74,10 +83,16 @@ def _load_transformers(checkpoint: Path, settings: dict[str, Any], task: str) ->
         raise BuildError("it is quantized already", fix="export the checkpoint in full precision, and add a step")
     config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
     _translate_rope(config)
+    if getattr(config, "use_pretrained_backbone", False):
+        config.use_pretrained_backbone = False  # it would be downloaded, only to be overwritten
     tasks = list(TasksManager.get_supported_tasks_for_model_type(kind, "onnx", library_name="transformers"))
     task = TasksManager.map_from_synonym(task) if task else _own_task(config, tasks)
     if task not in tasks:
         raise unknown("task", task, tasks)
+    if task == "text-classification" and config.pad_token_id is None:  # it finds each text's last token by that
+        config.pad_token_id = transformers.AutoTokenizer.from_pretrained(
+            checkpoint, trust_remote_code=False
+        ).pad_token_id
     model, report = _model_class(config, task).from_pretrained(
         checkpoint, config=config, dtype=torch.float32, weights_only=True, output_loading_info=True
     )
