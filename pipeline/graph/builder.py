@@ -101,6 +101,10 @@ class Insertions:
         tensor: onnx.TensorProto = walk.graph_view(scope.proto).initializer.add(name=self.names.take(name))
         return tensor
 
+    def at_start(self, scope: Scope) -> Builder:
+        """For nodes that read initializers alone."""
+        return self._first[scope]
+
     def redefine(self, scope: Scope, name: str) -> Builder:
         """Drop a weight that nodes still read. The caller adds a node that writes its name, to the builder returned."""
         self._dropped[scope].add(name)

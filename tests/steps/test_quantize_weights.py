@@ -12,6 +12,7 @@ from pipeline.graph.interface import count_operators
 from pipeline.onnx_io import walk
 from pipeline.steps.quantize_weights import quantize_weights
 from pipeline.work.edit import run_step
+from tests.backends.shipping import loaded, target_model, trial_of, written
 from tests.models import parse, with_noise, with_weights
 from tests.runner import apply_reporting, apply_step, store_source
 from tests.steps.quantized import TIED_FEEDS, error, matrices, run_by_default, tied_decoder
@@ -163,3 +164,79 @@ def test_no_weight_is_held_whole(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < 0.7 * model.ByteSize()
+
+
+FORMS = pytest.mark.parametrize("backend", ["onnx", "onnxruntime", "openvino"])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("kind", ["float", "float16"])
+@pytest.mark.parametrize(
+    ("node", "shape", "rows"),
+    [
+        ("MatMul(x, w)", (71, 9), (5, 71)),
+        ("Gemm<transB = 1, alpha = 0.5, beta = 2.0>(x, w, c)", (9, 96), (5, 96)),
+        ("Gemm<transA = 1>(x, w)", (64, 9), (64, 5)),
+    ],
+)
+def test_onnxruntime_gets_its_own_kernel_with_the_same_weights(node, shape, rows, kind, bits):
+    dtype = np.float16 if kind == "float16" else np.float32
+    model = with_weights(product(node, shape, kind), c=np.arange(9).astype(dtype))
+    model.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    result, portable = (apply_step(quantize_weights, model, bits=bits, backend=each) for each in ("onnxruntime", None))
+    assert count_operators(result)["com.microsoft.MatMulNBits"] == 1
+    assert error(result, portable, {"x": RNG.standard_normal(rows).astype(dtype)}) < 0.01
+
+
+@FORMS
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_merged_decoder_with_a_tied_table_runs_from_one_copy(backend, bits):
+    model = tied_decoder()
+    result = apply_step(quantize_weights, model, bits=bits, backend=backend)
+    assert result.ByteSize() < (0.19 if bits == 4 else 0.32) * model.ByteSize()
+    for feeds in TIED_FEEDS:
+        assert 0 < error(result, model, feeds) < MOST_ERROR[bits]
+
+
+@pytest.mark.parametrize("backend", ["onnx", "onnxruntime"])
+def test_branches_that_share_a_matrix_load_in_a_default_session(backend):
+    model = parse("""g (float[n, 64] x, bool c) => (float[n, 64] y) { y = If(c) <
+        then_branch = t () => (float[n, 64] a) { a = MatMul(x, w) },
+        else_branch = e () => (float[n, 64] b) { p = MatMul(x, w)  b = Neg(p) }> }""")
+    result = apply_step(quantize_weights, with_noise(model, w=(64, 64)), backend=backend)
+    for flag in (True, False):
+        assert (
+            error(result, model, {"x": RNG.standard_normal((5, 64), np.float32), "c": np.array(flag)}) < MOST_ERROR[4]
+        )
+
+
+@FORMS
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("width", [64, 41])
+def test_an_embedding_may_feed_a_product_directly(backend, bits, width):
+    model = parse("g (int64[1, 4] ids) => (float[1, 4, 32] y) { rows = Gather(e, ids)  y = MatMul(rows, w) }")
+    result = apply_step(quantize_weights, with_noise(model, e=(50, width), w=(width, 32)), bits=bits, backend=backend)
+    assert 0 < error(result, model, {"ids": np.int64([[0, 7, -1, 49]])}) < MOST_ERROR[bits]
+
+
+@FORMS
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("feature", "share"), [(2026, 0), (2026, 1e-4), (1e-3, 1e3)])
+@pytest.mark.parametrize("node", ["MatMul(x, w)", "Gemm<transB = 1>(x, w)"])
+def test_a_feature_on_another_scale_spoils_neither_itself_nor_the_others(backend, bits, feature, share, node):
+    weight, x = RNG.standard_normal((64, 16), np.float32), RNG.standard_normal((32, 64), np.float32)
+    weight[3] *= share
+    x[:, 3] = feature
+    model = parse(f"g (float[n, 64] x) => (float[n, 16] y) {{ y = {node} }}")
+    with_weights(model, w=np.ascontiguousarray(weight.T) if "transB" in node else weight)
+    assert error(apply_step(quantize_weights, model, bits=bits, backend=backend), model, {"x": x}) < MOST_ERROR[bits]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [4, 8])
+def test_openvino_keeps_a_merged_decoders_tied_table_narrow_in_its_file(tmp_path, bits):
+    model = tied_decoder()
+    result = apply_step(quantize_weights, model, bits=bits, backend="openvino")
+    target = target_model(tmp_path, result, "openvino")
+    assert (written(target) / "model.bin").stat().st_size < (0.19 if bits == 4 else 0.32) * model.ByteSize()
+    assert loaded(target, trial_of(result, *TIED_FEEDS))["verdict"] == "ran"

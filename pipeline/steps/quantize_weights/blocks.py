@@ -13,23 +13,30 @@ _SPANS = {4: (1, 0.95, 0.9, 0.85, 1.05), 8: (1,)}
 
 @dataclass(frozen=True)
 class Blocks:
-    """`value = (code - zero_point) * scale`, with a scale and a zero point for each block along `axis`."""
+    """`value = (code - zero_point) * scale`, with a scale and a zero point for each `size` along `axis`."""
 
     codes: Array
     scale: Array
     zero_point: Array
     axis: int
+    size: int
+    bits: int
 
     def transposed(self) -> "Blocks":
-        return Blocks(self.codes.T, self.scale.T, self.zero_point.T, 1 - self.axis)
+        return Blocks(self.codes.T, self.scale.T, self.zero_point.T, 1 - self.axis, self.size, self.bits)
 
 
-def round_blocks(weight: Weight, axis: int, bits: int, block_size: int) -> Blocks:
+def round_blocks(weight: Weight, axis: int, bits: int, block_size: int, input_factors: Array | None) -> Blocks:
+    """The matrix is divided by `input_factors` along `axis`, if there are any."""
     grid = [-(-size // block_size) if at == axis else size for at, size in enumerate(weight.shape)]
-    result = Blocks(np.empty(weight.shape, np.uint8), np.empty(grid, weight.dtype), np.empty(grid, np.uint8), axis)
+    parts = np.empty(weight.shape, np.uint8), np.empty(grid, weight.dtype), np.empty(grid, np.uint8)
+    result = Blocks(*parts, axis, block_size, bits)
     block_size = min(block_size, weight.shape[axis])
     for rows, values in weight.chunks(block_size if axis == 0 else 1):
         turned = np.moveaxis(values, axis, 0)
+        if input_factors is not None:
+            factors = input_factors[rows] if axis == 0 else input_factors
+            turned = turned / np.where(factors, factors, np.float32(1))[:, None]
         length, *rest = turned.shape
         padded = np.zeros((-(-length // block_size) * block_size, *rest), np.float32)  # 0 always has an exact code
         padded[:length] = turned
@@ -41,6 +48,15 @@ def round_blocks(weight: Weight, axis: int, bits: int, block_size: int) -> Block
         result.scale[grid_rows] = np.moveaxis(scale[:, 0], 0, axis)
         result.zero_point[grid_rows] = np.moveaxis(zero_point[:, 0], 0, axis)
     return result
+
+
+def packed(codes: Array, bits: int) -> Array:
+    """As bytes. With 4 bits, each holds two neighbours along the last axis, the first in its low half."""
+    if bits == 8:
+        return codes
+    data, second = codes[..., ::2].copy(), codes[..., 1::2] << 4
+    data[..., : second.shape[-1]] |= second
+    return data
 
 
 def _fit(blocks: Array, bits: int, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:
