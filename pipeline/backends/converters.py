@@ -19,6 +19,7 @@ from pipeline.backends import cures, loading, rules
 from pipeline.backends.base import Opening, TargetModel
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.registry import MODEL_FILE
+from pipeline.checks.judge import UNVERIFIED
 from pipeline.errors import BuildError, missing_extra
 from pipeline.graph import declared, initializers, names
 from pipeline.graph.elements import dtype_of
@@ -153,7 +154,7 @@ def require_loadable(target: TargetModel, opening: Opening) -> None:
         with opening:
             pass
     except Refused as refusal:
-        if not target.allow:
+        if set(target.allow) <= {UNVERIFIED}:
             refusal.fix = refusal.fix or "replace or cut off what it cannot take, with a step"
             raise
 

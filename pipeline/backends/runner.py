@@ -12,6 +12,7 @@ import onnx
 from pipeline.backends import loading, rules
 from pipeline.backends.base import LoadResult, Opening, TargetModel
 from pipeline.backends.findings import Review
+from pipeline.checks.judge import UNVERIFIED
 from pipeline.checks.trial import Trial
 from pipeline.errors import unknown
 from pipeline.graph.interface import count_operators
@@ -123,7 +124,7 @@ def _accepted(target: TargetModel) -> set[str]:
     declared = target.declaration
     rule_names = [*declared.rule_names, *([LOAD_RULE] if declared.runtime_libraries or declared.open else [])]
     operators = [*count_operators(target.model), *sorted(schema.name for schema in onnx.defs.get_all_schemas())]
-    known = {rule: rule for rule in rule_names}
+    known = {rule: rule for rule in (*rule_names, UNVERIFIED)}
     for operator in operators:
         bare = operator.rpartition(".")[2]
         known |= {bare: bare, operator: bare}

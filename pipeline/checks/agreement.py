@@ -138,12 +138,12 @@ def compare_decisions(
     if not override and not all(each.holds for each in figures):
         text = f"{measured}. It takes a cosine of {_LOWEST_COSINE} and the same arg max"
         yield Case(Finding.DIFFERENCE, text, narrows=narrows, fed=feeds.description)
-    elif any(step.calibrates for step in steps) and not feeds.origin:
+    elif any(step.calibrates for step in steps) and not (feeds.origin or override):
         text = f"{measured}. Made-up inputs say nothing of calibrated ranges"
-        yield Case(Finding.GAP, text, fix="give real ones as inputs in verify", narrows=narrows)
+        yield Case(Finding.GAP, text, fix='add verify = { inputs = "real.npz" }', narrows=narrows)
     elif is_few and not override:
         text = f"{measured}. That is too few: it takes {ENOUGH_SAMPLES} samples, and {ENOUGH_DECISIONS} rows of scores"
-        yield Case(Finding.GAP, text, narrows=narrows)
+        yield Case(Finding.GAP, text, fix="give more as inputs in verify", narrows=narrows)
     else:
         yield Case(Finding.NOTE, measured)
 

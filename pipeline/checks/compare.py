@@ -27,6 +27,7 @@ _MISMATCH_FIX = (
     'correct the step; if the change is meant, declare it with changes = "..." or a reference, '
     "or allow it with rtol and atol in verify"
 )
+_REFERENCE_FIX = 'give the step a reference, or declare changes = "results"'
 _INTERFACE_FIX = "correct the step; if the change is meant, make it with set_outputs, or give the step a reference"
 
 
@@ -156,14 +157,13 @@ class ChainComparison:
         elif transition.plugin_inputs:
             if index != point.index:
                 text = f"onnxruntime cannot run the model of {label}, so its plug-in's inputs were not checked"
-                yield Case(Finding.GAP, text)
+                yield Case(Finding.GAP, text, fix="put the step last")
         elif untraced:
             text = f"{label} brought in {some_quoted(untraced)}, which the source has nothing to compare with"
-            yield Case(Finding.GAP, text)
+            yield Case(Finding.GAP, text, fix=_REFERENCE_FIX)
         elif point.guessed_inputs and transition is self._plan.transitions[self.point.index]:
-            yield Case(
-                Finding.GAP, "a step added or changed an input in a way that cannot be followed from the source's"
-            )
+            text = "a step added or changed an input in a way that cannot be followed from the source's"
+            yield Case(Finding.GAP, text, fix=_REFERENCE_FIX)
         elif note := transition.removal_note():
             yield Case(Finding.NOTE, note)
 
@@ -178,9 +178,8 @@ class ChainComparison:
         try:
             again = transitions[0].before.run([feeds[0]], self._plan.fetched[self.point.index])[0]
             if all(measure(start[origin], again[origin], EXACT).fault for origin in origins):
-                return Case(
-                    Finding.UNREPEATABLE, f'onnxruntime gives "{name}" other values on each run of the same model'
-                )
+                text = f'onnxruntime gives "{name}" other values on each run of the same model'
+                return Case(Finding.UNREPEATABLE, text, fix="set rtol and atol in verify to how far they may vary")
             if self._only_spares_roundings(point, faults):
                 text = f"{some_quoted(faults)} agrees only with the source computed without FP16 roundings"
                 return Case(Finding.COMPARED, text, differences={name: diff})
@@ -248,8 +247,11 @@ class ChainComparison:
                 index - 1, index, what, error.sample, error.details, "correct the step or its parameters"
             )
         label = self._plan.transitions[index - 1].stage.label
-        finding = Finding.NO_RUNTIME if error.lacks_operator else Finding.GAP
-        return Case(finding, f"onnxruntime cannot {verb} the model from {label} on: {error.details[0]}")
+        text = f"onnxruntime cannot {verb} the model from {label} on: {error.details[0]}"
+        if self._plan.transitions[index - 1].is_opaque:
+            return Case(Finding.DECLARED, text)
+        fix = "have the step write operators and types that onnxruntime has" if error.lacks_operator else _REFERENCE_FIX
+        return Case(Finding.GAP, text, fix=fix)
 
     def _fault(
         self, start: int, stop: int, what: str, sample: int = 0, details: Sequence[str] = (), fix: str = _MISMATCH_FIX

@@ -61,9 +61,9 @@ class Equivalence:
     not_run: Sequence[str] = ()
     """The nodes that onnxruntime lacks, such as a TensorRT plug-in. The verdict ends before them."""
 
-    def verdict(self, score: Score | None = None, *, require_verified: bool = False) -> Verdict:
-        """Raises if the artifact must not ship."""
-        return _accepted(judge(self.cases, score, require_verified=require_verified), self.evidence)
+    def verdict(self, score: Score | None = None, **policy: Any) -> Verdict:
+        """Raises if the artifact must not ship. The keywords are those of `judge`."""
+        return _accepted(judge(self.cases, score, **policy), self.evidence)
 
     def record(self, verdict: Verdict) -> dict[str, Any]:
         """The entry in checks.json."""

@@ -6,13 +6,15 @@ from enum import IntEnum
 from typing import Literal, Protocol
 
 from pipeline.checks.cases import Case, Finding
+from pipeline.util.text import abridged
 
 
 class Severity(IntEnum):
     NONE = 0
     UNVERIFIED = 1
-    FAILS_WITHOUT_GATE = 2
-    FAILS = 3
+    FAILS_UNLESS_ALLOWED = 2
+    FAILS_WITHOUT_GATE = 3
+    FAILS = 4
 
 
 SEVERITY = {
@@ -23,19 +25,24 @@ SEVERITY = {
     Finding.TURNED_DECISION: Severity.NONE,
     Finding.DECLARED: Severity.UNVERIFIED,
     Finding.NO_RUNTIME: Severity.UNVERIFIED,
-    Finding.GAP: Severity.UNVERIFIED,
-    Finding.NO_COUNTERPART: Severity.UNVERIFIED,
-    Finding.UNREPEATABLE: Severity.UNVERIFIED,
+    Finding.GAP: Severity.FAILS_UNLESS_ALLOWED,
+    Finding.NO_COUNTERPART: Severity.FAILS_UNLESS_ALLOWED,
+    Finding.UNREPEATABLE: Severity.FAILS_UNLESS_ALLOWED,
     Finding.RUNTIME_DRIFT: Severity.UNVERIFIED,
     Finding.DRIFT: Severity.FAILS_WITHOUT_GATE,
     Finding.DIFFERENCE: Severity.FAILS_WITHOUT_GATE,
     Finding.FAULT: Severity.FAILS,
 }
 
-_DIFFERENCE_FIX = (
-    'judge the target on real data, with accuracy = { inputs = "real.npz", metric = "cosine", min = 0.99 }; '
-    "or give verify real inputs, or your own rtol and atol"
-)
+UNVERIFIED = "unverified"
+"""In a target's `allow`, it accepts that too little could be compared. Nothing accepts a fault."""
+
+_GATE_FIX = 'judge the target on real data, with accuracy = { inputs = "real.npz", metric = "cosine", min = 0.99 }'
+_DIFFERENCE_FIX = f"{_GATE_FIX}; or give verify real inputs, or your own rtol and atol"
+_INPUTS_FIX = 'add verify = { inputs = "real.npz" }'
+_ALLOW_FIX = f'add "{UNVERIFIED}" to the target\'s allow'
+_MOST_REASONS = 3
+_STOPPING = Finding.DECLARED, Finding.NO_RUNTIME, Finding.GAP
 
 
 class Score(Protocol):
@@ -55,10 +62,18 @@ class Verdict:
     """Why it is "failed"."""
 
 
-def judge(cases: Iterable[Case], score: Score | None = None, *, require_verified: bool = False) -> Verdict:
+def judge(
+    cases: Iterable[Case],
+    score: Score | None = None,
+    *,
+    require_verified: bool = False,
+    allow_unverified: bool = False,
+    allow_fix: str = _ALLOW_FIX,
+) -> Verdict:
+    """`allow_fix` tells the user how to set `allow_unverified`."""
     cases = sorted(cases, key=lambda case: (-_severity(case), case.text, repr(case)))
     findings = {case.finding for case in cases}
-    problems = [case for case in cases if _severity(case)]
+    problems = _causes([case for case in cases if _severity(case)])
     notes = [case.text for case in cases if case.text and not _severity(case)]
 
     # A proof needs no run, so only a measured difference can speak against it.
@@ -79,8 +94,12 @@ def judge(cases: Iterable[Case], score: Score | None = None, *, require_verified
         moved = settled or any(case.moved for case in cases)
         return Verdict("close" if moved else "identical", notes=_once(notes))
 
-    reason = "; ".join(_reasons(problems)) or "nothing was compared"
-    if problems and all(case.narrows for case in problems):
+    problems = problems or [Case(Finding.GAP, "nothing was compared")]
+    gaps = [case for case in problems if _severity(case) == Severity.FAILS_UNLESS_ALLOWED]
+    if gaps and not allow_unverified:
+        return Verdict("failed", failure=_as_failure(gaps, "" if require_verified else allow_fix))
+    reason = "; ".join(abridged(_reasons(problems), _MOST_REASONS))
+    if all(case.narrows for case in problems):
         reason += ". An accuracy gate on real data settles this"
     if require_verified:
         text = "the artifact is unverified, and the zoo has require_verified = true"
@@ -98,9 +117,30 @@ def _severity(case: Case) -> Severity:
     return SEVERITY[case.finding]
 
 
+def _causes(problems: list[Case]) -> list[Case]:
+    """An output that was compared with nothing follows from any other problem that stops the comparison."""
+    has_cause = any(case.finding in _STOPPING and not case.narrows for case in problems)
+    return [case for case in problems if not (has_cause and case.finding == Finding.NO_COUNTERPART)]
+
+
+def _as_failure(gaps: Sequence[Case], allow_fix: str) -> Case:
+    """One message for all the gaps, led by one that says how to settle it."""
+    first = min(gaps, key=lambda case: not case.fix)
+    others = [text for text in _once(case.text for case in gaps) if text != first.text]
+    fixes = [first.fix] if first.fix else []
+    if all(case.narrows for case in gaps):
+        fixes.append(_GATE_FIX)
+    fix = "; or ".join(fixes) or _INPUTS_FIX
+    return replace(
+        first,
+        text=f"too little could be compared: {first.text}",
+        details=[*first.details, *others[:_MOST_REASONS]],
+        fix=f"{fix}; or, to ship it unchecked, {allow_fix}" if allow_fix else fix,
+    )
+
+
 def _reasons(problems: Sequence[Case]) -> tuple[str, ...]:
-    causes = [case for case in problems if case.finding != Finding.NO_COUNTERPART]
-    return _once(f"{case.text}; {case.fix}" if case.fix else case.text for case in causes or problems)
+    return _once(f"{case.text}; {case.fix}" if case.fix else case.text for case in problems)
 
 
 def _once(texts: Iterable[str]) -> tuple[str, ...]:

@@ -92,7 +92,7 @@ class Trial:
     def compare(self, outputs: Sequence[Values], runtime: str, *, precision: bool = False) -> RuntimeComparison:
         """The judge's verdict on `cases`. Raises if that is a failure."""
         cases = list(self.cases(outputs, runtime, precision=precision))
-        verdict = judge(cases)
+        verdict = judge(cases, allow_unverified=True)
         if failure := verdict.failure:
             raise WrongResults(failure.text, details=failure.details, fix=failure.fix)
         reasons = {case.output: case.text for case in cases if case.output}

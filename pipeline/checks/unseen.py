@@ -21,7 +21,8 @@ def unseen_outputs(subject: Subject) -> Cases[None]:
             yield Case(Finding.NO_RUNTIME, f"onnxruntime lacks {nodes}, so only the graph before that was checked")
     compared = subject.sections[-1].plan.compared[-1]
     if missed := [name for name in compared if name not in result.errors and name in artifact.outputs]:
-        yield Case(Finding.NO_COUNTERPART, f"the source has nothing to compare {some_quoted(missed)} with")
+        text = f"the source has nothing to compare {some_quoted(missed)} with"
+        yield Case(Finding.NO_COUNTERPART, text, fix="give the step that writes it a reference")
     compared = [name for name in compared if name in result.samples[0]]
     if void := [name for name in compared if coverage(result.samples, [name]) == Coverage.NONE]:
         yield Case(Finding.NOTE, f"{some_quoted(void)} held no numbers on these inputs")

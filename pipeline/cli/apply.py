@@ -33,6 +33,8 @@ zoomake apply rename -i model.onnx -o renamed.onnx names.images=input
 """
 
 
+_ALLOW_FIX = "give --allow-unverified, or allow_unverified=True in Python"
+
 File = str | os.PathLike[str]
 
 
@@ -63,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     checking = parser.add_mutually_exclusive_group()
     add_verify_option(checking)
     checking.add_argument("--no-verify", action="store_true", help="do not run the two models to compare them")
+    parser.add_argument("--allow-unverified", action="store_true", help="write it though too little was compared")
     parser.add_argument("--external-data", action="store_true", help="keep the weights in OUT.data")
     add_plugin_option(parser)
     add_json_option(parser)
@@ -72,7 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
     resolved = resolve_step(arguments.step, arguments.plugin)
     given = from_arguments(arguments.parameters, resolved.schema)
     verify = None if arguments.no_verify else verify_settings(from_arguments(arguments.verify, VERIFY))
-    applied = apply_step(resolved, arguments.input, arguments.output, given, verify, arguments.external_data or None)
+    files, external_data = (arguments.input, arguments.output), arguments.external_data or None
+    applied = apply_step(resolved, *files, given, verify, external_data, arguments.allow_unverified)
     reason = applied.equivalence.get("reason")
     lines = [
         *(f"changed   {change}" for change in applied.changed),
@@ -91,6 +95,7 @@ def apply(
     parameters: Mapping[str, Any] | None = None,
     *,
     verify: bool | Mapping[str, Any] = True,
+    allow_unverified: bool = False,
     external_data: bool | None = None,
     plugins: File | Sequence[File] = (),
     **keywords: Any,
@@ -100,7 +105,8 @@ def apply(
         pipeline.apply("rename", "in.onnx", "out.onnx", names={"x": "image"})
 
     `step` is a name or a function with `@step`. Its parameters are keywords, or the dict `parameters`. `verify` and
-    `external_data` are as in the manifest, and `plugins` lists the files in which to look for the name.
+    `external_data` are as in the manifest, and `plugins` lists the files in which to look for the name. With
+    `allow_unverified` the result is written although too little could be compared, but never over `source`.
 
     Any mistake, and a result that fails the check, raises `BuildError` and leaves `destination` as it was.
     """
@@ -110,7 +116,7 @@ def apply(
         resolved = resolve_step(step, [str(_file("plug-in", plugin)) for plugin in plugin_files])
         given = from_python({**_table("parameters", parameters or {}), **keywords}, resolved.schema)
         settings = None if verify is False else verify_settings({} if verify is True else _table("verify", verify))
-        return apply_step(resolved, *files, given, settings, external_data)
+        return apply_step(resolved, *files, given, settings, external_data, allow_unverified)
     except OSError as error:
         raise from_os_error(error) from None
 
@@ -137,6 +143,7 @@ def apply_step(
     given: Mapping[str, Any],
     verify: Verify | None,
     external_data: bool | None,
+    allow_unverified: bool,
 ) -> Applied:
     """Run and check a step. The output takes its name only once it is whole and has passed the check."""
     parameters = resolved.parameters(given)
@@ -152,7 +159,7 @@ def apply_step(
         if verify:
             chain = workspace.chain(before, after, resolved.name, resolved.changes(parameters), verify)
             result = check_equivalence(chain, staged, needs_trial=False)
-            verdict = result.verdict()
+            verdict = result.verdict(allow_unverified=allow_unverified, allow_fix=_ALLOW_FIX)
             if verdict.name == "unverified" and destination.exists() and destination.samefile(source):
                 raise BuildError(
                     f"the result is unverified, so it does not replace its input {source}",

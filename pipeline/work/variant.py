@@ -11,6 +11,7 @@ from pipeline.backends import runner
 from pipeline.backends.base import LoadResult, TargetModel
 from pipeline.backends.findings import Review
 from pipeline.backends.narrowing import narrowing_after
+from pipeline.checks.judge import UNVERIFIED
 from pipeline.errors import BuildError
 from pipeline.manifest.model import StepUse
 from pipeline.plugins.backends import find_backend
@@ -160,4 +161,8 @@ def _decide(target: TargetSpec, evaluation: Evaluation) -> None:
         evaluation.score = score_stage(target, evaluation.model)
         require_passed(evaluation.score)
     if evaluation.equivalence:
-        evaluation.verdict = evaluation.equivalence.verdict(evaluation.score, require_verified=target.require_verified)
+        evaluation.verdict = evaluation.equivalence.verdict(
+            evaluation.score,
+            require_verified=target.require_verified,
+            allow_unverified=UNVERIFIED in target.artifact.allow,
+        )

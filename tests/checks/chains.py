@@ -71,7 +71,7 @@ def record_of(chain, artifact, proof=False):
             for module in () if proof else ("equivalence", "sections"):
                 patches.enter_context(mock.patch(f"pipeline.checks.{module}.prove", return_value=None))
             equivalence = check_equivalence(chain, artifact, needs_trial=False)
-            record = equivalence.record(equivalence.verdict())
+            record = equivalence.record(equivalence.verdict(allow_unverified=True))
     finally:
         assert not list(chain.source.parent.glob(".*"))
     assert str(chain.source.parent) not in json.dumps(record, allow_nan=False)

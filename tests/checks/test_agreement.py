@@ -30,7 +30,7 @@ def test_a_calibrated_model_is_close_only_on_enough_real_samples(tmp_path, digit
     for name, images in {"few": digits[:3], "repeats": digits[[0, 1] * 16]}.items():
         assert "too few" in check(tmp_path, model, step, inputs=str(saved(tmp_path, name, images)))["reason"]
     assert "give verify real inputs" in failure(tmp_path, model, step).fix
-    assert "give real ones" in check(tmp_path, model, step, rtol=10, atol=10)["reason"]
+    assert check(tmp_path, model, step, rtol=10, atol=10)["verdict"] == "close"
 
 
 @pytest.mark.parametrize("factor", [0.05, 0.3, 40])
@@ -54,7 +54,7 @@ def test_a_measured_accuracy_settles_no_other_gap(tmp_path, digits):
         w=(8,),
     )
     settled = check_equivalence(*build(tmp_path, model, *steps), has_accuracy_gate=True).verdict(PASSED_GATE)
-    assert settled.reason.startswith("step 2") and "give real ones" not in settled.reason
+    assert settled.reason.startswith("step 2") and "add verify" not in settled.reason
 
 
 def test_scores_that_point_the_same_way_must_also_pick_the_same_class(tmp_path):

@@ -76,15 +76,20 @@ def test_a_mismatch_fails_the_check_and_the_last_good_artifact_stays(zoo):
 
 
 @pytest.mark.slow
-def test_an_unverified_artifact_ships_with_the_line_to_add_unless_the_zoo_forbids(zoo):
+def test_a_gap_fails_with_the_line_to_add_unless_the_target_allows_it(zoo):
     zoo.save("picky.onnx", PICKY)
     zoo.manifest("""
         zoo.require_verified = false
         [models.picky]
         source.path = "picky.onnx"
         steps = [{ use = "set_opset", version = 19 }]
+        targets.onnx.allow = []
     """)
-    line = re.search(r"add (verify = \{.*\}) with the right numbers", zoo.doit().output)[1]
+    line = re.search(r"add (verify = \{.*\}) with the right numbers", zoo.fails().output)[1]
+    assert not (zoo.root / "dist/picky").exists()
+
+    zoo.edit("models.toml", "allow = []", 'allow = ["unverified"]')
+    zoo.doit()
     assert zoo.json("dist/picky/onnx/checks.json")["equivalence"]["verdict"] == "unverified"
 
     zoo.edit("models.toml", "false", "true")

@@ -11,6 +11,7 @@ import pytest
 import pipeline
 from pipeline.cli.common.parameters import from_arguments
 from pipeline.cli.common.step_lookup import resolve_step
+from tests.checks.chains import PICKY
 from tests.cli.commands import refusal, reported
 from tests.models import dense_model
 from tests.oracle import run
@@ -127,6 +128,15 @@ def test_from_python_with_a_function(zoo):
         pipeline.apply(soften, dense_model(), "out.onnx")
 
 
+def test_a_gap_writes_nothing_unless_it_is_allowed(zoo):
+    zoo.save("picky.onnx", PICKY)
+    with pytest.raises(pipeline.BuildError, match="too little could be compared") as caught:
+        pipeline.apply("set_opset", "picky.onnx", "out.onnx", version=19)
+    assert "--allow-unverified" in caught.value.fix and not (zoo.root / "out.onnx").exists()
+    applied = pipeline.apply("set_opset", "picky.onnx", "out.onnx", version=19, allow_unverified=True)
+    assert applied.verdict == "unverified"
+
+
 @pytest.mark.parametrize("output", ["in.onnx", "./folder/../in.onnx", "link.onnx"])
 def test_an_unverified_result_never_replaces_its_input(zoo, output):
     @pipeline.step(changes="results")
@@ -146,7 +156,7 @@ def test_a_measured_difference_writes_nothing_unless_the_users_tolerance_accepts
     with pytest.raises(pipeline.BuildError, match="left the calibrated ranges"):
         pipeline.apply("quantize", "in.onnx", "out.onnx", calibration="unscaled.npz")
     assert files(zoo) == {"unscaled.npz"}
-    pipeline.apply("quantize", "in.onnx", "out.onnx", calibration="unscaled.npz", verify={"atol": 1000})
+    pipeline.apply("quantize", "in.onnx", "out.onnx", calibration="unscaled.npz", verify={"atol": 1000}, allow_unverified=True)
     assert files(zoo) == {"unscaled.npz", "out.onnx"}
 
 
