@@ -185,7 +185,7 @@ _SOURCE: Schema = {
     "properties": {kind: {} for kind in SOURCES},
     "description": "Where the model comes from: url, hf, path or command.",
 }
-_ALLOW = _list(_NAME, 'Operators or rule names to accept in spite of the rules, or "unverified" for a check with gaps.')
+_ALLOW = _list(_NAME, 'Operators or rule names to accept, or "unverified" for a check with gaps.')
 _OPTIONS: Schema = {"type": "object", "description": "The backend's options."}
 _FILES = _by_name(
     {"anyOf": [_PATH, {"type": "object"}]},
