@@ -267,7 +267,9 @@ class ReferenceSection(Section):
         assert self._check
         if new := [name for name, origin in self._inner_origins().items() if origin is None]:
             text = f"{some_quoted(new)} lies inside what {self._transition.stage.label} wrote"
-            yield Case(Finding.GAP, f"{text}, and its reference gives only the outputs", fix="use a tensor from before it")
+            yield Case(
+                Finding.GAP, f"{text}, and its reference gives only the outputs", fix="use a tensor from before it"
+            )
         compared = yield from self._check.compare()
         return compared and SectionResult(*compared)
 

@@ -156,7 +156,9 @@ def test_a_measured_difference_writes_nothing_unless_the_users_tolerance_accepts
     with pytest.raises(pipeline.BuildError, match="left the calibrated ranges"):
         pipeline.apply("quantize", "in.onnx", "out.onnx", calibration="unscaled.npz")
     assert files(zoo) == {"unscaled.npz"}
-    pipeline.apply("quantize", "in.onnx", "out.onnx", calibration="unscaled.npz", verify={"atol": 1000}, allow_unverified=True)
+    pipeline.apply(
+        "quantize", "in.onnx", "out.onnx", calibration="unscaled.npz", verify={"atol": 1000}, allow_unverified=True
+    )
     assert files(zoo) == {"unscaled.npz", "out.onnx"}
 
 
