@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from tests.helpers import REPOSITORY, wait_until
+from tests.keys import write_keys
 from tests.small_zoos import BREAK_SECOND, PAIR, checkout, write_pair
 
 WORKFLOW = REPOSITORY / ".github/workflows/nightly.yml"
@@ -27,10 +28,11 @@ class Night:
     statuses: dict
 
 
-def play(zoo, name, time_is_up=None):
+def play(zoo, name, time_is_up=None, settings=None):
     """Run the job as GitHub would. Folders beside the zoo stand for its cache and its uploads.
 
-    A step with a time limit is interrupted once the file `time_is_up` appears.
+    A step with a time limit is interrupted once the file `time_is_up` appears. `settings` has the repository's
+    variables and secrets.
     """
     workflow, runner = yaml.safe_load(WORKFLOW.read_text()), checkout(zoo, name)
     saved, upload, summary = (zoo.root.with_name(place) for place in ("saved", f"{name}.upload", f"{name}.md"))
@@ -43,7 +45,8 @@ def play(zoo, name, time_is_up=None):
             continue
         action, folder = step.get("uses", "").partition("@")[0], runner.root / step.get("with", {}).get("path", "")
         if "run" in step:
-            process = subprocess.Popen(["bash", "-eo", "pipefail", "-c", step["run"]], cwd=runner.root, env=env)
+            own = {key: (settings or {}).get(value.strip("${ }"), "") for key, value in step.get("env", {}).items()}
+            process = subprocess.Popen(["bash", "-eo", "pipefail", "-c", step["run"]], cwd=runner.root, env=env | own)
             if time_is_up and "timeout-minutes" in step:
                 wait_until((runner.root / time_is_up).exists, process)
                 process.send_signal(signal.SIGINT)
@@ -79,6 +82,14 @@ def test_a_night_that_runs_out_of_time_saves_its_cache(zoo):
     assert play(zoo, "monday", time_is_up="started").failed == ["Build"]
     zoo.manifest(PAIR)
     assert set(play(zoo, "tuesday").statuses.values()) == {"restored"}
+
+
+@pytest.mark.slow
+def test_a_release_is_signed_with_a_secret(zoo, tmp_path):
+    private, public = write_keys(tmp_path / "key")
+    settings = {"vars.RELEASES": str(tmp_path / "release"), "secrets.SIGNING_KEY": private.read_text()}
+    assert play(write_pair(zoo), "monday", settings=settings).failed == []
+    assert "signed with" in zoo.zoomake("pull", tmp_path / "release", "first:onnx", "served", "--key", public).stdout
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ import pytest
 
 from tests.cli.commands import reported
 from tests.helpers import REPOSITORY, sha256
+from tests.keys import bom_errors, verify_with_model_signing, write_keys
 from tests.models import dense_model
 from tests.server import Server
 from tests.small_zoos import contents
@@ -223,6 +224,16 @@ def test_the_release_is_reproduced(old_zoo, artifacts):
 def test_an_artifact_is_pulled(written, zoo, place):
     zoo.zoomake("pull", written / place, "remote:onnxruntime", "served")
     assert contents(zoo.root / "served") == contents(written / "zoo/dist/remote/onnxruntime")
+
+
+def test_the_release_is_signed_by_publishing_again(old_zoo, tmp_path):
+    private, public = write_keys(tmp_path / "key")
+    old_zoo.doit()
+    old_zoo.zoomake("publish", "../release", "--sign", private)
+    old_zoo.zoomake("pull", "../release", "remote:half", "../half", "--key", public)
+    verify_with_model_signing(old_zoo.root.parent / "half", public)
+    assert contents(old_zoo.root / "dist/remote/half").items() <= contents(old_zoo.root.parent / "half").items()
+    assert bom_errors(old_zoo.root.parent / "release") is None
 
 
 def test_a_pulled_folder_is_updated_around_the_users_own_file(old_zoo):

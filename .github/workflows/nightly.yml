@@ -35,7 +35,7 @@ jobs:
 
       - name: Install zoomake
         id: install
-        run: python -m pip install -c constraints.txt ".[opencv,openvino,tensorrt,slim]"
+        run: python -m pip install -c constraints.txt ".[opencv,openvino,tensorrt,slim,s3,signing]"
 
       - name: Restore the cache and the last index
         uses: actions/cache/restore@v5
@@ -67,6 +67,16 @@ jobs:
           path: dist
           retention-days: 14
           overwrite: true
+
+      # Only this step sees the key, and it reaches no disk. Set the variable RELEASES, such as s3://bucket/releases.
+      - name: Publish a signed release
+        if: ${{ !cancelled() }}
+        run: '[ -z "$RELEASES" ] || zoomake publish "$RELEASES" --sign <(printenv SIGNING_KEY)'
+        env:
+          RELEASES: ${{ vars.RELEASES }}
+          SIGNING_KEY: ${{ secrets.SIGNING_KEY }}
+          AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
 
       - name: Trim the cache
         if: ${{ !cancelled() }}

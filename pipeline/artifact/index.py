@@ -7,7 +7,7 @@ from typing import NotRequired, TypedDict, TypeVar, cast
 from pipeline.artifact.checks import Accuracy, Checks, Summary
 from pipeline.artifact.description import ARTIFACT_FILE, Artifact, Contents, Origin, Part, SideFiles, parts_of
 from pipeline.errors import BuildError
-from pipeline.store.json_spec import validate
+from pipeline.store.json_spec import Sha256, validate
 
 FORMAT = 1
 MAX_BYTES = 256 << 20
@@ -24,6 +24,8 @@ class _Listing(TypedDict):
     stale_reason: str
     checks_sha256: str
     """Only a release gives it. checks.json has measured numbers, so `files` lacks it."""
+    signature_sha256: NotRequired[Sha256]
+    """That of model.sig, in a signed release."""
     side_files: SideFiles
 
 
@@ -58,12 +60,21 @@ class Failure(Target):
     part: NotRequired[str]
 
 
+class Signature(TypedDict):
+    key: str
+    serial: int
+    """Higher for each later release."""
+    value: str
+
+
 class Index(TypedDict):
     format: int
     artifacts: list[Entry]
     failures: list[Failure]
     unbuilt: NotRequired[list[Target]]
     """The other targets of the manifest. A release has no such list."""
+    bom_sha256: NotRequired[str]
+    signature: NotRequired[Signature]
 
 
 _Named = TypeVar("_Named", bound=Target)

@@ -10,11 +10,13 @@ from typing import Any
 
 from pipeline.artifact.checks import CHECKS_FILE
 from pipeline.artifact.description import ARTIFACT_FILE
-from pipeline.artifact.index import MAX_BYTES, Entry, Index, by_name, new_index, parse_index
+from pipeline.artifact.index import MAX_BYTES, Entry, Index, Signature, by_name, new_index, parse_index
 from pipeline.engine.freshness import Freshness
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
+from pipeline.release.bom import BOM_FILE, bill_of_materials
 from pipeline.release.index_reader import INDEX_NAME, read_index
+from pipeline.release.signing import PIN_FILE, SIGNATURE_FILE, PrivateKey
 from pipeline.report.survey import survey
 from pipeline.store.digest import hash_bytes
 from pipeline.store.files import files_below, json_bytes
@@ -40,18 +42,28 @@ class Release:
     dropped: list[str] = field(default_factory=list)
     """In the previous release, but no longer in the manifest. They leave the index, and their files stay."""
     bytes_sent: int = 0
+    signed_by: str | None = None
+    """The fingerprint of the key."""
 
 
-def publish(destination: str, warn: Callable[[str], None]) -> Release:
+def publish(
+    destination: str, warn: Callable[[str], None], *, key_file: str | None = None, unsigned: bool = False
+) -> Release:
     """Send dist/ to `destination`, and replace its index last.
 
     Each file is hashed as it is sent, so no lock is needed, and a task of the build itself may publish.
     """
     _refuse_own_folders(destination)
-    index, release = read_index(INDEX), Release()
+    key = None if key_file is None else PrivateKey.read(key_file)
+    index, release = read_index(INDEX), Release(signed_by=key.public.fingerprint if key else None)
     storage = open_storage(destination, durable=True)
     before = storage.read(INDEX_NAME, MAX_BYTES + 1)
-    last = {} if before is None else by_name(_last_release(before, destination)["artifacts"])
+    last_index = new_index() if before is None else _last_release(before, destination)
+    last = by_name(last_index["artifacts"])
+    last_signature = _own_signature(last_index, before or b"", key, warn)
+    if "signature" in last_index and not key and not unsigned:
+        what = "the release is signed, and whoever pulled it with its key would refuse an unsigned one"
+        raise BuildError(what, where=shown(destination), fix="add --sign KEY.pem, or --unsigned to drop the signature")
     failures = by_name(index["failures"])
     entries = by_name(index["artifacts"])
     declared, behind = _zoo_state(index, warn)
@@ -61,6 +73,8 @@ def publish(destination: str, warn: Callable[[str], None]) -> Release:
             entry.update({"stale": True, "stale_reason": reason})
         _warn_of_own_files(name, entry, warn)
         _send(storage, name, entry, last.get(name), release, warn)
+        if key:
+            _sign(storage, name, entry, key)
         if root := local_folder(destination):
             for file in entry["files"].keys() & entry.get("executable", ()):
                 with contextlib.suppress(OSError):  # not every file system has the bit, and `pull` reads the index
@@ -71,16 +85,48 @@ def publish(destination: str, warn: Callable[[str], None]) -> Release:
             entries[name] = last[name]
             entries[name].update({"stale": True, "stale_reason": reason})
             release.kept.append(name)
+            if not last_signature:  # anyone could have written this entry, so the key must not vouch for it
+                entries[name].pop("signature_sha256", None)
         else:
             release.missing.append(name)
     release.dropped = [name for name in last if name not in entries]
     if not entries:
         raise BuildError(f"{DIST}/ holds no artifact to publish", fix="run `doit` first")
     artifacts = sorted(entries.values(), key=lambda entry: (entry["model"], entry["target"]))
-    after = json_bytes(new_index(artifacts, index["failures"]))
-    if after != before:
-        storage.write(INDEX_NAME, after)
+    new = new_index(artifacts, index["failures"])
+    new["bom_sha256"] = _write_if_changed(storage, BOM_FILE, bill_of_materials(artifacts))
+    if key:
+        new["signature"] = key.sign_index(new, last_signature)
+    _write_if_changed(storage, INDEX_NAME, json_bytes(new))
     return release
+
+
+def _own_signature(index: Index, data: bytes, key: PrivateKey | None, warn: Callable[[str], None]) -> Signature | None:
+    """The signature of the last release, if this key made it."""
+    if not key or "signature" not in index:
+        return None
+    if key.public.has_signed(data):
+        return index["signature"]
+    if index["signature"]["key"] == key.public.fingerprint:
+        warn(f"the last {INDEX_NAME} was changed after it was signed; find out who else writes to the release")
+    else:
+        warn("the last release was signed with another key; whoever pulled it needs the new one, and --forget-key")
+    return None
+
+
+def _sign(storage: Storage, name: str, entry: Entry, key: PrivateKey) -> None:
+    if taken := [file for file in entry["files"] if file.partition("/")[0].lower() in (SIGNATURE_FILE, PIN_FILE)]:
+        what = f"{name} cannot be signed, since its own file {quoted(taken[:1])} has a name that signing needs"
+        raise BuildError(what, details=["the last release stands"], fix="give the side file another name")
+    bundle = key.sign_artifact(name, {**entry["files"], CHECKS_FILE: entry["checks_sha256"]})
+    entry["signature_sha256"] = _write_if_changed(storage, f"{entry['path']}/{SIGNATURE_FILE}", bundle)
+
+
+def _write_if_changed(storage: Storage, name: str, data: bytes) -> str:
+    """Returns the sha256."""
+    if storage.read(name, len(data) + 1) != data:
+        storage.write(name, data)
+    return hash_bytes(data)
 
 
 def _zoo_state(index: Index, warn: Callable[[str], None]) -> tuple[list[str], dict[str, str]]:

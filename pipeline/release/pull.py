@@ -6,11 +6,14 @@ from pathlib import Path, PurePosixPath
 
 from pipeline.artifact.checks import CHECKS_FILE, Checks
 from pipeline.artifact.description import ARTIFACT_FILE, read_artifact, written_files
-from pipeline.artifact.index import MAX_BYTES, Entry, Index, by_name
+from pipeline.artifact.index import MAX_BYTES, Entry, Index, by_name, parse_index
 from pipeline.artifact.install import install_artifact, stage_beside
 from pipeline.errors import BuildError, unknown
-from pipeline.release.index_reader import place_of, read_index
+from pipeline.release.index_reader import index_bytes, place_of
+from pipeline.release.pinned_key import pin_for, require_signed
+from pipeline.release.signing import PIN_FILE, SIGNATURE_FILE, is_from_zoomake
 from pipeline.store.digest import copy_hashing, hash_if_file
+from pipeline.store.files import install_files
 from pipeline.store.json_spec import FilePath, is_valid
 from pipeline.store.modes import make_executable
 from pipeline.store.storage import Oversized, Storage, local_folder, open_storage, shown
@@ -30,14 +33,33 @@ class Pulled:
     changed: bool = False
     """False if the folder held this artifact already."""
     bytes_fetched: int = 0
+    signed_by: str | None = None
+    """The fingerprint of the key, if one was checked."""
     warnings: list[str] = field(default_factory=list)
 
 
-def pull(release: str, artifact: str, destination: str, *, allow_stale: bool = False) -> Pulled:
-    place = place_of(release)
-    entry = _entry(read_index(release), artifact, release)
-    folder = _replaceable(destination, place, entry)
+def pull(
+    release: str,
+    artifact: str,
+    destination: str,
+    *,
+    allow_stale: bool = False,
+    key_file: str | None = None,
+    forget_key: bool = False,
+    allow_older: bool = False,
+) -> Pulled:
+    place, folder = place_of(release), Path(os.path.realpath(os.path.expanduser(destination)))
+    pin = pin_for(folder, key_file, forget=forget_key)
+    data = index_bytes(release)
+    index = parse_index(data, shown(release))
+    if pin:
+        pin = pin.accept(index, data, shown(release), allow_older=allow_older)
+    entry = _entry(index, artifact, release)
+    _require_replaceable(folder, destination, place, entry)
     pulled = Pulled(entry["model"], entry["target"], destination, entry["files"], entry["verdicts"], entry["stale"])
+    if pin:
+        require_signed(entry, artifact, shown(release))
+        pulled.signed_by = pin.key.fingerprint
     if entry["stale"]:
         stale = f"{artifact} is stale: {entry['stale_reason'] or 'the index gives no reason'}"
         if not allow_stale:
@@ -53,7 +75,15 @@ def pull(release: str, artifact: str, destination: str, *, allow_stale: bool = F
         found = Checks.read(stage)
         if not (found.equivalence and found.backend):  # a dist/ and an older release give no hash for it
             raise BuildError(f"{entry['path']}/{CHECKS_FILE} is damaged", where=shown(release), fix=_REPUBLISH)
-        if is_whole and hash_if_file(folder / CHECKS_FILE) == checks:
+        if "signature_sha256" in entry:
+            _fetch(storage, entry, SIGNATURE_FILE, entry["signature_sha256"], stage, release)
+        if pin:
+            (stage / PIN_FILE).write_bytes(pin.to_bytes())
+        signing = _signing_files(folder)
+        pulled.changed = not is_whole or hash_if_file(folder / CHECKS_FILE) != checks
+        if not pulled.changed and signing.keys() == _signing_files(stage).keys():
+            if signing != _signing_files(stage):  # a later release with the same artifact: no need to copy it
+                install_files({stage / name: folder / name for name in signing})
             return pulled
         for name, sha256 in entry["files"].items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
@@ -68,9 +98,15 @@ def pull(release: str, artifact: str, destination: str, *, allow_stale: bool = F
             raise BuildError(what, where=shown(release), fix="publish again")
         # A file that was edited after the last pull is the user's now.
         ours = written_files(str(folder), {}, hash_if_file)
-        pulled.warnings += install_artifact(stage, folder, {name: True for name in ours if ours[name]}, whole=True)
-    pulled.changed = True
+        written = dict.fromkeys([*(name for name in ours if ours[name]), *signing], True)
+        pulled.warnings += install_artifact(stage, folder, written, whole=True)
     return pulled
+
+
+def _signing_files(folder: Path) -> dict[str, str]:
+    """The hashes of those that a pull put there."""
+    names = [PIN_FILE, SIGNATURE_FILE] if is_from_zoomake(folder / SIGNATURE_FILE) else [PIN_FILE]
+    return {name: sha256 for name in names if (sha256 := hash_if_file(folder / name))}
 
 
 def _entry(index: Index, artifact: str, release: str) -> Entry:
@@ -83,7 +119,9 @@ def _entry(index: Index, artifact: str, release: str) -> Entry:
             raise BuildError("the index lists no artifact", where=shown(release), fix="run `doit` first")
         raise unknown("artifact", artifact, (each.replace("/", ":") for each in entries), shown(release))
     entry = entries[name]
-    names = [*entry["files"], CHECKS_FILE]
+    names = [*entry["files"], CHECKS_FILE, PIN_FILE]
+    if "signature_sha256" in entry:
+        names.append(SIGNATURE_FILE)
     folders = {str(parent) for file in names for parent in PurePosixPath(file).parents}
     if not is_valid(entry["path"], FilePath):
         flaw = 'its "path" does not stay inside the release'
@@ -94,9 +132,8 @@ def _entry(index: Index, artifact: str, release: str) -> Entry:
     raise BuildError(f"the index cannot be trusted for {artifact}: {flaw}", where=shown(release), fix="publish again")
 
 
-def _replaceable(destination: str, place: str, entry: Entry) -> Path:
-    """The folder's real path, if it can be swapped for another."""
-    folder, release = Path(os.path.realpath(os.path.expanduser(destination))), local_folder(place)
+def _require_replaceable(folder: Path, destination: str, place: str, entry: Entry) -> None:
+    release = local_folder(place)
     stored = (release / entry["path"]).resolve() if release else None
     if "://" in destination or (os.path.lexists(folder) and not folder.is_dir()):
         problem = "is no folder on this machine"
@@ -107,7 +144,7 @@ def _replaceable(destination: str, place: str, entry: Entry) -> Path:
     elif stored and (stored.is_relative_to(folder) or stored in folder.parents):
         problem = "overlaps the release"
     else:
-        return folder
+        return
     raise BuildError(f'"{shown(destination)}" {problem}', fix=f"name a folder of its own, such as {entry['model']}")
 
 
@@ -115,7 +152,7 @@ def _fetch(storage: Storage, entry: Entry, name: str, sha256: str, stage: Path, 
     """Returns the file's hash, which is `sha256` if that is given."""
     path = f"{entry['path']}/{name}"
     # The index gives the size of the model's and the side files together, so none of them can be larger.
-    most = MAX_BYTES if name in (ARTIFACT_FILE, CHECKS_FILE) else entry["bytes"] or None
+    most = MAX_BYTES if name in (ARTIFACT_FILE, CHECKS_FILE, SIGNATURE_FILE) else entry["bytes"] or None
     try:
         found = storage.download(path, stage / name, most)
     except Oversized:

@@ -68,7 +68,7 @@ def test_only_what_is_new_is_sent_and_only_the_index_is_replaced(built, location
 def test_a_run_that_stops_at_any_write_leaves_the_last_release_whole(built, copy, tmp_path, monkeypatch):
     release(built[0], tmp_path / "monday")
     old, replacing = read_as_a_client(tmp_path / "monday"), FolderStorage._replacing
-    for allowed in range(4):  # three files, then the index
+    for allowed in range(5):  # three files, the bill of materials, then the index
         destination, writes = shutil.copytree(tmp_path / "monday", tmp_path / str(allowed)), itertools.count()
 
         def until_interrupted(folder, name, allowed=allowed, writes=writes):
@@ -81,7 +81,7 @@ def test_a_run_that_stops_at_any_write_leaves_the_last_release_whole(built, copy
             publish(str(destination), pytest.fail)
         assert read_as_a_client(destination) == old
         publish(str(destination), pytest.fail)
-        assert read_as_a_client(destination) != old and next(writes) == 5
+        assert read_as_a_client(destination) != old and next(writes) == 6
 
 
 @pytest.mark.slow
