@@ -9,12 +9,14 @@ import contextlib
 import os
 import re
 import shlex
+import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cli.common.credentials import with_references
+from pipeline.cli.common.new_zoo import DODO, create_missing, zoo_files
 from pipeline.cli.common.options import BACKEND_HELP, add_rules_only_option, backend_named
 from pipeline.cli.common.output import add_json_option, report
 from pipeline.engine.zoo import Zoo, open_zoo
@@ -76,6 +78,8 @@ def run(arguments: argparse.Namespace) -> int:
     member = arguments.member and FORMATS["inner-name"](arguments.member)
     given = _given(arguments.source, member)
     data = None if arguments.data is None else data_at(_path(arguments.data))
+    if data or isinstance(given, RepositoryPage):
+        _start_zoo_in_new_folder()
     with open_zoo(writable=True) as zoo:
         backends = [backend_named(word, zoo.backends) for word in arguments.backend or ()]
         name = _free_name(_names_for(given, member) if arguments.name is None else [arguments.name], zoo)
@@ -122,6 +126,14 @@ def run(arguments: argparse.Namespace) -> int:
     report(arguments, document | {key: value for key, value in optional.items() if value}, lines)
     warn(*warnings)
     return 0
+
+
+def _start_zoo_in_new_folder() -> None:
+    """Not inside another zoo, and not beside any TOML or dodo.py, which show that the folder has a purpose already."""
+    here = Path.cwd()
+    is_inside = any(os.path.lexists(folder / MANIFEST_FILE) for folder in here.parents)
+    if not is_inside and not any(".toml" in name.lower() or name == DODO for name in os.listdir()):
+        print(f"starting a zoo here: {', '.join(create_missing(zoo_files(b'')))}", file=sys.stderr)
 
 
 def _described(cure: "Cure") -> dict[str, Any]:

@@ -17,7 +17,7 @@ PACKAGE = str(Path(__file__).parent.parent)
 
 _FETCH_CODE = (
     *("work.fetch", "work.unpack", "work.edit", "onnx_io", "graph.validity", "graph.interface", "graph.inference"),
-    *("sources.base", "sources.local", "sources.member", "sources.archive", "sources.remote"),
+    *("sources.base", "sources.local", "sources.member", "sources.archive", "sources.remote", "sources.layout"),
 )
 """Only what decides a fetch's result, since an export may take hours. A download's bytes are pinned by their hash."""
 STEP_CODE = (

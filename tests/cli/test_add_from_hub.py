@@ -34,7 +34,7 @@ def test_a_repository_is_pinned_with_its_side_files_and_downloaded_once(zoo, ser
     files = {"onnx/model.onnx": MODEL, "onnx/model_int8.onnx": OTHER, "README.md": b"#", "own.py": b"#"}
     files |= {"config.json": b'{"old": 1}', "onnx/config.json": b"{}", "tokenizer.json": b"{}"}
     hub = serve_repository(server, "owner/Mini-v1.5", files, cardData={"license": "mit"})
-    zoo.manifest("")
+    (zoo.root / "dodo.py").unlink()  # a new folder
     told = reported(zoo, "add", word.format(hub=server.address), env=hub)
     source = {"hf": "owner/Mini-v1.5", "file": "onnx/model.onnx", "revision": COMMIT, "sha256": sha256(MODEL)}
     assert (told["model"], told["source"]) == ("mini-v1.5", source)
