@@ -109,6 +109,13 @@ def parts_of(record: _Whole) -> dict[str, _Whole]:
     return {name: shared | own for name, own in parts.items()}
 
 
+def model_size(folder: str, artifact: Artifact) -> int:
+    """The bytes of the model's own files, without side files."""
+    sides = artifact.get("side_files", {})
+    own = (name for name in artifact["files"] if not any(Path(name).is_relative_to(side) for side in sides))
+    return sum(os.path.getsize(f"{folder}/{name}") for name in own)
+
+
 def require_distinct(names: Iterable[str]) -> None:
     """Refuse names that would be one file on some system, or of which one is the other's folder."""
     files: dict[str, str] = {}

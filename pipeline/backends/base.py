@@ -56,6 +56,8 @@ class TargetModel:
     """What the artifact is called where it is deployed among others."""
     narrowing: tuple[Narrowing, ...] = ()
     """The steps that left their work to the converter, in order. `model` is as wide as it was before them."""
+    threads: int | None = None
+    """For a session that is timed. None leaves it to the runtime."""
 
     @property
     def converted_to(self) -> Literal["", "fp16", "int8"]:
@@ -183,6 +185,8 @@ class Backend:
     """Those that `allow` may name."""
     open: Callable[[TargetModel, Path], Opening] | None = None
     """A session of the files in the folder."""
+    timed: bool = False
+    """Whether that session takes the time that the deployed files take. An emulator's does not."""
     load: "Callable[[TargetModel, Path, Trial | None], LoadResult] | None" = None
     """Takes the place of running the trial in that session and comparing the results."""
     describe: Callable[[TargetModel, Path], dict[str, Any]] | None = None

@@ -99,6 +99,7 @@ def _deploy_hint(target: TargetModel) -> str:
     rules=apply_rules,
     rule_names=("opset", "operator"),
     open=_open,
+    timed=True,
     load=_load,
     deploy=_deploy_hint,
 )
@@ -122,7 +123,7 @@ def _deployed(target: TargetModel) -> str:
 
 @contextmanager
 def _open_file(target: TargetModel, folder: Path, file: str) -> Iterator[Session[ort.Deployed]]:
-    with loading.BackendSession(partial(ort.Deployed, folder / target.file(file))) as session:
+    with loading.BackendSession(partial(ort.Deployed, folder / target.file(file), threads=target.threads)) as session:
         if file != MODEL_FILE:
             session.name += f" on {target.file(file)}"
         yield session

@@ -16,6 +16,7 @@ from pipeline.checks.judge import UNVERIFIED
 from pipeline.checks.trial import Trial
 from pipeline.errors import unknown
 from pipeline.graph.interface import count_operators
+from pipeline.runtimes.ort import Deployed
 from pipeline.runtimes.refusal import Refused
 from pipeline.runtimes.session import Feed
 from pipeline.store.digest import hash_bytes
@@ -59,6 +60,13 @@ def open(target: TargetModel, folder: Path) -> Opening:
     """
     assert target.declaration.open
     return target.declaration.open(target, folder.absolute())
+
+
+def open_to_time(target: TargetModel, folder: Path) -> Opening:
+    """The same for a backend that is `timed`. A plain ONNX file has no runtime of its own, and gets onnxruntime."""
+    if can_run(target):
+        return open(target, folder)
+    return loading.BackendSession(partial(Deployed, checked_model(target, folder).absolute(), threads=target.threads))
 
 
 def load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:

@@ -81,7 +81,7 @@ def apply_rules(target: TargetModel, review: Review) -> None:
 
 
 def _open(target: TargetModel, folder: Path) -> loading.BackendSession[Deployed]:
-    return loading.BackendSession(partial(Deployed, folder / target.file(_MODEL)))
+    return loading.BackendSession(partial(Deployed, folder / target.file(_MODEL), threads=target.threads))
 
 
 def _load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
@@ -141,6 +141,7 @@ def _check_paths(target: TargetModel, paths: Collection[str]) -> None:
     rules=apply_rules,
     rule_names=("opset", "operator", "type", "shape", "batch"),
     open=_open,
+    timed=True,
     load=_load,
     deploy=_deploy_hint,
     check_paths=_check_paths,

@@ -26,6 +26,7 @@ COMMANDS = {
     "apply": "run one step on one file",
     "diff": "compare two model files",
     "plan": "say what the next build would do, and why",
+    "bench": "measure the speed, memory and size of artifacts on this machine",
     "tune": "find the layers to keep in full precision, so that a target passes its accuracy gate",
     "steps": "list the steps and their parameters",
     "schema": "print a JSON Schema of models.toml",

@@ -37,7 +37,8 @@ class Cluster:
         cache = self._require_cache()
         by_model = defaultdict(list)
         for job in jobs:
-            if job.restorable:  # an artifact is written where dist/ is, from the files of the jobs before it
+            # An artifact is timed and written where dist/ is, from the files of the jobs before it.
+            if job.restorable and not job.belongs_to_machine:
                 by_model[job.model.name].append(job)
         bundles = {name: bundle for name, own in by_model.items() if (bundle := self._bundle(own))}
         if not bundles:

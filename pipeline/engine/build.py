@@ -20,6 +20,7 @@ from pipeline.store.cache import SharedCache
 from pipeline.store.hashes import stamp
 from pipeline.util.paths import BUILD
 from pipeline.util.process import ChildBug, ChildDied
+from pipeline.util.turnstile import Turnstile
 
 
 class Build:
@@ -34,9 +35,16 @@ class Build:
         self.restorer = Restorer(self.freshness, cache)
         self.outcomes: dict[str, Outcome] = {}
         self._states: dict[str, JobState] = {}
+        self._turnstile = Turnstile()
 
     def assess(self, job: AnyJob) -> str:
         """Why the job must be performed, or nothing if it is fresh."""
+        if not self._states:  # no job is in progress, as throughout a run with nothing to do
+            return self._assess(job)
+        with self._turnstile.beside_others():  # it may hash or upload large files
+            return self._assess(job)
+
+    def _assess(self, job: AnyJob) -> str:
         state = self.freshness.state(job)
         if state.reason:
             self._states[job.name] = state
@@ -46,8 +54,13 @@ class Build:
         return state.reason
 
     def perform(self, job: AnyJob) -> Outcome:
+        with self._turnstile.alone() if job.belongs_to_machine else self._turnstile.beside_others():
+            outcome = self._settle(job, self._states[job.name])
+        del self._states[job.name]
+        return outcome
+
+    def _settle(self, job: AnyJob, state: JobState) -> Outcome:
         started = time.perf_counter()
-        state = self._states.pop(job.name)
         try:
             outcome = self._perform(job, state)
         except (BuildError, OSError, ChildDied, ChildBug) as failure:

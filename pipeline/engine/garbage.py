@@ -11,10 +11,11 @@ from pipeline.engine.clean import current_blobs, remove_empty_folders
 from pipeline.engine.freshness import RESULTS, TASKS, Freshness
 from pipeline.engine.jobs.base import SkeletonJob
 from pipeline.engine.plan import task_parts
+from pipeline.engine.timings import TIMINGS
 from pipeline.manifest.candidate_paths import candidate_paths
 from pipeline.store.digest import BLOB_NAME, BLOB_SUFFIX, SHA256
 from pipeline.store.files import files_below, subfolders, temp_path_for
-from pipeline.util.paths import BUILD, DIST, TRIAL_PREFIX, artifact_folder, evidence_file, model_folder
+from pipeline.util.paths import BASELINES, BUILD, DIST, TRIAL_PREFIX, artifact_folder, evidence_file, model_folder
 
 # What a killed job leaves: a download, a blob, a step file or its weights half written, and a trial's files.
 _PARTLY_WRITTEN = rf"\.({SHA256.pattern}(\.blob|\.decoded)?|incoming|.+\.onnx(\.weights)?)"
@@ -28,6 +29,7 @@ def remove_garbage(freshness: Freshness, *, dry_run: bool) -> dict[str, int]:
     """
     in_use = _named_folders(freshness)
     found = dict.fromkeys([*_dropped_artifacts(freshness), *_dropped_outputs(freshness), *_loose_files(freshness)])
+    found |= dict.fromkeys(files_below(BASELINES) if os.path.isdir(BASELINES) else ())  # made again when needed
     sizes = {
         path: os.path.getsize(path)
         for path in found
@@ -112,6 +114,8 @@ def _drop_records(freshness: Freshness) -> None:
     journal = freshness.zoo.journal
     for name in [name for name in journal.tables[TASKS] if name not in freshness.zoo.jobs]:
         journal.put(TASKS, name, None)
+    for folder in [folder for folder in journal.tables[TIMINGS] if folder not in freshness.zoo.artifacts]:
+        journal.put(TIMINGS, folder, None)
     keys = freshness.keys_in_use()
     for key in [key for key in journal.tables[RESULTS] if key not in keys]:
         journal.put(RESULTS, key, None)

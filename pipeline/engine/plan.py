@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.backends.registry import BackendInfo
 from pipeline.engine.jobs.base import AnyJob, SkeletonJob
+from pipeline.engine.jobs.budget import BudgetJob
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.convert import ConvertJob
 from pipeline.engine.jobs.emit import EmitJob
@@ -104,14 +105,17 @@ def _jobs_of(model: Model, backends: Backends) -> Iterator[AnyJob]:
     emits: dict[AnyJob, EmitJob] = {}
     for target in model.targets:
         fetched = {name: obtaining.job_for(each) for name, each in target.files.items() if not each.local_model()}
-        needs: list[AnyJob] = [*checks[target.name], *dict.fromkeys(fetched.values())]
+        own, budget = checks[target.name], None
+        if target.budget.has_bounds:
+            budget = BudgetJob(f"budget:{model.name}:{target.name}", model, own, "", target, own)
+        needs: list[AnyJob] = [*own, *([budget] if budget else []), *dict.fromkeys(fetched.values())]
         name, output = f"build:{model.name}:{target.name}", artifact_folder(model.name, target.name)
-        emits[checks[target.name][-1]] = EmitJob(name, model, needs, output, target, checks[target.name], fetched)
+        emits[own[-1]] = EmitJob(name, model, needs, output, target, own, fetched, budget)
     yield from obtaining.jobs
     for job in jobs:
         yield job
         if job in emits:  # after its last check, so that a model's jobs are listed target by target
-            yield emits[job]
+            yield from filter(None, [emits[job].budget, emits[job]])
 
 
 class _FilesJobs:

@@ -56,7 +56,7 @@ class Restorer:
     def share(self, job: AnyJob) -> None:
         """Put a finished job's result in the shared cache, unless it was put there before and is there still."""
         cache, last = self._cache, self._freshness.last(job.name)
-        if not cache or not cache.writable or "again" in last:
+        if not cache or not cache.writable or "again" in last or job.belongs_to_machine:
             return
         result, pinned = self._freshness.results[job.name], job.downloads()
         # An archive is no part of the result, but it spares the origin when the result's key has changed.
@@ -67,7 +67,7 @@ class Restorer:
                 self._freshness.mark(job, shared=cache.identity)
 
     def shared_result(self, job: AnyJob, key: str) -> Result | None:
-        if not self._cache or (result := self._cache.get_result(key)) is None:
+        if not self._cache or job.belongs_to_machine or (result := self._cache.get_result(key)) is None:
             return None
         try:
             validate(result, job.result_type)

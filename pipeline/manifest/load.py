@@ -11,14 +11,16 @@ from pipeline.manifest.data_sets import DataSets, load_data_sets, with_data_sets
 from pipeline.manifest.document import Document, checked
 from pipeline.manifest.expansion import Origin
 from pipeline.manifest.formats import METRICS
-from pipeline.manifest.model import Accuracy, Manifest, Model, StepEntry, StepUse, Target, Verify
+from pipeline.manifest.model import NO_BUDGET, Accuracy, Budget, Manifest, Model, StepEntry, StepUse, Target, Verify
 from pipeline.manifest.names import RESERVED_NAMES, check_names
 from pipeline.manifest.places import Keys, place
 from pipeline.manifest.sources import ModelSources, command_arguments
 from pipeline.manifest.validation import Schema
 from pipeline.sources.base import Source
+from pipeline.util.units import parse_latency, parse_size
 
 Table = dict[str, Any]
+_BUDGET_UNITS = {"size": parse_size, "memory": parse_size, "latency": parse_latency}
 
 
 @dataclass(frozen=True)
@@ -176,6 +178,7 @@ def _target(
         external_data=table.get("external_data"),
         options=_values(options, vocabulary.backends[backend], [*options_at, "options"], vocabulary.data),
         accuracy=_accuracy(_overlaid(owners, "accuracy", False), keys, vocabulary.data) if is_checked else None,
+        budget=_budget(_overlaid(owners, "budget", False), keys),
         family=family,
         files=files,
     )
@@ -213,6 +216,23 @@ def _accuracy(settings: Table | None, keys: Keys, data: DataSets) -> Accuracy | 
                     fix=f"write a share, not a percentage: {key} = {values[key] / 100:g}",
                 )
     return Accuracy(**values)
+
+
+def _budget(settings: Table | None, keys: Keys) -> Budget:
+    if not settings:
+        return NO_BUDGET
+    values = dict(settings)
+    for key in settings:
+        try:
+            if key in _BUDGET_UNITS:
+                values[key] = _BUDGET_UNITS[key](str(settings[key]), key)
+            if not 0 < values[key] < math.inf:
+                raise BuildError(f"{key} is {settings[key]}", fix="give a finite amount above 0")
+            if key == "threads" and values[key] > schema.MAX_THREADS:
+                raise BuildError(f"threads is {values[key]}", fix=f"give at most {schema.MAX_THREADS}")
+        except BuildError as error:
+            raise error.at(place([*keys, "budget", key])) from None
+    return Budget(**values)
 
 
 def _verify(settings: Table | None, keys: Keys, data: DataSets) -> Verify | None:

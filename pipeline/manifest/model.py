@@ -55,6 +55,28 @@ class Verify:
 
 
 @dataclass(frozen=True, slots=True)
+class Budget:
+    """What an artifact may cost, in bytes and seconds."""
+
+    size: float | None = None
+    latency: float | None = None
+    speedup: float | None = None
+    memory: float | None = None
+    threads: int | None = None
+
+    @property
+    def needs_timing(self) -> bool:
+        return (self.latency, self.speedup, self.memory) != (None, None, None)
+
+    @property
+    def has_bounds(self) -> bool:
+        return self.size is not None or self.needs_timing
+
+
+NO_BUDGET = Budget()
+
+
+@dataclass(frozen=True, slots=True)
 class StepUse:
     use: str
     parameters: Mapping[str, Any]
@@ -79,6 +101,8 @@ class Target:
     """The model's keys overlaid with the target's."""
     files: Mapping[str, Source] = field(default_factory=dict)
     """The side files, the model's and the target's, by their names in the artifact."""
+    budget: Budget = NO_BUDGET
+    """The model's keys overlaid with the target's. It bounds the whole artifact, also where that has parts."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from pipeline.manifest.validation import Schema
 
 FORMAT = 1
 MAX_STEPS = 100
+MAX_THREADS = 1024
 
 
 def table(properties: dict[str, Schema], *required: str, **more: Any) -> Schema:
@@ -174,6 +175,24 @@ DATA_SET = table(
     },
     "images",
 )
+_BYTES = [_STRING, {"type": "integer"}]
+BUDGET = table(
+    {
+        "size": {"anyOf": _BYTES, "description": 'The most for the model\'s files, without side files, as "30MB".'},
+        "latency": _text('The most for one run on the machine that builds, as "40ms".'),
+        "speedup": {"type": "number", "description": "At least so many times as fast as the source."},
+        "memory": {"anyOf": _BYTES, "description": 'The most for loading and running it, as "300MB".'},
+        "threads": {
+            "type": "integer",
+            "minimum": 1,
+            "description": "The threads to time with.",
+        },
+    }
+)
+_BUDGET: Schema = {
+    "anyOf": [{"enum": [False]}, BUDGET],
+    "description": "The size, time and memory that the artifact may take, or false for no bounds.",
+}
 _STEPS = _list(
     {"anyOf": [_NAME, {"type": "object", "properties": {"use": _NAME}}]},
     "Each step is its name, or a table with `use` and parameters.",
@@ -200,6 +219,7 @@ TARGET = table(
         "steps": _STEPS,
         "verify": _VERIFY,
         "accuracy": _ACCURACY,
+        "budget": _BUDGET,
         "allow": _ALLOW,
         "external_data": {"type": "boolean", "description": "Keep the weights in model.onnx.data."},
         "options": _OPTIONS,
@@ -225,6 +245,7 @@ MODEL = table(
         "steps": _STEPS,
         "verify": _VERIFY,
         "accuracy": _ACCURACY,
+        "budget": _BUDGET,
         "targets": _by_name(TARGET, "The artifacts to make; one, for the backend onnx, if absent."),
     }
 )

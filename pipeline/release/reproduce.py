@@ -17,6 +17,7 @@ from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError, require_known
 from pipeline.manifest.candidate_paths import candidate_paths
 from pipeline.manifest.model import Manifest
+from pipeline.measure.timing import UNTIMED
 from pipeline.release.index_diff import declared_causes, differing_files, first_divergence, paired_parts
 from pipeline.release.index_reader import find_index, read_index
 from pipeline.store.cache import NO_CACHE, SharedCache, cache_location
@@ -140,6 +141,7 @@ def _build_mirror(mirror: Path, tasks: list[str]) -> None:
     lines += ["from pipeline.tasks import *", f"DOIT_CONFIG['default_tasks'] = {tasks!a}"]
     # Set last, since dodo.py may set them too.
     lines += ["import os", f"os.environ['ZOOMAKE_CACHE'] = {NO_CACHE!a}", "os.environ.pop('ZOOMAKE_CLUSTER', None)"]
+    lines.append(f"os.environ[{UNTIMED!a}] = '1'")  # the bytes do not depend on this machine's speed
     (mirror / _DODO).write_text("\n".join(lines) + "\n", encoding="ascii")
     command = [sys.executable, "-m", "doit", "--file", _DODO, "--dir", ".", "--continue"]
     subprocess.run(command, cwd=mirror, stdout=sys.stderr, check=False)

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TextIO
 
 from pipeline.artifact.checks import Checks
@@ -10,6 +10,8 @@ from pipeline.artifact.description import read_artifact
 from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.jobs.emit import EmitJob
 from pipeline.engine.outcome import Outcome
+from pipeline.measure.timing import Timing
+from pipeline.report.speed import latency_text, size_share, speed_remark, speedup_text
 from pipeline.report.survey import Survey
 from pipeline.report.terminal import Terminal, aligned, print_error
 from pipeline.util.paths import INDEX
@@ -19,6 +21,8 @@ from pipeline.util.units import size_text
 _WIDEST_NAME = 56
 _WIDEST_REMARK = 100
 _MOST_ROWS = 40
+_COLUMNS = ("artifact", "size", "equivalence", "by", "backend")
+_OPTIONAL_COLUMNS = ("accuracy", "of source", "latency", "speedup")
 
 
 class BuildLog:
@@ -35,7 +39,9 @@ class BuildLog:
         if outcome.error:
             print_error(outcome.error)
 
-    def summary(self, outcomes: Sequence[tuple[AnyJob, Outcome]], survey: Survey) -> None:
+    def summary(
+        self, outcomes: Sequence[tuple[AnyJob, Outcome]], survey: Survey, timing_of: Callable[[str], Timing | None]
+    ) -> None:
         counts = Counter(outcome.status for _, outcome in outcomes)
         emits = [(job, outcome) for job, outcome in outcomes if isinstance(job, EmitJob)]
         if not outcomes:
@@ -48,12 +54,11 @@ class BuildLog:
         if len(emits) > _MOST_ROWS:  # what went wrong comes first, then what is new
             emits.sort(key=lambda pair: ["failed", "blocked", "ran", "restored", "fresh"].index(pair[1].status))
         if emits:
-            rows = [_row(job, outcome, survey) for job, outcome in emits[:_MOST_ROWS]]
+            rows = [_row(job, outcome, survey, timing_of(job.output)) for job, outcome in emits[:_MOST_ROWS]]
             self._terminal.say("")
-            table = [["artifact", "size", "equivalence", "by", "backend", "accuracy", ""], *rows]
-            if all(row[-2] == "-" for row in rows):
-                table = [[*row[:-2], row[-1]] for row in table]
-            for row in aligned(table):
+            columns = zip([*_COLUMNS, *_OPTIONAL_COLUMNS, ""], *rows, strict=True)
+            filled = [each for each in columns if each[0] not in _OPTIONAL_COLUMNS or set(each[1:]) != {"-"}]
+            for row in aligned(list(zip(*filled, strict=True))):
                 self._terminal.row(*row)
         if len(emits) > _MOST_ROWS:
             self._terminal.say(f"and {len(emits) - _MOST_ROWS} more, listed in {INDEX}")
@@ -67,13 +72,16 @@ def _brief(text: str) -> str:
     return textwrap.shorten(text, _WIDEST_REMARK, placeholder=" ...")
 
 
-def _row(job: AnyJob, outcome: Outcome, survey: Survey) -> list[str]:
+def _row(job: AnyJob, outcome: Outcome, survey: Survey, timing: Timing | None) -> list[str]:
     if job.output not in survey.stale:
-        return [job.output, *"-----", f"not built: {outcome.reason}" if outcome.status == "blocked" else "failed"]
+        return [job.output, *"--------", f"not built: {outcome.reason}" if outcome.status == "blocked" else "failed"]
     artifact = read_artifact(job.output)
     checks = Checks.read(job.output)
     equivalence, stale = checks.equivalence, survey.stale[job.output]
     remarks = [equivalence["reason"]] if "reason" in equivalence else equivalence.get("notes", [])
+    timing = timing or Timing()
+    speed = [remark] if (remark := speed_remark(timing)) else []
+    remarks = [*speed, *remarks] if timing.is_slower else [*remarks, *speed]
     return [
         job.output,
         size_text(artifact["bytes"] if artifact else 0),
@@ -81,5 +89,8 @@ def _row(job: AnyJob, outcome: Outcome, survey: Survey) -> list[str]:
         checks.verified_by or "-",
         checks.backend.get("verdict", "-"),
         accuracy_text(checks.accuracy) if checks.accuracy else "-",
+        size_share(timing),
+        latency_text(timing),
+        speedup_text(timing),
         f"stale: {stale}" if stale else _brief("; ".join(remarks)),
     ]

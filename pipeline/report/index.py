@@ -8,6 +8,7 @@ from pipeline.artifact.description import ARTIFACT_FILE, is_sound, read_artifact
 from pipeline.artifact.index import Index, Target, by_name, entry_of, new_index
 from pipeline.engine.freshness import Freshness
 from pipeline.engine.own_code import REPORT_CODE
+from pipeline.engine.timings import TIMINGS, Timings
 from pipeline.report.survey import Survey, survey, unreadable
 from pipeline.report.terminal import warn
 from pipeline.store.digest import hash_bytes, write_atomically
@@ -20,7 +21,9 @@ def refresh_index(freshness: Freshness) -> Survey:
     found, hashes, journal = survey(freshness), freshness.zoo.hashes, freshness.zoo.journal
     documents = [hashes.of(f"{folder}/{name}") for folder in found.stale for name in (ARTIFACT_FILE, CHECKS_FILE)]
     code = freshness.zoo.code.of_own(REPORT_CODE).parts
-    state = hash_bytes(json.dumps([found.stale, found.failures, found.unbuilt, documents, code]).encode())
+    state = hash_bytes(
+        json.dumps([found.stale, found.failures, found.unbuilt, documents, code, journal.tables[TIMINGS]]).encode()
+    )
     if journal.tables["index"].get("written") != [state, *map(hashes.of, INDEX_FILES)]:
         Path(DIST).mkdir(exist_ok=True)
         ours = "written" in journal.tables["index"] or Index.__required_keys__ <= read_json(Path(INDEX)).keys()
@@ -52,5 +55,6 @@ def _render(found: Survey, freshness: Freshness) -> dict[str, bytes]:
     if found.unbuilt:
         index["unbuilt"] = [Target(model=model, target=target) for model, target, _ in found.unbuilt]
     sums = [f"{sha256}  {entry['path']}/{name}\n" for entry in artifacts for name, sha256 in entry["files"].items()]
-    page = render_page(arrange(artifacts, checks, index["failures"], found.unbuilt))
+    timings = {entry["path"]: Timings(freshness).of(f"{DIST}/{entry['path']}") for entry in artifacts}
+    page = render_page(arrange(artifacts, checks, index["failures"], found.unbuilt, timings))
     return {SUMS: "".join(sums).encode(), INDEX: json_bytes(index), PAGE: page}

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from pipeline.artifact.checks import Accuracy, Checks
 from pipeline.artifact.description import parts_of
 from pipeline.artifact.index import Entry, Failure
+from pipeline.measure.timing import Timing
 
 STATES = {
     "failed": "failed",
@@ -37,6 +38,8 @@ class Variant:
     artifact: Entry | None = None
     checks: Checks = field(default_factory=Checks)
     failure: Failure | None = None
+    timing: Timing | None = None
+    """The artifact's, if it has a latency on this machine and the last build did not fail."""
 
     @property
     def name(self) -> str:
@@ -102,15 +105,19 @@ def arrange(
     checks: Mapping[str, Checks],
     failures: Sequence[Failure],
     unbuilt: Iterable[tuple[str, str, str]] = (),
+    timings: Mapping[str, Timing | None] | None = None,
 ) -> list[Model]:
-    """`checks` has each artifact's by its path. The models that need attention come first."""
+    """`checks` and `timings` go by the artifact's path. The models that need attention come first."""
     variants = {(model, target): Variant(model, target, backend) for model, target, backend in unbuilt}
     for entry in artifacts:
         name = entry["model"], entry["target"]
         variants[name] = Variant(*name, entry["backend"], entry, checks[entry["path"]])
+        if (timing := (timings or {}).get(entry["path"])) and timing.latency_ms:
+            variants[name].timing = timing
     for failure in failures:
         name = failure["model"], failure["target"]
         variants.setdefault(name, Variant(*name, failure["backend"])).failure = failure
+        variants[name].timing = None
     by_model = defaultdict(list)
     for name in sorted(variants, key=lambda name: (*map(_in_counting_order, name), name)):
         by_model[name[0]].append(variants[name])

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pipeline.artifact.checks import METHODS, Accuracy, Checks
+from pipeline.measure.timing import Timing
 from pipeline.report.attention import attention
 from pipeline.report.chart import charts
 from pipeline.report.markup import Content, Markup, tag
 from pipeline.report.overview import STATES, Model, Variant, count_states, state_of
+from pipeline.report.speed import latency_text, speedup_text
 from pipeline.report.variant_details import source_text, variant_details
 from pipeline.util.text import counted, score_text, shortened
 from pipeline.util.units import size_text
@@ -31,6 +33,8 @@ _GLOSSARY = {
     "not built": "The manifest declares it, but no build has asked for it or has come that far.",
     "ran": "The backend's own runtime ran the artifact, and agreed.",
     "built, parsed": "The backend's compiler or runtime took the artifact. No result of it was shown to agree.",
+    "speed": "The time of one run on the machine that wrote this page, and the speedup over the source in the same "
+    "runtime.",
     "rules-only": "Only the backend's rules were applied.",
 }
 
@@ -94,8 +98,10 @@ def _model(model: Model, is_open: bool) -> Markup:
     about = " · ".join(filter(None, [shortened(sources, 3), *licences]))
     has_scores = any(variant.accuracy or variant.checks.accuracy for variant in model.variants)
     heads = [tag("th", "Target"), tag("th", "Steps"), tag("th.number", "Size")]
-    heads += [tag("th.number", "Accuracy")] * has_scores + [tag("th", "Verdict"), tag("th", "Backend")]
-    rows = [_variant(variant, has_scores, len(heads)) for variant in model.variants]
+    has_timings = any(variant.timing for variant in model.variants)
+    heads += [tag("th.number", "Speed")] * has_timings + [tag("th.number", "Accuracy")] * has_scores
+    heads += [tag("th", "Verdict"), tag("th", "Backend")]
+    rows = [_variant(variant, has_scores, has_timings, len(heads)) for variant in model.variants]
     return tag(
         "details.model.card",
         tag("summary", tag("h3", model.name), " ", _chips(count_states(model.variants)), tag("span.note", about)),
@@ -113,15 +119,20 @@ def _distinct(texts: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(texts))
 
 
-def _variant(variant: Variant, has_scores: bool, columns: int) -> Markup:
+def _variant(variant: Variant, has_scores: bool, has_timings: bool, columns: int) -> Markup:
     """Its row, one for each part, and one that the style sheet shows while the first row's <details> is open."""
 
     def row(
-        name: Markup, steps: Sequence[str], size: int | None, accuracy: Accuracy, *verdicts: Content
+        name: Markup,
+        steps: Sequence[str],
+        size: int | None,
+        timing: Timing | None,
+        accuracy: Accuracy,
+        *verdicts: Content,
     ) -> list[Markup]:
         cells = [tag("th", name, scope="row"), tag("td.steps", " → ".join(steps))]
         cells.append(tag("td.number", "" if size is None else size_text(size)))
-        cells += [tag("td.number", _score(accuracy))] * has_scores
+        cells += [tag("td.number", _speed(timing))] * has_timings + [tag("td.number", _score(accuracy))] * has_scores
         return cells + [tag("td", verdict) for verdict in verdicts]
 
     checks, parts = Checks() if variant.failure else variant.checks, [] if variant.failure else variant.parts
@@ -129,11 +140,11 @@ def _variant(variant: Variant, has_scores: bool, columns: int) -> Markup:
     steps = variant.failure["steps"] if variant.failure else [step["use"] for step in built_with]
     name = tag("details", tag("summary", variant.target))
     verdicts = _verdict(variant.state, checks), [tag("span.note", variant.backend), " ", _loaded(checks)]
-    rows = [tag("tr", row(name, steps, variant.size, variant.accuracy, *verdicts))]
+    rows = [tag("tr", row(name, steps, variant.size, variant.timing, variant.accuracy, *verdicts))]
     for part, own, its in parts:
         if part:
             steps, verdict = [step["use"] for step in own["steps"]], _verdict(state_of(its), its)
-            rows.append(tag("tr.part", row(tag("span", part), steps, None, its.accuracy, verdict, _loaded(its))))
+            rows.append(tag("tr.part", row(tag("span", part), steps, None, None, its.accuracy, verdict, _loaded(its))))
     rows.append(tag("tr.more", tag("td", variant_details(variant), colspan=columns)))
     method = checks.verified_by if variant.state == "verified" else ""
     words = [variant.name, variant.backend, STATES[variant.state], method, *(part for part, _, _ in parts)]
@@ -149,6 +160,13 @@ def _verdict(state: str, checks: Checks) -> Content:
 
 def _loaded(checks: Checks) -> Markup:
     return tag("span.word", checks.backend.get("verdict"))
+
+
+def _speed(timing: Timing | None) -> Content:
+    if not timing:
+        return None
+    kind = "caution" if timing.is_slower else "note"
+    return [latency_text(timing), " ", tag(f"span.{kind}", speedup_text(timing)) if timing.speedup else None]
 
 
 def _score(accuracy: Accuracy) -> Content:

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Any, cast
 
 from pipeline.artifact.description import ARTIFACT_FILE
 from pipeline.artifact.index import Error, Failure
@@ -95,8 +96,11 @@ def _described(emit: EmitJob, reached: AnyJob, failed: AnyJob, reason: str, erro
     """`reached` is the target's own job that did not pass: `failed` itself, or one that reads what that job makes."""
     check = next((check for check in emit.checks if reached in check.chain()), emit.checks[0])
     chain = [*check.chain_jobs, check, emit]
-    if reached is check.convert:  # the report shows it as a part of the check
+    if reached in (check.convert, emit.budget):  # the report shows it as a part of the check
         reached = check
+    if missed := cast(dict[str, Any], error).get("missed"):  # the index holds no timing
+        reason = f"the budget is missed: {', '.join(missed)}"
+        error = Error(what=reason, where=error["where"], fix=f"run `doit {emit.name}` for the figures", details=[])
     if failed is not check:  # the figures are another artifact's
         error.pop("accuracy", None)
     if failed is not check or check.model.part or emit.target.files:  # the size is not that of this whole artifact

@@ -7,10 +7,12 @@ from urllib.parse import quote
 
 from pipeline.artifact.checks import Checks, Comparison, Remarks
 from pipeline.artifact.description import Part, Source
+from pipeline.measure.timing import Timing
 from pipeline.report.attention import failure_details
 from pipeline.report.markup import Content, Markup, tag
 from pipeline.report.overview import Variant
 from pipeline.util.text import abridged, counted, score_text, shape_text
+from pipeline.util.units import size_text, time_text
 
 _MOST_LINES = 8
 _LONGEST_VALUE = 160
@@ -35,6 +37,7 @@ def variant_details(variant: Variant) -> Iterator[Content]:
         yield _chain(own)
         yield tag("div.columns", _interface(own), _results(checks, variant.backend))
         yield [tag("h4", "Deploy"), tag("pre", str(own["deploy"]))] if own.get("deploy") else None
+    yield _timing(variant.timing) if variant.timing else None
     paths = {name: quote(f"./{artifact['path']}/{name}", errors="replace") for name in artifact["files"]}
     paths["checks.json"] = quote(f"./{artifact['path']}/checks.json", errors="replace")
     yield tag("h4", "Files")
@@ -45,6 +48,14 @@ def source_text(source: Source) -> str:
     command = source.get("command")
     words = command if isinstance(command, list) else [source.get(key) for key in ("path", "url", "hf", "file")]
     return " ".join(str(word) for word in (*words, source.get("member")) if word)
+
+
+def _timing(timing: Timing) -> Content:
+    times = {"one run": timing.latency_ms, "the source's": timing.source_latency_ms, "loading": timing.load_ms}
+    rows = [[name, time_text(milliseconds / 1000)] for name, milliseconds in times.items() if milliseconds]
+    rows += [["memory", size_text(timing.memory_bytes)]] if timing.memory_bytes else []
+    notes = filter(None, [f"fed {timing.inputs}", timing.note])
+    return [tag("h4", f"Timed in {timing.runtime}"), _table(rows), _lines("note", list(notes))]
 
 
 def _command(variant: Variant) -> str:

@@ -28,6 +28,12 @@ def warm_up() -> None:
     child(ONNXRUNTIME).start()
 
 
+def restart() -> None:
+    """End every runtime's child. The next call starts a new one, whose memory has no past."""
+    for each in _children.values():
+        each.close()
+
+
 def time_limit() -> float:
     """The seconds that a runtime or a converter gets for one call."""
     return number_setting("ZOOMAKE_TIMEOUT", 600, lowest=0.001, highest=10**9)

@@ -14,12 +14,12 @@ Signature = dict[str, tuple[str, list[int]]]
 class LiteRtModel(Model):
     """All names are those of the model's signature."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, threads: int | None = None) -> None:
         from ai_edge_litert.interpreter import Interpreter
 
         self.name, self._path = f"LiteRT {version('ai-edge-litert')}", path
         try:
-            self._runner = Interpreter(model_path=str(path)).get_signature_runner()
+            self._runner = Interpreter(model_path=str(path), num_threads=threads).get_signature_runner()
         except (RuntimeError, ValueError) as error:
             raise refusal(f"{self.name} cannot load the model", error, path, lacks_operator=True) from None
 

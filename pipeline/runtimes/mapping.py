@@ -60,6 +60,9 @@ class Mapped(Model):
             for port in self._interface.outputs
         }
 
+    def timer(self, feed: Feed) -> Callable[[], float]:
+        return self._model.timer(self._interface.to_runtime(feed))
+
     def close(self) -> None:
         self._model.close()
 

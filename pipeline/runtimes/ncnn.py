@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -18,12 +19,20 @@ NO_BATCH = 233
 class NcnnModel(Model):
     """All names are those of its blobs."""
 
-    def __init__(self, param: Path, weights: Path, batch_axes: Mapping[str, int], outputs: Sequence[str]) -> None:
+    def __init__(
+        self,
+        param: Path,
+        weights: Path,
+        batch_axes: Mapping[str, int],
+        outputs: Sequence[str],
+        threads: int | None = None,
+    ) -> None:
         import ncnn
 
         self.name = f"ncnn {ncnn.__version__}"
         self._param, self._batch_axes, self._outputs = param, batch_axes, outputs
         self._net = net = ncnn.Net()
+        net.opt.num_threads = threads or net.opt.num_threads
         # A CPU that has FP16 would otherwise compute in that type.
         net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
         self._attempt("load", lambda: net.load_param(str(param)) or net.load_model(str(weights)))
@@ -32,6 +41,16 @@ class NcnnModel(Model):
         results: Tensors = {}
         self._attempt("run", lambda: self._forward(feed, results))
         return results
+
+    def timer(self, feed: Feed) -> Callable[[], float]:
+        self.run(feed)  # a failure is told here, so that the timed runs need not capture stderr
+
+        def run() -> float:
+            started = time.perf_counter()
+            self._forward(feed, {})
+            return time.perf_counter() - started
+
+        return run
 
     def _forward(self, feed: Feed, results: Tensors) -> int:
         import ncnn

@@ -11,9 +11,10 @@ from pipeline.runtimes.session import Feed, Model
 
 
 class OpenCvModel(Model):
-    def __init__(self, path: Path, outputs: list[str]) -> None:
+    def __init__(self, path: Path, outputs: list[str], threads: int | None = None) -> None:
         import cv2
 
+        cv2.setNumThreads(threads or -1)  # for the whole process; -1 is its default
         self.name, self._path, self._outputs = f"OpenCV {cv2.__version__}", path, outputs
         what = f"{self.name} cannot load the model"
         try:

@@ -43,12 +43,13 @@ def _free_drawn_sizes(model: Any) -> None:
 
 
 class OpenVinoModel(Model):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, threads: int | None = None) -> None:
         import openvino as ov
 
         self.name, self._path = f"OpenVINO {_version()}", path
+        config = CONFIG | ({"INFERENCE_NUM_THREADS": str(threads)} if threads else {})
         try:
-            self._compiled = ov.Core().compile_model(path, "CPU", CONFIG)
+            self._compiled = ov.Core().compile_model(path, "CPU", config)
         except Exception as error:
             raise refusal(f"{self.name} cannot compile the model", error, path) from None
 

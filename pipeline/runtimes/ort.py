@@ -72,12 +72,13 @@ class Unoptimized(_OrtModel):
 class Deployed(_OrtModel):
     """With default options, as in a user's program. `path` is absolute."""
 
-    def __init__(self, path: Path, optimized_copy: Path | None = None) -> None:
+    def __init__(self, path: Path, optimized_copy: Path | None = None, threads: int | None = None) -> None:
         """`optimized_copy` gets the graph after the basic optimizations. Higher levels tie a file to this CPU."""
         import onnxruntime
 
         self.name = f"onnxruntime {onnxruntime.__version__} with its default options"
         options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or 0
         if optimized_copy:
             data_name = optimized_copy.name + DATA_SUFFIX
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC

@@ -4,6 +4,9 @@ A `Model` is the runtime's side, and exists only in the child. A `Session` is th
 not cross the pipe for each run, such as reducing activations to statistics, is a function for `Session.call`.
 """
 
+import os
+import statistics
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,10 +15,15 @@ from typing import Any, Generic, Self, TypeVar
 
 from pipeline import runtimes
 from pipeline.api import Tensors
+from pipeline.runtimes import usage
 from pipeline.runtimes.refusal import Refused
 from pipeline.util.process import Arguments, ChildDied, ChildTimedOut, Result
 
 Feed = Mapping[str, Any]
+
+_TURN_SECONDS, _TURN_RUNS = 0.08, 16
+_BRIEF_SECONDS = 0.0002
+"""A run this short starts no other thread."""
 
 
 class Model(ABC):
@@ -23,10 +31,28 @@ class Model(ABC):
 
     name: str
     """The runtime and its version."""
+    load_seconds = 0.0
+    idle_bytes: int | None = None
+    """The process's memory before it was loaded."""
 
     @abstractmethod
     def run(self, feed: Feed) -> Tensors:
         """The outputs by name, in memory that the next run leaves alone."""
+
+    def timer(self, feed: Feed) -> Callable[[], float]:
+        """A function that runs it once and gives the seconds, without what only zoomake does around a run."""
+
+        def run() -> float:
+            started = time.perf_counter()
+            self.run(feed)
+            return time.perf_counter() - started
+
+        return run
+
+    def peak_memory(self) -> tuple[int, int | None]:
+        """The process that runs it, and the most by which that has grown since it began to load."""
+        peak = usage.resident_bytes(peak=True)
+        return os.getpid(), None if peak is None or self.idle_bytes is None else peak - self.idle_bytes
 
     def close(self) -> None:  # noqa: B027
         """Release what the garbage collector would not."""
@@ -76,6 +102,21 @@ class Session(Generic[Loaded]):
         """In one call, and so within one time limit."""
         return self.call(_run_all, feeds)
 
+    def warm_up(self, feeds: Sequence[Feed]) -> None:
+        """Run the feeds, and leave their results in the child."""
+        self.call(_turn, feeds, 1)
+
+    def time(self, feeds: Sequence[Feed]) -> float:
+        """The seconds that the feeds take together: the median of a short turn of runs."""
+        return self.call(_turn, feeds, _TURN_RUNS)
+
+    def load_seconds(self) -> float:
+        return self.call(_load_seconds)
+
+    def peak_memory(self) -> tuple[int, int | None]:
+        """As `Model.peak_memory`. It is the model's own only after `runtimes.restart`."""
+        return self.call(_peak_memory)
+
     def call(self, function: Callable[[Loaded, *Arguments], Result], *arguments: *Arguments) -> Result:
         """Run `function(model, *arguments)` in the child."""
         request = partial(_apply, self._key, self._load, function, arguments)
@@ -119,13 +160,32 @@ def _run_all(model: Model, feeds: Sequence[Feed]) -> list[Tensors]:
     return run_each(model.run, feeds)
 
 
+def _turn(model: Model, feeds: Sequence[Feed], most_runs: int) -> float:
+    timers, times = [model.timer(feed) for feed in feeds], list[float]()
+    while len(times) < most_runs and sum(times) < _TURN_SECONDS:
+        times.append(sum(timer() for timer in timers))
+    usage.wait_until_idle(is_brief=min(times) < _BRIEF_SECONDS)
+    warm = times[1:] or times  # the first run finds the processor's caches filled by another model
+    return max(statistics.median(warm), time.get_clock_info("perf_counter").resolution)
+
+
+def _load_seconds(model: Model) -> float:
+    return model.load_seconds
+
+
+def _peak_memory(model: Model) -> tuple[int, int | None]:
+    return model.peak_memory()
+
+
 def _apply(key: str, load: Callable[[], Model], function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     if key in _kept:
         _open[key] = _kept.pop(key)
     elif key not in _open:
         while _kept:
             _kept.popitem()[1].close()
-        _open[key] = load()
+        idle, started = usage.resident_bytes(), time.perf_counter()
+        model = _open[key] = load()
+        model.idle_bytes, model.load_seconds = idle, time.perf_counter() - started
     return function(_open[key], *arguments)
 
 

@@ -11,6 +11,7 @@ from doit.task import Task
 
 from pipeline.artifact.last_run import LastRun, TaskRun
 from pipeline.engine.build import Build
+from pipeline.engine.timings import Timings
 from pipeline.report.build_log import BuildLog
 from pipeline.report.index import refresh_index
 from pipeline.report.terminal import warn
@@ -40,6 +41,7 @@ class Run:
         try:
             status = 0 if log and not options["single"] and self._all_fresh() else self._let_doit_run(doits_own)
             stop = "the run stopped at another task's failure" if status else "it is ignored, or needs a task that is"
+            self._time_artifacts()
             # With --continue, doit counts a task that a failure blocked as a graver error.
             return 1 if status and any(outcome.error for outcome in build.outcomes.values()) else status
         finally:
@@ -47,6 +49,14 @@ class Run:
                 build.zoo.workers.close()
             if self._wanted or build.outcomes or "build" in self._command.selection:
                 self._report(stop, log)
+
+    def _time_artifacts(self) -> None:
+        """Now that nothing else runs. A run with nothing to do measures nothing."""
+        outcomes = self._build.outcomes
+        if any(outcome.status != "fresh" for outcome in outcomes.values()):
+            results, emits = self._build.freshness.results, self._build.zoo.artifacts.values()
+            built = [emit for emit in emits if emit.name in outcomes and emit.name in results]
+            Timings(self._build.freshness).complete(built, outcomes)
 
     def _all_fresh(self) -> bool:
         """If so, doit need not walk its graph. Only jobs that no other task can affect may be judged so early."""
@@ -111,7 +121,7 @@ class Run:
         if build.cache:
             build.cache.warn_if_locked_out()
         if log:
-            log.summary(outcomes, survey)
+            log.summary(outcomes, survey, Timings(build.freshness).of)
 
 
 class Reporter(ConsoleReporter):  # type: ignore[misc]

@@ -7,6 +7,7 @@ from pipeline.errors import BuildError
 
 DAY = 86_400
 _AGES = {"s": 1, "m": 60, "h": 3600, "d": DAY, "w": 7 * DAY, "": DAY}
+_LATENCIES = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60}
 _SIZES = {"": 1, "b": 1} | {
     prefix + ending: base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -23,6 +24,17 @@ def size_text(count: float) -> str:
     return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
+def time_text(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
+
+
+def parse_latency(text: str, setting: str) -> float:
+    """A short time such as "40ms", in seconds. It needs its unit."""
+    return _amount(
+        text.replace("\u00b5", "u").replace("\u03bc", "u"), _LATENCIES, "time", "500us, 40ms or 1.5s", setting
+    )
+
+
 def parse_size(text: str, setting: str) -> float:
     return _amount(text, _SIZES, "size", "500MB, 20GB or 1TiB", setting)
 
@@ -37,7 +49,7 @@ def parse_duration(text: str, setting: str) -> float:
     return _amount(text, _AGES | {"": 1}, "time", "90s, 10m or 2h", setting)
 
 
-def _amount(text: str, units: Mapping[str, int], kind: str, examples: str, setting: str) -> float:
+def _amount(text: str, units: Mapping[str, float], kind: str, examples: str, setting: str) -> float:
     found = _AMOUNT.fullmatch(text.lower())
     if not found or found[2] not in units:
         raise BuildError(f'{setting} is "{text}", which is no {kind}', fix=f"write it like {examples}")

@@ -3,7 +3,11 @@
 The main process names the functions below, and must not load onnx, so each imports its action only when it runs.
 """
 
+from collections.abc import Sequence
+
+from pipeline.measure.timing import Effort, Timing
 from pipeline.work.messages import (
+    BudgetResult,
     CheckResult,
     ConvertRequest,
     ConvertResult,
@@ -16,7 +20,7 @@ from pipeline.work.messages import (
     UnpackRequest,
     UnpackResult,
 )
-from pipeline.work.target import CheckRequest
+from pipeline.work.target import BudgetRequest, CheckRequest, TargetSpec
 
 
 def run_fetch(request: FetchRequest) -> FetchResult:
@@ -47,6 +51,18 @@ def run_check(request: CheckRequest) -> CheckResult:
     from pipeline.work.check import check
 
     return check(request)
+
+
+def run_budget(request: BudgetRequest) -> BudgetResult:
+    from pipeline.work.budget import check_budget
+
+    return check_budget(request)
+
+
+def run_timing(targets: Sequence[TargetSpec], size: int, effort: Effort) -> Timing:
+    from pipeline.work.timing import measure
+
+    return measure(targets, size, effort)
 
 
 def run_emit(request: EmitRequest) -> EmitResult:

@@ -78,6 +78,12 @@ class CheckResult(TypedDict):
     """The files that the checks ran, if they ran any."""
 
 
+class BudgetResult(TypedDict):
+    timing: dict[str, Any] | None
+    """The fields of a `Timing`, unless only the size is bounded."""
+    warnings: list[str]
+
+
 class EmitResult(TypedDict):
     payload: FileHashes
     documents: FileHashes

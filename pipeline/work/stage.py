@@ -1,7 +1,7 @@
 """Writing an artifact's files aside, where the check job tries them and the emit job finds them."""
 
 import sys
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,6 +65,10 @@ def write_ahead(target: TargetModel, stage: Path) -> None:
         original = target.original and target.original.absolute()
         anchored = replace(target, skeleton=target.skeleton.absolute(), original=original)
         _begun[stage] = _writers.submit(write_stage, anchored, stage.absolute())
+
+
+def wait_for_writers() -> None:
+    wait(_begun.values())
 
 
 def written_ahead(stage: Path) -> Files | None:

@@ -1,10 +1,10 @@
 """A target as the check job and the searches get it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from pipeline.manifest.model import Accuracy
+from pipeline.manifest.model import NO_BUDGET, Accuracy, Budget
 from pipeline.work.messages import ArtifactSpec
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ class TargetSpec:
     plugins: tuple[str, ...] = ()
     plugin_steps: Mapping[str, str] = field(default_factory=dict)
     """The file of each of the user's steps that a variant may name."""
+    budget: Budget = NO_BUDGET
+    """Of a part, only its `threads`."""
+    baselines: str = ""
+    """The folder that keeps the backend's files of the source, if several timings need them."""
     workspace: "Workspace | None" = None
     """The one that holds its files. A variant's steps need one, since they must not write into `build/`."""
 
@@ -41,6 +45,7 @@ class TargetSpec:
             chain=chain,
             stage=str(workspace.folder / "stage"),
             source_results=str(workspace.folder / "source-results"),
+            baselines=self.baselines or str(workspace.folder / "baselines"),
             workspace=workspace,
         )
 
@@ -50,3 +55,11 @@ class CheckRequest:
     target: TargetSpec
     write_ahead: bool
     """Whether the emit job will come to the same worker, and the files can be written without a runtime."""
+
+
+@dataclass(frozen=True, slots=True)
+class BudgetRequest:
+    targets: Sequence[TargetSpec]
+    """One for each part."""
+    budget: Budget
+    scratch: str

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from pipeline.backends.narrowing import narrowing_after
 from pipeline.checks.judge import UNVERIFIED
 from pipeline.errors import BuildError
 from pipeline.manifest.model import StepUse
+from pipeline.measure.timing import Effort, Timing
 from pipeline.plugins.backends import find_backend
 from pipeline.plugins.references import stage_of
 from pipeline.plugins.steps import find_step
@@ -44,7 +46,9 @@ class Level(IntEnum):
     RUNTIME = 2
     """Its files are written, checked for equivalence, and run in the backend's runtime."""
     VERDICT = 3
-    """It passes the accuracy gate, and may ship."""
+    """It passes the accuracy gate, and may ship if it has no budget."""
+    BUDGET = 4
+    """It is timed beside its source, with or without a budget, and keeps the budget."""
 
 
 @dataclass
@@ -63,6 +67,7 @@ class Evaluation:
     loaded: LoadResult | None = None
     score: "Score | None" = None
     verdict: "Verdict | None" = None
+    timing: Timing | None = None
 
 
 def evaluate(target: TargetSpec, variant: Variant, *, through: Level) -> Evaluation:
@@ -70,7 +75,7 @@ def evaluate(target: TargetSpec, variant: Variant, *, through: Level) -> Evaluat
     built = build(target, variant)
     model = target_model_of(built.artifact)
     evaluation = Evaluation(model, _review_edited(model) if variant.steps else runner.review(model))
-    levels = {Level.RULES: _require_rules, Level.RUNTIME: _run, Level.VERDICT: _decide}
+    levels = {Level.RULES: _require_rules, Level.RUNTIME: _run, Level.VERDICT: _decide, Level.BUDGET: _time}
     try:
         for level, check in levels.items():
             if level <= through:
@@ -166,3 +171,13 @@ def _decide(target: TargetSpec, evaluation: Evaluation) -> None:
             require_verified=target.require_verified,
             allow_unverified=UNVERIFIED in target.artifact.allow,
         )
+
+
+def _time(target: TargetSpec, evaluation: Evaluation) -> None:
+    from pipeline.measure.budget import hold_to, require_size  # no check comes this far
+    from pipeline.work.timing import measure
+
+    budget, again = target.budget, partial(measure, [target], evaluation.size)
+    require_size(evaluation.size, budget)
+    evaluation.timing = again(Effort(memory=budget.memory is not None))
+    evaluation.timing, _ = hold_to(budget, again, evaluation.timing)

@@ -51,7 +51,9 @@ def apply_rules(target: TargetModel, review: Review) -> None:
 def _open(target: TargetModel, folder: Path) -> Opening:
     loading.require_extra(_NAME, _MODULE, "litert")
     path = folder / target.file(_FILE)
-    return converters.open_mapped(target, partial(litert.LiteRtModel, path), _stored_interface(path), _NAME)
+    return converters.open_mapped(
+        target, partial(litert.LiteRtModel, path, target.threads), _stored_interface(path), _NAME
+    )
 
 
 def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
@@ -85,6 +87,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     rules=apply_rules,
     rule_names=converters.RULE_NAMES,
     open=_open,
+    timed=True,
     describe=_describe,
 )
 def write(target: TargetModel, folder: Path) -> dict[str, str]:

@@ -49,7 +49,9 @@ def _open(target: TargetModel, folder: Path) -> Opening:
     axes = {port.runtime_name: _batch_index(port) for port in (*interface.inputs, *interface.outputs)}
     param, weights = folder / target.file(_PARAM), folder / target.file(_BIN)
     names = [port.runtime_name for port in interface.outputs]
-    return converters.open_mapped(target, partial(ncnn.NcnnModel, param, weights, axes, names), interface, "ncnn")
+    return converters.open_mapped(
+        target, partial(ncnn.NcnnModel, param, weights, axes, names, target.threads), interface, "ncnn"
+    )
 
 
 def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
@@ -89,6 +91,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     rules=apply_rules,
     rule_names=converters.RULE_NAMES,
     open=_open,
+    timed=True,
     describe=_describe,
 )
 def write(

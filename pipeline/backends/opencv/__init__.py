@@ -46,7 +46,9 @@ def apply_rules(target: TargetModel, review: Review) -> None:
 def _open(target: TargetModel, folder: Path) -> Opening:
     loading.require_extra(_NAME, "cv2", "opencv")
     names = list(dict.fromkeys(value.name for value in target.model.graph.output))
-    return loading.BackendSession(partial(opencv.OpenCvModel, folder / target.file(MODEL_FILE), names), _NAME)
+    return loading.BackendSession(
+        partial(opencv.OpenCvModel, folder / target.file(MODEL_FILE), names, target.threads), _NAME
+    )
 
 
 def _deploy_hint(target: TargetModel) -> str:
@@ -70,6 +72,7 @@ def _deploy_hint(target: TargetModel) -> str:
     rules=apply_rules,
     rule_names=("single-file", "type", "function", "operator"),
     open=_open,
+    timed=True,
     deploy=_deploy_hint,
 )
 def write(target: TargetModel, folder: Path) -> dict[str, str]:

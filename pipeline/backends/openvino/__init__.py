@@ -32,7 +32,7 @@ def apply_rules(target: TargetModel, review: Review) -> None:
 
 
 def _open(target: TargetModel, folder: Path) -> Opening:
-    return _open_file(folder / target.file(_XML))
+    return _open_file(folder / target.file(_XML), target.threads)
 
 
 def _load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
@@ -67,6 +67,7 @@ def _deploy_hint(target: TargetModel) -> str:
     rules=apply_rules,
     rule_names=("operator",),
     open=_open,
+    timed=True,
     load=_load,
     deploy=_deploy_hint,
 )
@@ -88,6 +89,6 @@ def write(
     return {name: hash_file(folder / name) for name in map(target.file, (_XML, _BIN))}
 
 
-def _open_file(path: Path) -> Opening:
+def _open_file(path: Path, threads: int | None = None) -> Opening:
     loading.require_extra(_NAME, "openvino", "openvino")
-    return loading.BackendSession(partial(openvino.OpenVinoModel, path), _NAME)
+    return loading.BackendSession(partial(openvino.OpenVinoModel, path, threads), _NAME)

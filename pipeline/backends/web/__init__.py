@@ -1,6 +1,7 @@
 """The `web` backend: the model as it is, run by onnxruntime-web's wasm provider under Node."""
 
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -56,8 +57,9 @@ def _open(target: TargetModel, folder: Path) -> Iterator[Session[WebModel]]:
         raise Refused(f"{_PACKAGE} is not installed", fix=_INSTALL)
 
     def in_node(model: Path, data_files: list[str]) -> Session[WebModel]:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder.parent)))
-        load = partial(WebModel, node, package, f"{_PACKAGE} {version}", model, data_files, scratch)
+        home = folder.parent if os.access(folder.parent, os.W_OK) else None  # a pulled artifact may be read-only
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home)))
+        load = partial(WebModel, node, package, f"{_PACKAGE} {version}", model, data_files, scratch, target.threads)
         return stack.enter_context(loading.BackendSession(load, _PACKAGE))
 
     with ExitStack() as stack:
@@ -98,6 +100,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     rules=apply_rules,
     rule_names=("opset", "operator", "type", "size"),
     open=_open,
+    timed=True,
     describe=_describe,
 )
 def write(target: TargetModel, folder: Path) -> dict[str, str]:

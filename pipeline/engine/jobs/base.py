@@ -60,6 +60,8 @@ class Job(ABC, Generic[R]):
     """What a result from the shared cache must look like."""
     restorable: ClassVar[bool] = True
     """Whether `build/` and the shared cache keep its files, so that a known result spares running it."""
+    belongs_to_machine: ClassVar[bool] = False
+    """Whether it times something. Such a job runs alone, and neither a cluster nor the shared cache gets it."""
     listed: ClassVar[bool] = True
     """Whether `doit list` shows it without `--all`."""
 

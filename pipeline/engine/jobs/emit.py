@@ -8,6 +8,7 @@ from typing import Any, cast
 from pipeline.artifact.checks import CHECKS_FILE, Checks
 from pipeline.artifact.description import ARTIFACT_FILE, require_distinct, written_files
 from pipeline.engine.jobs.base import Context, Job, Reuse
+from pipeline.engine.jobs.budget import BudgetJob
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.source import FilesJob
 from pipeline.engine.keys import LIBRARY, part_of
@@ -39,6 +40,8 @@ class EmitJob(Job[EmitResult]):
     """One for each part, or one for the model."""
     fetched: Mapping[str, FilesJob]
     """The job that obtains each side file that is not a local one."""
+    budget: BudgetJob | None = None
+    """It must pass first, and is no part of the key: an artifact's bytes do not depend on a timing."""
 
     @property
     def where(self) -> str:

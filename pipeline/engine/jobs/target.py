@@ -1,26 +1,27 @@
 """What the jobs that take a target's last model to its backend have in common."""
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pipeline.backends.narrowing import Narrowing, is_left_to, narrowing_after
-from pipeline.backends.registry import BackendInfo
+from pipeline.backends.registry import MODEL_FILE, BackendInfo
 from pipeline.checks.chain import Chain
 from pipeline.engine.jobs.base import INPUT, AnyJob, Context, Job, R, Request, SkeletonJob
 from pipeline.engine.jobs.fetch import FetchJob
 from pipeline.engine.jobs.step import StepJob
-from pipeline.engine.keys import part_of
+from pipeline.engine.keys import key_of, part_of
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.errors import BrokenRules, BuildError
-from pipeline.manifest.model import Target, Verify
+from pipeline.manifest.model import Budget, Target, Verify
 from pipeline.manifest.places import place
 from pipeline.manifest.validation import paths_in
 from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.search import cure_target
-from pipeline.util.paths import SCRATCH, evidence_file
+from pipeline.util.paths import BASELINES, SCRATCH, evidence_file
 from pipeline.util.process import ChildDied
 from pipeline.work.messages import ArtifactSpec, ConvertResult
 from pipeline.work.target import TargetSpec
@@ -117,7 +118,21 @@ class TargetJob(Job[R]):
             require_verified=resources.manifest.require_verified,
             source_results=f"{SCRATCH}/source-results/{self.model.full_name}" if len(gated) > 1 else "",
             plugins=resources.manifest.plugins,
+            budget=Budget(threads=target.budget.threads) if self.model.part else target.budget,
+            baselines=self._baselines(context),
         )
+
+    def spec_to_time(self, context: Context, threads: int | None) -> TargetSpec:
+        return replace(self.spec(context), budget=Budget(threads=threads))
+
+    def _baselines(self, context: Context) -> str:
+        """Only a converter's files are worth keeping. They go by its version and by our code that calls it."""
+        resources, backend = context.resources, self.backend(context.resources)
+        if backend.plugin or MODEL_FILE in map(os.path.basename, backend.own_files):
+            return ""
+        key = KeyBuilder(resources=resources)
+        key.add_backend_code(backend, backend.libraries)
+        return f"{BASELINES}/{self.model.name}/{backend.name}/{key_of(key.parts)[:24]}"
 
     def _call_or_seek_cure(self, context: Context, action: Callable[[Request], R], request: Request) -> R:
         """If the backend does not take the model, the error names the steps that cured a copy."""

@@ -3,7 +3,7 @@
 import json
 import subprocess
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.api import Tensors
-from pipeline.runtimes import programs
+from pipeline.runtimes import programs, usage
 from pipeline.runtimes.refusal import Refused, refusal
 from pipeline.runtimes.session import Feed, Model
 from pipeline.util.process import describe_exit
@@ -24,27 +24,46 @@ class WebModel(Model):
     """Requests and tensors go through files in `scratch`, since a wrapper around Node may print into its pipe."""
 
     def __init__(
-        self, node: Path, package: Path, release: str, path: Path, data_files: Sequence[str], scratch: Path
+        self,
+        node: Path,
+        package: Path,
+        release: str,
+        path: Path,
+        data_files: Sequence[str],
+        scratch: Path,
+        threads: int | None = None,
     ) -> None:
         self.name = f"{release} (wasm)"
         self._release, self._path, self._scratch = release, path, scratch
         data = [{"path": file, "data": str(path.with_name(file))} for file in data_files]
-        (scratch / "model.json").write_text(json.dumps({"package": str(package), "model": str(path), "data": data}))
+        request = {"package": str(package), "model": str(path), "data": data, "threads": threads or 1}
+        (scratch / "model.json").write_text(json.dumps(request))
         self._node = programs.start(node, [str(Path(__file__).with_name("run.cjs"))], scratch, subprocess.PIPE)
         try:
-            self._answer(loaded=False)
+            self._process = self._answer(loaded=False)
         except BaseException:
             self.close()
             raise
 
     def run(self, feed: Feed) -> Tensors:
+        return {name: _received(tensor, self._scratch) for name, tensor in self._ask(feed)["outputs"].items()}
+
+    def timer(self, feed: Feed) -> Callable[[], float]:
+        return lambda: float(self._ask(feed)["seconds"])
+
+    def peak_memory(self) -> tuple[int, int | None]:
+        pid = self._process["pid"]  # Node may be behind a wrapper
+        peak = usage.resident_bytes(pid, peak=True)
+        return pid, peak and peak - self._process["idle"]
+
+    def _ask(self, feed: Feed) -> dict[str, Any]:
         sent = {name: _sent(np.asarray(feed[name]), self._scratch / f"input{at}") for at, name in enumerate(feed)}
         (self._scratch / "feed.json").write_text(json.dumps(sent))
         assert self._node.stdin
         with suppress(BrokenPipeError):  # Node has died, which the missing answer shows
             self._node.stdin.write(b"\n")
             self._node.stdin.flush()
-        return {name: _received(tensor, self._scratch) for name, tensor in self._answer(loaded=True).items()}
+        return self._answer(loaded=True)
 
     def close(self) -> None:
         self._node.communicate()
@@ -62,7 +81,7 @@ class WebModel(Model):
         if "error" in answer:
             what = f"{self._release} cannot {'run' if loaded else 'load'} the model"
             raise refusal(what, answer["error"], self._path, loaded=loaded, lacks_operator=not loaded)
-        return dict(answer["outputs"])
+        return dict(answer)
 
 
 def _sent(array: Any, file: Path) -> dict[str, Any]:

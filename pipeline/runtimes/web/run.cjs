@@ -28,7 +28,7 @@ function mapped(tensors, convert) {
 }
 
 async function answer(action) {
-  const result = await action().then((outputs) => ({ outputs }), (error) => ({ error: String(error?.message ?? error) }));
+  const result = await action().catch((error) => ({ error: String(error?.message ?? error) }));
   fs.writeFileSync("answer.json", JSON.stringify(result));
   console.log("zoomake: answered");
 }
@@ -36,15 +36,21 @@ async function answer(action) {
 async function main() {
   let session;
   await answer(async () => {
-    ort.env.wasm.numThreads = 1;
+    ort.env.wasm.numThreads = request.threads;
+    const idle = process.memoryUsage.rss();
     // The package is given paths, since it can read a file past 2 GiB, and fs.readFileSync cannot.
     const options = { executionProviders: ["wasm"], externalData: request.data };
     session = await ort.InferenceSession.create(request.model, options);
-    return {};
+    return { pid: process.pid, idle };
   });
   for await (const _ of readline.createInterface({ input: process.stdin })) {
     const feed = JSON.parse(fs.readFileSync("feed.json", "utf8"));
-    await answer(async () => mapped(await session.run(mapped(feed, read)), write));
+    await answer(async () => {
+      const inputs = mapped(feed, read);
+      const started = performance.now();
+      const outputs = await session.run(inputs);
+      return { seconds: (performance.now() - started) / 1000, outputs: mapped(outputs, write) };
+    });
   }
 }
 

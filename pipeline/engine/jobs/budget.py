@@ -1,0 +1,56 @@
+"""The budget job: between a target's checks and its emit, so that a miss leaves the last good artifact."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+from pipeline.engine.jobs.base import Context, Job, Reuse
+from pipeline.engine.jobs.check import CheckJob
+from pipeline.engine.keys import key_of, part_of
+from pipeline.engine.resources import KeyBuilder
+from pipeline.manifest.model import Budget, Target
+from pipeline.manifest.places import place
+from pipeline.measure.timing import UNTIMED, builds_are_timed, this_machine
+from pipeline.work import run_budget
+from pipeline.work.messages import BudgetResult
+from pipeline.work.target import BudgetRequest
+
+
+@dataclass(slots=True, eq=False)
+class BudgetJob(Job[BudgetResult]):
+    kind = "budget"
+    listed = False
+    belongs_to_machine = True
+    result_type = BudgetResult
+
+    target: Target
+    checks: Sequence[CheckJob]
+
+    @property
+    def where(self) -> str:
+        return self.model.as_written(place(["models", self.model.name, "targets", self.target.name]))
+
+    @property
+    def description(self) -> str:
+        return f"Hold {self.model.name} for {self.target.backend} to its budget"
+
+    @property
+    def budget(self) -> Budget:
+        """What of the target's budget this build applies."""
+        return self.target.budget if builds_are_timed() else Budget(size=self.target.budget.size)
+
+    def add_declared(self, key: KeyBuilder) -> None:
+        key.parts["the budget"] = part_of(astuple(self.budget))
+        if self.budget.needs_timing:
+            key.parts["the machine"] = this_machine()
+
+    def needed_parts(self, context: Context) -> dict[str, str]:
+        """A check's key has the files, their source, the samples, the runtime and the code."""
+        return {"what is measured": part_of([key_of(check.inputs(context).parts) for check in self.checks])}
+
+    def run(self, context: Context, reuse: Reuse) -> BudgetResult:
+        targets = [check.spec_to_time(context, self.budget.threads) for check in self.checks]
+        return self._call(context, run_budget, BudgetRequest(targets, self.budget, self.scratch))
+
+    def warnings(self, result: BudgetResult) -> list[str]:
+        is_skipped = self.target.budget.needs_timing and not builds_are_timed()
+        return result["warnings"] + ([f"{UNTIMED} is set, so only the budget's size applies"] if is_skipped else [])
