@@ -36,7 +36,7 @@ class Effects:
     """What a step says that it did on purpose, where the check would otherwise suspect a mistake."""
 
     selects_outputs: bool = False
-    """It dropped or reordered outputs."""
+    """It cut the model, or dropped or reordered inputs or outputs."""
     trades_names: bool = False
     """By `Report.renamed`, an input or output took the name that another one had."""
     resizes_inputs: bool = False

@@ -29,6 +29,8 @@ class Stage:
     renamed: Mapping[str, str] = field(default_factory=dict)
     effects: Effects = field(default_factory=Effects)
     reference: Reference | None = None
+    is_built_in: bool = True
+    """False for a script or a plug-in, which may have touched any part of the file."""
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,10 @@ from pipeline.checks.guess import complete_feed
 from pipeline.checks.locate import LayerComparison, compare_layers, overflowing_nodes
 from pipeline.checks.model_file import Values, only
 from pipeline.checks.plan import CheckPlan, Settings
+from pipeline.checks.resizing import beyond_gate, comes_with_size
 from pipeline.checks.samples import Baseline
 from pipeline.checks.tolerance import EXACT, FP16, INT8, Difference, Tolerance, measure, worst
-from pipeline.checks.transition import Transition, coarsest, labels, trace
+from pipeline.checks.transition import INTERFACE_FIX, Transition, coarsest, labels, trace
 from pipeline.checks.weights import drifted_weight
 from pipeline.runtimes.refusal import Refused
 from pipeline.util.process import ChildDied
@@ -28,7 +29,6 @@ _MISMATCH_FIX = (
     "or allow it with rtol and atol in verify"
 )
 _REFERENCE_FIX = 'give the step a reference, or declare changes = "results"'
-_INTERFACE_FIX = "correct the step; if the change is meant, make it with set_outputs, or give the step a reference"
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,9 @@ class ChainComparison:
                 refusals.append((stop, outcome, guessed_inputs))
                 continue
             if faults:
-                yield self._diagnose(outcome, faults, passed)
+                case, guessed = self._diagnose(outcome, faults, passed), not self._feeds.origin
+                by_size = guessed and comes_with_size(self._plan.files[stop], outcome.samples, diffs)
+                yield beyond_gate(case) if by_size and case.finding == Finding.DRIFT else case
             refusals, passed = [], stop
             if not self._override or stop in planned:  # the user's tolerance is for all steps together
                 yield from self._accept(outcome)
@@ -131,7 +133,7 @@ class ChainComparison:
             ):
                 yield self._fault(index - 1, index, f"changed the results: {fault}")
             if fault := transition.undeclared_selection():
-                yield self._fault(index - 1, index, fault, fix=_INTERFACE_FIX)
+                yield self._fault(index - 1, index, fault, fix=INTERFACE_FIX)
             yield from self._unfollowed(transition, index, point)
         if point.diffs and coarsest(transitions) == INT8:
             expected = [only(values, point.diffs) for values in self._feeds_for(point.index)[1]]
@@ -164,8 +166,6 @@ class ChainComparison:
         elif point.guessed_inputs and transition is self._plan.transitions[self.point.index]:
             text = "a step added or changed an input in a way that cannot be followed from the source's"
             yield Case(Finding.GAP, text, fix=_REFERENCE_FIX)
-        elif note := transition.removal_note():
-            yield Case(Finding.NOTE, note)
 
     def _diagnose(self, point: Checkpoint, faults: list[str], passed: int) -> Case:
         """The cause of a mismatch in the tensors `faults`, which arose after the file `passed`."""

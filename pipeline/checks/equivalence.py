@@ -14,6 +14,8 @@ from typing import Any, cast
 
 from pipeline.checks.cases import Case, Cases, Finding, Result
 from pipeline.checks.chain import Chain
+from pipeline.checks.declarations import declarations
+from pipeline.checks.decoders import decoder_sizes
 from pipeline.checks.ends import ChainEnds
 from pipeline.checks.guess import complete_feed
 from pipeline.checks.judge import Score, Verdict, fails, judge
@@ -41,6 +43,8 @@ from pipeline.util.text import abridged
 SOURCES: tuple[Callable[[Subject], Cases[None]], ...] = (
     lost_samples,
     named_sizes,
+    decoder_sizes,
+    declarations,
     unseen_outputs,
 )
 """Each is asked for its cases after the sections have run, and also where a proof spared that."""
@@ -135,7 +139,6 @@ def _check(
     must_run = bool(not proof or real or sizes or proof.changes_sizes)
     if proof:
         cases.append(Case(Finding.PROVED_IF_RUN if must_run else Finding.PROVED))
-        cases += [Case(Finding.NOTE, note) for step in ends.transitions if (note := step.removal_note())]
     is_spared = proof and not (must_run or needs_trial) and _loads_and_runs(ends, proof, verify, chain.seed)
     sections = [] if is_spared else sections_of(ends, verify, real, settings)
 
@@ -173,11 +176,13 @@ def _equivalence(cases: list[Case], subject: Subject, evidence: Path) -> Equival
         inputs += "".join(f"; and at {text}" for text in sections[-1].size_check.tried)
         outputs = [OutputError.of(name, diff) for name, diff in result.errors.items() if math.isfinite(diff.error)]
     if result and not artifact.foreign_nodes:
+        resized = [values for values in sections[-1].size_check.runs if values.keys() >= artifact.outputs.keys()]
+        samples = [*result.samples, *resized]
         trial = Trial(
             artifact=artifact,
-            feeds=[only(values, artifact.inputs) for values in result.samples],
-            expected=[only(values, artifact.outputs) for values in result.expected],
-            own=[{name: values[name] for name in artifact.outputs} for values in result.samples],
+            feeds=[only(values, artifact.inputs) for values in samples],
+            expected=[only(values, artifact.outputs) for values in (*result.expected, *resized)],
+            own=[{name: values[name] for name in artifact.outputs} for values in samples],
             steps=coarsest(subject.ends.transitions),
             unstable=any(case.finding in (Finding.DRIFT, Finding.UNREPEATABLE) for case in cases),
             override=subject.settings.override,

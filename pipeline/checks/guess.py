@@ -10,21 +10,25 @@ from typing import Any, Literal
 import numpy as np
 import onnx
 
+from pipeline.checks.instrument import inlined
 from pipeline.checks.model_file import ModelFile, Values
 from pipeline.checks.operands import Spread, operand_values
-from pipeline.checks.shapes import Shape, fixed_axes
+from pipeline.checks.shapes import Shape, fixed_axes, summands, total_of
 from pipeline.checks.tolerance import is_float
 from pipeline.graph import declared, operators
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of
-from pipeline.graph.op_groups import REORDERING
+from pipeline.graph.op_groups import CASTS, MOVING, QDQ
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
 
 _PAST_LENGTH = 4
 _SAMPLE_RATES = 16000, 8000
 _SMALLEST_IMAGE = 32
-_KEEPS_VALUES = REORDERING | {"Cast", "Slice", "Expand"}
+_KEEPS_VALUES = MOVING | CASTS | {"Clip", "Pad", "Compress"}
+_JOINS_VALUES = {"Concat", "Where", "Min", "Max"}
+_KEEPS_ROWS = CASTS | QDQ | {"Identity", "Mul", "Div"}
+_MANY_ROWS = 256
 _FACTORS = {"speed", "scale", "scales", "temperature", "rate"}
 _STATES = {"state", "states"}
 _MOST_FACTORS = 8
@@ -65,21 +69,39 @@ GUESSES = (
 
 
 def choose_sizes(shapes: Mapping[str, Shape | None], dims: Mapping[str, int], guess: Guess) -> dict[str, list[int]]:
-    """A size for every free axis. Axes of one name get the same."""
+    """A size for every free axis. Axes of one name get the same, and one that is named as a sum gets that sum."""
+    stated: dict[str, Shape] = {name: [None, None] if shape is None else shape for name, shape in shapes.items()}
+    symbols = [axis for shape in stated.values() for axis in shape if isinstance(axis, str)]
+    sums = {axis: terms for axis in symbols if (terms := summands(axis, [*symbols, *dims]))}
     bound = dict(dims)
+    for axis in filter(dims.__contains__, sums):
+        _share_out(dims[axis], sums[axis], bound)
     chosen: dict[str, list[int]] = {}
-    for name in sorted(shapes, key=lambda name: -len(shapes[name] or [])):
-        stated = shapes[name]
-        shape: Shape = [None, None] if stated is None else stated
-        chosen[name], length = [], guess.length
-        for index, axis in enumerate(shape):
-            size = axis if isinstance(axis, int) else bound.get(axis or "", _usual_size(shape, index, guess))
+    for name in sorted(stated, key=lambda name: -len(shapes[name] or [])):
+        shape, chosen[name], length = stated[name], [], guess.length
+        for index, each in enumerate(shape):
+            size = each if isinstance(each, int) else bound.get(each or "", _usual_size(shape, index, guess))
             if size is None:
                 size, length = length, length + guess.step
-            if isinstance(axis, str) and axis != "?":
-                bound[axis] = size
+            if isinstance(each, str) and each != "?" and each not in sums:
+                bound[each] = size
             chosen[name].append(size)
-    return chosen
+    for axis, terms in sums.items():
+        usual = {term: _usual_size([term], 0, guess) or guess.length for term in terms}
+        bound.setdefault(axis, total_of(terms, usual | bound))
+    return {
+        name: [bound[str(axis)] if axis in sums else size for axis, size in zip(stated[name], sizes, strict=True)]
+        for name, sizes in chosen.items()
+    }
+
+
+def _share_out(total: int, terms: list[str], bound: dict[str, int]) -> None:
+    """Give the terms that have no size one, so that they add up to `total`."""
+    if unbound := [term for term in terms if not term.isdigit() and term not in bound]:
+        rest = total - total_of([term for term in terms if term not in unbound], bound)
+        if rest >= 0:
+            share = rest // len(unbound)
+            bound |= dict.fromkeys(unbound, share) | {unbound[-1]: rest - share * (len(unbound) - 1)}
 
 
 def _usual_size(shape: Shape, index: int, guess: Guess) -> int | None:
@@ -87,7 +109,7 @@ def _usual_size(shape: Shape, index: int, guess: Guess) -> int | None:
     if "batch" in label or (index == 0 and len(shape) > 1):
         return guess.batch
     if "past" in label or "total" in label:
-        return _PAST_LENGTH + (guess.length if "+" in label or "total" in label else 0)
+        return _PAST_LENGTH + (guess.length if "total" in label else 0)
     if "chan" in label or (index == 1 and len(shape) == 4 and not isinstance(shape[3], int)):
         return 3
     if guess.inner_batch and (index == 0 or isinstance(shape[-1], int)):
@@ -142,19 +164,34 @@ def _is_image(sizes: list[int]) -> bool:
 
 
 def _table_rows(file: ModelFile, name: str) -> int:
-    """The number of entries of the smallest table that the input indexes, or 0."""
-    graph = file.model.graph
-    tables: dict[str, Shape] = {name: list(tensor.dims) for name, tensor in operators.stored_tensors(graph).items()}
-    tables |= {other: shape_of(value) or [] for other, value in file.inputs.items()}
-    carriers, rows = {name}, []
-    for node in graph.node:
-        inputs = [*node.input[:2], "", ""]  # another domain's operator may have a known name, and fewer inputs
-        if node.op_type in ("Cast", "DequantizeLinear") and inputs[0] in tables and inputs[0] not in carriers:
-            tables[node.output[0]] = tables[inputs[0]]
-        elif node.op_type in _KEEPS_VALUES and inputs[0] in carriers:
-            carriers.add(node.output[0])
-        elif node.op_type.startswith("Gather") and inputs[1] in carriers and (table := tables.get(inputs[0])):
-            rows.append(table[walk.int_attribute(node, "axis") % len(table)])
+    """The number of entries of the smallest table that the input indexes, in subgraphs and functions too, or 0."""
+    graph = inlined(file.model).graph
+    tables: dict[str, Shape] = {other: shape_of(value) or [] for other, value in file.inputs.items()}
+    carriers, rows = {name}, list[int | str | None]()
+
+    def visit(body: onnx.GraphProto) -> None:
+        tables.update({stored: list(tensor.dims) for stored, tensor in operators.stored_tensors(body).items()})
+        for node in body.node:
+            first, second = [*node.input[:2], "", ""][:2]  # another domain's operator may have fewer inputs
+            if node.op_type.startswith("Gather") and second in carriers and (table := tables.get(first)):
+                rows.append(table[walk.int_attribute(node, "axis") % len(table)])
+            elif (node.op_type in _KEEPS_VALUES and first in carriers) or (
+                node.op_type in _JOINS_VALUES and not carriers.isdisjoint(node.input)
+            ):
+                carriers.update(node.output)
+            elif node.op_type in _KEEPS_ROWS and first in tables and first not in carriers:
+                tables[node.output[0]] = tables[first]
+            elif node.op_type == "Transpose" and len(tables.get(first, ())) == 2:
+                tables[node.output[0]] = tables[first][::-1]
+            for inner in walk.subgraphs(node):
+                # A body's inputs and outputs line up with its node's from the end.
+                given = zip(reversed(node.input), reversed(inner.input), strict=False)
+                carriers.update(value.name for outer, value in given if outer in carriers)
+                visit(inner)
+                results = zip(reversed(node.output), reversed(inner.output), strict=False)
+                carriers.update(outer for outer, value in results if value.name in carriers)
+
+    visit(graph)
     return min((count for count in rows if isinstance(count, int)), default=0)
 
 
@@ -175,7 +212,10 @@ def draw(rng: np.random.Generator, dtype: np.dtype[Any], sizes: list[int], sprea
     low, high = spread
     if is_float(dtype):
         return np.asarray(rng.uniform(low, high, sizes), dtype)
-    return np.asarray(rng.integers(math.ceil(low), math.floor(high), sizes, endpoint=True)).astype(dtype)
+    drawn = np.asarray(rng.integers(math.ceil(low), math.floor(high), sizes, endpoint=True))
+    if high - low > _MANY_ROWS and drawn.size > 2:  # a draw would miss the ends of a table, where special tokens lie
+        drawn.flat[1:3] = math.floor(high), math.ceil(low)
+    return drawn.astype(dtype)
 
 
 def draw_container(rng: np.random.Generator, kind: onnx.TypeProto, guess: Guess) -> Any:

@@ -17,6 +17,7 @@ from pipeline.checks import half_precision, random_draws, tolerance
 from pipeline.checks.instrument import inlined
 from pipeline.checks.tolerance import RelativeTolerance
 from pipeline.graph import dataflow, declared, interface, liveness, names, operators
+from pipeline.graph.builder import DEFAULT_OPSET
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of, element_name, numpy_type, type_from_string
 from pipeline.graph.fields import keep_only
@@ -156,15 +157,31 @@ class ModelFile:
             results = self._run_copy(self._last_copy[1], feeds, fetched, key and key + form)
         return [feed | result for feed, result in zip(feeds, results, strict=True)]
 
-    def dry_run(self, feed: Values) -> None:
-        """Run the file with zeros for its large weights, which tries its sizes and takes no memory. Raises as `run`."""
+    def dry_run(self, feed: Values | None) -> None:
+        """Run the file with zeros for its large weights, which tries its sizes and takes no memory. Raises as `run`.
+
+        Without a feed it is only loaded.
+        """
         blank = {
             tensor.name: (dtype, tuple(tensor.dims))
             for tensor in self.model.graph.initializer
             if tensor_refs.is_lazy(tensor) and (dtype := _BLANKED.get(tensor.data_type))
         }
         with Session(partial(ort.Unoptimized, self.path, blank)) as session:
-            session.call(ort.Unoptimized.dry_run, feed)
+            if feed is not None:
+                session.call(ort.Unoptimized.dry_run, feed)
+
+    def shapes(self, feeds: Sequence[Values], wanted: Sequence[str]) -> list[dict[str, tuple[int, ...]]]:
+        """For each feed, the shapes that these tensors really have. Raises as `run`."""
+        model = self._copy(resized=True)
+        if not walk.opset(model):
+            model.opset_import.add(domain="", version=DEFAULT_OPSET)
+        fresh = names.FreshNames(model.graph)
+        probes = {name: fresh.take(f"{name}_shape") for name in wanted}
+        model.graph.node.extend(onnx.helper.make_node("Shape", [name], [probe]) for name, probe in probes.items())
+        liveness.expose(model, probes.values(), prune=True)
+        results = self._run_copy(model.SerializeToString(), feeds, list(probes.values())) if probes else feeds
+        return [{name: tuple(each[probe].tolist()) for name, probe in probes.items()} for each in results]
 
     def run_pinned(self, feed: Values, pins: Values, wanted: Sequence[str]) -> Values:
         """The `wanted` tensors as their own nodes compute them, while every reader of a tensor in `pins` gets that.

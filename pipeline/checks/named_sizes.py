@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from pipeline.checks.cases import Cases
+from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.ends import ChainEnds
-from pipeline.checks.model_file import Values, only
-from pipeline.checks.resizing import Sizes, named_shapes
+from pipeline.checks.model_file import ModelFile, only
+from pipeline.checks.resizing import Sizes, is_costly, named_shapes, shapes_of
 from pipeline.checks.subject import Subject
+from pipeline.graph.axes import is_batch_axis
 from pipeline.graph.declared import could_equal
 from pipeline.graph.interface import shape_of
 from pipeline.manifest.model import Verify
@@ -23,17 +22,28 @@ def named_sizes(subject: Subject) -> Cases[None]:
         sizes += [("the backend's profile", each) for each in subject.profile]
     feeds = [only(values, artifact.inputs) for values in subject.result.samples]
     named = [named_shapes(each, artifact, feeds[0], key) for key, each in sizes]
-    ran = list(map(_shapes, feeds))
-    for shapes in named:
+    ran = list(map(shapes_of, feeds))
+    for (key, _), whole in zip(sizes, named, strict=True):
+        shapes = _with_least_batch(whole, artifact) if is_costly(whole) else whole
+        if shapes != whole:
+            yield Case(Finding.NOTE, f"a large size in {key} was tried with a batch of 2")
         if shapes not in ran:
             yield from check.try_shapes(feeds, shapes)
     samples = real.feeds.samples if real and real.position else []
-    if samples and check.axes and _shapes(samples[0]) not in ran:
+    if samples and check.axes and shapes_of(samples[0]) not in ran:
         yield from check.try_feed(samples[0])
 
 
-def _shapes(feed: Values) -> dict[str, list[int]]:
-    return {name: list(np.shape(value)) for name, value in feed.items()}
+def _with_least_batch(shapes: dict[str, list[int]], file: ModelFile) -> dict[str, list[int]]:
+    """The other axes are still tried at their full sizes, and a larger batch has been run by itself."""
+    declared = {name: shape_of(file.inputs[name]) or shape for name, shape in shapes.items()}
+    return {
+        name: [
+            min(size, 2) if not isinstance(declared[name][at], int) and is_batch_axis(declared[name], at) else size
+            for at, size in enumerate(shape)
+        ]
+        for name, shape in shapes.items()
+    }
 
 
 def split_sizes(verify: Verify, ends: ChainEnds) -> tuple[Verify, list[tuple[str, Sizes]]]:

@@ -56,7 +56,7 @@ def prove(ends: ChainEnds) -> Proof | None:
         changes_sizes=any(declared.is_fixed(old) and old.dim_value != new.dim_value for old, new in axes),
         needs_run=found.redeclares
         or repeats_node_names(artifact.model)
-        or _versions(source.model) != _versions(artifact.model),
+        or versions(source.model) != versions(artifact.model),
     )
 
 
@@ -67,7 +67,7 @@ def is_written_as_it_is(skeleton: onnx.ModelProto, folder: Path, path: Path, has
     """
     written = read_model(path, name="the artifact")
     old, new = skeleton.graph, written.graph
-    if (old.input, old.output, _versions(skeleton)) != (new.input, new.output, _versions(written)):
+    if (old.input, old.output, versions(skeleton)) != (new.input, new.output, versions(written)):
         return False
     found = isomorphism.match(skeleton, written, {each.name: each.name for each in fed_inputs(new)}, lambda name: name)
     if not found or found.redeclares:
@@ -87,8 +87,8 @@ def _takes_the_same_kind(pair: tuple[onnx.ValueInfoProto, onnx.ValueInfoProto]) 
     return declared.without_shape(old.type) == declared.without_shape(new.type) and len(ranks) < 2 and not lost_rank
 
 
-def _versions(model: onnx.ModelProto) -> tuple[int, set[tuple[str, int]]]:
-    return model.ir_version, {(entry.domain, entry.version) for entry in model.opset_import}
+def versions(model: onnx.ModelProto) -> tuple[int, isomorphism.Imports]:
+    return model.ir_version, isomorphism.imports(model)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ worse, runs and mixes the samples of a batch.
 
 import bisect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,17 +15,30 @@ from typing import Any
 import numpy as np
 import onnx
 
+from pipeline.checks.agreement import fitted
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.ends import ChainEnds, NotComparable
-from pipeline.checks.model_file import ModelFile, Values, fingerprint
+from pipeline.checks.model_file import ModelFile, Values, fingerprint, only
 from pipeline.checks.plan import CheckPlan
-from pipeline.checks.tolerance import FP16, ROUNDING, Difference, RelativeTolerance, UserTolerance, first_fault, measure
-from pipeline.checks.transition import Transition, coarsest, trace
+from pipeline.checks.shapes import summands, total_of
+from pipeline.checks.tolerance import (
+    FP16,
+    ROUNDING,
+    Difference,
+    RelativeTolerance,
+    UserTolerance,
+    first_fault,
+    measure,
+    worst,
+)
+from pipeline.checks.traced_sizes import node_with_old_size
+from pipeline.checks.transition import Transition, coarsest
 from pipeline.errors import BuildError, unknown
 from pipeline.graph import dataflow
 from pipeline.graph.axes import is_batch_axis
 from pipeline.graph.declared import could_equal
 from pipeline.graph.interface import shape_of
+from pipeline.graph.op_groups import GATHERING
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
 from pipeline.runtimes.refusal import Refused
@@ -35,7 +49,12 @@ Sizes = Mapping[str, int | Sequence[int]]
 """Sizes to try, as a user names them: the shape of an input, or the size of a named axis."""
 Shapes = Mapping[str, Sequence[int]]
 
-_MOST_VALUES = 1 << 26
+_CHEAP_VALUES = 1 << 26
+_MOST_VALUES = 1 << 28
+_STRIDE = 64
+_MOST_ALIKE = 3
+_MUCH_FURTHER = 4
+_NEEDS_ROOM = ("Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool", "Pad", "Reshape", "STFT")
 _DIFFERENT_SAMPLES = 3
 _SIZING = ("Reshape", "Resize", "Upsample", "Expand")
 _BATCH_FIX = (
@@ -132,7 +151,22 @@ def named_shapes(sizes: Sizes, file: ModelFile, feed: Values, key: str) -> dict[
         ]
         for name, shape in declared.items()
     }
-    return shapes | {name: list(size) for name, size in sizes.items() if not isinstance(size, int)}
+    given = {name: list(size) for name, size in sizes.items() if not isinstance(size, int)}
+    return with_sums(file, shapes | given, but=bound)
+
+
+def with_sums(file: ModelFile, shapes: Shapes, but: Container[object] = ()) -> dict[str, list[int]]:
+    """The shapes, in which each axis that is named as a sum of others has that sum."""
+    axes = {name: list(zip(shape_of(file.inputs[name]) or shape, shape, strict=True)) for name, shape in shapes.items()}
+    sizes = {axis: size for each in axes.values() for axis, size in each if isinstance(axis, str)}
+    for axis in sizes:
+        terms = summands(axis, sizes)
+        if terms and axis not in but and all(term in sizes or term.isdigit() for term in terms):
+            sizes[axis] = total_of(terms, sizes)
+    return {
+        name: [sizes[axis] if isinstance(axis, str) and summands(axis, sizes) else size for axis, size in each]
+        for name, each in axes.items()
+    }
 
 
 class SizeCheck:
@@ -149,45 +183,123 @@ class SizeCheck:
         self.axes = changed_axes(plan)
         self.tried: list[str] = []
         """The sizes that were run, in words."""
+        self.runs: list[Values] = []
+        """The feed of each, with the results."""
+        self._usual: Sequence[Values] = ()
+        """The feeds on which the model was compared in full."""
 
     def try_freed_axes(self, feeds: Sequence[Values]) -> Iterator[Case]:
-        """Run a larger batch, and another size of the other freed axes. `feeds` have the source's sizes."""
+        """Run each freed axis at a larger size and at a smaller. `feeds` have the source's sizes."""
         self._learn_old_sizes(feeds[0])
-        batch = [axis for axis in self.axes if axis.is_free and axis.is_batch]
-        others = [axis for axis in self.axes if axis.is_free and not axis.is_batch]
+        batch = {axis: axis.old or 1 for axis in self.axes if axis.is_free and axis.is_batch}
+        others = {axis: axis.old or 1 for axis in self.axes if axis.is_free and not axis.is_batch}
         if batch:
-            larger = {axis: (axis.old or 1) * _DIFFERENT_SAMPLES for axis in batch}
-            yield from self.try_shapes(feeds, _with_sizes(feeds[0], larger))
-        if not others:
+            larger = [{axis: old * times for axis, old in batch.items()} for times in (_DIFFERENT_SAMPLES, 2)]
+            yield from self.try_shapes(feeds, self._first_cheap(feeds[0], larger))
+            if max(batch.values()) > 1:
+                yield from self.try_shapes(feeds, self._with_sizes(feeds[0], dict.fromkeys(batch, 1)))
+        if others:
+            yield from self._try_lengths(feeds, others)
+
+    def _try_lengths(self, feeds: Sequence[Values], old: Mapping[ChangedAxis, int]) -> Iterator[Case]:
+        """A crash is a fault, unless it is at a limit that any export of the model has, and the other side runs."""
+        first = feeds[0]
+        doubled = {axis: size * 2 for axis, size in old.items()}
+        next_up = {axis: size + _stride(size) for axis, size in old.items()}
+        larger = self._first_cheap(first, [doubled, next_up])
+        smaller = self._with_sizes(first, {axis: _smaller(size) for axis, size in old.items()})
+        if _count(larger) > _MOST_VALUES:
+            yield _too_large(larger)
             return
-        # A model may need a multiple of some stride, or have a table of positions that allows only shorter inputs.
-        choices = [{axis: max(int((axis.old or 1) * factor), 1) for axis in others} for factor in (2, 0.5)]
-        choices += [{axis: (axis.old or 1) + more for axis in others} for more in (32, 1)]
-        choices += [{axis: (axis.old or 1) * 2} for axis in others if len(others) > 1]
-        shapes = [
-            _with_sizes(feeds[0], each) for each in choices if any(axis.old != size for axis, size in each.items())
-        ]
-        running = (each for each in shapes if self._runs(self._resized(feeds, each)))
-        yield from self.try_shapes(feeds, next(running, shapes[0]))
+        can_shrink = max(old.values()) > 1
+        grows, shrinks = (self._runs(self.resized(feeds, each)) for each in (larger, smaller))
+        limit = None
+        if can_shrink and grows != shrinks:
+            limit = self._own_limit(self.resized(feeds, smaller if grows else larger), is_larger=not grows)
+        if limit:
+            yield Case(Finding.NOTE, f"{walk.label(limit)} does not allow {_in_words(smaller if grows else larger)}")
+        if grows or not limit:
+            yield from self.try_shapes(feeds, larger)
+        if can_shrink and (shrinks or not limit):
+            yield from self.try_shapes(feeds, smaller)
+        # The axes of one input may be tied to each other, as in a model that takes only squares.
+        for name in dict.fromkeys(axis.input for axis in old):
+            symbols = dict.fromkeys(self._symbol(axis) for axis in old if axis.input == name)
+            for symbol in symbols if len(symbols) > 1 else ():
+                sizes = larger if grows else smaller
+                alone = {axis: sizes[axis.input][axis.index] for axis in old if self._symbol(axis) == symbol}
+                yield from self.try_shapes(feeds, self._with_sizes(first, alone))
+
+    def _own_limit(self, feed: Values, *, is_larger: bool) -> onnx.NodeProto | None:
+        """The failing node, if the input outgrew a table of positions, or is too small for a window or a stride."""
+        node, file = self._first_failing(feed), self._file
+        if node is None:
+            return None
+        if not is_larger:
+            joins = len(file.varying.intersection(node.input)) > 1
+            return node if joins or node.op_type in _NEEDS_ROOM else None
+        graph = file.model.graph
+        readers = [each for each in graph.node if not file.inputs.keys().isdisjoint(dataflow.reads(each))]
+        follows_inputs = dataflow.downstream(graph, readers) | file.inputs.keys()
+        sizing = dataflow.upstream(graph, set(node.input) - file.varying, stop=file.varying)
+        lookups = (each for each in (node, *sizing) if each.op_type in {*GATHERING, "Slice"})
+        cuts_table = any(each.input[0] not in follows_inputs and each.output[0] in follows_inputs for each in lookups)
+        return node if cuts_table else None
+
+    def _symbol(self, axis: ChangedAxis) -> object:
+        """Equal for axes that have one size."""
+        return (shape_of(self._file.inputs[axis.input]) or [])[axis.index] or (axis.index, axis.old)
+
+    def _first_cheap(self, feed: Values, choices: Sequence[Mapping[ChangedAxis, int]]) -> Shapes:
+        shapes = [self._with_sizes(feed, each) for each in choices]
+        return next((each for each in shapes if not is_costly(each)), shapes[-1])
+
+    def _with_sizes(self, feed: Values, sizes: Mapping[ChangedAxis, int]) -> Shapes:
+        shapes = shapes_of(feed)
+        for axis, size in sizes.items():
+            shapes[axis.input][axis.index] = size
+        return with_sums(self._file, shapes)
 
     def try_shapes(self, feeds: Sequence[Values], shapes: Shapes) -> Iterator[Case]:
         """Run the values of `feeds` in these shapes."""
         self._learn_old_sizes(feeds[0])
-        text = ", ".join(f'"{name}" {list(shape)}' for name, shape in shapes.items())
-        if sum(map(math.prod, shapes.values())) > _MOST_VALUES:
-            yield Case(Finding.NOTE, f"{text} was not tried: that is more than {_MOST_VALUES:,} values")
-        elif text not in self.tried:
-            yield from self.try_feed(self._resized(feeds, shapes))
+        self._usual = feeds
+        if _count(shapes) > _MOST_VALUES:
+            yield _too_large(shapes)
+        elif _in_words(shapes) not in self.tried:
+            yield from self.try_feed(self.resized(feeds, shapes))
+
+    def try_where_source_runs(self, feeds: Sequence[Values], tries: Sequence[Values]) -> Iterator[Case]:
+        """Run those of `tries` that the source takes. Each model is loaded once."""
+        self._usual, expected = feeds, {}
+        for index, feed in enumerate(tries):
+            with suppress(Refused, ChildDied, NotComparable):
+                expected[index] = self._ends.run_source(feed, self._names)
+        ran = {describe_sizes(tries[index]) for index in expected}
+        for text in dict.fromkeys(map(describe_sizes, tries)):
+            if text not in ran:
+                yield Case(Finding.NOTE, f"the source does not run at {text}")
+        for index, wanted in expected.items():
+            actual = yield from self._run(tries[index])
+            if actual:
+                yield from self._compare_with_source(tries[index], actual, wanted)
+
+    def _run(self, feed: Values) -> Cases[Values | None]:
+        if describe_sizes(feed) not in self.tried:
+            self.tried.append(describe_sizes(feed))
+        try:
+            self.runs += self._file.run([feed], self._names, keep=True)
+        except (Refused, ChildDied) as failure:
+            yield self.refusal(feed, failure)
+            return None
+        return self.runs[-1]
 
     def try_feed(self, feed: Values) -> Cases[tuple[Values, dict[str, Difference]]]:
         """The model's results, and their errors where those could be measured."""
-        self.tried.append(_describe(feed))
-        try:
-            actual = self._file.run([feed], self._names)[0]
-        except (Refused, ChildDied) as failure:
-            yield self.refusal(feed, failure)
+        actual = yield from self._run(feed)
+        if actual is None:
             return feed, {}
-        yield from self.check_leading_axis(feed, actual)
+        yield from self.check_old_sizes(feed)
         diffs: dict[str, Difference] = {}
         try:
             if self._batch_axes(feed):
@@ -195,10 +307,10 @@ class SizeCheck:
             if not self._batch_axes(feed) or any(
                 self._differs(axis, feed) for axis in self.axes if axis.is_free and not axis.is_batch
             ):
-                diffs = yield from self._compare_with_source(feed, actual)
+                diffs = yield from self._compare_with_source(feed, actual, self._ends.run_source(feed, self._names))
         except (Refused, ChildDied, NotComparable):
-            text = f"the artifact runs at {_describe(feed)}, but the source does not, so nothing was compared there"
-            yield Case(Finding.GAP, text)
+            text = f"the artifact runs at {describe_sizes(feed)}, but the source does not, so nothing was compared"
+            yield Case(Finding.GAP, text, fix="give the step that changes the size a reference")
         return actual, diffs
 
     def source_allows(self, feed: Values) -> bool:
@@ -217,17 +329,25 @@ class SizeCheck:
             diff.fault for diff in self._stacking_errors(feed, singles, whole, self._names, tolerance).values()
         )
 
-    def check_leading_axis(self, feed: Values, actual: Values) -> Iterator[Case]:
-        """A Reshape to [-1, C] turns a larger image into several rows, where the source promises one."""
-        resized = [axis for axis in self.axes if self._differs(axis, feed)]
-        if not resized or any(axis.index == 0 or axis.is_batch or len(feed[axis.input]) != 1 for axis in resized):
+    def check_old_sizes(self, feed: Values) -> Iterator[Case]:
+        """Look for an old size in the nodes. A batch has a better oracle, in the single results."""
+        old = {axis: axis.old for axis in self.axes if axis.old and not axis.is_batch and self._differs(axis, feed)}
+        if not old:
             return
-        for name in self._names:
-            origin = self._plan.source.outputs.get(trace(self._plan.transitions, name) or "")
-            shape = (origin and shape_of(origin)) or []
-            has_more_rows = len(shape) > 1 and shape[0] == 1 and np.shape(actual[name])[:1] != (1,)
-            if has_more_rows and (node := self._node_with_old_size(feed)):
-                yield self._fault(feed, f'"{name}" has shape {list(actual[name].shape)} for one sample', node)
+        file, names = self._file, self._names
+        feeds: list[Values | None] = [self.resized([feed], self._with_sizes(feed, old)), feed]
+        if not all(axis.is_free for axis in old):  # a later step may rightly have folded the new size in
+            file, names = self._plan.source, self._plan.compared[0]
+            for step in reversed(self._plan.transitions):
+                feeds = [each and step.feed_before(each) for each in feeds]
+        before, after = feeds
+        if not (before and after and before.keys() == file.inputs.keys()):
+            return
+        if node := node_with_old_size(file, names, before, after):
+            case = self._fault(feed, "it runs, but does not treat that axis as it did", node)
+            if node.op_type != "Reshape":  # a model may be meant to crop, pick or pool at that very size
+                case = replace(case, finding=Finding.GAP)
+            yield case
 
     def refusal(self, feed: Values, failure: Refused | ChildDied) -> Case:
         """The case of a model that does not run on `feed`."""
@@ -250,33 +370,68 @@ class SizeCheck:
         )
         yield Case(Finding.COMPARED, differences=diffs)
         if not own and any(step.quantizes for step in self._plan.transitions):
-            yield Case(Finding.GAP, "the quantized model was compared with the source on one batch only", narrows=True)
+            text = "the quantized model was compared with the source on one batch only"
+            fix = 'add accuracy = { inputs = "real.npz", metric = "cosine", min = 0.99 }'
+            yield Case(Finding.GAP, text, fix=fix, narrows=True)
         name, diff = next(((name, diff) for name, diff in diffs.items() if diff.fault), ("", None))
         if not diff:
+            yield from self._check_first_axes(feed, actual, next(iter(results.values())))
             return diffs
         effect, node = f'against the single results stacked, "{name}" {diff.fault}', self._node_with_old_size(feed)
         coarse = tolerance >= FP16 and math.isfinite(diff.error)
         if not node and (coarse or self._file.random_outputs or self._batch_axes(feed)[0].old != 1):
-            # A batch gets other random draws than its single samples.
-            finding = Finding.GAP if self._file.random_outputs else Finding.DIFFERENCE
-            yield Case(finding, f"at {_describe(feed)}, {effect}; no node was found to hold the old size", feed=feed)
+            text = f"at {describe_sizes(feed)}, {effect}; no node was found to hold the old size"
+            if self._file.random_outputs:  # a batch gets other draws than its single samples
+                yield Case(Finding.GAP, text, fix="change the batch with set_batch", feed=feed)
+            else:
+                case = Case(Finding.DIFFERENCE, text, feed=feed)
+                yield beyond_gate(case) if own else case
         else:
             yield self._fault(feed, effect, node or self._first_mixing(feed, tolerance))
         return diffs
 
-    def _compare_with_source(self, feed: Values, actual: Values) -> Cases[dict[str, Difference]]:
+    def _check_first_axes(self, feed: Values, actual: Values, single: Values) -> Iterator[Case]:
+        """A Reshape to [1, -1] lays the samples side by side, which looks like stacking if each has one value."""
+        if any(axis.index for axis in self._batch_axes(feed)):
+            return
+        for name in self._names:
+            old, new = (getattr(values[name], "shape", ()) for values in (single, actual))
+            if old != new and old[:1] == new[:1] == (1,) and (node := self._node_with_old_size(feed)):
+                yield self._fault(feed, f'"{name}" has shape {list(new)}', node)
+
+    def _compare_with_source(self, feed: Values, actual: Values, expected: Values) -> Cases[dict[str, Difference]]:
         """The source was not made for a size that it fixes, so a mismatch there does not tell which model is wrong."""
-        expected, steps = self._ends.run_source(feed, self._names), self._ends.transitions
-        tolerance = max(ROUNDING, coarsest(steps))
-        diffs = {name: measure(expected[name], actual[name], self._override or tolerance) for name in self._names}
+        steps, diffs = self._ends.transitions, self._errors(expected, actual)
         yield Case(Finding.COMPARED, differences=diffs)
         fault = first_fault(diffs)
-        if fault and not self.axes and tolerance < FP16 and not self._file.decisions and not self._file.random_outputs:
+        if not fault:
+            return diffs
+        text = f"at {describe_sizes(feed)}, {fault}"
+        if not (self.axes or coarsest(steps) >= FP16 or self._file.decisions or self._file.random_outputs):
             yield self._fault(feed, fault, None)
-        elif fault:
-            narrows = not self.axes and any(step.stage.changes == "precision" for step in steps)
-            yield Case(Finding.DIFFERENCE, f"at {_describe(feed)}, {fault}", narrows=narrows, feed=feed)
+        elif self._usual and not self._differs_as_usual(diffs):
+            yield beyond_gate(Case(Finding.DIFFERENCE, text, feed=feed))
+        else:
+            narrows = bool(self._usual or not self.axes) and any(step.stage.changes == "precision" for step in steps)
+            yield Case(Finding.DIFFERENCE, text, narrows=narrows, feed=feed)
         return diffs
+
+    def _errors(self, expected: Values, actual: Values) -> dict[str, Difference]:
+        tolerance = self._override or max(ROUNDING, coarsest(self._ends.transitions))
+        return {
+            name: measure(expected[name], actual[name], fitted(tolerance, [expected[name]], self._file, name))
+            for name in self._names
+        }
+
+    def _differs_as_usual(self, diffs: Mapping[str, Difference]) -> bool:
+        """Whether the results are about as far off at the usual sizes, so that the size is not the cause."""
+        expected = [self._ends.run_source(feed, self._names) for feed in self._usual]
+        usual = list(map(self._errors, expected, self._file.run(self._usual, self._names)))
+        return all(
+            any(diff.error <= _MUCH_FURTHER * each[name].error for each in usual)
+            for name, diff in diffs.items()
+            if diff.fault
+        )
 
     def _stacking_errors(
         self, feed: Values, singles: list[Values], actual: Values, names: Sequence[str], tolerance: RelativeTolerance
@@ -312,8 +467,8 @@ class SizeCheck:
                 pieces[-1][axis.input] = feed[axis.input].take(range(start, start + size), axis.index, mode="wrap")
         return pieces
 
-    def _resized(self, feeds: Sequence[Values], shapes: Shapes) -> Values:
-        """The first feed in other shapes. A larger batch gets different samples, and any other axis repeats itself."""
+    def resized(self, feeds: Sequence[Values], shapes: Shapes) -> Values:
+        """The first feed in other shapes. A larger batch gets different samples, and so do floats on other axes."""
         feed = dict(feeds[0])
         batch_axes = {axis.input: axis.index for axis in self.axes if axis.is_batch}
         for name, shape in shapes.items():
@@ -323,6 +478,8 @@ class SizeCheck:
                 alike += [np.roll(value, turn * (value.size // _DIFFERENT_SAMPLES + 1)) for turn in (1, 2)]
                 value = np.concatenate(alike[:_DIFFERENT_SAMPLES], batch_axis)
             for index, size in enumerate(shape):
+                if size > value.shape[index] and value.dtype.kind == "f":
+                    value = np.concatenate([value, np.roll(value, value.size // _DIFFERENT_SAMPLES + 1)], index)
                 value = value.take(range(size), index, mode="wrap") if value.size else np.zeros(shape, value.dtype)
             feed[name] = value
         return feed
@@ -354,7 +511,7 @@ class SizeCheck:
         nodes = self._nodes()
         nodes = [node for node in nodes[: nodes.index(failing) if failing else None] if node.op_type in _SIZING]
         names = list(dict.fromkeys(name for node in nodes for name in (node.input[0], node.output[0])))
-        as_before = self._resized([feed], _with_sizes(feed, {axis: axis.old for axis in self.axes if axis.old}))
+        as_before = self.resized([feed], self._with_sizes(feed, {axis: axis.old for axis in self.axes if axis.old}))
         with suppress(Refused, ChildDied):
             old, new = (self._file.run_pinned(each, {}, names) for each in (as_before, feed)) if names else ({}, {})
             for node in nodes:
@@ -386,19 +543,73 @@ class SizeCheck:
         place = f"; {walk.label(node)} {'holds the old size' if steps else 'allows no such size'}" if node else ""
         fix = _BATCH_FIX if any(axis.is_batch for axis in resized) else _SIZE_FIX
         fix = fix if steps else "give the steps, verify and the backend's options sizes that the model takes"
-        details = [f"at {_describe(feed)}, {effect}", *words]
-        return Case(Finding.FAULT, f"{cause}{place}", details=details, fix=fix, feed=feed, fed=_describe(feed))
+        details = [f"at {describe_sizes(feed)}, {effect}", *words]
+        return Case(Finding.FAULT, f"{cause}{place}", details=details, fix=fix, feed=feed, fed=describe_sizes(feed))
 
 
-def _with_sizes(feed: Values, sizes: Mapping[ChangedAxis, int]) -> dict[str, list[int]]:
-    shapes = {name: list(value.shape) for name, value in feed.items() if isinstance(value, np.ndarray)}
-    for axis, size in sizes.items():
-        shapes[axis.input][axis.index] = size
-    return shapes
+def _stride(size: int) -> int:
+    """Many models need a multiple of some power of two, which the traced size then is."""
+    return math.gcd(size, _STRIDE)
 
 
-def _describe(feed: Values) -> str:
-    return ", ".join(f'"{name}" {list(value.shape)}' for name, value in feed.items() if isinstance(value, np.ndarray))
+def _smaller(size: int) -> int:
+    """About half, and a multiple of the same stride if there is such a size."""
+    stride = _stride(size)
+    return -(-size // 2 // stride) * stride if size > stride else max(size // 2, 1)
+
+
+def _too_large(shapes: Shapes) -> Case:
+    text = f"{_in_words(shapes)} was not tried: that is more than {_MOST_VALUES:,} values"
+    return Case(Finding.GAP, text, fix="declare and name only smaller sizes")
+
+
+def comes_with_size(file: ModelFile, samples: Sequence[Values], diffs: Mapping[str, Sequence[Difference]]) -> bool:
+    """Whether a tensor is far off at one size and right at another. After a decision that may be chance."""
+    sizes = [describe_sizes(only(values, file.inputs)) for values in samples]
+    for name in diffs.keys() - dataflow.downstream(file.model.graph, file.decisions):
+        pairs = list(zip(sizes, diffs[name], strict=True))
+        errors = [worst([diff for at, diff in pairs if at == size]) for size in set(sizes)]
+        least = min((diff.error for diff in errors if not diff.fault), default=math.inf)
+        if any(diff.fault and diff.error > _MUCH_FURTHER * least for diff in errors):
+            return True
+    return False
+
+
+def beyond_gate(case: Case) -> Case:
+    """A difference that comes with a size. An accuracy gate runs the sizes of its own data, and so cannot accept it."""
+    fix = "correct the steps, or fix that axis with set_input_shapes; rtol and atol in verify can accept the difference"
+    details = [*case.details, "it is within the bounds at another size"]
+    return replace(case, finding=Finding.FAULT, details=details, fix=fix)
+
+
+def shapes_of(feed: Values) -> dict[str, list[int]]:
+    return {name: list(value.shape) for name, value in feed.items() if isinstance(value, np.ndarray)}
+
+
+def describe_sizes(feed: Values) -> str:
+    return _in_words(shapes_of(feed))
+
+
+def _in_words(shapes: Shapes) -> str:
+    """Of a decoder's many cache inputs, which have one shape, only the first is named."""
+    counts = Counter(map(tuple, shapes.values()))
+    parts, seen = [], set()
+    for name, shape in shapes.items():
+        alike = counts[tuple(shape)]
+        if alike <= _MOST_ALIKE:
+            parts.append(f'"{name}" {list(shape)}')
+        elif tuple(shape) not in seen:
+            parts.append(f'"{name}" and {alike - 1} more {list(shape)}')
+        seen.add(tuple(shape))
+    return ", ".join(parts)
+
+
+def is_costly(shapes: Shapes) -> bool:
+    return _count(shapes) > _CHEAP_VALUES
+
+
+def _count(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
 
 
 def _stacked(parts: list[Any], actual: Any, old: int, batch: int) -> Any:

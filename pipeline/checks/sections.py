@@ -163,7 +163,7 @@ class Section:
             return None
         samples = comparison.point.samples
         feeds = [only(values, plan.artifact.inputs) for values in samples]
-        yield from sizes.check_leading_axis(feeds[0], samples[0])
+        yield from sizes.check_old_sizes(feeds[0])
         if self._is_asked_for_new_sizes():
             yield from sizes.try_freed_axes(feeds)
         errors = {}
@@ -199,6 +199,7 @@ class Section:
                 samples.append(values)
                 measured.append(diffs)
             sizes.tried.clear()
+            sizes.runs.clear()
             yield from sizes.try_freed_axes([only(values, file.inputs) for values in samples])
             errors = {
                 name: max((diffs.get(name, diff) for diffs in measured), key=lambda each: each.error)

@@ -1,8 +1,8 @@
-"""Relating the shapes that two models declare for the same input."""
+"""Relating declared shapes: those of one input in two models, and axes that are named after others."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from pipeline.graph.declared import could_equal
 from pipeline.graph.interface import Dimension
@@ -20,6 +20,22 @@ def fixed_axes(shape: Sequence[Dimension] | None, later: Sequence[Dimension] | N
     for old, new in zip(shape or (), later or (), strict=False):
         if isinstance(old, str) and isinstance(new, int):
             yield old, new
+
+
+def summands(axis: str, symbols: Collection[str]) -> list[str]:
+    """The names and numbers whose sum the axis is, as in "past + sequence". Empty if it is no sum.
+
+    A decoder's "total_sequence_length" is that of its past and its new tokens, if both are among `symbols`.
+    """
+    if "+" in axis:
+        terms = [term.strip() for term in axis.split("+")]
+        return terms if all(term in symbols or term.isdigit() or term.isidentifier() for term in terms) else []
+    kind = axis.removeprefix("total_")
+    return [f"past_{kind}", kind] if kind != axis and kind in symbols and f"past_{kind}" in symbols else []
+
+
+def total_of(terms: Sequence[str], sizes: Mapping[str, int]) -> int:
+    return sum(int(term) if term.isdigit() else sizes[term] for term in terms)
 
 
 def before_reshape(shape: Shape, later: Shape) -> Shape:

@@ -22,6 +22,10 @@ from pipeline.store.digest import hash_bytes
 from pipeline.util.paths import TRIAL_PREFIX
 from pipeline.util.text import some_quoted
 
+INTERFACE_FIX = (
+    "correct the step; if the change is meant, declare it with cuts = true, "
+    "or in a plug-in with Effects(selects_outputs=True)"
+)
 _KINDS = ("float", "int")
 
 
@@ -108,21 +112,35 @@ class Transition:
         return ""
 
     def undeclared_selection(self) -> str:
-        """How the step lost or reordered outputs, if it brought in no other and so cannot have meant to choose."""
-        origins = [self.origin(name) for name in self.after.outputs]
-        if self.chooses_outputs or len(origins) > len(self.before.outputs) or set(origins) - self.before.outputs.keys():
+        """How the step cut the model, or lost or moved an input or output, unless it declared that.
+
+        Callers go by position as well as by name, so a new output may only follow the old ones.
+        """
+        if self.chooses_outputs:
+            return ""
+        inputs = [self.origin(name) for name in self.after.inputs]
+        outputs = [self.origin(value.name) for value in self.after.model.graph.output]
+        if self.reference or self.plugin_inputs:  # they say which tensors there are, but not in which order
+            return _reordered("inputs", self.before.inputs, inputs) or _reordered(
+                "outputs", self.before.outputs, outputs
+            )
+        if inner := [origin for origin in inputs if origin and not self._was_given(origin)]:
+            return f"made the inner tensor {some_quoted(inner)} an input"
+        if None not in inputs and (lost := [name for name in self.before.inputs if name not in inputs]):
+            return f"dropped the input {some_quoted(lost)}"
+        if fault := _reordered("inputs", self.before.inputs, inputs):
+            return fault
+        if outputs == [value.name for value in self.before.model.graph.output]:
             return ""
         if dropped := self.dropped_outputs():
-            return f"dropped the output {some_quoted(dropped)}"
-        for place, (old, origin) in enumerate(zip(self.before.outputs, dict.fromkeys(origins), strict=True), 1):
-            if origin != old:
-                return f'swapped outputs: "{origin}" stands in place {place}, instead of "{old}"'
-        return ""
+            inner = [origin for origin in outputs if origin and origin not in self.before.outputs]
+            instead = f", and gives the inner tensor {some_quoted(inner)} instead" if inner else ""
+            return "" if None in outputs else f"dropped the output {some_quoted(dropped)}{instead}"
+        names = [origin or value.name for origin, value in zip(outputs, self.after.model.graph.output, strict=True)]
+        return _displaced("outputs", self.before.outputs, names)
 
-    def removal_note(self) -> str:
-        """Says so if the step dropped outputs without declaring that it chooses among them."""
-        dropped = [] if self.chooses_outputs else self.dropped_outputs()
-        return f"{self.stage.label} removed the output {some_quoted(dropped)}" if dropped else ""
+    def _was_given(self, name: str) -> bool:
+        return any(value.name == name for value in self.before.model.graph.input)
 
     def dropped_outputs(self) -> list[str]:
         origins = set(map(self.origin, self.after.outputs))
@@ -270,6 +288,19 @@ def _assign_streams(source: ModelFile, transitions: Sequence[Transition]) -> Non
         found = {name: origin for name in names if (origin := former.get(name, name)) in old}
         found |= _by_position(old, names, found)
         transition.after.streams = {name: old[found[name]] if name in found else next(seeds) for name in names}
+
+
+def _reordered(side: str, old: Collection[str], new: Sequence[str | None]) -> str:
+    """How the order changed among the names that both have."""
+    kept = dict.fromkeys(name for name in new if name is not None and name in old)
+    return _displaced(side, [name for name in old if name in kept], kept)
+
+
+def _displaced(side: str, old: Iterable[str], new: Iterable[str]) -> str:
+    for place, (was, now) in enumerate(zip(old, new, strict=False), 1):
+        if was != now:
+            return f'swapped {side}: "{now}" stands in place {place}, instead of "{was}"'
+    return ""
 
 
 def _static_quantizers(file: ModelFile) -> int:

@@ -24,7 +24,8 @@ _COMMAND_HELP = """Run an existing script as a step.
 
 `run` is its argument list, and no shell is involved. `{input}` stands for a complete model, weights included, and
 `{output}` for the file to write. Any argument that names a file is a dependency, as are the local modules that a Python
-script imports; `deps` lists other files and folders that it reads. `changes` tells the checks what to expect."""
+script imports; `deps` lists other files and folders that it reads. `changes` tells the checks what to expect.
+`cuts` declares that the script cuts the model, or drops or reorders inputs or outputs."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,11 @@ def settable_inputs(body: walk.Body, ir_version: int) -> set[str]:
     return set(walk.input_names(body))
 
 
+def overridable_inputs(model: onnx.ModelProto) -> set[str]:
+    """The inputs that have a default."""
+    return settable_inputs(model.graph, model.ir_version).intersection(walk.weight_names(model.graph))
+
+
 def drop_weights(graph: onnx.GraphProto, names: Container[str]) -> None:
     keep_only(graph.initializer, lambda tensor: tensor.name not in names)
     keep_only(graph.sparse_initializer, lambda tensor: tensor.values.name not in names)

@@ -11,7 +11,10 @@ import onnx
 from onnx import AttributeProto, TensorProto
 
 from pipeline.graph import operators
+from pipeline.graph.initializers import overridable_inputs
 from pipeline.onnx_io import walk
+
+Imports = Mapping[str, list[int]]
 
 
 @dataclass
@@ -37,6 +40,16 @@ def match(
         return None
 
 
+def imports(owner: onnx.ModelProto | onnx.FunctionProto) -> Imports:
+    """The versions at which each domain is imported, in order. Of several, runtimes choose differently."""
+    found: dict[str, list[int]] = {}
+    for entry in owner.opset_import:
+        versions = found.setdefault(walk.plain_domain(entry.domain), [])
+        if versions[-1:] != [entry.version]:
+            versions.append(entry.version)
+    return found
+
+
 class _Different(Exception):
     pass
 
@@ -49,7 +62,7 @@ def _require(condition: object) -> None:
 class _Scope:
     """The tensors that one graph or function defines."""
 
-    def __init__(self, body: walk.Body, opsets: Mapping[str, int], outer: "_Scope | None" = None) -> None:
+    def __init__(self, body: walk.Body, opsets: Imports, outer: "_Scope | None" = None) -> None:
         self.opsets, self.outer = opsets, outer
         self.nodes = body.node[:]
         self.inputs, self.outputs = walk.input_names(body), walk.output_names(body)
@@ -110,11 +123,13 @@ class _Matcher:
         self._seen: set[tuple[_Scope, str, _Scope, str]] = set()
         self._bodies: list[tuple[_Scope, _Scope, Callable[[str], str | None]]] = []
         self._called: set[tuple[operators.FunctionId, operators.FunctionId]] = set()
+        self._imports = imports(old), imports(new)
+        self._weights: list[tuple[_Scope, str, _Scope, str]] = []
         self._partners: dict[int, int] = {}
         """By `id`, each node's partner in the other model. The scopes keep the nodes alive."""
 
     def run(self, inputs: Mapping[str, str], origin: Callable[[str], str | None]) -> Isomorphism:
-        old, new = (_Scope(model.graph, operators.versions(model)) for model in self._models)
+        old, new = (_Scope(model.graph, imports(model)) for model in self._models)
         _require(len(set(inputs.values())) == len(inputs))
         self._enter(old, new, ((former, name) for name, former in inputs.items()), origin)
         self._pending += [(old, origin(name) or "", new, name) for name in new.outputs]
@@ -125,7 +140,20 @@ class _Matcher:
                 if id(node) not in self._partners:
                     self._pending.append((former, claimed(name) or "", scope, name))
                     self._drain()
+        self._match_overridable(old, new, origin)
         return self._result
+
+    def _match_overridable(self, old: _Scope, new: _Scope, origin: Callable[[str], str | None]) -> None:
+        """A weight that is also an input is only a default, so equal bytes do not make two of them the same."""
+        was, now = map(overridable_inputs, self._models)
+        claimed = {name: former for name in now if (former := origin(name)) in was}
+        kept, partners = set(claimed.values()), dict[str, object]()
+        for old_scope, former, scope, name in self._weights:
+            was_input, is_input = old_scope is old and former in was, scope is new and name in now
+            if (was_input and former in kept) or (is_input and name in claimed):
+                _require(was_input and is_input and claimed.get(name) == former)
+            if is_input:
+                _require(partners.setdefault(name, was_input and former) == (was_input and former))
 
     def _enter(
         self, old: _Scope, new: _Scope, inputs: Iterable[tuple[str, str]], origin: Callable[[str], str | None]
@@ -160,6 +188,7 @@ class _Matcher:
             _require(new.paired[name] == (old, former))
         if name in new.constants:
             _require(former in old.constants)
+            self._weights.append((old, former, new, name))
             self._match_constants(old.constants[former], new.constants[name])
         elif name in new.sparse:
             _require(former in old.sparse and _same(old.sparse[former], new.sparse[name]))
@@ -184,7 +213,10 @@ class _Matcher:
         _require(
             old_node.op_type == node.op_type and walk.plain_domain(old_node.domain) == walk.plain_domain(node.domain)
         )
-        _require(old.opsets.get(old_node.domain) == new.opsets.get(node.domain))
+        domain = walk.plain_domain(node.domain)
+        _require(old.opsets.get(domain) == new.opsets.get(domain))
+        # onnxruntime reads a function's nodes at the model's version.
+        _require(self._imports[0].get(domain) == self._imports[1].get(domain))
         _require(list(map(bool, old_node.output)) == list(map(bool, node.output)))
         old_inputs, inputs = _given(old_node.input), _given(node.input)
         _require(list(map(bool, old_inputs)) == list(map(bool, inputs)))
@@ -196,7 +228,7 @@ class _Matcher:
         if (old_id, new_id) not in self._called:
             self._called.add((old_id, new_id))
             old, new = self._functions[0][old_id], self._functions[1][new_id]
-            scopes = _Scope(old, operators.versions(old)), _Scope(new, operators.versions(new))
+            scopes = _Scope(old, imports(old)), _Scope(new, imports(new))
             self._enter_inner(*scopes)
             self._match_attributes(scopes[0], old.attribute_proto, scopes[1], new.attribute_proto)
 

@@ -104,6 +104,7 @@ COMMAND_STEP = table(
         "run": _list(_STRING, "The arguments; {input} and {output} stand for the two model files.", minItems=1),
         "deps": _DEPS,
         "changes": {"enum": list(get_args(Changes)), "default": "nothing"},
+        "cuts": {"type": "boolean", "default": False},
     },
     "run",
 )

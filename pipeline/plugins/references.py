@@ -55,4 +55,5 @@ def stage_of(label: str, path: Path, changes: Changes, result: Mapping[str, Any]
     if effects.same_as and not reference:
         reference = StepReference(effects.same_as, "", effects.parameters)
         changes = "rounding" if changes == "nothing" else changes
-    return Stage(label, path, changes, result.get("renamed", {}), effects, reference)
+    is_built_in = step.use != "command" and not step.plugin and not step.own
+    return Stage(label, path, changes, result.get("renamed", {}), effects, reference, is_built_in)

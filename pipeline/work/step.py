@@ -33,7 +33,9 @@ def run(request: StepRequest, own: Step | None = None) -> StepResult:
         step = find_step(request.use, "")
         return result_of(*run_step(step, request.parameters, source, output, request.flaws, request.setting), step)
     try:
-        script = partial(run_script, arguments=request.parameters["run"], scratch=scratch)
+        script = partial(
+            run_script, arguments=request.parameters["run"], scratch=scratch, cuts=request.parameters["cuts"]
+        )
         return result_of(*edit_file("the command", script, source, output, request.flaws))
     finally:
         remove(scratch)
@@ -66,9 +68,9 @@ def _has_reference(built_in: str) -> bool:
         return False
 
 
-def run_script(model: onnx.ModelProto, arguments: Sequence[str], scratch: Path) -> Report:
+def run_script(model: onnx.ModelProto, arguments: Sequence[str], scratch: Path, *, cuts: bool) -> Report:
     given = scratch / "input" / "model.onnx"
     given.parent.mkdir(parents=True)
     write_model(model, current_store().folder, given)
     take_over(model, run_command(arguments, scratch, given), "the command's output")
-    return Report()
+    return Report(effects=Effects(selects_outputs=cuts))

@@ -45,7 +45,8 @@ def build(folder, model, *steps, **verify):
         saved, report = run_step(declared, parameters, last, path, saved.flaws)
         label = f"step {number} ({declared.name})"
         reference = StepReference(declared.name, "", parameters, declared)
-        stages.append(stage_of(label, path, declared.changes, result_of(saved, report, declared), reference))
+        stage = stage_of(label, path, declared.changes, result_of(saved, report, declared), reference)
+        stages.append(replace(stage, is_built_in=function.__module__.startswith("pipeline.")))
         last = path
     artifact = folder / "dist" / "model.onnx"
     artifact.parent.mkdir()

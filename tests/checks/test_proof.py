@@ -71,7 +71,7 @@ def test_a_model_that_no_runtime_has_is_proved(tmp_path):
     assert outcome(check(tmp_path, model, fixed, RENAME, proof=True)) == ("identical", "proof")
 
 
-def test_a_script_that_renames_all_and_tells_nothing_is_proved(tmp_path, no_runtime):
+def test_a_script_that_renames_all_and_tells_nothing_is_proved(tmp_path):
     old = parse("g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> { a = Mul(x, w)  y = Relu(a) }")
     new = parse("""g (float[2] i) => (float[2] o) {
         k = Constant<value_floats = [1.0, 2.0]>()  b = Mul(i, k)  c = Identity(b)  o = Relu(c) }""")

@@ -68,6 +68,7 @@ class StepJob(SkeletonJob[StepResult]):
         key.parts["the step"] = step.use
         if step.use == "command":
             key.add_command(step.parameters["run"], step.parameters["deps"])
+            key.parts["cuts"] = str(step.parameters["cuts"])
         else:
             key.add_values("parameter", step.parameters, info.path_schema)
             key.add(code.of_file(info.plugin) if info.plugin else code.of_built_in(step.use))

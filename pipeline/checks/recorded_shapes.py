@@ -1,0 +1,150 @@
+"""Whether the shapes that the artifact records for its inner tensors and outputs are true.
+
+An optimizer folds a recorded size into the nodes that read it. So a false one changes what a default session computes,
+while every run with the optimizer off agrees.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+
+import numpy as np
+import onnx
+
+from pipeline.checks.cases import Case, Cases, Finding
+from pipeline.checks.ends import ChainEnds
+from pipeline.checks.guess import complete_feed
+from pipeline.checks.instrument import inlined
+from pipeline.checks.model_file import ModelFile, Values, only
+from pipeline.checks.plan import CheckPlan
+from pipeline.checks.resizing import describe_sizes
+from pipeline.checks.samples import Sampler, settings_after
+from pipeline.checks.shapes import Shape, fixed_axes
+from pipeline.checks.subject import Subject
+from pipeline.checks.transition import labels, trace
+from pipeline.graph import declared
+from pipeline.graph.inference import infer_shapes
+from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.graph.value_info import recorded_types
+from pipeline.onnx_io import walk
+from pipeline.runtimes.refusal import Refused
+from pipeline.util.process import ChildDied
+from pipeline.util.text import shape_text
+
+_UNNAMED = "free axis "
+
+
+def false_shapes(subject: Subject) -> Cases[None]:
+    """Only a user's step is doubted, and only for what the source did not record too. Inference spares most runs."""
+    ends, file = subject.ends, subject.ends.artifact
+    suspects = [step for step in ends.transitions if not step.stage.is_built_in]
+    claims = _new_claims(ends) if suspects else {}
+    if not claims:
+        return
+    inferred, symbols = _inferred(file.model)
+    open_claims = {
+        name: claim for name, claim in claims.items() if not _follows(claim, inferred.get(name), symbols, file, name)
+    }
+    inner = {name: claim for name, claim in open_claims.items() if not file.has(name)}
+    main = {name: claim for name, claim in open_claims.items() if file.has(name) and name not in file.uncomputable}
+    for text in (*_contradicted(inner, inferred, symbols), *_disproved(subject, main)):
+        yield Case(
+            Finding.FAULT,
+            f"{labels(suspects)} left a false shape in the model, which a runtime's optimizer may act on: {text}",
+            fix="correct the step: delete graph.value_info, and free the outputs' axes; or use set_input_shapes",
+        )
+        return
+
+
+def _claims(model: onnx.ModelProto) -> dict[str, Shape]:
+    graphs = walk.graphs(inlined(model).graph)
+    values = [value for graph in graphs for value in (*graph.value_info, *graph.output)]
+    given = {value.name for value in model.graph.input}
+    return {value.name: shape for value in values if (shape := shape_of(value)) is not None and value.name not in given}
+
+
+def _new_claims(ends: ChainEnds) -> dict[str, Shape]:
+    """All are new once an input takes sizes that it did not."""
+    claims, old = _claims(ends.artifact.model), _claims(ends.source.model)
+    for name, value in ends.artifact.inputs.items():
+        origin = ends.source.inputs.get(trace(ends.transitions, name) or "")
+        pairs = zip((origin and shape_of(origin)) or (), shape_of(value) or (), strict=False)
+        if any(isinstance(was, int) and was != now for was, now in pairs):
+            return claims
+    known = set(map(tuple, old.values()))
+
+    def is_old(name: str, claim: Shape) -> bool:
+        origin = trace(ends.transitions, name) or name
+        return old.get(origin) == claim if origin in old or ends.source.has(origin) else tuple(claim) in known
+
+    return {name: claim for name, claim in claims.items() if not is_old(name, claim)}
+
+
+def _inferred(model: onnx.ModelProto) -> tuple[dict[str, Shape | None], set[str]]:
+    """The shapes that follow from the inputs' alone, and the names of the inputs' free axes."""
+    model = deepcopy(inlined(model))
+    free = [
+        axis for value in fed_inputs(model.graph) for axis in declared.axes(value.type) if not declared.is_fixed(axis)
+    ]
+    for number, axis in enumerate(free):
+        axis.dim_param = axis.dim_param or f"{_UNNAMED}{number}"
+    graphs = walk.graphs(infer_shapes(model, ignore="shapes", data_prop=True).graph)
+    shapes = {name: declared.shape(kind) for graph in graphs for name, kind in recorded_types(graph).items()}
+    return shapes, {axis.dim_param for axis in free}
+
+
+def _follows(claim: Shape, inferred: Shape | None, symbols: set[str], file: ModelFile, name: str) -> bool:
+    if inferred is None or len(inferred) != len(claim):
+        return False
+    # Exporters give an output's axes the names of the input's, whatever their sizes.
+    binding = symbols if name not in file.outputs else set()
+    pairs = zip(claim, inferred, strict=True)
+    return all(said == found for said, found in pairs if isinstance(said, int) or said in binding)
+
+
+def _contradicted(
+    claims: Mapping[str, Shape], inferred: Mapping[str, Shape | None], symbols: set[str]
+) -> Iterator[str]:
+    """No run shows the tensors inside a subgraph, so inference decides."""
+    for name, claim in claims.items():
+        found = inferred.get(name)
+        pairs = zip(claim, found or (), strict=False)
+        if any(
+            isinstance(said, int) and said != size and (isinstance(size, int) or size in symbols)
+            for said, size in pairs
+        ):
+            yield f'"{name}" is recorded as {shape_text(claim)}, and is {shape_text(found)}'
+
+
+def _disproved(subject: Subject, claims: Mapping[str, Shape]) -> Iterator[str]:
+    file = subject.ends.artifact
+    for feed in _feeds(subject) if claims else ():
+        sizes = dict(axis for name in feed for axis in fixed_axes(shape_of(file.inputs[name]), _shape(feed[name])))
+        with suppress(Refused, ChildDied):
+            for name, shape in file.shapes([feed], list(claims))[0].items():
+                binding = {} if name in file.outputs else sizes
+                said = [binding.get(axis) if isinstance(axis, str) else axis for axis in claims[name]]
+                if not declared.could_equal(said, shape):
+                    where = f"at {describe_sizes(feed)}"
+                    yield f'"{name}" is recorded as {shape_text(claims[name])}, and is {list(shape)} {where}'
+
+
+def _shape(value: object) -> Sequence[int]:
+    return value.shape if isinstance(value, np.ndarray) else ()
+
+
+def _feeds(subject: Subject) -> list[Values]:
+    """One of each size that was run. Where a proof spared the run, guesses of two sizes."""
+    ends, seed = subject.ends, subject.settings.seed
+    if subject.result:
+        ran = [*subject.result.samples, *subject.sections[-1].size_check.runs]
+        feeds = [only(values, ends.artifact.inputs) for values in ran]
+    elif subject.sections:
+        return []
+    else:
+        plan = CheckPlan(ends.source, ends.transitions)
+        guesses = Sampler(plan, settings_after(subject.verify, ends.source, []), seed).guesses()
+        carried = (plan.carry(each.samples[0], 0, len(ends.transitions)) for each in itertools.islice(guesses, 2))
+        feeds = [complete_feed(ends.artifact, plan.shapes[-1], each, seed) for each in carried]
+    return list({describe_sizes(feed): feed for feed in feeds}.values())
