@@ -10,7 +10,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import corpus, large, many, minilm, peers
+from benchmarks import corpus, large, many, minilm, peers, timing
 from benchmarks.table import Table
 from benchmarks.zoos import REPOSITORY
 
@@ -22,14 +22,17 @@ _BENCHMARKS = {
     "more-models": (many.more_models, 2),
     "more-nodes": (many.more_nodes, 3),
     "corpus": (corpus.shares, 1),
+    "timing": (timing.compare, 10),
 }
+_KEPT = ("timing",)
+"""Those whose folders hold what is dear to build."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./doit bench --", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(_BENCHMARKS)} (default: all)")
     parser.add_argument("--peers", action="store_true", help="first install Snakemake, DVC and Olive (several GB)")
-    parser.add_argument("--rounds", type=int, help="how many runs of each count (default: 1 to 9)")
+    parser.add_argument("--rounds", type=int, help="how many runs of each count (default: 1 to 10)")
     parser.add_argument("--folder", type=Path, default=REPOSITORY / ".bench", help="where to work; needs 20 GB")
     arguments = parser.parse_args()
     if unknown := sorted(set(arguments.names) - set(_BENCHMARKS)):
@@ -47,9 +50,11 @@ def main() -> None:
         print(name, file=sys.stderr)
         benchmark, rounds = _BENCHMARKS[name]
         work = home / f"work-{name}"
-        shutil.rmtree(work, ignore_errors=True)
+        if name not in _KEPT:
+            shutil.rmtree(work, ignore_errors=True)
         benchmark(work, home / "peers", arguments.rounds or rounds, table)
-        shutil.rmtree(work)
+        if name not in _KEPT:
+            shutil.rmtree(work)
     table.notes.append(_machine())
     print(table)
 

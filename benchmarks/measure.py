@@ -58,7 +58,7 @@ def race(contestants: Sequence[Contestant], rounds: int, *, warm_up: bool = True
                 contestant.peak_bytes.append(peak)
 
 
-def run(command: Sequence[str | Path], folder: Path) -> tuple[float, int]:
+def run(command: Sequence[str | Path], folder: Path, *, may_fail: bool = False) -> tuple[float, int]:
     """The wall time, and the most that the peaks of the processes alive at one moment added up to."""
     log, done, sums = folder / "bench.log", threading.Event(), [0]
 
@@ -74,7 +74,7 @@ def run(command: Sequence[str | Path], folder: Path) -> tuple[float, int]:
         seconds = time.perf_counter() - started
     done.set()
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    if process.returncode and not may_fail:
         sys.exit(f"error: {' '.join(map(str, command))} failed in {folder}:\n{log.read_text()[-2000:]}")
     # The largest single process may have ended between two looks. The kernel knows it, but starts counting at our size.
     largest = usage.ru_maxrss * 1024
@@ -95,7 +95,8 @@ def bytes_below(folder: Path) -> int:
 
 def _environment() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("ZOOMAKE_", "PYTHONDONT"))}
-    return kept | _SWITCHES
+    tools = {name: value for name, value in os.environ.items() if name == "ZOOMAKE_TOOLS"}
+    return kept | tools | _SWITCHES
 
 
 def _peaks(pid: int) -> Iterator[int]:

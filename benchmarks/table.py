@@ -20,7 +20,7 @@ class Table:
 
     def __str__(self) -> str:
         head = ["Job", "zoomake", "Beside", "Theirs", "Time ratio", "Memory ratio"]
-        lines = [f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *self.rows]]
+        lines = [f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *self.rows] if self.rows]
         return "\n".join([*lines, "", *(f"- {note}" for note in self.notes)])
 
 

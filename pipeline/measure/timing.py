@@ -1,7 +1,6 @@
 """What was measured of an artifact on one machine. The main process imports this, so it needs no NumPy."""
 
 import os
-import platform
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -62,6 +61,8 @@ def builds_are_timed() -> bool:
 @cache
 def this_machine() -> str:
     """What decides a timing. The host's name does not, since each container has its own."""
+    import platform  # a run with nothing to do seldom comes here
+
     processor = platform.machine()
     with suppress(OSError), Path("/proc/cpuinfo").open("rb") as file:
         if named := re.search(rb"(?:model name|CPU part)\s*: (.*)", file.read(1024)):

@@ -79,7 +79,7 @@ def _measure(accuracy: Accuracy) -> str:
 
 def _bars(caption: str, variants: list[Variant]) -> Markup:
     def look(variant: Variant) -> tuple[str, str]:
-        speed = f"{latency_text(variant.timing)}, " if variant.timing else ""
+        speed = f"{time_text(_TIME.of(variant))}, " if variant.timing else ""
         return speed + size_text(variant.size or 0), variant.state
 
     largest = max(variant.size or 1 for variant in variants)

@@ -124,7 +124,8 @@ def _time(parts: Sequence[_Part], timing: Timing, effort: Effort, stack: ExitSta
         timing,
         runtime=ours[0].session.name,
         latency_ms=milliseconds("latency"),
-        source_latency_ms=milliseconds("source"),
+        # From each round's ratio, which holds even if the machine's speed changed between rounds.
+        source_latency_ms=_rounded(found["latency"].median * speedup.median * 1000) or None,
         speedup=_rounded(speedup.median) or None,
         memory_bytes=memory,
         load_ms=_rounded(sum(each.session.load_seconds() for each in ours) * 1000),
@@ -160,10 +161,8 @@ def _round(ours: Sequence[_Loaded], theirs: Sequence[_Loaded]) -> dict[str, floa
     pairs = list(zip(ours, runs, strict=True))
     if theirs:
         matched = zip(pairs, theirs, strict=True)
-        figures["source"] = sum(
-            run if other is own else other.session.time(other.feeds) for (own, run), other in matched
-        )
-        figures["speedup"] = figures["source"] / figures["latency"]
+        source = sum(run if other is own else other.session.time(other.feeds) for (own, run), other in matched)
+        figures["speedup"] = source / figures["latency"]
     if any(each.prompt for each in ours):
         figures["first token"] = sum(each.session.time(each.prompt) if each.prompt else run for each, run in pairs)
         figures["next token"] = sum(run for each, run in pairs if each.prompt)

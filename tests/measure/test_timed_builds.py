@@ -107,12 +107,16 @@ def test_a_mistaken_budget_is_refused(zoo, declare, entry, told):
 
 def test_the_table_says_that_a_narrow_target_is_slower(zoo, declare):
     zoo.write("mine.py", PLUGIN)
-    declare("targets.onnx = {}", 'targets.onnxruntime.steps = ["burden"]', "[zoo]", 'plugins = ["mine.py"]')
+    np.savez(zoo.root / "real.npz", x=np.random.default_rng(0).random((4, 32), np.float32))
+    narrowing = 'targets.onnxruntime = { steps = ["burden"], accuracy = { inputs = "real.npz", metric = "cosine" } }'
+    declare("targets.onnx = {}", narrowing, "[zoo]", 'plugins = ["mine.py"]')
     plain, narrow = (line for line in zoo.doit().stdout.splitlines() if line.startswith("dist/"))
     assert "slower than its source" in narrow and "% of 4.3 kB" in narrow
     assert " ms" not in plain
     page = (zoo.root / "dist/index.html").read_text()
-    assert "x, slower" in page
+    assert (
+        "x, slower" in page and "Time of one run and accuracy: cosine" in page and "the source in onnxruntime" in page
+    )
     assert zoo.doit().did_nothing
     zoo.write("other.txt", "")
     zoo.edit("models.toml", "targets.onnx = {}", 'targets.onnx.files."other.txt" = "other.txt"')
