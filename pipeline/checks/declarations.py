@@ -61,18 +61,16 @@ def _rival_imports(ends: ChainEnds) -> Iterator[Case]:
 def _unloadable(subject: Subject) -> Iterator[Case]:
     """Any flaw in a part that computes nothing can keep a file from loading, and so can a version."""
     ends, steps = subject.ends, subject.ends.transitions
-    was_loaded = subject.result is not None and not subject.settings.is_proved
-    is_plain = all(step.stage.is_built_in for step in steps)
-    if (
-        was_loaded
-        or ends.artifact.foreign_nodes
-        or (is_plain and versions(ends.source.model) == versions(ends.artifact.model))
-    ):
+    file = ends.artifact
+    was_loaded = subject.result is not None and not (subject.settings.is_proved or file.foreign_nodes)
+    is_plain = all(step.stage.is_built_in for step in steps) and versions(ends.source.model) == versions(file.model)
+    if was_loaded or is_plain or not file.uncomputable.isdisjoint(file.outputs):
         return
     failure = _load_failure(ends.artifact)
     if not failure or _load_failure(ends.source):
         return
-    if isinstance(failure, Refused) and failure.lacks_operator and not _is_version(failure) and not prove(ends):
+    lacks_kernel = isinstance(failure, Refused) and failure.lacks_operator and not _is_version(failure)
+    if lacks_kernel and not file.foreign_nodes and not prove(ends):
         return  # the target's own runtime may have the operator
     step = next(step for step in steps if _load_failure(step.after))
     yield Case(

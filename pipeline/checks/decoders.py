@@ -24,7 +24,7 @@ _PROMPT = 8
 
 def decoder_sizes(subject: Subject) -> Cases[None]:
     file = subject.ends.artifact
-    if not subject.result or not subject.ends.transitions:
+    if not subject.result:
         return
     free = _free_axes(file)
     past = _past_axes(file, free)
@@ -56,7 +56,7 @@ def decoder_sizes(subject: Subject) -> Cases[None]:
             }
             resized = check.resized([feed], with_sums(file, shapes))
             tries.append(resized | {name: np.ones_like(resized[name]) for name, _ in masks})
-    yield from check.try_where_source_runs(feeds, tries)
+    yield from check.try_where_source_runs(feeds, tries, is_proved=subject.settings.is_proved)
 
 
 def _free_axes(file: ModelFile) -> dict[Axis, str]:
@@ -71,9 +71,11 @@ def _free_axes(file: ModelFile) -> dict[Axis, str]:
 
 
 def _past_axes(file: ModelFile, free: dict[Axis, str]) -> list[Axis]:
-    """Those that are named so; or else those along which an input is continued, to become an output."""
+    """Those that are named so; or else those along which an input is continued, to become one of several outputs."""
     if named := [axis for axis, symbol in free.items() if _CACHE.search(symbol) and "+" not in symbol]:
         return named
+    if len(file.outputs) < 2:
+        return []
     inputs, continued = {name: name for name in file.inputs}, set()
     nodes, results = list(walk.nodes_in(file.model.graph)), set(file.outputs)
     for node in reversed(nodes):

@@ -162,17 +162,16 @@ class ModelFile:
 
         Without a feed it is only loaded.
         """
-        blank = {
-            tensor.name: (dtype, tuple(tensor.dims))
-            for tensor in self.model.graph.initializer
-            if tensor_refs.is_lazy(tensor) and (dtype := _BLANKED.get(tensor.data_type))
-        }
-        with Session(partial(ort.Unoptimized, self.path, blank)) as session:
+        with Session(partial(ort.Unoptimized, self.path, _blanks(self.model))) as session:
             if feed is not None:
                 session.call(ort.Unoptimized.dry_run, feed)
 
-    def shapes(self, feeds: Sequence[Values], wanted: Sequence[str]) -> list[dict[str, tuple[int, ...]]]:
-        """For each feed, the shapes that these tensors really have. Raises as `run`."""
+    def shapes(
+        self, feeds: Sequence[Values], wanted: Sequence[str], *, dry: bool = False
+    ) -> list[dict[str, tuple[int, ...]]]:
+        """For each feed, the shapes that these tensors really have; if `dry`, in a dry run. Raises as `run`."""
+        if not wanted:
+            return [{} for _ in feeds]
         model = self._copy(resized=True)
         if not walk.opset(model):
             model.opset_import.add(domain="", version=DEFAULT_OPSET)
@@ -180,7 +179,12 @@ class ModelFile:
         probes = {name: fresh.take(f"{name}_shape") for name in wanted}
         model.graph.node.extend(onnx.helper.make_node("Shape", [name], [probe]) for name, probe in probes.items())
         liveness.expose(model, probes.values(), prune=True)
-        results = self._run_copy(model.SerializeToString(), feeds, list(probes.values())) if probes else feeds
+        fed = [{name: self._as_fed(value) for name, value in feed.items()} for feed in feeds]
+        with (
+            self._saved(model.SerializeToString()) as path,
+            Session(partial(ort.Unoptimized, path, _blanks(model) if dry else {})) as session,
+        ):
+            results = session.call(ort.Unoptimized.fetch, fed, list(probes.values()))
         return [{name: tuple(each[probe].tolist()) for name, probe in probes.items()} for each in results]
 
     def run_pinned(self, feed: Values, pins: Values, wanted: Sequence[str]) -> Values:
@@ -284,6 +288,14 @@ class ModelFile:
             yield path
         finally:
             path.unlink(missing_ok=True)
+
+
+def _blanks(model: onnx.ModelProto) -> ort.Blanks:
+    return {
+        tensor.name: (dtype, tuple(tensor.dims))
+        for tensor in model.graph.initializer
+        if tensor_refs.is_lazy(tensor) and (dtype := _BLANKED.get(tensor.data_type))
+    }
 
 
 def _fetch(path: Path, feeds: Sequence[Values], outputs: Sequence[str] = (), keep_as: str = "") -> list[Values]:

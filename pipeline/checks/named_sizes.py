@@ -32,6 +32,8 @@ def named_sizes(subject: Subject) -> Cases[None]:
     samples = real.feeds.samples if real and real.position else []
     if samples and check.axes and shapes_of(samples[0]) not in ran:
         yield from check.try_feed(samples[0])
+    if real:  # guesses come in two sizes
+        yield from check.try_second_size(feeds, is_proved=subject.settings.is_proved)
 
 
 def _with_least_batch(shapes: dict[str, list[int]], file: ModelFile) -> dict[str, list[int]]:

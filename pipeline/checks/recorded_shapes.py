@@ -32,6 +32,9 @@ from pipeline.runtimes.refusal import Refused
 from pipeline.util.process import ChildDied
 from pipeline.util.text import shape_text
 
+Claims = list[tuple[str, Shape]]
+"""Each recorded shape, by its tensor, which may have several."""
+
 _UNNAMED = "free axis "
 
 
@@ -39,15 +42,13 @@ def false_shapes(subject: Subject) -> Cases[None]:
     """Only a user's step is doubted, and only for what the source did not record too. Inference spares most runs."""
     ends, file = subject.ends, subject.ends.artifact
     suspects = [step for step in ends.transitions if not step.stage.is_built_in]
-    claims = _new_claims(ends) if suspects else {}
+    claims = _new_claims(ends) if suspects else []
     if not claims:
         return
     inferred, symbols = _inferred(file.model)
-    open_claims = {
-        name: claim for name, claim in claims.items() if not _follows(claim, inferred.get(name), symbols, file, name)
-    }
-    inner = {name: claim for name, claim in open_claims.items() if not file.has(name)}
-    main = {name: claim for name, claim in open_claims.items() if file.has(name) and name not in file.uncomputable}
+    doubted = [(name, claim) for name, claim in claims if not _follows(claim, inferred.get(name), symbols, file, name)]
+    inner = [(name, claim) for name, claim in doubted if not file.has(name)]
+    main = [(name, claim) for name, claim in doubted if file.has(name) and name not in file.uncomputable]
     for text in (*_contradicted(inner, inferred, symbols), *_disproved(subject, main)):
         yield Case(
             Finding.FAULT,
@@ -57,14 +58,16 @@ def false_shapes(subject: Subject) -> Cases[None]:
         return
 
 
-def _claims(model: onnx.ModelProto) -> dict[str, Shape]:
+def _claims(model: onnx.ModelProto) -> Claims:
     graphs = walk.graphs(inlined(model).graph)
     values = [value for graph in graphs for value in (*graph.value_info, *graph.output)]
     given = {value.name for value in model.graph.input}
-    return {value.name: shape for value in values if (shape := shape_of(value)) is not None and value.name not in given}
+    return [
+        (value.name, shape) for value in values if (shape := shape_of(value)) is not None and value.name not in given
+    ]
 
 
-def _new_claims(ends: ChainEnds) -> dict[str, Shape]:
+def _new_claims(ends: ChainEnds) -> Claims:
     """All are new once an input takes sizes that it did not."""
     claims, old = _claims(ends.artifact.model), _claims(ends.source.model)
     for name, value in ends.artifact.inputs.items():
@@ -72,13 +75,13 @@ def _new_claims(ends: ChainEnds) -> dict[str, Shape]:
         pairs = zip((origin and shape_of(origin)) or (), shape_of(value) or (), strict=False)
         if any(isinstance(was, int) and was != now for was, now in pairs):
             return claims
-    known = set(map(tuple, old.values()))
+    recorded, shapes = {(name, tuple(claim)) for name, claim in old}, {tuple(claim) for _, claim in old}
 
     def is_old(name: str, claim: Shape) -> bool:
         origin = trace(ends.transitions, name) or name
-        return old.get(origin) == claim if origin in old or ends.source.has(origin) else tuple(claim) in known
+        return (origin, tuple(claim)) in recorded if ends.source.has(origin) else tuple(claim) in shapes
 
-    return {name: claim for name, claim in claims.items() if not is_old(name, claim)}
+    return [(name, claim) for name, claim in claims if not is_old(name, claim)]
 
 
 def _inferred(model: onnx.ModelProto) -> tuple[dict[str, Shape | None], set[str]]:
@@ -103,11 +106,9 @@ def _follows(claim: Shape, inferred: Shape | None, symbols: set[str], file: Mode
     return all(said == found for said, found in pairs if isinstance(said, int) or said in binding)
 
 
-def _contradicted(
-    claims: Mapping[str, Shape], inferred: Mapping[str, Shape | None], symbols: set[str]
-) -> Iterator[str]:
+def _contradicted(claims: Claims, inferred: Mapping[str, Shape | None], symbols: set[str]) -> Iterator[str]:
     """No run shows the tensors inside a subgraph, so inference decides."""
-    for name, claim in claims.items():
+    for name, claim in claims:
         found = inferred.get(name)
         pairs = zip(claim, found or (), strict=False)
         if any(
@@ -117,17 +118,18 @@ def _contradicted(
             yield f'"{name}" is recorded as {shape_text(claim)}, and is {shape_text(found)}'
 
 
-def _disproved(subject: Subject, claims: Mapping[str, Shape]) -> Iterator[str]:
+def _disproved(subject: Subject, claims: Claims) -> Iterator[str]:
     file = subject.ends.artifact
     for feed in _feeds(subject) if claims else ():
         sizes = dict(axis for name in feed for axis in fixed_axes(shape_of(file.inputs[name]), _shape(feed[name])))
         with suppress(Refused, ChildDied):
-            for name, shape in file.shapes([feed], list(claims))[0].items():
+            [found] = file.shapes([feed], list(dict(claims)), dry=not subject.sections)
+            for name, claim in claims:
                 binding = {} if name in file.outputs else sizes
-                said = [binding.get(axis) if isinstance(axis, str) else axis for axis in claims[name]]
-                if not declared.could_equal(said, shape):
+                said = [binding.get(axis) if isinstance(axis, str) else axis for axis in claim]
+                if not declared.could_equal(said, found[name]):
                     where = f"at {describe_sizes(feed)}"
-                    yield f'"{name}" is recorded as {shape_text(claims[name])}, and is {list(shape)} {where}'
+                    yield f'"{name}" is recorded as {shape_text(claim)}, and is {list(found[name])} {where}'
 
 
 def _shape(value: object) -> Sequence[int]:

@@ -269,7 +269,9 @@ class SizeCheck:
         elif _in_words(shapes) not in self.tried:
             yield from self.try_feed(self.resized(feeds, shapes))
 
-    def try_where_source_runs(self, feeds: Sequence[Values], tries: Sequence[Values]) -> Iterator[Case]:
+    def try_where_source_runs(
+        self, feeds: Sequence[Values], tries: Sequence[Values], *, is_proved: bool
+    ) -> Iterator[Case]:
         """Run those of `tries` that the source takes. Each model is loaded once."""
         self._usual, expected = feeds, {}
         for index, feed in enumerate(tries):
@@ -280,15 +282,34 @@ class SizeCheck:
             if text not in ran:
                 yield Case(Finding.NOTE, f"the source does not run at {text}")
         for index, wanted in expected.items():
-            actual = yield from self._run(tries[index])
+            actual = yield from self._run(tries[index], wanted if is_proved else None)
             if actual:
                 yield from self._compare_with_source(tries[index], actual, wanted)
 
-    def _run(self, feed: Values) -> Cases[Values | None]:
+    def try_second_size(self, feeds: Sequence[Values], *, is_proved: bool) -> Iterator[Case]:
+        """Run the free axes that had one size throughout at another, since a converter may bake the one in."""
+        seen, first = [shapes_of(only(each, self._file.inputs)) for each in (*feeds, *self.runs)], shapes_of(feeds[0])
+        for resize in (lambda size: size + _stride(size), _smaller):
+            shapes = {name: list(shape) for name, shape in first.items()}
+            for name, shape in shapes.items():
+                stated = shape_of(self._file.inputs[name]) or []
+                for at, axis in enumerate(stated):
+                    if not isinstance(axis, int) and all(each[name][at] == shape[at] for each in seen):
+                        shape[at] = 1 + (shape[at] == 1) if is_batch_axis(stated, at) else resize(shape[at])
+            if shapes == first or is_costly(shapes):
+                continue
+            feed = self.resized(feeds, with_sums(self._file, shapes))
+            with suppress(Refused, ChildDied, NotComparable):
+                expected = self._ends.run_source(feed, self._names)
+                yield from self._run(feed, expected if is_proved else None)
+                return
+
+    def _run(self, feed: Values, proved: Values | None = None) -> Cases[Values | None]:
+        """`proved` are the results, where a proof spares the run."""
         if describe_sizes(feed) not in self.tried:
             self.tried.append(describe_sizes(feed))
         try:
-            self.runs += self._file.run([feed], self._names, keep=True)
+            self.runs += [feed | proved] if proved else self._file.run([feed], self._names, keep=True)
         except (Refused, ChildDied) as failure:
             yield self.refusal(feed, failure)
             return None

@@ -74,8 +74,14 @@ def repeat_a_name(model):
     model.graph.node[0].name = model.graph.node[1].name = "twice"
 
 
+def add_an_unused_custom_node(model):
+    model.opset_import.add(domain="acme", version=1)
+    model.graph.node.append(onnx.helper.make_node("Log", ["d"], ["unused"], domain="acme"))
+
+
 @pytest.mark.parametrize(
-    "spoil", [repeat_a_name, lambda model: model.opset_import.add(domain="ai.onnx.ml", version=99)]
+    "spoil",
+    [repeat_a_name, add_an_unused_custom_node, lambda model: model.opset_import.add(domain="ai.onnx.ml", version=99)],
 )
 def test_a_file_that_does_not_load_fails(tmp_path, spoil):
     assert "cannot load" in failure(tmp_path, PAIR, edit(spoil, cleanup=False), proof=True).what

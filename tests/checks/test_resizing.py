@@ -235,6 +235,15 @@ def test_the_backends_runtime_gets_the_new_sizes(tmp_path):
     np.testing.assert_allclose(trial.own[-1]["y"], expected, rtol=1e-4, atol=1e-6)
 
 
+def test_real_samples_of_one_size_do_not_stand_for_a_free_axis(tmp_path):
+    np.savez(tmp_path / "real.npz", x=np.ones((4, 6), np.float32))
+    model, real_inputs = parse("g (float[1, t] x) => (float[1, t] y) { y = Relu(x) }"), str(tmp_path / "real.npz")
+    trial = check_equivalence(*build(tmp_path, model, inputs=real_inputs)).trial
+    assert {feed["x"].shape for feed in trial.feeds} == {(1, 6), (1, 8)}
+    baked = parse("g (float[1, t] x) => (float[1, t] y) <int64[2] s = {1, 6}> { r = Relu(x)  y = Reshape(r, s) }")
+    assert "allows no such size" in failure(tmp_path, model, replaced_by(baked), inputs=real_inputs).what
+
+
 @pytest.mark.parametrize("length", ["8", "t"])
 def test_a_gate_does_not_excuse_a_difference_that_comes_with_a_size(tmp_path, length):
     model = parse(f"g (float[1, {length}] x) => (float[1, {length}] y) {{ y = Relu(x) }}")
