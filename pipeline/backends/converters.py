@@ -54,10 +54,7 @@ def check_convertible(target: TargetModel, review: Review, converter: str) -> No
         message, cure = f"{converter} is given the model as one file", "make the model smaller than 2 GB"
         review.broken.append(Violation("single-file", message, cure))
     if dynamic := [rules.input_label(value) for value in cures.dynamic_inputs(target.model)]:
-        review.warnings.append(
-            f"{converter} may bake in a size for {shortened(dynamic)}, so the files are known to be right only for "
-            "the sizes that the check ran; set_input_shapes fixes the axes"
-        )
+        review.notes.append(f"{converter} may bake in a size for {shortened(dynamic)}, so the check runs several")
     if target.external_data is not None:
         review.notes.append(f"external_data has no effect here: {converter} decides where the weights go")
 

@@ -136,9 +136,9 @@ def test_what_a_converter_folds_away_breaks_no_rule(backend):
 
 
 @pytest.mark.parametrize("backend", ["ncnn", "litert"])
-def test_a_dynamic_axis_gets_a_warning(backend):
-    [warning] = review(parse("g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"), backend).warnings
-    assert "may bake in a size" in warning
+def test_a_dynamic_axis_gets_a_note(backend):
+    notes = review(parse("g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"), backend).notes
+    assert "may bake in a size" in notes[0]
 
 
 @pytest.mark.slow
