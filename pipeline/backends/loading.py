@@ -20,7 +20,7 @@ NOT_RUN = "it was not run, because the equivalence check has no inputs and resul
 
 
 class Unavailable(BuildError):
-    """The runtime is not installed. That lowers a verdict, and fails whatever needs its results."""
+    """The runtime is not installed. That fails a target which it could have run, unless `allow` accepts it."""
 
 
 class BackendSession(Session[Loaded]):

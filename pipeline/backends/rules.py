@@ -20,6 +20,8 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 NMS_PLUGINS = ("TFLiteNMS_TRT", "EfficientNMS_TRT")
+RUNTIME_FAULT = "runtime-fault"
+"""The rule against valid models that a runtime is known to get wrong, where a run here may not show it."""
 ML_DOMAIN = "ai.onnx.ml"
 ONNXRUNTIME_DOMAINS = (ML_DOMAIN, "com.microsoft")
 

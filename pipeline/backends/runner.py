@@ -14,7 +14,7 @@ from pipeline.backends.base import LoadResult, Opening, TargetModel
 from pipeline.backends.findings import Review
 from pipeline.checks.judge import UNVERIFIED
 from pipeline.checks.trial import Trial
-from pipeline.errors import unknown
+from pipeline.errors import BuildError, unknown
 from pipeline.graph.interface import count_operators
 from pipeline.runtimes.ort import Deployed
 from pipeline.runtimes.refusal import Refused
@@ -26,6 +26,8 @@ from pipeline.util.toml_text import toml_value
 
 LOAD_RULE = "load"
 """In `allow`, it accepts that the runtime at hand refuses the model. Nothing accepts wrong results."""
+NOT_INSTALLED_RULE = "not-installed"
+"""In `allow`, it accepts that a runtime which could run the model is missing here."""
 ALLOW_LOAD = f'if your runtime takes the model, add "{LOAD_RULE}" to the target\'s allow'
 
 
@@ -80,6 +82,11 @@ def load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
     try:
         return (target.declaration.load or _run_and_compare)(target, folder.absolute(), trial)
     except loading.Unavailable as missing:
+        if can_run(target) and NOT_INSTALLED_RULE not in target.allow:
+            raise BuildError(
+                f"{missing.what}, so nothing shows that it computes this model right",
+                fix=f"{missing.fix}; or, to ship it untried, set allow = {toml_value([NOT_INSTALLED_RULE])}",
+            ) from None
         return LoadResult("rules-only", warnings=[f"{missing.what}, so only the rules were applied; {missing.fix}"])
     except Refused as refusal:
         return _allowed_refusal(target, refusal)
@@ -131,6 +138,7 @@ def _accepted(target: TargetModel) -> set[str]:
         return set()
     declared = target.declaration
     rule_names = [*declared.rule_names, *([LOAD_RULE] if declared.runtime_libraries or declared.open else [])]
+    rule_names += [NOT_INSTALLED_RULE] if declared.open else []
     operators = [*count_operators(target.model), *sorted(schema.name for schema in onnx.defs.get_all_schemas())]
     known = {rule: rule for rule in (*rule_names, UNVERIFIED)}
     for operator in operators:

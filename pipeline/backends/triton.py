@@ -10,23 +10,23 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import onnx
 from google.protobuf.text_encoding import CEscape
 from onnx import TensorProto
 
 from pipeline.backends import loading, ort, rules
 from pipeline.backends.base import LoadResult, TargetModel, backend
+from pipeline.backends.batching import FREE_BATCH, check_batching
 from pipeline.backends.findings import Review, Violation
 from pipeline.backends.registry import MODEL_FILE, ONNXRUNTIME
 from pipeline.backends.script import command_text
-from pipeline.checks.tolerance import OTHER_RUNTIME, measure
 from pipeline.checks.trial import Trial
 from pipeline.errors import BuildError
 from pipeline.graph import inference
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.graph.quantization.precision import Precision
 from pipeline.manifest.model import StepEntry
+from pipeline.onnx_io import walk
 from pipeline.runtimes.ort import Deployed
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import write_atomically
@@ -44,7 +44,6 @@ _TYPES = {
 _LARGEST_BATCH = 2**31 - 1
 _CONTAINER = "onnxruntime 1.27, which Triton's container has,"
 _HIGHEST_OPSET, _HIGHEST_IR = 26, 13
-_FREE_BATCH = 'free the batch with set_batch and size = "batch", or else set max_batch_size = 0'
 _VERSION = re.compile(r"[1-9][0-9]*")
 
 Values = list[onnx.ValueInfoProto]
@@ -73,6 +72,11 @@ def apply_rules(target: TargetModel, review: Review) -> None:
         is_curable = any(value.name in fixed and shapes[value.name] for value in inputs)
         cure = 'set_batch with size = "batch", or else ' * is_curable + "max_batch_size = 0"
         refuse("batch", message, cure, fixed, [{"use": "set_batch", "size": "batch"}] * is_curable)
+        quantizers = [walk.label(node) for node in walk.nodes(target.model) if node.op_type == "DynamicQuantizeLinear"]
+        if quantizers and target.options["max_batch_size"] > 1:
+            message = "DynamicQuantizeLinear takes one range for a batch, so one request can wreck another's answer"
+            cure = "give quantize a calibration set, use quantize_weights, or set max_batch_size = 0"
+            review.broken.append(Violation("batch", message, cure, tuple(quantizers)))
         if len(names := {shape[0] for value in inputs if (shape := shapes.get(value.name))} - {None}) > 1 and not fixed:
             review.warnings.append(
                 f"Triton takes the first axis of every input for the batch, but they are called "
@@ -87,7 +91,7 @@ def _open(target: TargetModel, folder: Path) -> loading.BackendSession[Deployed]
 def _load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
     result = loading.run_trial(trial, _open(target, folder), unrun="built")
     if trial and _is_batch_checked(target):
-        _check_batching(target, folder, trial)
+        check_batching(_open(target, folder), trial, target.options["max_batch_size"])
     result.notes.append("no Triton server was run: the model ran in onnxruntime, and nothing has read config.pbtxt")
     return result
 
@@ -211,7 +215,7 @@ def _as_in_session(outputs: Values, target: TargetModel, folder: Path) -> Values
         if _is_batch_checked(target) and shape[:1] != [-1]:
             raise BuildError(
                 f'the first axis of "{value.name}" is no batch: onnxruntime gives it the shape {shape_text(shape)}',
-                fix=_FREE_BATCH,
+                fix=FREE_BATCH,
             )
         stated.append(onnx.helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, shape))
     return stated
@@ -233,30 +237,3 @@ def _entry(value: onnx.ValueInfoProto, *, batched: bool) -> str:
 
 def _text(text: str) -> str:
     return f'"{CEscape(text.encode(), as_utf8=False)}"'
-
-
-def _check_batching(target: TargetModel, folder: Path, trial: Trial) -> None:
-    """Triton joins requests along the first axis, and cuts the outputs along theirs. No answer may change by that."""
-    first, last = ({name: array[rows] for name, array in trial.feeds[0].items()} for rows in (np.s_[:1], np.s_[-1:]))
-    requests = [first, last][: target.options["max_batch_size"]]
-    joined = {name: np.concatenate([each[name] for each in requests]) for name in first}
-    try:
-        with _open(target, folder) as session:
-            *answers, together = session.run_all([*requests, joined])
-    except Refused as refusal:
-        what = f"the model does not run on a batch of {len(requests) if refusal.sample else 1}, as Triton may give it"
-        raise BuildError(what, details=refusal.details, fix=_FREE_BATCH) from None
-    artifact = trial.artifact
-    is_steady = not (trial.unstable or artifact.decisions or artifact.random_outputs)
-    for name, array in together.items():
-        row = (1, *array.shape[1:])
-        if array.shape[:1] != (len(requests),) or any(answer[name].shape != row for answer in answers):
-            what = (
-                f'the first axis of "{name}" is no batch: it is {shape_text(array.shape)} for {len(requests)} requests'
-            )
-            raise BuildError(what, fix=_FREE_BATCH)
-        alone = np.concatenate([answer[name] for answer in answers])
-        if is_steady and (fault := measure(alone, array, max(artifact.arithmetic, OTHER_RUNTIME)).fault):
-            raise BuildError(
-                f'requests that Triton joins would change each other\'s results: "{name}" {fault}', fix=_FREE_BATCH
-            )

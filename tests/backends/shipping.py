@@ -65,9 +65,10 @@ def loaded(shipped, trial=None):
     return result
 
 
-def trial_of(model, *feeds, steps=EXACT, override=None):
+def trial_of(model, *feeds, steps=EXACT, override=None, folder=None):
+    """With a `folder` the model's file stays, so that the trial can run it."""
     results = [run(model, feed) for feed in feeds]
-    with tempfile.NamedTemporaryFile() as file:
+    with tempfile.NamedTemporaryFile(dir=folder, delete=not folder) as file:
         Path(file.name).write_bytes(model.SerializeToString())
         return Trial(ModelFile(Path(file.name), ".copy"), list(feeds), results, results, steps, override=override)
 

@@ -68,9 +68,13 @@ def test_checks_are_cached(built):
 
 
 @pytest.mark.slow
-def test_a_missing_extra_lowers_the_verdict_and_gives_a_hint(zoo):
+def test_a_missing_extra_needs_allow_and_gives_a_hint(zoo):
     absent = "raise ModuleNotFoundError(__name__)"
     environment = shadowing(stocked(zoo, "opencv", "tensorrt"), cv2=absent, tensorrt_rtx_bindings=absent)
+    assert 'set allow = ["not-installed"]' in zoo.fails(env=environment).output
+    zoo.write(
+        "models.toml", (zoo.root / "models.toml").read_text().replace("opencv = {}", 'opencv.allow = ["not-installed"]')
+    )
     output = zoo.doit(env=environment).output
     for extra in ("opencv", "tensorrt"):
         assert zoo.json(f"dist/dense/{extra}/checks.json")["backend"]["verdict"] == "rules-only"

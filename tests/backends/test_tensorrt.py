@@ -251,7 +251,7 @@ def test_the_script_for_the_tflite_plug_in_has_only_flags_that_version_8_knows(t
     ]
 
 
-@pytest.mark.parametrize(("threshold", "warned"), [(0.0, True), (0.0069, True), (0.007, False)])
-def test_a_threshold_at_which_efficient_nms_keeps_rejected_boxes_gets_a_warning(threshold, warned):
+@pytest.mark.parametrize(("threshold", "refused"), [(0.0, True), (0.0069, True), (0.007, False)])
+def test_a_threshold_at_which_efficient_nms_keeps_rejected_boxes_is_refused(threshold, refused):
     model = apply_step(append_nms, real("ssd"), kind="efficient_trt", score_threshold=threshold)
-    assert any("num_detections" in warning for warning in review(model, "tensorrt").warnings) == warned
+    assert any(each.rule == "runtime-fault" for each in review(model, "tensorrt").broken) == refused

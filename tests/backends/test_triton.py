@@ -179,7 +179,7 @@ def test_what_triton_would_not_load_breaks_a_rule(graph, rule):
 )
 def test_requests_that_triton_joins_must_get_the_answers_that_they_get_alone(tmp_path, body, rows, message):
     model = parse(f"g (float[n, t] x) => (float[a, b] y) <float[3] c = {{1, 2, 3}}> {{ {body} }}")
-    trial = trial_of(model, {"x": np.random.default_rng(0).random((rows, 3), np.float32)})
+    trial = trial_of(model, {"x": np.random.default_rng(0).random((rows, 3), np.float32)}, folder=tmp_path)
     with pytest.raises(BuildError, match=message) if message else nullcontext():
         assert loaded(target_model(tmp_path, model, "triton", max_batch_size=4), trial)["verdict"] == "ran"
     assert loaded(target_model(tmp_path, model, "triton"), trial)["verdict"] == "ran"

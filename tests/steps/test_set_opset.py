@@ -1,6 +1,5 @@
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,11 +7,11 @@ from hypothesis import strategies as st
 from pipeline.errors import BuildError
 from pipeline.onnx_io import walk
 from pipeline.steps.set_opset import set_opset
-from tests.models import names_of, parse
+from tests.models import names_of, parse, with_weights
 from tests.node_cases import runnable_cases
 from tests.oracle import assert_same, run, run_as_declared
 from tests.real_models import EXPORTS, real
-from tests.runner import apply_reporting, apply_step
+from tests.runner import apply_step
 from tests.steps.wired_graphs import wired_graphs
 
 X = np.random.default_rng(0).standard_normal((1, 2, 5, 7), np.float32)
@@ -71,11 +70,23 @@ def test_a_version_that_does_not_exist_is_refused(version):
         apply_step(set_opset, parse("g (float x) => (float y) { y = Neg(x) }"), version=version)
 
 
-def test_a_split_of_unknown_size_goes_down_with_a_warning():
-    model = parse("g (float[n] x) => (float[a] y, float[b] z) { [cut] y, z = Split<num_outputs = 2>(x) }", 18)
-    converted_alike(model, 17, {"x": X.ravel()})
-    _, report = apply_reporting(set_opset, model, version=17)
-    assert report.warnings == ['Split "cut" now takes only sizes that divide by 2']
+@pytest.mark.parametrize("length", [3, 5, 6, 70])
+def test_a_split_of_unknown_size_stays_uneven(length):
+    text = """g (float[1, n] x) => (float[1, a] y, float[1, b] z, float[1, c] w) {
+        y, z, w = Split<axis = -1, num_outputs = 3>(x) }"""
+    converted_alike(parse(text, 18), 11, {"x": X.reshape(1, -1)[:, :length]})
+
+
+@pytest.mark.parametrize("scales", [(0.6, 0.7), (1.5, 2.4), (0.6, 1.5), (1, 1)])
+@pytest.mark.parametrize("is_fed", [False, True])
+def test_a_nearest_resize_of_opset_10_keeps_each_axis_direction(scales, is_fed):
+    values = np.float32([1, 1, *scales])
+    model = parse(
+        f"g (float[1, 2, 5, 7] x{', float[4] s' if is_fed else ''}) => (float[a, b, c, d] y) {{ y = Resize(x, s) }}", 10
+    )
+    converted_alike(
+        model if is_fed else with_weights(model, s=values), 13, {"x": X, **({"s": values} if is_fed else {})}
+    )
 
 
 def test_names_and_notes_stay():
@@ -149,25 +160,3 @@ def test_a_recorded_rank_serves_where_inference_finds_none():
     )
     result = converted_alike(parse(text, 13), 12, {"x": np.arange(6, dtype=np.float32), "s": np.int64([3, 2])})
     assert len(result.graph.node) == 2
-
-
-@pytest.mark.parametrize("zero_point", ["int8", "uint8"])
-@pytest.mark.parametrize("version", [20, 21])
-@pytest.mark.parametrize(
-    ("tail", "affected"),
-    [
-        ("y = Transpose(d)", True),
-        ("t = MaxPool<kernel_shape = [1, 1]>(d)  y = Sin(t)", True),
-        ("t = Transpose(d)  p = QuantizeLinear(t, s, z)  y = DequantizeLinear(p, s, z)", False),
-        ("y = Relu(d)", False),
-    ],
-)
-def test_it_warns_where_a_default_session_may_not_load_the_result(zero_point, version, tail, affected):
-    text = f"""g (float[1, 2, 5, 7] x) => (float[a, b, c, e] y) <float s = {{0.1}}, {zero_point} z = {{0}}> {{
-        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  {tail} }}"""
-    result, report = apply_reporting(set_opset, parse(text, 13), version=version)
-    assert bool(report.warnings) == (affected and (zero_point, version) == ("int8", 21))
-    options = onnxruntime.SessionOptions()
-    if report.warnings:
-        options.add_session_config_entry("session.qdqisint8allowed", "1")
-    onnxruntime.InferenceSession(result.SerializeToString(), options)

@@ -39,7 +39,7 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     rules.check_operators(review, target.model, _NAME, ("com.microsoft",), read_table(__package__, "opencv").operators)
     model = inlined(target.model)
     _warn_of_version_4(model, review)
-    _warn_of_diagonals(model, review)
+    _check_diagonals(model, review)
     review.notes.append(read_table(__package__, "opencv").citation)
 
 
@@ -70,7 +70,7 @@ def _deploy_hint(target: TargetModel) -> str:
     runtime_libraries=_DISTRIBUTIONS,
     onnx_file=MODEL_FILE,
     rules=apply_rules,
-    rule_names=("single-file", "type", "function", "operator"),
+    rule_names=("single-file", "type", "function", "operator", rules.RUNTIME_FAULT),
     open=_open,
     timed=True,
     deploy=_deploy_hint,
@@ -111,17 +111,14 @@ def _check_functions(model: onnx.ModelProto, review: Review) -> None:
         review.broken.append(Violation("function", "OpenCV does not expand local functions", cure, names, [], operator))
 
 
-def _warn_of_diagonals(model: onnx.ModelProto, review: Review) -> None:
+def _check_diagonals(model: onnx.ModelProto, review: Review) -> None:
     """The run cannot be left to find this: the results may be right, and the crash come later or not at all."""
     if not any(node.op_type == "Einsum" for node in walk.nodes(model)):
         return
-    if nodes := rules.labels(filter(_takes_matrix_diagonal, Analysis(model).nodes)):
-        review.warnings.append(
-            "OpenCV 5.1 writes outside its memory when an Einsum takes the diagonal of a matrix, and then crashes on "
-            f'some runs: {shortened(nodes)}; add "lower" to the target\'s steps'
-        )
-        review.unlikely += nodes
-        review.advised.append("lower")
+    if nodes := list(filter(_takes_matrix_diagonal, Analysis(model).nodes)):
+        message = "OpenCV 5.1 writes outside its memory when an Einsum takes the diagonal of a matrix"
+        cure = cures.Cure("lower, which replaces it", ("lower",))
+        rules.refuse(review, rules.RUNTIME_FAULT, message, cure, nodes, "Einsum")
 
 
 def _takes_matrix_diagonal(node: Node) -> bool:

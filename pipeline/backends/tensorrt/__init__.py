@@ -38,6 +38,8 @@ _PLUGIN_NOTES = {
     _TFLITE_NMS: "a plug-in from a fork of TensorRT 8.2, whose flags the script keeps to: `plugins` must name it",
     **dict.fromkeys(_PLUGINS_GONE_IN_11, "a plug-in that was deprecated in TensorRT 9 and removed from 11"),
 }
+_SAME_AS_ONNX = ("Gelu", "GridSample", "Range", "Trilu", "QuantizeLinear", "DequantizeLinear")
+"""onnxruntime's operators that mean what ONNX's of the same name do."""
 _DENSE_BELOW = float(np.float32(0.007))  # kernelSelectThreshold in the plug-in's efficientNMSInference.cu
 _NARROW = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.INT8, TensorProto.FLOAT8E4M3FN, TensorProto.INT4}
 
@@ -49,7 +51,7 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     rules.check_opset(review, target.model, f"TensorRT {version}.1", _LOWEST_OPSET, _HIGHEST_OPSET[version])
     for operator, nodes in rules.grouped(analysis.nodes, lambda node: node.op_type).items():
         _check_operator(target, analysis, review, operator, nodes)
-    _warn_of_low_threshold(analysis, review)
+    _check_threshold(analysis, review)
     check_types(target, review, analysis, operators)
     rules.check_limits(review, analysis, operators, "TensorRT")
     review.notes.append(operators.citation)
@@ -78,7 +80,7 @@ def _deploy_hint(target: TargetModel) -> str:
     runtime_libraries=[f"tensorrt-rtx-{cuda}-{part}" for cuda in ("cu13", "cu12") for part in ("bindings", "libs")],
     onnx_file=MODEL_FILE,
     rules=apply_rules,
-    rule_names=("opset", "operator", "restriction", "uint8", "type"),
+    rule_names=("opset", "operator", "restriction", "uint8", "type", rules.RUNTIME_FAULT),
     load=_load,
     sizes=extreme_shapes,
     deploy=_deploy_hint,
@@ -118,11 +120,11 @@ def _check_operator(target: TargetModel, analysis: Analysis, review: Review, ope
     )
     message, cure = f"TensorRT {version} has no {operator}", Cure(REPLACE)
     if entry and entry.since <= version:
-        if namesakes := [node for node in nodes if not walk.is_standard(node.proto)]:
-            review.warnings.append(
-                f"TensorRT ignores the domain {namesakes[0].proto.domain}, and reads these as ONNX's own {operator}: "
-                f"{shortened(rules.labels(namesakes))}"
-            )
+        namesakes = (node for node in nodes if not walk.is_standard(node.proto))
+        for domain, group in rules.grouped(namesakes, lambda node: node.proto.domain).items():
+            if domain != "com.microsoft" or operator not in _SAME_AS_ONNX:
+                message = f"TensorRT ignores the domain {domain}, and would run ONNX's own {operator} in place of this"
+                rules.refuse(review, "operator", message, cure, group, operator)
         return
     if entry:
         message = f"TensorRT {version}.1 has no {operator}"
@@ -155,16 +157,17 @@ def _origin(operator: str) -> str:
     return ""
 
 
-def _warn_of_low_threshold(analysis: Analysis, review: Review) -> None:
+def _check_threshold(analysis: Analysis, review: Review) -> None:
     def is_low(node: Node) -> bool:
         return any(each.name == "score_threshold" and each.f < _DENSE_BELOW for each in node.proto.attribute)
 
     if low := [node for node in analysis.nodes if node.op_type == "EfficientNMS_TRT" and is_low(node)]:
-        review.warnings.append(
-            f"with a score_threshold below {_DENSE_BELOW:g}, {shortened(rules.labels(low))} keeps the boxes that it "
-            "rejects, with a score of -32768, and may count them in num_detections; raise the threshold, or drop "
-            "the rows with a negative score"
+        message = (
+            f"with a score_threshold below {_DENSE_BELOW:g}, EfficientNMS_TRT keeps the boxes that it rejects, with a "
+            "score of -32768, and may count them in num_detections"
         )
+        cure = Cure(f"give append_nms a score_threshold of {_DENSE_BELOW:g} or more")
+        rules.refuse(review, rules.RUNTIME_FAULT, message, cure, low, "EfficientNMS_TRT")
 
 
 def _warn_of_profile(target: TargetModel, review: Review) -> None:

@@ -38,7 +38,8 @@ def check_types(target: TargetModel, review: Review, analysis: Analysis, table: 
     dequantizers = (node for node in analysis.nodes if node.standard_op == "DequantizeLinear")
     review.unlikely += rules.labels(node for node in dequantizers if element_type(node.inputs[0]) == TensorProto.INT32)
     if TensorProto.DOUBLE in element_types(analysis.model):
-        review.warnings.append("the model has float64 tensors, which TensorRT narrows to float32 and clamps")
+        message = "the model has float64 tensors, which TensorRT narrows to float32 and clamps"
+        review.broken.append(Violation("type", message, "to_fp32, whose results are checked", steps=["to_fp32"]))
 
 
 def _check_uint8(target: TargetModel, review: Review, analysis: Analysis) -> None:

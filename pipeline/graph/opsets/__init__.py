@@ -17,7 +17,6 @@ from pipeline.graph.initializers import raise_ir_version
 from pipeline.graph.names import FreshNames
 from pipeline.graph.opsets.converter import Converter
 from pipeline.graph.opsets.rules import rule_for
-from pipeline.graph.opsets.runtime_faults import runtime_warnings
 from pipeline.graph.opsets.version_change import Scope, VersionChange
 from pipeline.onnx_io import walk
 from pipeline.util.text import some_quoted
@@ -33,14 +32,13 @@ def convert_opset(model: onnx.ModelProto, version: int) -> tuple[int, list[str]]
     owners: list[onnx.ModelProto | onnx.FunctionProto] = [model, *model.functions]
     if all(walk.opset(owner) in (0, version) for owner in owners):
         return 0, []
-    was_valid, old_opset = not _type_errors(model), walk.opset(model)
+    was_valid = not _type_errors(model)
     conversion = _Conversion(model.ir_version, version)
-    if not was_valid:
-        conversion.warnings += correct_ranks(model)
+    warnings = [] if was_valid else correct_ranks(model)
     inferred = inference.infer_shapes(model, ignore="sizes", data_prop=True)
     for owner, root, typed in zip(owners, walk.roots(model), walk.roots(inferred), strict=True):
         if start := walk.opset(owner):
-            scope = Scope(FreshNames(walk.graph_view(root)), ChainMap(), ChainMap(), conversion.warnings)
+            scope = Scope(FreshNames(walk.graph_view(root)), ChainMap(), ChainMap())
             conversion.body(root, typed, scope, start)
         for entry in owner.opset_import:
             if entry.domain in walk.STANDARD_DOMAINS:
@@ -52,13 +50,12 @@ def convert_opset(model: onnx.ModelProto, version: int) -> tuple[int, list[str]]
             details=errors,
             fix="choose another version",
         )
-    return conversion.rewritten, [*dict.fromkeys(conversion.warnings), *runtime_warnings(model, old_opset)]
+    return conversion.rewritten, warnings
 
 
 class _Conversion:
     def __init__(self, ir_version: int, target: int) -> None:
         self.rewritten = 0
-        self.warnings: list[str] = []
         self._ir_version, self._target = ir_version, target
         self._converter = Converter()
 
@@ -83,7 +80,7 @@ class _Conversion:
 
     def _node(self, node: onnx.NodeProto, scope: Scope, at: int, origin: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
         """The nodes of the target opset that replace `node`, which is of opset `at`. Errors name `origin`."""
-        change = VersionChange.first(node, scope, at, self._target)
+        change = VersionChange.first(node, origin.op_type, scope, at, self._target)
         if change is None:
             yield node
             return

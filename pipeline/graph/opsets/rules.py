@@ -1,6 +1,8 @@
 """The conversions that ONNX's converter lacks, or silently gets wrong."""
 
 from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from onnx import helper
@@ -90,9 +92,26 @@ def _split_by_sizes(change: VersionChange) -> None:
         part = -(-size // count)
         sizes = change.constant("sizes", np.array([part] * (count - 1) + [size - part * (count - 1)], np.int64))
         change.rewrite([change.input(0), sizes], num_outputs=None)
-    else:  # a runtime refuses an uneven split, so no result can be wrong
-        change.scope.warnings.append(f"{walk.label(change.node)} now takes only sizes that divide by {count}")
-        change.rewrite(num_outputs=None)
+    else:  # as Slices, since a Split takes computed sizes only from opset 13 on
+        add, x = _adder(change), change.input(0)
+
+        def number(value: int) -> str:
+            return change.constant("number", np.array([value], np.int64))
+
+        axis = number(change.attribute("axis"))
+        length = add("Div", add("Add", add("Gather", add("Shape", x), axis), number(count - 1)), number(count))
+        bounds = [add("Mul", length, number(index)) for index in range(count + 1)]
+        for output, (start, end) in zip(change.node.output, pairwise(bounds), strict=True):
+            change.builder.add("Slice", x, start, end, axis, output=output, name="")
+
+
+def _adder(change: VersionChange) -> Callable[..., str]:
+    """Adds an unnamed node, and gives its output."""
+
+    def add(op: str, *inputs: str, **attributes: Any) -> str:
+        return change.builder.add(op, *inputs, output=change.fresh(op.lower()), name="", **attributes)
+
+    return add
 
 
 def _shape_then_slice(change: VersionChange) -> None:
@@ -124,20 +143,19 @@ def _resize_with_all_inputs(change: VersionChange) -> None:
 
 def _resize_as_in_opset_10(change: VersionChange) -> None:
     """There, the nearest neighbour lies below on an axis that grows, and above on one that shrinks."""
-    rounding = None
-    if change.attribute("mode") == b"nearest":
-        scales = change.value(1)
-        if scales is None:
-            change.scope.warnings.append(
-                f"the scales of {walk.label(change.node)} are computed, and taken to be 1 or more"
-            )
-        shrinks = scales is not None and any((1 / scales[scales < 1]) % 1)
-        if shrinks and scales is not None and any(scales > 1):
-            raise Declined("it shrinks one axis and enlarges another, which round in opposite directions")
-        rounding = "ceil" if shrinks else "floor"
+    x, scales, rounding = change.input(0), change.input(1), None
     region = change.constant("region", np.zeros(0, np.float32))
-    inputs = [change.input(0), region, change.input(1)]
-    change.rewrite(inputs, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
+    if change.attribute("mode") == b"nearest":
+        known = change.value(1)
+        shrinks = change.origin != "Upsample" and (known is None or any((1 / known[known < 1]) % 1))
+        rounding = "ceil" if shrinks else "floor"
+        if shrinks and (known is None or any(known > 1)):  # one node has one direction, so shrink first
+            add, one = _adder(change), change.constant("one", np.ones((), np.float32))
+            down = add("Min", scales, one) if known is None else change.constant("down", np.minimum(known, 1))
+            x = add("Resize", x, region, down, coordinate_transformation_mode="asymmetric", nearest_mode="ceil")
+            scales = add("Max", scales, one) if known is None else change.constant("up", np.maximum(known, 1))
+            rounding = "floor"
+    change.rewrite([x, region, scales], coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
 
 
 def _like_input(change: VersionChange, name: str) -> str:

@@ -26,7 +26,6 @@ class Scope:
     fresh: FreshNames
     constants: ChainMap[str, onnx.TensorProto | None]
     types: ChainMap[str, onnx.TypeProto]
-    warnings: list[str]
 
     def enter(self, constants: dict[str, onnx.TensorProto | None], types: dict[str, onnx.TypeProto]) -> "Scope":
         return replace(self, constants=self.constants.new_child(constants), types=self.types.new_child(types))
@@ -35,6 +34,8 @@ class Scope:
 @dataclass(frozen=True, slots=True)
 class VersionChange:
     node: onnx.NodeProto
+    origin: str
+    """The operator that the model had in its place, before any conversion."""
     scope: Scope
     start: int
     end: int
@@ -45,10 +46,10 @@ class VersionChange:
     """The nodes that replace this one. While it has none, the node stays."""
 
     @staticmethod
-    def first(node: onnx.NodeProto, scope: Scope, at: int, target: int) -> "VersionChange | None":
+    def first(node: onnx.NodeProto, origin: str, scope: Scope, at: int, target: int) -> "VersionChange | None":
         """The first change to the node's operator on the way from opset `at` to `target`."""
         change = _next_change(node.op_type, at, target) if walk.is_standard(node) else None
-        return None if change is None else VersionChange(node, scope, *change, Builder(scope.fresh))
+        return None if change is None else VersionChange(node, origin, scope, *change, Builder(scope.fresh))
 
     def input(self, position: int) -> str:
         return self.node.input[position] if position < len(self.node.input) else ""

@@ -1,6 +1,6 @@
-"""Valid graphs that onnxruntime mishandles only from some opset on, so that a conversion must warn of them.
+"""Valid graphs that a default onnxruntime session cannot load, for a backend that does not try it.
 
-They are found by pattern, not by loading: the fault depends on the CPU, and a step's report must not.
+They are found by pattern, since the fault depends on the CPU.
 """
 
 from collections import defaultdict
@@ -8,25 +8,27 @@ from collections.abc import Iterator
 
 import onnx
 
+from pipeline.backends.findings import Review, Violation
+from pipeline.backends.rules import RUNTIME_FAULT
 from pipeline.graph.op_groups import QDQ_PROPAGATING
 from pipeline.onnx_io import walk
 
 _OUTPUT_DTYPE_OPSET = 21
-# The optimizer puts a new QuantizeLinear after these. On x86 it then retypes the zero point, but not `output_dtype`.
 
 
-def runtime_warnings(model: onnx.ModelProto, old_opset: int) -> list[str]:
-    """What may go wrong with `model` now that it has left `old_opset`."""
-    if not old_opset < _OUTPUT_DTYPE_OPSET <= walk.opset(model):
-        return []
-    node = next((node for graph in walk.graphs(model.graph) for node in _after_int8_pairs(graph)), None)
-    if node is None:
-        return []
-    return [
-        f"from opset {_OUTPUT_DTYPE_OPSET} on, a default onnxruntime session on x86 may not load this model: its "
-        f"optimizer breaks an INT8 QuantizeLinear and DequantizeLinear ahead of {walk.label(node)}; for onnxruntime, "
-        f"stay at opset {_OUTPUT_DTYPE_OPSET - 1} or set session.qdqisint8allowed to 1"
-    ]
+def check_int8_pairs(review: Review, model: onnx.ModelProto) -> None:
+    """The optimizer puts a QuantizeLinear after these nodes. On x86 it retypes its zero point, not `output_dtype`."""
+    if walk.opset(model) < _OUTPUT_DTYPE_OPSET:
+        return
+    if nodes := [node for graph in walk.graphs(model.graph) for node in _after_int8_pairs(graph)]:
+        message = (
+            f"from opset {_OUTPUT_DTYPE_OPSET} on, a default onnxruntime session on x86 does not load a model in which "
+            "an INT8 QuantizeLinear and DequantizeLinear lead into such a node"
+        )
+        version = _OUTPUT_DTYPE_OPSET - 1
+        cure = f"set_opset with version = {version}; or allow it, and set session.qdqisint8allowed to 1"
+        steps = [{"use": "set_opset", "version": version}]
+        review.broken.append(Violation(RUNTIME_FAULT, message, cure, tuple(map(walk.label, nodes)), [*steps]))
 
 
 def _after_int8_pairs(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
