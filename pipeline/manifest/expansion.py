@@ -22,6 +22,8 @@ MAX_TEMPLATES = 100
 
 Table = dict[str, Any]
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+_IN_TEXT = re.compile(r"\{\{([^{}]+)\}\}|(?<!\$)\{([^{}]+)\}")
+"""Doubled braces stand for single ones, and a shell's ${NAME} is no placeholder."""
 _COMMAND_PLACEHOLDERS = {"input", "output"}
 
 
@@ -216,6 +218,7 @@ def _expanded(origin: Origin, model: str) -> Table:
         axes, keys = _axes(origin, model, family), ["models", model, "targets", family]
         body = {key: value for key, value in target.items() if key != "matrix"}
         _require_used(origin, keys, axes, body)
+        _require_printable(origin, keys, axes, body)
         for combination in itertools.product(*axes.values()):
             name = "-".join([family, *(choice.label for choice in combination)])
             if name in targets or name in written:
@@ -237,12 +240,12 @@ def _require_used(origin: Origin, keys: Keys, axes: Mapping[str, list[Choice]], 
     """An unused axis would give one artifact under several names, and a misspelt placeholder would ship as text."""
     values = [choice.value for choices in axes.values() for choice in choices]
     try:
-        used = set(_placeholders([body, values], 0))
+        used = {name for text in _texts([body, values], 0) for name in [placeholder(text), *_names_in(text)] if name}
     except BuildError as too_deep:
         raise too_deep.at(place(*origin.trace(keys))) from None
     strange = sorted(used - axes.keys() - _COMMAND_PLACEHOLDERS)
     if unused := [axis for axis in axes if axis not in used]:
-        fix = f'write "{{{unused[0]}}}" as a whole string where its value belongs, or remove the axis'
+        fix = f'write "{{{unused[0]}}}" where its value belongs, or remove the axis'
         error = _error(origin, [*keys, "matrix", unused[0]], f'nothing in the target uses the axis "{unused[0]}"', fix)
         if strange:
             error.details.append(f"it uses {quoted(strange)}, which the matrix lacks")
@@ -251,21 +254,55 @@ def _require_used(origin: Origin, keys: Keys, axes: Mapping[str, list[Choice]], 
         raise unknown("axis of the matrix", misspelt[0], axes, place(*origin.trace(keys)))
 
 
-def _placeholders(value: object, depth: int) -> Iterator[str]:
+def _require_printable(origin: Origin, keys: Keys, axes: Mapping[str, list[Choice]], body: Table) -> None:
+    values = [choice.value for choices in axes.values() for choice in choices]
+    for text in _texts([body, values], 0):
+        for axis in _names_in(text) if not placeholder(text) else ():
+            if not all(_is_printable(choice.value) for choice in axes.get(axis, ())):
+                what = f'the axis "{axis}" has a value that cannot be part of the text {quoted([text])}'
+                fix = f"add an axis of texts or numbers for it, or write {{{{{axis}}}}} for the braces themselves"
+                raise _error(origin, [*keys, "matrix", axis], what, fix)
+
+
+def _is_printable(value: object) -> bool:
+    return isinstance(value, str) or bool(_label(value))
+
+
+def _texts(value: object, depth: int) -> Iterator[str]:
+    """Every string in the value, the keys of its tables included."""
     if depth > MAX_DEPTH:
         raise BuildError(TOO_DEEP, fix="flatten them")
     if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _placeholders(item, depth + 1)
-    elif name := placeholder(value):
-        yield name
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _texts(item, depth + 1)
+    elif isinstance(value, str):
+        yield value
+
+
+def _names_in(text: str) -> list[str]:
+    return [name for _, name in _IN_TEXT.findall(text) if name and name not in _COMMAND_PLACEHOLDERS]
+
+
+def _filled(text: str, values: Mapping[str, Any]) -> str:
+    def fill(found: re.Match[str]) -> str:
+        escaped, name = found.groups()
+        if escaped in values:
+            return f"{{{escaped}}}"
+        if name not in values or name in _COMMAND_PLACEHOLDERS:
+            return found[0]
+        return values[name] if isinstance(values[name], str) else _label(values[name])
+
+    return _IN_TEXT.sub(fill, text)
 
 
 def _substituted(value: Any, values: Mapping[str, Any], key: str = "") -> Any:
     if isinstance(value, dict):
-        return {name: _substituted(item, values, name) for name, item in value.items()}
+        return {_filled(name, values): _substituted(item, values, name) for name, item in value.items()}
+    if isinstance(value, str):
+        axis = placeholder(value)
+        return values[axis] if axis and axis in values else _filled(value, values)
     if not isinstance(value, list):
-        return values.get(axis, value) if (axis := placeholder(value)) else value
+        return value
     items = [_substituted(item, values) for item in value]
     return (
         [step for item in items for step in (item if isinstance(item, list) else [item])] if key == "steps" else items

@@ -30,7 +30,7 @@ matrix.more = { plain = [], named = [
     { use = "rename", names = { y = "z" } },
     { use = "set_outputs", outputs = ["z"] },
 ] }
-steps = ["{more}", { use = "set_metadata", values = { note = "not {fast}" } }]
+steps = ["{more}", { use = "set_metadata", values = { note = "not {{fast}}" } }]
 
 [models.m]
 extends = "edge"
@@ -186,3 +186,21 @@ def test_pin_writes_into_the_model_whose_source_is_in_a_template(zoo, server):
     zoo.zoomake("pin", "m")
     assert tomli.loads((zoo.root / "models.toml").read_text())["models"]["m"]["source"] == {"sha256": sha256(data)}
     zoo.doit()
+
+
+IN_TEXT = """
+[models.m]
+source = { path = "m.onnx" }
+targets.onnx.matrix = { batch = [2], size = [[480, 640]], more = { none = [%s] } }
+targets.onnx.steps = [{ use = "set_metadata", values = { "b{batch}" = "%s" } }, "{more}"]
+"""
+
+
+def test_an_axis_is_written_out_in_a_longer_text_and_in_a_key():
+    (model,) = load(IN_TEXT % ("", "{batch} of {size}, {{batch}}, ${batch}, {json: 1}")).models
+    assert model.targets[0].steps[0].parameters["values"] == {"b2": "2 of 480x640, {batch}, ${batch}, {json: 1}"}
+
+
+@pytest.mark.parametrize(("text", "message"), [("{size} {more}", "cannot be part of"), ("{size} {bacth}", '"batch"')])
+def test_a_text_that_cannot_be_filled_in_is_refused(text, message):
+    assert message in str(refusal(IN_TEXT % ('"repair"', text)))
