@@ -79,8 +79,21 @@ class Run(Protocol):
     def inputs(self) -> Mapping[str, TensorSpec]: ...
     @property
     def outputs(self) -> Mapping[str, TensorSpec]: ...
-    def __call__(self, inputs: Mapping[str, Any], tensors: Sequence[str] | None = None) -> Tensors:
-        """The model's outputs, or else these `tensors`, which may be inner ones."""
+    @property
+    def metadata(self) -> Mapping[str, str]: ...
+    def __call__(
+        self, inputs: Mapping[str, Any], tensors: Sequence[str] | None = None, *, within: Mapping[str, Any] = {}
+    ) -> Tensors:
+        """The model's outputs, or else these `tensors`, which may be inner ones.
+
+        `within` says how far the step's own nodes may lie from some of the `inputs`, as when they round to bytes.
+        """
+
+    def reject(self, what: str, fix: str, *, as_fed: bool = False) -> None:
+        """Fail the step, since values do not mean what it takes them for. `what` reads on from the step's name.
+
+        `as_fed` says that they come straight from the inputs, so that only real samples can show it.
+        """
 
 
 class NearTie(Tensors):

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,18 @@ class Call:
 
     feed: Values
     results: Values
+    within: Mapping[str, Any]
+    """How far from the feed the step's nodes may lie."""
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """Values that do not fit their type or their meaning, in the step's model and in its reference alike."""
+
+    what: str
+    fix: str
+    as_fed: bool = False
+    """Whether they come straight from the inputs, so that guessed ones show nothing."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,7 @@ class Evaluation:
     outputs: Values
     calls: list[Call]
     near_tie: bool
+    rejections: list[Rejection]
 
 
 class _Before:
@@ -71,10 +84,14 @@ class _Before:
         self._file, self._run = transition.before, run
         self._subject = f"the reference of {transition.stage.label}"
         self.inputs, self.outputs = specs(self._file.inputs), specs(self._file.outputs)
+        self.metadata = {entry.key: entry.value for entry in self._file.model.metadata_props}
         self.calls: list[Call] = []
+        self.rejections: list[Rejection] = []
         self.failure: Refused | ChildDied | None = None
 
-    def __call__(self, inputs: Mapping[str, Any], tensors: Sequence[str] | None = None) -> Values:
+    def __call__(
+        self, inputs: Mapping[str, Any], tensors: Sequence[str] | None = None, *, within: Mapping[str, Any] = {}
+    ) -> Values:
         feed = self._checked(inputs)
         names = self._file.ends if tensors is None else [tensors] if isinstance(tensors, str) else list(tensors)
         for name in names:
@@ -85,8 +102,11 @@ class _Before:
         except (Refused, ChildDied) as failure:
             self.failure = failure
             raise
-        self.calls.append(Call(feed, {name: results[name] for name in names}))
+        self.calls.append(Call(feed, {name: results[name] for name in names}, within))
         return deepcopy(self.calls[-1].results)
+
+    def reject(self, what: str, fix: str, *, as_fed: bool = False) -> None:
+        self.rejections.append(Rejection(what, fix, as_fed))
 
     def _checked(self, inputs: Mapping[str, Any]) -> Values:
         if not isinstance(inputs, Mapping) or set(inputs) != set(self.inputs):
@@ -126,7 +146,8 @@ def evaluate(transition: Transition, run: RunBefore, feed: Values) -> Evaluation
     finally:
         if before.failure:  # whatever the reference made of it
             raise before.failure from None
-    return Evaluation(_checked_outputs(transition, returned), before.calls, isinstance(returned, NearTie))
+    outputs = _checked_outputs(transition, returned)
+    return Evaluation(outputs, before.calls, isinstance(returned, NearTie), before.rejections)
 
 
 def _checked_outputs(transition: Transition, returned: object) -> Values:
@@ -193,6 +214,8 @@ class ReferenceCheck:
             yield self.baseline
             return None
         feeds, evaluations = zip(*self._evaluated(), strict=True)
+        for feed, evaluation in self._evaluated():
+            yield from self._rejected(feed, evaluation)
         expected = [each.outputs for each in evaluations]
         names = [name for name in self._after.ends if name in expected[0]]
         invented = self._test_tensors(evaluations[0])
@@ -225,6 +248,14 @@ class ReferenceCheck:
         also = ", on invented tensors too" if invented else ""
         yield Case(Finding.NOTE, f"{self._label} agrees with its reference{also}")
         return actual, expected, {name: worst([case.differences[name] for case in cases]) for name in names}
+
+    def _rejected(self, feed: Values, evaluation: Evaluation) -> Iterator[Case]:
+        assert isinstance(self.baseline, Baseline)
+        is_real = bool(self.baseline.feeds.origin)
+        unless = "" if is_real else "; or, if no real input is like the guessed one, give ranges or inputs in verify"
+        for each in evaluation.rejections:
+            if is_real or not each.as_fed:
+                yield replace(self._fault(each.what, feed), fix=each.fix + unless)
 
     def _find_baseline(self, sampler: Sampler, subject: str) -> Baseline | Case:
         try:
@@ -321,12 +352,12 @@ class ReferenceCheck:
                 }
         values = self._after.run([feed], list(places.values()))[0]
         boundary = {old: values[new] for old, new in places.items()}
-        fed = only(evaluation.calls[0].feed, boundary)
+        fed, within = only(evaluation.calls[0].feed, boundary), evaluation.calls[0].within
         if self._transition.stage.changes != "nothing":
             rounded = {
                 name: boundary[name].astype(fed[name].dtype)
                 for name in boundary
-                if _rounds_alike(fed[name], boundary[name])
+                if _rounds_alike(fed[name], boundary[name]) or _is_within(fed[name], boundary[name], within.get(name))
             }
             boundary, fed = boundary | rounded, fed | rounded
         fault = first_fault(self._diffs(fed, boundary))
@@ -385,6 +416,12 @@ class ReferenceCheck:
     def _fault(self, what: str, feed: Values, details: Sequence[str] = ()) -> Case:
         fed = self.baseline.feeds.description if isinstance(self.baseline, Baseline) else "nothing"
         return Case(Finding.FAULT, f"{self._label} {what}", details=details, fix=_FIX, feed=feed, fed=fed)
+
+
+def _is_within(expected: Any, actual: Any, limit: Any) -> bool:
+    if limit is None or np.shape(expected) != np.shape(actual):
+        return False
+    return bool((np.abs(expected.astype(np.float64) - actual) <= limit).all())
 
 
 def _rounds_alike(expected: Any, actual: Any) -> bool:

@@ -1,5 +1,6 @@
 """The usual last steps of a classifier, an embedding model or an image model, inside the graph."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -10,7 +11,8 @@ from pipeline.api import NearTie, Report, Run, Tensors, step
 from pipeline.errors import BuildError, named_or_only, require_known
 from pipeline.graph import declared
 from pipeline.graph.interface import Dimension
-from pipeline.graph.surgeon.toolkit import Editor, with_needed_opset
+from pipeline.graph.op_groups import REORDERING
+from pipeline.graph.surgeon.toolkit import Editor, is_op, label, with_needed_opset, writer
 from pipeline.onnx_io.weights import Array
 from pipeline.util.text import quoted, shape_text
 
@@ -21,6 +23,8 @@ _SMALLEST_WEIGHT = 1e-9
 _ALONG_AXIS = ("softmax", "argmax", "top_k", "l2_normalize")
 _OVER_TOKENS = ("mean_pool", "last_token")
 _NEED_FLOATS = ("softmax", "sigmoid", "l2_normalize", "mean_pool")
+_TOKEN_MASK = re.compile(r"(attention|input)_?mask(:0)?", re.IGNORECASE)
+"""These are 1 for a token. Other masks may be 1 for padding, as PyTorch's are."""
 _LEAST_RANK = {"sigmoid": 0, "mean_pool": 2, "last_token": 2, "to_nhwc": 3}
 
 
@@ -31,15 +35,19 @@ def expected(
     kind: Kind,
     output: str | None,
     name: str | None,
-    axis: int,
+    axis: int | None,
     k: int | None,
     mask: str | None,
 ) -> Tensors:
     results = before(inputs)
     output = named_or_only("output", output, results)
     x, name = results.pop(output), name or output
+    axis, mask = -1 if axis is None else axis, _chosen_mask(kind, mask, list(before.inputs))
     if kind not in ("argmax", "top_k"):
         weights = np.ones(x.shape[:2]) if mask is None else inputs[mask].astype(float)
+        if (weights < 0).any():
+            what = f'takes "{mask}" for the weights of tokens, and it holds {weights.min():g}'
+            before.reject(what, "name a mask that is 1 for a token and 0 for padding", as_fed=True)
         y = _computed(kind, x.astype(float) if kind in _NEED_FLOATS else x, axis, weights)
         return results | {name: np.asarray(y, x.dtype)}
 
@@ -85,7 +93,7 @@ def postprocess(
     kind: Kind,
     output: str | None = None,
     name: str | None = None,
-    axis: int = -1,
+    axis: int | None = None,
     k: int | None = None,
     mask: str | None = None,
 ) -> Report:
@@ -93,24 +101,28 @@ def postprocess(
 
     `output` may be left out if the model has only one, and keeps its place, and its name unless `name` is given.
 
-    `softmax` and `l2_normalize` work along `axis`, and `sigmoid` on each value. `argmax` gives int64 indices, and
-    `axis` goes. `top_k` gives the `k` largest along `axis`, best first, as `NAME_values` and `NAME_indices`. Of two
+    `softmax` and `l2_normalize` work along `axis`, and `sigmoid` on each value. `axis` is the last by default, and must
+    be given for an output that may be channels-first. `argmax` gives int64 indices, and `axis` goes.
+    `top_k` gives the `k` largest along `axis`, best first, as `NAME_values` and `NAME_indices`. Of two
     equal values the first wins. `to_nhwc` moves axis 1 to the end.
 
-    `mean_pool` and `last_token` remove axis 1, the tokens. `mask` names an input of shape `[batch, tokens]`, such as
-    `attention_mask`. It weights the mean, and makes the last token the last one that it does not mask. Sums over an
-    FP16 output are taken in float32.
+    `mean_pool` and `last_token` remove axis 1, the tokens. `mask` names an input of shape `[batch, tokens]`, which
+    weights the mean, and makes the last token the last one that it does not mask. By default it is the model's
+    `attention_mask`; `mask = ""` counts padding too. Sums over an FP16 output are taken in float32.
     """
     edit = Editor(graph)
     output = named_or_only("output", output, dict.fromkeys(tensor.name for tensor in graph.outputs))
     old = _find(graph.outputs, output)
     dtype, shape = edit.dtype(old), _shape_of(edit, old)
+    if axis is None and kind in _ALONG_AXIS:
+        _refuse_channels_first(kind, output, shape)
+    axis = -1 if axis is None else axis
     _check_parameters(kind, axis, k, mask)
     _check_output(kind, output, dtype, shape, axis, k)
+    _refuse_second_activation(kind, old)
+    mask = _chosen_mask(kind, mask, [tensor.name for tensor in graph.inputs if not isinstance(tensor, gs.Constant)])
     if mask is not None:
         _check_mask(edit, mask, output, shape)
-    elif kind in _OVER_TOKENS and (masks := [tensor.name for tensor in graph.inputs if "mask" in tensor.name.lower()]):
-        edit.report.warnings.append(f"{kind} has no mask, so it counts padding too; give mask = {quoted(masks[:1])}")
     axis, stem = axis % max(len(shape), 1), name or output
 
     def convert(x: gs.Tensor) -> Mapping[str, gs.Tensor]:
@@ -128,6 +140,41 @@ def postprocess(
         tensor.shape = _new_shape(kind, shape, axis, k)
     edit.report.changed.append(f'"{output}" is replaced by its {kind}, as {quoted(tensor.name for tensor in added)}')
     return edit.report
+
+
+def _chosen_mask(kind: Kind, mask: str | None, inputs: list[str]) -> str | None:
+    if mask is not None or kind not in _OVER_TOKENS:
+        return mask or None
+    masks = [name for name in inputs if "mask" in name.lower() or "padding" in name.lower()]
+    if len(masks) > 1 or (masks and not _TOKEN_MASK.fullmatch(masks[0])):
+        raise BuildError(
+            f"{kind} has no mask, and the model takes {quoted(masks)}",
+            fix=f'give mask = {quoted(masks, " or ")}, if that is 1 for a token; or mask = "" to count padding too',
+        )
+    return masks[0] if masks else None
+
+
+def _refuse_channels_first(kind: Kind, name: str, shape: list[Dimension]) -> None:
+    """The last axis of a segmentation is most often its width."""
+    if len(shape) < 4 or not isinstance(shape[1], int):
+        return
+    height, width = shape[-2:]
+    if not isinstance(width, int) or height == width or (isinstance(height, int) and shape[1] < min(height, width)):
+        raise BuildError(
+            f'{kind} cannot tell which axis of "{name}" {shape_text(shape)} holds the channels',
+            fix="give axis = 1 if they come first, or axis = -1",
+        )
+
+
+def _refuse_second_activation(kind: Kind, output: gs.Tensor) -> None:
+    tensor = output
+    while is_op(node := writer(tensor), *REORDERING, "Cast"):
+        tensor = node.inputs[0]
+    if kind in ("softmax", "sigmoid") and is_op(node, "Softmax", "Sigmoid"):
+        raise BuildError(
+            f'"{output.name}" holds probabilities already, from {label(node)}, and {kind} would flatten them',
+            fix="remove the step",
+        )
 
 
 def _find(tensors: list[gs.Tensor], name: str) -> gs.Tensor:
@@ -205,6 +252,11 @@ def _check_output(kind: Kind, name: str, dtype: Any, shape: list[Dimension], axi
         raise BuildError(f"{kind} needs a rank of {least} or more, and {subject}", fix="choose another output")
     if kind in _ALONG_AXIS and not -len(shape) <= axis < len(shape):
         raise BuildError(f"there is no axis {axis}: {subject}", fix=f"give one from {-len(shape)} to {len(shape) - 1}")
+    if kind in _ALONG_AXIS and shape[axis] == 1:
+        raise BuildError(
+            f"{kind} along an axis of length 1 says nothing of its values: {subject}",
+            fix='give another axis; a single score takes kind = "sigmoid"',
+        )
     size = None if k is None else shape[axis]
     if k is not None and isinstance(size, int) and k > size:
         raise BuildError(f"k is {k}, and {subject}", fix=f"give a k up to {size}, or another axis")
@@ -213,8 +265,9 @@ def _check_output(kind: Kind, name: str, dtype: Any, shape: list[Dimension], axi
 def _check_mask(edit: Editor, mask: str, output: str, shape: list[Dimension]) -> None:
     require_known("input", [mask], [tensor.name for tensor in edit.graph.inputs])
     found = edit.shape(_find(edit.graph.inputs, mask))
-    if not declared.could_equal(found, shape[:2]):
+    is_swapped = found == shape[1::-1] != shape[:2]
+    if is_swapped or not declared.could_equal(found, shape[:2]):
         raise BuildError(
             f'the mask "{mask}" {shape_text(found or [])} does not fit the tokens of "{output}" {shape_text(shape)}',
-            fix="name an input that has one number for each token",
+            fix='name an input that has one number for each token, or give mask = "" to count padding too',
         )

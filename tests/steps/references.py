@@ -17,8 +17,12 @@ class Before:
             {value.name: TensorSpec(dtype_of(value), shape_of(value)) for value in values}
             for values in (fed_inputs(self.model.graph), self.model.graph.output)
         )
+        self.metadata = {entry.key: entry.value for entry in self.model.metadata_props}
 
-    def __call__(self, inputs, tensors=None):
+    def reject(self, what, fix, *, as_fed=False):
+        assert as_fed, what
+
+    def __call__(self, inputs, tensors=None, within=None):
         return run(self.model, inputs) if tensors is None else values_of(self.model, inputs, tensors)
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from pipeline.errors import BuildError
 from pipeline.steps.append_nms import append_nms
-from tests.models import parse
+from pipeline.steps.preprocess import preprocess
+from tests.models import parse, with_weights
 from tests.oracle import run_as_declared, values_of
 from tests.runner import apply_reporting, apply_step
 from tests.steps.detectors import OUTPUTS, by_opencv, interface, random_yolo_head, yolo
@@ -77,14 +78,15 @@ def test_the_efficient_plugin_gets_centres_and_sizes_without_anchors(element):
     np.testing.assert_array_equal(scores, heads[:, 4:].transpose(0, 2, 1), strict=True)
 
 
-def test_warns_of_a_head_that_looks_transposed():
-    assert "postprocess" in apply_reporting(append_nms, yolo("1,2100,84"), **LIMITS)[1].warnings[0]
-
-
 @pytest.mark.parametrize(
     ("shape", "parameters", "message"),
     [
         ("1,4,40", {}, "is no YOLO head"),
+        ("1,2100,84", {}, "transpose it first"),
+        ("1,2100,84", {"num_classes": 80}, "transpose it first"),
+        ("1,14,40", {"num_classes": 1, "keypoints": 4}, "not 4 keypoints"),
+        ("1,14,40", {"num_classes": 1, "kind": "efficient_trt"}, "onnx for extras"),
+        ("1,7,40", {"frame_pixels": True}, "preprocess first"),
         ("7,40", {}, "is no YOLO head"),
         ("1,R,40", {}, "does not tell how many classes"),
         ("1,7,40", {"num_classes": 80}, "has 3 score rows"),
@@ -96,3 +98,50 @@ def test_warns_of_a_head_that_looks_transposed():
 def test_refuses(shape, parameters, message):
     with pytest.raises(BuildError, match=message):
         apply_step(append_nms, yolo(shape), **LIMITS, **parameters)
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+@pytest.mark.parametrize("told_by", ["num_classes", "metadata"])
+def test_a_segmentation_keeps_its_coefficients_and_its_prototypes(told_by, per_class):
+    source = parse("g (float[B,11,40] x, float[B,4,2,2] p) => (float[B,11,40] y, float[B,4,2,2] protos) "
+                   "{ y = Identity(x)  protos = Neg(p) }")  # fmt: skip
+    parameters = LIMITS | {"per_class": per_class, "max_detections": 50}
+    if told_by == "metadata":
+        onnx.helper.set_model_props(source, {"task": "segment", "names": "{0: 'a', 1: 'b', 2: 'c'}"})
+    else:
+        parameters["num_classes"] = 3
+    rng = np.random.default_rng(0)
+    heads, coefficients = random_yolo_head(rng, 2), rng.standard_normal((2, 4, 40), np.float32)
+    feeds = {"x": np.concatenate([heads, coefficients], 1), "p": np.ones((2, 4, 2, 2), np.float32)}
+    found = run_as_declared(apply_step(append_nms, source, **parameters), feeds)
+    assert list(found) == [*OUTPUTS, "nmsed_extras", "protos"]
+    assert_as_opencv(found, heads, 50, per_class)
+    for image, [count] in enumerate(found["num_detections"]):
+        anchors = [np.argwhere(heads[image, 4:] == score)[0, 1] for score in found["nmsed_scores"][image, :count]]
+        np.testing.assert_array_equal(found["nmsed_extras"][image, :count], coefficients[image].T[anchors])
+        assert not found["nmsed_extras"][image, count:].any()
+    assert_close(found, by_reference(append_nms, source, feeds, **parameters))
+
+
+@pytest.mark.parametrize("size", [(100, 200), ("h", "w")])
+@pytest.mark.parametrize(
+    ("fit", "box", "point"),
+    [("stretch", [50, 37.5, 150, 62.5], [150, 25]), ("letterbox", [50, 25, 150, 75], [150, 0]),
+     ("crop", [75, 37.5, 125, 62.5], [125, 25])],
+)  # fmt: skip
+def test_boxes_and_keypoints_can_be_in_the_frames_pixels(fit, box, point, size):
+    head = np.zeros((1, 8, 20), np.float32)
+    head[0, :, 3] = 20, 20, 20, 10, 0.9, 30, 10, 0.7
+    pose = with_weights(parse("g (float[1,3,40,40] x) => (float[1,8,20] y) { y = Identity(head) }"), head=head)
+    source, feeds = apply_step(preprocess, pose, size=size, fit=fit), {"x": np.zeros((1, 100, 200, 3), np.uint8)}
+    parameters = LIMITS | {"num_classes": 1, "keypoints": 1, "frame_pixels": True, "max_detections": 2}
+    found = run_as_declared(apply_step(append_nms, source, **parameters), feeds)
+    np.testing.assert_allclose(found["nmsed_boxes"], [[box, [0] * 4]], atol=1e-4)
+    np.testing.assert_allclose(found["nmsed_extras"], [[[*point, 0.7], [0] * 3]], atol=1e-4)
+    assert_close(found, by_reference(append_nms, source, feeds, **parameters))
+
+
+def test_a_head_with_an_objectness_is_refused():
+    source = parse("g (float[1,3,64,64] image, float[1,85,252] x) => (float[1,85,252] y) { y = Sigmoid(x) }")
+    with pytest.raises(BuildError, match="objectness"):
+        apply_step(append_nms, source, **LIMITS)

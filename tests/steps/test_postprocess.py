@@ -5,7 +5,7 @@ from pipeline.api import NearTie
 from pipeline.errors import BuildError
 from pipeline.steps.postprocess import postprocess
 from tests.models import names_of, parse, shapes_of
-from tests.runner import apply_reporting, apply_step
+from tests.runner import apply_step
 from tests.steps.references import assert_follows_reference, by_reference
 
 X = np.float32([[[3, 4], [0, 0], [8, 6]], [[1, 1], [5, 12], [-2, 9]]])
@@ -34,9 +34,9 @@ KINDS = [
     ({"kind": "argmax"}, [[1, 0, 0], [0, 1, 1]]),
     ({"kind": "argmax", "axis": -2}, [[2, 2], [1, 1]]),
     ({"kind": "l2_normalize"}, X / np.sqrt([[[25], [1], [100]], [[2], [169], [85]]])),
-    ({"kind": "mean_pool"}, [[11 / 3, 10 / 3], [4 / 3, 22 / 3]]),
+    ({"kind": "mean_pool", "mask": ""}, [[11 / 3, 10 / 3], [4 / 3, 22 / 3]]),
     ({"kind": "mean_pool", "mask": "mask"}, [[1.5, 2], [1.5, 10.5]]),
-    ({"kind": "last_token"}, [[8, 6], [-2, 9]]),
+    ({"kind": "last_token", "mask": ""}, [[8, 6], [-2, 9]]),
     ({"kind": "last_token", "mask": "mask"}, [[0, 0], [-2, 9]]),
     ({"kind": "to_nhwc"}, X.transpose(0, 2, 1)),
 ]
@@ -83,10 +83,6 @@ def test_keeps_the_names_of_axes():
     assert names_of(result.graph.input) == ["x", "mask"]
 
 
-def test_warns_of_a_mask_that_is_not_used():
-    assert 'give mask = "mask"' in apply_reporting(postprocess, echo(), kind="mean_pool", output="y")[1].warnings[0]
-
-
 @pytest.mark.parametrize(("second", "near"), [(1.0000001, True), (1.001, False), (1, False)])
 def test_the_reference_tells_a_near_tie(second, near):
     feeds = {"x": np.float32([[[1, second]]]), "mask": np.int64([[1]])}
@@ -113,3 +109,29 @@ def test_the_reference_tells_a_near_tie(second, near):
 def test_refuses(parameters, message):
     with pytest.raises(BuildError, match=message):
         apply_step(postprocess, echo(), **({"output": "y"} | parameters))
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("mean_pool", [[1.5, 2], [1.5, 10.5]]), ("last_token", [[0, 0], [-2, 9]])]
+)
+def test_the_attention_mask_is_used_unasked(kind, expected):
+    source = parse("g (float[n,t,2] x, int64[n,t] attention_mask) => (float[n,t,2] y) { y = Identity(x) }")
+    np.testing.assert_allclose(outputs(source, {"x": X, "attention_mask": FEEDS["mask"]}, kind=kind)["y"], expected)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "parameters", "message"),
+    [
+        ("float[n,t,2] x, bool[n,t] key_padding_mask", "Identity", {"kind": "mean_pool"}, "if that is 1 for a token"),
+        ("float[t,n,2] x, int64[n,t] attention_mask", "Identity", {"kind": "mean_pool"}, "does not fit the tokens"),
+        ("float[n,t,2] x", "Softmax", {"kind": "softmax"}, "holds probabilities already"),
+        ("float[n,t,2] x", "Sigmoid", {"kind": "sigmoid"}, "holds probabilities already"),
+        ("float[n,t,1] x", "Identity", {"kind": "argmax"}, "axis of length 1"),
+        ("float[n,21,64,48] x", "Identity", {"kind": "argmax"}, "give axis = 1"),
+        ("float[n,21,h,w] x", "Identity", {"kind": "softmax"}, "give axis = 1"),
+    ],
+)
+def test_refuses_values_that_do_not_mean_what_it_takes_them_for(inputs, body, parameters, message):
+    source = parse(f"g ({inputs}) => ({inputs.partition(' ')[0]} y) {{ y = {body}(x) }}")
+    with pytest.raises(BuildError, match=message):
+        apply_step(postprocess, source, **parameters)

@@ -2,6 +2,7 @@ import cv2
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from pipeline.errors import BuildError
 from pipeline.steps.preprocess import preprocess
@@ -131,6 +132,14 @@ def test_a_batch_can_be_set_afterwards(size):
         (echo("1,1,6,8"), IMAGENET, "mean has 3 numbers"),
         (echo(), {"std": [1, 0, 1]}, "other than 0"),
         (echo(), {"scale": float("nan")}, "finite"),
+        (echo(element="int8"), {}, "into 0 to 255, .* is int8"),
+        (echo(element="int8"), {"dtype": "float32"}, "into 0 to 255, .* is int8"),
+        (echo(element="uint8"), {"mean": 128}, "into -128 to 127"),
+        (echo(element="uint8"), {"scale": 1 / 255}, "into 0 to 1,"),
+        (echo(element="float16"), {"std": 1e-3}, "numbers up to 65504"),
+        (echo(), {"crop_fraction": 0.9}, 'together with fit = "crop"'),
+        (echo(), {"fit": "crop", "crop_fraction": 0}, "above 0"),
+        (echo("1,3,h,w"), {"fit": "letterbox"}, "set_input_shapes"),
         (echo(), {"size": [0, 4]}, "cannot work with size"),
         (echo("n,3,6,8"), {"size": ["n", 4]}, "cannot work with size"),
         (parse("g (float[1] a, float[1] b) => (float[1] y) { y = Add(a, b) }"), {}, 'set input to "a" or "b"'),
@@ -157,3 +166,42 @@ def test_the_digit_classifier_keeps_its_accuracy_on_raw_images():
     batched = apply_step(set_batch, real("digits-cnn"), size="n")
     result = apply_step(preprocess, batched, scale=1 / 255, mean=0.3, std=0.4)
     assert (run(result, {"image": digits["images"][..., None]})["logits"].argmax(1) == digits["labels"]).sum() == 597
+
+
+def by_pillow(frame, height, width, fit, crop_fraction, interpolation):
+    image, resample = Image.fromarray(frame), Image.Resampling[interpolation.upper()]
+    if fit == "stretch":
+        return np.array(image.resize((width, height), resample))
+    if fit == "crop":
+        ratio = max(int(height / crop_fraction) / image.height, int(width / crop_fraction) / image.width)
+        image = image.resize([int(side * ratio + 1e-6) for side in image.size], resample)
+        left, top = (image.width - width) // 2, (image.height - height) // 2
+        return np.array(image.crop((left, top, left + width, top + height)))
+    ratio = min(height / image.height, width / image.width)
+    image = image.resize([int(side * ratio + 0.5) for side in image.size], resample)
+    canvas = Image.new("RGB", (width, height), (114, 114, 114))
+    canvas.paste(image, ((width - image.width) // 2, (height - image.height) // 2))
+    return np.array(canvas)
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "nearest"])
+@pytest.mark.parametrize(("fit", "crop_fraction"), [("stretch", 1), ("crop", 0.875), ("letterbox", 1)])
+@pytest.mark.parametrize(
+    ("frame", "size", "backend"),
+    [((37, 91), (37, 91), None), ((9, 5), ("h", "w"), None), ((91, 37), ("h", "w"), "onnxruntime")],
+)
+def test_fits_a_frame_as_pillow_does(frame, size, backend, fit, crop_fraction, interpolation):
+    pixels, fitting = frames(1, *frame, 3), {"fit": fit, "crop_fraction": crop_fraction, "interpolation": interpolation}
+    y = outputs(echo("1,3,14,16"), {"x": pixels}, 0.006 if backend else 1e-4, size=size, backend=backend, **fitting)[
+        "y"
+    ]
+    np.testing.assert_allclose(y[0].transpose(1, 2, 0), by_pillow(pixels[0], 14, 16, **fitting), atol=1.2)
+
+
+@pytest.mark.parametrize(("backend", "first"), [("onnxruntime", "Resize"), ("tensorrt", "Cast"), (None, "Cast")])
+def test_a_large_frame_is_shrunk_before_it_is_widened_where_the_runtime_can(backend, first):
+    result = apply_step(preprocess, echo("1,3,24,32"), size=[480, 640], backend=backend)
+    assert operators(result.graph)[0] == first
+    frame = frames(480, 640, 3)
+    y = run(result, {"x": frame[None]})["y"]
+    np.testing.assert_allclose(y[0].transpose(1, 2, 0), cv2.resize(frame, (32, 24)), atol=1)

@@ -58,3 +58,27 @@ def test_the_same_type_changes_nothing():
 def test_refuses(source, name, message):
     with pytest.raises(BuildError, match=message):
         apply_step(set_types, source, types={name: "int32"})
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "too_small", "enough"),
+    [
+        ("(float[n,300] x) => (int64[n,1] y) { y = ArgMax<axis = 1>(x) }", "y", "uint8", "int16"),
+        (
+            "(float[n,3000] x) => (int64[n] y) { a = ArgMin<axis = 1>(x) y = Squeeze(a, one) }",
+            "y",
+            "float16",
+            "float32",
+        ),
+        ("(float[n,200] x) => (int64[n,1] y) { v, y = TopK(x, one) }", "y", "int8", "uint8"),
+        ("(int64[n] x) => (int64[n] y) { y = Gather(labels, x) }", "y", "uint8", "int8"),
+        ("(float[n,3] x) => (float[n,3] y) { y = Softmax(x) }", "y", "uint8", "float16"),
+        ("(float[n,3] x) => (float[n,3] y) { y = Sigmoid(x) }", "y", "bool", "float64"),
+        ("(int64[n] x, float[50000] t) => (float[n] y) { i = Identity(x) y = Gather(t, i) }", "x", "int16", "uint16"),
+    ],
+)
+def test_a_type_must_hold_all_that_the_graph_allows_for(text, name, too_small, enough):
+    source = parse("g " + text.replace(" { ", " <int64[1] one = {1}, int64[2] labels = {-1, 90}> { "))
+    assert apply_reporting(set_types, source, types={name: enough})[1].changed
+    with pytest.raises(BuildError, match=f'{too_small} cannot hold "{name}"'):
+        apply_step(set_types, source, types={name: too_small})

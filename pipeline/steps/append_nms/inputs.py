@@ -13,12 +13,14 @@ from pipeline.graph.builder import Builder
 from pipeline.graph.elements import FLOATS
 from pipeline.graph.interface import Dimension, type_name
 from pipeline.onnx_io.weights import Array
+from pipeline.steps.append_nms.yolo import Rows
 from pipeline.util.text import quoted, shape_text
 
 Kind = Literal["onnx", "tflite_trt", "efficient_trt"]
 Head = Literal["ssd", "yolo"]
 
 OUTPUTS = ("num_detections", "nmsed_boxes", "nmsed_scores", "nmsed_classes")
+EXTRAS = "nmsed_extras"
 
 _MOST_ROWS = 1_000_000
 _SPLIT_SIZES_AS_INPUT_FROM = 13
@@ -109,6 +111,9 @@ class DetectionHead:
     anchor_count: int | None
     classes: int
     """The width of the scores, background included."""
+    extras: HeadTensor | None = None
+    rows: Rows | None = None
+    """Of a YOLO head."""
 
     def declare(self, names: Sequence[str], rows: int, element: int, class_element: int) -> list[onnx.ValueInfoProto]:
         """The value infos of the four new outputs: count, boxes, scores and classes."""
@@ -121,13 +126,14 @@ def integers(*values: int) -> Array:
     return np.array(values, np.int64)
 
 
-def head_tensors(head: Head, boxes: str | None, scores: str, anchors: str, outputs: Sequence[str]) -> list[str]:
-    """The names of the tensors that the tail reads, the boxes first."""
+def head_tensors(head: Head, boxes: str | None, scores: str, anchors: str, ranks: Mapping[str, int]) -> list[str]:
+    """The names of the tensors that the tail reads, the boxes first. `ranks` has the model's outputs."""
     if head == "ssd":
         return [boxes or "concat", scores, anchors]
+    outputs = [name for name, rank in ranks.items() if rank == 3] or list(ranks)
     if not boxes and len(outputs) != 1:
         raise BuildError(
-            f"the model has {len(outputs)} outputs, and append_nms names none as the YOLO head",
+            f"the model has {len(ranks)} outputs, and append_nms names none as the YOLO head",
             fix=f"set boxes to {quoted(outputs[:20], ' or ')}",
         )
     return [boxes or outputs[0]]
@@ -141,38 +147,25 @@ def read_head(settings: Settings, num_classes: int | None, types: Mapping[str, o
     background = settings.background_label_id
     settings.expect("background_label_id", -1 <= background < classes, f"below {classes}, or -1 for no background")
     settings.expect("background_label_id", classes > 1 or background < 0, "of -1, since the scores have one column")
-    return DetectionHead(
-        **tensors, batch=batch, anchor_count=count if isinstance(count, int) else None, classes=classes
-    )
+    anchor_count = count if isinstance(count, int) else None
+    return DetectionHead(tensors["boxes"], tensors["scores"], tensors["anchors"], batch, anchor_count, classes)
 
 
-def split_yolo_head(
-    builder: Builder, name: str, num_classes: int | None, types: Mapping[str, onnx.TypeProto]
-) -> DetectionHead:
-    """Cut [B,4+C,N] into boxes [B,N,4] and scores [B,N,C]."""
+def split_yolo_head(builder: Builder, name: str, rows: Rows, types: Mapping[str, onnx.TypeProto]) -> DetectionHead:
+    """Cut [B,4+C+E,N] into boxes [B,N,4], scores [B,N,C] and extras [B,N,E]."""
     whole = _tensor("boxes", name, types)
-    if len(whole.shape) != 3 or whole.shape[2] == 0 or (isinstance(whole.shape[1], int) and whole.shape[1] <= 4):
-        raise BuildError(
-            f"{whole} is no YOLO head, which has the shape [B, 4 + C, N]",
-            fix="set boxes to the tensor that holds 4 box rows and C score rows, for a batch of B images with N boxes",
-        )
-    batch, rows, count = whole.shape
-    classes = rows - 4 if isinstance(rows, int) else num_classes
-    if classes is None or not 0 < classes < 2**31 or num_classes not in (None, classes):
-        raise BuildError(
-            f"{whole} has {classes} score rows, and num_classes is {num_classes}"
-            if isinstance(rows, int)
-            else f"the graph does not tell how many classes {whole} has",
-            fix="set num_classes to the number of rows after the first 4",
-        )
+    batch, _, count = whole.shape
     by_box = builder.add("Transpose", name, perm=[0, 2, 1])
-    widths = [4, classes]
+    widths = [4, rows.classes, *([rows.extras] if rows.extras else [])]
     if builder.opset < _SPLIT_SIZES_AS_INPUT_FROM:
-        parts = builder.add_with_outputs(2, "Split", by_box, axis=2, split=widths)
+        parts = builder.add_with_outputs(len(widths), "Split", by_box, axis=2, split=widths)
     else:
-        parts = builder.add_with_outputs(2, "Split", by_box, integers(*widths), axis=2)
-    boxes, scores = (HeadTensor(part, whole.element, [batch, count, n]) for part, n in zip(parts, widths, strict=True))
-    return DetectionHead(boxes, scores, None, batch, count if isinstance(count, int) else None, classes)
+        parts = builder.add_with_outputs(len(widths), "Split", by_box, integers(*widths), axis=2)
+    boxes, scores, *extras = (
+        HeadTensor(part, whole.element, [batch, count, width]) for part, width in zip(parts, widths, strict=True)
+    )
+    anchor_count = count if isinstance(count, int) else None
+    return DetectionHead(boxes, scores, None, batch, anchor_count, rows.classes, next(iter(extras), None), rows)
 
 
 def _tensor(role: str, name: str, types: Mapping[str, onnx.TypeProto]) -> HeadTensor:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from pipeline.graph.builder import Builder, Operand
+from pipeline.steps.append_nms.frame_pixels import BOX_COLUMNS, FrameMap, keypoint_columns
 from pipeline.steps.append_nms.inputs import DetectionHead, Settings, integers
 
 LOWEST_OPSET = 11
@@ -18,15 +19,22 @@ _TFLITE_DETECTIONS_PER_CLASS = 100
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def write(builder: Builder, head: DetectionHead, settings: Settings) -> list[onnx.ValueInfoProto]:
-    writer = _Writer(builder, head, settings)
-    return head.declare(writer.regular() if settings.per_class else writer.fast(), settings.rows, _FLOAT, _FLOAT)
+def write(
+    builder: Builder, head: DetectionHead, settings: Settings, frame: FrameMap | None
+) -> list[onnx.ValueInfoProto]:
+    writer = _Writer(builder, head, settings, frame)
+    count, scores, classes, boxes, *extras = writer.regular() if settings.per_class else writer.fast()
+    results = head.declare([count, boxes, scores, classes], settings.rows, _FLOAT, _FLOAT)
+    if head.extras:
+        shape = [head.batch, settings.rows, head.extras.shape[2]]
+        results.append(onnx.helper.make_tensor_value_info(extras[0], _FLOAT, shape))
+    return results
 
 
 class _Writer:
     """In the comments B is the batch, N the anchors, C the classes without background and D `max_detections`."""
 
-    def __init__(self, builder: Builder, head: DetectionHead, settings: Settings) -> None:
+    def __init__(self, builder: Builder, head: DetectionHead, settings: Settings, frame: FrameMap | None) -> None:
         self._add = builder.add
         self._builder = builder
         self._head = head
@@ -36,6 +44,14 @@ class _Writer:
         self._corners = self._decode()
         self._scores = self._drop_background()
         self._classes = head.classes - (settings.background_label_id >= 0)
+        boxes = frame.mapped(self._corners, BOX_COLUMNS[settings.head]) if frame else self._corners
+        self._carried = [(boxes, 4)]
+        """The tables [B,N,width] of which each detection gets its anchor's row."""
+        if head.extras and head.rows:
+            extras = head.extras.cast(builder, _FLOAT)
+            if frame and head.rows.keypoints:
+                extras = frame.mapped(extras, keypoint_columns(head.rows.extras, head.rows.keypoints))
+            self._carried.append((extras, head.rows.extras))
 
     def fast(self) -> list[str]:
         """Each anchor competes with its best class, and a survivor fills a row for each of its best classes."""
@@ -48,13 +64,16 @@ class _Writer:
         anchors = self._split(positions)[1] if self._may_run_short(1) else positions
         valid = add("Greater", ranked, self._suppressed)
 
-        boxes = self._pick(self._corners, 4, anchors, valid)
-        if rows_each > 1:
-            boxes = self._pad(add("Tile", boxes, integers(1, 1, filled)), 3, 2, 4 * (rows_each - filled))
-            boxes = add("Reshape", boxes, integers(0, settings.rows, 4))
+        carried = []
+        for table, width in self._carried:
+            rows = self._pick(table, width, anchors, valid)
+            if rows_each > 1:
+                rows = self._pad(add("Tile", rows, integers(1, 1, filled)), 3, 2, width * (rows_each - filled))
+                rows = add("Reshape", rows, integers(0, settings.rows, width))
+            carried.append(rows)
         tables = [self._pick(table, filled, anchors, valid) for table in (scores, add("Cast", classes, to=_FLOAT))]
         padded = [self._pad(table, 3, 2, rows_each - filled) for table in tables]
-        return [self._count(valid), boxes, *(add("Reshape", table, integers(0, settings.rows)) for table in padded)]
+        return [self._count(valid), *(add("Reshape", table, integers(0, settings.rows)) for table in padded), *carried]
 
     def regular(self) -> list[str]:
         """Suppression within each class, and then the best of all classes."""
@@ -67,9 +86,9 @@ class _Writer:
         valid = add("Greater", ranked, self._suppressed)
 
         spare = settings.rows - settings.max_detections
-        boxes = self._pad(self._pick(self._corners, 4, anchors, valid), 3, 1, spare)
+        carried = [self._pad(self._pick(table, width, anchors, valid), 3, 1, spare) for table, width in self._carried]
         tables = [add("Where", valid, table, np.float32(0)) for table in (ranked, add("Cast", classes, to=_FLOAT))]
-        return [self._count(valid), boxes, *(self._pad(table, 2, 1, spare) for table in tables)]
+        return [self._count(valid), *(self._pad(table, 2, 1, spare) for table in tables), *carried]
 
     def _decode(self) -> str:
         """The corners as [B,N,4], the low ones first, in the head's own order of x and y."""
