@@ -159,12 +159,15 @@ def test_yolo_goes_from_bgr_frames_to_the_boxes_that_opencv_finds(zoo):
     assert verdicts <= {"identical", "close"}
     assert models["tensorrt"].graph.node[-1].op_type == "EfficientNMS_TRT"
     photos = np.load(corpus("models/ssd-postprocess-cases.npz"))["input"]
-    counts = []
+    resize, counts = next(node for node in models["onnxruntime"].graph.node if node.op_type == "Resize"), []
     for batch, size in ((4, (640, 480)), (1, (200, 360))):
         frames = np.stack([cv2.resize(photo[..., ::-1], size) for photo in photos[:batch]])
         found = run_as_declared(models["onnxruntime"], {"frames": frames})
         for index, frame in enumerate(frames):
-            blob = cv2.dnn.blobFromImage(frame.astype(np.float32), 1 / 255, (320, 320), swapRB=True)
+            # Random weights amplify a grey level, so the oracle goes on from the same bytes.
+            resized = values_of(models["onnxruntime"], {"frames": frame[None]}, resize.output)[resize.output[0]][0]
+            np.testing.assert_allclose(resized, cv2.resize(frame.astype(np.float32), (320, 320)), atol=1.5)
+            blob = cv2.dnn.blobFromImage(resized, 1 / 255, swapRB=True)
             boxes, scores, classes = by_opencv(run(source, {"images": blob})["output0"][0], 0.25, 0.45, 100)
             counts.append(count := found["num_detections"][index, 0])
             assert count == len(boxes) and not found["nmsed_scores"][index, count:].any()
