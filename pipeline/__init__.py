@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pipeline.data.samples import read_samples
     from pipeline.errors import BuildError, Declined
     from pipeline.graph.surgeon import toolkit
-    from pipeline.manifest.image_folder import Samples
+    from pipeline.manifest.data_kinds import Samples
 
 __version__ = "0.2.0"
 __all__ = [

@@ -13,7 +13,7 @@ EXPORTS = {
     "NearTie": "pipeline.api",
     "Report": "pipeline.api",
     "Run": "pipeline.api",
-    "Samples": "pipeline.manifest.image_folder",
+    "Samples": "pipeline.manifest.data_kinds",
     "Tensors": "pipeline.api",
     "apply": "pipeline.cli.apply",
     "backend": "pipeline.backends.base",

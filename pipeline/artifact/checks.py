@@ -63,7 +63,9 @@ class Accuracy(Remarks):
     inputs: NotRequired[str]
     labelled: NotRequired[bool]
     min: NotRequired[float | None]
+    max: NotRequired[float | None]
     max_drop: NotRequired[float | None]
+    lower_is_better: NotRequired[bool]
 
 
 class Summary(TypedDict):
@@ -99,8 +101,11 @@ class Checks:
         return cls(**records, parts={name: cls.of(own) for name, own in parts.items()})
 
     @classmethod
-    def combined(cls, results: Mapping[str, Mapping[str, Any]]) -> "Checks":
-        """From each part's records: those of a single model, or else the weakest part's verdicts above them all."""
+    def combined(cls, results: Mapping[str, Mapping[str, Any]], gate: Mapping[str, Any] | None = None) -> "Checks":
+        """From each part's records: those of a single model, or else the weakest part's verdicts above them all.
+
+        `gate` is the record of a gate across all parts.
+        """
         parts = {part: cls(**{name: own[name] for name in _RECORDS if name in own}) for part, own in results.items()}
         if "" in parts:
             return parts[""]
@@ -113,7 +118,9 @@ class Checks:
                 weakest[check]["method"] = "run" if "run" in methods else "proof"
             if "reason" in record:
                 weakest[check]["reason"] = f'part "{part}": {record["reason"]}'
-        if scores := [own["accuracy"] | {"part": part} for part, own in results.items() if "accuracy" in own]:
+        if gate:
+            weakest["accuracy"] = gate
+        elif scores := [own["accuracy"] | {"part": part} for part, own in results.items() if "accuracy" in own]:
             weakest["accuracy"] = min(scores, key=lambda score: score["artifact"])
         return cls(**weakest, parts=parts)
 
@@ -139,15 +146,19 @@ class Checks:
     @property
     def verified_by(self) -> str:
         """One of `METHODS`, or nothing unless the whole artifact was verified."""
-        if self.parts:
+        if self.parts and ("part" in self.accuracy or not self._is_gated):
             methods = [part.verified_by for part in self.parts.values()]
             return max(methods, key=METHODS.index) if all(methods) else ""
-        verdict, accuracy = self.equivalence.get("verdict"), self.accuracy
-        # A score without a bound passes anything, and the warning is that of a source which scores as chance does.
-        is_gated = accuracy.get("passed") and least_score(accuracy) is not None and not accuracy.get("warnings")
-        if is_gated and verdict in ("close", "skipped"):
+        verdict = self.equivalence.get("verdict")
+        if self._is_gated and verdict in ("close", "skipped"):
             return "accuracy"
         return (self.method or "run") if verdict in ("identical", "close") and not self.not_run else ""
+
+    @property
+    def _is_gated(self) -> bool:
+        """A score without a bound passes anything, and a warning says that passing settles nothing."""
+        accuracy = self.accuracy
+        return bool(accuracy.get("passed")) and passing_score(accuracy) is not None and not accuracy.get("warnings")
 
     @property
     def summary(self) -> Summary:
@@ -159,8 +170,11 @@ class Checks:
 _RECORDS = {name: kind for name, kind in Checks.__annotations__.items() if is_typeddict(kind)}
 
 
-def least_score(accuracy: Accuracy) -> float | None:
-    """The lowest score that passes the gate, if there is one."""
-    source, drop = accuracy.get("source"), accuracy.get("max_drop")
-    bounds = (accuracy.get("min"), None if source is None or drop is None else source - drop)
-    return max((bound for bound in bounds if bound is not None), default=None)
+def passing_score(accuracy: Accuracy) -> float | None:
+    """The worst score that passes the gate, if there is one."""
+    source, drop, is_lower = accuracy.get("source"), accuracy.get("max_drop"), accuracy.get("lower_is_better")
+    relative = None if source is None or drop is None else source + drop if is_lower else source - drop
+    bounds = [
+        bound for bound in (accuracy.get("max") if is_lower else accuracy.get("min"), relative) if bound is not None
+    ]
+    return min(bounds, default=None) if is_lower else max(bounds, default=None)

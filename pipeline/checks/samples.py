@@ -26,7 +26,7 @@ from pipeline.errors import BuildError, require_known
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of, type_name
-from pipeline.manifest.image_folder import ImageFolder
+from pipeline.manifest.data_kinds import DataSet
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io.weights import Array
 from pipeline.runtimes.refusal import Refused
@@ -140,10 +140,10 @@ class Sampler:
         """The first samples of `verify.inputs`, regrouped to the batch that the steps fix."""
         source, inputs, sizes = self._verify.inputs, list(self._inputs.values()), self._sizes(GUESSES[1])
         fixed = {name: self._fill(name, sizes[name]) for name in self._settings.fixed}
-        is_images = isinstance(source, ImageFolder)
-        if isinstance(source, ImageFolder):  # the first images of a sorted folder would all be of one class
+        is_data_set = isinstance(source, DataSet)
+        if isinstance(source, DataSet):  # the first samples of a sorted set would all be of one class
             source = replace(source, limit=min(source.limit or MOST_SAMPLES, MOST_SAMPLES))
-        shapes = self._settings.shapes if is_images else self._plan.shapes[0]
+        shapes = self._settings.shapes if is_data_set else self._plan.shapes[0]
         try:
             stream = read_samples(source, inputs, shapes=shapes, fixed=fixed, batch=_REAL_BATCH)
         except ShapeMismatch:  # an error only if the source does not take them either

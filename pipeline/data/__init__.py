@@ -1,1 +1,1 @@
-"""Data sets: real samples for a model, from an `.npz` file or a folder of images."""
+"""Data sets: real samples for a model, from an `.npz` file, images, text or audio."""

@@ -28,6 +28,8 @@ _UNNAMED = "arr_0"  # what numpy.savez(file, array) calls it
 _ONE_FEED = b"zoomake feed 1"
 """The comment of an archive whose arrays are one feed, never to be split."""
 _HOW_TO_SAVE = "write it with numpy.savez(file, **arrays), one array for each input name"
+_SKIPPED_AT_ONCE = 1 << 24
+_PLAIN_LABELS = "save a plain array with one label for each sample"
 _OBJECTS = "it holds Python objects, which are never unpickled"
 _DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, TypeError, zipfile.BadZipFile, zlib.error)
 
@@ -90,20 +92,21 @@ class NpzStream(SampleStream):
         super().__init__(path.name, count, None, per_feed)
         self._require_equal_counts()
         if labels and labels.dtype.hasobject:
-            self.labels_problem = f"the labels of {path.name} cannot be read: {_OBJECTS}"
+            self.labels_problem = BuildError(f"the labels of {path.name} cannot be read: {_OBJECTS}", fix=_PLAIN_LABELS)
         elif labels and labels.shape[:1] != (count,):
-            self.labels_problem = f"{path.name} has labels of shape {list(labels.shape)} for {counted(count, 'sample')}"
+            what = f"{path.name} has labels of shape {list(labels.shape)} for {counted(count, 'sample')}"
+            self.labels_problem = BuildError(what, fix=_PLAIN_LABELS)
         elif labels:
             with _reading(path) as archive, archive.open(labels.file) as file:
                 self.labels = np.lib.format.read_array(file, allow_pickle=False)
 
-    def _read(self) -> Iterator[Batch]:
+    def read(self) -> Iterator[Batch]:
         with _reading(self._path) as archive, contextlib.ExitStack() as stack:
             readers = {
                 name: _Reader(stack.enter_context(archive.open(column.member.file)), column)
                 for name, column in self._columns.items()
             }
-            for number, group in enumerate(self._groups()):
+            for number, group in zip(self._feed_numbers(), self._groups(), strict=True):
                 rows = (self._fixed_batch or len(group)) if self._batched else 0
                 feed = dict(self._fixed)
                 for name, reader in readers.items():
@@ -113,7 +116,7 @@ class NpzStream(SampleStream):
                     else:
                         array = reader.items(range(number, number + 1))[0, ...]
                     feed[name] = _cast(array, self._inputs[name], self._path)
-                yield Batch(feed, [f"{self.name}[{index}]" for index in group], self._labels_of(group), rows)
+                yield Batch(feed, [f"{self.name}[{index}]" for index in group], self._labels_of(group), rows, group)
 
     def _require_equal_counts(self) -> None:
         for name, column in self._columns.items():
@@ -144,14 +147,16 @@ class _Reader:
         self._held: Array | None = None
         if column.count == 1 or column.member.fortran_order:  # in Fortran order, every item is spread over the file
             self._held = np.lib.format.read_array(file, allow_pickle=False).reshape(column.count, *column.item)
-        else:
-            file.read(column.member.offset)
 
     def items(self, group: range) -> Array:
         column = self._column
         if self._held is not None:
             return np.ascontiguousarray(self._held if column.count == 1 else self._held[group.start : group.stop])
-        size = len(group) * math.prod(column.item) * column.member.dtype.itemsize
+        item_size = math.prod(column.item) * column.member.dtype.itemsize
+        size, start = len(group) * item_size, column.member.offset + group.start * item_size
+        while skipped := min(start - self._file.tell(), _SKIPPED_AT_ONCE):  # seeking would switch off the checksum
+            if not self._file.read(skipped):
+                break
         data = self._file.read(size)
         if len(data) < size:
             raise EOFError(f"{column.member.file} is cut short")

@@ -1,15 +1,19 @@
-"""Opening a data set of either kind for a model's inputs."""
+"""Opening a data set of any kind for a model's inputs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
+from pipeline.data.audio import AudioStream
 from pipeline.data.images import ImageStream
 from pipeline.data.npz import NpzStream
+from pipeline.data.parts import PartStream, Pipeline
 from pipeline.data.stream import SampleStream
+from pipeline.data.text import TextStream
 from pipeline.graph.interface import fed_inputs, shape_of
-from pipeline.manifest.image_folder import ImageFolder, Samples
+from pipeline.manifest.data_kinds import AudioFolder, DataSet, ImageFolder, Samples, TextFile
 from pipeline.onnx_io.weights import Array
 
 
@@ -28,6 +32,16 @@ def read_samples(
     """
     values = fed_inputs(inputs.graph) if isinstance(inputs, onnx.ModelProto) else inputs
     wanted = {value.name: (shapes or {}).get(value.name, shape_of(value)) for value in values}
+    fixed = fixed or {}
+    if not isinstance(source, DataSet):
+        return NpzStream(Path(source), values, wanted, fixed, batch)
+    if source.part and (pipeline := Pipeline.read(source.parts)).is_fed_by_others(source.part):
+        entry = pipeline.signatures[pipeline.entry_for(source.part)]
+        raw = read_samples(replace(source, part=""), list(entry.inputs.values()), fixed=fixed)
+        return PartStream(source, pipeline, raw, values, fixed)
     if isinstance(source, ImageFolder):
-        return ImageStream(source, values, wanted, fixed or {}, batch)
-    return NpzStream(Path(source), values, wanted, fixed or {}, batch)
+        return ImageStream(source, values, wanted, fixed, batch)
+    if isinstance(source, TextFile):
+        return TextStream(source, values, wanted, fixed, batch)
+    assert isinstance(source, AudioFolder)
+    return AudioStream(source, values, wanted, fixed)

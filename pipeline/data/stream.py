@@ -1,9 +1,12 @@
 """Samples that are read as they are needed, so that memory does not grow with their number."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
+from pipeline.errors import BuildError
 from pipeline.onnx_io.weights import Array
 from pipeline.util import progress
 
@@ -22,6 +25,8 @@ class Batch:
     """One for each name."""
     rows: int
     """The length of the batch axis, or 0 if the whole feed is one sample. Rows past the names only fill the batch."""
+    positions: Sequence[int] = ()
+    """Those of its samples in the stream."""
 
 
 class SampleStream(ABC):
@@ -33,32 +38,46 @@ class SampleStream(ABC):
     """The number of samples, of which a feed may hold several."""
     labels: Array | None
     """One for each sample."""
-    labels_problem: str = ""
+    labels_problem: BuildError | None = None
     """What is wrong with labels that are there and cannot be used. It matters only to those who need them."""
+
+    class_folders: int = 0
+    """How many there are, if the labels are their sorted positions. That is right only if no class is missing."""
+    _subset: Sequence[int] | None = None
 
     def __init__(self, name: str, count: int, labels: Array | None, per_feed: int) -> None:
         self.name, self.count, self.labels = name, count, labels
-        self._per_feed = per_feed
+        self.per_feed = per_feed
 
     def __len__(self) -> int:
-        return -(-self.count // self._per_feed)
+        return len(self._groups())
+
+    def only(self, feeds: Sequence[int]) -> Self:
+        """The feeds at these positions. The others are not read."""
+        chosen, present = copy.copy(self), self._feed_numbers()
+        chosen._subset = [present[at] for at in sorted(set(feeds)) if at < len(present)]
+        return chosen
 
     def __iter__(self) -> Iterator[Feed]:
         return (batch.feed for batch in self.batches())
 
     def batches(self, activity: str = "reading") -> Iterator[Batch]:
         """Each feed with its samples' names and labels. `activity` is shown on the progress bar."""
-        with progress.counter(f"{activity} {self.name}", self.count, "samples") as advance:
-            for batch in self._read():
+        with progress.counter(f"{activity} {self.name}", sum(map(len, self._groups())), "samples") as advance:
+            for batch in self.read():
                 yield batch
                 advance(len(batch.names))
 
     @abstractmethod
-    def _read(self) -> Iterator[Batch]: ...
+    def read(self) -> Iterator[Batch]: ...
 
-    def _groups(self) -> Iterator[range]:
+    def _feed_numbers(self) -> Sequence[int]:
+        return range(-(-self.count // self.per_feed)) if self._subset is None else self._subset
+
+    def _groups(self) -> list[range]:
         """The samples of each feed."""
-        return (range(start, min(start + self._per_feed, self.count)) for start in range(0, self.count, self._per_feed))
+        size = self.per_feed
+        return [range(number * size, min((number + 1) * size, self.count)) for number in self._feed_numbers()]
 
     def _labels_of(self, group: range) -> Array | None:
         return None if self.labels is None else self.labels[group.start : group.stop]

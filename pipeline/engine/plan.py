@@ -7,12 +7,14 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from pipeline.backends.registry import BackendInfo
+from pipeline.engine.jobs.accuracy import AccuracyJob
 from pipeline.engine.jobs.base import AnyJob, SkeletonJob
 from pipeline.engine.jobs.budget import BudgetJob
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.convert import ConvertJob
 from pipeline.engine.jobs.emit import EmitJob
 from pipeline.engine.jobs.fetch import FetchJob
+from pipeline.engine.jobs.side_file import SideFileJob
 from pipeline.engine.jobs.source import FilesJob
 from pipeline.engine.jobs.step import StepJob
 from pipeline.manifest.model import Manifest, Model, StepUse, Target
@@ -105,17 +107,26 @@ def _jobs_of(model: Model, backends: Backends) -> Iterator[AnyJob]:
     emits: dict[AnyJob, EmitJob] = {}
     for target in model.targets:
         fetched = {name: obtaining.job_for(each) for name, each in target.files.items() if not each.local_model()}
-        own, budget = checks[target.name], None
+        own, gate, budget = checks[target.name], None, None
+        if model.parts and target.accuracy:
+            gate = AccuracyJob(f"accuracy:{model.name}:{target.name}", model, own, "", target, own, target.accuracy)
         if target.budget.has_bounds:
-            budget = BudgetJob(f"budget:{model.name}:{target.name}", model, own, "", target, own)
-        needs: list[AnyJob] = [*own, *([budget] if budget else []), *dict.fromkeys(fetched.values())]
+            budget = BudgetJob(f"budget:{model.name}:{target.name}", model, [gate] if gate else own, "", target, own)
+        needs: list[AnyJob] = [*own, *filter(None, [gate, budget]), *dict.fromkeys(fetched.values())]
         name, output = f"build:{model.name}:{target.name}", artifact_folder(model.name, target.name)
-        emits[own[-1]] = EmitJob(name, model, needs, output, target, own, fetched, budget)
+        emits[own[-1]] = EmitJob(name, model, needs, output, target, own, fetched, budget, gate)
+    placed = [_side_file_job(model, path, source, obtaining.job_for(source)) for path, source in model.placed_files]
     yield from obtaining.jobs
+    yield from placed
     for job in jobs:
         yield job
         if job in emits:  # after its last check, so that a model's jobs are listed target by target
-            yield from filter(None, [emits[job].budget, emits[job]])
+            yield from filter(None, [emits[job].gate, emits[job].budget, emits[job]])
+
+
+def _side_file_job(model: Model, path: str, source: Source, container: FilesJob) -> SideFileJob:
+    name = f"fetch:{model.name}:{path.removeprefix(f'{model_folder(model.name)}/.')}"
+    return SideFileJob(name, model, [container], path, container, source.split()[1])
 
 
 class _FilesJobs:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pipeline.api import Changes
 from pipeline.backends.registry import BackendInfo
-from pipeline.data.folder import image_files
+from pipeline.data.folder import class_folders, files_read
 from pipeline.engine.code import Code
 from pipeline.engine.keys import Inputs, add_file_part, part_of
 from pipeline.engine.own_code import backend_code
@@ -19,8 +19,8 @@ from pipeline.engine.side_files import Listing, list_side_files
 from pipeline.engine.step_registry import StepInfo
 from pipeline.engine.workers import Workers
 from pipeline.errors import BuildError, no_file
+from pipeline.manifest.data_kinds import DataSet, TextFile
 from pipeline.manifest.formats import possible_paths
-from pipeline.manifest.image_folder import ImageFolder
 from pipeline.manifest.model import Manifest, StepUse
 from pipeline.manifest.validation import Schema, map_paths
 from pipeline.onnx_io.limits import refuse_oversized
@@ -115,17 +115,25 @@ class KeyBuilder(Inputs):
         add_file_part(self.parts, "file", path, sha256)
         return listing
 
-    def track(self, source: str | ImageFolder) -> object:
-        """Add a file, or each image of a data set. Returns what stands for `source` in a part of the key."""
-        if not isinstance(source, ImageFolder):
+    def track(self, source: str | DataSet) -> object:
+        """Add a file, or each file of a data set. Returns what stands for `source` in a part of the key."""
+        if not isinstance(source, DataSet):
             self.add_file(source)
             return portable(source)
         resources = self.resources
-        sha256, stamps = resources.answer("images", source.images, partial(_hash_images, source, resources.hashes))
-        self.stamps.update(stamps)
-        add_file_part(self.parts, "the images in", source.images, sha256)
-        self.parts |= resources.code.versions(["pillow"])
-        return vars(source) | {"images": portable(source.images)}
+        if isinstance(source, TextFile):
+            self.add_file(source.path)
+        else:
+            sha256, stamps = resources.answer(
+                source.kind, source.path, partial(_hash_samples, source, resources.hashes)
+            )
+            self.stamps.update(stamps)
+            add_file_part(self.parts, f"the {source.kind} in", source.path, sha256)
+        for path in source.other_files:
+            self.add_file(path)
+        self.parts |= resources.code.versions(source.libraries)
+        paths = {key: portable(value) for key, value in vars(source).items() if isinstance(value, str)}
+        return vars(source) | paths | {"side_files": {name: portable(path) for name, path in source.side_files.items()}}
 
     def add_model(self, path: str) -> None:
         for file in self.resources.model_files(path):
@@ -178,10 +186,11 @@ def _hash_folder(path: str, hashes: FileHashes) -> tuple[str, dict[str, str]]:
     return part_of(contents), stamps
 
 
-def _hash_images(data: ImageFolder, hashes: FileHashes) -> tuple[str, dict[str, str]]:
-    files, contents = image_files(data), []
-    # A folder's stamp tells if an image is added while the job runs.
-    stamps = {folder: stamp(folder) for folder in {data.images, *(os.path.dirname(file.path) for file in files)}}
+def _hash_samples(data: DataSet, hashes: FileHashes) -> tuple[str, dict[str, str]]:
+    files, folders = files_read(data), class_folders(data)
+    contents = [folders]
+    # A folder's stamp tells if a sample is added while the job runs.
+    stamps = {folder: stamp(folder) for folder in {data.path, *(os.path.dirname(file.path) for file in files)}}
     for file in files:
         stamps[file.path], sha256 = hashes.stamped(file.path)
         contents.append([file.name, sha256])

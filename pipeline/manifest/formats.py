@@ -10,13 +10,15 @@ import unicodedata
 from collections.abc import Callable
 
 from pipeline.errors import BuildError
-from pipeline.manifest.image_folder import DATA_PREFIX
+from pipeline.manifest.data_kinds import DATA_PREFIX
 from pipeline.sources.variables import REFERENCE
 from pipeline.store.digest import SHA256
 from pipeline.store.files import leaves_folder, plain_name
 from pipeline.util.text import quoted
 
-METRICS = ("top1", "cosine", "boxes")
+DECODING_METRICS = ("perplexity", "wer")
+"""They run a model token by token, through all its parts. Lower is better."""
+METRICS = ("top1", "cosine", "boxes", "map", "miou", *DECODING_METRICS)
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _LONGEST_SHOWN = 80
 

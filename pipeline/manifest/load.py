@@ -7,10 +7,11 @@ from typing import Any
 
 from pipeline.errors import BuildError, require_known, unknown
 from pipeline.manifest import schema
+from pipeline.manifest.data_binding import bind_data_sets
 from pipeline.manifest.data_sets import DataSets, load_data_sets, with_data_sets
 from pipeline.manifest.document import Document, checked
 from pipeline.manifest.expansion import Origin
-from pipeline.manifest.formats import METRICS
+from pipeline.manifest.formats import DECODING_METRICS, METRICS
 from pipeline.manifest.model import NO_BUDGET, Accuracy, Budget, Manifest, Model, StepEntry, StepUse, Target, Verify
 from pipeline.manifest.names import RESERVED_NAMES, check_names
 from pipeline.manifest.places import Keys, place
@@ -52,6 +53,8 @@ def load_manifest(document: Document, vocabulary: Vocabulary) -> Manifest:
     vocabulary = replace(vocabulary, data=load_data_sets(document), parameters={})
     with document.tracing():
         loaded = tuple(_model(name, table, document.origins.get(name), vocabulary) for name, table in models.items())
+    if vocabulary.data:
+        loaded = tuple(map(bind_data_sets, loaded))
     return Manifest(
         default=tuple(zoo["default"]) if "default" in zoo else None,
         plugins=tuple(zoo.get("plugins", ())),
@@ -167,8 +170,13 @@ def _target(
     owners = [*inherited, *(layer for layer, _ in layers)]
     options = {key: value for layer, _ in layers for key, value in layer.get("options", {}).items()}
     options_at = next((at for layer, at in reversed(layers) if "options" in layer), keys)
-    # Of a model with parts only the parts are checked, and they may complete its `accuracy`.
-    is_checked = len(layers) > 1 or "parts" not in inherited[0]
+    accuracy, is_part = _overlaid(owners, "accuracy", False), len(layers) > 1
+    whole = _overlaid([inherited[0], table], "accuracy", False) or {}
+    is_across_parts = "parts" in inherited[0] and whole.get("metric") in DECODING_METRICS
+    if is_part and is_across_parts:
+        accuracy = _overlaid([inherited[1], layers[1][0]], "accuracy", False)
+    elif "parts" in inherited[0] and not is_part and not is_across_parts:
+        accuracy = None  # it is each part's, and they may complete it
     return Target(
         name=name,
         backend=backend,
@@ -177,7 +185,8 @@ def _target(
         allow=tuple(each for layer, _ in layers for each in layer.get("allow", ())),
         external_data=table.get("external_data"),
         options=_values(options, vocabulary.backends[backend], [*options_at, "options"], vocabulary.data),
-        accuracy=_accuracy(_overlaid(owners, "accuracy", False), keys, vocabulary.data) if is_checked else None,
+        accuracy=_accuracy(accuracy, keys, vocabulary.data),
+        gated_across_parts=is_part and is_across_parts and not whole.keys().isdisjoint(["max", "max_drop"]),
         budget=_budget(_overlaid(owners, "budget", False), keys),
         family=family,
         files=files,
@@ -202,16 +211,24 @@ def _accuracy(settings: Table | None, keys: Keys, data: DataSets) -> Accuracy | 
         return None
     complete = {**schema.ACCURACY, "required": ["inputs", "metric"]}
     values = _values(settings, complete, [*keys, "accuracy"], data)
-    for key in ("min", "score_threshold"):
+    for key in ("min", "max", "score_threshold"):
         if not math.isfinite(values.get(key, 0)):
             raise BuildError(
                 f"{values[key]} is out of range", where=place([*keys, "accuracy", key]), fix="give a finite number"
             )
-    if values["metric"] in METRICS:
-        for key in ("min", "max_drop"):
+    metric = values["metric"]
+    better, wrong, right = ("lower", "min", "max") if metric in DECODING_METRICS else ("higher", "max", "min")
+    if metric in METRICS and wrong in values:
+        raise BuildError(
+            f"in {metric} {better} is better, so {wrong} stops no bad model",
+            where=place([*keys, "accuracy", wrong]),
+            fix=f"write {right} in its place",
+        )
+    if metric in METRICS and metric != "perplexity":
+        for key in ("min", "max", "max_drop"):
             if values.get(key, 0) > 1:
                 raise BuildError(
-                    f"{key} is {values[key]:g}, and {values['metric']} is never above 1",
+                    f"{key} is {values[key]:g}, and {metric} is {'a share' if metric == 'wer' else 'never above 1'}",
                     where=place([*keys, "accuracy", key]),
                     fix=f"write a share, not a percentage: {key} = {values[key] / 100:g}",
                 )

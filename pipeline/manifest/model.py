@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.manifest.data_kinds import DataSet
 from pipeline.manifest.expansion import Origin
-from pipeline.manifest.image_folder import ImageFolder
+from pipeline.manifest.formats import DECODING_METRICS
 from pipeline.manifest.places import Place, place
 from pipeline.sources.base import Source
 
@@ -17,16 +18,20 @@ StepEntry = str | Mapping[str, Any]
 class Accuracy:
     """What to measure on real data, and the least that the artifact must score."""
 
-    inputs: str | ImageFolder
+    inputs: str | DataSet
     metric: str
     """A built-in metric's name, or a function of the user's as "file.py:name"."""
     output: str = ""
     min: float | None = None
+    max: float | None = None
     max_drop: float | None = None
+    class_axis: int | None = None
     boxes: str = ""
     scores: str = ""
     classes: str = ""
-    score_threshold: float = 0.5
+    score_threshold: float | None = None
+    subset: tuple[int, ...] | None = None
+    """The positions of the only feeds to score. A search sets it, and no manifest can."""
 
     @property
     def metric_file(self) -> str:
@@ -36,7 +41,12 @@ class Accuracy:
     @property
     def is_gate(self) -> bool:
         """With no bound, the accuracy is only recorded."""
-        return self.min is not None or self.max_drop is not None
+        return any(bound is not None for bound in (self.min, self.max, self.max_drop))
+
+    @property
+    def lower_is_better(self) -> bool:
+        """A user's metric says so by its bounds."""
+        return self.max is not None and self.min is None if self.metric_file else self.metric in DECODING_METRICS
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +57,7 @@ class Verify:
     dims: Mapping[str, int] = field(default_factory=dict)
     ranges: Mapping[str, list[float]] = field(default_factory=dict)
     values: Mapping[str, Any] = field(default_factory=dict)
-    inputs: str | ImageFolder = ""
+    inputs: str | DataSet = ""
     rtol: float | None = None
     atol: float | None = None
     sizes: Sequence[Mapping[str, int | list[int]]] = ()
@@ -98,7 +108,9 @@ class Target:
     family: str = ""
     """The target with a matrix that became this one, if any."""
     accuracy: Accuracy | None = None
-    """The model's keys overlaid with the target's."""
+    """The model's keys overlaid with the target's. Of a model with parts, only a gate across all of them."""
+    gated_across_parts: bool = False
+    """Whether this is a part's target, and the whole artifact has a gate."""
     files: Mapping[str, Source] = field(default_factory=dict)
     """The side files, the model's and the target's, by their names in the artifact."""
     budget: Budget = NO_BUDGET
@@ -123,6 +135,8 @@ class Model:
     parts: tuple["Model", ...] = ()
     part: str = ""
     """Its own name, if this is a part."""
+    placed_files: tuple[tuple[str, Source], ...] = ()
+    """The fetched side files that its data sets read, each with its path in `build/`."""
 
     @property
     def full_name(self) -> str:

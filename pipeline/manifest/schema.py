@@ -4,6 +4,7 @@ from typing import Any, get_args
 
 from pipeline.api import Changes
 from pipeline.manifest.validation import Schema
+from pipeline.util.fitting import Interpolation
 
 FORMAT = 1
 MAX_STEPS = 100
@@ -139,16 +140,18 @@ _VERIFY: Schema = {
 ACCURACY = table(
     {
         "inputs": _text('The samples to measure on: an .npz, or "data:NAME".', "samples"),
-        "metric": _text('top1, cosine, boxes, or a function of your own as "metrics.py:name".', "metric"),
+        "metric": _text('top1, cosine, boxes, map, miou, perplexity, wer, or your own as "metrics.py:name".', "metric"),
         "output": _text("The output to score; may be left out where there is one."),
         "min": {"type": "number", "description": "The least that the artifact may score."},
-        "max_drop": {"type": "number", "minimum": 0, "description": "The most that it may score below the source."},
-        "boxes": _text("For the metric boxes: the output with the corners."),
-        "scores": _text("For the metric boxes: the output with the scores."),
-        "classes": _text("For the metric boxes: the output with the classes."),
+        "max": {"type": "number", "description": "The most that it may score, where lower is better."},
+        "max_drop": {"type": "number", "minimum": 0, "description": "How much worse than the source it may score."},
+        "class_axis": {"type": "integer", "description": "For top1 and miou: the output's axis of classes."},
+        "boxes": _text("For boxes and map: the output with the corners."),
+        "scores": _text("For boxes and map: the output with the scores."),
+        "classes": _text("For boxes and map: the output with the classes."),
         "score_threshold": {
             "type": "number",
-            "description": "For the metric boxes: a detection scores above it (0.5).",
+            "description": "A detection scores above it: 0.5 for boxes, and 0 for map.",
         },
     }
 )
@@ -160,12 +163,25 @@ _PER_CHANNEL = [{"type": "number"}, {"type": "array", "items": {"type": "number"
 DATA_SET = table(
     {
         "images": _text("A folder of images, in any depth. Its sub-folders give the labels.", "path"),
+        "text": _text("A .txt file with a sample a line; or a .csv, .tsv or .jsonl file.", "path"),
+        "audio": _text("A folder of clips. A transcript is NAME.txt, or in metadata.csv.", "path"),
+        "annotations": _text("COCO's JSON file; or a folder of YOLO's .txt files, or of masks.", "path"),
+        "labels": {"type": "boolean", "description": "false says that it has no labels."},
+        "tokenizer": _text("A side file's name or a path, in place of the side file tokenizer.json.", "path"),
+        "preprocessor": _text("The same for preprocessor_config.json.", "path"),
+        "column": _text("The column with the text; text if absent.", "trimmed"),
+        "label_column": _text("The column with the labels; label if absent.", "trimmed"),
+        "max_length": {"type": "integer", "minimum": 2, "description": "The most tokens of a text."},
+        "language": _text("Whisper's code for the language spoken; detected if absent.", "trimmed"),
         "scale": {"type": "number", "description": "A value is (pixel * scale - mean) / std; 1 if absent."},
         "mean": {"anyOf": _PER_CHANNEL, "description": "One number, or one for each channel; 0 if absent."},
         "std": {"anyOf": _PER_CHANNEL, "description": "One number, or one for each channel; 1 if absent."},
         "color": {"enum": ["rgb", "bgr"], "description": "The order of the channels; rgb if absent."},
         "fit": {"enum": ["stretch", "crop", "letterbox"], "description": "How an image gets the input's size."},
-        "limit": {"type": "integer", "minimum": 1, "description": "Use only so many images, evenly spread."},
+        "crop_fraction": {"type": "number", "description": "With crop: the share of the shorter side that is kept."},
+        "interpolation": {"enum": list(get_args(Interpolation)), "description": "bilinear if absent."},
+        "frame_color": {"enum": ["rgb", "bgr"], "description": "That of the frames for preprocess; color if absent."},
+        "limit": {"type": "integer", "minimum": 1, "description": "Use only so many samples, evenly spread."},
         "size": _list(
             {"type": "integer", "minimum": 1},
             "Height and width, where the input leaves them open.",
@@ -173,8 +189,7 @@ DATA_SET = table(
             maxItems=2,
         ),
         "layout": {"enum": ["nchw", "nhwc"], "description": "Where the channels are, if the input leaves that open."},
-    },
-    "images",
+    }
 )
 _BYTES = [_STRING, {"type": "integer"}]
 BUDGET = table(

@@ -1,13 +1,12 @@
 """Checking a value against the subset of JSON Schema that zoomake's definitions use, and tidying it on the way."""
 
 import math
-import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from pipeline.errors import BuildError, unknown
+from pipeline.manifest.data_kinds import DataSet
 from pipeline.manifest.formats import FORMATS, hide_address, shown
-from pipeline.manifest.image_folder import ImageFolder
 from pipeline.util.text import quoted
 
 Schema = Mapping[str, Any]
@@ -70,13 +69,13 @@ def map_paths(
     value: Any,
     schema: Schema,
     convert: Callable[[str], object],
-    convert_data: Callable[[ImageFolder], object] = str,
+    convert_data: Callable[[DataSet], object] = str,
     formats: Collection[str] = PATH_FORMATS,
 ) -> Any:
     """A conformed value, with `convert` applied to the parts that name files, and `convert_data` to its data sets."""
     if not schema:
         return value
-    if isinstance(value, ImageFolder):
+    if isinstance(value, DataSet):
         return convert_data(value)
     how = convert, convert_data, formats
     fitting = (
@@ -91,12 +90,16 @@ def map_paths(
     return value
 
 
+def files_of(samples: str | DataSet) -> list[str]:
+    return [samples.path, *samples.other_files] if isinstance(samples, DataSet) else [samples]
+
+
 def paths_in(value: Any, schema: Schema) -> list[str]:
     """The parts of a conformed value that name files or folders."""
     paths: list[str] = []
 
-    def collect(path: str | ImageFolder) -> None:
-        paths.append(os.fspath(path))
+    def collect(path: str | DataSet) -> None:
+        paths.extend(files_of(path))
 
     map_paths(value, schema, collect, collect)
     return paths

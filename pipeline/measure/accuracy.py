@@ -1,13 +1,9 @@
-"""The accuracy gate: an artifact and its source are scored on the same real samples.
-
-`Benchmark` does the scoring, and `require_passed` turns a miss into an error.
-"""
+"""The accuracy gate: an artifact and its source are scored on the same real samples."""
 
 import itertools
-import os
 import pickle
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,109 +21,33 @@ from pipeline.checks.model_file import ModelFile, Values, only, specs
 from pipeline.checks.plan import CheckPlan
 from pipeline.checks.real_samples import feeds_after
 from pipeline.checks.tolerance import FP16, arrays_in, measure
+from pipeline.data.annotations import Boxes, Masks
 from pipeline.data.folder import evenly_spread
+from pipeline.data.images import ImageStream
+from pipeline.data.labels import OR_UNLABELLED
 from pipeline.data.npz import save_feed
+from pipeline.data.pixels import View
 from pipeline.data.samples import read_samples
 from pipeline.data.stream import Batch, SampleStream
 from pipeline.errors import BuildError
-from pipeline.manifest.image_folder import ImageFolder
+from pipeline.graph.interface import shape_of
+from pipeline.manifest.data_kinds import ImageFolder
 from pipeline.manifest.model import Accuracy, Verify
-from pipeline.measure.metrics import Metric, Outputs, UserFunction, new_metric
+from pipeline.measure.metric import Metric, Outputs
+from pipeline.measure.metrics import Top1, UserFunction, new_metric
+from pipeline.measure.score import Score, lowest_of
+from pipeline.measure.source_view import OwnNumbers
 from pipeline.runtimes import ort
 from pipeline.runtimes.refusal import Refused
-from pipeline.runtimes.session import Session
+from pipeline.runtimes.session import Feed, Session
 from pipeline.store.digest import hash_bytes
 from pipeline.util.process import ChildDied
-from pipeline.util.text import counted, score_text
+from pipeline.util.text import counted
 
 # A chunk of feeds must fit in memory and in the time limit.
 _CHUNK_BYTES = 64 << 20
 _CHUNK_SECONDS = 20
 _MOST_SHARED_BYTES = 2 << 30
-_ROUNDING = 1e-12  # 597/600 - 591/600 is a drop of 0.01, whatever floats make of it
-_NEAR_CHANCE = 0.1  # of the way from guessing to a perfect score
-
-
-@dataclass(frozen=True)
-class Score:
-    accuracy: Accuracy
-    data: str
-    """The data set's name."""
-    samples: int
-    labelled: bool
-    source: float | None
-    """None if the source cannot be run on the artifact's samples, which a bound on the labelled score does not need."""
-    artifact: float
-    runtime: str
-    worst: list[str]
-    """For a miss, a line for each of the worst samples."""
-    notes: list[str]
-    warning: str = ""
-    """Why passing proves little, if it does."""
-    overflow: Batch | None = None
-    """The first feed for which real FP16 gives NaN or infinity in place of a number. No score makes up for that."""
-
-    @property
-    def bounds(self) -> dict[str, float]:
-        """The least score that each of the table's keys allows."""
-        bounds = {} if self.accuracy.min is None else {"min": self.accuracy.min}
-        if self.accuracy.max_drop is not None and self.source is not None:
-            bounds["max_drop"] = self.source - self.accuracy.max_drop
-        return bounds
-
-    @property
-    def passed(self) -> bool:
-        return not self.overflow and all(self.artifact >= bound - _ROUNDING for bound in self.bounds.values())
-
-    @property
-    def settles(self) -> bool:
-        """Whether it vouches for the steps that change precision."""
-        return self.passed and bool(self.bounds) and not self.warning
-
-    @property
-    def record(self) -> dict[str, Any]:
-        """The entry in checks.json."""
-        return {
-            "metric": os.path.basename(self.accuracy.metric),
-            "samples": self.samples,
-            "source": self.source,
-            "artifact": self.artifact,
-            "passed": self.passed,
-            "runtime": self.runtime,
-            "inputs": self.data,
-            "labelled": self.labelled,
-            **{key: getattr(self.accuracy, key) for key in self.bounds},
-            "notes": self.notes,
-            "warnings": [self.warning] if self.warning else [],
-        }
-
-
-def require_passed(score: Score) -> None:
-    if score.passed:
-        return
-    if score.overflow:
-        raise BuildError(
-            f"in real FP16 the artifact gives NaN or infinity for {score.overflow.names[0]} of {score.data}",
-            details=["FP16 holds no number beyond 65504; onnxruntime's CPU hides that, and a GPU does not"],
-            fix="leave the nodes whose values are too large in FP32, which `zoomake tune` finds",
-        )
-    accuracy, (key, _) = score.accuracy, max(score.bounds.items(), key=lambda item: item[1])
-    theirs = "" if score.source is None else f" and the source {score_text(score.source)}"
-    error = BuildError(
-        f"the accuracy is too low: in {accuracy.metric} the artifact scores {score_text(score.artifact)}{theirs}, "
-        f"and {key} is {getattr(accuracy, key):g}",
-        details=[
-            f"measured on {counted(score.samples, 'sample')} of {score.data}, in {score.runtime}",
-            *score.notes,
-            *(["the worst samples:"] if score.worst else []),
-            *(f"  {line}" for line in score.worst),
-        ],
-        fix="the source misses that bound itself: see to the samples' preprocessing and labels, or lower min"
-        if score.source is not None and score.source < score.bounds.get("min", score.source)
-        else "calibrate on samples like these, or keep the layers that suffer in FP32, which `zoomake tune` finds",
-    )
-    error.facts["accuracy"] = score.record
-    raise error
 
 
 def locate_overflow(chain: Chain, batch: Batch) -> BuildError | None:
@@ -152,6 +72,12 @@ class RealHalves:
     def run_all(self, feeds: Sequence[Values]) -> list[Values]:
         return self.file.run(feeds, list(self.file.outputs), keep=True)
 
+    def run(self, feed: Feed) -> Values:
+        return only(self.run_all([dict(feed)])[0], self.file.outputs)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self, *arguments)
+
 
 Runtime = Session[Any] | RealHalves
 
@@ -163,7 +89,7 @@ def default_session(model: Path) -> Iterator[Session[ort.Deployed]]:
         with Session(partial(ort.Deployed, model.absolute())) as session:
             yield session
     except (Refused, ChildDied) as failure:
-        raise _does_not_run(failure) from None
+        raise does_not_run(failure) from None
 
 
 @dataclass(frozen=True)
@@ -198,14 +124,21 @@ class _Case:
     """A feed of the artifact, with what the source gives for it."""
 
     batch: Batch
-    source: Outputs | None
+    source: list[Outputs] | None
+    """For each sample in the batch."""
+    views: list[list[View]]
+    """For each, where a photo lies in the source's input, if that is not where it lies in the artifact's."""
 
     @property
     def size(self) -> int:
-        return sum(array.nbytes for array in arrays_in([*self.batch.feed.values(), *(self.source or {}).values()]))
+        values = [value for each in (self.batch.feed, *(self.source or ())) for value in each.values()]
+        return sum(array.nbytes for array in arrays_in(values))
 
-    def has_lost_numbers(self, result: Outputs) -> bool:
-        return any(measure(want, result[name], FP16).lost_number for name, want in (self.source or {}).items())
+    def has_lost_numbers(self, results: list[Outputs]) -> bool:
+        pairs = zip(self.source or (), results, strict=False)
+        return any(
+            measure(want, ours[name], FP16).lost_number for theirs, ours in pairs for name, want in theirs.items()
+        )
 
 
 class Benchmark:
@@ -233,10 +166,21 @@ class Benchmark:
         metric = self._new_metric()
         self._outputs = metric.outputs
         self._stream, self._for_source = self._open(chain)
-        if metric.uses_labels and self._stream.labels_problem:
-            raise BuildError(self._stream.labels_problem, fix="save a plain array with one label for each sample")
-        self._labelled = metric.uses_labels and self._stream.labels is not None
+        stream = self._stream
+        self._own_numbers = None
+        if isinstance(stream, ImageStream) and not self._for_source:
+            self._own_numbers = OwnNumbers.of(self._ends, stream)
+        self._annotations = self._open_annotations()
+        if metric.uses_labels and stream.labels_problem:
+            raise stream.labels_problem
+        self._labelled = metric.uses_labels and (stream.labels is not None or self._annotations is not None)
+        if accuracy.subset is not None:
+            self._stream = stream.only(accuracy.subset)
         self._source_problem = ""
+
+    @property
+    def feed_count(self) -> int:
+        return len(self._stream)
 
     def feeds(self, most: int) -> Iterator[Values]:
         """Some of the artifact's feeds, evenly spread."""
@@ -258,26 +202,44 @@ class Benchmark:
             for index, runner in enumerate(runners):
                 results = self._run_artifact(runner, chunk)
                 for case, result in zip(chunk, results, strict=True):
-                    self._add(metrics[index], case, result)
-                    if runner is not runtime and not overflow and case.has_lost_numbers(result):
+                    rows = self._rows(only(result, self._outputs), case.batch)
+                    self._add(metrics[index], case, rows)
+                    if runner is not runtime and not overflow and case.has_lost_numbers(rows):
                         overflow = case.batch
         scores = [self._result(metric, runner.name, count) for metric, runner in zip(metrics, runners, strict=True)]
-        lowest = min(scores, key=lambda score: score.artifact)
-        others = [f"it scores {score_text(each.artifact)} in {each.runtime}" for each in scores if each is not lowest]
-        return replace(lowest, notes=lowest.notes + others, overflow=overflow)
+        return replace(lowest_of(scores), overflow=overflow)
 
     def _new_metric(self) -> Metric:
-        return new_metric(self._accuracy, self._ends.artifact.outputs, self._function)
+        outputs = self._ends.artifact.outputs
+        metric = new_metric(self._accuracy, outputs, self._function)
+        metric.class_axis.declared = shape_of(outputs[metric.outputs[0]])
+        return metric
+
+    def _open_annotations(self) -> Boxes | Masks | None:
+        stream, metric = self._stream, self._accuracy.metric
+        if isinstance(stream, ImageStream) and stream.settings.annotations and stream.settings.labels:
+            if metric == "map":
+                return Boxes(stream.settings, stream.files)
+            if metric in ("miou", "top1"):
+                return Masks(stream.settings, stream.files, stream.settings.reduces_labels)
+        if metric == "map":
+            raise BuildError(
+                f"map needs images with annotations, and {stream.name} has none",
+                fix='give the data set annotations = "instances.json"; or use boxes, which compares with the source',
+            )
+        return None
 
     def _open(self, chain: Chain) -> tuple[SampleStream, bool]:
         """The samples for the artifact, or else for the source; and whether they are for the source."""
         ends, source = self._ends, self._accuracy.inputs
         try:
-            return read_samples(source, list(ends.artifact.inputs.values()), fixed=_fixed(chain, ends.artifact)), False
+            return read_samples(
+                source, list(ends.artifact.inputs.values()), fixed=fixed_values(chain, ends.artifact)
+            ), False
         except BuildError as error:
             plan = CheckPlan(ends.source, list(itertools.takewhile(lambda step: not step.reference, ends.transitions)))
             try:
-                inputs, fixed = list(ends.source.inputs.values()), _fixed(chain, ends.source)
+                inputs, fixed = list(ends.source.inputs.values()), fixed_values(chain, ends.source)
                 stream = read_samples(source, inputs, shapes=plan.shapes[0], fixed=fixed)
             except BuildError:
                 raise error from None
@@ -287,13 +249,12 @@ class Benchmark:
             raise
 
     def _batches(self, most: int | None = None) -> Iterator[Batch]:
-        chosen = set(evenly_spread(len(self._stream), most))
-        for number, batch in enumerate(self._stream.batches("measuring accuracy on")):
-            if number in chosen and self._for_source:
+        stream = self._stream.only(evenly_spread(len(self._stream), most))
+        for batch in stream.batches("measuring accuracy on"):
+            if self._for_source:
                 (feed,) = feeds_after([dict(batch.feed)], self._ends.transitions)
-                yield replace(batch, feed=feed)
-            elif number in chosen:
-                yield batch
+                batch = replace(batch, feed=feed)
+            yield batch
 
     def _chunks(self) -> Iterator[list[_Case]]:
         batches = self._batches()
@@ -306,22 +267,27 @@ class Benchmark:
         with FileLock(self._shared / "lock") if self._shared else nullcontext():
             deadline = time.monotonic() + min(_CHUNK_SECONDS, runtimes.time_limit() / 10)
             for batch in batches:
-                chunk.append(_Case(batch, self._run_source(batch)))
+                chunk.append(self._case(batch))
                 size += chunk[-1].size
                 if size >= _CHUNK_BYTES or time.monotonic() > deadline:
                     break
         return chunk
 
-    def _run_source(self, batch: Batch) -> Outputs | None:
+    def _case(self, batch: Batch) -> _Case:
         if self._source_problem:
-            return None
+            return _Case(batch, None, [])
         try:
-            return self._ends.run_source(dict(batch.feed), self._outputs)
+            if not self._own_numbers:
+                return _Case(batch, self._rows(self._ends.run_source(dict(batch.feed), self._outputs), batch), [])
+            runs = [self._own_numbers.run(batch, row, self._outputs) for row in range(len(batch.names))]
+            return _Case(
+                batch, [self._row(outputs, 0, batch.rows) for outputs, _ in runs], [views for _, views in runs]
+            )
         except (NotComparable, Refused, ChildDied) as failure:
-            problem = failure.what if isinstance(failure, NotComparable) else _reason(failure)
+            problem = failure.what if isinstance(failure, NotComparable) else reason_of(failure)
             if self._labelled and self._accuracy.metric == "top1" and self._accuracy.max_drop is None:
                 self._source_problem = problem
-                return None
+                return _Case(batch, None, [])
             raise BuildError(
                 f"the accuracy cannot be measured: the source gives no result for {batch.names[0]}",
                 details=[problem],
@@ -333,14 +299,25 @@ class Benchmark:
             return runtime.run_all([dict(case.batch.feed) for case in chunk])
         except (Refused, ChildDied) as failure:
             sample = chunk[failure.sample].batch.names[0] if isinstance(failure, Refused) and failure.loaded else ""
-            raise _does_not_run(failure, sample) from None
+            raise does_not_run(failure, sample) from None
 
-    def _add(self, metric: Metric, case: _Case, result: Outputs) -> None:
-        batch, result = case.batch, only(result, self._outputs)
-        labels = batch.labels if self._labelled else None
+    def _add(self, metric: Metric, case: _Case, results: list[Outputs]) -> None:
+        batch = case.batch
+        metric.class_axis.inputs = [np.shape(value) for value in batch.feed.values() if isinstance(value, np.ndarray)]
         for row, name in enumerate(batch.names):
-            ours, theirs = (self._row(outputs, row, batch.rows) for outputs in (result, case.source or result))
-            metric.add(name, ours, theirs, None if labels is None else labels[row, ...])
+            metric.add(name, results[row], (case.source or results)[row], self._label(case, row))
+
+    def _label(self, case: _Case, row: int) -> Any:
+        batch, stream = case.batch, self._stream
+        if self._annotations and isinstance(stream, ImageStream):
+            position = batch.positions[row]
+            return self._annotations.of(
+                stream.files[position], case.views[row] if case.views else [stream.view(position)]
+            )
+        return batch.labels[row, ...] if self._labelled and batch.labels is not None else None
+
+    def _rows(self, outputs: Outputs, batch: Batch) -> list[Outputs]:
+        return [self._row(outputs, row, batch.rows) for row in range(len(batch.names))]
 
     def _row(self, outputs: Outputs, row: int, rows: int) -> Outputs:
         """One sample's part of a batch's outputs, as a batch of one would give it."""
@@ -364,27 +341,30 @@ class Benchmark:
         accuracy, (source, artifact), notes = self._accuracy, metric.scores(), [*self._notes, *metric.notes]
         if self._source_problem:
             notes.append(f"the source was not scored: {self._source_problem}")
-        if accuracy.metric == "top1" and not self._labelled:
-            why = ", since not every image lies in a sub-folder" if isinstance(accuracy.inputs, ImageFolder) else ""
-            notes.append(f"there are no labels{why}, so the score is the agreement with the source")
+        if accuracy.metric in ("top1", "miou") and not self._labelled:
+            notes.append("there are no labels, so the score is the agreement with the source")
+        data, folders = accuracy.inputs, self._stream.class_folders
+        if isinstance(data, ImageFolder) and data.frames and data.frames.fit:
+            notes.append(f"preprocess fits a frame by {data.frames.fit}, and the source got it as {data} fits it")
+        if isinstance(metric, Top1) and folders and metric.classes and folders != metric.classes:
+            raise BuildError(
+                f'{data} has {counted(folders, "class folder")}, and "{metric.outputs[0]}" {metric.classes} classes',
+                details=["a folder's label is its sorted position, which is right only if every class has one"],
+                fix=f"name the folders by their classes' numbers, or as config.json does; {OR_UNLABELLED}",
+            )
         known = None if self._source_problem else source
         score = Score(accuracy, self._stream.name, count, self._labelled, known, artifact, runtime, [], notes)
+        score = replace(score, useless=metric.useless)
         if not score.passed:
             return replace(score, worst=metric.worst())
-        if (
-            score.bounds
-            and metric.chance
-            and max(source, artifact) <= metric.chance + _NEAR_CHANCE * (1 - metric.chance)
-        ):
-            return replace(
-                score,
-                warning=f"the source scores only {score_text(source)} on {score.data}, which is near chance, so "
-                "the accuracy gate proves nothing; see to the labels, and to scale, mean and std",
-            )
-        return score
+        return (
+            replace(score, warning=f"the gate settles nothing: {metric.doubt}")
+            if metric.doubt and score.bounds
+            else score
+        )
 
 
-def _fixed(chain: Chain, file: ModelFile) -> Values:
+def fixed_values(chain: Chain, file: ModelFile) -> Values:
     """What `verify.values` gives to the file's inputs."""
     fixed = {}
     for name, spec in specs(file.inputs).items():
@@ -396,13 +376,13 @@ def _fixed(chain: Chain, file: ModelFile) -> Values:
     return fixed
 
 
-def _does_not_run(failure: Refused | ChildDied, sample: str = "") -> BuildError:
+def does_not_run(failure: Refused | ChildDied, sample: str = "") -> BuildError:
     return BuildError(
         f"the accuracy cannot be measured: the artifact does not run{f' on {sample}' if sample else ''}",
-        details=[_reason(failure)],
+        details=[reason_of(failure)],
         fix="measure on samples that it takes" if sample else "give this target accuracy = false",
     )
 
 
-def _reason(failure: Refused | ChildDied) -> str:
+def reason_of(failure: Refused | ChildDied) -> str:
     return "; ".join([failure.what, *failure.details]) if isinstance(failure, Refused) else f"the runtime {failure}"

@@ -17,7 +17,7 @@ from pipeline.checks.tolerance import arrays_in
 from pipeline.data.samples import read_samples
 from pipeline.errors import BuildError
 from pipeline.graph.interface import shape_of
-from pipeline.manifest.image_folder import Samples
+from pipeline.manifest.data_kinds import Samples
 from pipeline.manifest.model import Verify
 
 _SAMPLES_SEEN = 15

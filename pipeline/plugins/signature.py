@@ -15,7 +15,7 @@ import onnx
 
 from pipeline.api import Step
 from pipeline.errors import BuildError, unknown
-from pipeline.manifest.image_folder import ImageFolder
+from pipeline.manifest.data_kinds import DataSet
 from pipeline.manifest.schema import table
 
 Schema = dict[str, Any]
@@ -26,7 +26,7 @@ _SCALARS: dict[object, Schema] = {
     float: {"type": "number"},
     str: {"type": "string"},
     Path: {"type": "string", "format": "path"},
-    ImageFolder: {"type": "string", "format": "samples"},
+    DataSet: {"type": "string", "format": "samples"},
     Any: {},
     object: {},
     datetime.date: {},
@@ -138,7 +138,7 @@ def _schema(annotation: Any) -> Schema:
     if origin is Literal:
         return {"enum": list(inner)}
     if origin in _UNIONS:
-        implied = (type(None), Path) if ImageFolder in inner else (type(None),)  # `Samples` is one kind of string
+        implied = (type(None), Path) if DataSet in inner else (type(None),)  # `Samples` is one kind of string
         options = [_schema(option) for option in inner if option not in implied]
         return options[0] if len(options) == 1 else {"anyOf": options}
     if origin is tuple and inner and inner[-1] is not Ellipsis:

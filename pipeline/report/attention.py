@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pipeline.artifact.checks import least_score
+from pipeline.artifact.checks import passing_score
 from pipeline.artifact.index import Error, Failure
 from pipeline.report.markup import Content, Markup, tag
 from pipeline.report.overview import STATES, URGENT, Model, Variant
@@ -79,7 +79,7 @@ def _notices(variant: Variant) -> Iterator[Notice]:
 
 
 def _failure_line(error: Error) -> str:
-    if (accuracy := error.get("accuracy")) and (least := least_score(accuracy)) is not None:
+    if (accuracy := error.get("accuracy")) and (least := passing_score(accuracy)) is not None:
         return f"it scores {accuracy_text(accuracy)}, and must reach {score_text(least)}"
     causes = error.get("causes")
     return _headline(f"{error['what']}: {shortened(causes, 3)}" if causes else error["what"])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from pipeline.artifact.checks import Accuracy, least_score
+from pipeline.artifact.checks import Accuracy, passing_score
 from pipeline.report.markup import Content, Markup, tag
 from pipeline.report.overview import STATES, Variant
 from pipeline.report.speed import latency_text
@@ -101,7 +101,7 @@ def _bars(caption: str, variants: list[Variant]) -> Markup:
 
 def _scatter(axis: _Axis, measure: str, variants: list[Variant]) -> Markup:
     records = [variant.accuracy for variant in variants]
-    marks = {"source": {each["source"] for each in records}, "gate": set(map(least_score, records))}
+    marks = {"source": {each["source"] for each in records}, "gate": set(map(passing_score, records))}
     levels = {name: value for name, (value, *others) in marks.items() if not others and value is not None}
     levels = {name: value for name, value in levels.items() if math.isfinite(value)}
     scores = [*(each["artifact"] for each in records), *levels.values()]

@@ -96,12 +96,12 @@ def _described(emit: EmitJob, reached: AnyJob, failed: AnyJob, reason: str, erro
     """`reached` is the target's own job that did not pass: `failed` itself, or one that reads what that job makes."""
     check = next((check for check in emit.checks if reached in check.chain()), emit.checks[0])
     chain = [*check.chain_jobs, check, emit]
-    if reached in (check.convert, emit.budget):  # the report shows it as a part of the check
+    if reached in (check.convert, emit.gate, emit.budget):  # the report shows it as a part of the check
         reached = check
     if missed := cast(dict[str, Any], error).get("missed"):  # the index holds no timing
         reason = f"the budget is missed: {', '.join(missed)}"
         error = Error(what=reason, where=error["where"], fix=f"run `doit {emit.name}` for the figures", details=[])
-    if failed is not check:  # the figures are another artifact's
+    if failed not in (check, emit.gate):  # the figures are another artifact's
         error.pop("accuracy", None)
     if failed is not check or check.model.part or emit.target.files:  # the size is not that of this whole artifact
         error.pop("bytes", None)
@@ -116,7 +116,7 @@ def _described(emit: EmitJob, reached: AnyJob, failed: AnyJob, reason: str, erro
         steps=[job.step.use for job in check.steps],
         jobs_passed=chain.index(reached) if reached in chain else 0,
     )
-    if reached.model.part:
+    if reached.model.part and failed is not emit.gate:
         failure["part"] = reached.model.part
     return failure
 

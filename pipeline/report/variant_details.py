@@ -112,7 +112,7 @@ def _results(checks: Checks, backend: str) -> Iterator[Content]:
     yield _result(title, loaded, _errors(loaded), _lines("caution", allowed))
     if accuracy:
         figures = {"artifact": accuracy["artifact"], "source": accuracy["source"]}
-        figures |= {"min": accuracy.get("min"), "max_drop": accuracy.get("max_drop")}
+        figures |= {"min": accuracy.get("min"), "max": accuracy.get("max"), "max_drop": accuracy.get("max_drop")}
         how = f"{counted(accuracy['samples'], 'sample')} of {accuracy.get('inputs')}, in {accuracy['runtime']}"
         scores = _table([[key, score_text(figure)] for key, figure in figures.items() if figure is not None])
         yield _result(f"Accuracy: {accuracy['metric']}", accuracy, scores, tag("p.note", how))

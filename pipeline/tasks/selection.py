@@ -15,7 +15,7 @@ from pipeline.errors import BuildError, unknown
 from pipeline.manifest.places import place
 from pipeline.util.paths import BUILD, DIST
 
-_OUR_PREFIXES = ("build:", "fetch:", "tag:", "step:", "check:", "budget:", f"{DIST}/", f"{BUILD}/")
+_OUR_PREFIXES = ("build:", "fetch:", "tag:", "step:", "check:", "accuracy:", "budget:", f"{DIST}/", f"{BUILD}/")
 _COMMAND_LINE = "the command line"
 
 
@@ -114,7 +114,11 @@ class Selector:
                 (tag for model in models.values() for tag in model.tags),
                 _COMMAND_LINE,
             )
-        if prefix in ("build", "fetch", "convert", "check", "budget") and (model or target) and model not in models:
+        if (
+            prefix in ("build", "fetch", "convert", "check", "accuracy", "budget")
+            and (model or target)
+            and model not in models
+        ):
             return unknown("model", model, models, _COMMAND_LINE)
         if prefix in ("build", "convert", "check") and target:
             return unknown("target", target, (target.name for target in models[model].targets), _COMMAND_LINE)

@@ -43,7 +43,7 @@ def score_text(score: float) -> str:
 def accuracy_text(record: Mapping[str, Any]) -> str:
     """The record `accuracy` of checks.json in a few words, such as: top1 0.9933 (source 0.9950)."""
     source = record["source"]
-    is_agreement = source is None or (source == 1 and not record.get("labelled"))
+    is_agreement = source is None or (source in (0, 1) and not record.get("labelled"))
     return f"{record['metric']} {score_text(record['artifact'])}" + (
         "" if is_agreement else f" (source {score_text(source)})"
     )

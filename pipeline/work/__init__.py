@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from pipeline.measure.timing import Effort, Timing
 from pipeline.work.messages import (
+    AccuracyResult,
     BudgetResult,
     CheckResult,
     ConvertRequest,
@@ -20,7 +21,7 @@ from pipeline.work.messages import (
     UnpackRequest,
     UnpackResult,
 )
-from pipeline.work.target import BudgetRequest, CheckRequest, TargetSpec
+from pipeline.work.target import AccuracyRequest, BudgetRequest, CheckRequest, TargetSpec
 
 
 def run_fetch(request: FetchRequest) -> FetchResult:
@@ -51,6 +52,12 @@ def run_check(request: CheckRequest) -> CheckResult:
     from pipeline.work.check import check
 
     return check(request)
+
+
+def run_accuracy(request: AccuracyRequest) -> AccuracyResult:
+    from pipeline.work.accuracy import gate_parts
+
+    return gate_parts(request)
 
 
 def run_budget(request: BudgetRequest) -> BudgetResult:

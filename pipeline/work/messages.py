@@ -78,6 +78,10 @@ class CheckResult(TypedDict):
     """The files that the checks ran, if they ran any."""
 
 
+class AccuracyResult(TypedDict):
+    accuracy: Annotated[dict[str, Any], checks.Accuracy]
+
+
 class BudgetResult(TypedDict):
     timing: dict[str, Any] | None
     """The fields of a `Timing`, unless only the size is bounded."""

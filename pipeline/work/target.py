@@ -22,6 +22,8 @@ class TargetSpec:
     """Where the artifact is written to be checked."""
     verify: bool = True
     accuracy: Accuracy | None = None
+    gated_across_parts: bool = False
+    """Whether this is a part of an artifact that ships only if all its parts together pass a gate."""
     require_verified: bool = False
     source_results: str = ""
     """The folder that keeps the source's results on the gate's samples, if several evaluations need them."""
@@ -55,6 +57,13 @@ class CheckRequest:
     target: TargetSpec
     write_ahead: bool
     """Whether the emit job will come to the same worker, and the files can be written without a runtime."""
+
+
+@dataclass(frozen=True, slots=True)
+class AccuracyRequest:
+    parts: Sequence[TargetSpec]
+    accuracy: Accuracy
+    scratch: str
 
 
 @dataclass(frozen=True, slots=True)

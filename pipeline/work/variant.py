@@ -26,7 +26,7 @@ from pipeline.work.target import TargetSpec
 if TYPE_CHECKING:
     from pipeline.checks.equivalence import Equivalence
     from pipeline.checks.judge import Verdict
-    from pipeline.measure.accuracy import Score
+    from pipeline.measure.score import Score
     from pipeline.work.workspace import StoredModel
 
 
@@ -153,21 +153,27 @@ def _compare(target: TargetSpec, model: TargetModel, await_files: Callable[[], F
         runner.checked_model(model, Path(target.stage)),
         lambda: {Path(target.stage, name): sha256 for name, sha256 in await_files().items()},
         profile=runner.sizes_to_run(model),
-        has_accuracy_gate=bool(target.accuracy and target.accuracy.is_gate),
+        has_accuracy_gate=target.gated_across_parts or bool(target.accuracy and target.accuracy.is_gate),
         needs_trial=runner.can_run(model),
     )
 
 
+class _LaterGate:
+    """A part's verdict counts only if the gate across all parts passes, since nothing ships otherwise."""
+
+    settles = True
+
+
 def _decide(target: TargetSpec, evaluation: Evaluation) -> None:
     if target.accuracy:
-        from pipeline.measure.accuracy import require_passed  # most targets have none
+        from pipeline.measure.score import require_passed  # most targets have none
         from pipeline.work.accuracy import score_stage
 
         evaluation.score = score_stage(target, evaluation.model)
         require_passed(evaluation.score)
     if evaluation.equivalence:
         evaluation.verdict = evaluation.equivalence.verdict(
-            evaluation.score,
+            _LaterGate() if target.gated_across_parts else evaluation.score,
             require_verified=target.require_verified,
             allow_unverified=UNVERIFIED in target.artifact.allow,
         )

@@ -8,7 +8,7 @@ from PIL import Image
 
 from pipeline.data.samples import read_samples
 from pipeline.errors import BuildError
-from pipeline.manifest.image_folder import ImageFolder
+from pipeline.manifest.data_kinds import ImageFolder
 from tests.data.folders import inputs, save_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
@@ -99,7 +99,7 @@ def test_images_as_people_have_them_give_the_same_pixels(tmp_path):
     [
         (["10/a.png", "2/a.png", "2/deep/b.png"], [10, 2, 2]),
         (["cat/a.png", "dog/a.png", "dog/b.png"], [0, 1, 1]),
-        (["7/a.png", "dog/a.png"], [0, 1]),
+        (["7/a.png", "dog/a.png"], None),
         (["a.png", "dog/a.png"], None),
     ],
 )

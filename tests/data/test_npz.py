@@ -117,7 +117,7 @@ def test_inputs_are_split_together_or_not_at_all(tmp_path, signature, saved, cou
 def test_labels_that_cannot_be_used_do_not_stop_the_samples(tmp_path, labels):
     np.savez(tmp_path / "real.npz", x=np.ones((2, 3)), labels=labels)
     samples = read_samples(tmp_path / "real.npz", inputs("float[1, 3] x"))
-    assert len(list(samples)) == 2 and samples.labels is None and "labels" in samples.labels_problem
+    assert len(list(samples)) == 2 and samples.labels is None and "labels" in samples.labels_problem.what
 
 
 def test_an_input_may_be_named_labels(tmp_path):

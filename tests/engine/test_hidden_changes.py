@@ -5,8 +5,8 @@ import py_compile
 
 import pytest
 
-from pipeline.data.folder import image_files
-from pipeline.manifest.image_folder import ImageFolder
+from pipeline.data.folder import sample_files
+from pipeline.manifest.data_kinds import ImageFolder
 from pipeline.plugins.bytecode import drop_stale_bytecode
 from pipeline.store.files import files_reachable
 from tests.engine.chain import ARTIFACT, overwrite_quietly
@@ -61,7 +61,7 @@ def test_images_behind_a_link_are_found_once(zoo):
     zoo.write("photos/cats/b.png", "")
     for name, target in {"dogs": "../elsewhere", "loop": "."}.items():
         (zoo.root / "photos" / name).symlink_to(target)
-    found = image_files(ImageFolder(name="photos", images=str(zoo.root / "photos")))
+    found = sample_files(ImageFolder(name="photos", path=str(zoo.root / "photos")))
     assert [file.name for file in found] == ["cats/b.png", "dogs/a.png"]
 
 

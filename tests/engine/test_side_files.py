@@ -204,8 +204,8 @@ def test_an_image_folder_is_scanned_once_for_all_targets(zoo, monkeypatch):
     zoo.write("photos/0/a.png", "a")
     targets = "".join(f'targets.t{number}.backend = "onnx"\n' for number in range(3))
     zoo.manifest(f'data.p.images = "photos"\n{MODEL}accuracy = {{ inputs = "data:p", metric = "top1" }}\n{targets}')
-    scans, scan = [], resources.image_files
-    monkeypatch.setattr(resources, "image_files", lambda data: scans.append(data) or scan(data))
+    scans, scan = [], resources.files_read
+    monkeypatch.setattr(resources, "files_read", lambda data: scans.append(data) or scan(data))
     with open_zoo(writable=False) as opened:
         checks = [job for job in opened.jobs.values() if job.kind == "check"]
         before = [job.declared_inputs(opened).parts for job in checks]

@@ -215,7 +215,7 @@ def test_an_output_that_the_source_lacks_can_be_held_to_a_minimum_only(colours):
 @pytest.mark.slow
 def test_a_source_that_only_guesses_makes_no_gate(colours):
     colours.edit("models.toml", "scale =", "mean = [9, 0, 9]\nscale =")
-    assert "the accuracy gate proves nothing" in colours.doit().output
+    assert "the accuracy gate proves nothing, since the source is near chance" in colours.fails().stderr
 
 
 @pytest.mark.slow

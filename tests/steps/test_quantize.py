@@ -12,7 +12,7 @@ from PIL import Image
 
 from pipeline.errors import BuildError
 from pipeline.graph.interface import count_operators
-from pipeline.manifest.image_folder import ImageFolder
+from pipeline.manifest.data_kinds import ImageFolder
 from pipeline.onnx_io import walk
 from pipeline.steps.fold_constants import fold_constants
 from pipeline.steps.quantize import quantize

@@ -12,9 +12,9 @@ from typing import Any
 import tomli
 
 from pipeline.errors import BuildError
+from pipeline.manifest.data_kinds import DATA_PREFIX
 from pipeline.manifest.data_sets import load_data_sets, with_data_sets
 from pipeline.manifest.document import read_document
-from pipeline.manifest.image_folder import DATA_PREFIX
 from pipeline.manifest.model import Verify
 from pipeline.manifest.schema import VERIFY_TABLE
 from pipeline.manifest.validation import MAX_DEPTH, TOO_DEEP, Mismatch, Schema, conform, paths_in

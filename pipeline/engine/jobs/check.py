@@ -1,6 +1,5 @@
 """The check job: a target's last model against its source, its backend's rules and its backend's runtime."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 
@@ -11,6 +10,7 @@ from pipeline.engine.jobs.target import TargetJob
 from pipeline.engine.keys import part_of
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.manifest.model import Accuracy, Verify
+from pipeline.manifest.validation import files_of
 from pipeline.util.paths import evidence_file, portable
 from pipeline.work import run_check
 from pipeline.work.messages import CheckResult, ConvertResult, Files
@@ -42,7 +42,9 @@ class CheckJob(TargetJob[CheckResult]):
         key.parts["verify"] = part_of(verify and _settings(verify, key))
         key.add_backend_code(backend, _LIBRARIES)
         if target.accuracy:
-            self._add_accuracy(key, target.accuracy)
+            add_accuracy(key, target.accuracy)
+        if target.gated_across_parts:
+            key.parts["the gate across parts"] = "set"
         if verify or target.accuracy:
             key.parts["require_verified"] = str(key.resources.manifest.require_verified)
             key.parts |= code.versions([*ONNXRUNTIME, *backend.runtime_libraries])
@@ -79,18 +81,23 @@ class CheckJob(TargetJob[CheckResult]):
 
     def named_files(self, resources: Resources) -> list[str]:
         target = self.target
-        samples = [os.fspath(each.inputs) for each in (target.verify, target.accuracy) if each]
-        metric = [target.accuracy.metric_file] if target.accuracy else []
-        return [*TargetJob.named_files(self, resources), *samples, *metric]
+        samples = files_of(target.verify.inputs) if target.verify else []
+        gate = files_of_gate(target.accuracy) if target.accuracy else []
+        return [*TargetJob.named_files(self, resources), *samples, *gate]
 
     def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
         return [self.evidence]
 
-    def _add_accuracy(self, key: KeyBuilder, accuracy: Accuracy) -> None:
-        key.parts["accuracy"] = part_of(_settings(replace(accuracy, metric=portable(accuracy.metric)), key))
-        if accuracy.metric_file:
-            key.add_file(accuracy.metric_file)
-            key.add(key.resources.code.of_file(accuracy.metric_file))
+
+def add_accuracy(key: KeyBuilder, accuracy: Accuracy) -> None:
+    key.parts["accuracy"] = part_of(_settings(replace(accuracy, metric=portable(accuracy.metric)), key))
+    if accuracy.metric_file:
+        key.add_file(accuracy.metric_file)
+        key.add(key.resources.code.of_file(accuracy.metric_file))
+
+
+def files_of_gate(accuracy: Accuracy) -> list[str]:
+    return [*files_of(accuracy.inputs), accuracy.metric_file]
 
 
 def _settings(table: Verify | Accuracy, key: KeyBuilder) -> list[object]:

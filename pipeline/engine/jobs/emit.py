@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from pipeline.artifact.checks import CHECKS_FILE, Checks
 from pipeline.artifact.description import ARTIFACT_FILE, require_distinct, written_files
+from pipeline.engine.jobs.accuracy import AccuracyJob
 from pipeline.engine.jobs.base import Context, Job, Reuse
 from pipeline.engine.jobs.budget import BudgetJob
 from pipeline.engine.jobs.check import CheckJob
@@ -41,6 +42,7 @@ class EmitJob(Job[EmitResult]):
     fetched: Mapping[str, FilesJob]
     """The job that obtains each side file that is not a local one."""
     budget: BudgetJob | None = None
+    gate: AccuracyJob | None = None
     """It must pass first, and is no part of the key: an artifact's bytes do not depend on a timing."""
 
     @property
@@ -70,7 +72,8 @@ class EmitJob(Job[EmitResult]):
         for check in self.checks:
             parts |= _of_part(check.model_parts(context), check)
         provenance = [self._provenance(context), *(self._model_provenance(context, check) for check in self.checks)]
-        return parts | {_PROVENANCE: part_of(provenance), _VERDICTS: part_of(list(map(context.result_of, self.checks)))}
+        verdicts = [*map(context.result_of, self.checks), *([context.result_of(self.gate)] if self.gate else [])]
+        return parts | {_PROVENANCE: part_of(provenance), _VERDICTS: part_of(verdicts)}
 
     def run(self, context: Context, reuse: Reuse) -> EmitResult:
         results = {check.model.part: context.result_of(check) for check in self.checks}
@@ -82,7 +85,7 @@ class EmitJob(Job[EmitResult]):
             self.output,
             self._in_place(context, reuse),
             self._provenance(context),
-            Checks.combined(results).to_bytes(),
+            Checks.combined(results, context.result_of(self.gate)["accuracy"] if self.gate else None).to_bytes(),
             written_files(self.output, reuse.written, context.resources.hashes.of),
             context.resources.redactor,
         )

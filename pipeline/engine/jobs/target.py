@@ -115,6 +115,7 @@ class TargetJob(Job[R]):
             self.scratch,
             verify=bool(target.verify),
             accuracy=target.accuracy,
+            gated_across_parts=target.gated_across_parts,
             require_verified=resources.manifest.require_verified,
             source_results=f"{SCRATCH}/source-results/{self.model.full_name}" if len(gated) > 1 else "",
             plugins=resources.manifest.plugins,

@@ -16,7 +16,7 @@ from pipeline.checks.model_file import ModelFile, Values
 from pipeline.checks.tolerance import arrays_in
 from pipeline.manifest.model import StepUse
 from pipeline.measure.accuracy import RealHalves, default_session
-from pipeline.measure.metrics import Outputs
+from pipeline.measure.metric import Outputs
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.weights import weights_in
 from pipeline.plugins.steps import find_step
@@ -66,6 +66,7 @@ class VariantScorer:
             assert evaluation.error
             raise evaluation.error
         candidate = Candidate(tuple(kept), score.artifact, score.passed, evaluation.size, narrows, bool(score.overflow))
+        candidate = replace(candidate, lower_is_better=score.accuracy.lower_is_better)
         self._on_score(candidate, len(self.layers))
         return candidate
 

@@ -38,6 +38,7 @@ class Candidate:
     narrows: bool = True
     """Whether anything was left for the step to do."""
     overflows: bool = False
+    lower_is_better: bool = False
 
 
 class Scorer(Protocol):
@@ -85,12 +86,12 @@ class Search:
 
     @property
     def best(self) -> Candidate:
-        """The smallest model that passes, or else the one that scores highest."""
+        """The smallest model that passes, or else the one that scores best."""
         usable = [trial for trial in self.trials if trial.narrows and len(trial.kept) < len(self.layers)]
         passing = [trial for trial in usable if trial.passed]
         if passing:
             return min(passing, key=lambda trial: (sum(map(self._cost, trial.kept)), trial.size))
-        return max(usable or self.trials, key=lambda trial: trial.score)
+        return max(usable or self.trials, key=lambda trial: -trial.score if trial.lower_is_better else trial.score)
 
     def _grow(self) -> list[Layer]:
         """The shortest start of the ranking that passes, or nothing."""

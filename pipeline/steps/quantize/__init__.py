@@ -8,7 +8,7 @@ from pipeline.errors import BuildError
 from pipeline.graph.quantization.layers import select
 from pipeline.graph.quantization.precision import BackendName
 from pipeline.graph.selection import choose_nodes
-from pipeline.manifest.image_folder import Samples
+from pipeline.manifest.data_kinds import Samples
 from pipeline.steps.quantize import dynamic, static
 from pipeline.steps.quantize.calibration import Method, calibrate
 from pipeline.util.text import some_quoted
