@@ -19,6 +19,7 @@ verify = { inputs = "data:photos" }
 
 [models.m.targets.int8]
 backend = "onnx"
+allow = ["unverified"]
 steps = [{ use = "quantize", calibration = "data:photos" }]
 
 [models.m.targets.ax650]

@@ -46,7 +46,8 @@ def test_top1_counts_right_classes_and_blames_what_the_source_had_right_first():
     ids=["rows", "trailing ones", "classes first", "one-hot", "arg max", "top k", "uint8 scores", "names"],
 )
 def test_top1_reads_outputs_as_models_give_them(result, source, label, scores):
-    assert measured("top1", [(result, source, label)]).scores() == scores
+    axis = {"class_axis": -1} if label is None else {}
+    assert measured("top1", [(result, source, label)], **axis).scores() == scores
 
 
 def test_cosine_is_the_mean_over_samples():
