@@ -10,11 +10,12 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import corpus, large, many, minilm, peers, timing
+from benchmarks import corpus, int8, large, many, minilm, peers, timing
 from benchmarks.table import Table
 from benchmarks.zoos import REPOSITORY
 
 _BENCHMARKS = {
+    "int8": (int8.compare, 61),
     "minilm": (minilm.compare, 9),
     "weights": (large.compare, 3),
     "narrowing": (large.narrow, 3),
@@ -31,8 +32,8 @@ _KEPT = ("timing",)
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./doit bench --", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(_BENCHMARKS)} (default: all)")
-    parser.add_argument("--peers", action="store_true", help="first install Snakemake, DVC and Olive (several GB)")
-    parser.add_argument("--rounds", type=int, help="how many runs of each count (default: 1 to 10)")
+    parser.add_argument("--peers", action="store_true", help="first install the peers (several GB)")
+    parser.add_argument("--rounds", type=int, help="how many runs of each count (default: 1 to 61)")
     parser.add_argument("--folder", type=Path, default=REPOSITORY / ".bench", help="where to work; needs 20 GB")
     arguments = parser.parse_args()
     if unknown := sorted(set(arguments.names) - set(_BENCHMARKS)):

@@ -18,6 +18,7 @@ _SWITCHES = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     "OLIVE_DISABLE_TELEMETRY": "1",
+    "NNCF_CI": "1",
     "DVC_NO_ANALYTICS": "1",
     "CI": "1",  # Olive reports unless it sees this too
 }

@@ -10,9 +10,15 @@ _REQUIREMENTS = {
     "snakemake": ["snakemake==9.27.2"],
     "dvc": ["dvc==3.67.1"],
     "olive": ["olive-ai==0.13.0", "requests", "opentelemetry-sdk==1.39.1", "torch==2.13.0"],
+    "nncf": ["nncf==3.4.0", "sympy"],
 }
-# Olive edits models itself. The other two call scripts, which run in zoomake's environment.
-_SAME_AS_OURS = {"olive": ("onnx", "onnxruntime", "numpy", "protobuf", "ml-dtypes")}
+# Olive edits models itself. NNCF shares its environment with onnxruntime's quantizer.
+# The other two call scripts, which run in zoomake's environment.
+_SAME_AS_OURS = {
+    "olive": ("onnx", "onnxruntime", "numpy", "protobuf", "ml-dtypes"),
+    "nncf": ("onnx", "onnxruntime", "openvino"),
+}
+_PROGRAMS = {"nncf": "ovc"}
 
 
 def install(home: Path) -> None:
@@ -26,4 +32,4 @@ def install(home: Path) -> None:
 
 def programs(home: Path, name: str) -> Path | None:
     """The folder of the peer's programs, if it is installed."""
-    return home / name / "bin" if (home / name / "bin" / name).exists() else None
+    return home / name / "bin" if (home / name / "bin" / _PROGRAMS.get(name, name)).exists() else None

@@ -10,6 +10,11 @@ from benchmarks.measure import Contestant
 class Table:
     rows: list[Sequence[str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    apart: list[str] = field(default_factory=list)
+    """Tables with columns of their own."""
+
+    def add_apart(self, head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        self.apart.append(_markdown(head, rows))
 
     def add(self, job: str, ours: Contestant, *others: Contestant) -> None:
         """Each ratio is zoomake's figure divided by the other's, so less is better."""
@@ -20,8 +25,12 @@ class Table:
 
     def __str__(self) -> str:
         head = ["Job", "zoomake", "Beside", "Theirs", "Time ratio", "Memory ratio"]
-        lines = [f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *self.rows] if self.rows]
-        return "\n".join([*lines, "", *(f"- {note}" for note in self.notes)])
+        tables = [*self.apart, *([_markdown(head, self.rows)] if self.rows else [])]
+        return "\n\n".join([*tables, "\n".join(f"- {note}" for note in self.notes)])
+
+
+def _markdown(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
 
 
 def _figures(contestant: Contestant) -> str:

@@ -11,7 +11,11 @@ TIED_FEEDS = [{"ids": np.int64([[1, 5, 7]]), "cached": np.array([flag])} for fla
 
 
 def matrices(model, data_type):
-    return [tensor for tensor in walk.tensors(model) if tensor.data_type == data_type and len(tensor.dims) > 1]
+    return [
+        tensor
+        for tensor in walk.tensors(model)
+        if tensor.data_type == data_type and sum(size > 1 for size in tensor.dims) > 1
+    ]
 
 
 def run_by_default(model, feeds):

@@ -37,10 +37,10 @@ def network(opset=17, ir=10, inputs=""):
     return with_noise(model, **SHAPES)
 
 
-@pytest.fixture(params=["dynamic", "static"])
+@pytest.fixture(params=["dynamic", "onnx", "onnxruntime"])
 def mode(request, tmp_path):
     np.savez(tmp_path / "data.npz", x=X[:, None])
-    return {"calibration": str(tmp_path / "data.npz")} if request.param == "static" else {}
+    return {} if request.param == "dynamic" else {"calibration": str(tmp_path / "data.npz"), "backend": request.param}
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
@@ -74,7 +74,7 @@ def test_a_kept_node_keeps_its_operator_and_its_weight(mode, entry, at, weight):
     result, report = apply_reporting(quantize, network(), keep_nodes=[entry], **mode)
     assert [tensor.name for tensor in matrices(result, TensorProto.FLOAT)] == [weight]
     assert [node.op_type for node in result.graph.node if weight in node.input] == [network().graph.node[at].op_type]
-    assert not report.warnings
+    assert not [warning for warning in report.warnings if "1 Conv: stored in INT8" not in warning]
     assert error(result, network(), {"x": X}) < 0.04
 
 
@@ -155,11 +155,11 @@ def test_each_form_of_layer_runs_in_a_default_session(tmp_path, node, x, w, b, s
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
-def test_a_transposed_convolution_needs_calibration(tmp_path, per_channel):
+@pytest.mark.parametrize("static", [False, True])
+def test_a_transposed_convolution(tmp_path, per_channel, static):
     model = parse("g (float[8, 4, 6, 6] x) => (float[8, 6, 8, 8] y) { y = ConvTranspose<group = 2>(x, w) }")
-    with pytest.raises(BuildError, match="give calibration"):
-        apply_step(quantize, with_noise(model, w=(4, 3, 3, 3)))
-    result = apply_step(quantize, model, per_channel=per_channel, **calibrated_on(tmp_path, x=X))
+    with_noise(model, w=(4, 3, 3, 3))
+    result = apply_step(quantize, model, per_channel=per_channel, **calibrated_on(tmp_path, static, x=X))
     assert 0 < error(result, model, {"x": X}) < 0.03
 
 
@@ -242,12 +242,13 @@ def test_the_methods_differ_in_what_they_make_of_an_outlier(tmp_path):
     samples[3, 0, 0] = 60
     options = calibrated_on(tmp_path, x=samples)
     results = {
-        name: apply_step(quantize, model, method=name, **options) for name in ("minmax", "percentile", "entropy")
+        name: apply_step(quantize, model, method=name, **options) for name in ("minmax", "percentile", "entropy", "mse")
     }
     ranges = {name: 127 * scale_of(result, "x") for name, result in results.items()}
     assert ranges["minmax"] == pytest.approx(60)
     assert ranges["percentile"] == pytest.approx(np.quantile(np.abs(samples), 0.9999), rel=0.02)
     assert 3 < ranges["entropy"] < 8
+    assert ranges["percentile"] < ranges["mse"] < ranges["minmax"]
     errors = {name: error(result, model, {"x": samples[0]}) for name, result in results.items()}
     assert max(errors["percentile"], errors["entropy"]) < errors["minmax"] / 4
 
@@ -282,12 +283,12 @@ def test_activations_that_have_no_range(tmp_path):
     model = with_noise(parse("g (float[2, 8] x) => (float[2, 4] y) { l = Log(x)  y = MatMul(l, w) }"), w=(8, 4))
     with pytest.raises(BuildError, match='"l" holds NaN or infinity'):
         apply_step(quantize, model, **calibrated_on(tmp_path, x=noise(2, 8)))
-    report = apply_reporting(quantize, model, method="entropy", **calibrated_on(tmp_path, x=np.ones((2, 8))))[1]
-    assert 'the range of "l" is unknown' in report.warnings[0]
+    with pytest.raises(BuildError, match='the range of "l" is unknown'):
+        apply_step(quantize, model, method="entropy", **calibrated_on(tmp_path, x=np.ones((2, 8))))
 
 
 def test_memory_does_not_grow_with_the_calibration_set(tmp_path):
-    model = parse("g (float[1, 3, 128, 128] x) => (float[1, 2, 128, 128] y) { c = Conv(x, w)  y = Relu(c) }")
+    model = parse("g (float[1, 3, 128, 128] x) => (float[1, 2, 128, 128] y) { c = Conv(x, w)  y = Neg(c) }")
     with_noise(model, w=(2, 3, 1, 1))
     for number in range(40):
         Image.new("RGB", (8, 8), (number, 9, 200)).save(tmp_path / f"{number}.png")

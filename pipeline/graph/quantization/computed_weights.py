@@ -53,7 +53,8 @@ def _constant_nodes(main: Scope) -> dict[Node, int]:
     def is_constant(tensor: Tensor) -> bool:
         if (stored := tensor.constant) is None:
             return not tensor or tensor.producer in found
-        is_codes = tensor_refs.is_large(stored) and tensor_refs.element_bits(stored.data_type) <= 8
+        is_table = tensor_refs.is_large(stored) or len(stored.dims) > 1
+        is_codes = is_table and tensor_refs.element_bits(stored.data_type) <= 8
         return not is_codes or stored.data_type == onnx.TensorProto.BOOL
 
     for node in (node for scope in main.nested() for node in scope.nodes):

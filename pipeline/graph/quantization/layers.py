@@ -25,6 +25,7 @@ from pipeline.util.text import counted, tally
 WEIGHT_AT = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1, "Gather": 0}
 """The operators that have a weight, each with the position of that input."""
 
+DECODING = "they decode boxes"
 _ASKED = "keep_nodes"
 _SMALLEST_EMBEDDING = 16  # a narrower table holds anchors or coordinates
 _CHUNK_ELEMENTS = 1 << 17  # a few such arrays fit the processor's cache
@@ -178,7 +179,7 @@ def select(model: onnx.ModelProto, rules: Rules, is_kept: Callable[[onnx.NodePro
         selection = Selection(model, rules, is_kept)
     for reason, operators in selection.skipped.items():
         report.declined.append(f"{tally(operators)}: {reason}")
-        if reason != _ASKED:
+        if reason not in (_ASKED, DECODING):
             report.warnings.append(f"not quantized: {report.declined[-1]}")
     if not selection.weights:
         return selection, report

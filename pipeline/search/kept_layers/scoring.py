@@ -22,7 +22,7 @@ from pipeline.onnx_io.weights import weights_in
 from pipeline.plugins.steps import find_step
 from pipeline.search.kept_layers.layers import narrowed_layers
 from pipeline.search.kept_layers.search import Candidate, Layer
-from pipeline.steps.quantize.calibration import reusing_ranges
+from pipeline.steps.quantize.calibration import Measurements, reusing
 from pipeline.work.accuracy import benchmark_of
 from pipeline.work.target import TargetSpec
 from pipeline.work.variant import Evaluation, Level, Variant, build, evaluate, last_model
@@ -49,7 +49,7 @@ class VariantScorer:
         assert target.workspace and target.accuracy
         self._target, self._workspace, self._output = target, target.workspace, target.accuracy.output
         self._steps, self._fixed, self._probe_count, self._on_score = steps, fixed, probes, on_score
-        self._ranges: dict[str, float] = {}
+        self._measurements = Measurements()
         with weights_in(self._workspace.folder):
             model = read_skeleton(Path(target.artifact.skeleton))
             self.layers = narrowed_layers(model, steps[0].use, steps[0].parameters, fixed)
@@ -108,7 +108,7 @@ class VariantScorer:
         first, *later = self._steps
         tuned = replace(first, parameters={**first.parameters, KEY: self.names(kept), "optional": True})
         with self._workspace.discarding():
-            with reusing_ranges(self._ranges):
+            with reusing(self._measurements):
                 narrows = bool(last_model(build(self._target, Variant((tuned,)))).result["changed"])
             if not narrows:  # a later step may be there only for what the tuned one writes
                 later = list(map(self._optional, later))

@@ -5,13 +5,16 @@ import onnx
 from pipeline.api import Report, step
 from pipeline.data.samples import read_samples
 from pipeline.errors import BuildError
-from pipeline.graph.quantization.layers import select
-from pipeline.graph.quantization.precision import BackendName
+from pipeline.graph.quantization.layers import Selection, select
+from pipeline.graph.quantization.precision import BackendName, form_of
+from pipeline.graph.quantization.ranges import Method
 from pipeline.graph.selection import choose_nodes
 from pipeline.manifest.data_kinds import Samples
 from pipeline.steps.quantize import dynamic, static
-from pipeline.steps.quantize.calibration import Method, calibrate
-from pipeline.util.text import some_quoted
+from pipeline.steps.quantize.calibration import Calibration
+from pipeline.steps.quantize.folding import fold_into_convolutions, hide_subgraphs
+from pipeline.steps.quantize.pairs import write_pairs
+from pipeline.util.text import some_quoted, tally
 
 
 @step(changes="precision", weights=False, must_match=True)
@@ -27,18 +30,28 @@ def quantize(
 ) -> Report:
     """Quantize weights and activations to INT8. The inputs and outputs keep their types.
 
-    It takes the Conv, MatMul and Gemm nodes that have a constant FP32 weight, and embedding tables. The rest, such as
-    masks, Softmax and box decoding, stays FP32, as does all inside functions. A weight that several nodes read, such
-    as a tied embedding, is stored once. It is an error if nothing can be quantized.
+    It takes the Conv, ConvTranspose, MatMul and Gemm nodes that have a constant weight, and embedding tables. Masks,
+    Softmax, box decoding, outputs that mix scales and all inside functions stay FP32. A weight that several nodes
+    read is stored once. It is an error if nothing can be quantized.
 
-    Without `calibration` the quantization is dynamic: ranges are measured on each run. That suits transformers in
-    onnxruntime, and covers subgraphs too. With it the quantization is static, in the symmetric QuantizeLinear and
-    DequantizeLinear pairs that TensorRT and OpenVINO read, and covers ConvTranspose too. `calibration` is
-    `"data:NAME"`, or an `.npz` with an array of real data for each input name: one sample, or many along an extra first
-    axis. The samples pass through one at a time.
+    With `calibration` the quantization is static, in QuantizeLinear and DequantizeLinear pairs. It is `"data:NAME"`,
+    or an `.npz` with an array of real data for each input name: one sample, or many along an extra first axis.
+    BatchNormalization is folded, and biases make up for the weights' rounding. Where the pairs go follows `backend`,
+    which is the target's unless you name one:
 
-    `method` sets each activation's range: `minmax` holds every value seen, `percentile` 99.99% of them, and `entropy`
-    the part that loses the least information, but no less than 99%. The last two read the samples twice.
+    - `onnxruntime`, `web` and `triton` get unsigned codes, and sums, pooling and Concat between layers in integers.
+    - `openvino` and `tensorrt` get pairs on each layer's input and on skip connections, symmetric for TensorRT.
+    - `onnx`, and backends with no form of their own, get portable symmetric pairs around each layer.
+
+    All but the last also even out an activation's channels, by moving their sizes into the weights.
+
+    Without `calibration` it is dynamic: ranges are measured on each run. That suits transformers in onnxruntime, and
+    covers subgraphs too. Convolutions, and all layers in OpenVINO, would be slower so: they only store INT8 weights,
+    and compute in FP32. TensorRT needs `calibration`.
+
+    `method` sets each activation's range: `minmax` holds every value seen, `percentile` 99.99% of them, `mse` the part
+    with the least squared error, and `entropy` the part that loses the least information, but no less than 99%. The
+    last three read the samples twice.
 
     `reduce_range` gives the weights 7 of their 8 bits. On all 8, onnxruntime's sums saturate on an x86 CPU without
     VNNI, and results can be far off. Switch it off only for a model that never runs there.
@@ -50,8 +63,8 @@ def quantize(
     share their weights stay FP32 too. The opset rises if it is below 11, or below 13 with `calibration`.
 
     Dynamic quantization gives the same bytes on every CPU. Calibration runs the model, and CPUs differ in the last bits
-    of its activations. Ranges are rounded up to 8 significant bits, which mostly hides that; but now and then a
-    scale differs, and so does the file's hash.
+    of its activations. What it measures is rounded, which hides most of that; but in a large model a scale or a bias
+    may differ, and so does the file's hash.
 
     INT8 errors add up from layer to layer, so the equivalence check often fails unless the target has an `accuracy`
     gate. With `calibration`, also give real `inputs` in `verify`, since made-up ones may leave the calibrated ranges.
@@ -60,16 +73,36 @@ def quantize(
         raise BuildError(f'the method "{method}" needs samples', fix="give calibration, or leave method out")
     is_kept = choose_nodes(model, keep_nodes)
     samples = None if calibration is None else read_samples(calibration, model)
+    form = form_of(backend)
+    if samples is None and form == "tensorrt":
+        raise BuildError("TensorRT computes in INT8 only with fixed ranges", fix="give quantize a calibration")
     selection, report = select(model, dynamic.RULES if samples is None else static.RULES, is_kept)
     if not selection.weights:
         return report
     if samples is None:
-        dynamic.quantize_dynamically(selection, per_channel=per_channel, reduce_range=reduce_range)
+        floats = dynamic.quantize_dynamically(selection, form, per_channel=per_channel, reduce_range=reduce_range)
+        if floats:
+            report.warnings.append(
+                f"{tally(floats)}: stored in INT8, but computed in FP32, which is faster without calibration; "
+                "give calibration to compute in INT8"
+            )
         return report
 
-    plan = static.StaticPlan(selection)
-    ranges = calibrate(model, plan.measured, samples, method)
-    if idle := [name for name, value in ranges.items() if not value]:
-        report.warnings.append(f"the range of {some_quoted(idle)} is unknown: all is 0 there on {samples.name}")
-    plan.apply(ranges, per_channel=per_channel, reduce_range=reduce_range)
+    hide_subgraphs(selection.main)
+    if folded := fold_into_convolutions(model, selection, is_kept):
+        report.changed.append(f"folded {tally(folded)} into the convolutions")
+        selection = Selection(model, static.RULES, is_kept)
+        hide_subgraphs(selection.main)
+    plan = static.plan(selection, Calibration(model, samples, method), form, is_kept, per_channel=per_channel)
+    if idle := [tensor.name for tensor, found in plan.ranges.items() if not found.peak]:
+        raise BuildError(
+            f"the range of {some_quoted(idle)} is unknown: all is 0 there on {samples.name}",
+            fix="calibrate on other samples, or list the layers beside that tensor in keep_nodes",
+        )
+    products = (layer.node for layer in selection.layers if not layer.is_embedding)
+    if floats := [node.op_type for node in products if node not in plan.layers]:
+        report.declined.append(
+            f"{tally(floats)}: computed in FP32, for want of a kernel or for results of mixed scales"
+        )
+    write_pairs(selection, plan, form, per_channel=per_channel, reduce_range=reduce_range)
     return report

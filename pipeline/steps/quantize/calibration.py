@@ -1,14 +1,13 @@
 """Choosing the range of each activation from real samples, which pass through the model one at a time."""
 
-import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import onnx
@@ -17,74 +16,101 @@ from pipeline.data.stream import Batch, SampleStream
 from pipeline.errors import BuildError
 from pipeline.graph import liveness
 from pipeline.graph.quantization.layers import WEIGHT_AT
+from pipeline.graph.quantization.ranges import RANGE_BITS, Method, Range, choose_range, coarse
 from pipeline.onnx_io.weights import Array, current_store
 from pipeline.onnx_io.writer import write_model
 from pipeline.runtimes import calibrator
+from pipeline.runtimes.calibrator import Channels, Probe
 from pipeline.runtimes.ort import Unoptimized
 from pipeline.runtimes.refusal import Refused
 from pipeline.runtimes.session import Session
-from pipeline.steps.quantize.int8 import LARGEST_CODE
 from pipeline.util.paths import TRIAL_PREFIX
 from pipeline.util.process import ChildDied
 
-Method = Literal["minmax", "percentile", "entropy"]
 
-_PERCENTILE = 0.9999
-_LEAST_SHARE_BY_ENTROPY = 0.99  # on data with few distinct values, such as pixels, the divergence alone cuts far deeper
-_RANGE_BITS = 8
-_remembered: ContextVar[dict[str, float]] = ContextVar("ranges")
+@dataclass
+class Measurements:
+    """What is known of one model on one data set."""
+
+    channels: dict[Probe, Channels] = field(default_factory=dict)
+    histograms: dict[tuple[Probe, bytes], Array] = field(default_factory=dict)
+    """By the limits up to which they count."""
+
+
+_remembered: ContextVar[Measurements] = ContextVar("measurements")
 
 
 @contextmanager
-def reusing_ranges(ranges: dict[str, float]) -> Iterator[None]:
-    """Take ranges from this dict, and add those measured. It must serve one model, one data set and one method."""
-    token = _remembered.set(ranges)
+def reusing(measurements: Measurements) -> Iterator[None]:
+    """Take what these hold, and add what is measured."""
+    token = _remembered.set(measurements)
     try:
         yield
     finally:
         _remembered.reset(token)
 
 
-def calibrate(
-    model: onnx.ModelProto, tensors: Sequence[str], samples: SampleStream, method: Method
-) -> dict[str, float]:
-    """The largest magnitude to represent in each of these tensors."""
-    ranges = _remembered.get({})
-    if missing := [name for name in tensors if name not in ranges]:
-        with _exposing(model, missing) as path, _explained(""), Session(partial(Unoptimized, path)) as session:
-            ranges |= _measure(session, missing, samples, method)
-    return {name: ranges[name] for name in tensors}
+class Calibration:
+    """It runs the model whenever it is asked for something new, so the model must stay as it is."""
 
+    def __init__(self, model: onnx.ModelProto, samples: SampleStream, method: Method) -> None:
+        self._model, self._samples, self._method = model, samples, method
+        self._known = _remembered.get(Measurements())
 
-def _measure(
-    session: Session[Unoptimized], tensors: Sequence[str], samples: SampleStream, method: Method
-) -> dict[str, float]:
-    ranges, has_data = dict.fromkeys(tensors, 0.0), False
-    for batch in samples.batches("calibrating on"):
-        _require_finite(batch, samples)
-        has_data |= any(array.size for array in batch.feed.values())
-        with _explained(f" on {batch.names[0]}"):
-            peaks = session.call(calibrator.peaks, batch.feed, tensors)
-        for name, peak in peaks.items():
-            if not math.isfinite(peak):
-                raise BuildError(
-                    f'the tensor "{name}" holds NaN or infinity on {batch.names[0]}, so it has no range',
-                    fix="calibrate on other samples, or list the layers beside that tensor in keep_nodes",
-                )
-            ranges[name] = max(ranges[name], peak)
-    if not has_data:
-        raise BuildError(f"{samples.name} holds no data", fix="save at least one sample")
-    if method != "minmax" and (limits := {name: peak for name, peak in ranges.items() if peak}):
-        counts = {name: np.zeros(calibrator.BINS, np.int64) for name in limits}
-        for batch in samples.batches("counting values of"):
-            with _explained(f" on {batch.names[0]}"):
-                histograms = session.call(calibrator.histograms, batch.feed, limits)
-            for name, found in histograms.items():
-                counts[name] += found
-        for name, histogram in counts.items():
-            bins = _bins_holding(histogram, _PERCENTILE) if method == "percentile" else _bins_by_entropy(histogram)
-            ranges[name] *= bins / calibrator.BINS
-    return {name: _coarse(value) for name, value in ranges.items()}
+    def channels(self, probes: Collection[Probe]) -> dict[Probe, Channels]:
+        if missing := [probe for probe in dict.fromkeys(probes) if probe not in self._known.channels]:
+            self._known.channels |= self._measure(missing)
+        return {probe: self._known.channels[probe] for probe in probes}
+
+    def ranges(self, divisors: Mapping[Probe, Array]) -> dict[Probe, Range]:
+        """The range of each tensor, once its channels are divided by these numbers."""
+        whole = {
+            probe: Range(float((found.low / divisors[probe]).min()), float((found.high / divisors[probe]).max()))
+            for probe, found in self.channels(divisors).items()
+        }
+        limits = {probe: found.peak * divisors[probe] for probe, found in whole.items() if found.peak}
+        histograms = {} if self._method == "minmax" else self._histograms(limits)
+        return {probe: choose_range(found, histograms.get(probe), self._method) for probe, found in whole.items()}
+
+    def _measure(self, probes: Sequence[Probe]) -> dict[Probe, Channels]:
+        measured: dict[Probe, Channels] = {}
+        has_data = False
+        with self._session(probes) as session:
+            for batch in self._samples.batches("calibrating on"):
+                _require_finite(batch, self._samples)
+                has_data |= any(array.size for array in batch.feed.values())
+                with _explained(f" on {batch.names[0]}"):
+                    found = session.call(calibrator.channels, batch.feed, probes)
+                for probe, channels in found.items():
+                    if not np.isfinite(channels.peak).all():
+                        raise BuildError(
+                            f'the tensor "{probe.tensor}" holds NaN or infinity on {batch.names[0]}, '
+                            "so it has no range",
+                            fix="calibrate on other samples, or list the layers beside that tensor in keep_nodes",
+                        )
+                    measured[probe] = measured[probe].joined(channels) if probe in measured else channels
+        if not has_data:
+            raise BuildError(f"{self._samples.name} holds no data", fix="save at least one sample")
+        return {probe: _coarse_channels(channels) for probe, channels in measured.items()}
+
+    def _histograms(self, limits: Mapping[Probe, Array]) -> dict[Probe, Array]:
+        known, keys = self._known.histograms, {probe: (probe, limit.tobytes()) for probe, limit in limits.items()}
+        if missing := {probe: limit for probe, limit in limits.items() if keys[probe] not in known}:
+            counts = {probe: np.zeros(calibrator.BINS, np.int64) for probe in missing}
+            with self._session(missing) as session:
+                for batch in self._samples.batches("counting values of"):
+                    with _explained(f" on {batch.names[0]}"):
+                        found = session.call(calibrator.histograms, batch.feed, missing)
+                    for probe, histogram in found.items():
+                        counts[probe] += histogram
+            known |= {keys[probe]: histogram for probe, histogram in counts.items()}
+        return {probe: known[key] for probe, key in keys.items()}
+
+    @contextmanager
+    def _session(self, probes: Collection[Probe]) -> Iterator[Session[Unoptimized]]:
+        tensors = [probe.tensor for probe in probes]
+        with _exposing(self._model, tensors) as path, _explained(""), Session(partial(Unoptimized, path)) as session:
+            yield session
 
 
 @contextmanager
@@ -120,30 +146,7 @@ def _explained(on_sample: str) -> Iterator[None]:
         ) from None
 
 
-def _bins_holding(histogram: Array, share: float) -> int:
-    return int(np.searchsorted(np.cumsum(histogram), share * histogram.sum())) + 1
-
-
-def _bins_by_entropy(histogram: Array) -> int:
-    """The cut that loses the least information, as the Kullback-Leibler divergence measures it."""
-    least = max(_bins_holding(histogram, _LEAST_SHARE_BY_ENTROPY), LARGEST_CODE + 1)
-    return min(range(len(histogram), least - 1, -8), key=lambda bins: _divergence(histogram, bins))
-
-
-def _divergence(histogram: Array, bins: int) -> float:
-    """Between the values clipped at `bins`, and those below it with each code's count spread over its bins."""
-    inside = histogram[:bins].astype(np.float64)
-    clipped = inside.copy()
-    clipped[-1] += histogram[bins:].sum()
-    used = clipped > 0
-    codes = np.arange(bins) * (LARGEST_CODE + 1) // bins
-    spread = (np.bincount(codes, inside) / np.maximum(np.bincount(codes, used), 1))[codes]
-    true, coded = clipped[used], np.maximum(spread[used], 1e-4)
-    return float((true / true.sum() * np.log(true / true.sum() / (coded / coded.sum()))).sum())
-
-
-def _coarse(value: float) -> float:
-    """Round up to a few bits. Processors differ in an activation's last bits, which then seldom reach the artifact."""
-    fraction, exponent = math.frexp(value)
-    # The slack is for values such as 1 and 6, which lie on the grid and which rounding may just exceed.
-    return math.ldexp(math.ceil(math.ldexp(fraction, _RANGE_BITS) - 1 / 64), exponent - _RANGE_BITS)
+def _coarse_channels(found: Channels) -> Channels:
+    low, high = -coarse(-found.low), coarse(found.high)
+    step = np.maximum(high - low, np.finfo(np.float32).tiny) / (1 << RANGE_BITS + 2)
+    return Channels(low, high, np.rint(found.mean / step) * step, 1)

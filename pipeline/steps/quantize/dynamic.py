@@ -7,13 +7,15 @@ from onnx import TensorProto
 
 from pipeline.graph.builder import Builder, Insertions
 from pipeline.graph.index import Node, Scope, Tensor
-from pipeline.graph.quantization.layers import WEIGHT_AT, Rules, Selection, Weight, WeightedLayer
+from pipeline.graph.quantization.layers import DECODING, WEIGHT_AT, Rules, Selection, Weight, WeightedLayer
+from pipeline.graph.quantization.precision import Form
 from pipeline.onnx_io import walk
-from pipeline.steps.quantize.int8 import round_weight, shared_channel_axis
+from pipeline.steps.quantize.int8 import add_widening, round_weight, shared_channel_axis
+from pipeline.steps.quantize.static import decodes_boxes
 
 
 def _objection(node: Node, in_subgraph: bool) -> str:
-    return "they have no dynamic form; give calibration" if node.op_type == "ConvTranspose" else ""
+    return DECODING if decodes_boxes(node) else ""
 
 
 RULES = Rules(WEIGHT_AT, [TensorProto.FLOAT], 11, _objection)
@@ -30,29 +32,41 @@ class _Stored:
     axis: int | None
 
 
-def quantize_dynamically(selection: Selection, *, per_channel: bool, reduce_range: bool) -> None:
-    rewrite = _Rewrite(selection.main)
+def quantize_dynamically(selection: Selection, form: Form, *, per_channel: bool, reduce_range: bool) -> list[str]:
+    """Returns the operators of the layers that go on computing in floats.
+
+    ConvInteger takes many times as long as Conv, and OpenVINO has no fast kernel for MatMulInteger.
+    """
+    rewrite, floats = DynamicRewrite(selection.main), []
     for weight in selection.weights:
+        products = [layer.node.op_type for layer in weight.layers if not layer.is_embedding]
         # Tokens differ widely in size, and a scale for each costs nothing to apply.
-        by_channel = per_channel or any(layer.is_embedding for layer in weight.layers)
-        axis = shared_channel_axis(weight) if by_channel else None
-        codes, scale = round_weight(weight, axis, reduce_range=reduce_range)
-        transposed = all(layer.transposed for layer in weight.layers)
-        name = rewrite.constant(weight.scope, f"{weight.name}_quantized", codes.T if transposed else codes)
-        stored = _Stored(weight, name, transposed, rewrite.constant(weight.scope, f"{weight.name}_scale", scale), axis)
-        for layer in weight.layers:
-            (rewrite.embedding if layer.is_embedding else rewrite.product)(layer, stored)
-        if weight.has_other_readers:
-            rewrite.restore(stored)
+        axis = shared_channel_axis(weight) if per_channel or len(products) < len(weight.layers) else None
+        if any(form == "openvino" or operator.startswith("Conv") for operator in products):
+            add_widening(rewrite, weight, axis)
+            floats += products
+        else:
+            rewrite.narrow(weight, axis, reduce_range=reduce_range)
     rewrite.quantize_inputs(selection.main)
     rewrite.finish()
+    return floats
 
 
-class _Rewrite(Insertions):
+class DynamicRewrite(Insertions):
     def __init__(self, main: Scope) -> None:
         super().__init__(main)
         self._activations: dict[tuple[Scope, Tensor, bool], list[str]] = {}
         self._readers: dict[Node, tuple[Scope, Tensor, bool]] = {}
+
+    def narrow(self, weight: Weight, axis: int | None, *, reduce_range: bool) -> None:
+        codes, scale = round_weight(weight, axis, reduce_range=reduce_range)
+        transposed = all(layer.transposed for layer in weight.layers)
+        name = self.constant(weight.scope, f"{weight.name}_quantized", codes.T if transposed else codes)
+        stored = _Stored(weight, name, transposed, self.constant(weight.scope, f"{weight.name}_scale", scale), axis)
+        for layer in weight.layers:
+            (self.embedding if layer.is_embedding else self.product)(layer, stored)
+        if weight.has_other_readers:
+            self.restore(stored)
 
     def embedding(self, layer: WeightedLayer, stored: _Stored) -> None:
         """Look the codes up, so that only the rows in use are widened."""
@@ -70,26 +84,20 @@ class _Rewrite(Insertions):
         node, after = layer.node.proto, self.after[layer.node]
         result, bias = node.output[0], node.input[2] if len(node.input) > 2 else ""
         factors = {attribute.name: attribute.f for attribute in node.attribute}
-        is_conv = node.op_type == "Conv"
-        channels = (-1, *[1] * (len(stored.weight.shape) - 2)) if is_conv else (-1,)
         values, values_scale, values_zero = self._activation(layer)
-        zeros = np.zeros(() if is_conv or stored.axis is None else stored.weight.shape[stored.axis], np.int8)
+        zeros = np.zeros(() if stored.axis is None else stored.weight.shape[stored.axis], np.int8)
         zero = self.constant(stored.weight.scope, f"{stored.weight.name}_zero_point", zeros)
         node.input[:] = [values, self._codes(self.before[layer.node], stored, layer.transposed), values_zero, zero]
         node.output[0] = self.names.take(f"{result}_quantized")
-        node.op_type = "ConvInteger" if is_conv else "MatMulInteger"
-        if not is_conv:
-            del node.attribute[:]
+        node.op_type = "MatMulInteger"
+        del node.attribute[:]
 
         sums = after.add("Cast", node.output[0], like=f"{result}_unscaled", to=TensorProto.FLOAT)
-        scales = [values_scale, self._times(layer, self._scale(after, stored, channels), factors.get("alpha", 1))]
+        scales = [values_scale, self._times(layer, stored.scale, factors.get("alpha", 1))]
         scaled = [sums, after.add("Mul", *scales, like=f"{result}_scale")]
         if not bias or factors.get("beta") == 0:
             after.add("Mul", *scaled, output=result)
             return
-        if is_conv:
-            shape = self.constant(layer.scope, f"{bias}_shape", np.array(channels, np.int64))
-            bias = after.add("Reshape", bias, shape, like=f"{bias}_reshaped")
         bias = self._times(layer, bias, factors.get("beta", 1))
         after.add("Add", after.add("Mul", *scaled, like=f"{result}_unbiased"), bias, output=result)
 

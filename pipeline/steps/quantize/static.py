@@ -1,125 +1,131 @@
-"""Static quantization, as QuantizeLinear and DequantizeLinear pairs.
+"""Static quantization: choosing which layers compute in integers, and the range of each activation."""
 
-Zero points are 0 and biases stay FP32, since TensorRT takes nothing else.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
 import numpy as np
+import onnx
 from onnx import TensorProto
 
-from pipeline.graph.builder import Builder, Insertions
-from pipeline.graph.index import Node, Tensor
-from pipeline.graph.op_groups import QDQ_PROPAGATING
-from pipeline.graph.quantization.layers import WEIGHT_AT, Rules, Selection, Weight, WeightedLayer
-from pipeline.onnx_io.weights import read_array
-from pipeline.steps.quantize.int8 import LARGEST_CODE, round_weight, shared_channel_axis
+from pipeline.graph.index import Node, Scope, Tensor
+from pipeline.graph.op_groups import REORDERING
+from pipeline.graph.quantization.layers import DECODING, WEIGHT_AT, Rules, Selection
+from pipeline.graph.quantization.precision import Form
+from pipeline.graph.quantization.ranges import Range
+from pipeline.onnx_io.weights import Array
+from pipeline.runtimes.calibrator import Channels, Probe
+from pipeline.steps.quantize.calibration import Calibration
+from pipeline.steps.quantize.equalization import equalize, find_groups
+from pipeline.steps.quantize.folding import sole_reader
+from pipeline.steps.quantize.kernels import Kernel, kernels_of
+from pipeline.steps.quantize.placement import Placement, ceiling_of
 
-_LARGEST_BIAS_CODE = 1 << 30
+_FLAT_BELOW = {"HardSwish": -3.0, "Sigmoid": -10.0}
+_MIXED = 16
+"""Channels whose peaks differ by more than this factor do not share a range well."""
+
+
+def decodes_boxes(node: Node) -> bool:
+    """Whether it takes the mean of a distribution, as a YOLO head does for each side of a box."""
+    before, weight = node.inputs[0].producer, node.inputs[1].constant
+    while before and before.standard_op in REORDERING:
+        before = before.inputs[0].producer
+    if not before or before.standard_op != "Softmax" or weight is None or node.op_type == "Gather":
+        return False
+    return sum(size > 1 for size in weight.dims) == 1
 
 
 def _objection(node: Node, in_subgraph: bool) -> str:
-    return "inside a subgraph, where calibration cannot see" if in_subgraph else ""
+    if in_subgraph:
+        return "inside a subgraph, where calibration cannot see"
+    return DECODING if decodes_boxes(node) else ""
 
 
 RULES = Rules(WEIGHT_AT, [TensorProto.FLOAT], 13, _objection)
 
 
-class StaticPlan:
-    """The activations to quantize: the input of each layer, and the result of each convolution.
+@dataclass
+class Plan:
+    layers: set[Node]
+    """Those that compute in integers. The others only store their weights so."""
+    placement: Placement
+    kernels: dict[Node, Kernel]
+    means: dict[Node, Array] = field(default_factory=dict)
+    """For each of `kernels`, the mean of each input channel, before it is divided."""
+    ranges: dict[Tensor, Range] = field(default_factory=dict)
+    equalized: list[Tensor] = field(default_factory=list)
+    """The tensors whose channels come out divided."""
+    smoothed: dict[Tensor, Array] = field(default_factory=dict)
+    """The tensors whose channels are to be divided ahead of their pair, each with the divisors."""
 
-    onnxruntime runs a convolution in integers only if its result is quantized. It needs that of no MatMul or Gemm,
-    whose results have outliers in a transformer.
+
+def plan(
+    selection: Selection,
+    calibration: Calibration,
+    form: Form,
+    is_kept: Callable[[onnx.NodeProto], bool],
+    *,
+    per_channel: bool,
+    floats: Collection[Node] = (),
+) -> Plan:
+    main = selection.main
+    layers = {layer.node for layer in selection.layers if not layer.is_embedding}.difference(floats)
+    if form == "onnxruntime":  # which has no integer kernel for it
+        layers = {node for node in layers if node.op_type != "ConvTranspose"}
+    placement = Placement(main, layers, form, {node for node in main.nodes if is_kept(node.proto)})
+    kernels = {kernel.node: kernel for kernel in kernels_of(selection) if kernel.node in layers}
+    groups = list(find_groups(kernels, placement)) if per_channel and form != "portable" else []
+    sources = {tensor: placement.measured_at(tensor) for tensor in placement.tensors}
+    probes = {tensor: Probe(tensor.name) for tensor in sources.values()}
+    probes |= {kernel.node.inputs[0]: kernel.probe for kernel in kernels.values()}
+    probes |= {tensor: group.probe(tensor) for group in groups for tensor in group.tensors if tensor in probes}
+    heads = {node: Probe(tensor.name, 1) for tensor, node in _last_results(main, placement, layers).items()}
+    measured = calibration.channels([*probes.values(), *heads.values(), *(each.probe for each in kernels.values())])
+    if mixed := [node for node, probe in heads.items() if _mixes_scales(measured[probe])]:
+        return plan(selection, calibration, form, is_kept, per_channel=per_channel, floats=[*floats, *mixed])
+
+    made = Plan(layers, placement, kernels, {node: measured[kernel.probe].mean for node, kernel in kernels.items()})
+    divisors: dict[Tensor, Array] = {}
+    for group in groups:
+        if (found := equalize(group, measured)) is not None:
+            divisors |= dict.fromkeys(group.tensors, found)
+            if group.writers:
+                made.equalized += group.tensors
+            else:
+                made.smoothed[group.tensors[0]] = found
+    ranges = calibration.ranges({probes[tensor]: divisors.get(tensor, np.ones(1)) for tensor in sources.values()})
+    made.ranges = {tensor: _within_bounds(ranges[probes[source]], source) for tensor, source in sources.items()}
+    return made
+
+
+def _within_bounds(found: Range, tensor: Tensor) -> Range:
+    """Codes that do the work of a Clip end at its bound, though the range was rounded up.
+
+    None are spent on the values of which an activation makes 0.
     """
-
-    def __init__(self, selection: Selection) -> None:
-        self._selection = selection
-        self._layers = {layer.node for layer in selection.layers if not layer.is_embedding}
-        self._nodes = [node for node in selection.main.nodes if node in self._layers]
-        clips = {node for node in selection.main.nodes if node.standard_op in ("Relu", "Clip")}
-        self._results = {
-            node.outputs[0]: _after_clipping(node.outputs[0], clips)
-            for node in self._nodes
-            if node.op_type.startswith("Conv") and not self._must_stay_float(node.outputs[0])
-        }
-        self._measured_at = {node.inputs[0]: node.inputs[0] for node in self._nodes} | self._results
-
-    @property
-    def measured(self) -> list[str]:
-        """The tensors whose ranges are needed."""
-        return list(dict.fromkeys(tensor.name for tensor in self._measured_at.values()))
-
-    def apply(self, ranges: Mapping[str, float], *, per_channel: bool, reduce_range: bool) -> None:
-        insertions = Insertions(self._selection.main)
-        scales = {tensor: (ranges[at.name] / LARGEST_CODE) or 1 for tensor, at in self._measured_at.items()}
-        rounded: dict[Tensor, str] = {}
-        for node in self._nodes:
-            values, result = node.inputs[0], node.outputs[0]
-            if values not in rounded:
-                rounded[values] = self._round_trip(insertions, insertions.before[node], values, scales[values])
-            node.proto.input[0] = rounded[values]
-            if result in self._results:
-                rounded[result] = self._round_trip(insertions, insertions.after[node], result, scales[result])
-                _redirect(result, rounded[result])
-        for weight in self._selection.weights:
-            self._store(insertions, weight, scales, per_channel, reduce_range)
-        insertions.finish()
-
-    def _store(
-        self,
-        insertions: Insertions,
-        weight: Weight,
-        scales: Mapping[Tensor, float],
-        per_channel: bool,
-        reduce_range: bool,
-    ) -> None:
-        embeddings = [layer.node for layer in weight.layers if layer.is_embedding]
-        axis = shared_channel_axis(weight) if per_channel and not embeddings else None
-        least = max(_least_scale(layer, scales) for layer in weight.layers)
-        codes, scale = round_weight(weight, axis, reduce_range=reduce_range, least_scale=least)
-        parts = {"quantized": codes, "scale": scale, "zero_point": np.zeros(scale.shape, np.int8)}
-        inputs = [insertions.constant(weight.scope, f"{weight.name}_{part}", values) for part, values in parts.items()]
-        insertions.redefine(weight.scope, weight.name).add("DequantizeLinear", *inputs, output=weight.name, axis=axis)
-        for node in embeddings:
-            # This pair loses nothing, and lets a runtime look up the codes instead of widening the whole table.
-            rows = node.outputs[0]
-            if self._layers.isdisjoint(rows.consumers) and not self._must_stay_float(rows):
-                _redirect(rows, self._round_trip(insertions, insertions.after[node], rows, float(scale)))
-
-    def _round_trip(self, insertions: Insertions, builder: Builder, tensor: Tensor, scale: float) -> str:
-        main = self._selection.main
-        parameters = [
-            insertions.constant(main, f"{tensor.name}_scale", np.float32(scale)),
-            insertions.constant(main, f"{tensor.name}_zero_point", np.int8(0)),
-        ]
-        codes = builder.add("QuantizeLinear", tensor.name, *parameters, like=f"{tensor.name}_quantized")
-        return builder.add("DequantizeLinear", codes, *parameters, like=f"{tensor.name}_dequantized")
-
-    def _must_stay_float(self, tensor: Tensor) -> bool:
-        """Whether it is an output, or feeds a layer that is kept: onnxruntime would quantize that between two pairs."""
-        return tensor.is_model_output or any(
-            self._must_stay_float(node.outputs[0])
-            if node.standard_op in QDQ_PROPAGATING | {"Identity"}
-            else node.standard_op in ("Conv", "ConvTranspose", "Gemm") and node not in self._layers
-            for node in tensor.consumers
-        )
+    readers = sorted(node.standard_op for node in tensor.consumers)
+    if not tensor.is_model_output and (readers == ["HardSwish"] or _is_silu(tensor)):
+        found = Range(max(found.low, _FLAT_BELOW[readers[-1]]), found.high)
+    top = ceiling_of(tensor) or np.inf
+    return Range(found.low, min(found.high, top))
 
 
-def _after_clipping(tensor: Tensor, clips: set[Node]) -> Tensor:
-    """What a Relu or Clip makes of `tensor`, if nothing else reads it. The values cut off there need no codes."""
-    readers = tensor.consumers
-    return readers[0].outputs[0] if len(readers) == 1 and readers[0] in clips else tensor
+def _is_silu(tensor: Tensor) -> bool:
+    readers = {node.standard_op: node for node in tensor.consumers}
+    is_pair = len(tensor.consumers) == 2 and readers.keys() == {"Mul", "Sigmoid"}
+    return is_pair and sole_reader(readers["Sigmoid"].outputs[0]) is readers["Mul"]
 
 
-def _redirect(tensor: Tensor, name: str) -> None:
-    for node in tensor.consumers:
-        node.proto.input[:] = [name if old == tensor.name else old for old in node.proto.input]
+def _last_results(main: Scope, placement: Placement, layers: Collection[Node]) -> dict[Tensor, Node]:
+    """The rounded results of the convolutions that no other layer follows."""
+    leading_on = set[Tensor]()
+    for node in reversed(main.nodes):
+        is_layer = node in layers or (node.standard_op.startswith("Conv") and not decodes_boxes(node))
+        if is_layer or not leading_on.isdisjoint(node.outputs):
+            leading_on.update(node.inputs)
+    return {tensor: node for tensor, node in placement.held.items() if node in layers and tensor not in leading_on}
 
 
-def _least_scale(layer: WeightedLayer, scales: Mapping[Tensor, float]) -> float:
-    """A runtime holds the bias in INT32, in units of the input's scale times the weight's, and it has to fit."""
-    inputs = layer.node.inputs
-    if len(inputs) < 3 or (bias := inputs[2].constant) is None:
-        return 0
-    values = np.abs(read_array(bias))
-    return float(values.max(initial=0, where=np.isfinite(values))) / scales[inputs[0]] / _LARGEST_BIAS_CODE
+def _mixes_scales(channels: Channels) -> bool:
+    peaks = channels.peak[channels.peak > 0]
+    return bool(peaks.size and peaks.max() > _MIXED * peaks.min())
