@@ -1,7 +1,7 @@
 """What a model is fed while it is timed, and what its source is fed in its place."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +14,7 @@ from pipeline.checks.plan import CheckPlan
 from pipeline.checks.real_samples import feeds_after, feeds_before, read_real_samples
 from pipeline.checks.samples import Sampler, SampleSet, settings_after
 from pipeline.checks.tolerance import arrays_in
+from pipeline.data.decoder import Decoder, Signature, State, cache_of
 from pipeline.data.samples import read_samples
 from pipeline.errors import BuildError
 from pipeline.graph.interface import shape_of
@@ -22,7 +23,6 @@ from pipeline.manifest.model import Verify
 
 _SAMPLES_SEEN = 15
 _LIKELY_GUESSES = 3
-_TOKENS, _PAST, _PRESENT = "input_ids", "past_key_values.", "present."
 ENCODER_INPUT, ENCODER_OUTPUT = "encoder_hidden_states", "last_hidden_state"
 _PROMPT_TOKENS, _PROMPT_TOKENS_AFTER_ENCODER = 32, 4
 
@@ -34,7 +34,7 @@ def candidates(chain: Chain, ends: ChainEnds, samples: Samples | str) -> Iterato
     guessed = list(itertools.islice(guesses, 1))
     with suppress(BuildError):  # the checks tell what is wrong with the samples, and a decoder has none of its own
         fixed = only(guessed[0], [name for name in verify.values if name in guessed[0]]) if guessed else {}
-        if not is_decoder(ends.artifact) and (real := _real(chain, ends, samples, fixed)) and real.samples:
+        if not decoder_of(ends.artifact) and (real := _real(chain, ends, samples, fixed)) and real.samples:
             yield sorted(real.samples, key=_size)[len(real.samples) // 2], f"a sample of {real.origin}"
     yield from ((feed, "guessed values") for feed in itertools.chain(guessed, guesses))
 
@@ -42,7 +42,7 @@ def candidates(chain: Chain, ends: ChainEnds, samples: Samples | str) -> Iterato
 def _guesses(file: ModelFile, verify: Verify) -> Iterator[Values]:
     """One sample at a time, and an image at a usual size: the checks prefer a batch, and small images."""
     sets = Sampler(CheckPlan(file, []), verify, 0).guesses()
-    has_image = any(len(shape_of(value) or ()) == 4 for name, value in file.inputs.items() if _PAST not in name)
+    has_image = not cache_of(file.inputs) and any(len(shape_of(value) or ()) == 4 for value in file.inputs.values())
     likely = list(itertools.islice(sets, _LIKELY_GUESSES))
     likely.sort(key=lambda each: (each.guess.batch, -each.guess.length * has_image) if each.guess else ())
     return (each.samples[0] for each in itertools.chain(likely, sets))
@@ -67,39 +67,24 @@ def _size(feed: Values) -> int:
     return sum(array.size for array in arrays_in(list(feed.values())))
 
 
-def described(feed: Values) -> str:
+def described(feed: Values, file: ModelFile) -> str:
+    cache = cache_of(file.inputs)
     shapes = {name: list(value.shape) for name, value in feed.items() if isinstance(value, np.ndarray)}
-    return ", ".join(f'"{name}" {shape}' for name, shape in shapes.items() if not name.startswith(_PAST))
+    return ", ".join(f'"{name}" {shape}' for name, shape in shapes.items() if name not in cache)
 
 
-def is_decoder(file: ModelFile) -> bool:
-    """Whether it takes a prompt of any length, and a cache of the tokens before it."""
-    shape = shape_of(file.inputs[_TOKENS]) if _TOKENS in file.inputs else None
-    return bool(shape and not isinstance(shape[-1], int)) and any(name.startswith(_PAST) for name in file.inputs)
+def decoder_of(file: ModelFile) -> Decoder | None:
+    """None unless it has a cache, so that a later token takes another time than the first."""
+    decoder = Decoder.of(Signature.of(file.model))
+    return decoder if decoder and decoder.cache else None
 
 
-def first_token_feed(guessed: Values) -> Values:
-    """A prompt, and an empty cache."""
-    empty = {name: value[..., :0, :] for name, value in guessed.items() if name.startswith(_PAST)}
-    return _decoding(guessed, 0, _PROMPT_TOKENS_AFTER_ENCODER if ENCODER_INPUT in guessed else _PROMPT_TOKENS) | empty
-
-
-def next_token_feed(first: Values, outputs: Mapping[str, object]) -> Values:
-    """One more token, and the cache that the `first` feed gave."""
-    cache = {name.replace(_PRESENT, _PAST, 1): value for name, value in outputs.items() if name.startswith(_PRESENT)}
-    return _decoding(first, first[_TOKENS].shape[-1], 1) | {name: cache[name] for name in first if name in cache}
-
-
-def _decoding(feed: Values, past: int, new: int) -> Values:
-    batch, positions = len(feed[_TOKENS]), np.arange(past, past + new)
-    values = {
-        _TOKENS: np.resize(feed[_TOKENS], (batch, new)),
-        "attention_mask": np.ones((batch, past + new)),
-        "position_ids": np.tile(positions, (batch, 1)),
-        "cache_position": positions,
-        "use_cache_branch": np.array([past > 0]),
-    }
-    return feed | {name: value.astype(feed[name].dtype) for name, value in values.items() if name in feed}
+def token_feeds(decoder: Decoder, guessed: Values, run: Callable[[Values], Values]) -> tuple[Values, Values]:
+    """A prompt with an empty cache, and then one more token with the cache that the prompt gave."""
+    count = _PROMPT_TOKENS_AFTER_ENCODER if ENCODER_INPUT in guessed else _PROMPT_TOKENS
+    prompt, state = np.resize(guessed[decoder.tokens], count).tolist(), State(guessed)
+    first = decoder.feed(prompt, state)
+    return first, decoder.feed(prompt[:1], decoder.advance(prompt, state, run(first)))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pipeline import runtimes
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
@@ -84,7 +86,10 @@ def _open_parts(targets: Sequence[TargetSpec], models: Sequence[TargetModel], st
 
 def _encoded(parts: Sequence[_Part]) -> Values:
     encoder = next((part.loaded for part in parts if workload.ENCODER_OUTPUT in part.ends.artifact.outputs), None)
-    return {workload.ENCODER_INPUT: encoder.session.run(encoder.feeds[0])[workload.ENCODER_OUTPUT]} if encoder else {}
+    if not encoder:
+        return {}
+    states = encoder.session.run(encoder.feeds[0])[workload.ENCODER_OUTPUT]
+    return {workload.ENCODER_INPUT: states, "encoder_attention_mask": np.ones(states.shape[:2])}
 
 
 def _find_feeds(target: TargetSpec, ends: ChainEnds, session: Session[Any], known: Values) -> tuple[_Loaded, str]:
@@ -92,16 +97,15 @@ def _find_feeds(target: TargetSpec, ends: ChainEnds, session: Session[Any], know
     samples = target.accuracy.inputs if target.accuracy else target.chain.verify.inputs
     refusals = []
     for own, origin in workload.candidates(target.chain, ends, samples):
-        feed = own | known
-        if workload.is_decoder(ends.artifact):
-            with suppress(Refused):  # some exports cannot start from an empty cache
-                prompt = workload.first_token_feed(feed)
-                later = workload.next_token_feed(prompt, session.run(prompt))
+        feed = own | {name: value.astype(own[name].dtype) for name, value in known.items() if name in own}
+        if decoder := workload.decoder_of(ends.artifact):
+            with suppress(BuildError):  # some exports cannot start from an empty cache
+                prompt, later = workload.token_feeds(decoder, feed, session.run)
                 session.warm_up([later])
-                return _Loaded(session, [later], [prompt]), f"a prompt: {workload.described(prompt)}"
+                return _Loaded(session, [later], [prompt]), f"a prompt: {workload.described(prompt, ends.artifact)}"
         try:
             session.warm_up([feed])
-            return _Loaded(session, [feed]), f"{origin}: {workload.described(feed)}"
+            return _Loaded(session, [feed]), f"{origin}: {workload.described(feed, ends.artifact)}"
         except Refused as refusal:
             if refusal.timed_out:
                 raise
