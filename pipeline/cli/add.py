@@ -69,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from pipeline.cli.common.contents import Choice, find_contents
     from pipeline.cli.common.cure_search import cure
+    from pipeline.cli.common.image_size import published_dims, with_dims
     from pipeline.cli.common.pinning import keep_downloads
     from pipeline.cli.common.proposed_gate import data_at
     from pipeline.manifest.editing import TargetKeys, append_entry, entry_text, require_unedited, table_text
@@ -86,12 +87,18 @@ def run(arguments: argparse.Namespace) -> int:
         workspace = zoo_workspace()
         choice = Choice(member, arguments.export, arguments.task.strip(), arguments.opset)
         found = find_contents(given, choice, name, zoo, workspace)
+        dims = {part: published_dims(graph, found.side_paths) for part, graph in found.graphs.items()}
         data_sets, checks, warnings = _checks_on(data, found, name, zoo) if data else ({}, {}, [])
+        part_tables = {part: dict(table) for part, table in found.parts.items()}
+        for part in () if data else filter(dims.get, dims):
+            (part_tables[part] if part else checks)["verify"] = {"dims": dims[part]}
         seek = partial(cure, workspace, plugins=zoo.manifest.plugins, rules_only=arguments.rules_only)
         cures = {
             backend.name: {part: seek(stored, backend, {}) for part, stored in found.models.items()}
             for backend in backends
         }
+        for by_part in cures.values():
+            by_part |= {part: replace(each, steps=with_dims(each.steps, dims[part])) for part, each in by_part.items()}
         written = {
             backend: {part: TargetKeys(each.steps, guessed=each.options) for part, each in by_part.items()}
             for backend, by_part in cures.items()
@@ -102,7 +109,7 @@ def run(arguments: argparse.Namespace) -> int:
         if "url" in source:
             source["url"], variables = with_references(source["url"], name)
         keys = {"source": source, "license": arguments.license or found.licence}
-        keys |= {"parts": found.parts, "files": found.files, **checks}
+        keys |= {"parts": part_tables, "files": found.files, **checks}
         tables = [table_text(["data", data_set], table) for data_set, table in data_sets.items()]
         entry = "\n".join([*tables, entry_text(name, keys, written)])
         append_entry(entry)
@@ -145,14 +152,12 @@ def _checks_on(
 ) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     """The data sets to declare, the model's `verify` and `accuracy`, and what the user has yet to do."""
     from pipeline.cli.common.proposed_gate import propose_gate
-    from pipeline.onnx_io.reader import read_model
 
     taken = parse_document(zoo.manifest.text).get("data", {})
     name = next(name for name in (model, *(f"{model}-{n}" for n in range(2, len(taken) + 2))) if name not in taken)
     data_sets = {} if data.kind == "npz" else {name: {data.kind: data.path}}
     inputs = {"inputs": f"data:{name}" if data_sets else data.path}
-    graphs = {part: read_model(stored.path).graph for part, stored in found.models.items()}
-    gate = propose_gate(data, graphs, found.side_paths.get(CONFIG))
+    gate = propose_gate(data, found.graphs, found.side_paths.get(CONFIG))
     warnings = [] if gate else ["no metric scores these parts together, so it has no gate; give a part its `accuracy`"]
     needed = "tokenizer.json" if data.kind == "text" else "preprocessor_config.json"
     if data_sets and needed not in found.files:

@@ -5,8 +5,11 @@ import posixpath
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import onnx
 
 from pipeline.cli.common.pinning import pinned
 from pipeline.engine.backend_registry import OptionSchemas
@@ -20,6 +23,7 @@ from pipeline.manifest.document import parse_document
 from pipeline.manifest.editing import entry_text, name_for
 from pipeline.manifest.formats import FORMATS
 from pipeline.manifest.load import Vocabulary, load_manifest
+from pipeline.onnx_io.reader import read_model
 from pipeline.report.terminal import warn
 from pipeline.sources import layout
 from pipeline.sources.base import Destination, Source
@@ -74,6 +78,10 @@ class Contents:
     other_graphs: list[str] = field(default_factory=list)
     """Those that were not chosen, such as quantized ones."""
     licence: str = ""
+
+    @cached_property
+    def graphs(self) -> dict[str, onnx.GraphProto]:
+        return {part: read_model(stored.path).graph for part, stored in self.models.items()}
 
 
 def find_contents(given: Given, choice: Choice, name: str, zoo: Zoo, workspace: Workspace) -> Contents:

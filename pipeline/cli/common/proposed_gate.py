@@ -1,6 +1,5 @@
 """The data set and the accuracy gate that suit a model, going by its tensors and its config.json."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,13 +8,12 @@ from typing import Any
 
 import onnx
 
+from pipeline.data.folder import SUFFIXES, files_in
+from pipeline.data.side_files import read_table
 from pipeline.errors import BuildError, no_file
 from pipeline.graph.interface import fed_inputs, shape_of
-from pipeline.store.files import files_reachable
-from pipeline.util.text import quoted
 
 _TEXT = (".txt", ".csv", ".tsv", ".jsonl")
-_AUDIO = (".wav", ".flac", ".mp3", ".ogg")
 _FEEDS = {"input_ids": "text", "pixel_values": "images", "input_features": "audio", "input_values": "audio"}
 _BOUNDS: dict[str, dict[str, object]] = {
     "top1": {"max_drop": 0.01},
@@ -39,8 +37,10 @@ def data_at(path: str) -> Data:
     if not os.path.exists(path):
         raise no_file(path, fix)
     if os.path.isdir(path):
-        has_audio = any(file.lower().endswith(_AUDIO) for file, _ in files_reachable(path))
-        return Data("audio" if has_audio else "images", path)
+        counts = {kind: len(files_in(path, suffixes)) for kind, suffixes in SUFFIXES.items()}
+        if not any(counts.values()):
+            raise BuildError(f"{path} holds no images and no clips", fix=fix)
+        return Data(max(counts, key=counts.__getitem__), path)
     if not path.lower().endswith((*_TEXT, ".npz")):
         raise BuildError(f"{path} is no kind of data that zoomake reads", fix=fix)
     return Data("text" if path.lower().endswith(_TEXT) else "npz", path)
@@ -50,14 +50,16 @@ def propose_gate(data: Data, graphs: Mapping[str, onnx.GraphProto], config: Path
     """The keys of `accuracy`, but for `inputs`. Empty if no metric scores such a model."""
     inputs = {value.name for graph in graphs.values() for value in fed_inputs(graph)}
     takes = {kind for name, kind in _FEEDS.items() if name in inputs}
+    if "encoder_hidden_states" in inputs and len(takes) > 1:
+        takes.discard("text")  # the decoder's tokens are its own
     if takes and data.kind not in (*takes, "npz"):
         raise BuildError(
-            f"{data.path} holds {data.kind}, and the model takes {quoted(sorted(inputs & _FEEDS.keys()))}",
+            f"{data.path} holds {data.kind}, and the model takes no such input",
             fix=f"give --data {' or '.join(sorted(takes))}",
         )
     if len(graphs) > 1:
         return _gate("wer") if data.kind == "audio" and "encoder_hidden_states" in inputs else {}
-    (graph,), settings = graphs.values(), _settings(config)
+    (graph,), settings = graphs.values(), read_table(str(config)) if config else {}
     architecture = str((settings.get("architectures") or [""])[0])
     outputs = {value.name: shape_of(value) or [] for value in graph.output}
     is_causal = architecture.endswith(("ForCausalLM", "LMHeadModel")) or any("past_key" in name for name in inputs)
@@ -83,10 +85,3 @@ def _holds_classes(output: str, shape: list[Any], settings: Mapping[str, Any], d
     if output.lower().startswith(("logit", "prob", "score", "softmax", "class")):
         return True
     return not settings and data.kind == "images" and any(entry.is_dir() for entry in os.scandir(data.path))
-
-
-def _settings(config: Path | None) -> dict[str, Any]:
-    try:
-        return dict(json.loads(config.read_bytes())) if config else {}
-    except (ValueError, TypeError) as error:
-        raise BuildError("the model's config.json is no JSON object", details=[str(error)], fix="mend it") from None
