@@ -13,6 +13,7 @@ from pipeline.backends.base import LoadResult, TargetModel
 from pipeline.backends.findings import Review
 from pipeline.backends.narrowing import narrowing_after
 from pipeline.checks.judge import UNVERIFIED
+from pipeline.checks.widening import require_narrow
 from pipeline.errors import BuildError
 from pipeline.manifest.model import StepUse
 from pipeline.measure.timing import Effort, Timing
@@ -129,6 +130,7 @@ def _review_edited(model: TargetModel) -> Review:
 def _require_rules(target: TargetSpec, evaluation: Evaluation) -> None:
     if broken := evaluation.rules.error():
         raise broken
+    require_narrow(target.chain)
 
 
 def _run(target: TargetSpec, evaluation: Evaluation) -> None:

@@ -10,6 +10,7 @@ import onnx
 
 from pipeline.backends.findings import Review
 from pipeline.checks.equivalence import check_equivalence
+from pipeline.checks.widening import require_narrow
 from pipeline.errors import BuildError, NoEqual
 from pipeline.manifest.load import step_parts, with_backend
 from pipeline.manifest.model import StepEntry, StepUse
@@ -146,7 +147,9 @@ class Subject:
         return {}
 
     def _run_step(self, base: Attempt, step: StepUse) -> StoredModel:
-        return last_model(build(self.target, Variant((*base.uses, step), self.options)))
+        built = build(self.target, Variant((*base.uses, step), self.options))
+        require_narrow(built.chain, is_proposal=True)
+        return last_model(built)
 
     def _has_runtime(self) -> bool:
         artifact = self.target.artifact
