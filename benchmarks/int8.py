@@ -25,7 +25,6 @@ Runner = Callable[[Array], Sequence[Array]]
 
 _SEEN, _UNSEEN = ("astronaut", "coffee", "rocket"), ("camera", "chelsea")
 _CROPS = 32
-_PEER_SCRIPT = SCRIPTS / "quantize_by_peer.py"
 _HEAD = ("Model, runtime", "Beside", "FP32", "Time: ours, theirs", "Ratio", "MB: ours, theirs", "Error: ours, theirs")
 
 
@@ -48,6 +47,10 @@ class Runtime:
     peer: str
     open: Callable[[Path], Runner]
     """Loads the model in a folder, to run on one thread."""
+    environment: str = "nncf"
+    script: str = "quantize_by_peer.py"
+    source: str = "onnx/model.onnx"
+    """These three are the peer's. Its source is an FP32 artifact of ours."""
 
 
 SUBJECTS = (
@@ -58,7 +61,7 @@ SUBJECTS = (
         (224, 224),
         (123.675, 116.28, 103.53),
         (58.395, 57.12, 57.375),
-        ("onnxruntime", "openvino"),
+        ("onnxruntime", "openvino", "litert"),
         lambda outputs: {"logits": outputs[0]},
     ),
     Subject(
@@ -78,7 +81,7 @@ SUBJECTS = (
         (320, 240),
         (127,),
         (128,),
-        ("onnxruntime", "openvino"),
+        ("onnxruntime", "openvino", "litert"),
         lambda outputs: {"scores": outputs[0], "boxes": outputs[1]},
     ),
 )
@@ -102,13 +105,35 @@ def _in_openvino(folder: Path) -> Runner:
     return lambda image: list(request.infer([image]).values())
 
 
-RUNTIMES = {"onnxruntime": Runtime("quantize_static", _in_onnxruntime), "openvino": Runtime("NNCF", _in_openvino)}
+def _in_litert(folder: Path) -> Runner:
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(model_path=str(folder / "model.tflite"), num_threads=1)
+    interpreter.allocate_tensors()
+    (taken,), given = interpreter.get_input_details(), interpreter.get_output_details()
+
+    def infer(image: Array) -> list[Array]:
+        interpreter.set_tensor(taken["index"], image.transpose(0, 2, 3, 1))
+        interpreter.invoke()
+        return [interpreter.get_tensor(each["index"]) for each in given]
+
+    return infer
+
+
+RUNTIMES = {
+    "onnxruntime": Runtime("quantize_static", _in_onnxruntime),
+    "openvino": Runtime("NNCF", _in_openvino),
+    "litert": Runtime(
+        "ai-edge-quantizer", _in_litert, "ai-edge-quantizer", "quantize_tflite.py", "litert-fp32/model.tflite"
+    ),
+}
 
 
 def compare(home: Path, peer_home: Path, rounds: int, table: Table) -> None:
     os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
     home.mkdir(parents=True)
-    if not peers.programs(peer_home, "nncf") or "ZOOMAKE_CORPUS" not in os.environ:
+    has_peers = all(peers.programs(peer_home, runtime.environment) for runtime in RUNTIMES.values())
+    if not has_peers or "ZOOMAKE_CORPUS" not in os.environ:
         table.notes.append("INT8 was left out: it needs `--peers`, and the models and photos in ZOOMAKE_CORPUS.")
         return
     rows = []
@@ -119,7 +144,7 @@ def compare(home: Path, peer_home: Path, rounds: int, table: Table) -> None:
         zoo = home / subject.name
         build(subject, zoo)
         for backend in subject.backends:
-            theirs = peers_result(RUNTIMES[backend].peer, zoo, peer_home)
+            theirs = peers_result(RUNTIMES[backend], zoo, peer_home)
             folders = [zoo / f"dist/m/{backend}-fp32", zoo / f"dist/m/{backend}", theirs]
             rows.append(measure(subject, backend, folders, rounds))
             print(" ", *rows[-1], file=sys.stderr)
@@ -157,17 +182,18 @@ def build(subject: Subject, zoo: Path) -> None:
     run(DOIT, zoo)
 
 
-def peers_result(peer: str, zoo: Path, peer_home: Path) -> Path:
+def peers_result(runtime: Runtime, zoo: Path, peer_home: Path) -> Path:
     """It is kept between runs, by all that it depends on."""
-    source, samples, programs = zoo / "dist/m/onnx/model.onnx", zoo / "seen.npz", peer_home / "nncf/bin"
-    digest = hashlib.sha256(source.read_bytes() + _PEER_SCRIPT.read_bytes())
+    peer, script, programs = runtime.peer, SCRIPTS / runtime.script, peer_home / runtime.environment / "bin"
+    source, samples = zoo / "dist/m" / runtime.source, zoo / "seen.npz"
+    digest = hashlib.sha256(source.read_bytes() + script.read_bytes())
     with np.load(samples) as arrays:
         digest.update(next(iter(arrays.values())).tobytes())
     folder = programs.parent / "results" / f"{peer}-{digest.hexdigest()[:16]}"
     if not folder.exists():
         draft = zoo / peer
         draft.mkdir(exist_ok=True)
-        run([programs / "python", _PEER_SCRIPT, peer, source, samples, draft], zoo)
+        run([programs / "python", script, peer, source, samples, draft], zoo)
         folder.parent.mkdir(exist_ok=True)
         shutil.move(draft, folder)
     return folder

@@ -11,6 +11,7 @@ _REQUIREMENTS = {
     "dvc": ["dvc==3.67.1"],
     "olive": ["olive-ai==0.13.0", "requests", "opentelemetry-sdk==1.39.1", "torch==2.13.0"],
     "nncf": ["nncf==3.4.0", "sympy"],
+    "ai-edge-quantizer": ["ai-edge-quantizer==0.10.0"],
 }
 # Olive edits models itself. NNCF shares its environment with onnxruntime's quantizer.
 # The other two call scripts, which run in zoomake's environment.
@@ -18,7 +19,7 @@ _SAME_AS_OURS = {
     "olive": ("onnx", "onnxruntime", "numpy", "protobuf", "ml-dtypes"),
     "nncf": ("onnx", "onnxruntime", "openvino"),
 }
-_PROGRAMS = {"nncf": "ovc"}
+_PROGRAMS = {"nncf": "ovc", "ai-edge-quantizer": "aeq"}
 
 
 def install(home: Path) -> None:

@@ -18,6 +18,7 @@ from pipeline.api import TensorSpec
 from pipeline.backends import cures, loading, rules
 from pipeline.backends.base import Opening, TargetModel
 from pipeline.backends.findings import Review, Violation
+from pipeline.backends.narrowing import Narrowing
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.checks.judge import UNVERIFIED
 from pipeline.errors import BuildError, missing_extra
@@ -39,6 +40,8 @@ RULE_NAMES = ("opset", "operator", "type", "single-file")
 
 _ONE_RELU = '<ir_version: 8, opset_import: ["" : 17]> g (float[1, 8] x) => (float[1, 8] y) { y = Relu(x) }'
 
+_LEAST_JUDGED_BYTES, _MOST_SHARE = 1 << 17, 0.75  # a smaller file may be mostly graph
+
 _working: set[Path] = set()
 
 
@@ -57,6 +60,33 @@ def check_convertible(target: TargetModel, review: Review, converter: str) -> No
         review.notes.append(f"{converter} may bake in a size for {shortened(dynamic)}, so the check runs several")
     if target.external_data is not None:
         review.notes.append(f"external_data has no effect here: {converter} decides where the weights go")
+
+
+def require_heeded(target: TargetModel, steps: Sequence[str], unheeded: Sequence[str] = ()) -> None:
+    """Refuse to narrow, unless by one of `steps`, with a float interface and none of the `unheeded` parameters."""
+    backend, choice = target.backend, " or ".join(steps)
+    for asked in target.narrowing:
+        if asked.step not in steps:
+            raise BuildError(
+                f"{asked.step} cannot narrow a model for {backend}, whose converter would widen the weights again",
+                fix=f"use {choice} instead",
+            )
+        given = [name for name in unheeded if asked.parameters.get(name)]
+        given += [] if asked.parameters.get("keep_io", True) else ["keep_io = false"]
+        if given:
+            raise BuildError(f"{asked.step} cannot heed {given[0]} for {backend}", fix=f"leave {given[0]} out")
+    if len(target.narrowing) > 1:
+        asked_for = " and by ".join(each.step for each in target.narrowing)
+        raise BuildError(f"{backend} cannot narrow a model both by {asked_for}", fix="keep one of these steps")
+
+
+def require_narrower(asked: Narrowing, runtime: str, before: int, after: int, remedy: str = "remove the step") -> None:
+    """The sizes are in bytes."""
+    if before >= _LEAST_JUDGED_BYTES and after > _MOST_SHARE * before and not asked.parameters.get("optional"):
+        raise BuildError(
+            f"{asked.step} leaves {after / before:.0%} of the bytes, since {runtime} needs most weights in FP32",
+            fix=f"{remedy}; or give it optional = true, to narrow what can be",
+        )
 
 
 def require_runtime(name: str, module: str, backend: str) -> None:

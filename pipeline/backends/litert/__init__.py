@@ -21,12 +21,14 @@ from pipeline.backends import converters, loading
 from pipeline.backends.base import Opening, TargetModel, backend
 from pipeline.backends.converters import Converter
 from pipeline.backends.findings import Review
+from pipeline.backends.litert.kept import KeptNodes
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.script import literal
 from pipeline.errors import BuildError
 from pipeline.graph import dataflow, declared
 from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.graph.quantization.precision import NARROWING_STEPS, Precision
 from pipeline.onnx_io import walk
 from pipeline.runtimes import litert, ort
 from pipeline.runtimes.mapping import Interface, Port, inverse
@@ -39,11 +41,13 @@ _NAME, _MODULE = "LiteRT", "ai_edge_litert.interpreter"
 _FILE, _MAPPING = "model.tflite", "mapping.json"
 _WRITTEN = "out/model_float32.tflite"
 _ONNX2TF = Converter("onnx2tf", ("-i", MODEL_FILE, "-o", os.path.dirname(_WRITTEN)), (_WRITTEN,), "litert")
+_STEPS = ("quantize", "to_fp16")
 _IMAGE_CHANNELS = (1, 3, 4)
 _MOVABLE_RANKS = (3, 4, 5)
 
 
 def apply_rules(target: TargetModel, review: Review) -> None:
+    converters.require_heeded(target, _STEPS)
     converters.check_convertible(target, review, "onnx2tf")
     review.notes.append(read_table(__package__, "litert").citation)
 
@@ -82,8 +86,9 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     name="litert",
     files=[_FILE],
     operators=read_table(__package__, "litert").operators,
-    libraries=[f"{PROGRAM}onnx2tf"],
+    libraries=[f"{PROGRAM}onnx2tf", "ai-edge-litert"],
     runtime_libraries=["ai-edge-litert"],
+    precision=Precision(converter=NARROWING_STEPS),
     rules=apply_rules,
     rule_names=converters.RULE_NAMES,
     open=_open,
@@ -92,20 +97,31 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
 )
 def write(target: TargetModel, folder: Path) -> dict[str, str]:
     """LiteRT: model.tflite, converted by onnx2tf and run on the CPU"""
+    path = folder / target.file(_FILE)
+    convert(target, path)
+    return {path.name: hash_file(path)}
+
+
+def convert(target: TargetModel, path: Path, *, full_integer: bool = False) -> None:
+    """With `full_integer`, a calibrated `quantize` leaves no floats where there is an INT8 kernel, nor at the ends."""
     program = _ONNX2TF.find()
     _require_version_2(program)
     converters.require_runtime(_NAME, _MODULE, "litert")
-    names, path = _plain_names(target.model), folder / target.file(_FILE)
-    kept = [names[value.name] for value in fed_inputs(target.model.graph) if not _is_image(value)]
-    with converters.scratch_copy(target, folder, names) as scratch:
-        _ONNX2TF.convert(program, scratch, ["-kat", *kept] if kept else [])
+    names = _plain_names(target.model)
+    unmoved = [names[value.name] for value in fed_inputs(target.model.graph) if not _is_image(value)]
+    kept = KeptNodes(target.model, target.narrowing[0].parameters if target.narrowing else {})
+    with converters.scratch_copy(replace(target, model=kept.model), path.parent, names) as scratch:
+        _ONNX2TF.convert(program, scratch, ["-kat", *unmoved] if unmoved else [])
+        interface = _find_interface(target, scratch / _WRITTEN, names)
+        if target.narrowing:
+            from pipeline.backends.litert.narrowing import narrow_file  # which needs the extra
+
+            narrow_file(scratch / _WRITTEN, target.narrowing[0], kept, interface, full_integer=full_integer)
         os.replace(scratch / _WRITTEN, path)
-    mapping = json.dumps(_find_interface(target, path, names).record())
     with zipfile.ZipFile(path, "a") as archive:
         entry = zipfile.ZipInfo(_MAPPING)  # which has no time
         entry.create_system = 0
-        archive.writestr(entry, mapping)
-    return {path.name: hash_file(path)}
+        archive.writestr(entry, json.dumps(interface.record()))
 
 
 def _require_version_2(program: Path) -> None:

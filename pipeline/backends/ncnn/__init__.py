@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import onnx
 
-from pipeline.backends import converters, loading
+from pipeline.backends import converters, loading, rules
 from pipeline.backends.base import Opening, TargetModel, backend
 from pipeline.backends.converters import Converter
 from pipeline.backends.findings import Review
@@ -19,6 +19,7 @@ from pipeline.backends.script import literal
 from pipeline.errors import BuildError
 from pipeline.graph import dataflow
 from pipeline.graph.interface import fed_inputs
+from pipeline.graph.quantization.precision import NARROWING_STEPS, Precision
 from pipeline.onnx_io import walk
 from pipeline.runtimes import ncnn
 from pipeline.runtimes.mapping import Interface, Port
@@ -39,6 +40,7 @@ _SAMPLE_AXIS = re.compile(r"\b((?:in|out)\d+)\.numpy\([^\n]*?batch_index=(\d+)")
 
 
 def apply_rules(target: TargetModel, review: Review) -> None:
+    converters.require_heeded(target, ["to_fp16"], ["keep_nodes", "keep_ops"])
     converters.check_convertible(target, review, "pnnx")
     review.notes.append(read_table(__package__, "ncnn").citation)
 
@@ -88,6 +90,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     libraries=[f"{PROGRAM}pnnx"],
     runtime_libraries=["ncnn"],
     fp16="fp16",
+    precision=Precision(converter=NARROWING_STEPS),
     rules=apply_rules,
     rule_names=converters.RULE_NAMES,
     open=_open,
@@ -101,9 +104,12 @@ def write(
     program = _native(_PNNX.find())
     converters.require_runtime("ncnn", "ncnn", "ncnn")
     with converters.scratch_copy(replace(target, model=_taking_floats(target.model)), folder) as scratch:
-        _PNNX.convert(program, scratch, [f"fp16={int(fp16)}"])
+        _PNNX.convert(program, scratch, [f"fp16={int(fp16 or bool(target.narrowing))}"])
         (folder / target.file(_PARAM)).write_bytes(_with_batch_axes(target.model, scratch))
         os.replace(scratch / _RAW_BIN, folder / target.file(_BIN))
+    for asked in target.narrowing:
+        size = (folder / target.file(_BIN)).stat().st_size
+        converters.require_narrower(asked, "ncnn", rules.weight_bytes(target.model), size)
     converters.require_loadable(target, _open(target, folder))
     return {name: hash_file(folder / name) for name in map(target.file, (_PARAM, _BIN))}
 

@@ -38,6 +38,8 @@ def to_fp16(
     root. So does a constant that FP16 cannot hold, with the nodes that carry it: nothing is clamped, and an attention
     mask's -3.4e38 stays FP32 up to its Softmax. Other activations that overflow cannot be seen here; the equivalence
     check computes in real FP16, and gives the `keep_nodes` that cures them.
+
+    For LiteRT and ncnn it narrows the converted weights alone.
     """
     if 0 < walk.opset(model) < 6:
         raise Declined(f"opset {walk.opset(model)} is too old; put set_opset before this step")
