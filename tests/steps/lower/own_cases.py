@@ -50,6 +50,13 @@ TEXTS = [
     '(float[2,3] x) => (float y) { y = ReduceSum<keepdims = 0>(x, "") }',
     "(float[2,3,4] x) => (float[2,3,1] y) { y = GlobalLpPool<p = 3>(x) }",
     "(float[3,4,4] x) => (float[3] y) { y = Det(x) }",
+    "(float[200] x, float[200] d) => (float[200] y) { y = Mod<fmod = 1>(x, d) }",
+    "(float[200] x) => (float[200] y) <float d = {0.3}> { y = Mod<fmod = 1>(x, d) }",
+    "(float[1,1,2,2] x, float[1,3,3,2] p) => (float[1,1,3,3] y) { y = GridSample(x, p) }",
+    """(float[8] x) => (int64[1] y) <int64 z = {0}, float t = {0.5}, int64[1] none = {-1}> {
+        h = Greater(x, t) i = NonZero(h) n = Size(i) c = Greater(n, z) y = If(c) <
+        then_branch = a () => (int64[1] p) { p = Gather<axis = 1>(i, z) },
+        else_branch = b () => (int64[1] q) { q = Identity(none) }> }""",
     "(float[2,3] x) => (float[2,3] y) <float[2,3] s = {1, 2, 3, 4, 5, 6}, float far = {30}> "
     "{ z = Add(x, far) y = LayerNormalization<axis = 0>(z, s) }",
     einsum("ii", "", "3,3"),

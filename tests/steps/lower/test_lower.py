@@ -114,3 +114,30 @@ def test_the_targets_options_and_allow_are_heeded(zoo):
     zoo.doit()
     assert operators(zoo.model("dist/m/plain/model.onnx").graph)[:2] == ["Neg", "Div"]
     assert operators(zoo.model("dist/m/quantized/model.onnx").graph) == ["Mul", "QuantizeLinear", "DequantizeLinear"]
+
+
+@pytest.mark.parametrize("element", ["float", "float16"])
+def test_a_float_remainder_is_exact_at_any_ratio(element):
+    model = parse(f"g ({element}[n] x, {element}[n] d) => ({element}[n] y) {{ y = Mod<fmod = 1>(x, d) }}")
+    rng, dtype = np.random.default_rng(0), np.dtype("float32" if element == "float" else element)
+    x, d = rng.integers(0, 256, (2, 20_000 * dtype.itemsize), np.uint8).view(dtype)  # any bits: NaN, subnormals
+    x, d = np.append(x, dtype.type([6e4, 5, 5, np.inf, 9])), np.append(d, dtype.type([3, np.inf, 0, 2, 3]))
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(run(apply_step(lower, model, ops=["Mod"]), {"x": x, "d": d})["y"], np.fmod(x, d))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body"),
+    [
+        ("float[n] x", "p = Gather(x, zero)"),
+        ("float[n] x", "p = Reshape(x, one)"),
+        ("float[4] x, int64[1] i", "p = Gather(x, i)"),
+        ("float[4] x, int64[1] k", "t, i = TopK(x, k)  p = ReduceMax(t)"),
+    ],
+)
+def test_an_if_that_may_guard_its_branch_stays(inputs, body):
+    model = parse(f"""g ({inputs}, bool c) => (float[1] y) <int64[1] zero = {{0}}, int64[1] one = {{1}}> {{
+        y = If(c) <then_branch = a () => (float[1] p) {{ {body} }},
+                   else_branch = b () => (float[1] q) {{ q = Cast<to = 1>(zero) }}> }}""")
+    with pytest.raises(BuildError, match="could fail where its branch is not taken"):
+        apply_step(lower, model, ops=["If"])

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from contextlib import suppress
 from copy import deepcopy
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -16,6 +16,7 @@ from pipeline.graph.surgeon.lowering import ANY_OPERATOR, LoweringSettings
 from pipeline.onnx_io.weights import load_weights, weights_in
 from pipeline.steps.lower.driver import Lowering
 from pipeline.steps.lower.rules import RULES
+from tests.extremes import faults_at_extremes
 from tests.models import mentioned
 from tests.node_cases import node_cases
 from tests.oracle import run
@@ -27,6 +28,17 @@ DISPUTED = (
     "test_sce_small_loss",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 )
+NON_FINITE = ("NaN", "infinity", "-infinity")
+UNDEFINED = {
+    "DynamicQuantizeLinear": (NON_FINITE, "a range that is not finite gives no integers"),
+    **dict.fromkeys(("MaxPool", "GlobalMaxPool", "ReduceLogSumExp", "RNN"), (("NaN",), "a maximum may skip NaN")),
+    **dict.fromkeys(("DFT", "STFT", "DeformConv"), (NON_FINITE, "the order of a sum decides between NaN and infinity")),
+    "Det": ((*NON_FINITE, "huge"), "likewise, where products overflow"),
+    "GroupNormalization": (("huge",), "the variance overflows in the source too"),
+    "GridSample": (("NaN p", "infinity p", "-infinity p", "NaN Grid", "infinity Grid", "-infinity Grid"), "no point"),
+    "Compress": (("empty",), "the condition may not be longer than its axis"),
+}
+"""The kinds of feed for which ONNX does not say what an operator gives, and why."""
 
 
 def operator(node):
@@ -95,12 +107,16 @@ def fault_in(result, feeds, expected):
     return ""
 
 
+def operators_for(rule, model):
+    ops = {operator(node) for node in model.graph.node}
+    return ops if ANY_OPERATOR in rule.operators else ops.intersection(rule.operators)
+
+
 def faults_of(rule, cases, folder):
     """The fault, or nothing, in each case that the rule rewrites."""
     faults = {}
     for name, model, feeds, expected in cases:
-        ops = {operator(node) for node in model.graph.node}
-        ops = ops if ANY_OPERATOR in rule.operators else ops.intersection(rule.operators)
+        ops = operators_for(rule, model)
         if ops and (result := lowered(model, rule, ops, folder)):
             faults[name] = fault_in(result, feeds, expected)
             if faults[name] and name.startswith(DISPUTED):
@@ -117,3 +133,25 @@ def test_a_rule_gives_the_expected_results(rule, tmp_path):
     assert faults, "it rewrote no case"
     if wrong := [f"{fault} in {name}" for name, fault in faults.items() if fault]:
         pytest.fail("\n".join(wrong))
+
+
+def examples_of(rule):
+    """Ours, and a few of ONNX's for each operator."""
+    cases = list(own_cases())
+    for name in list(onnx_cases()) if ANY_OPERATOR in rule.operators else rule.operators:
+        small = [case for case in onnx_cases()[name] if sum(array.size for array in case[2].values()) < 5000]
+        cases += small[:: len(small) // (1 if ANY_OPERATOR in rule.operators else 8) + 1]
+    return cases
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", [rule for rule in RULES if rule.name not in RANDOM], ids=lambda rule: rule.name)
+def test_a_rule_holds_at_extreme_values_or_declines(rule, tmp_path):
+    wrong = []
+    for name, model, feeds, _ in examples_of(rule):
+        if ops := operators_for(rule, model):
+            faults = faults_at_extremes(model, feeds, partial(lowered, rule=rule, ops=ops, folder=tmp_path))
+            open_kinds = tuple(kind for op in ops & UNDEFINED.keys() for kind in UNDEFINED[op][0])
+            faults = {kind: fault for kind, fault in faults.items() if fault and not kind.startswith(open_kinds)}
+            wrong += [f"{name[:60]}: {kind}: {fault}" for kind, fault in faults.items()]
+    assert not wrong, "\n".join(wrong)

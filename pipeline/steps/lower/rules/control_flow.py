@@ -6,15 +6,15 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.errors import Declined
-from pipeline.graph.op_groups import INDEXING
+from pipeline.graph.op_groups import COMPARING, MEASURING
 from pipeline.graph.surgeon.lookup import is_op
 from pipeline.graph.surgeon.lowering import Rewriter, Value, lowering
 from pipeline.graph.surgeon.origins import origin_of
 from pipeline.graph.surgeon.traversal import sorted_nodes, subgraphs_of
 
 _MOST_NODES = 20_000
-_MAY_FAIL = (*INDEXING, "Reshape", "Expand", "Div", "Mod")
-"""These can fail on the values of a second input of integers, which is what a branch may guard against."""
+_TAKES_ANY_INTEGER = COMPARING | {"Add", "Sub", "Mul", "Min", "Max", "Clip", "Where", "Concat", "CastLike", "MatMul"}
+"""Other operators can fail on the values of a later input of integers, such as an index, a size or a divisor."""
 
 
 @lowering("If")
@@ -23,11 +23,12 @@ def both_branches(edit: Rewriter, node: gs.Node) -> list[Value]:
     branches = node.attrs["then_branch"], node.attrs["else_branch"]
     if (known := edit.constant(node.inputs[0])) is not None:
         return _copy(edit, branches[0 if known.item() else 1], [])
-    for inner in (inner for branch in branches for inner in branch.nodes if inner.outputs and is_op(inner, *_MAY_FAIL)):
-        if edit.constant(inner.inputs[1]) is None and not edit.is_float(inner.inputs[1]):
+    condition, results, count = edit.reshape(node.inputs[0], []), [], len(edit.scope.nodes)
+    copies = [_copy(edit, branch, []) for branch in branches]
+    for inner in edit.scope.nodes[count:]:
+        if inner.outputs and _may_fail(edit, inner):
             raise Declined(f"its {inner.op} could fail where its branch is not taken")
-    condition, results = edit.reshape(node.inputs[0], []), []
-    for then, otherwise in zip(*(_copy(edit, branch, []) for branch in branches), strict=True):
+    for then, otherwise in zip(*copies, strict=True):
         if edit.sizes(then) != edit.sizes(otherwise):
             raise Declined("its branches give different shapes")
         if edit.type_of(then) == np.bool_:
@@ -35,6 +36,22 @@ def both_branches(edit: Rewriter, node: gs.Node) -> list[Value]:
         else:
             results.append(edit.Where(condition, then, otherwise))
     return results
+
+
+def _may_fail(edit: Rewriter, node: gs.Node) -> bool:
+    """A branch may guard against a value, or against a size, as of a tensor that is empty."""
+    if is_op(node, *MEASURING):
+        return False
+    tensors = [each for each in node.inputs if each.name and edit.constant(each) is None]
+    shapes = [edit.shape(each) for each in tensors]
+    if any(shape is None or not all(isinstance(size, int) and size for size in shape) for shape in shapes):
+        return True
+    operands = [each for each in node.inputs[1:] if each.name and edit.constant(each) is None]
+    has_integers = any(edit.type_of(each).kind in "iu" for each in operands)
+    unsized = any(
+        not all(isinstance(size, int) for size in edit.shape(each) or ()) for each in node.outputs if each.name
+    )
+    return unsized or (has_integers and not is_op(node, *_TAKES_ANY_INTEGER))
 
 
 @lowering("Loop")

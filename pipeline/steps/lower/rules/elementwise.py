@@ -9,6 +9,10 @@ import onnx_graphsurgeon as gs
 from pipeline.errors import Declined
 from pipeline.graph.surgeon.lowering import Rewriter, Value, lowering
 
+_BITS_A_ROUND = 11
+_SERIES: dict[str, list[Value]] = {"Asinh": [-15 / 336, 3 / 40, -1 / 6, 1], "Atanh": [1 / 7, 1 / 5, 1 / 3, 1]}
+"""The factors of x⁷, x⁵, x³ and x."""
+
 # Arithmetic
 
 
@@ -62,21 +66,43 @@ def round_to_even(edit: Rewriter, node: gs.Node) -> Value:
 
 @lowering("Mod")
 def mod(edit: Rewriter, node: gs.Node) -> Value:
-    """fmod(x, y) = x - trunc(x / y) * y. Without fmod, y is added where that has another sign than y.
-
-    For floats the error is that of rounding x, so it grows with x / y.
-    """
+    """fmod(x, y) = x - trunc(x / y) * y, for floats by long division. Without fmod, y is added if signs differ."""
     x, y = node.inputs
-    quotient = edit.Div(x, y)
-    if edit.is_float(x):
-        whole = edit.Where(edit.Less(quotient, 0), edit.Ceil(quotient), edit.Floor(quotient))
-        rest = edit.Where(edit.Equal(whole, 0), x, edit.Sub(x, edit.Mul(whole, y)))  # y may be infinite
-    else:
-        rest = edit.Sub(x, edit.Mul(quotient, y))
+    rest = _float_remainder(edit, x, y) if edit.is_float(x) else edit.Sub(x, edit.Mul(edit.Div(x, y), y))
     if edit.argument(node, "fmod") or edit.type_of(x).kind == "u":
         return rest
     opposed = edit.Less(edit.Where(edit.Less(y, 0), edit.Mul(rest, -1), rest), 0)
     return edit.Where(opposed, edit.Add(rest, y), rest)
+
+
+def _float_remainder(edit: Rewriter, x: Value, y: Value) -> Value:
+    """Exact, where x - trunc(x / y) * y loses every digit once x / y is large.
+
+    Each round takes 11 bits off the quotient. With the divisor in two halves of 12 bits, no product is rounded.
+    """
+    if (dtype := edit.type_of(x)) not in (np.float16, np.float32):
+        raise Declined(f"its long division would take too many nodes in {dtype}")
+    known, limits = edit.constant(y), np.finfo(dtype)
+    smallest = max(float(limits.smallest_subnormal), 0 if known is None else float(np.abs(known).min(initial=1)))
+    rounds = math.ceil((limits.maxexp - math.log2(smallest)) / _BITS_A_ROUND)
+    a, b = (edit.Abs(edit.cast(each, np.float32)) for each in (x, y))
+    # Veltkamp's split, of a large divisor scaled down so that it cannot overflow.
+    shrink = edit.Where(edit.Greater(b, 1), np.float32(2**-13), np.float32(1))
+    small = edit.Mul(b, shrink)
+    spread = edit.Mul(small, 2**12 + 1)
+    divisors = [(b, edit.Div(edit.Sub(spread, edit.Sub(spread, small)), shrink))]
+    for _ in range(rounds - 1):
+        larger = [edit.Mul(each, 2**_BITS_A_ROUND) for each in divisors[-1]]
+        too_large = edit.Greater(larger[0], a)
+        whole, high = (edit.Where(too_large, old, new) for old, new in zip(divisors[-1], larger, strict=True))
+        divisors.append((whole, high))
+    rest = a
+    for whole, high in reversed(divisors):
+        digits = edit.Floor(edit.Div(rest, whole))
+        rest = edit.Sub(edit.Sub(rest, edit.Mul(digits, high)), edit.Mul(digits, edit.Sub(whole, high)))
+    rest = edit.Where(edit.Less(rest, 0), edit.Add(rest, b), rest)  # a quotient may have been rounded up
+    rest = edit.Where(edit.Less(a, b), a, rest)  # y may be infinite
+    return edit.cast(edit.Where(edit.Less(x, 0), edit.Mul(rest, -1), rest), dtype)
 
 
 @lowering("Tan")
@@ -127,13 +153,23 @@ def asin_or_acos(edit: Rewriter, node: gs.Node) -> Value:
 
 @lowering("Asinh", "Acosh", "Atanh")
 def inverse_hyperbolic(edit: Rewriter, node: gs.Node) -> Value:
-    """asinh x = ±log(|x| + √(x² + 1)), acosh x = log(x + √(x² - 1)), and atanh x = log((1 + x) / (1 - x)) / 2."""
+    """asinh x = ±log(|x| + √(x² + 1)), acosh x = log(x + √(x² - 1)), and atanh x = log((1 + x) / (1 - x)) / 2.
+
+    Near 0 the logarithms cancel, so their series take over. Far from it x² overflows, and asinh x = ±log 2|x|.
+    """
     x = node.inputs[0]
-    if node.op == "Atanh":
-        return edit.Mul(edit.Log(edit.Div(edit.Add(x, 1), edit.Sub(1, x))), 0.5)
     if node.op == "Acosh":
         return edit.Log(edit.Add(x, edit.Mul(edit.Sqrt(edit.Add(x, 1)), edit.Sqrt(edit.Sub(x, 1)))))
-    return edit.Mul(edit.Sign(x), edit.Log(edit.Add(edit.Abs(x), edit.Sqrt(edit.Add(edit.Mul(x, x), 1)))))
+    size, square = edit.Abs(x), edit.Mul(x, x)
+    if node.op == "Atanh":
+        result = edit.Mul(edit.Log(edit.Div(edit.Add(x, 1), edit.Sub(1, x))), 0.5)
+    else:
+        usual = edit.Log(edit.Add(size, edit.Sqrt(edit.Add(square, 1))))
+        result = edit.Mul(
+            edit.Sign(x), edit.Where(edit.Greater(size, 250), edit.Add(edit.Log(size), math.log(2)), usual)
+        )
+    series = reduce(lambda total, factor: edit.Add(edit.Mul(square, total), factor), _SERIES[node.op])
+    return edit.Where(edit.Less(size, 0.125), edit.Mul(x, series), result)
 
 
 # Tests and logic
@@ -196,8 +232,8 @@ def bitwise(edit: Rewriter, node: gs.Node) -> Value:
     terms = edit.Mul(edit.Mul(a_bits, b_bits), powers)
     # Runtimes reduce integers by way of floats, so the halves are added instead.
     terms = edit.Concat(terms, edit.Unsqueeze(edit.Mul(edit.Mul(a_sign, b_sign), limits.min), -1), axis=-1)
-    for _ in range(limits.bits.bit_length() - 1):
-        terms = edit.Add(*edit.add_with_outputs(2, "Split", terms, axis=-1))
+    for power in reversed(range(limits.bits.bit_length() - 1)):
+        terms = edit.Add(edit.slice(terms, -1, 0, 1 << power), edit.slice(terms, -1, 1 << power, 2 << power))
     both = edit.Squeeze(terms, -1)
     if node.op == "BitwiseAnd":
         return both

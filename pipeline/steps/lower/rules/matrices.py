@@ -186,8 +186,9 @@ def short_time_fourier_transform(edit: Rewriter, node: gs.Node) -> Value:
     waves = _waves(len(window), len(window), edit.argument(node, "onesided")) * window[:, None]
     kernels = edit.like(x, np.stack([waves.real, waves.imag], -1).reshape(len(window), 1, -1).T)
     step = edit.fixed(node, "frame_step").item()
-    frames = edit.Conv(edit.Reshape(x, [0, 1, -1]), kernels, strides=step, kernel_shape=len(window))
-    return edit.Reshape(edit.Transpose(frames, perm=[0, 2, 1]), [0, 0, -1, 2])
+    signal = edit.Transpose(x, perm=[0, 2, 1]) if edit.rank(x) == 3 else edit.Unsqueeze(x, 1)
+    frames = edit.Conv(signal, kernels, strides=step, kernel_shape=len(window))
+    return edit.Reshape(edit.Transpose(frames, perm=[0, 2, 1]), [0, 0, waves.shape[1], 2])
 
 
 def _waves(samples: int, length: int, onesided: int) -> Any:

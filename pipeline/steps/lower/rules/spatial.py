@@ -173,17 +173,19 @@ def grid_sample(edit: Rewriter, node: gs.Node) -> Value:
             at = edit.Mul(edit.Mul(unit, 0.5), size - 1)
         else:
             at = edit.Mul(edit.Sub(edit.Mul(unit, size), 1), 0.5)
-        corners_by_axis.append(_corners(edit, at, size, math.prod(sizes[axis + 1 :]), mode, padding))
+        corners_by_axis.append(_corners(edit, at, size, math.prod(sizes[axis + 1 :]), mode))
     flat, terms = edit.reshape(x, [batch, channels, -1]), []
     for corners in itertools.product(*corners_by_axis):
-        offsets, weights = zip(*corners, strict=True)
+        offsets, weights, insides = zip(*corners, strict=True)
         values = edit.GatherElements(flat, edit.Expand(reduce(edit.Add, offsets), [batch, channels, count]), axis=2)
+        for inside in insides if padding == "zeros" else ():  # a weight of 0 would let NaN and infinity through
+            values = edit.Where(inside, values, 0)
         terms.append(edit.Mul(values, edit.cast(reduce(edit.Mul, weights), edit.type_of(x))))
     return edit.reshape(reduce(edit.Add, terms), [batch, channels, *points])
 
 
-def _corners(edit: Rewriter, at: Value, size: int, stride: int, mode: str, padding: str) -> list[tuple[Value, Value]]:
-    """The offset and the weight of each neighbour along one axis."""
+def _corners(edit: Rewriter, at: Value, size: int, stride: int, mode: str) -> list[tuple[Value, Value, Value]]:
+    """The offset and the weight of each neighbour along one axis, and whether it lies inside the image."""
     if mode == "nearest":
         neighbours = [(edit.Round(at), np.ones((), np.float32))]
     else:
@@ -192,9 +194,8 @@ def _corners(edit: Rewriter, at: Value, size: int, stride: int, mode: str, paddi
         neighbours = [(below, edit.Sub(1, rest)), (edit.Add(below, 1), rest)]
     corners = []
     for position, weight in neighbours:
-        inside = edit.Clip(position, 0, size - 1)
-        counted = edit.Where(edit.Equal(inside, position), weight, 0) if padding == "zeros" else weight
-        corners.append((edit.Mul(edit.cast(inside, np.int32), stride), counted))
+        nearest = edit.Where(edit.Greater(position, 0), edit.Clip(position, 0, size - 1), 0)  # NaN is no index
+        corners.append((edit.Mul(edit.cast(nearest, np.int32), stride), weight, edit.Equal(nearest, position)))
     return corners
 
 
