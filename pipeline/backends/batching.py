@@ -72,7 +72,7 @@ def _is_batched(of_two: Any, of_three: Any) -> bool:
     """Whether an inner tensor has a row for each request."""
     if not (isinstance(of_two, np.ndarray) and of_two.dtype.kind == "f"):
         return False
-    return of_two.shape[:1] == (2,) and np.shape(of_three) == (3, *of_two.shape[1:])
+    return bool(of_two.shape[:1] == (2,) and np.shape(of_three) == (3, *of_two.shape[1:]))
 
 
 def _require_same(name: str, alone: Any, joined: Any, tolerance: Tolerance) -> None:
