@@ -23,6 +23,7 @@ from pipeline.checks.model_file import only
 from pipeline.checks.named_sizes import named_sizes, split_sizes
 from pipeline.checks.plan import CheckPlan, Settings
 from pipeline.checks.proof import Proof, is_written_as_it_is, prove
+from pipeline.checks.reach import edited_places
 from pipeline.checks.real_samples import read_real_samples
 from pipeline.checks.resizing import Sizes
 from pipeline.checks.samples import Sampler, require_known_names, settings_after
@@ -46,6 +47,7 @@ SOURCES: tuple[Callable[[Subject], Cases[None]], ...] = (
     decoder_sizes,
     declarations,
     unseen_outputs,
+    edited_places,
 )
 """Each is asked for its cases after the sections have run, and also where a proof spared that."""
 

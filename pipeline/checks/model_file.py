@@ -3,7 +3,7 @@
 import pickle
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import cached_property, partial
 from pathlib import Path
@@ -192,6 +192,39 @@ class ModelFile:
 
         `feed` may lack the inputs that the pins make needless.
         """
+        model, stand_ins = self._with_pins(pins, wanted)
+        needless = self.inputs.keys() - feed.keys() - liveness.live_names(model)
+        keep_only(model.graph.input, lambda value: value.name not in needless)
+        feed = feed | {stand_ins[name]: value for name, value in pins.items()}
+        return self._run_copy(model.SerializeToString(), [feed], wanted)[0]
+
+    @contextmanager
+    def pinned(
+        self, pins: Values, wanted: Sequence[str], edit: Callable[[onnx.ModelProto], None]
+    ) -> Iterator[Callable[[Sequence[Values]], list[Values | str]]]:
+        """As `run_pinned` for many runs of a copy that `edit` has changed. Each takes the inputs and pins by name.
+
+        A run that onnxruntime refuses gives the reason in place of its results.
+        """
+        model, stand_ins = self._with_pins(pins, wanted)
+        edit(model)
+        liveness.remove_dead(model)
+        live = liveness.live_names(model)
+        fed = {name: name for name in self.inputs} | {stand_in: name for name, stand_in in stand_ins.items()}
+        keep_only(model.graph.input, lambda value: value.name in live or value.name not in fed)
+
+        def run(samples: Sequence[Values]) -> list[Values | str]:
+            feeds = [{name: self._as_fed(each[key]) for name, key in fed.items() if name in live} for each in samples]
+            results = session.call(_try_each, feeds)
+            return [each if isinstance(each, str) else self._in_true_types(each) for each in results]
+
+        with ExitStack() as stack:
+            with self._saved(model.SerializeToString()) as path:  # the next file's copy takes the same name
+                session = stack.enter_context(Session(partial(ort.Unoptimized, path)))
+            yield run
+
+    def _with_pins(self, pins: Values, wanted: Sequence[str]) -> tuple[onnx.ModelProto, dict[str, str]]:
+        """A copy that computes only `wanted`, and the new input that stands in for each pinned tensor."""
         model = self._copy(resized=True)
         fresh = names.FreshNames(model.graph)
         stand_ins = {name: fresh.take(f"{name}_pinned") for name in pins}
@@ -200,10 +233,7 @@ class ModelFile:
             element = onnx.helper.np_dtype_to_tensor_dtype(self._as_fed(value).dtype)
             model.graph.input.append(onnx.helper.make_tensor_value_info(stand_ins[name], element, [None] * value.ndim))
         liveness.expose(model, wanted, prune=True)
-        needless = self.inputs.keys() - feed.keys() - liveness.live_names(model)
-        keep_only(model.graph.input, lambda value: value.name not in needless)
-        feed = feed | {stand_ins[name]: value for name, value in pins.items()}
-        return self._run_copy(model.SerializeToString(), [feed], wanted)[0]
+        return model, stand_ins
 
     def run_unrounded(self, feeds: Sequence[Values]) -> list[Values]:
         """The outputs as onnxruntime computes them when it is left to skip FP16 roundings."""
@@ -277,8 +307,10 @@ class ModelFile:
         fed = [{name: self._as_fed(value) for name, value in feed.items()} for feed in feeds]
         with self._saved(model) as path:
             results = _fetch(path, fed, wanted, key)
-        types = self.half_types
-        return [{name: half_precision.narrowed(each[name], types.get(name)) for name in each} for each in results]
+        return list(map(self._in_true_types, results))
+
+    def _in_true_types(self, results: Values) -> Values:
+        return {name: half_precision.narrowed(value, self.half_types.get(name)) for name, value in results.items()}
 
     @contextmanager
     def _saved(self, model: bytes, folder: Path | None = None) -> Iterator[Path]:
@@ -301,6 +333,16 @@ def _blanks(model: onnx.ModelProto) -> ort.Blanks:
 def _fetch(path: Path, feeds: Sequence[Values], outputs: Sequence[str] = (), keep_as: str = "") -> list[Values]:
     with Session(partial(ort.Unoptimized, path), keep_as=keep_as) as session:
         return session.call(ort.Unoptimized.fetch, feeds, outputs)
+
+
+def _try_each(model: ort.Unoptimized, feeds: Sequence[Values]) -> list[Values | str]:
+    results: list[Values | str] = []
+    for feed in feeds:
+        try:
+            results.append(model.run(feed))
+        except Refused as refusal:
+            results.append(refusal.details[0])
+    return results
 
 
 def _output_types(path: Path) -> dict[str, str]:

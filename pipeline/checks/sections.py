@@ -13,6 +13,7 @@ from itertools import pairwise
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.compare import ChainComparison
 from pipeline.checks.ends import ChainEnds, NotComparable
+from pipeline.checks.excerpt import excerpts, is_plain, shows_the_edit
 from pipeline.checks.guess import complete_feed
 from pipeline.checks.model_file import Values, only
 from pipeline.checks.plan import CheckPlan, Settings
@@ -94,7 +95,7 @@ class Section:
         self.size_check = SizeCheck(self.plan, ends, settings.override)
         self.description = ""
         """What was fed."""
-        self._baseline: Baseline | Case = _RUNS_ON_NOTHING
+        self.baseline: Baseline | Case = _RUNS_ON_NOTHING
         self._error: BuildError | None = None
 
     @property
@@ -104,7 +105,7 @@ class Section:
     def prepare(self) -> Requirements:
         """Choose the inputs. An error waits for `compare`, since an earlier step may be its cause."""
         try:
-            self._baseline = self._find_baseline()
+            self.baseline = self._find_baseline()
         except BuildError as error:
             self._error = error
         return self._own_requirements()
@@ -113,9 +114,9 @@ class Section:
         """Returns None if the last file could not be compared. `earlier` has the first file's errors."""
         if self._error:
             raise self._error
-        if isinstance(self._baseline, Baseline):
-            self.description = self._baseline.feeds.description
-            yield from (Case(Finding.NOTE, note) for note in self._baseline.feeds.notes)
+        if isinstance(self.baseline, Baseline):
+            self.description = self.baseline.feeds.description
+            yield from (Case(Finding.NOTE, note) for note in self.baseline.feeds.notes)
         result = yield from self._compare(earlier)
         if result:
             yield Case(Finding.COMPARED, differences=result.errors)
@@ -126,7 +127,7 @@ class Section:
         """A wrong model gives the same empty or padded results as a right one."""
         names = [name for name in self.plan.compared[-1] if name in samples[0]]
         outputs = [name for name in names if name in self.plan.artifact.outputs]
-        is_guessed = isinstance(self._baseline, Case) or not self._baseline.feeds.origin
+        is_guessed = isinstance(self.baseline, Case) or not self.baseline.feeds.origin
         if names and coverage(samples, names) == Coverage.NONE:
             what = "the outputs are all empty or NaN"
         elif is_blank(self.plan.artifact, samples, names):
@@ -140,18 +141,24 @@ class Section:
 
     def _is_shown_otherwise(self) -> bool:
         proof = prove(ChainEnds(self.plan.source, self.plan.transitions))
-        return proof is not None and not proof.changes_sizes
+        if proof or not isinstance(self.baseline, Baseline):
+            return bool(proof and not proof.changes_sizes)
+        editing = [step for step in self.plan.transitions if not is_plain(step)]
+        if self.changes_sizes or any(step.tolerance > ROUNDING for step in editing):
+            return False
+        found = list(excerpts(self.plan, self.baseline, editing, self._settings))
+        return len(found) == len(editing) > 0 and all(map(shows_the_edit, found))
 
     def _find_baseline(self) -> Baseline | Case:
         return run_source(self.plan, self.sampler, self._subject)
 
     def _own_requirements(self) -> Requirements:
-        if isinstance(self._baseline, Case):
+        if isinstance(self.baseline, Case):
             return Requirements(self.plan.compared[0])
-        return Requirements(self.plan.compared[0], self._baseline.feeds.samples, self._baseline.feeds.origin)
+        return Requirements(self.plan.compared[0], self.baseline.feeds.samples, self.baseline.feeds.origin)
 
     def _compare(self, earlier: Mapping[str, Difference]) -> Cases[SectionResult | None]:
-        baseline, plan, sizes = self._baseline, self.plan, self.size_check
+        baseline, plan, sizes = self.baseline, self.plan, self.size_check
         if isinstance(baseline, Case):
             return (yield from self._compare_directly(baseline))
         is_fixed_anew = any(not axis.is_free for axis in sizes.axes) and self._is_asked_for_new_sizes()
@@ -258,9 +265,9 @@ class ReferenceSection(Section):
         return {name: self._transition.origin(name) for name in inner}
 
     def _own_requirements(self) -> Requirements:
-        if not self._check or not isinstance(self._baseline, Baseline):
+        if not self._check or not isinstance(self.baseline, Baseline):
             return Requirements()
-        calls, origin = self._check.calls, self._baseline.feeds.origin
+        calls, origin = self._check.calls, self.baseline.feeds.origin
         tensors = [*(name for call in calls for name in call.results), *filter(None, self._inner_origins().values())]
         return Requirements(list(dict.fromkeys(tensors)), self._check.passed_feeds, origin, self._check.attempted)
 

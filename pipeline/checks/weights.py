@@ -13,6 +13,8 @@ from onnx import numpy_helper
 from pipeline.checks.tolerance import ROUNDING
 from pipeline.checks.transition import Transition
 from pipeline.graph import dataflow, operators
+from pipeline.graph.declared import LARGEST_RANK
+from pipeline.graph.op_groups import GATHERING
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.weights import Array
 from pipeline.store.files import read_chunks
@@ -39,22 +41,28 @@ class WeightedNode:
     """By position among the node's inputs."""
 
 
+@dataclass(frozen=True)
+class Drift:
+    text: str
+    node: str
+    is_in_part_of_a_table: bool
+
+
 def drifted_weight(transition: Transition, wanted: list[str]) -> str:
     """What is wrong with the first weight that differs although its node and that node's neighbours are the same."""
     former = _layers(transition.before.model)
     dead = transition.after.producers.keys() - {
         name for node in dataflow.upstream(transition.after.model.graph, wanted) for name in node.output
     }
-    faults = (
-        fault
+    faults = [
+        found
         for place, layer in _layers(transition.after.model).items()
-        if place in former
-        and not dead.issuperset(layer.node.output)
-        and (fault := _drift(former[place], layer, transition))
-    )
-    first = next(faults, "")
+        if place in former and not dead.issuperset(layer.node.output)
+        for found in _drifts(former[place], layer, transition)
+    ]
     # Scaling one layer up and another down is sound algebra, and FP32 outputs are sharp enough to judge that.
-    return "" if transition.tolerance <= ROUNDING and next(faults, "") else first
+    may_cancel = transition.tolerance <= ROUNDING and len({drift.node for drift in faults}) > 1
+    return next((drift.text for drift in faults if drift.is_in_part_of_a_table or not may_cancel), "")
 
 
 def _layers(model: onnx.ModelProto) -> dict[NodeContext, WeightedNode]:
@@ -84,20 +92,51 @@ def _layers_in(
         for index, subgraph in enumerate(walk.subgraphs(node)):
             yield from _layers_in(subgraph, (*path, identity, index), constants)
         weights = {index: (name, constants[name]) for index, name in enumerate(inputs) if name in constants}
-        if weights := {index: entry for index, entry in weights.items() if entry[1].data_type in _PRECISION}:
+        if weights := {index: entry for index, entry in weights.items() if _holds_values(node, index, entry[1])}:
             settings = frozenset(each.SerializeToString() for each in node.attribute if not each.HasField("g"))
             neighbours = tuple(map(writers.get, inputs)), *(frozenset(readers[name]) for name in node.output if name)
             yield (*path, identity, settings, neighbours), WeightedNode(node, weights)
 
 
-def _drift(former: WeightedNode, layer: WeightedNode, transition: Transition) -> str:
+def _holds_values(node: onnx.NodeProto, index: int, tensor: onnx.TensorProto) -> bool:
+    """Integers are mostly sizes and axes, which a step may spell in other ways."""
+    return tensor.data_type in _PRECISION or (_is_table(node, index) and math.prod(tensor.dims) > LARGEST_RANK)
+
+
+def _is_table(node: onnx.NodeProto, index: int) -> bool:
+    """Whether a run reads only a part of this operand."""
+    return index == 0 and node.op_type in GATHERING | {"Slice"}
+
+
+def _drifts(former: WeightedNode, layer: WeightedNode, transition: Transition) -> Iterator[Drift]:
+    folder = transition.before.folder
     for index, (name, new) in layer.weights.items():
         _, old = former.weights.get(index, (name, new))
         is_alike = old.dims == new.dims or math.prod(old.dims) == math.prod(new.dims) == 1
-        if is_alike and old != new and (fault := _compare(old, new, transition)):
-            tensor = f'the first tensor that differs, "{layer.node.output[0]}"'
-            return f'{tensor}, comes from {walk.label(layer.node)}, whose weight "{name}" {fault}'
-    return ""
+        if not is_alike or old == new:
+            continue
+        are_floats = old.data_type in _PRECISION and new.data_type in _PRECISION
+        is_partial = _is_table(layer.node, index) and _differs_in_part(old, new, folder)
+        if not (are_floats or (is_partial and transition.stage.changes != "precision")):
+            continue
+        if fault := _compare(old, new, transition) if are_floats else "has other values in some places":
+            tensor, node = f'the first tensor that differs, "{layer.node.output[0]}"', walk.label(layer.node)
+            yield Drift(f'{tensor}, comes from {node}, whose weight "{name}" {fault}', node, is_partial)
+
+
+def _differs_in_part(old: onnx.TensorProto, new: onnx.TensorProto, folder: Path) -> bool:
+    """Whether most values stayed and some did not. Scaling or reordering a table moves nearly all."""
+    if not all(_is_plain(tensor) for tensor in (old, new)):
+        return False
+    changed = filled = 0
+    for was, now in zip(_pieces(old, folder, None), _pieces(new, folder, None), strict=True):
+        changed += int(np.sum((was != now) & (was == was)))  # NaN equals nothing
+        filled += was.size if was.dtype.kind in "Ob" else int(np.sum((was != 0) | (now != 0)))
+    return 0 < changed <= filled / 2
+
+
+def _is_plain(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_type == tensor.STRING or tensor_refs.element_bits(tensor.data_type) >= 8
 
 
 def _compare(old: onnx.TensorProto, new: onnx.TensorProto, transition: Transition) -> str:
@@ -120,12 +159,13 @@ def _largest(pieces: Iterable[Array]) -> float:
     return max((float(np.abs(np.nan_to_num(piece)).max()) for piece in pieces), default=0)
 
 
-def _pieces(tensor: onnx.TensorProto, folder: Path) -> Iterator[Array]:
+def _pieces(tensor: onnx.TensorProto, folder: Path, as_type: type | None = np.float32) -> Iterator[Array]:
     """The tensor's values, flat, a few at a time."""
     if not tensor_refs.is_lazy(tensor):
-        values = numpy_helper.to_array(tensor).ravel().astype(np.float32)
+        values = numpy_helper.to_array(tensor).ravel()
+        values = values.astype(as_type or values.dtype)
         yield from (values[start : start + _PIECE_VALUES] for start in range(0, values.size, _PIECE_VALUES))
         return
     span, dtype = tensor_refs.range_of(tensor, folder), onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     for data in read_chunks(span.path, span.offset, span.length, _PIECE_VALUES * dtype.itemsize):
-        yield np.frombuffer(data, dtype).astype(np.float32, copy=False)
+        yield np.frombuffer(data, dtype).astype(as_type or dtype, copy=False)
