@@ -23,6 +23,7 @@ from pipeline.store.digest import copy_hashing
 from pipeline.store.files import leaves_folder, plain_name
 
 if TYPE_CHECKING:
+    from pipeline.checks.cases import Case
     from pipeline.checks.trial import Trial
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -123,6 +124,8 @@ class LoadResult:
     """The result for the optimized copy that ships beside the model. Its warnings and notes are among those above."""
     fp32: "LoadResult | None" = None
     """The result with FP32 weights, where FP16 weights left an output unjudged."""
+    objections: "list[Case]" = field(default_factory=list)
+    """What the runtime showed that the verdict must weigh, since an accuracy gate may yet accept it."""
 
     def record(self) -> dict[str, Any]:
         """As it stands in checks.json."""

@@ -78,4 +78,5 @@ def judged(trial: Trial, name: str, outputs: list[Tensors], *, unrun: Verdict, p
     ]
     if not found.outputs and not warnings:
         warnings = [f"{name} ran the model, but its outputs are all empty or NaN on these inputs, which proves nothing"]
-    return LoadResult("ran" if found.agrees else unrun, name, comparison, warnings=warnings, notes=found.notes)
+    verdict = "ran" if found.agrees else unrun
+    return LoadResult(verdict, name, comparison, warnings=warnings, notes=found.notes, objections=found.objections)

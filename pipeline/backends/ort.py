@@ -79,6 +79,7 @@ def _load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
         optimized = loading.run_trial(trial, _open_file(target, folder, OPTIMIZED_FILE), unrun="built")
         result.warnings += optimized.warnings
         result.notes += optimized.notes
+        result.objections += optimized.objections
         result.optimized = optimized
     return result
 

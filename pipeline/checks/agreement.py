@@ -1,17 +1,18 @@
 """Whether a user would draw the same conclusions from two sets of results.
 
 INT8 and INT4 move single values so far that no limit on the error says much. So their results must also point the same
-way, and pick the same class, on enough samples.
+way, and pick the same classes, on enough samples.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pipeline.checks.cases import Case, Finding
+from pipeline.checks.figures import Agreement, measure_agreement
 from pipeline.checks.model_file import ModelFile, Values, fingerprint
 from pipeline.checks.samples import ENOUGH_DECISIONS, SampleSet
 from pipeline.checks.tolerance import (
@@ -21,19 +22,24 @@ from pipeline.checks.tolerance import (
     Tolerance,
     UserTolerance,
     arrays_in,
-    cosine,
     is_float,
     measure_all,
 )
 from pipeline.checks.transition import Transition, labels, trace
 from pipeline.graph.op_groups import REORDERING
+from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
 from pipeline.util.text import counted
 
 ENOUGH_SAMPLES = 8
-_LOWEST_COSINE = 0.99
-_TIE = 0.01
-"""Two scores that lie closer than this share of their row's spread are a tie, which either may win."""
+_PLENTY_OF_DECISIONS = 64
+"""As many rows of scores, such as a text's tokens, make up for few samples."""
+_ERROR_ON_NOISE = 0.06
+"""Activations are rounded by the range of what is fed. Noise vouches for real inputs only with this much to spare."""
+_MANY_CLASSES = 1000
+_OUTLIERS = replace(INT8, peak=10, smallest_scale=1)
+_CACHE_NAMES = re.compile("present|past|cache", re.IGNORECASE)
+_INPUTS_FIX = 'add verify = { inputs = "real.npz" }'
 _NEAR_ZERO = 0.02
 """An error below this share of a tensor's largest value in any sample is a few steps of a quantizer."""
 _FEW_VALUES = 32
@@ -43,51 +49,20 @@ _SCORE_NAMES = re.compile("logit|score|prob|class", re.IGNORECASE)
 _FEATURE_NAMES = re.compile("embed|feat|hidden|pool|state|box|wave|audio", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Agreement:
-    """How well one output agrees, over all samples."""
-
-    name: str
-    cosine: float
-    """The lowest of any sample."""
-    decisions: int = 0
-    """The rows of scores that it holds, or 0 if it holds no scores."""
-    changed: int = 0
-    """The rows whose arg max differs, other than by a tie."""
-
-    @property
-    def holds(self) -> bool:
-        return self.cosine >= _LOWEST_COSINE and not self.changed
-
-    def __str__(self) -> str:
-        kept = f", and the same arg max in {self.decisions - self.changed} of {self.decisions} rows"
-        return f'"{self.name}" has a lowest cosine of {self.cosine:.4f}{kept if self.decisions else ""}'
-
-
-def measure_agreement(
-    name: str, expected: Sequence[Any], actual: Sequence[Any], score_axis: int | None, tie: float = _TIE
-) -> Agreement | None:
-    """None unless the output holds floats, in the same shapes on both sides."""
-    wanted, got = arrays_in(list(expected)), arrays_in(list(actual))
-    if [each.shape for each in wanted] != [each.shape for each in got]:
+def agreement_of(file: ModelFile, name: str, expected: Sequence[Any], actual: Sequence[Any]) -> Agreement | None:
+    """The figures for the tensor `name` of `file`. None for a decoder's cache, whose errors show in its logits."""
+    if _is_cache(file, name):
         return None
-    pairs = [
-        (_finite(one), _finite(other))
-        for one, other in zip(wanted, got, strict=True)
-        if is_float(one.dtype) and one.size
-    ]
-    if not pairs:
-        return None
-    if all(want.size == len(np.atleast_1d(want)) == 1 for want, _ in pairs):  # a lone number has no direction
-        pairs = [(np.array([want.item() for want, _ in pairs]), np.array([each.item() for _, each in pairs]))]
-        score_axis = None
-    lowest, decisions, changed = min(cosine(*pair) for pair in pairs), 0, 0
-    for want, other in pairs:
-        if score_axis is not None and want.ndim and want.shape[score_axis] > 1:
-            picked = np.take_along_axis(want, other.argmax(score_axis, keepdims=True), score_axis).squeeze(score_axis)
-            decisions += picked.size
-            changed += int(np.sum(want.max(score_axis) - picked > tie * np.ptp(want, score_axis)))
-    return Agreement(name, lowest, decisions, changed)
+    axis = score_axis(file, name, expected[0])
+    return measure_agreement(name, expected, actual, axis, only_scores=_holds_scores(file, name))
+
+
+def _is_cache(file: ModelFile, name: str) -> bool:
+    return bool(_CACHE_NAMES.search(name)) and any("logits" in output for output in file.outputs)
+
+
+def _holds_scores(file: ModelFile, name: str) -> bool:
+    return _writer(file, name) in ("Softmax", "LogSoftmax") or bool(_SCORE_NAMES.search(name))
 
 
 def score_axis(file: ModelFile, name: str, value: Any) -> int | None:
@@ -95,7 +70,7 @@ def score_axis(file: ModelFile, name: str, value: Any) -> int | None:
     if not isinstance(value, np.ndarray) or not value.ndim:
         return None
     is_row = value.ndim <= 2 or value.size == len(value) * value.shape[1]
-    if _writer(file, name) in ("Softmax", "LogSoftmax") or _SCORE_NAMES.search(name):
+    if _holds_scores(file, name):
         return 1 if value.ndim == 4 and (is_row or value.shape[1] < value.shape[3]) else -1
     return min(1, value.ndim - 1) if is_row and not _FEATURE_NAMES.search(name) else None
 
@@ -105,6 +80,8 @@ def fitted(tolerance: Tolerance, expected: Sequence[Any], file: ModelFile, name:
     arrays = [array for array in arrays_in(list(expected)) if is_float(array.dtype) and array.size]
     if tolerance != INT8 or not arrays:
         return tolerance
+    if _is_cache(file, name) or (_holds_scores(file, name) and arrays[0].shape[2:] >= (_MANY_CLASSES,)):
+        return _OUTLIERS  # harmless rounding moves a language model's single values further than damage does
     if max(array.size for array in arrays) < _FEW_VALUES:
         largest = max(float(np.abs(_finite(array)).max()) for array in arrays)
         return replace(INT8, floor=max(INT8.floor, _NEAR_ZERO * largest))
@@ -125,27 +102,40 @@ def compare_decisions(
     lossy = [step for step in steps if step.tolerance == INT8]
     before, after = steps[0].before, steps[-1].after
     figures = []
-    for name in expected[0]:
-        axis = score_axis(after, name, expected[0][name])
-        axis = score_axis(before, trace(steps, name) or "", expected[0][name]) if axis is None else axis
-        if found := measure_agreement(name, [want[name] for want in expected], [got[name] for got in actual], axis):
-            figures.append(found)
+    for name, value in expected[0].items():
+        # A step may have renamed scores, or put a Cast behind their Softmax.
+        is_known = score_axis(after, name, value) is not None
+        file, known_as = (after, name) if is_known else (before, trace(steps, name) or name)
+        if found := agreement_of(file, known_as, [want[name] for want in expected], [got[name] for got in actual]):
+            figures.append(replace(found, name=name))
     count = _count_samples(feeds.samples)
     shown = sorted(figures, key=lambda each: (each.holds, each.cosine))[:3]
     measured = f"after {labels(lossy)}, on {counted(count, 'sample')}: {'; '.join(map(str, shown)) or 'no floats'}"
     narrows = any(step.stage.changes == "precision" for step in steps)
-    is_few = count < ENOUGH_SAMPLES or any(0 < each.decisions < ENOUGH_DECISIONS for each in figures)
-    if not override and not all(each.holds for each in figures):
-        text = f"{measured}. It takes a cosine of {_LOWEST_COSINE} and the same arg max"
-        yield Case(Finding.DIFFERENCE, text, narrows=narrows, fed=feeds.description)
-    elif any(step.calibrates for step in steps) and not (feeds.origin or override):
+    decisions = [each.decisions for each in figures if each.decisions]
+    is_few = count < ENOUGH_SAMPLES or min(decisions, default=ENOUGH_DECISIONS) < ENOUGH_DECISIONS
+    is_few &= not (count > 1 and min(decisions, default=0) >= _PLENTY_OF_DECISIONS)
+    is_marginal = _rounds_activations(before, after) and any(each.error > _ERROR_ON_NOISE for each in figures)
+    if override:
+        yield Case(Finding.NOTE, measured)
+    elif not all(each.holds for each in figures):
+        yield Case(Finding.DIFFERENCE, measured, narrows=narrows, fed=feeds.description)
+    elif not feeds.origin and any(step.calibrates for step in steps):
         text = f"{measured}. Made-up inputs say nothing of calibrated ranges"
-        yield Case(Finding.GAP, text, fix='add verify = { inputs = "real.npz" }', narrows=narrows)
-    elif is_few and not override:
+        yield Case(Finding.GAP, text, fix=_INPUTS_FIX, narrows=narrows)
+    elif not feeds.origin and is_marginal:
+        text = f"{measured}. That is on made-up inputs, and real ones can fare far worse"
+        yield Case(Finding.GAP, text, fix=_INPUTS_FIX, narrows=narrows)
+    elif is_few:
         text = f"{measured}. That is too few: it takes {ENOUGH_SAMPLES} samples, and {ENOUGH_DECISIONS} rows of scores"
         yield Case(Finding.GAP, text, fix="give more as inputs in verify", narrows=narrows)
     else:
         yield Case(Finding.NOTE, measured)
+
+
+def _rounds_activations(before: ModelFile, after: ModelFile) -> bool:
+    old, new = (sum("DynamicQuantize" in node.op_type for node in walk.nodes(file.model)) for file in (before, after))
+    return new > old
 
 
 def _count_samples(feeds: Sequence[Values]) -> int:

@@ -17,8 +17,6 @@ class Finding(Enum):
     COMPARED = auto()
     """Results were compared. If they lie past the bounds, another case says so."""
     NOTE = auto()
-    TURNED_DECISION = auto()
-    """Each step is within its bounds, but rounding in one turns a decision in a later one."""
     DECLARED = auto()
     """The user declared that a step changes the results."""
     NO_RUNTIME = auto()
@@ -30,7 +28,7 @@ class Finding(Enum):
     UNREPEATABLE = auto()
     """The same model gives other values on each run."""
     RUNTIME_DRIFT = auto()
-    """A backend's runtime gives other results than onnxruntime, and rounding may be the cause."""
+    """A backend's runtime gives other results than onnxruntime, and a near-tie may be the cause."""
     DRIFT = auto()
     """A step moves an output past its bounds, and rounding may be the cause."""
     DIFFERENCE = auto()

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,23 +22,26 @@ from pipeline.checks.guess import complete_feed
 from pipeline.checks.judge import Score, Verdict, fails, judge
 from pipeline.checks.model_file import only
 from pipeline.checks.named_sizes import named_sizes, split_sizes
+from pipeline.checks.overflow import overflow_beyond_samples
 from pipeline.checks.plan import CheckPlan, Settings
 from pipeline.checks.proof import Proof, is_written_as_it_is, prove
 from pipeline.checks.reach import edited_places
 from pipeline.checks.real_samples import read_real_samples
 from pipeline.checks.resizing import Sizes
-from pipeline.checks.samples import Sampler, require_known_names, settings_after
+from pipeline.checks.samples import Baseline, Sampler, require_known_names, settings_after
 from pipeline.checks.sections import compare_end_to_end, sections_of
 from pipeline.checks.subject import Subject
-from pipeline.checks.tolerance import UserTolerance
+from pipeline.checks.tolerance import INT8, UserTolerance
 from pipeline.checks.transition import coarsest
 from pipeline.checks.trial import OutputError, Trial
-from pipeline.checks.unseen import lost_samples, unseen_outputs
+from pipeline.checks.unseen import faint_outputs, lost_samples, unseen_outputs
 from pipeline.data.npz import save_feed
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io import walk
+from pipeline.runtimes.ort import Deployed
 from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.session import Session
 from pipeline.util.process import ChildDied
 from pipeline.util.text import abridged
 
@@ -47,7 +51,9 @@ SOURCES: tuple[Callable[[Subject], Cases[None]], ...] = (
     decoder_sizes,
     declarations,
     unseen_outputs,
+    faint_outputs,
     edited_places,
+    overflow_beyond_samples,
 )
 """Each is asked for its cases after the sections have run, and also where a proof spared that."""
 
@@ -66,6 +72,30 @@ class Equivalence:
     """What a backend needs to compare its own runtime. None if onnxruntime did not run the artifact."""
     not_run: Sequence[str] = ()
     """The nodes that onnxruntime lacks, such as a TensorRT plug-in. The verdict ends before them."""
+
+    has_real_inputs: bool = False
+
+    def including(self, cases: Sequence[Case]) -> "Equivalence":
+        """With cases about the file as it is run, of which a proof of the graphs says nothing."""
+        if cases and judge(self.cases).method == "proof":
+            return replace(self, cases=[Case(Finding.COMPARED), *cases])
+        return replace(self, cases=[*self.cases, *cases])
+
+    def as_deployed(self) -> "Equivalence":
+        """With a quantized file's results in a default onnxruntime session, which may fuse it into other arithmetic."""
+        trial = self.trial
+        if not trial or not trial.artifact.is_quantized or trial.artifact.random_outputs or trial.steps != INT8:
+            return self
+        try:
+            with Session(partial(Deployed, trial.artifact.path)) as session:
+                outputs = [session.run(feed) for feed in trial.feeds]
+        except (Refused, ChildDied) as failure:
+            text = "onnxruntime runs the artifact with its optimizer off, but not with its default options"
+            details = failure.details if isinstance(failure, Refused) else [str(failure)]
+            return self.including([Case(Finding.FAULT, text, details=details, fix="keep that node in FP32")])
+        cases = (case for case in trial.cases(outputs, session.name) if case.narrows or case.finding == Finding.FAULT)
+        named = (replace(case, text=f'"{case.output}" {case.text}') if case.output else case for case in cases)
+        return self.including([replace(case, finding=Finding.DIFFERENCE, narrows=True) for case in named])
 
     def verdict(self, score: Score | None = None, **policy: Any) -> Verdict:
         """Raises if the artifact must not ship. The keywords are those of `judge`."""
@@ -189,6 +219,10 @@ def _equivalence(cases: list[Case], subject: Subject, evidence: Path) -> Equival
             unstable=any(case.finding in (Finding.DRIFT, Finding.UNREPEATABLE) for case in cases),
             override=subject.settings.override,
         )
+    not_run = abridged(list(map(walk.label, artifact.foreign_nodes)))
     if judge(cases).method == "proof":
-        return Equivalence(cases, evidence, inputs, [OutputError(name, 0.0, 0.0) for name in artifact.outputs], trial)
-    return Equivalence(cases, evidence, inputs, outputs, trial, abridged(list(map(walk.label, artifact.foreign_nodes))))
+        outputs, not_run = [OutputError(name, 0.0, 0.0) for name in artifact.outputs], []
+    last = sections[-1].baseline if sections else None
+    return Equivalence(
+        cases, evidence, inputs, outputs, trial, not_run, isinstance(last, Baseline) and bool(last.feeds.origin)
+    )

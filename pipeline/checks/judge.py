@@ -22,7 +22,6 @@ SEVERITY = {
     Finding.PROVED_IF_RUN: Severity.NONE,
     Finding.COMPARED: Severity.NONE,
     Finding.NOTE: Severity.NONE,
-    Finding.TURNED_DECISION: Severity.NONE,
     Finding.DECLARED: Severity.UNVERIFIED,
     Finding.NO_RUNTIME: Severity.UNVERIFIED,
     Finding.GAP: Severity.FAILS_UNLESS_ALLOWED,

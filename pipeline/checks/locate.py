@@ -136,11 +136,12 @@ def _unstable_tensors(file: ModelFile, pins: Values, tolerance: Tolerance) -> se
 
 
 def overflowing_nodes(
-    transitions: Sequence[Transition], samples: Sequence[Values], wanted: Sequence[str], first: str
+    transitions: Sequence[Transition], samples: Sequence[Values], wanted: Sequence[str], first: str, share: float = 0.5
 ) -> list[str]:
     """The nodes that must stay FP32 for no value to overflow, if the steps narrowed to FP16 and that is the fault.
 
-    `samples` are of the file before the steps, and `first` is the first tensor that differs after them.
+    `samples` are of the file before the steps, and `first` is the first tensor that differs after them. A value
+    counts from this `share` of FP16's limit on, by default with room for other inputs.
     """
     before, after = transitions[0].before, transitions[-1].after
     if before.has_halves or not after.has_halves:
@@ -150,7 +151,9 @@ def overflowing_nodes(
     large = set()
     for sample in samples:
         values = before.run([model_file.only(sample, before.inputs)], tensors, keep=True)[0]
-        large |= {name for name in tensors if any(map(_nears_fp16_limit, arrays_in(values[name])))}
+        large |= {
+            name for name in tensors if any(_exceeds(each, share * _FP16_LIMIT) for each in arrays_in(values[name]))
+        }
     # An unnamed node goes by its output, which narrowing may have renamed. Such a node counts as narrowed.
     wide = {
         _handle(node)
@@ -164,9 +167,8 @@ def overflowing_nodes(
     return list(dict.fromkeys(map(_handle, found)))
 
 
-def _nears_fp16_limit(array: Array) -> bool:
-    """Half the limit counts, to leave room for other inputs."""
-    return array.dtype.kind == "f" and bool((np.isfinite(array) & (np.abs(array) > _FP16_LIMIT / 2)).any())
+def _exceeds(array: Array, limit: float) -> bool:
+    return array.dtype.kind == "f" and bool((np.isfinite(array) & (np.abs(array) > limit)).any())
 
 
 def _handle(node: onnx.NodeProto) -> str:

@@ -83,6 +83,10 @@ class ModelFile:
         return tolerance.float_arithmetic(self.model)
 
     @cached_property
+    def is_quantized(self) -> bool:
+        return self.arithmetic == tolerance.INT8 or tolerance.has_quantized_weights(self.model)
+
+    @cached_property
     def varying(self) -> set[str]:
         return varying(self.model.graph)
 

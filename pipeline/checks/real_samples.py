@@ -1,9 +1,10 @@
 """Real inputs, which may name the source's inputs or the artifact's, and bringing them to any file of the chain."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,12 +15,14 @@ from pipeline.checks.chain import Chain
 from pipeline.checks.guess import complete_feed
 from pipeline.checks.model_file import ModelFile, Values
 from pipeline.checks.plan import CheckPlan
-from pipeline.checks.samples import Sampler, SampleSet, settings_after
+from pipeline.checks.samples import MOST_SAMPLES, Sampler, SampleSet, settings_after
+from pipeline.checks.tolerance import arrays_in
 from pipeline.checks.transition import Transition
 from pipeline.errors import BuildError
 from pipeline.graph.interface import shape_of, type_name
 from pipeline.manifest.model import Verify
 
+_MOST_FURTHER_VALUES = 1 << 21
 _MOST_LOST = 0.01
 """Of an input's largest value. Rounding pixels to whole numbers, or floats to BF16, loses less."""
 
@@ -29,6 +32,25 @@ class RealSamples:
     feeds: SampleSet
     position: int = 0
     """How many steps lie before the file whose inputs they name."""
+
+    sampler: Sampler | None = None
+    """The one that read them from `verify.inputs`."""
+
+    def further(self) -> Iterator["RealSamples"]:
+        """The later samples, some at a time: all of a small set, and else those with the largest values."""
+        if not self.sampler:
+            return
+        feeds, origin = self.feeds.samples, self.feeds.origin
+        most = max(_MOST_FURTHER_VALUES // max(sum(map(np.size, feeds[0].values())), 1), 2) if feeds else 0
+        kept: list[tuple[tuple[float, float], Values]] = []
+        for batch in islice(self.sampler.open_data_set().batches(), len(feeds), None):
+            kept.append((_magnitudes(batch.feed), dict(batch.feed)))
+            if len(kept) >= 2 * most:
+                kept = _largest(kept, most)
+        chosen = [feed for _, feed in _largest(kept, most)]
+        for start in range(0, len(chosen), MOST_SAMPLES):
+            part = SampleSet(chosen[start : start + MOST_SAMPLES], f"later samples from {origin}", origin=origin)
+            yield RealSamples(part, self.position)
 
     def at(self, position: int, transitions: Sequence[Transition]) -> SampleSet | None:
         """The same samples for the file after `position` steps, if they can be brought there."""
@@ -51,6 +73,17 @@ class RealSamples:
                     )
             feeds = [moved for _, moved in pairs]
         return ""
+
+
+def _magnitudes(feed: Mapping[str, Any]) -> tuple[float, float]:
+    """The largest value and the sum, either of which may be what overflows."""
+    arrays = [np.abs(array.astype(np.float64)) for array in arrays_in(list(feed.values())) if array.dtype.kind in "fiu"]
+    return max((float(each.max(initial=0)) for each in arrays), default=0), float(sum(each.sum() for each in arrays))
+
+
+def _largest(feeds: list[tuple[tuple[float, float], Values]], count: int) -> list[tuple[tuple[float, float], Values]]:
+    by_peak = sorted(feeds, key=lambda each: -each[0][0])
+    return [*by_peak[: count // 2], *sorted(by_peak[count // 2 :], key=lambda each: -each[0][1])[: count - count // 2]]
 
 
 def _is_mangled(old: object, new: object) -> bool:
@@ -100,12 +133,12 @@ def _read_for_either_end(verify: Verify, source: ModelFile, transitions: Sequenc
     def read_for_artifact() -> RealSamples:
         plan = CheckPlan(transitions[-1].after if transitions else source, [])
         sampler = Sampler(plan, settings_after(verify, source, transitions), 0)
-        return RealSamples(sampler.read_data_set(), len(transitions))
+        return RealSamples(sampler.read_data_set(), len(transitions), sampler)
 
     first = CheckPlan(source, list(takewhile(lambda step: not step.reference, transitions)))
     sampler = Sampler(first, settings_after(verify, source, []), 0)
     try:
-        found = RealSamples(sampler.read_data_set())
+        found = RealSamples(sampler.read_data_set(), 0, sampler)
     except BuildError as error:
         try:
             return read_for_artifact()

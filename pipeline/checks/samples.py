@@ -22,6 +22,7 @@ from pipeline.checks.tolerance import arrays_in, is_float
 from pipeline.checks.transition import Transition
 from pipeline.data.npz import ShapeMismatch
 from pipeline.data.samples import read_samples
+from pipeline.data.stream import SampleStream
 from pipeline.errors import BuildError, require_known
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of
@@ -83,7 +84,7 @@ class Sampler:
 
     def candidates(self) -> Iterator[SampleSet]:
         """Ever less likely inputs, for the caller to try until the source runs on one."""
-        if self._real and (feeds := self._given(self._real)):
+        if self._real and (feeds := self.usable(self._real)):
             yield feeds
             if self._verify.inputs:
                 return
@@ -136,8 +137,8 @@ class Sampler:
         batch = next((size for size in firsts if isinstance(size, int)), None) if guess.inner_batch else None
         return guessing.choose_sizes(shapes, self._settings.dims, replace(guess, batch=batch or guess.batch))
 
-    def read_data_set(self) -> SampleSet:
-        """The first samples of `verify.inputs`, regrouped to the batch that the steps fix."""
+    def open_data_set(self) -> SampleStream:
+        """The samples of `verify.inputs`, regrouped to the batch that the steps fix."""
         source, inputs, sizes = self._verify.inputs, list(self._inputs.values()), self._sizes(GUESSES[1])
         fixed = {name: self._fill(name, sizes[name]) for name in self._settings.fixed}
         is_data_set = isinstance(source, DataSet)
@@ -145,9 +146,13 @@ class Sampler:
             source = replace(source, limit=min(source.limit or MOST_SAMPLES, MOST_SAMPLES))
         shapes = self._settings.shapes if is_data_set else self._plan.shapes[0]
         try:
-            stream = read_samples(source, inputs, shapes=shapes, fixed=fixed, batch=_REAL_BATCH)
+            return read_samples(source, inputs, shapes=shapes, fixed=fixed, batch=_REAL_BATCH)
         except ShapeMismatch:  # an error only if the source does not take them either
-            stream = read_samples(source, inputs, fixed=fixed)
+            return read_samples(source, inputs, fixed=fixed)
+
+    def read_data_set(self) -> SampleSet:
+        """The first of those."""
+        stream = self.open_data_set()
         feeds: list[Values] = []
         used = 0
         for batch in stream.batches():
@@ -159,7 +164,8 @@ class Sampler:
         notes = [note] if used < stream.count else []
         return SampleSet(feeds, f"{counted(used, 'sample')} from {stream.name}", notes, origin=stream.name)
 
-    def _given(self, real: SampleSet) -> SampleSet | None:
+    def usable(self, real: SampleSet) -> SampleSet | None:
+        """The first of the real samples that have the sizes which the steps fix."""
         usable, origin = list(filter(self._fits, real.samples)), real.origin
         if lacking := len(real.samples) - len(usable):
             self._notes.append(f"{lacking} of the samples in {origin} lack the sizes that a step fixed")
@@ -186,7 +192,7 @@ class Sampler:
         flags = [n for n, v in self._inputs.items() if type_name(v.type) == "bool" and math.prod(sizes[n]) == 1]
         count = max(min(-(-_ENOUGH_VALUES // (total or _ENOUGH_VALUES)), _MOST_DRAWS), 2 if flags else 1)
         count = count if guess.values == "usual" else 1
-        if any(step.quantizes and not step.calibrates for step in self._plan.transitions):
+        if any(step.quantizes and not step.calibrates for step in self._plan.transitions) and not self._scores_tokens():
             count = max(count, ENOUGH_DECISIONS // 2)  # the other size gives as many again
             count *= 1 + all(isinstance(size, int) for shape in self._settings.shapes.values() for size in shape or ())
         samples: list[Values] = [{} for _ in range(count)]
@@ -207,6 +213,11 @@ class Sampler:
             parts.append(f'"{name}" {type_name(value.type)}{shape}{_spread_text(spread)}')
         text = f"{counted(len(samples), 'sample')} drawn with seed {self._seed}: {'; '.join(parts) or 'no inputs'}"
         return SampleSet(samples, text, self._notes, guess)
+
+    def _scores_tokens(self) -> bool:
+        """A language model makes a decision for each token, and its logits are large, so one text is enough."""
+        shapes = (shape_of(value) or [] for name, value in self._plan.source.outputs.items() if "logits" in name)
+        return any(len(shape) == 3 and not isinstance(shape[1], int) for shape in shapes)
 
     def _distribution(self, name: str, sizes: dict[str, list[int]], guess: Guess) -> tuple[np.dtype[Any] | None, Any]:
         if dtype_of(self._inputs[name]) is None:

@@ -34,6 +34,7 @@ from pipeline.checks.samples import (
 )
 from pipeline.checks.tolerance import EXACT, INT8, ROUNDING, Difference, first_fault, is_float, measure_all
 from pipeline.checks.transition import Transition, coarsest
+from pipeline.checks.turned import turned_decisions
 from pipeline.errors import BuildError
 from pipeline.graph.declared import is_static
 from pipeline.graph.elements import dtype_of
@@ -311,7 +312,12 @@ def compare_end_to_end(ends: ChainEnds, result: SectionResult, settings: Setting
         if settings.override or tolerance == INT8:
             yield Case(Finding.DIFFERENCE, f"end to end, {fault}", narrows=not settings.override)
         else:
-            text = f"each step passes alone, but rounding turns a later decision: end to end, {fault}"
-            yield Case(Finding.TURNED_DECISION, text)
+            faulty = [name for name, diff in errors.items() if diff.fault]
+            turned = (turned_decisions(ends.artifact, expected, result.samples, name) for name in faulty)
+            if count := next(filter(None, turned), ""):
+                text = f"each step passes alone, but rounding turns later decisions: {count}"
+                yield Case(Finding.DIFFERENCE, text, details=[f"end to end, {fault}"], narrows=tolerance != ROUNDING)
+            else:
+                yield Case(Finding.NOTE, f"end to end, near-ties fall the other way in a few places: {fault}")
         return replace(result, errors={name: diff for name, diff in errors.items() if not diff.fault})
     return result

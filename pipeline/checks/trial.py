@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from pipeline.checks.agreement import fitted, measure_agreement, score_axis
+from pipeline.checks.agreement import agreement_of, fitted
 from pipeline.checks.cases import Case, Cases, Finding
+from pipeline.checks.figures import is_drowned
 from pipeline.checks.judge import judge
 from pipeline.checks.model_file import ModelFile, Values
 from pipeline.checks.near_ties import Rerun, TieCheck, check_ties
@@ -39,8 +40,7 @@ from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.util.process import ChildDied
 from pipeline.util.text import some_quoted
 
-_TIE = 0.05
-"""In INT8, two scores that lie closer than this share of their row's spread may change places."""
+_INPUTS_FIX = 'add verify = { inputs = "real.npz" }'
 _ENOUGH_CHOICES = 256
 """Integer outputs with fewer values than this can all agree in spite of a wrong layer."""
 
@@ -67,6 +67,8 @@ class RuntimeComparison:
     not_compared: dict[str, str]
     """The outputs that are shown to be neither right nor wrong, each with the reason. It reads on from the name."""
     notes: list[str]
+    objections: list[Case]
+    """What keeps the artifact from shipping, unless a gate or `allow` accepts it."""
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,10 @@ class Trial:
     """Whether the backend's converter quantizes what `artifact` holds in floats."""
 
     def compare(self, outputs: Sequence[Values], runtime: str, *, precision: bool = False) -> RuntimeComparison:
-        """The judge's verdict on `cases`. Raises if that is a failure."""
+        """The judge's verdict on `cases`. Raises on a fault. What a gate may yet accept is left for later."""
         cases = list(self.cases(outputs, runtime, precision=precision))
-        verdict = judge(cases, allow_unverified=True)
+        objections = [replace(case, text=f'"{case.output}" {case.text}') for case in cases if case.narrows]
+        verdict = judge([case for case in cases if not case.narrows], allow_unverified=True)
         if failure := verdict.failure:
             raise WrongResults(failure.text, details=failure.details, fix=failure.fix)
         reasons = {case.output: case.text for case in cases if case.output}
@@ -102,7 +105,8 @@ class Trial:
             for name, diff in case.differences.items()
             if name not in reasons
         ]
-        return RuntimeComparison(verdict.name != "unverified", rows, reasons, list(verdict.notes))
+        agrees = verdict.name != "unverified" and not objections
+        return RuntimeComparison(agrees, rows, reasons, list(verdict.notes), objections)
 
     def cases(self, outputs: Sequence[Values], runtime: str, *, precision: bool = False) -> Iterator[Case]:
         """Compare what `runtime` computed from `feeds`. `precision` says that it computes or stores in FP16."""
@@ -137,9 +141,10 @@ class Trial:
             yield from self._look_behind_decisions(outputs, runtime, limits)
         for name, diff in diffs.items():
             if limits == INT8 and name not in faulty and (figures := self._int8_disagreement(name, outputs, floats)):
-                yield Case(
-                    Finding.RUNTIME_DRIFT, f"is within INT8's tolerance in {runtime}, but {figures}", output=name
-                )
+                yield Case(Finding.DIFFERENCE, f"is damaged in {runtime}: {figures}", output=name, narrows=True)
+            elif name not in faulty and self._is_faint(name, outputs):
+                text = f"varies so little on these inputs that the tolerance would accept anything of {runtime}"
+                yield Case(Finding.GAP, text, fix=_INPUTS_FIX, output=name, narrows=True)
             elif not diff.fault and coverage(self.own, [name]) != Coverage.NONE:
                 yield Case(Finding.COMPARED, differences={name: diff})
 
@@ -221,6 +226,10 @@ class Trial:
     ) -> Cases[dict[str, Difference]]:
         """Returns the errors of the outputs that differ by near-ties alone."""
         decided = dataflow.downstream(self.artifact.model.graph, self.artifact.decisions)
+        if self.is_converted_to_int8 and not any(diff.lost_number for diff in faulty.values()):
+            for name, diff in faulty.items():
+                yield Case(Finding.DIFFERENCE, f"{diff.fault} in {runtime}", output=name, narrows=True)
+            return {}
         for name, diff in faulty.items():
             if diff.lost_number or not (name in decided or self.unstable):
                 yield _mismatch(runtime, f'"{name}" {diff.fault}')
@@ -246,11 +255,16 @@ class Trial:
         return {}
 
     def _int8_disagreement(self, name: str, outputs: Sequence[Values], floats: RelativeTolerance) -> str:
-        own, actual = [each[name] for each in self.own], [each[name] for each in outputs]
         if self.override or not measure_all(self.own, outputs, name, floats).fault:
             return ""
-        figures = measure_agreement(name, own, actual, score_axis(self.artifact, name, own[0]), _TIE)
+        expected = [source.get(name, own[name]) for source, own in zip(self.expected, self.own, strict=True)]
+        figures = agreement_of(self.artifact, name, expected, [each[name] for each in outputs])
         return str(figures) if figures and not figures.holds else ""
+
+    def _is_faint(self, name: str, outputs: Sequence[Values]) -> bool:
+        if self.override or not can_vary(self.artifact, name) or is_uniform(arrays_in([own[name] for own in self.own])):
+            return False
+        return is_drowned([own[name] for own in self.own], [each[name] for each in outputs])
 
     def _only_reordered(self, outputs: Sequence[Values], decided: set[str], limits: RelativeTolerance) -> bool:
         """Whether some output, such as a detector's scores, holds the same numbers: runtimes break ties differently."""

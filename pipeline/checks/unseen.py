@@ -1,8 +1,11 @@
 """Cases for what the run did not see: outputs that were compared with nothing, and real samples that were lost."""
 
 from pipeline.checks.cases import Case, Cases, Finding
+from pipeline.checks.figures import is_drowned
 from pipeline.checks.samples import Coverage, coverage
 from pipeline.checks.subject import Subject
+from pipeline.checks.tolerance import BF16, FP16, arrays_in, is_float
+from pipeline.checks.transition import coarsest, labels
 from pipeline.onnx_io import walk
 from pipeline.util.text import some_quoted
 
@@ -35,3 +38,29 @@ def lost_samples(subject: Subject) -> Cases[None]:
     if real and not real.at(len(steps), steps):
         origin = real.feeds.origin
         yield Case(Finding.NOTE, f"the artifact does not take the samples in {origin}, so it got guessed ones")
+    for section in subject.sections if real and subject.verify.inputs else ():
+        narrowing = [step for step in section.plan.transitions if step.stage.changes == "precision"]
+        baseline = section.baseline
+        if not (real and narrowing) or isinstance(baseline, Case) or baseline.feeds.origin:
+            continue
+        # Guesses cover the whole range of an integer type, as after `preprocess`.
+        if any(is_float(array.dtype) for array in arrays_in(list(baseline.feeds.samples[0].values()))):
+            text = f"none of the samples in {real.feeds.origin} reaches {labels(narrowing)}, so it got guessed ones"
+            fix = "give verify inputs with the artifact's own names, types and sizes"
+            yield Case(Finding.GAP, text, fix=fix, narrows=True)
+
+
+def faint_outputs(subject: Subject) -> Cases[None]:
+    """FP16's tolerance has room for all of an output that hardly varies, such as a probability of 1e-7."""
+    result, steps = subject.result, subject.ends.transitions
+    if not result or subject.settings.override or coarsest(steps) not in (FP16, BF16):
+        return
+    names = [name for name in result.errors if name in subject.ends.artifact.varying]
+    if faint := [
+        name
+        for name in names
+        if all(name in each for each in result.expected)
+        and is_drowned([each[name] for each in result.expected], [each[name] for each in result.samples])
+    ]:
+        text = f"{some_quoted(faint)} varies so little on these inputs that the tolerance would accept anything"
+        yield Case(Finding.GAP, text, fix=subject.sections[-1].sampler.advice(), narrows=True)

@@ -158,7 +158,7 @@ def apply_step(
         equivalence = {"verdict": "skipped"}
         if verify:
             chain = workspace.chain(before, after, resolved.name, resolved.changes(parameters), verify)
-            result = check_equivalence(chain, staged, needs_trial=False)
+            result = check_equivalence(chain, staged, needs_trial=False).as_deployed()
             verdict = result.verdict(allow_unverified=allow_unverified, allow_fix=_ALLOW_FIX)
             if verdict.name == "unverified" and destination.exists() and destination.samefile(source):
                 raise BuildError(

@@ -1,5 +1,6 @@
 """Building and judging one variant of a target. The build's check and every search go through `evaluate`."""
 
+import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -12,8 +13,10 @@ from pipeline.backends import runner
 from pipeline.backends.base import LoadResult, TargetModel
 from pipeline.backends.findings import Review
 from pipeline.backends.narrowing import narrowing_after
+from pipeline.checks.cases import Case, Finding
 from pipeline.checks.judge import UNVERIFIED
 from pipeline.checks.widening import require_narrow
+from pipeline.checks.tolerance import Difference
 from pipeline.errors import BuildError
 from pipeline.manifest.model import StepUse
 from pipeline.measure.timing import Effort, Timing
@@ -145,6 +148,27 @@ def _run(target: TargetSpec, evaluation: Evaluation) -> None:
     evaluation.size = sum((stage / name).stat().st_size for name in evaluation.files)
     if evaluation.equivalence:
         evaluation.loaded = runner.load(model, stage, evaluation.equivalence.trial)
+        evaluation.equivalence = _as_it_runs(evaluation.equivalence, model, evaluation.loaded)
+
+
+def _as_it_runs(equivalence: "Equivalence", model: TargetModel, loaded: LoadResult) -> "Equivalence":
+    """The graphs were compared in onnxruntime with its optimizer off, and before any converter had narrowed them."""
+    if model.backend == "onnx":
+        return equivalence.as_deployed()
+    cases = list(loaded.objections)
+    if model.narrowing:
+        what = f"{model.backend}'s converter narrowed the model to {model.converted_to.upper()}"
+        cases.append(Case(Finding.COMPARED, what, differences={"": Difference(math.inf)}))
+        is_calibrated = any(each.parameters.get("calibration") for each in model.narrowing)
+        fix = 'add verify = { inputs = "real.npz" }'
+        if not loaded.comparison:
+            cases.append(Case(Finding.NO_RUNTIME, f"{what}, and nothing here ran the result", narrows=True))
+        elif is_calibrated and not equivalence.has_real_inputs:
+            text = f"{what}, and made-up inputs say nothing of calibrated ranges"
+            cases.append(Case(Finding.GAP, text, fix=fix, narrows=True))
+        elif loaded.verdict != "ran" and not loaded.objections:
+            cases.append(Case(Finding.GAP, what, details=loaded.warnings[:1], fix=fix, narrows=True))
+    return equivalence.including(cases)
 
 
 def _compare(target: TargetSpec, model: TargetModel, await_files: Callable[[], Files]) -> "Equivalence":

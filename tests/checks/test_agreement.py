@@ -1,13 +1,15 @@
 """After INT8, `close` means that a user's decisions stay."""
 
 import numpy as np
+import onnx
 import pytest
+from onnx import numpy_helper
 
-from pipeline.checks.agreement import measure_agreement
+from pipeline.checks.figures import measure_agreement
 from pipeline.checks.equivalence import check_equivalence
 from pipeline.errors import BuildError
 from pipeline.steps.quantize import quantize
-from tests.checks.chains import PASSED_GATE, build, check, failure, scale
+from tests.checks.chains import PASSED_GATE, build, check, failure, replaced_by, scale
 from tests.models import parse, with_noise
 from tests.real_models import corpus, real
 
@@ -57,21 +59,73 @@ def test_a_measured_accuracy_settles_no_other_gap(tmp_path, digits):
     assert settled.reason.startswith("step 2") and "add verify" not in settled.reason
 
 
-def test_scores_that_point_the_same_way_must_also_pick_the_same_class(tmp_path):
-    text = (
-        "g (float[n, 16] x) => (float[n, 10] %s) <float b = {1000}> { h = MatMul(x, w)  r = Round(h)  %s = Add(%s, b) }"
-    )
-    logits, embedding = (with_noise(parse(text % (name, name, "r")), w=(16, 10)) for name in ("logits", "embedding"))
-    step = quantize, {"per_channel": False}
-    assert "the same arg max" in failure(tmp_path, logits, step, dims={"n": 64}).what
-    assert check(tmp_path, embedding, step, dims={"n": 64})["verdict"] == "close"
+def test_scores_that_point_the_same_way_must_also_pick_the_same_class():
+    expected = np.random.default_rng(0).uniform(-1, 0, (64, 100))
+    expected[:, :2] = 1, 0.8
+    for rows, holds in ((1, True), (8, False)):
+        actual = expected.copy()
+        actual[:rows, :2] = 0.8, 1
+        assert measure_agreement("logits", [expected], [actual], -1).holds == holds
+        assert measure_agreement("embedding", [expected], [actual], None).holds
 
 
 def test_the_figures_are_those_of_numpy():
     rng = np.random.default_rng(0)
-    expected = rng.standard_normal((50, 10))
-    actual = expected + rng.standard_normal((50, 10)) * 0.5
-    found = measure_agreement("y", [expected], [actual], -1, tie=0)
-    assert found.changed == np.sum(expected.argmax(1) != actual.argmax(1)) > 0
+    expected = rng.standard_normal((50, 40))
+    actual = expected + rng.standard_normal((50, 40)) * 0.5
+    found = measure_agreement("y", list(expected), list(actual), -1)
+    assert 0 < found.changed <= np.sum(expected.argmax(1) != actual.argmax(1))
     rows = np.sum(expected * actual, 1) / np.linalg.norm(expected, axis=1) / np.linalg.norm(actual, axis=1)
-    assert measure_agreement("y", list(expected), list(actual), None).cosine == pytest.approx(rows.min())
+    assert found.cosine == pytest.approx(rows.min())
+    assert found.error == pytest.approx(np.sqrt(np.mean((actual - expected) ** 2)) / expected.std())
+
+
+def head():
+    """Boxes in pixels, and scores that are near 0 but for a few objects."""
+    rng = np.random.default_rng(0)
+    scores = np.where(rng.random((8, 1, 80, 500)) < 0.002, 0.9, 1e-4)
+    return np.concatenate([rng.random((8, 1, 4, 500)) * 640, scores], 2)
+
+
+def features():
+    return np.random.default_rng(0).standard_normal((8, 16, 384))
+
+
+DAMAGE = {
+    "scores beside boxes": (head, lambda y: np.where(y < 1, 0, y)),
+    "a third of each score": (head, lambda y: np.where(y < 1, y / 3, y)),
+    "a dead channel": (features, lambda y: y * (np.arange(384) != 7)),
+    "an offset": (lambda: features() + 50, lambda y: y + 0.18),
+    "no signal above a large mean": (lambda: features() + 50, lambda y: y[::-1]),
+    "a gain": (features, lambda y: y * 1.3),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_damage_that_a_cosine_hides_is_found_and_noise_is_not(name):
+    make, damage = DAMAGE[name]
+    expected = make()
+    found = measure_agreement("y", list(expected), list(damage(expected)), None)
+    assert found.cosine > 0.99 and not found.holds
+    noise = np.random.default_rng(1).standard_normal(expected.shape) * np.where(expected == 1e-4, 1e-3, 0.05)
+    assert measure_agreement("y", list(expected), list(expected + noise), None).holds
+
+
+def test_a_default_session_is_what_must_agree(tmp_path):
+    """onnxruntime fuses these two nodes into one that rounds its input to 8 bits, by a range that one feature sets."""
+    rng = np.random.default_rng(0)
+    weight, x = rng.integers(-127, 128, (64, 16)).astype(np.int8), rng.standard_normal((32, 64), np.float32)
+    weight[0], x[:, 0] = 0, 2000
+    source = parse("g (float[n, 64] x) => (float[n, 16] features) { features = MatMul(x, w) }")
+    source.opset_import[0].version, source.ir_version = 21, 10
+    narrow = onnx.ModelProto.FromString(source.SerializeToString())
+    source.graph.initializer.append(numpy_helper.from_array(np.float32(weight), "w"))
+    narrow.graph.node.insert(0, onnx.helper.make_node("DequantizeLinear", ["q", "s"], ["w"], axis=0, block_size=32))
+    narrow.graph.initializer.extend(map(numpy_helper.from_array, (weight, np.ones((2, 16), np.float32)), "qs"))
+    np.savez(tmp_path / "real.npz", x=x)
+    found = check_equivalence(
+        *build(tmp_path, source, replaced_by(narrow, "precision"), inputs=str(tmp_path / "real.npz"))
+    )
+    assert found.verdict().name == "identical"
+    with pytest.raises(BuildError, match="default options"):
+        found.as_deployed().verdict()

@@ -42,7 +42,8 @@ def test_an_output_of_zeros_among_others_needs_real_inputs(tmp_path):
 def test_an_nms_that_finds_nothing_vouches_for_itself_and_for_no_later_rewrite(tmp_path):
     renaming = rename, {"names": {"nmsed_boxes": "boxes"}}
     assert check(tmp_path, HEAD, NMS, renaming, proof=True)["verdict"] == "identical"
-    assert check(tmp_path, HEAD, NMS, REWRITE, proof=True)["verdict"] == "unverified"
+    behind = edit(lambda model: set_attribute(nodes(model, "NonMaxSuppression")[0], "center_point_box", 1))
+    assert check(tmp_path, HEAD, NMS, behind, proof=True)["verdict"] == "unverified"
 
 
 def test_a_runtime_that_gives_the_same_padding_has_not_earned_ran(tmp_path):

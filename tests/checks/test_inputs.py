@@ -108,7 +108,7 @@ def test_a_custom_operator_is_unverified_and_the_graph_before_it_is_still_watche
 def test_the_users_samples_find_what_noise_misses(tmp_path):
     clipping = replaced_by(parse("g (float[2] x) => (float[2] y) <float top = {1000}> { y = Min(x, top) }"))
     model = parse("g (float[2] x) => (float[2] y) { y = Identity(x) }")
-    assert check(tmp_path, model, clipping)["verdict"] == "identical"
+    assert check(tmp_path, model, clipping, ranges={"x": [-3, 3]})["verdict"] == "identical"
     np.savez(tmp_path / "real.npz", x=[[1, 2], [3, 5000], [5, 6]])
     assert "differs by 4e+03" in failure(tmp_path, model, clipping, inputs=str(tmp_path / "real.npz")).what
     assert np.load(evidence(tmp_path))["x"].tolist() == [3, 5000]

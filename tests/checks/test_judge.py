@@ -21,7 +21,6 @@ TABLE = {
     Finding.PROVED_IF_RUN: ("identical", "identical", "identical"),
     Finding.COMPARED: ("identical", "identical", "identical"),
     Finding.NOTE: ("identical", "identical", "identical"),
-    Finding.TURNED_DECISION: ("identical", "identical", "identical"),
     Finding.DECLARED: ("unverified", "unverified", "close"),
     Finding.NO_RUNTIME: ("unverified", "unverified", "close"),
     Finding.GAP: ("failed", "failed", "close"),
