@@ -15,8 +15,8 @@ from pipeline.backends.findings import Review
 from pipeline.backends.narrowing import narrowing_after
 from pipeline.checks.cases import Case, Finding
 from pipeline.checks.judge import UNVERIFIED
-from pipeline.checks.widening import require_narrow
 from pipeline.checks.tolerance import Difference
+from pipeline.checks.widening import require_narrow
 from pipeline.errors import BuildError
 from pipeline.manifest.model import StepUse
 from pipeline.measure.timing import Effort, Timing

@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from pipeline.checks.figures import measure_agreement
 from pipeline.checks.equivalence import check_equivalence
+from pipeline.checks.figures import measure_agreement
 from pipeline.errors import BuildError
 from pipeline.steps.quantize import quantize
 from tests.checks.chains import PASSED_GATE, build, check, failure, replaced_by, scale
