@@ -242,7 +242,8 @@ class ReferenceCheck:
         if not cases or names != self._after.ends:
             why = "onnxruntime lacks one of its operators" if cases else "near-ties left no sample to compare"
             finding = Finding.NO_RUNTIME if cases else Finding.GAP
-            yield Case(finding, f"{self._label} could not be judged by its reference: {why}")
+            fix = "" if cases else 'add verify = { inputs = "real.npz" }, with samples whose results are clear'
+            yield Case(finding, f"{self._label} could not be judged by its reference: {why}", fix=fix)
             return None
         self.tried_test_tensors = bool(invented)
         also = ", on invented tensors too" if invented else ""
@@ -333,7 +334,8 @@ class ReferenceCheck:
             beyond_int8 = first_fault(self._diffs(evaluation.outputs, actual, self._override or INT8))
             finding = Finding.DIFFERENCE if beyond_int8 and not self._after.random_outputs else Finding.GAP
             text = f"after {self._label}, {fault}; the samples of a batch affect each other's rounding or draws"
-            return Case(finding, text, differences=diffs, feed=feed)
+            fix = "" if self._after.random_outputs else "set the batch before quantize"
+            return Case(finding, text, fix=fix, differences=diffs, feed=feed)
         return self._fault(f"disagrees with its reference: {fault}", feed, [boundary_fault] if boundary_fault else [])
 
     def _boundary(self, feed: Values, evaluation: Evaluation) -> tuple[Values, str]:
