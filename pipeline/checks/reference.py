@@ -1,7 +1,7 @@
 """Checking a step against its reference: what it says, in NumPy, that the new model computes from the one before."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -53,8 +53,8 @@ class Call:
 
     feed: Values
     results: Values
-    within: Mapping[str, Any]
-    """How far from the feed the step's nodes may lie."""
+    rounded: dict[str, Difference]
+    """The inputs for which the step's own values were fed, with their distance from the reference's."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ class Evaluation:
 class _Before:
     """The `before` that a reference gets. It refuses a wrong call in words that the reference's author can act on."""
 
-    def __init__(self, transition: Transition, run: RunBefore) -> None:
+    def __init__(self, transition: Transition, run: RunBefore, feed: Values) -> None:
+        self._transition, self._feed = transition, feed
         self._file, self._run = transition.before, run
         self._subject = f"the reference of {transition.stage.label}"
         self.inputs, self.outputs = specs(self._file.inputs), specs(self._file.outputs)
@@ -93,6 +94,9 @@ class _Before:
         self, inputs: Mapping[str, Any], tensors: Sequence[str] | None = None, *, within: Mapping[str, Any] = {}
     ) -> Values:
         feed = self._checked(inputs)
+        own = self._own_values(feed, within)
+        rounded = {name: measure(feed[name], value, EXACT) for name, value in own.items()}
+        feed |= own
         names = self._file.ends if tensors is None else [tensors] if isinstance(tensors, str) else list(tensors)
         for name in names:
             if not self._file.has(name):
@@ -102,11 +106,20 @@ class _Before:
         except (Refused, ChildDied) as failure:
             self.failure = failure
             raise
-        self.calls.append(Call(feed, {name: results[name] for name in names}, within))
+        self.calls.append(Call(feed, {name: results[name] for name in names}, rounded))
         return deepcopy(self.calls[-1].results)
 
     def reject(self, what: str, fix: str, *, as_fed: bool = False) -> None:
         self.rejections.append(Rejection(what, fix, as_fed))
+
+    def _own_values(self, feed: Values, within: Mapping[str, Any]) -> Values:
+        """The step's values for these inputs, where they are near enough. The model would amplify the difference."""
+        try:
+            found = _in_place_of(self._transition, self._feed, within) if within else {}
+        except (Refused, ChildDied):  # the comparison reports that
+            return {}
+        near = (name for name, value in found.items() if _is_within(feed[name], value, within[name]))
+        return {name: found[name].astype(feed[name].dtype) for name in near}
 
     def _checked(self, inputs: Mapping[str, Any]) -> Values:
         if not isinstance(inputs, Mapping) or set(inputs) != set(self.inputs):
@@ -139,7 +152,7 @@ class _Before:
 def evaluate(transition: Transition, run: RunBefore, feed: Values) -> Evaluation:
     """What the step's reference says that the model gives for `feed`. Raises `Refused` or `ChildDied` as `run` does."""
     assert transition.reference
-    before = _Before(transition, run)
+    before = _Before(transition, run, feed)
     try:
         with np.errstate(all="ignore"):
             returned = transition.reference.expected(before, deepcopy(feed))
@@ -306,7 +319,8 @@ class ReferenceCheck:
         diffs = self._diffs(evaluation.outputs, actual)
         fault = first_fault(diffs)
         if not fault:
-            return Case(Finding.COMPARED, differences=diffs)
+            rounded = {name: diff for call in evaluation.calls for name, diff in call.rounded.items()}
+            return Case(Finding.COMPARED, differences=rounded | diffs)
         if evaluation.near_tie:
             return None
         boundary, boundary_fault = self._boundary(feed, evaluation)
@@ -342,24 +356,13 @@ class ReferenceCheck:
         """What the step's model computes in place of the old inputs, and how that differs from the reference."""
         if len(evaluation.calls) != 1:
             return {}, ""
-        places: dict[str, str] = {}
-        for node in self._transition.before.model.graph.node:
-            successor = (
-                self._after.producers.get(self._transition.successor(node.output[0]) or "") if node.output else None
-            )
-            if successor and successor.op_type == node.op_type:
-                pairs = zip(node.input, successor.input, strict=False)
-                places |= {
-                    old: new for old, new in pairs if old in evaluation.calls[0].feed and new in self._after.producers
-                }
-        values = self._after.run([feed], list(places.values()))[0]
-        boundary = {old: values[new] for old, new in places.items()}
-        fed, within = only(evaluation.calls[0].feed, boundary), evaluation.calls[0].within
+        boundary = _in_place_of(self._transition, feed, evaluation.calls[0].feed)
+        fed = only(evaluation.calls[0].feed, boundary)
         if self._transition.stage.changes != "nothing":
             rounded = {
                 name: boundary[name].astype(fed[name].dtype)
                 for name in boundary
-                if _rounds_alike(fed[name], boundary[name]) or _is_within(fed[name], boundary[name], within.get(name))
+                if _rounds_alike(fed[name], boundary[name])
             }
             boundary, fed = boundary | rounded, fed | rounded
         fault = first_fault(self._diffs(fed, boundary))
@@ -420,8 +423,21 @@ class ReferenceCheck:
         return Case(Finding.FAULT, f"{self._label} {what}", details=details, fix=_FIX, feed=feed, fed=fed)
 
 
+def _in_place_of(transition: Transition, feed: Values, inputs: Collection[str]) -> Values:
+    """What the step's model computes from `feed` in place of these inputs of the model before it."""
+    after = transition.after
+    places: dict[str, str] = {}
+    for node in transition.before.model.graph.node:
+        successor = after.producers.get(transition.successor(node.output[0]) or "") if node.output else None
+        if successor and successor.op_type == node.op_type:
+            pairs = zip(node.input, successor.input, strict=False)
+            places |= {old: new for old, new in pairs if old in inputs and new in after.producers}
+    values = after.run([feed], list(places.values()), keep=True)[0]
+    return {old: values[new] for old, new in places.items()}
+
+
 def _is_within(expected: Any, actual: Any, limit: Any) -> bool:
-    if limit is None or np.shape(expected) != np.shape(actual):
+    if np.shape(expected) != np.shape(actual):
         return False
     return bool((np.abs(expected.astype(np.float64) - actual) <= limit).all())
 

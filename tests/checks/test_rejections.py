@@ -58,3 +58,16 @@ def test_frames_that_are_shrunk_as_bytes_pass_the_check(tmp_path, element):
     normalized = {} if element == "uint8" else {"mean": [100, 110, 120], "std": [50, 60, 70]}
     applied(tmp_path, text, 2, "preprocess", {"size": [333, 517], "backend": "onnxruntime", **normalized})
     assert onnx.load(tmp_path / "out.onnx").graph.node[0].op_type == "Resize"
+
+
+def test_the_rounding_of_bytes_turns_no_later_decision(zoo):
+    zoo.save("m.onnx", parse("g (float[1,3,24,32] x) => (float[1,3,24,32] y) { y = Identity(x) }"))
+    zoo.manifest("""
+        [models.m]
+        source.path = "m.onnx"
+        steps = [{ use = "preprocess", size = [333, 517] }, { use = "postprocess", kind = "argmax", axis = 1 }]
+        targets.onnxruntime = {}
+    """)
+    zoo.doit()
+    record = zoo.json("dist/m/onnxruntime/checks.json")["equivalence"]
+    assert record["verdict"] == "close" and "end to end" not in str(record)
