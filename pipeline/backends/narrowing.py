@@ -23,10 +23,9 @@ class Narrowing:
 
     def samples(self, model: "onnx.ModelProto") -> "SampleStream | None":
         """The calibration samples, as feeds for `model`."""
-        from pipeline.data.samples import read_samples
+        from pipeline.data.samples import calibration_samples
 
-        source = self.parameters.get("calibration")
-        return None if source is None else read_samples(source, model)
+        return calibration_samples(self.parameters.get("calibration"), self.parameters.get("calibration_limit"), model)
 
 
 def is_left_to(backend: str, converter: Sequence[str], step: StepUse) -> bool:

@@ -7,11 +7,13 @@ from pathlib import Path
 import onnx
 
 from pipeline.data.audio import AudioStream
+from pipeline.data.folder import evenly_spread
 from pipeline.data.images import ImageStream
 from pipeline.data.npz import NpzStream
 from pipeline.data.parts import PartStream, Pipeline
 from pipeline.data.stream import SampleStream
 from pipeline.data.text import TextStream
+from pipeline.errors import BuildError
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.manifest.data_kinds import AudioFolder, DataSet, ImageFolder, Samples, TextFile
 from pipeline.onnx_io.weights import Array
@@ -45,3 +47,13 @@ def read_samples(
         return TextStream(source, values, wanted, fixed, batch)
     assert isinstance(source, AudioFolder)
     return AudioStream(source, values, wanted, fixed)
+
+
+def calibration_samples(source: Samples | None, limit: int | None, model: onnx.ModelProto) -> SampleStream | None:
+    """The feeds that the parameters `calibration` and `calibration_limit` stand for."""
+    if limit is not None and (source is None or limit < 1):
+        raise BuildError(f"calibration_limit is {limit}", fix="give 1 or more, and a calibration; or leave it out")
+    if source is None:
+        return None
+    stream = read_samples(source, model)
+    return stream if limit is None else stream.only(evenly_spread(len(stream), limit))

@@ -3,7 +3,7 @@
 import onnx
 
 from pipeline.api import Report, step
-from pipeline.data.samples import read_samples
+from pipeline.data.samples import calibration_samples
 from pipeline.errors import BuildError
 from pipeline.graph.quantization.layers import Selection, select
 from pipeline.graph.quantization.precision import BackendName, form_of
@@ -22,6 +22,7 @@ def quantize(
     model: onnx.ModelProto,
     *,
     calibration: Samples | None = None,
+    calibration_limit: int | None = None,
     method: Method = "minmax",
     per_channel: bool = True,
     reduce_range: bool = True,
@@ -36,6 +37,7 @@ def quantize(
 
     With `calibration` the quantization is static, in QuantizeLinear and DequantizeLinear pairs. It is `"data:NAME"`,
     or an `.npz` with an array of real data for each input name: one sample, or many along an extra first axis.
+    `calibration_limit` takes only so many, evenly spread.
     BatchNormalization is folded, and biases make up for the weights' rounding. Where the pairs go follows `backend`,
     which is the target's unless you name one:
 
@@ -72,7 +74,7 @@ def quantize(
     if calibration is None and method != "minmax":
         raise BuildError(f'the method "{method}" needs samples', fix="give calibration, or leave method out")
     is_kept = choose_nodes(model, keep_nodes)
-    samples = None if calibration is None else read_samples(calibration, model)
+    samples = calibration_samples(calibration, calibration_limit, model)
     form = form_of(backend)
     if samples is None and form == "tensorrt":
         raise BuildError("TensorRT computes in INT8 only with fixed ranges", fix="give quantize a calibration")
