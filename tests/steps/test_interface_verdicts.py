@@ -1,9 +1,13 @@
 """A step that changes what a model takes or gives gets a real verdict, and the check stops a fault in it."""
 
+from contextlib import nullcontext
+
+import onnx
 import pytest
 import tomlkit
 
 from pipeline.api import declaration, step
+from pipeline.graph.surgeon import View, as_graph
 from pipeline.steps.append_nms import append_nms
 from pipeline.steps.bind_inputs import bind_inputs
 from pipeline.steps.postprocess import postprocess
@@ -42,7 +46,8 @@ def with_fault(function, fault):
     def planted(graph, **parameters):
         report = function(graph, **(parameters | fault if isinstance(fault, dict) else parameters))
         if callable(fault):
-            fault(graph)
+            with as_graph(graph) if isinstance(graph, onnx.ModelProto) else nullcontext(View(graph)) as view:
+                fault(view.graph)
         return report
 
     planted.__wrapped__, planted.__annotations__ = function, function.__annotations__
@@ -81,13 +86,13 @@ FAULTS = {
         attribute("Resize", coordinate_transformation_mode="align_corners"),
     ),
     "preprocess: bytes that are cut off": (TAKES_BYTES, preprocess, {"size": [48, 64]}, operator("Add", "Max")),
-    "softmax: another axis": (CLASSIFIER, postprocess, {"kind": "softmax"}, {"axis": 0}),
+    "softmax: another axis": (CLASSIFIER, postprocess, {"kind": "softmax"}, attribute("Softmax", axis=0)),
     "sigmoid: tanh": (CLASSIFIER, postprocess, {"kind": "sigmoid"}, operator("Sigmoid", "Tanh")),
     "argmax: argmin": (CLASSIFIER, postprocess, {"kind": "argmax"}, operator("ArgMax", "ArgMin")),
     "top_k: the smallest": (CLASSIFIER, postprocess, {"kind": "top_k", "k": 2}, attribute("TopK", largest=0)),
     "l2_normalize: L1": (CLASSIFIER, postprocess, {"kind": "l2_normalize"}, operator("ReduceL2", "ReduceL1")),
-    "mean_pool: no mask": (ENCODER, postprocess, POOLED, {"mask": None}),
-    "last_token: no mask": (ENCODER, postprocess, POOLED | {"kind": "last_token"}, {"mask": None}),
+    "mean_pool: no mask": (ENCODER, postprocess, POOLED, {"mask": ""}),
+    "last_token: no mask": (ENCODER, postprocess, POOLED | {"kind": "last_token"}, {"mask": ""}),
     "set_types: a lost fraction": (CLASSIFIER, set_types, {"types": {"logits": "float16"}}, lost_fraction),
     "bind_inputs: another value": (ENCODER, bind_inputs, {"values": {"gain": 2}}, {"values": {"gain": 2.01}}),
     "yolo: another overlap": (yolo(), append_nms, BOXES, {"iou_threshold": 0.7}),
