@@ -13,6 +13,7 @@ from pipeline.util.text import some_quoted
 
 _DELIMITERS = ",;\t|"
 _NO_TEXT = re.compile("[\0\udc80-\udcff]")
+_EXCEL_HINT = re.compile("sep=.?")
 _LONGEST_LINE = 1 << 24
 
 
@@ -65,7 +66,7 @@ def _table_rows(path: str, keys: list[str]) -> Iterator[Row]:
     lines = lines_of(path)
     blank = 0
     for first in lines:
-        if first.strip(f"{_DELIMITERS} \n"):
+        if first.strip(f"{_DELIMITERS} \n") and not _EXCEL_HINT.fullmatch(first.strip()):
             break
         blank += 1
     else:

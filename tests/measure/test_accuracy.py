@@ -320,3 +320,53 @@ def test_a_quantized_detector_is_gated_by_its_boxes(zoo):
     zoo.doit()
     record = checks(zoo, "onnxruntime")["accuracy"]
     assert record["samples"] == 10 and 0.6 <= record["artifact"] <= 1
+
+
+PREPROCESS = '{ use = "preprocess", scale = 0.00392156862745098'
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("data", "steps"),
+    [
+        ("", f'{PREPROCESS}, dtype = "float32", layout = "nchw" }}, {{ use = "quantize", calibration = "data:colours" }}'),
+        ('frame_color = "bgr"', f"{PREPROCESS}, swap_channels = true }}"),
+        ("", f'{PREPROCESS}, size = [8, 6] }}, {{ use = "set_input_shapes", dims = {{ n = 4 }} }}'),
+    ],
+)
+def test_one_data_set_serves_before_and_after_preprocess(colours, data, steps):
+    colours.edit("models.toml", "scale =", f"{data}\nscale =")
+    with_steps(colours, steps).doit()
+    assert (checks(colours)["accuracy"]["source"], checks(colours)["accuracy"]["artifact"]) == (8 / 9, 8 / 9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        (f"{PREPROCESS}, swap_channels = true }}", "preprocess swaps the channels"),
+        (f"{PREPROCESS}, std = 255 }}", "preprocess gives the model other numbers"),
+        ('{ use = "preprocess", dtype = "float32" }', "preprocess gives the model other numbers"),
+        ('"take_pixels"', "the artifact scores 0.2222 and the source 0.8889"),
+    ],
+)
+def test_the_source_does_not_share_a_mistake_in_the_preprocessing(colours, steps, message):
+    colours.edit("mine.py", "np.float32(1 / 255)", "np.float32(1 / 255) * np.float32([9, 1, 1])[:, None, None] ** 3")
+    colours.edit("mine.py", "value_float = 255.0", "value = float[3, 1, 1] {0.34979424, 255, 255}")
+    assert message in with_steps(colours, steps).fails().stderr
+
+
+@pytest.mark.slow
+def test_labels_that_may_be_wrong_fail_the_gate_unless_they_are_switched_off(colours):
+    colours.doit()
+    for number, name in enumerate(["red", "green", "blue"]):
+        (colours.root / f"colours/{number}").rename(colours.root / f"colours/{number}{name}")
+    colours.doit()
+    (colours.root / "colours/0spare").mkdir()
+    assert 'the folder "0spare" in colours has no samples' in colours.fails().stderr
+    (colours.root / "colours/0spare").rmdir()
+    (colours.root / "colours/1green").rename(colours.root / "colours/2blue/green")
+    assert "has 2 class folders" in colours.fails().stderr
+    colours.edit("models.toml", "scale =", "labels = false\nscale =")
+    colours.doit()
+    assert checks(colours)["accuracy"]["labelled"] is False
