@@ -1,6 +1,7 @@
 """Real inputs, which may name the source's inputs or the artifact's, and bringing them to any file of the chain."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 from pathlib import Path
@@ -20,6 +21,7 @@ from pipeline.checks.tolerance import arrays_in
 from pipeline.checks.transition import Transition
 from pipeline.errors import BuildError
 from pipeline.graph.interface import shape_of, type_name
+from pipeline.manifest.data_kinds import ImageFolder
 from pipeline.manifest.model import Verify
 
 _MOST_FURTHER_VALUES = 1 << 21
@@ -135,6 +137,11 @@ def _read_for_either_end(verify: Verify, source: ModelFile, transitions: Sequenc
         sampler = Sampler(plan, settings_after(verify, source, transitions), 0)
         return RealSamples(sampler.read_data_set(), len(transitions), sampler)
 
+    if isinstance(verify.inputs, ImageFolder) and verify.inputs.frames:  # frames may have the source's type and shape
+        if not any(step.cuts or step.is_opaque for step in transitions):
+            with suppress(BuildError):
+                return read_for_artifact()
+        verify = replace(verify, inputs=replace(verify.inputs, frames=None))
     first = CheckPlan(source, list(takewhile(lambda step: not step.reference, transitions)))
     sampler = Sampler(first, settings_after(verify, source, []), 0)
     try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.data.pixels import Size
 from pipeline.data.side_files import interpreting, settings
-from pipeline.manifest.data_kinds import PREPROCESSOR, ImageFolder
+from pipeline.manifest.data_kinds import CONFIG, PREPROCESSOR, ImageFolder
 
 _RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 _CONVNEXT_STRETCHES_FROM = 384
@@ -20,6 +20,8 @@ class ImageSettings(ImageFolder):
     """Where neither the input nor `size` gives one."""
     edges: tuple[int, int | None] | None = None
     """Or else what the shorter side becomes, and the most that the longer may."""
+    is_timm: bool = False
+    """timm rounds the place of a crop to even, where transformers rounds down."""
     reduces_labels: bool = False
     """Whether the classes of a mask start at 1."""
 
@@ -41,6 +43,7 @@ def image_settings(data: ImageFolder) -> ImageSettings:
     table = settings(data, PREPROCESSOR)
     with interpreting(data.side_files[PREPROCESSOR], "the settings of an image processor"):
         published = _numbers(table) | (_geometry(table) if table.get("do_resize", True) else _crop_only(table))
+    published["is_timm"] = "pretrained_cfg" in settings(data, CONFIG)
     published = {key: value for key, value in published.items() if key not in data.given}
     if "fit" in data.given:
         published.pop("crop_fraction", None)

@@ -163,6 +163,9 @@ class _Renderer:
             rows, columns = (Span(length, -((length - side) // 2)) for length, side in zip(lengths, size, strict=True))
         else:
             rows, columns = placement(data.fit, image, size, data.crop_fraction)
+        if data.is_timm and data.fit == "crop":
+            spans = zip((rows, columns), size, strict=True)
+            rows, columns = (Span(span.size, -round((span.size - side) / 2)) for span, side in spans)
         return View(image, size, (rows, columns))
 
     def fitted(self, image: "Image") -> "Image":

@@ -74,6 +74,11 @@ class Pipeline:
         visit(self.first_decoder if part in self.decoders else part, (part,))
         return order
 
+    def longest_chain(self, output: str = "") -> list[str]:
+        """The parts to run, in order, up to the last one that gives `output`, or else up to the very last."""
+        giving = [name for name, signature in self.signatures.items() if output in signature.outputs]
+        return max(([*self.before(name), name] for name in giving or self.signatures), key=len)
+
     def is_fed_by_others(self, part: str) -> bool:
         return self.entry_for(part) != part
 
@@ -85,8 +90,8 @@ class Pipeline:
         """Run the parts before this one. Returns all that is then known, under the names that later parts use."""
         values = dict(feed)
         for name in self.before(part):
-            values |= runners[name].run(typed_feed(_aliased(values), self.signatures[name].inputs))
-        values = _aliased(values)
+            values |= runners[name].run(typed_feed(aliased(values), self.signatures[name].inputs))
+        values = aliased(values)
         readers = self.decoders if part in self.decoders else [part]
         return {key: value for key, value in values.items() if any(key in self.signatures[r].inputs for r in readers)}
 
@@ -96,7 +101,8 @@ class Pipeline:
         return loaded[self.first_decoder], loaded[self.later_decoder]
 
 
-def _aliased(values: Mapping[str, Array]) -> dict[str, Array]:
+def aliased(values: Mapping[str, Array]) -> dict[str, Array]:
+    """Also under the names by which a decoder takes them."""
     return {name: values[origin] for name, origin in _FED_BY.items() if origin in values} | dict(values)
 
 

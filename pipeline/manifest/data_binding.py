@@ -15,7 +15,10 @@ def bind_data_sets(model: Model) -> Model:
     binder = _Binder(model)
     bound = replace(model, parts=tuple(map(binder.chain, model.parts))) if model.parts else binder.chain(model)
     if model.parts:
-        whole = [replace(each, accuracy=binder.accuracy(each, model, each, ())) for each in model.targets]
+        whole = []
+        for at, target in enumerate(model.targets):
+            steps = [step for part in model.parts for step in (*part.steps, *part.targets[at].steps)]
+            whole.append(replace(target, accuracy=binder.accuracy(target, model, target, steps)))
         bound = replace(bound, targets=tuple(whole))
     return replace(bound, placed_files=tuple(binder.placed.items()))
 
@@ -38,7 +41,7 @@ class _Binder:
                 replace(
                     target,
                     steps=self._steps(target.steps, chain.steps, chain, whole),
-                    verify=verify and replace(verify, inputs=self._bound(verify.inputs, chain, whole, ())),
+                    verify=verify and replace(verify, inputs=self._bound(verify.inputs, chain, whole, steps)),
                     options=self._bound(target.options, chain, whole, steps),
                     accuracy=self.accuracy(target, chain, whole, steps),
                 )

@@ -17,8 +17,9 @@ from pipeline.store.files import leaves_folder, plain_name
 from pipeline.util.text import quoted
 
 DECODING_METRICS = ("perplexity", "wer")
-"""They run a model token by token, through all its parts. Lower is better."""
-METRICS = ("top1", "cosine", "boxes", "map", "miou", *DECODING_METRICS)
+"""They run a model token by token. Lower is better."""
+METRICS_ACROSS_PARTS = ("map", "miou", *DECODING_METRICS)
+METRICS = ("top1", "cosine", "boxes", *METRICS_ACROSS_PARTS)
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _LONGEST_SHOWN = 80
 

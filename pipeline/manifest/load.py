@@ -11,7 +11,7 @@ from pipeline.manifest.data_binding import bind_data_sets
 from pipeline.manifest.data_sets import DataSets, load_data_sets, with_data_sets
 from pipeline.manifest.document import Document, checked
 from pipeline.manifest.expansion import Origin
-from pipeline.manifest.formats import DECODING_METRICS, METRICS
+from pipeline.manifest.formats import DECODING_METRICS, METRICS, METRICS_ACROSS_PARTS
 from pipeline.manifest.model import NO_BUDGET, Accuracy, Budget, Manifest, Model, StepEntry, StepUse, Target, Verify
 from pipeline.manifest.names import RESERVED_NAMES, check_names
 from pipeline.manifest.places import Keys, place
@@ -172,7 +172,7 @@ def _target(
     options_at = next((at for layer, at in reversed(layers) if "options" in layer), keys)
     accuracy, is_part = _overlaid(owners, "accuracy", False), len(layers) > 1
     whole = _overlaid([inherited[0], table], "accuracy", False) or {}
-    is_across_parts = "parts" in inherited[0] and whole.get("metric") in DECODING_METRICS
+    is_across_parts = "parts" in inherited[0] and whole.get("metric") in METRICS_ACROSS_PARTS
     if is_part and is_across_parts:
         accuracy = _overlaid([inherited[1], layers[1][0]], "accuracy", False)
     elif "parts" in inherited[0] and not is_part and not is_across_parts:
@@ -186,7 +186,7 @@ def _target(
         external_data=table.get("external_data"),
         options=_values(options, vocabulary.backends[backend], [*options_at, "options"], vocabulary.data),
         accuracy=_accuracy(accuracy, keys, vocabulary.data),
-        gated_across_parts=is_part and is_across_parts and not whole.keys().isdisjoint(["max", "max_drop"]),
+        gated_across_parts=is_part and is_across_parts and not whole.keys().isdisjoint(["min", "max", "max_drop"]),
         budget=_budget(_overlaid(owners, "budget", False), keys),
         family=family,
         files=files,

@@ -14,7 +14,7 @@ import numpy as np
 from filelock import FileLock
 
 from pipeline import runtimes
-from pipeline.checks.chain import Chain
+from pipeline.checks.chain import Chain, Stage
 from pipeline.checks.ends import ChainEnds, NotComparable
 from pipeline.checks.equivalence import check_equivalence
 from pipeline.checks.model_file import ModelFile, Values, only, specs
@@ -22,10 +22,12 @@ from pipeline.checks.plan import CheckPlan
 from pipeline.checks.real_samples import feeds_after
 from pipeline.checks.tolerance import FP16, arrays_in, measure
 from pipeline.data.annotations import Boxes, Masks
+from pipeline.data.decoder import typed_feed
 from pipeline.data.folder import evenly_spread
 from pipeline.data.images import ImageStream
 from pipeline.data.labels import OR_UNLABELLED
 from pipeline.data.npz import save_feed
+from pipeline.data.parts import aliased
 from pipeline.data.pixels import View
 from pipeline.data.samples import read_samples
 from pipeline.data.stream import Batch, SampleStream
@@ -82,6 +84,14 @@ class RealHalves:
 Runtime = Session[Any] | RealHalves
 
 
+def with_real_halves(file: ModelFile, runtime: Runtime) -> Runtime:
+    return RealHalves(file) if file.has_halves and not file.foreign_nodes else runtime
+
+
+def name_of(runtimes: Iterable[Runtime]) -> str:
+    return " and ".join(dict.fromkeys(runtime.name for runtime in runtimes))
+
+
 @contextmanager
 def default_session(model: Path) -> Iterator[Session[ort.Deployed]]:
     """A model file in onnxruntime, as a user's program would load it."""
@@ -119,6 +129,17 @@ def _described(value: Any) -> object:
     return hash_bytes(pickle.dumps(value))
 
 
+def _is_opaque(stage: Stage) -> bool:
+    return stage.changes == "results" and not stage.reference
+
+
+def _ends_of(chain: Chain, shared: Path | None) -> ChainEnds:
+    """How much a step that changes the results did change them is just what is to be measured."""
+    stages = tuple(replace(stage, changes="precision") if _is_opaque(stage) else stage for stage in chain.stages)
+    ends = ChainEnds.of(replace(chain, stages=stages))
+    return _SharingEnds(ends.source, ends.transitions, shared) if shared else ends
+
+
 @dataclass(frozen=True)
 class _Case:
     """A feed of the artifact, with what the source gives for it."""
@@ -151,22 +172,32 @@ class Benchmark:
         function: UserFunction | None = None,
         *,
         shared: Path | None = None,
+        later: Sequence[Chain] = (),
     ) -> None:
-        """`function` is the user's own metric.
+        """`function` is the user's own metric. `later` has the parts that the chain's outputs go on through, in order.
 
         The source is not run twice on one feed by benchmarks that have the folder `shared` in common.
         """
         self._accuracy, self._function, self._shared = accuracy, function, shared
-        # How much a step that changes the results did change them is just what is to be measured.
-        opaque = [stage for stage in chain.stages if stage.changes == "results" and not stage.reference]
-        stages = tuple(replace(stage, changes="precision") if stage in opaque else stage for stage in chain.stages)
-        self._notes = [f"the inputs and outputs are taken to mean the same after {stage.label}" for stage in opaque]
-        ends = ChainEnds.of(replace(chain, stages=stages))
-        self._ends = _SharingEnds(ends.source, ends.transitions, shared) if shared else ends
+        self._notes = [
+            f"the inputs and outputs are taken to mean the same after {stage.label}"
+            for each in (chain, *later)
+            for stage in each.stages
+            if _is_opaque(stage)
+        ]
+        self._ends, *self._later = (_ends_of(each, shared) for each in (chain, *later))
+        self._fixed = {
+            n: v
+            for each, ends in zip(later, self._later, strict=True)
+            for n, v in fixed_values(each, ends.artifact).items()
+        }
         metric = self._new_metric()
-        self._outputs = metric.outputs
+        self._outputs = list(self._ends.artifact.outputs) if later else metric.outputs
         self._stream, self._for_source = self._open(chain)
         stream = self._stream
+        if later and stream.per_feed > 1:
+            fix = "leave the batch free, or fix it at 1"
+            raise BuildError(f"parts are scored one sample at a time, and the batch is {stream.per_feed}", fix=fix)
         self._own_numbers = None
         if isinstance(stream, ImageStream) and not self._for_source:
             self._own_numbers = OwnNumbers.of(self._ends, stream)
@@ -186,31 +217,29 @@ class Benchmark:
         """Some of the artifact's feeds, evenly spread."""
         return (dict(batch.feed) for batch in self._batches(most))
 
-    def score(self, runtime: Runtime) -> Score:
-        """Score the chain's last model in `runtime`.
+    def score(self, *runtimes: Runtime) -> Score:
+        """Score the chain's last model in a runtime, and each later part in the next.
 
-        A model with FP16 is also scored with real rounding, and the lower of the two scores counts.
+        A model with FP16 is also scored with real rounding, and the worse of the two scores counts.
         """
-        file = self._ends.artifact
-        runners: list[Runtime] = (
-            [RealHalves(file), runtime] if file.has_halves and not file.foreign_nodes else [runtime]
-        )
-        metrics, count = [self._new_metric() for _ in runners], 0
+        files = [ends.artifact for ends in (self._ends, *self._later)]
+        rounding = tuple(map(with_real_halves, files, runtimes))
+        trials = [runtimes] if rounding == runtimes else [rounding, runtimes]
+        metrics, count = [self._new_metric() for _ in trials], 0
         overflow = None
         for chunk in self._chunks():
             count += sum(len(case.batch.names) for case in chunk)
-            for index, runner in enumerate(runners):
-                results = self._run_artifact(runner, chunk)
-                for case, result in zip(chunk, results, strict=True):
-                    rows = self._rows(only(result, self._outputs), case.batch)
-                    self._add(metrics[index], case, rows)
-                    if runner is not runtime and not overflow and case.has_lost_numbers(rows):
+            for metric, runners in zip(metrics, trials, strict=True):
+                for case, result in zip(chunk, self._run_artifact(runners, chunk), strict=True):
+                    rows = self._rows(only(result, metric.outputs), case.batch)
+                    self._add(metric, case, rows)
+                    if runners is not runtimes and not overflow and case.has_lost_numbers(rows):
                         overflow = case.batch
-        scores = [self._result(metric, runner.name, count) for metric, runner in zip(metrics, runners, strict=True)]
+        scores = [self._result(metric, name_of(each), count) for metric, each in zip(metrics, trials, strict=True)]
         return replace(lowest_of(scores), overflow=overflow)
 
     def _new_metric(self) -> Metric:
-        outputs = self._ends.artifact.outputs
+        outputs = [self._ends, *self._later][-1].artifact.outputs
         metric = new_metric(self._accuracy, outputs, self._function)
         metric.class_axis.declared = shape_of(outputs[metric.outputs[0]])
         return metric
@@ -271,7 +300,22 @@ class Benchmark:
                 size += chunk[-1].size
                 if size >= _CHUNK_BYTES or time.monotonic() > deadline:
                     break
-        return chunk
+            return self._through_later_sources(chunk) if self._later else chunk
+
+    def _through_later_sources(self, chunk: list[_Case]) -> list[_Case]:
+        """A part at a time, since only one source stays loaded."""
+        known = [{**case.batch.feed, **(case.source or [{}])[0]} for case in chunk]
+        for ends in self._later:
+            for case, values in zip(chunk, known, strict=True):
+                try:
+                    values |= ends.run_source(self._feed_for(ends, values))
+                except (NotComparable, Refused, ChildDied) as failure:
+                    raise _source_fails(failure, case.batch) from None
+        wanted = self._new_metric().outputs
+        return [replace(case, source=[only(values, wanted)]) for case, values in zip(chunk, known, strict=True)]
+
+    def _feed_for(self, later: ChainEnds, known: Values) -> Values:
+        return typed_feed(aliased(known) | self._fixed, later.artifact.inputs)
 
     def _case(self, batch: Batch) -> _Case:
         if self._source_problem:
@@ -284,22 +328,23 @@ class Benchmark:
                 batch, [self._row(outputs, 0, batch.rows) for outputs, _ in runs], [views for _, views in runs]
             )
         except (NotComparable, Refused, ChildDied) as failure:
-            problem = failure.what if isinstance(failure, NotComparable) else reason_of(failure)
+            error = _source_fails(failure, batch)
             if self._labelled and self._accuracy.metric == "top1" and self._accuracy.max_drop is None:
-                self._source_problem = problem
+                self._source_problem = error.details[0]
                 return _Case(batch, None, [])
-            raise BuildError(
-                f"the accuracy cannot be measured: the source gives no result for {batch.names[0]}",
-                details=[problem],
-                fix=failure.fix if isinstance(failure, NotComparable) else "measure on samples that the source takes",
-            ) from None
+            raise error from None
 
-    def _run_artifact(self, runtime: Runtime, chunk: list[_Case]) -> Sequence[Outputs]:
+    def _run_artifact(self, runtimes: Sequence[Runtime], chunk: list[_Case]) -> Sequence[Values]:
+        feeds = [dict(case.batch.feed) for case in chunk]
         try:
-            return runtime.run_all([dict(case.batch.feed) for case in chunk])
+            known = [feed | result for feed, result in zip(feeds, runtimes[0].run_all(feeds), strict=True)]
+            for ends, runtime in zip(self._later, runtimes[1:], strict=True):
+                results = runtime.run_all([self._feed_for(ends, values) for values in known])
+                known = [values | result for values, result in zip(known, results, strict=True)]
         except (Refused, ChildDied) as failure:
             sample = chunk[failure.sample].batch.names[0] if isinstance(failure, Refused) and failure.loaded else ""
             raise does_not_run(failure, sample) from None
+        return known
 
     def _add(self, metric: Metric, case: _Case, results: list[Outputs]) -> None:
         batch = case.batch
@@ -374,6 +419,14 @@ def fixed_values(chain: Chain, file: ModelFile) -> Values:
                 sizes = [size if isinstance(size, int) else 1 for size in spec.shape or ()]
                 fixed[name] = value if value.ndim else np.full(sizes, value, value.dtype)
     return fixed
+
+
+def _source_fails(failure: NotComparable | Refused | ChildDied, batch: Batch) -> BuildError:
+    return BuildError(
+        f"the accuracy cannot be measured: the source gives no result for {batch.names[0]}",
+        details=[failure.what if isinstance(failure, NotComparable) else reason_of(failure)],
+        fix=failure.fix if isinstance(failure, NotComparable) else "measure on samples that the source takes",
+    )
 
 
 def does_not_run(failure: Refused | ChildDied, sample: str = "") -> BuildError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from pipeline.errors import BuildError
 
@@ -24,7 +25,8 @@ class ClassAxis:
             what = f'axis {self.given} of "{self.output}" {list(shape)} cannot hold its classes'
             raise BuildError(what, fix=f"write class_axis = {candidates[-1]}, or leave it out")
         axes = list(candidates)
-        for may_hold_classes in (self._is_inner, self._is_fixed, self._leaves_an_image, self._is_no_inputs):
+        exactly, nearly = (partial(self._leaves_an_image, pixels=pixels) for pixels in (0, 1))
+        for may_hold_classes in (self._is_inner, self._is_fixed, exactly, nearly, self._is_no_length):
             axes = [axis for axis in axes if may_hold_classes(shape, axis)] or axes
         if len(axes) > 1:
             raise BuildError(
@@ -40,13 +42,14 @@ class ClassAxis:
     def _is_fixed(self, shape: Shape, axis: int) -> bool:
         return self.declared is None or len(self.declared) != len(shape) or isinstance(self.declared[axis], int)
 
-    def _leaves_an_image(self, shape: Shape, axis: int) -> bool:
-        """Whether the other two axes have an input's proportions, up to the rounding of a stride."""
+    def _leaves_an_image(self, shape: Shape, axis: int, pixels: int) -> bool:
+        """Whether the other two axes have an input's proportions, give or take so many pixels."""
         if len(shape) < 3 or axis == len(shape) - 2 or 1 in shape[-3:]:
             return False
         height, width = shape[-3:-1] if axis == len(shape) - 1 else shape[-2:]
         images = [each[-2:] if each[-3] <= 4 else each[-3:-1] for each in self.inputs if len(each) >= 3]
-        return any(abs(height * w - width * h) < max(h, w) for h, w in images or [(1, 1)])
+        return any(abs(height * w - width * h) <= pixels * max(h, w) for h, w in images or [(1, 1)])
 
-    def _is_no_inputs(self, shape: Shape, axis: int) -> bool:
-        return not any(len(each) > axis and each[axis] == shape[axis] for each in self.inputs)
+    def _is_no_length(self, shape: Shape, axis: int) -> bool:
+        """Whether no input has a sequence of that length there."""
+        return len(shape) != 3 or not any(axis < len(each) < 4 and each[axis] == shape[axis] for each in self.inputs)

@@ -30,7 +30,15 @@ from pipeline.data.text import TextStream
 from pipeline.errors import BuildError, missing_extra
 from pipeline.manifest.data_kinds import CONFIG, TOKENIZER, VOCABULARY, DataSet
 from pipeline.manifest.model import Accuracy
-from pipeline.measure.accuracy import RealHalves, Runtime, default_session, does_not_run, fixed_values, reason_of
+from pipeline.measure.accuracy import (
+    Runtime,
+    default_session,
+    does_not_run,
+    fixed_values,
+    name_of,
+    reason_of,
+    with_real_halves,
+)
 from pipeline.measure.score import Score, lowest_of
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import hash_bytes, write_atomically
@@ -114,13 +122,9 @@ class GenerationBenchmark(ABC):
     def score(self, runtimes: Mapping[str, Runtime]) -> Score:
         """`runtimes` has the artifact's parts. With FP16 it is also scored with real rounding, and the worse counts."""
         source = list(self._source_readings())
-        halves = {
-            name: RealHalves(file)
-            for name, file in self._artifact.files.items()
-            if file.has_halves and not file.foreign_nodes
-        }
+        rounding = {name: with_real_halves(self._artifact.files[name], each) for name, each in runtimes.items()}
         scores, overflow = [], None
-        for runners in [{**runtimes, **halves}, runtimes] if halves else [runtimes]:
+        for runners in [runtimes] if rounding == runtimes else [rounding, runtimes]:
             batches, readings = [], []
             for batch, theirs in zip(self._artifact.stream.batches("measuring accuracy on"), source, strict=True):
                 try:
@@ -130,8 +134,7 @@ class GenerationBenchmark(ABC):
                 if runners is not runtimes and theirs.is_finite and not readings[-1].is_finite:
                     overflow = overflow or batch
                 batches.append(replace(batch, feed={}))
-            runtime = " and ".join(dict.fromkeys(runner.name for runner in runners.values()))
-            scores.append(self._score(batches, source, readings, runtime))
+            scores.append(self._score(batches, source, readings, name_of(runners.values())))
         return replace(lowest_of(scores), overflow=overflow)
 
     def _source_readings(self) -> Iterator[_Reading]:

@@ -21,7 +21,7 @@ from pipeline.util.text import quoted
 
 UserFunction = Callable[[list[Outputs], list[Outputs], Array | None], object]
 
-_ENOUGH_FOR_TWO_CLASSES = 20
+_ENOUGH_FOR_TWO_CLASSES = 8
 
 
 def new_metric(accuracy: Accuracy, outputs: Collection[str], function: UserFunction | None) -> Metric:

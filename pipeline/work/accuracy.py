@@ -8,6 +8,9 @@ from pathlib import Path
 from pipeline.backends import runner
 from pipeline.backends.base import TargetModel
 from pipeline.backends.loading import Unavailable
+from pipeline.data.decoder import Signature
+from pipeline.data.parts import Pipeline
+from pipeline.errors import BuildError
 from pipeline.manifest.model import Accuracy
 from pipeline.measure.accuracy import Benchmark, Runtime, default_session
 from pipeline.measure.generation import BENCHMARKS, GenerationBenchmark
@@ -15,6 +18,7 @@ from pipeline.measure.score import Score, require_passed
 from pipeline.plugins.steps import find_function
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.files import remove
+from pipeline.util.text import quoted
 from pipeline.work.messages import AccuracyResult
 from pipeline.work.stage import target_model_of, write_stage
 from pipeline.work.target import AccuracyRequest, TargetSpec
@@ -29,8 +33,19 @@ def score_stage(target: TargetSpec, model: TargetModel) -> Score:
 def score_parts(parts: Sequence[TargetSpec], accuracy: Accuracy) -> Score:
     """Score all of an artifact's parts together. Each is written in its own stage, as `evaluate` leaves it."""
     chains = {part.artifact.part: part.chain for part in parts}
-    benchmark = BENCHMARKS[accuracy.metric](chains, accuracy, _shared_folder(parts[0]))
-    return _score(benchmark, [(part, target_model_of(part.artifact)) for part in parts])
+    staged = {part.artifact.part: (part, target_model_of(part.artifact)) for part in parts}
+    if accuracy.metric in BENCHMARKS:
+        return _score(BENCHMARKS[accuracy.metric](chains, accuracy, _shared_folder(parts[0])), [*staged.values()])
+    pipeline = Pipeline({name: Signature.of(model.model) for name, (_, model) in staged.items()})
+    order = pipeline.longest_chain(accuracy.output or accuracy.boxes)
+    if others := [name for name in chains if name not in order]:
+        raise BuildError(
+            f'{accuracy.metric} scores the part "{order[-1]}", which takes nothing from {quoted(others)}',
+            fix="give an output and the input that it feeds one name; or give each part its own accuracy",
+        )
+    first, *later = (chains[name] for name in order)
+    benchmark = Benchmark(first, accuracy, shared=_shared_folder(parts[0]), later=later)
+    return _score(benchmark, [staged[name] for name in order])
 
 
 def gate_parts(request: AccuracyRequest) -> AccuracyResult:
@@ -43,6 +58,8 @@ def gate_parts(request: AccuracyRequest) -> AccuracyResult:
     finally:
         remove(Path(request.scratch))
     require_passed(score)
+    if score.warning:  # the parts' verdicts rest on it
+        raise BuildError(score.warning, fix="measure on more varied samples")
     return {"accuracy": score.record}
 
 

@@ -20,7 +20,9 @@ def stream(folder, side_files, files=("a.png",), **settings):
     for name, table in side_files.items():
         (folder / name).write_text(json.dumps(table))
     paths = {name: str(folder / name) for name in side_files}
-    return read_samples(ImageFolder("p", str(folder / "photos"), side_files=paths, given=(*settings,), **settings), FREE)
+    return read_samples(
+        ImageFolder("p", str(folder / "photos"), side_files=paths, given=(*settings,), **settings), FREE
+    )
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,13 @@ def test_images_get_the_published_preprocessing(tmp_path, published, resized, bo
     pixels = np.asarray(Image.fromarray(PHOTO).resize(resized, Image.Resampling.BICUBIC).crop(box))
     expected = (pixels / 255 - NUMBERS["image_mean"]) / NUMBERS["image_std"]
     np.testing.assert_allclose(feed["x"][0].transpose(1, 2, 0), expected, atol=1e-6)
+
+
+def test_timm_rounds_the_place_of_a_crop_to_even(tmp_path):
+    published = {"size": {"shortest_edge": 17}, "crop_size": 14, "do_rescale": False}
+    (feed,) = stream(tmp_path, {"preprocessor_config.json": published, "config.json": {"pretrained_cfg": {}}})
+    resized = np.asarray(Image.fromarray(PHOTO).resize((26, 17), Image.Resampling.BILINEAR))
+    np.testing.assert_array_equal(feed["x"][0].transpose(1, 2, 0), resized[2:16, 6:20])
 
 
 def test_the_data_sets_own_keys_win(tmp_path):

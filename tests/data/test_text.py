@@ -24,7 +24,7 @@ def stream(folder, name, content, signature=ENCODER, batch=1, **settings):
         ("a.CSV", CLEAN.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.csv", CLEAN.replace("\n", "\r")),
         ("a.csv", "\n;;\nid; Label ;Text;\n7;1.0;one, two;\n;;\n8; 0 ;three\n"),
-        ("a.csv", 'sep=;\ntext;label\none, two;1\nthree;0\n'),
+        ("a.csv", "sep=;\ntext;label\none, two;1\nthree;0\n"),
         ("a.csv", 'text, label\n"one,\ntwo", positive\ntext, label\nthree, NEGATIVE'),
         ("a.tsv", "text\tlabel\none, two\t1\nthree\t0\n".encode("utf-16")),
         ("a.jsonl", '\ufeff{"text": "one, two", "label": 1, "tags": []}\n\n{"label": "negative", "Text": "three"}'),

@@ -329,13 +329,18 @@ PREPROCESS = '{ use = "preprocess", scale = 0.00392156862745098'
 @pytest.mark.parametrize(
     ("data", "steps"),
     [
-        ("", f'{PREPROCESS}, dtype = "float32", layout = "nchw" }}, {{ use = "quantize", calibration = "data:colours" }}'),
+        (
+            "",
+            f'{PREPROCESS}, dtype = "float32", layout = "nchw" }}, '
+            '{ use = "quantize", calibration = "data:colours" }',
+        ),
         ('frame_color = "bgr"', f"{PREPROCESS}, swap_channels = true }}"),
         ("", f'{PREPROCESS}, size = [8, 6] }}, {{ use = "set_input_shapes", dims = {{ n = 4 }} }}'),
     ],
 )
 def test_one_data_set_serves_before_and_after_preprocess(colours, data, steps):
     colours.edit("models.toml", "scale =", f"{data}\nscale =")
+    colours.edit("models.toml", "accuracy =", 'verify.inputs = "data:colours"\naccuracy =')
     with_steps(colours, steps).doit()
     assert (checks(colours)["accuracy"]["source"], checks(colours)["accuracy"]["artifact"]) == (8 / 9, 8 / 9)
 

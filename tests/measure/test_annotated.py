@@ -35,7 +35,9 @@ def cocos_map(path, detections):
 
 def save_coco(path, sizes, objects, categories):
     images = [{"id": at, "file_name": name, "width": w, "height": h} for at, (name, (w, h)) in enumerate(sizes.items())]
-    rows = [{"id": at, "area": row["bbox"][2] * row["bbox"][3], "iscrowd": 0} | row for at, row in enumerate(objects, 1)]
+    rows = [
+        {"id": at, "area": row["bbox"][2] * row["bbox"][3], "iscrowd": 0} | row for at, row in enumerate(objects, 1)
+    ]
     table = {"info": {}, "images": images, "annotations": rows, "categories": [{"id": each} for each in categories]}
     path.write_text(json.dumps(table))
     return str(path)
@@ -59,7 +61,10 @@ def test_map_is_pycocotools_whatever_the_detectors_conventions(tmp_path, form, f
     objects, found = [], []
     for image in range(4):
         save_image(tmp_path / f"val/{image}.png", np.zeros((64, 128, 3), np.uint8))
-        rows = [{"image_id": image, "category_id": categories[c], "bbox": list(b)} for b, c in zip(boxes, classes, strict=True)]
+        rows = [
+            {"image_id": image, "category_id": categories[c], "bbox": list(b)}
+            for b, c in zip(boxes, classes, strict=True)
+        ]
         found += [row | {"score": float(score)} for row, score in zip(rows, scores, strict=True)]
         own = [row | {"bbox": list(row["bbox"] + rng.uniform(0, 3, 4))} for row in rows if image and rng.random() < 0.7]
         objects += own
@@ -123,7 +128,9 @@ def jaccard(truth, given):
     kept = truth != 255
     truth, given = truth[kept], given[kept]
     classes = np.union1d(truth, given)
-    return np.mean([np.sum((truth == each) & (given == each)) / np.sum((truth == each) | (given == each)) for each in classes])
+    return np.mean(
+        [np.sum((truth == each) & (given == each)) / np.sum((truth == each) | (given == each)) for each in classes]
+    )
 
 
 @pytest.mark.parametrize(
@@ -145,12 +152,37 @@ def test_miou_is_over_all_pixels_that_have_a_class(tmp_path, output, body):
     logits = photos.astype(np.float32)
     if "Pool" in body:
         small = logits.reshape(3, 4, 2, 6, 2, 3).mean((2, 4)).transpose(0, 3, 1, 2)
-        planes = [[Image.fromarray(plane).resize((12, 8), Image.Resampling.BILINEAR) for plane in each] for each in small]
+        planes = [
+            [Image.fromarray(plane).resize((12, 8), Image.Resampling.BILINEAR) for plane in each] for each in small
+        ]
         logits = np.array(planes).transpose(0, 2, 3, 1)
     model = parse(f"g (float[1, 3, 8, 12] x) => ({output}) {{ {body} }}")
     data = ImageFolder("val", str(tmp_path / "val"), annotations=str(tmp_path / "masks"))
     assert scored(tmp_path, model, "miou", data).artifact == pytest.approx(jaccard(masks, logits.argmax(-1)))
     assert scored(tmp_path, model, "miou", ImageFolder("val", data.path)).artifact == 1
+
+
+@pytest.mark.slow
+def test_miou_runs_through_all_parts(zoo):
+    photo = np.random.default_rng(0).integers(0, 256, (8, 12, 3), np.uint8)
+    mask = np.where(np.arange(12) < 9, photo.argmin(-1), 0).astype(np.uint8)
+    save_image(zoo.root / "val/a.png", photo)
+    save_image(zoo.root / "masks/a.png", mask)
+    zoo.save("body.onnx", parse("g (float[1, 3, 8, 12] x) => (float[1, 3, 8, 12] f) { f = Neg(x) }"))
+    zoo.save("head.onnx", parse("g (float[1, 3, 8, 12] f) => (float[1, 3, 8, 12] y) { y = Add(f, f) }"))
+    zoo.manifest(
+        """
+        data.val = { images = "val", annotations = "masks" }
+        [models.m]
+        parts = { head.source.path = "head.onnx", body.source.path = "body.onnx" }
+        verify.inputs = "data:val"
+        accuracy = { inputs = "data:val", metric = "miou", max_drop = 0 }
+        targets.onnxruntime.parts = { body.steps = ["preprocess"], head.steps = ["to_fp16"] }
+        """
+    )
+    assert zoo.doit().with_status("ran", "accuracy") == ["accuracy:m:onnxruntime"]
+    record = zoo.json("dist/m/onnxruntime/checks.json")["accuracy"]
+    assert record["source"] == record["artifact"] == pytest.approx(jaccard(mask, photo.argmin(-1)))
 
 
 def test_a_mask_in_black_and_white_has_two_classes_and_is_fitted_like_its_photo(tmp_path):

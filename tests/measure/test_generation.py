@@ -166,7 +166,8 @@ def test_a_gate_across_parts_is_one_job_and_every_file_is_a_dependency(zoo):
     shutil.make_archive(zoo.root / "export", "zip", zoo.root / "export")
     zoo.write("mine.py", DEAFEN)
     zoo.manifest(MANIFEST)
-    run = zoo.doit("-n", "2")
+    cache = {"ZOOMAKE_CACHE": str(zoo.root / "cache")}
+    run = zoo.doit("-n", "2", env=cache)
     assert run.with_status("ran", "accuracy") == ["accuracy:m:onnxruntime"]
     checks = zoo.json("dist/m/onnxruntime/checks.json")
     assert checks["accuracy"] | {"source": 0.25, "artifact": 0.25, "lower_is_better": True} == checks["accuracy"]
@@ -174,6 +175,10 @@ def test_a_gate_across_parts_is_one_job_and_every_file_is_a_dependency(zoo):
     assert zoo.doit().did_nothing
     zoo.zoomake("gc")
     assert zoo.doit().did_nothing
+
+    shutil.rmtree(zoo.root / "build")
+    assert "accuracy:m:onnxruntime" in zoo.zoomake("plan").stdout
+    assert not zoo.doit(env=cache).with_status("ran", "accuracy")
 
     zoo.write("clips/b.txt", "five four")
     assert "wer 0.1111" in zoo.doit().stdout

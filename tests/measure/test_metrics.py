@@ -50,6 +50,16 @@ def test_top1_reads_outputs_as_models_give_them(result, source, label, scores):
     assert measured("top1", [(result, source, label)], **axis).scores() == scores
 
 
+def test_chance_goes_by_the_answers_that_a_model_gives():
+    cat, dog = [[0.9, 0.1]], [[0.2, 0.8]]
+    always_cat = measured("top1", [(cat, cat, 0)] * 19 + [(cat, cat, 1)])
+    assert always_cat.scores()[1] == 0.95 <= always_cat.useless
+    right = measured("top1", [(cat, cat, 0)] * 19 + [(dog, dog, 1)])
+    assert right.scores()[1] == 1 > right.useless and not right.doubt
+    unlabelled = measured("top1", [(cat, cat, None)] * 8)
+    assert unlabelled.scores() == (1, 1) and "the source always gives 0" in unlabelled.doubt
+
+
 def test_cosine_is_the_mean_over_samples():
     inf = float("inf")
     samples = [([1.0, 1], [2.0, 0], None), ([3.0, -inf], [1.0, -inf], None), ([NAN, 1], [1.0, 1], None)]
