@@ -10,7 +10,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import corpus, int8, large, many, minilm, peers, timing
+from benchmarks import corpus, int8, language_model, large, many, minilm, peers, timing
 from benchmarks.table import Table
 from benchmarks.zoos import REPOSITORY
 
@@ -19,6 +19,7 @@ _BENCHMARKS = {
     "minilm": (minilm.compare, 9),
     "weights": (large.compare, 3),
     "narrowing": (large.narrow, 3),
+    "language-model": (language_model.compare, 3),
     "models": (many.beside_doit, 3),
     "more-models": (many.more_models, 2),
     "more-nodes": (many.more_nodes, 3),

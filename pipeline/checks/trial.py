@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from pipeline.checks.agreement import agreement_of, fitted
 from pipeline.checks.cases import Case, Cases, Finding
+from pipeline.checks.edits import force_branches
 from pipeline.checks.figures import is_drowned
 from pipeline.checks.judge import judge
 from pipeline.checks.model_file import ModelFile, Values
@@ -139,6 +140,7 @@ class Trial:
             diffs |= yield from self._diagnose(faulty, outputs, runtime, (floats, limits))
         else:
             yield from self._look_behind_decisions(outputs, runtime, limits)
+            yield from self._other_branches(runtime, limits)
         for name, diff in diffs.items():
             if limits == INT8 and name not in faulty and (figures := self._int8_disagreement(name, outputs, floats)):
                 yield Case(Finding.DIFFERENCE, f"is damaged in {runtime}: {figures}", output=name, narrows=True)
@@ -174,6 +176,33 @@ class Trial:
                 "give real ones as inputs in verify"
             )
             yield from (Case(Finding.GAP, reason, output=name) for name in names)
+
+    def _other_branches(self, runtime: str, limits: RelativeTolerance) -> list[Case]:
+        """Where the inputs' values chose the same branch in every sample, a copy is made to take the other."""
+        file, names = self.artifact, list(self.own[0])
+        forks = [node for node in file.model.graph.node if node.op_type == "If" and node.input[0] in file.varying]
+        if not forks or not self.rerun or limits == INT8 or self.unstable:
+            return []
+        try:
+            seen = file.run(self.feeds, [node.input[0] for node in forks])
+            taken = {node.output[0]: {bool(each[node.input[0]]) for each in seen} for node in forks}
+            conditions = {name: not sides.pop() for name, sides in taken.items() if len(sides) == 1}
+            if not conditions:
+                return []
+            with file.pinned({}, names, partial(force_branches, conditions=conditions)) as run:
+                expected = [each for each in run(self.feeds) if not isinstance(each, str)]
+            if len(expected) < len(self.feeds):
+                raise Refused("onnxruntime does not run it on these inputs")
+            copy = file.with_fixed_draws()
+            force_branches(copy, conditions)
+            actual = self.rerun(copy)
+        except (BuildError, ChildDied):
+            return [Case(Finding.NOTE, f"the other branch of an If could not be tried in {runtime} on these inputs")]
+        for want, got in zip(expected, actual, strict=True):
+            for name in names:
+                if fault := measure(want[name], shaped_like(got[name], want[name]), self.override or limits).fault:
+                    return [_mismatch(runtime, f'"{name}" {fault}', ["that is in a branch which no sample took"])]
+        return []
 
     def _are_few_choices(self, names: Sequence[str]) -> bool:
         arrays = [arrays_in([own[name] for own in self.own]) for name in names]

@@ -57,6 +57,17 @@ def test_without_evidence_a_difference_is_never_ran(tmp_path):
     assert "max_abs_error" not in result.record()
 
 
+def test_a_runtime_is_tried_on_the_branch_that_no_sample_takes(tmp_path):
+    model = parse("""g (float[8] x) => (float[8] y) <float limit = {1000}, float gain = {2}> {
+        m = ReduceMax<keepdims = 0>(x)  c = Greater(m, limit)
+        y = If(c) <then_branch = t () => (float[8] p) { p = Mul(x, gain) },
+                   else_branch = e () => (float[8] q) { q = Sin(x) }> }""")
+    trial = trial_for(tmp_path, model)
+    assert judged(trial).verdict == "ran"
+    with pytest.raises(BuildError, match="computes other results"):
+        judged(trial, gain=1.5)
+
+
 def test_an_exact_tie_may_fall_either_way(tmp_path):
     text = "g (float[4] x) => (int64[1] y) { h = Abs(x)  y = ArgMax<select_last_index = 0>(h) }"
     trial = trial_for(tmp_path, parse(text), values={"x": [1, 3, -3, 2]})

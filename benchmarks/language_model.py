@@ -1,0 +1,35 @@
+"""The default check of a language model with 8-bit weights, beside the same build without it."""
+
+import json
+import sys
+from pathlib import Path
+
+from benchmarks.measure import race, run
+from benchmarks.table import Table
+from benchmarks.zoos import DOIT, cold, write_zoo
+
+_SOURCE = {
+    "hf": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "revision": "77663ec67627ba28c6aff765817cb5530629a65d",
+    "export": True,
+}
+
+
+def compare(home: Path, peer_home: Path, rounds: int, table: Table) -> None:
+    write_zoo(home / "export", {"smol": {"source": _SOURCE, "verify": False}})
+    run(DOIT, home / "export")
+    measure_check(home, home / "export/dist/smol/onnx/model.onnx", rounds, table)
+
+
+def measure_check(home: Path, source: Path, rounds: int, table: Table) -> None:
+    checked, unchecked = cold("checked", home / "checked"), cold("`verify = false`", home / "unchecked")
+    for contestant in (checked, unchecked):
+        model = {"source": {"path": str(source)}, "steps": [{"use": "quantize_weights", "bits": 8}]}
+        write_zoo(contestant.folder, {"smol": model | {"verify": contestant is checked}})
+    race([checked, unchecked], rounds, warm_up=False)
+    verdict = json.loads((checked.folder / "dist/smol/onnx/checks.json").read_text())["equivalence"]["verdict"]
+    if verdict != "close":
+        sys.exit(f"error: SmolLM2 with 8-bit weights ended as {verdict}, and not as close")
+    table.add("SmolLM2-135M, 8-bit weights, checked", checked, unchecked)
+    weights = sum(path.stat().st_size for path in source.parent.glob("model.onnx*"))
+    table.notes.append(f"SmolLM2 ends as `close`, in {checked.memory / weights:.2f} times its {weights / 1e6:.0f} MB.")
