@@ -1,10 +1,10 @@
-"""The default check of a language model with 8-bit weights, beside the same build without it."""
+"""The default check of a language model with 8-bit weights, beside the step that makes them."""
 
 import json
 import sys
 from pathlib import Path
 
-from benchmarks.measure import race, run
+from benchmarks.measure import Contestant, race, run
 from benchmarks.table import Table
 from benchmarks.zoos import DOIT, cold, write_zoo
 
@@ -22,14 +22,15 @@ def compare(home: Path, peer_home: Path, rounds: int, table: Table) -> None:
 
 
 def measure_check(home: Path, source: Path, rounds: int, table: Table) -> None:
-    checked, unchecked = cold("checked", home / "checked"), cold("`verify = false`", home / "unchecked")
-    for contestant in (checked, unchecked):
-        model = {"source": {"path": str(source)}, "steps": [{"use": "quantize_weights", "bits": 8}]}
-        write_zoo(contestant.folder, {"smol": model | {"verify": contestant is checked}})
-    race([checked, unchecked], rounds, warm_up=False)
+    zoo = home / "zoo"
+    write_zoo(zoo, {"smol": {"source": {"path": str(source)}, "steps": [{"use": "quantize_weights", "bits": 8}]}})
+    step = cold("its `quantize_weights`", zoo, "step:smol:1-quantize_weights")
+    checked = Contestant("the check", zoo, [*DOIT, "check:smol:onnx"])
+    race([step, checked], rounds, warm_up=False)
+    run(DOIT, zoo)
     verdict = json.loads((checked.folder / "dist/smol/onnx/checks.json").read_text())["equivalence"]["verdict"]
     if verdict != "close":
         sys.exit(f"error: SmolLM2 with 8-bit weights ended as {verdict}, and not as close")
-    table.add("SmolLM2-135M, 8-bit weights, checked", checked, unchecked)
+    table.add("The check of SmolLM2-135M with 8-bit weights", checked, step)
     weights = sum(path.stat().st_size for path in source.parent.glob("model.onnx*"))
     table.notes.append(f"SmolLM2 ends as `close`, in {checked.memory / weights:.2f} times its {weights / 1e6:.0f} MB.")

@@ -46,3 +46,5 @@ class Chain:
     evidence: Path
     """Where to save a failing input, as an `.npz`."""
     seed: int = 0
+    is_flawed: bool = False
+    """Whether the source fails ONNX's full check, so that it may not even load."""

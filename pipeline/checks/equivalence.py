@@ -34,7 +34,7 @@ from pipeline.checks.subject import Subject
 from pipeline.checks.tolerance import INT8, UserTolerance
 from pipeline.checks.transition import coarsest
 from pipeline.checks.trial import OutputError, Trial
-from pipeline.checks.unseen import faint_outputs, lost_samples, unseen_outputs
+from pipeline.checks.unseen import faint_outputs, lost_samples, unloadable_source, unseen_outputs
 from pipeline.data.npz import save_feed
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Verify
@@ -171,6 +171,8 @@ def _check(
     must_run = bool(not proof or real or sizes or proof.changes_sizes)
     if proof:
         cases.append(Case(Finding.PROVED_IF_RUN if must_run else Finding.PROVED))
+    if proof and chain.is_flawed and not needs_trial:
+        gather(unloadable_source(ends))
     is_spared = proof and not (must_run or needs_trial) and _loads_and_runs(ends, proof, verify, chain.seed)
     sections = [] if is_spared else sections_of(ends, verify, real, settings)
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ from pipeline.onnx_io.weights import Array
 from pipeline.runtimes.refusal import Refused
 from pipeline.store.digest import hash_bytes
 from pipeline.util.process import ChildDied
-from pipeline.util.text import counted, shape_text
+from pipeline.util.text import abridged, counted, shape_text
 from pipeline.util.toml_text import toml_value
 
 ENOUGH_DECISIONS = 16
@@ -43,6 +44,8 @@ _MOST_GUESSED_VALUES = 1 << 24
 _ENOUGH_VALUES = 96
 _MOST_DRAWS = 8
 _MOST_PASSED = 4
+_MOST_LISTED = 8  # a decoder has sixty inputs
+_TOKENS_A_TEXT = 24
 _REAL_BATCH = 4  # where the batch is free: a step can be right for one sample and wrong for several
 
 
@@ -61,7 +64,7 @@ class SampleSet:
 
     def followed_by(self, resized: "SampleSet") -> "SampleSet":
         arrays = [(name, value) for name, value in resized.samples[0].items() if isinstance(value, np.ndarray)]
-        sizes = ", ".join(f'"{name}" {list(value.shape)}' for name, value in arrays)
+        sizes = ", ".join(abridged([f'"{name}" {list(value.shape)}' for name, value in arrays], _MOST_LISTED))
         description = f"{self.description}; and {len(resized.samples)} more with {sizes}"
         return replace(self, samples=self.samples + resized.samples, description=description)
 
@@ -92,7 +95,8 @@ class Sampler:
 
     def guesses(self) -> Iterator[SampleSet]:
         tried = set()
-        for guess in GUESSES:
+        short = [replace(GUESSES[0], length=_TOKENS_A_TEXT)] if self._quantizes and self._scores_tokens() else []
+        for guess in (*short, *GUESSES):
             feeds = self._guessed(guess)
             if feeds and feeds.description not in tried:
                 tried.add(feeds.description)
@@ -192,7 +196,7 @@ class Sampler:
         flags = [n for n, v in self._inputs.items() if type_name(v.type) == "bool" and math.prod(sizes[n]) == 1]
         count = max(min(-(-_ENOUGH_VALUES // (total or _ENOUGH_VALUES)), _MOST_DRAWS), 2 if flags else 1)
         count = count if guess.values == "usual" else 1
-        if any(step.quantizes and not step.calibrates for step in self._plan.transitions) and not self._scores_tokens():
+        if self._quantizes and not self._scores_tokens():
             count = max(count, ENOUGH_DECISIONS // 2)  # the other size gives as many again
             count *= 1 + all(isinstance(size, int) for shape in self._settings.shapes.values() for size in shape or ())
         samples: list[Values] = [{} for _ in range(count)]
@@ -211,11 +215,16 @@ class Sampler:
                     sample[name] = self._snap(name, drawn)
             shape = "" if dtype is None else f" {sizes[name]}"
             parts.append(f'"{name}" {type_name(value.type)}{shape}{_spread_text(spread)}')
-        text = f"{counted(len(samples), 'sample')} drawn with seed {self._seed}: {'; '.join(parts) or 'no inputs'}"
+        listed = "; ".join(abridged(parts, _MOST_LISTED)) or "no inputs"
+        text = f"{counted(len(samples), 'sample')} drawn with seed {self._seed}: {listed}"
         return SampleSet(samples, text, self._notes, guess)
 
+    @property
+    def _quantizes(self) -> bool:
+        return any(step.quantizes and not step.calibrates for step in self._plan.transitions)
+
     def _scores_tokens(self) -> bool:
-        """A language model makes a decision for each token, and its logits are large, so one text is enough."""
+        """A language model makes a decision for each token, and its logits are large, so a few short texts do."""
         shapes = (shape_of(value) or [] for name, value in self._plan.source.outputs.items() if "logits" in name)
         return any(len(shape) == 3 and not isinstance(shape[1], int) for shape in shapes)
 
@@ -358,7 +367,7 @@ def require_known_names(verify: Verify, files: Iterable[ModelFile], artifact: Mo
 def verify_advice(inputs: Mapping[str, onnx.ValueInfoProto], sizes: Mapping[str, list[int]]) -> str:
     """The line that would let the user say what the guesses missed."""
     tables: dict[str, dict[str, object]] = {"shapes": {}, "ranges": {}, "values": {}}
-    for name, value in inputs.items():
+    for name, value in islice(inputs.items(), _MOST_LISTED):
         dtype = dtype_of(value)
         if dtype is None or dtype.kind == "O":
             continue

@@ -1,13 +1,26 @@
 """Cases for what the run did not see: outputs that were compared with nothing, and real samples that were lost."""
 
 from pipeline.checks.cases import Case, Cases, Finding
+from pipeline.checks.ends import ChainEnds
 from pipeline.checks.figures import is_drowned
 from pipeline.checks.samples import Coverage, coverage
 from pipeline.checks.subject import Subject
 from pipeline.checks.tolerance import BF16, FP16, arrays_in, is_float
 from pipeline.checks.transition import coarsest, labels
 from pipeline.onnx_io import walk
+from pipeline.runtimes.refusal import Refused
 from pipeline.util.text import some_quoted
+
+
+def unloadable_source(ends: ChainEnds) -> Cases[None]:
+    """A proof holds between two broken files too, and without a backend's runtime nothing else loads them."""
+    try:
+        if not ends.artifact.foreign_nodes:
+            ends.artifact.dry_run(None)
+    except Refused as refusal:
+        if not refusal.lacks_operator:
+            text = "the model fails ONNX's full check, and onnxruntime cannot load it"
+            yield Case(Finding.FAULT, text, details=refusal.details, fix='export it again, or try the step "repair"')
 
 
 def unseen_outputs(subject: Subject) -> Cases[None]:

@@ -123,7 +123,8 @@ class Workspace:
     def start_chain(self, source: StoredModel, verify: Verify) -> Chain:
         """A chain of no steps."""
         samples = tuple(tuple(self.folder / name for name in sample) for sample in source.result.get("samples", ()))
-        return Chain(source.path, source.result["sha256"], (), verify, samples, self.folder / _EVIDENCE)
+        sha256, is_flawed = source.result["sha256"], bool(source.result.get("flaws"))
+        return Chain(source.path, sha256, (), verify, samples, self.folder / _EVIDENCE, is_flawed=is_flawed)
 
     def _new_path(self) -> Path:
         return self.folder / f"{next(self._numbers)}.onnx"

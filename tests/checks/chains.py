@@ -38,7 +38,7 @@ def build(folder, model, *steps, **verify):
     """A step is a function, or a function and its parameters. Returns the chain and the emitted file."""
     folder = Path(tempfile.mkdtemp(dir=folder))
     source, saved = store_source(model, folder)
-    sha256, last, stages = saved.sha256, source, []
+    sha256, is_flawed, last, stages = saved.sha256, bool(saved.flaws), source, []
     for number, entry in enumerate(steps, 1):
         function, parameters = entry if isinstance(entry, tuple) else (entry, {})
         declared, path = declaration(function), folder / f"{number}.onnx"
@@ -51,7 +51,8 @@ def build(folder, model, *steps, **verify):
     artifact = folder / "dist" / "model.onnx"
     artifact.parent.mkdir()
     write_model(read_skeleton(last), folder, artifact)
-    return Chain(source, sha256, tuple(stages), Verify(**verify), (), folder / "failed" / "input.npz"), artifact
+    saved_input = folder / "failed" / "input.npz"
+    return Chain(source, sha256, tuple(stages), Verify(**verify), (), saved_input, is_flawed=is_flawed), artifact
 
 
 def check(folder, model, *steps, seed=0, proof=False, **verify):

@@ -222,3 +222,8 @@ def test_a_build_says_how_each_verdict_was_reached(zoo):
     proved, ran = (zoo.json(f"dist/m/{target}/checks.json") for target in ("onnxruntime", "onnx"))
     assert (outcome(proved["equivalence"]), proved["backend"]["verdict"]) == (("identical", "proof"), "ran")
     assert outcome(ran["equivalence"]) == ("close", "run")
+
+
+def test_a_proof_ships_no_model_that_does_not_load(tmp_path):
+    broken = parse("g (float[1, 4] x) => (float[1, 1] y) <float[2, 1] w = {1, 2}> { y = MatMul(x, w) }")
+    assert "cannot load" in failure(tmp_path, broken, HARMLESS, proof=True).what

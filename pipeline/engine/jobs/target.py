@@ -107,6 +107,7 @@ class TargetJob(Job[R]):
             verify=target.verify or Verify(),
             samples=tuple(tuple(Path(self.folder, name) for name in sample) for sample in source["samples"]),
             evidence=Path(evidence_file(self.model.full_name, target.name)),
+            is_flawed=bool(source["flaws"]),
         )
         gated = [each for each in self.model.targets if each.accuracy]
         return TargetSpec(
