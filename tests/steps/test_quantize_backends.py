@@ -12,7 +12,7 @@ from onnx import TensorProto, numpy_helper
 
 from pipeline.errors import BuildError
 from pipeline.steps.quantize import quantize
-from tests.models import parse, with_weights
+from tests.models import parse, with_noise, with_weights
 from tests.oracle import run
 from tests.runner import apply_reporting, apply_step
 from tests.steps.quantized import error, matrices, run_by_default
@@ -196,3 +196,34 @@ def test_without_calibration_openvino_gets_narrow_weights_and_tensorrt_asks_for_
     assert "DynamicQuantizeLinear" not in {node.op_type for node in result.graph.node}
     with pytest.raises(BuildError, match="give quantize a calibration"):
         apply_step(quantize, network(), backend="tensorrt")
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+@pytest.mark.parametrize(
+    ("nodes", "x", "w"),
+    [
+        ("m = MatMul(x, w)  a = Add(m, b)  y = Relu(a)", (4, 8), (8, 8)),
+        ("m = MatMul(x, w)  a = Add(b, m)  r = Relu(a)  y = MatMul(r, v)", (4, 8), (8, 8)),
+        ("m = MatMul(x, w)  a = Add(m, b)  y = MatMul(a, v)", (2, 4, 8), (8, 8)),
+        ("m = MatMul(x, w)  y = MatMul(m, w)", (2, 4, 8), (8, 8)),
+        ("t = Transpose(w)  y = MatMul(x, t)", (2, 4, 8), (8, 8)),
+        ("y = MatMul(x, w)", (2, 4, 8), (2, 8, 8)),
+        ("g = Gemm(x, w, b)  r = Relu(g)  y = Gemm<transB = 1>(r, v)", (4, 8), (8, 8)),
+        ("y = Gemm<transA = 1>(x, w, b)", (8, 4), (8, 8)),
+        ("y = Gemm<alpha = 2.0>(x, w)", (4, 8), (8, 8)),
+        ("i = Identity(b)  y = Gemm(x, w, i)", (4, 8), (8, 8)),
+        ("m = MatMul(x, w)  a = Add(m, b)  y = Tanh(a)", (2, 4, 8), (8, 8)),
+        ("y = Conv(x, w, b)", (1, 3, 9), (8, 3, 3)),
+        ("c = Conv(x, w)  y = Relu(c)", (1, 3, 4, 4, 4), (8, 3, 1, 1, 1)),
+        ("c = Conv(x, w, b)  y = Conv(c, w, b)", (1, 8, 4, 4), (8, 8, 1, 1)),
+    ],
+)
+def test_each_form_of_layer_gets_an_integer_kernel(tmp_path, nodes, x, w, opset):
+    model = parse(f"g (float{list(x)} x) => (float[{', '.join('pqrst'[: len(x)])}] y) {{ {nodes} }}", opset)
+    with_noise(model, **{name: shape for name, shape in {"w": w, "v": (8, 8), "b": (8,)}.items() if name in nodes})
+    feed = {"x": np.random.default_rng(0).standard_normal(x, np.float32)}
+    np.savez(tmp_path / "d.npz", **feed)
+    result = apply_step(quantize, model, calibration=str(tmp_path / "d.npz"), backend="onnxruntime")
+    assert not kernels(result, tmp_path).keys() & {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
+    assert error(result, model, feed) < 0.04
+    assert max(np.abs(numpy_helper.to_array(each)).max() for each in matrices(result, TensorProto.INT8)) == 64

@@ -22,11 +22,11 @@ def fold_into_convolutions(
     insertions, gone, replaced = Insertions(main), set(), set[str]()
     for weight in selection.weights:
         for conv in (layer.node for layer in weight.layers if layer.node.op_type == "Conv"):
-            bias = conv.inputs[2] if len(conv.inputs) > 2 else None
-            if len(weight.layers) > 1 or weight.has_other_readers or (bias and bias.constant is None):
+            biases = [stored_in(tensor) for tensor in conv.inputs[2:] if tensor]
+            if len(weight.layers) > 1 or weight.has_other_readers or None in biases:
                 continue
             factor, result, chain = np.ones(weight.shape[0]), conv.outputs[0], []
-            shift = np.zeros(weight.shape[0]) if not bias or bias.constant is None else read_array(bias.constant)
+            shift = sum((read_array(bias) for bias in biases if bias is not None), np.zeros(weight.shape[0]))
             while (node := sole_reader(result)) and not is_kept(node.proto):
                 if not (affine := _affine(node, result, weight.shape)):
                     break
@@ -56,6 +56,13 @@ def hide_subgraphs(main: Scope) -> None:
         tensor.consumers = [holders.get(node, node) for node in tensor.consumers]
 
 
+def stored_in(tensor: Tensor) -> onnx.TensorProto | None:
+    """Its constant value. Exporters store equal constants once, and give the copies as Identity nodes."""
+    while tensor.producer and tensor.producer.standard_op == "Identity":
+        tensor = tensor.producer.inputs[0]
+    return tensor.constant
+
+
 def sole_reader(tensor: Tensor) -> Node | None:
     readers = set(tensor.consumers)
     return readers.pop() if len(readers) == 1 and not tensor.is_model_output else None
@@ -63,7 +70,7 @@ def sole_reader(tensor: Tensor) -> Node | None:
 
 def _affine(node: Node, result: Tensor, kernel: tuple[int, ...]) -> tuple[Array, Array] | None:
     """The factor and the shift of each channel, if that is all that `node` does to a convolution's `result`."""
-    stored = [tensor.constant for tensor in node.inputs if tensor is not result]
+    stored = [stored_in(tensor) for tensor in node.inputs if tensor is not result]
     if node.standard_op not in ("BatchNormalization", "Add", "Mul") or not stored or any(x is None for x in stored):
         return None
     channels, constants = kernel[0], [read_array(each).astype(np.float64) for each in stored if each is not None]

@@ -9,7 +9,7 @@ from pipeline.graph.quantization.layers import Selection, Weight
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array, read_array
 from pipeline.runtimes.calibrator import Probe
-from pipeline.steps.quantize.folding import sole_reader
+from pipeline.steps.quantize.folding import sole_reader, stored_in
 from pipeline.steps.quantize.int8 import values_of
 
 
@@ -58,7 +58,7 @@ class Kernel:
         return rows.T if self._is_transposed else rows.reshape(self.weight.shape)
 
     def bias(self) -> Array:
-        stored = _input(*self.bias_at).constant if self.bias_at else None
+        stored = stored_in(_input(*self.bias_at)) if self.bias_at else None
         bias: Array = (0 if stored is None else read_array(stored)) / self._output_divisors
         return bias
 
@@ -100,4 +100,5 @@ def _bias_place(node: Node, channels: int) -> tuple[Node, int] | None:
             return None
         node, at = adder, int(adder.inputs[0] is node.outputs[0])
     bias = _input(node, at)
-    return (node, at) if not bias or (bias.constant is not None and bias.constant.dims == [channels]) else None
+    stored = stored_in(bias)
+    return (node, at) if not bias or (stored is not None and stored.dims == [channels]) else None

@@ -11,6 +11,7 @@ from pipeline.graph.quantization.ranges import Range
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array, read_array
 from pipeline.steps.quantize.dynamic import DynamicRewrite
+from pipeline.steps.quantize.folding import stored_in
 from pipeline.steps.quantize.int8 import LARGEST_CODE, add_widening, round_weight, shared_channel_axis
 from pipeline.steps.quantize.kernels import Kernel
 from pipeline.steps.quantize.static import Plan
@@ -69,15 +70,23 @@ class _Writer(DynamicRewrite):
         values = kernel.values() if kernel else None
         codes, scale = round_weight(weight, axis, reduce_range=reduce_range, least_scale=least, values=values)
         stored = self._with_whole_quads(kernel, codes) if kernel and self._form == "onnxruntime" else codes
-        self._dequantize(self.redefine(weight.scope, weight.name), weight.name, weight.name, stored, scale, axis)
+        inputs = self._constants(weight.name, stored, scale)
+        self.redefine(weight.scope, weight.name).add("DequantizeLinear", *inputs, output=weight.name, axis=axis)
+        for layer in weight.layers if self._form == "onnxruntime" else ():
+            if layer.node in products and layer.transposed != bool(walk.int_attribute(layer.node.proto, "transB")):
+                # It finds no integer kernel behind a Transpose, and transposes the codes only once.
+                builder, across = self.before[layer.node], None if axis is None else 1 - axis
+                turned = builder.add("Transpose", inputs[0], like=f"{inputs[0]}_transposed", perm=[1, 0])
+                like = f"{weight.name}_transposed"
+                layer.node.proto.input[1] = builder.add("DequantizeLinear", turned, *inputs[1:], like=like, axis=across)
         if kernel and kernel.bias_at and values is not None:
             rounded = codes * scale.reshape([-1 if at == axis else 1 for at in range(codes.ndim)])
             biases[kernel.node] -= kernel.mean_effect(rounded - values, self._plan.means[kernel.node])
-            self._store_bias(*kernel.bias_at, biases[kernel.node], scale)
+            self._store_bias(kernel.node, kernel.bias_at, biases[kernel.node], scale)
         elif not kernel and self._form == "onnxruntime":
             for node, bias in biases.items():
                 if bias.ndim == 1 and scale.size in (1, bias.size):
-                    self._store_bias(node, 2, bias, scale)
+                    self._store_bias(node, (node, 2), bias, scale)
         for node in embeddings:
             # This pair loses nothing, and lets a runtime look up the codes instead of widening the whole table.
             rows = node.outputs[0]
@@ -146,30 +155,28 @@ class _Writer(DynamicRewrite):
             codes = builder.add("Pad", codes, pads, like=f"{tensor.name}_padded")
         builder.add("DequantizeLinear", codes, *parameters, output=output)
 
-    def _store_bias(self, node: Node, at: int, bias: Array, weight_scale: Array) -> None:
+    def _store_bias(self, layer: Node, place: tuple[Node, int], bias: Array, weight_scale: Array) -> None:
         """onnxruntime's integer kernels need it in INT32. TensorRT takes only floats."""
+        node, at = place
         name = f"{node.outputs[0].name}_bias"
-        if self._form == "onnxruntime" and node in self._plan.layers and np.isfinite(bias).all():
-            scale = self._codings[node.inputs[0]][0] * weight_scale
+        if self._form == "onnxruntime" and np.isfinite(bias).all():
+            scale = self._codings[layer.inputs[0]][0] * weight_scale
             codes = np.rint(bias / np.maximum(scale, np.finfo(np.float32).tiny)).astype(np.int32)
-            stored = self.names.take(name)
-            self._dequantize(self.before[node], name, stored, codes, scale, 0 if scale.ndim else None)
+            inputs, axis = self._constants(name, codes, scale), 0 if scale.ndim else None
+            stored = self.before[node].add("DequantizeLinear", *inputs, like=name, axis=axis)
         else:
             stored = self.constant(self._main, name, bias.astype(np.float32))
         node.proto.input[at:] = [stored, *node.proto.input[at + 1 :]]
 
-    def _dequantize(
-        self, builder: Builder, name: str, output: str, codes: Array, scale: Array, axis: int | None
-    ) -> None:
+    def _constants(self, name: str, codes: Array, scale: Array) -> list[str]:
         parts = {"quantized": codes, "scale": scale}
         if codes.dtype == np.int8 and self._form != "openvino":  # which would keep four more nodes for it
             parts["zero_point"] = np.zeros(scale.shape, np.int8)
-        inputs = [self.constant(self._main, f"{name}_{part}", values) for part, values in parts.items()]
-        builder.add("DequantizeLinear", *inputs, output=output, axis=axis)
+        return [self.constant(self._main, f"{name}_{part}", values) for part, values in parts.items()]
 
 
 def _own_biases(layers: list[Node]) -> dict[Node, Array]:
-    stored = {node: node.inputs[2].constant for node in layers if len(node.inputs) > 2}
+    stored = {node: stored_in(node.inputs[2]) for node in layers if len(node.inputs) > 2}
     return {node: read_array(bias) for node, bias in stored.items() if bias is not None}
 
 

@@ -13,7 +13,7 @@ from pipeline.graph.index import Node, Scope, Tensor
 from pipeline.graph.op_groups import QDQ_PROPAGATING
 from pipeline.graph.quantization.precision import Form
 from pipeline.onnx_io.weights import read_array
-from pipeline.steps.quantize.folding import sole_reader
+from pipeline.steps.quantize.folding import sole_reader, stored_in
 
 AVERAGING = frozenset({"AveragePool", "GlobalAveragePool"})
 _PASSING = QDQ_PROPAGATING | {"Flatten", "Split", "Resize"}
@@ -128,7 +128,7 @@ def _ceiling(node: Node) -> float | None:
     """The upper bound of a Relu, or of a Clip from 0. Unsigned codes do the work of such a node."""
     if node.standard_op == "Relu":
         return np.inf
-    stored = [tensor.constant for tensor in node.inputs[1:] if tensor]
+    stored = [stored_in(tensor) for tensor in node.inputs[1:] if tensor]
     if node.standard_op != "Clip" or not stored or not node.inputs[1] or any(each is None for each in stored):
         return None
     low, high, *_ = *(read_array(each).item() for each in stored if each is not None), np.inf

@@ -16,7 +16,7 @@ from pipeline.onnx_io.weights import Array
 from pipeline.runtimes.calibrator import Channels, Probe
 from pipeline.steps.quantize.calibration import Calibration
 from pipeline.steps.quantize.equalization import equalize, find_groups
-from pipeline.steps.quantize.folding import sole_reader
+from pipeline.steps.quantize.folding import sole_reader, stored_in
 from pipeline.steps.quantize.kernels import Kernel, kernels_of
 from pipeline.steps.quantize.placement import Placement, ceiling_of
 
@@ -70,8 +70,8 @@ def plan(
 ) -> Plan:
     main = selection.main
     layers = {layer.node for layer in selection.layers if not layer.is_embedding}.difference(floats)
-    if form == "onnxruntime":  # which has no integer kernel for it
-        layers = {node for node in layers if node.op_type != "ConvTranspose"}
+    if form == "onnxruntime":
+        layers = set(filter(_has_kernel_in_onnxruntime, layers))
     placement = Placement(main, layers, form, {node for node in main.nodes if is_kept(node.proto)})
     kernels = {kernel.node: kernel for kernel in kernels_of(selection) if kernel.node in layers}
     groups = list(find_groups(kernels, placement)) if per_channel and form != "portable" else []
@@ -96,6 +96,13 @@ def plan(
     ranges = calibration.ranges({probes[tensor]: divisors.get(tensor, np.ones(1)) for tensor in sources.values()})
     made.ranges = {tensor: _within_bounds(ranges[probes[source]], source) for tensor, source in sources.items()}
     return made
+
+
+def _has_kernel_in_onnxruntime(node: Node) -> bool:
+    biases = [stored_in(tensor) for tensor in node.inputs[2:] if tensor]
+    has_factors = any(each.name in ("alpha", "beta") and each.f != 1 for each in node.proto.attribute)
+    is_plain = all(bias is not None and len(bias.dims) == 1 and not has_factors for bias in biases)
+    return is_plain and node.op_type != "ConvTranspose"
 
 
 def _within_bounds(found: Range, tensor: Tensor) -> Range:
