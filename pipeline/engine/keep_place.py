@@ -66,7 +66,7 @@ def keep_place(zoo: Zoo, check: CheckJob, tuned: StepJob) -> KeepPlace:
             where=where,
             fix=f'let the axis hold lists of whole steps, as in {axis} = {{ LABEL = ["{use}"] }}{_DRY_RUN}',
         )
-    if unlike := [name for name, step in others.items() if step.step.parameters != tuned.step.parameters]:
+    if unlike := [name for name, step in others.items() if _as_given(step) != _as_given(tuned)]:
         raise BuildError(
             f"this {use} also serves targets that give it other parameters, and so need another list",
             details=[f"they are {shortened(unlike)}"],
@@ -78,6 +78,11 @@ def keep_place(zoo: Zoo, check: CheckJob, tuned: StepJob) -> KeepPlace:
 
 def target_name(check: CheckJob) -> str:
     return f"{check.model.full_name}:{check.target.name}"
+
+
+def _as_given(job: StepJob) -> dict[str, object]:
+    """A model's step is one text, though each target fills in its own backend."""
+    return {name: value for name, value in job.step.parameters.items() if name != "backend"}
 
 
 def _written_at(check: CheckJob, position: int) -> Keys:

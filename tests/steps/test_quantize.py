@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
@@ -338,15 +338,19 @@ def test_a_weight_that_branches_read_from_outside(node, outer):
 
 
 @settings(max_examples=40)
-@given(wired_graphs(), st.booleans(), st.booleans())
-def test_random_graphs_stay_close(wired, static, per_channel):
+@given(wired_graphs(), st.booleans(), st.booleans(), st.sampled_from([None, "onnxruntime", "openvino"]))
+def test_random_graphs_stay_close(wired, static, per_channel, backend):
     graph = wired.model.graph
     graph.node.insert(0, helper.make_node("MatMul", ["raw", "weight"], ["x"]))
     graph.input[0].name, feeds = "raw", {"raw": wired.feeds.pop("x") / 8, **wired.feeds}
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder, "data.npz"), **feeds)
         mode = {"calibration": f"{folder}/data.npz"} if static else {}
-        result = apply_step(quantize, wired.model, per_channel=per_channel, **mode)
+        try:
+            result = apply_step(quantize, wired.model, per_channel=per_channel, backend=backend, **mode)
+        except BuildError as refusal:
+            assume("all is 0 there" not in refusal.what)  # such as a tensor minus itself
+            raise
     assert (result.graph.input, result.graph.output) == (graph.input, graph.output)
     assert error(result, wired.model, feeds) < 0.15
 
@@ -361,11 +365,13 @@ def test_minilm_shrinks_to_a_quarter_and_its_sentences_keep_their_direction():
     assert actual @ expected / np.linalg.norm(actual) / np.linalg.norm(expected) > 0.9
 
 
-def test_a_calibrated_ssd_finds_the_same_things_in_photos(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["onnx", "onnxruntime"])
+def test_a_calibrated_ssd_finds_the_same_things_in_photos(tmp_path, backend):
     cases, name = np.load(corpus("models/ssd-postprocess-cases.npz")), "normalized_input_image_tensor"
     np.savez(tmp_path / "photos.npz", **{name: cases["input"]})
     source = corpus("models/ssd-mobilenet-v1.onnx")
-    result = apply_step(quantize, source, calibration=str(tmp_path / "photos.npz"), per_channel=True)
+    result = apply_step(quantize, source, calibration=str(tmp_path / "photos.npz"), backend=backend)
     assert result.ByteSize() < 0.3 * source.stat().st_size
     onnx.checker.check_model(result, full_check=True)
     for photo, classes, scores in zip(cases["input"], cases["regular_classes"], cases["regular_scores"], strict=True):
