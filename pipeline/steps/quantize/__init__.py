@@ -41,8 +41,8 @@ def quantize(
     BatchNormalization is folded, and biases make up for the weights' rounding. Where the pairs go follows `backend`,
     which is the target's unless you name one:
 
-    - `onnxruntime`, `web` and `triton` get unsigned codes, and sums, pooling and Concat between layers in integers.
-    - `openvino` and `tensorrt` get pairs on each layer's input and on skip connections, symmetric for TensorRT.
+    - `onnxruntime`, `web`, `triton` and `openvino` get unsigned codes, and sums, pooling and Concat in integers too.
+    - `tensorrt` gets symmetric pairs on each layer's input and on skip connections.
     - `onnx`, and backends with no form of their own, get portable symmetric pairs around each layer.
 
     All but the last also even out an activation's channels, by moving their sizes into the weights.

@@ -33,8 +33,8 @@ def write_pairs(selection: Selection, plan: Plan, form: Form, *, per_channel: bo
 
 
 def _coding(found: Range, form: Form) -> Coding:
-    """TensorRT takes only symmetric codes, and OpenVINO is slower with a zero point."""
-    if form == "onnxruntime" or (form == "openvino" and not found.low):
+    """TensorRT takes only symmetric codes. With signed ones, OpenVINO is far off on a CPU without AMX."""
+    if form in ("onnxruntime", "openvino"):
         scale = _scale((found.high - found.low) / _LARGEST_UNSIGNED_CODE)
         return scale, np.uint8(min(round(-found.low / float(scale)), _LARGEST_UNSIGNED_CODE))
     return _scale(found.peak / LARGEST_CODE), np.int8(0)
