@@ -58,7 +58,7 @@ def propose_gate(data: Data, graphs: Mapping[str, onnx.GraphProto], config: Path
             fix=f"give --data {' or '.join(sorted(takes))}",
         )
     if len(graphs) > 1:
-        return _gate("wer") if data.kind == "audio" and "encoder_hidden_states" in inputs else {}
+        return _gate("wer") if data.kind != "npz" and "encoder_hidden_states" in inputs else {}
     (graph,), settings = graphs.values(), read_table(str(config)) if config else {}
     architecture = str((settings.get("architectures") or [""])[0])
     outputs = {value.name: shape_of(value) or [] for value in graph.output}
