@@ -223,8 +223,10 @@ def has_quantized_weights(model: onnx.ModelProto) -> bool:
     """Whether a matrix product reads weights that are stored as integers."""
     nodes = list(walk.nodes(model))
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    codes = {each.name for each in walk.tensors(model) if each.data_type in (each.UINT4, each.UINT8) and each.dims[1:]}
+    dequantized |= {node.output[0] for node in nodes if node.op_type == "Cast" and node.input[0] in codes}
     for node in nodes if dequantized else ():
-        if node.op_type in ("Reshape", "Transpose", "Cast") and node.input[0] in dequantized:
+        if node.op_type in ("Reshape", "Transpose", "Cast", "Sub", "Mul", "Slice") and node.input[0] in dequantized:
             dequantized.add(node.output[0])
     products = (node for node in nodes if node.op_type.startswith(("MatMul", "Gemm")))
     return any(node.op_type == "MatMulNBits" or dequantized.intersection(node.input[1:2]) for node in products)

@@ -17,15 +17,20 @@ class _Bytes(NamedTuple):
     wide: int
 
 
-def require_narrow(chain: Chain, *, is_proposal: bool = False) -> None:
-    """A user may widen a model on purpose, with `to_fp32`. A step that a search proposes may not."""
+def require_narrow(chain: Chain, *, is_proposal: bool = False, converter: str = "") -> None:
+    """A user may widen a model on purpose, with `to_fp32`. A step that a search proposes may not.
+
+    `converter` names a backend that folds all of an ONNX model's weights into floats.
+    """
     paths = [chain.source, *(stage.path for stage in chain.stages)]
-    for at, narrowing in enumerate(chain.stages[:-1]):
+    for at, narrowing in enumerate(chain.stages if converter else chain.stages[:-1]):
         if narrowing.changes != "precision":
             continue
         before, narrowed = _weight_bytes(paths[at]), _weight_bytes(narrowing.path)
         gained, saved = narrowed.narrow - before.narrow, before.wide - narrowed.wide
-        for later in chain.stages[at + 1 :] if 0 < gained < saved else ():
+        if not 0 < gained < saved:
+            continue
+        for later in chain.stages[at + 1 :]:
             now = _weight_bytes(later.path)
             if narrowed.narrow - now.narrow <= gained / 2 or now.wide - narrowed.wide <= saved / 2:
                 continue
@@ -35,6 +40,12 @@ def require_narrow(chain: Chain, *, is_proposal: bool = False) -> None:
                 f"{later.label} widens the weights that {narrowing.label} narrowed",
                 fix=f"remove {narrowing.label}, or narrow the model to a type that the backend has",
             )
+        else:
+            if converter:
+                raise BuildError(
+                    f"the converter of {converter} widens the weights that {narrowing.label} narrowed",
+                    fix=f"narrow the model with a built-in step whose backend is {converter}",
+                )
 
 
 def _weight_bytes(skeleton: Path) -> _Bytes:

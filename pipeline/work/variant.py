@@ -133,7 +133,8 @@ def _review_edited(model: TargetModel) -> Review:
 def _require_rules(target: TargetSpec, evaluation: Evaluation) -> None:
     if broken := evaluation.rules.error():
         raise broken
-    require_narrow(target.chain)
+    model = evaluation.model
+    require_narrow(target.chain, converter=model.backend if model.declaration.precision.reads_only_floats else "")
 
 
 def _run(target: TargetSpec, evaluation: Evaluation) -> None:

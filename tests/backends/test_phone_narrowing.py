@@ -149,6 +149,24 @@ def test_a_text_models_products_and_its_tied_table_are_int8(tmp_path, require, s
 
 
 @pytest.mark.slow
+def test_grouped_and_transposed_convolutions_stay_in_int8_from_one_to_the_next(tmp_path, require):
+    require("litert")
+    model = parse("""g (float[1, 3, 16, 16] x) => (float[1, 32, 16, 16] y) {
+        a = Conv(x, stem)  b = Relu(a)  c = Conv<group = 4, pads = [1, 1, 1, 1], strides = [2, 2]>(b, grouped)
+        d = Relu(c)  e = ConvTranspose<strides = [2, 2], kernel_shape = [2, 2]>(d, up, bias)  f = Relu(e)
+        h = Conv(f, mixing)  y = Conv<group = 16, pads = [1, 1, 1, 1]>(h, doubling) }""")
+    shapes = {"stem": (16, 3, 1, 1), "grouped": (32, 4, 3, 3), "up": (32, 16, 2, 2), "mixing": (16, 16, 1, 1)}
+    values = weights(**shapes, doubling=(32, 1, 3, 3), bias=(16,))
+    values["stem"][:5] /= 10
+    target = narrowed(tmp_path, with_weights(model, **values), "litert", "quantize", {"x": IMAGES[:16]})
+    folder = written(target)
+    found = kernels(folder)
+    assert (found["QUANTIZE", "float32"], found["TRANSPOSE_CONV", "int32", "int8"]) == (1, 1)
+    assert found["DEPTHWISE_CONV_2D", "float32", "float32"] == 1
+    assert errors(target, folder, model, UNSEEN)[0] < 0.04
+
+
+@pytest.mark.slow
 def test_convolutions_need_calibration(tmp_path, require):
     require("litert")
     with pytest.raises(BuildError, match="give it calibration"):
@@ -201,3 +219,14 @@ def test_a_trained_model_keeps_its_accuracy_in_int8_and_is_reproduced(zoo, requi
     assert kernels(zoo.root / "dist/digits/litert")["CONV_2D", "int8", "int8"] == 3
     assert zoo.json("dist/digits/litert/checks.json")["equivalence"]["verdict"] != "identical"
     zoo.zoomake("reproduce")
+
+
+@pytest.mark.slow
+def test_a_step_that_narrows_the_onnx_model_fails_since_the_converter_widens_it(zoo, require):
+    require("litert")
+    zoo.save(
+        "m.onnx",
+        with_weights(parse("g (float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }"), **weights(w=(64, 64))),
+    )
+    zoo.manifest('[models.m]\nsource.path = "m.onnx"\ntargets.litert.steps = [{ use = "to_fp16", backend = "onnx" }]')
+    assert "the converter of litert widens the weights that step 1 (to_fp16) narrowed" in zoo.fails().output

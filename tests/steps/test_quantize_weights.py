@@ -19,6 +19,7 @@ from tests.steps.quantized import TIED_FEEDS, error, matrices, run_by_default, t
 
 RNG = np.random.default_rng(3)
 MOST_ERROR = {4: 0.13, 8: 0.02}
+FORMS = pytest.mark.parametrize("backend", ["onnx", "onnxruntime", "openvino"])
 
 
 def product(node="MatMul(x, w)", shape=(64, 48), kind="float", opset=17, ir=10):
@@ -116,10 +117,11 @@ def test_only_the_rows_in_use_are_dequantized(ids):
 
 
 @pytest.mark.parametrize("other", ["Neg(w)", "Gemm<transB = 1>(w, w)", "Gemm<transB = 1>(x, w)", "Gather(t, i)"])
-def test_other_readers_share_the_rounded_weight(other):
+@FORMS
+def test_other_readers_share_the_rounded_weight(other, backend):
     model = parse(f"""g (float[48, 48] x) => (float[48, 48] y, float[a, 48] z) <int64[2] i = {{3, 1}}> {{
         t = Transpose(w)  y = MatMul(x, t)  z = {other} }}""")
-    result = apply_step(quantize_weights, with_noise(model, w=(48, 48)))
+    result = apply_step(quantize_weights, with_noise(model, w=(48, 48)), backend=backend)
     assert [tensor.name for tensor in matrices(result, TensorProto.FLOAT)] == ["w_scale"]
     assert error(result, model, {"x": RNG.standard_normal((48, 48), np.float32)}) < MOST_ERROR[4]
 
@@ -147,7 +149,7 @@ def test_kept_and_unroundable_weights_stay_and_nothing_else_is_an_error():
     model = parse("g (float[n, 32] x) => (float[n, 32] y) { [a] p = MatMul(x, u)  q = MatMul(p, v)  y = MatMul(q, w) }")
     with_weights(with_noise(model, u=(32, 32), v=(32, 32)), w=np.full((32, 32), -np.inf, np.float32))
     result, report = apply_reporting(quantize_weights, model, keep_nodes=["a"])
-    assert [tensor.name for tensor in matrices(result, TensorProto.FLOAT)] == ["u", "w", "v_scale"]
+    assert [tensor.name for tensor in matrices(result, TensorProto.FLOAT)] == ["u", "w"]
     assert report.warnings == ["not quantized: 1 MatMul: their weights hold NaN, infinity or a value near it"]
     with pytest.raises(BuildError, match="rewrote nothing"):
         apply_step(quantize_weights, model, keep_nodes=["a", "q"])
@@ -164,9 +166,6 @@ def test_no_weight_is_held_whole(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < 0.7 * model.ByteSize()
-
-
-FORMS = pytest.mark.parametrize("backend", ["onnx", "onnxruntime", "openvino"])
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -198,7 +197,7 @@ def test_a_merged_decoder_with_a_tied_table_runs_from_one_copy(backend, bits):
         assert 0 < error(result, model, feeds) < MOST_ERROR[bits]
 
 
-@pytest.mark.parametrize("backend", ["onnx", "onnxruntime"])
+@FORMS
 def test_branches_that_share_a_matrix_load_in_a_default_session(backend):
     model = parse("""g (float[n, 64] x, bool c) => (float[n, 64] y) { y = If(c) <
         then_branch = t () => (float[n, 64] a) { a = MatMul(x, w) },
@@ -240,3 +239,25 @@ def test_openvino_keeps_a_merged_decoders_tied_table_narrow_in_its_file(tmp_path
     target = target_model(tmp_path, result, "openvino")
     assert (written(target) / "model.bin").stat().st_size < (0.19 if bits == 4 else 0.32) * model.ByteSize()
     assert loaded(target, trial_of(result, *TIED_FEEDS))["verdict"] == "ran"
+
+
+@pytest.mark.slow
+def test_openvino_looks_up_and_multiplies_the_codes_themselves(tmp_path):
+    import openvino
+
+    model = parse("""g (int64[b, n] ids) => (float[b, n, 512] y) {
+        e = Gather(table, ids)  h = MatMul(e, w)  t = Transpose(table)  y = MatMul(h, t) }""")
+    result = apply_step(quantize_weights, with_noise(model, table=(512, 128), w=(128, 128)), backend="openvino")
+    compiled = openvino.Core().compile_model(written(target_model(tmp_path, result, "openvino")) / "model.xml", "CPU")
+    kernels = [
+        node.get_rt_info()["layerType"].astype(str)
+        for node in compiled.get_runtime_model().get_ordered_ops()
+        if any(port.get_element_type() == openvino.Type.u4 for port in node.inputs())
+    ]
+    assert kernels == ["Gather", "FullyConnected", "FullyConnected"]
+
+
+@pytest.mark.parametrize("shape", [(71, 9), (7, 33), (3, 40, 9)])
+def test_openvinos_form_holds_the_same_weights_with_a_short_block_or_a_stack(shape):
+    result, portable = (apply_step(quantize_weights, product(shape=shape), backend=each) for each in ("openvino", None))
+    assert error(result, portable, {"x": RNG.standard_normal((5, shape[-2]), np.float32)}) < 0.01

@@ -88,7 +88,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     operators=read_table(__package__, "litert").operators,
     libraries=[f"{PROGRAM}onnx2tf", "ai-edge-litert"],
     runtime_libraries=["ai-edge-litert"],
-    precision=Precision(converter=NARROWING_STEPS),
+    precision=Precision(converter=NARROWING_STEPS, reads_only_floats=True),
     rules=apply_rules,
     rule_names=converters.RULE_NAMES,
     open=_open,

@@ -64,6 +64,7 @@ class Layer:
 
 def find_layers(graph: Graph, is_kept: IsKept) -> dict[Operator, Layer]:
     _make_dense(graph)
+    _absorb_biases(graph)
     layers = {}
     for operator in graph.operators:
         if (kind := graph.kind(operator)) not in VALUES_AT or is_kept(operator):
@@ -119,8 +120,7 @@ def narrow_tables(graph: Graph, is_kept: IsKept) -> int:
 
 
 def _make_dense(graph: Graph) -> None:
-    """Turn each product with a constant matrix, and the bias after it, into the operator that has INT8 kernels."""
-    readers, absorbed = graph.readers(), set()
+    """Turn each product with a constant matrix into the operator that has INT8 kernels."""
     for at, product in enumerate(graph.operators):
         if graph.kind(product) != "BATCH_MATMUL" or product.builtinOptions.adjX:
             continue
@@ -132,12 +132,28 @@ def _make_dense(graph: Graph) -> None:
         dense.builtinOptionsType = schema.BuiltinOptions.FullyConnectedOptions
         dense.builtinOptions = schema.FullyConnectedOptionsT()
         dense.builtinOptions.keepNumDims = True
-        if result in graph.outputs or [graph.kind(each) for each in readers[result]] != ["ADD"]:
+
+
+def _absorb_biases(graph: Graph) -> None:
+    """onnx2tf adds the bias of a product or of a transposed convolution apart, which would part two INT8 layers."""
+    readers, absorbed = graph.readers(), set()
+    for operator in graph.operators:
+        kind, result = graph.kind(operator), operator.outputs[0]
+        if kind not in (DENSE, "TRANSPOSE_CONV") or result in graph.outputs:
             continue
-        [addition] = readers[result]
+        at, options = VALUES_AT[kind][2], operator.builtinOptions
+        is_bare = [*operator.inputs, -1][at] < 0 and not options.fusedActivationFunction
+        if not is_bare or [graph.kind(each) for each in readers[result]] != ["ADD"]:
+            continue
+        [addition], shape = readers[result], graph.tensors[result].shape
         offset = addition.inputs[addition.inputs[0] == result]
-        if (bias := graph.floats(offset)) is not None and list(bias.shape) == graph.tensors[weight].shape[:1]:
-            dense.inputs[2], dense.outputs = offset, addition.outputs
-            dense.builtinOptions.fusedActivationFunction = addition.builtinOptions.fusedActivationFunction
+        bias = graph.floats(offset)
+        if bias is not None and 0 < bias.ndim <= len(shape) and bias.size == bias.shape[-1] == shape[-1]:
+            operator.inputs[at:], operator.outputs = (
+                [graph.add_constant(offset, "_flat", bias.ravel())],
+                addition.outputs,
+            )
+            options.fusedActivationFunction = addition.builtinOptions.fusedActivationFunction
+            graph.raise_version(operator, 4)
             absorbed.add(addition)
     graph.operators = [operator for operator in graph.operators if operator not in absorbed]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from pipeline.backends.litert.flatbuffer import Graph, Operator
-from pipeline.backends.litert.layers import IsKept, Layer
+from pipeline.backends.litert.layers import DEPTHWISE, IsKept, Layer
 
 SAME_SCALE = {
     **dict.fromkeys(("RESHAPE", "SQUEEZE", "EXPAND_DIMS"), 1),
@@ -68,6 +68,12 @@ def decoding_boxes(graph: Graph, layers: Mapping[Operator, Layer]) -> set[Operat
         if kind == "SOFTMAX" or (kind in SAME_SCALE and not probabilities.isdisjoint(operator.inputs)):
             probabilities.update(operator.outputs)
     return {each for each, layer in layers.items() if layer.input in probabilities and layer.weight.size <= _MOST_BINS}
+
+
+def slower_in_int8(graph: Graph, layers: Mapping[Operator, Layer]) -> set[Operator]:
+    """The depthwise layers that make several channels of each. XNNPACK has no kernel for them in INT8."""
+    depthwise = (layer for layer in layers.values() if layer.kind == DEPTHWISE)
+    return {each.operator for each in depthwise if 1 < graph.tensors[each.input].shape[-1] < each.weight.shape[-1]}
 
 
 def _is_single(graph: Graph, tensor: int) -> bool:

@@ -40,7 +40,8 @@ class StaticPlan:
     def __init__(self, graph: Graph, is_kept: IsKept, *, full_integer: bool) -> None:
         self._graph, self._is_kept, self._full_integer = graph, is_kept, full_integer
         self.layers = find_layers(graph, is_kept)
-        for operator in () if full_integer else placement.decoding_boxes(graph, self.layers):
+        unsuited = placement.decoding_boxes(graph, self.layers) | placement.slower_in_int8(graph, self.layers)
+        for operator in () if full_integer else unsuited:
             del self.layers[operator]
         self._readers = graph.readers()
 

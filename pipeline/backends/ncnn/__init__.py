@@ -90,7 +90,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     libraries=[f"{PROGRAM}pnnx"],
     runtime_libraries=["ncnn"],
     fp16="fp16",
-    precision=Precision(converter=NARROWING_STEPS),
+    precision=Precision(converter=NARROWING_STEPS, reads_only_floats=True),
     rules=apply_rules,
     rule_names=converters.RULE_NAMES,
     open=_open,

@@ -24,6 +24,8 @@ class Precision:
     """The runtime for whose kernels the steps write the graph."""
     converter: Sequence[str] = ()
     """The steps that leave the graph as it is, since the backend's function does their work."""
+    reads_only_floats: bool = False
+    """Whether its converter folds an ONNX model's narrow weights into FP32."""
 
 
 _current: ContextVar[Precision | None] = ContextVar("precision", default=None)

@@ -14,7 +14,8 @@ from pipeline.graph.selection import choose_nodes
 from pipeline.onnx_io import tensor_refs
 from pipeline.steps.quantize_weights import equalizing, nbits
 from pipeline.steps.quantize_weights.blocks import round_blocks
-from pipeline.steps.quantize_weights.standard import OpenVinoWeight, StandardWeight
+from pipeline.steps.quantize_weights.openvino import OpenVinoWeight
+from pipeline.steps.quantize_weights.standard import StandardWeight
 from pipeline.util import progress
 
 RULES = Rules(("MatMul", "Gemm", "Gather"), (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16), 21)
@@ -37,8 +38,8 @@ def quantize_weights(
     FP32, FP16 or BF16, or computed from constants. One that the model reads or holds twice, such as a tied embedding,
     is stored once. Input features of very different scales are evened out first, since runtimes round the input too.
 
-    For onnxruntime it writes MatMulNBits where `block_size` is a power of two from 16 to 256. Otherwise it writes
-    UINT4 or UINT8 behind DequantizeLinear. The opset rises if it is below 21. TensorRT, LiteRT and ncnn refuse it.
+    For onnxruntime it writes MatMulNBits where `block_size` is a power of two from 16 to 256, for OpenVINO the
+    arithmetic that it fuses, and else DequantizeLinear. The opset rises to 21. TensorRT, LiteRT and ncnn refuse it.
 
     `keep_nodes` lists nodes to leave as they are, by name or glob; an unnamed node goes by its first output. Nodes
     that share their weights stay too, as does all inside functions. It is an error if nothing can be quantized.

@@ -18,9 +18,9 @@ class StandardWeight:
         self._transposed = all(layer.transposed for layer in weight.layers)
         self._blocks = blocks.transposed() if self._transposed else blocks
         self._parts = [
-            self._store_codes("quantized", self._blocks.codes),
+            store_codes(insertions, weight, "quantized", self._blocks.codes, blocks.bits),
             insertions.constant(weight.scope, f"{weight.name}_scale", self._blocks.scale),
-            self._store_codes("zero_point", self._blocks.zero_point),
+            store_codes(insertions, weight, "zero_point", self._blocks.zero_point, blocks.bits),
         ]
 
     def write(self) -> None:
@@ -72,24 +72,9 @@ class StandardWeight:
         )
         after.add("DequantizeLinear", codes, scale, zero_point, output=result, axis=-1, block_size=self._blocks.size)
 
-    def _store_codes(self, part: str, codes: Array) -> str:
-        bits, tensor = (
-            self._blocks.bits,
-            self._insertions.initializer(self._weight.scope, f"{self._weight.name}_{part}"),
-        )
-        tensor.data_type, tensor.dims[:] = TensorProto.UINT4 if bits == 4 else TensorProto.UINT8, codes.shape
-        current_store().put(tensor, packed(np.ascontiguousarray(codes).reshape(-1), bits).data)
-        return str(tensor.name)
 
-
-class OpenVinoWeight(StandardWeight):
-    """OpenVINO keeps a weight narrow, for a Gather too, where DequantizeLinear reads it as it is stored."""
-
-    def _feed(self, layer: WeightedLayer) -> None:
-        self._feed_whole(layer, self._insertions.before[layer.node])
-
-    def _dequantize(self, builder: Builder, name: str, *, transposed: bool) -> None:
-        stored = name if transposed == self._transposed else self._insertions.names.take(f"{name}_stored")
-        super()._dequantize(builder, stored, transposed=self._transposed)
-        if stored != name:
-            builder.add("Transpose", stored, output=name, perm=[1, 0])
+def store_codes(insertions: Insertions, weight: Weight, part: str, codes: Array, bits: int) -> str:
+    tensor = insertions.initializer(weight.scope, f"{weight.name}_{part}")
+    tensor.data_type, tensor.dims[:] = TensorProto.UINT4 if bits == 4 else TensorProto.UINT8, codes.shape
+    current_store().put(tensor, packed(np.ascontiguousarray(codes).reshape(-1), bits).data)
+    return str(tensor.name)
