@@ -95,7 +95,7 @@ def test_opencv_needs_a_single_file():
 
 
 @pytest.mark.parametrize(
-    ("equation", "shape", "warned"),
+    ("equation", "shape", "refused"),
     [
         ("ii", "3,3", True),
         ("k k -> k", "3,3", True),
@@ -105,11 +105,10 @@ def test_opencv_needs_a_single_file():
         ("ij->i", "3,3", False),
     ],
 )
-def test_opencv_warns_of_the_einsum_that_damages_its_heap(equation, shape, warned):
+def test_opencv_refuses_the_einsum_that_damages_its_heap(equation, shape, refused):
     model = parse(f'g (float[{shape}] x) => (float[] y) {{ [sum] y = Einsum<equation = "{equation}">(x) }}')
     found = review(model, "opencv")
-    assert ['Einsum "sum"' in warning for warning in found.warnings] == [True] * warned
-    assert not found.broken
+    assert [(each.rule, each.nodes) for each in found.broken] == [("runtime-fault", ('Einsum "sum"',))] * refused
 
 
 def test_opencv_warns_of_what_only_version_5_has():
