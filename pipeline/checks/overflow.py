@@ -25,6 +25,7 @@ from pipeline.util.toml_text import toml_value
 
 _PIXELS, _PCM = (0, 255), (-32768, 32767)
 _SOUND = re.compile("audio|wav|pcm|speech", re.IGNORECASE)
+_IMAGE = re.compile("image|img|pixel|frame", re.IGNORECASE)
 _COMPUTED = re.compile("past|cache|state|hidden|embed|feat|mel|latent|logit|noise", re.IGNORECASE)
 
 
@@ -61,13 +62,18 @@ def _is_passed(subject: Subject, name: str) -> bool:
 
 
 def _open_ranges(section: Section, feed: Values, verify: Verify) -> Iterator[tuple[str, tuple[int, int]]]:
-    """The float inputs that may take raw data, each with the range that such data comes in."""
+    """The float inputs that may take raw pixels or sound, each with the range that such data comes in."""
     sizes = {name: list(value.shape) for name, value in feed.items() if isinstance(value, np.ndarray)}
     for name in sizes:
         if name in verify.ranges or name in verify.values or _COMPUTED.search(name) or not is_float(feed[name].dtype):
             continue
-        if value_range(section.plan.source, name, feed[name].dtype, sizes, GUESSES[1]) in ("normal", (0, 1)):
-            yield name, _PCM if _SOUND.search(name) else _PIXELS
+        shape = sizes[name]
+        is_picture = len(shape) >= 4 and not {1, 3}.isdisjoint((shape[1], shape[-1]))
+        spread = value_range(section.plan.source, name, feed[name].dtype, sizes, GUESSES[1])
+        if spread == "normal" and _SOUND.search(name):
+            yield name, _PCM
+        elif spread == (0, 1) or (spread == "normal" and (is_picture or _IMAGE.search(name))):
+            yield name, _PIXELS
 
 
 def _at_wide_ranges(

@@ -4,8 +4,10 @@ A `Model` is the runtime's side, and exists only in the child. A `Session` is th
 not cross the pipe for each run, such as reducing activations to statistics, is a function for `Session.call`.
 """
 
+import ctypes
 import os
 import statistics
+import sys
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -183,10 +185,18 @@ def _apply(key: str, load: Callable[[], Model], function: Callable[..., Any], ar
     elif key not in _open:
         while _kept:
             _kept.popitem()[1].close()
+        _return_freed_memory()
         idle, started = usage.resident_bytes(), time.perf_counter()
         model = _open[key] = load()
         model.idle_bytes, model.load_seconds = idle, time.perf_counter() - started
     return function(_open[key], *arguments)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what the last model freed, which would add to the next one's peak."""
+    library = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if library and hasattr(library, "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def _release(key: str, keep: bool) -> None:
