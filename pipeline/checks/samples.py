@@ -45,7 +45,7 @@ _ENOUGH_VALUES = 96
 _MOST_DRAWS = 8
 _MOST_PASSED = 4
 _MOST_LISTED = 8  # a decoder has sixty inputs
-_TOKENS_A_TEXT = 24
+_TOKENS_A_TEXT = 16
 _REAL_BATCH = 4  # where the batch is free: a step can be right for one sample and wrong for several
 
 
