@@ -193,3 +193,25 @@ def test_a_gate_across_parts_is_one_job_and_every_file_is_a_dependency(zoo):
 
     zoo.edit("models.toml", "max_drop", "min")
     assert "in wer lower is better" in zoo.fails().stderr
+
+
+@pytest.mark.slow
+def test_perplexity_is_measured_in_the_backends_runtime_and_in_real_fp16(zoo):
+    pytest.importorskip("openvino")
+    text_file(zoo.root)
+    zoo.save("m.onnx", speech.language_model())
+    zoo.manifest(
+        """
+        data.lines = { text = "lines.txt", tokenizer = "tokenizer.json" }
+        [models.m]
+        source = { path = "m.onnx" }
+        verify.inputs = "data:lines"
+        accuracy = { inputs = "data:lines", metric = "perplexity", max_drop = 0.05 }
+        targets = { openvino = {}, onnxruntime.steps = ["to_fp16"] }
+        """
+    )
+    zoo.doit()
+    plain, halves = (zoo.json(f"dist/m/{name}/checks.json")["accuracy"] for name in ("openvino", "onnxruntime"))
+    assert "openvino" in plain["runtime"].lower()
+    assert plain["artifact"] == pytest.approx(speech.perplexity_of(TEXTS), rel=1e-4)
+    assert "real FP16" in str(halves) and halves["artifact"] != halves["source"]
