@@ -81,7 +81,11 @@ def test_onnxruntime_stays_in_integers_from_the_input_to_the_last_layer(tmp_path
 def test_openvino_runs_each_convolution_in_integers(tmp_path, calibration):
     openvino = pytest.importorskip("openvino")
     model = network(*BLOCKS)
-    onnx.save(apply_step(quantize, model, calibration=calibration, backend="openvino"), tmp_path / "m.onnx")
+    result = apply_step(quantize, model, calibration=calibration, backend="openvino")
+    zeros = {node.input[2] for node in result.graph.node if node.op_type == "QuantizeLinear"}
+    # Signed codes are far off on a CPU without AMX, which this one may have.
+    assert {tensor.data_type for tensor in result.graph.initializer if tensor.name in zeros} == {TensorProto.UINT8}
+    onnx.save(result, tmp_path / "m.onnx")
     compiled = openvino.Core().compile_model(tmp_path / "m.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     layers = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
     types = {each["runtimePrecision"].astype(str) for each in layers if each["layerType"].astype(str) == "Convolution"}
