@@ -27,6 +27,7 @@ COMMANDS = {
     "diff": "compare two model files",
     "plan": "say what the next build would do, and why",
     "bench": "measure the speed, memory and size of artifacts on this machine",
+    "optimize": "find the steps that make a target fastest or smallest, while its accuracy gate holds",
     "tune": "find the layers to keep in full precision, so that a target passes its accuracy gate",
     "steps": "list the steps and their parameters",
     "schema": "print a JSON Schema of models.toml",

@@ -9,14 +9,15 @@ import math
 import sys
 from typing import Any
 
+from pipeline.cli.common.confirmation import INTERRUPTED, confirmation
 from pipeline.cli.common.output import add_json_option, report, section
 from pipeline.engine.build import Build
 from pipeline.engine.tuning import TuneRequest, tune
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError
 from pipeline.report.terminal import Terminal, warn
-from pipeline.search.kept_layers.scoring import KEY
 from pipeline.search.kept_layers.search import Candidate, Ending, Layer, Search
+from pipeline.search.recipes import KEY
 from pipeline.store.cache import open_cache
 from pipeline.util.paths import MANIFEST_FILE
 from pipeline.util.text import counted, score_text
@@ -53,20 +54,21 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.target, arguments.step, seconds, arguments.samples, arguments.reset, arguments.dry_run
     )
     with open_zoo(writable=True) as zoo:
-        tuning = tune(Build(zoo, open_cache(zoo.manifest.cache, warn)), request, _show_progress)
+        tuning = tune(Build(zoo, open_cache(zoo.manifest.cache, warn)), request, Terminal(sys.stderr).say)
     warn(*tuning.warnings)
     search = tuning.search
     lines = [*_ranking_lines(search), *_result_lines(search, tuning.metric), ""]
     lines += _advice(tuning.ending, search, tuning.step, arguments.time_limit)
+    lines += confirmation(tuning.contest) if tuning.is_new else []
     if tuning.is_new:
         lines += tuning.written or [toml_pairs({KEY: tuning.names})]
     document = {"target": tuning.target, "step": tuning.step, "metric": tuning.metric, "outcome": tuning.ending}
-    report(arguments, {**document, KEY: tuning.names, "written": bool(tuning.written), **_figures(search)}, lines)
-    return 0 if search.best.passed else 1
-
-
-def _show_progress(trial: Candidate, layers: int) -> None:
-    Terminal(sys.stderr).say("  ".join(_row(trial, layers)))
+    report(
+        arguments,
+        {**document, KEY: tuning.names, "written": bool(tuning.written), **_figures(search, tuning.score)},
+        lines,
+    )
+    return INTERRUPTED if tuning.contest.interrupted else 0 if tuning.contest.winner else 1
 
 
 def _row(trial: Candidate, layers: int) -> list[str]:
@@ -132,12 +134,12 @@ def _advice(ending: Ending, search: Search, use: str, limit: str) -> list[str]:
     return lines
 
 
-def _figures(search: Search) -> dict[str, Any]:
+def _figures(search: Search, score: float) -> dict[str, Any]:
     def described(trial: Candidate) -> dict[str, Any]:
         return {"kept": len(trial.kept), "score": trial.score, "passed": trial.passed, "bytes": trial.size}
 
     return {
-        "best": described(search.best) | {"narrowed_share": _narrowed_share(search)},
+        "best": described(search.best) | {"score": score, "narrowed_share": _narrowed_share(search)},
         "cut_short": search.cut_short,
         "layers": len(search.layers),
         "ranking": [

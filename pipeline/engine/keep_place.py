@@ -12,7 +12,7 @@ from pipeline.manifest.expansion import placeholder
 from pipeline.manifest.load import step_parts
 from pipeline.manifest.model import Manifest
 from pipeline.manifest.places import Keys, place
-from pipeline.search.kept_layers.scoring import KEY
+from pipeline.search.recipes import KEY
 from pipeline.util.text import shortened
 from pipeline.util.toml_text import toml_pairs
 

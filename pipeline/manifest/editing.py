@@ -15,7 +15,7 @@ from typing import Any
 import tomli
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
-from tomlkit.items import InlineTable, Table
+from tomlkit.items import AoT, InlineTable, Table
 
 from pipeline.errors import BuildError
 from pipeline.manifest.document import MAX_BYTES, parse_document
@@ -26,6 +26,8 @@ from pipeline.store.files import install_files, temp_path_for
 from pipeline.store.text import encode_like, read_text
 from pipeline.util.paths import MANIFEST_FILE
 from pipeline.util.toml_text import toml_key, toml_pairs, toml_value
+
+Edit = Callable[[Any], None]
 
 _LONGEST_LIST = 60
 _SUFFIXES = re.compile(r"(\.(onnx|onnxtxt|zip|tar|tgz|gz|bz2|xz))+$", re.IGNORECASE)
@@ -131,10 +133,63 @@ def set_step_list(at: Keys, key: str, names: Sequence[str], model: str = "") -> 
         _step_text(changed(step), key) if number == position else toml_value(step)
         for number, step in enumerate(written_value(path))
     ]
-    _set_value(["models", model, *path[2:]], f"[{', '.join(texts)}]", fix)
+    _edit(*_setting(["models", model, *path[2:]], f"[{', '.join(texts)}]"), fix)
 
 
-def _set_value(at: Keys, text: str, fix: str) -> None:
+@dataclass(frozen=True, slots=True)
+class Splice:
+    """In a list of steps, those from `start` up to `stop` give way to `entries`."""
+
+    at: Keys
+    """The list's place in the model, where it may be missing."""
+    written_at: Keys
+    """Where it is written, which may be in a template. Empty if nowhere."""
+    start: int
+    stop: int
+    entries: Sequence[Mapping[str, Any]]
+
+
+def splice_steps(splices: Sequence[Splice], fix: str, *, dry: bool = False) -> None:
+    """Make all the edits or none. A template stays as it is, and the model gets a copy of its list."""
+    new = old = _read()
+    for splice in splices:
+        texts = list(map(step_text, splice.entries))
+        if splice.written_at[:1] and splice.written_at[0] != "templates":
+            new = _edited(new, *_splicing(splice, texts), fix)
+            continue
+        present = list(map(toml_value, _follow(tomli.loads(new), splice.written_at))) if splice.written_at else []
+        present[splice.start : splice.stop] = texts
+        new = _edited(new, *_setting(splice.at, f"[{', '.join(present)}]"), fix)
+    if not dry:
+        _write(old, new)
+
+
+def step_text(entry: Mapping[str, Any]) -> str:
+    return _step_text(entry, "keep_nodes") if entry.get("keep_nodes") else toml_value(entry)
+
+
+def _splicing(splice: Splice, texts: Sequence[str]) -> tuple[Edit, Edit]:
+    def plainly(tables: Any) -> None:
+        _follow(tables, splice.written_at)[splice.start : splice.stop] = splice.entries
+
+    def in_place(document: Any) -> None:
+        steps = _follow(document, splice.written_at)
+        if isinstance(steps, AoT):
+            items = [tomlkit.item(dict(each)) for each in splice.entries]
+        else:
+            items = list(map(tomlkit.value, texts))
+        for at in reversed(range(splice.start + len(items), splice.stop)):
+            del steps[at]
+        for at, item in enumerate(items, splice.start):
+            if at < splice.stop:
+                steps[at] = item  # a comment beside it stays
+            else:
+                steps.insert(at, item)
+
+    return plainly, in_place
+
+
+def _setting(at: Keys, text: str) -> tuple[Edit, Edit]:
     """Set a key to a value that is given as TOML, and add the tables that lead to it."""
     *path, key = map(str, at)
 
@@ -152,7 +207,7 @@ def _set_value(at: Keys, text: str, fix: str) -> None:
         else:
             table[first] = tomlkit.value(value)
 
-    _edit(plainly, in_place, fix)
+    return plainly, in_place
 
 
 def _follow(tables: Any, keys: Keys) -> Any:
@@ -189,9 +244,13 @@ def _list_text(names: Sequence[str]) -> str:
     return text if len(text) <= _LONGEST_LIST else "[\n" + "".join(f"    {toml_value(n)},\n" for n in names) + "]"
 
 
-def _edit(plainly: Callable[[Any], None], in_place: Callable[[Any], None], fix: str) -> None:
-    """Make an edit `in_place` in the document, if that comes to the same as making it `plainly` in its values."""
+def _edit(plainly: Edit, in_place: Edit, fix: str) -> None:
     old = _read()
+    _write(old, _edited(old, plainly, in_place, fix))
+
+
+def _edited(old: str, plainly: Edit, in_place: Edit, fix: str) -> str:
+    """Make an edit `in_place` in the document, if that comes to the same as making it `plainly` in its values."""
     try:
         expected = tomli.loads(old)
         plainly(expected)
@@ -204,7 +263,7 @@ def _edit(plainly: Callable[[Any], None], in_place: Callable[[Any], None], fix: 
         raise BuildError(
             f"{MANIFEST_FILE} is laid out in a way that cannot be edited safely: {error}", fix=fix
         ) from None
-    _write(old, new)
+    return new
 
 
 def _update(table: Any, keys: Mapping[str, Any]) -> None:

@@ -12,7 +12,9 @@ class Additive:
     """The gate passes while the sensitivities of the narrowed layers stay within `budget`. Each call takes a second."""
 
     def __init__(self, sensitivities, budget, sizes=None, misleading=None):
-        self.layers = [Layer(f"n{at}", "MatMul", sizes[at] if sizes else 100) for at in range(len(sensitivities))]
+        self.layers = [
+            Layer(f"n{at}", "MatMul", size, size) for at, size in enumerate(sizes or [100] * len(sensitivities))
+        ]
         self.sensitivities, self.budget, self.calls = dict(zip(self.layers, sensitivities, strict=True)), budget, 0
         self.seen = self.sensitivities | {
             self.layers[at]: sensitivity for at, sensitivity in (misleading or {}).items()

@@ -25,6 +25,8 @@ class Layer:
     """Its entry in `keep_nodes`."""
     operator: str
     weight_bytes: int
+    saving: int
+    """What narrowing it gains, in any unit of bytes or of time."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Scorer(Protocol):
     def score(self, kept: Sequence[Layer]) -> Candidate: ...
 
 
-class _OutOfTime(Exception):
-    pass
+class OutOfTime(Exception):
+    """It is too late to begin another measurement."""
 
 
 Ending = Literal["passes already", "found", "fails unnarrowed", "nothing passes", "out of time"]
@@ -61,6 +63,8 @@ class Search:
     scorer: Scorer
     seconds: float
     clock: Callable[[], float] = time.monotonic
+    affordable: float = 1
+    """The share of all the layers' saving that those which are kept may have."""
     sensitivities: dict[Layer, float] = field(default_factory=dict)
     """Of the layers that were measured alone."""
     trials: list[Candidate] = field(default_factory=list)
@@ -70,28 +74,34 @@ class Search:
     _started: float = 0
 
     def __post_init__(self) -> None:
-        self._weight_bytes = sum(layer.weight_bytes for layer in self.layers)
+        self._saving = sum(layer.saving for layer in self.layers)
 
     def run(self) -> Ending:
         self._started = self.clock()
-        if self._passes([]):
-            return "passes already"
         try:
+            if self._passes([]):
+                return "passes already"
             if not self._passes(self.layers):
                 return "fails unnarrowed"
             self._shorten(self._grow())
-        except _OutOfTime:
+        except OutOfTime:
+            if not self.trials:
+                raise
             self.cut_short = True
         return "found" if self.best.passed else "out of time" if self.cut_short else "nothing passes"
 
     @property
     def best(self) -> Candidate:
-        """The smallest model that passes, or else the one that scores best."""
+        """The cheapest list that passes, or else the one that scores best."""
         usable = [trial for trial in self.trials if trial.narrows and len(trial.kept) < len(self.layers)]
         passing = [trial for trial in usable if trial.passed]
         if passing:
             return min(passing, key=lambda trial: (sum(map(self._cost, trial.kept)), trial.size))
         return max(usable or self.trials, key=lambda trial: -trial.score if trial.lower_is_better else trial.score)
+
+    def share(self, kept: Sequence[Layer]) -> float:
+        """Of what narrowing all the layers saves."""
+        return sum(layer.saving for layer in kept) / self._saving if self._saving else 0
 
     def _grow(self) -> list[Layer]:
         """The shortest start of the ranking that passes, or nothing."""
@@ -99,11 +109,14 @@ class Search:
         failing, most = 0, len(self.layers) - 1
         while failing < most:
             for layer in ranking:
+                if layer and self.share([*ranked, layer]) > self.affordable:
+                    most = len(ranked)
+                    break
                 ranked += [layer] if layer else []
                 if len(ranked) == min(2 * failing or 1, most) or (not layer and len(ranked) > failing):
                     break
             enough = len(ranked)
-            if self._passes(ranked):
+            if enough > failing and self._passes(ranked):
                 while enough - failing > 1:
                     middle = (failing + enough) // 2
                     failing, enough = (failing, middle) if self._passes(ranked[:middle]) else (middle, enough)
@@ -145,9 +158,8 @@ class Search:
         return not late
 
     def _cost(self, layer: Layer) -> float:
-        """Half for its weights and half for being one more entry, so that the list is both light and short."""
-        total = self._weight_bytes
-        return 1 / len(self.layers) + (layer.weight_bytes / total if total else 0)
+        """Half for the saving that is lost and half for being one more entry, so that the list is light and short."""
+        return 1 / len(self.layers) + self.share([layer])
 
     def _sensitivity(self, layers: Sequence[Layer]) -> float:
         self.probes += 1
@@ -158,6 +170,6 @@ class Search:
 
     def _passes(self, kept: Sequence[Layer]) -> bool:
         if self.trials and self.clock() - self._started > self.seconds:
-            raise _OutOfTime
+            raise OutOfTime
         self.trials.append(self.scorer.score(kept))
         return self.trials[-1].passed

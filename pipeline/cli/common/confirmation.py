@@ -1,0 +1,24 @@
+"""What a search's result is worth on samples that had no say in it."""
+
+from pipeline.search.contest import Contest
+from pipeline.util.text import counted, score_text
+
+INTERRUPTED = 130
+
+
+def is_confirmed(contest: Contest) -> bool:
+    return bool(contest.held_out and contest.gate.can_tell(contest.held_out))
+
+
+def confirmation(contest: Contest) -> list[str]:
+    if not contest.winner or not contest.winner.recipe.narrowing:
+        return []
+    if mark := contest.held_out:
+        found = (
+            f"on {counted(mark.samples, 'sample')} that had no say in the choice, it scores {score_text(mark.score)}"
+        )
+        found += f" and the source {score_text(mark.source)}" if mark.labelled and mark.source is not None else ""
+        return [found if is_confirmed(contest) else f"{found}; those are too few to tell, so give the gate more"]
+    if contest.missed_held_out:
+        return ["the first choice failed on the samples held out, so all were chosen on: confirm the score on others"]
+    return ["too few samples were left to tell how it does on others: confirm the score on new ones"]
