@@ -22,7 +22,7 @@ def recipe(name):
 
 
 class MadeUp:
-    """Each recipe has its time and each layer's harm. A layer that is kept costs its share of the time that was saved."""
+    """Each recipe has its time and each layer's harm. A kept layer costs its share of the time saved."""
 
     accuracy, feed_count = Accuracy("x.npz", "cosine", min=0.99), SAMPLES
 
