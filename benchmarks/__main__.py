@@ -8,14 +8,16 @@ import platform
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
-from benchmarks import corpus, int8, language_model, large, many, minilm, peers, timing
+from benchmarks import corpus, int8, language_model, large, many, minilm, optimize, peers, timing
 from benchmarks.table import Table
 from benchmarks.zoos import REPOSITORY
 
 _BENCHMARKS = {
     "int8": (int8.compare, 61),
+    "optimize": (optimize.compare, 61),
     "minilm": (minilm.compare, 9),
     "weights": (large.compare, 3),
     "narrowing": (large.narrow, 3),
@@ -26,6 +28,8 @@ _BENCHMARKS = {
     "corpus": (corpus.shares, 1),
     "timing": (timing.compare, 10),
 }
+_ROWS = {f"optimize:{row}": (partial(optimize.compare, names=[row]), 61) for row in optimize.ROWS}
+"""Parts of a benchmark, to be named one by one."""
 _KEPT = ("timing",)
 """Those whose folders hold what is dear to build."""
 
@@ -37,8 +41,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, help="how many runs of each count (default: 1 to 61)")
     parser.add_argument("--folder", type=Path, default=REPOSITORY / ".bench", help="where to work; needs 20 GB")
     arguments = parser.parse_args()
-    if unknown := sorted(set(arguments.names) - set(_BENCHMARKS)):
-        parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(_BENCHMARKS)}")
+    if unknown := sorted(set(arguments.names) - {*_BENCHMARKS, *_ROWS}):
+        parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join([*_BENCHMARKS, *_ROWS])}")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
     if sys.platform != "linux" or not shutil.which("make"):
@@ -50,8 +54,8 @@ def main() -> None:
     table = Table()
     for name in arguments.names or _BENCHMARKS:
         print(name, file=sys.stderr)
-        benchmark, rounds = _BENCHMARKS[name]
-        work = home / f"work-{name}"
+        benchmark, rounds = _ROWS.get(name) or _BENCHMARKS[name]
+        work = home / f"work-{name.replace(':', '-')}"
         if name not in _KEPT:
             shutil.rmtree(work, ignore_errors=True)
         benchmark(work, home / "peers", arguments.rounds or rounds, table)
