@@ -216,9 +216,23 @@ class Section:
             return SectionResult(samples, [{} for _ in samples], errors)
         if failed and not (isinstance(failed[1], Refused) and failed[1].lacks_operator) and self._sizes_are_to_blame():
             yield sizes.refusal(*failed)
+        elif gap.finding == Finding.GAP and self._mends_what_cannot_run():
+            yield replace(gap, finding=Finding.NO_RUNTIME, fix="")
         else:
             yield gap
         return None
+
+    def _mends_what_cannot_run(self) -> bool:
+        """Whether built-in steps replaced a node that onnxruntime refuses whatever the sizes and values are."""
+        plan = self.plan
+        types = [dtype_of(value) if is_static(value.type) else None for value in plan.source.inputs.values()]
+        if not all(dtype is not None and is_float(dtype) for dtype in types):
+            return False
+        feeds = next(self.sampler.candidates(), None)
+        with suppress(Refused, ChildDied):
+            if feeds and plan.transitions and all(step.stage.is_built_in for step in plan.transitions):
+                return bool(plan.artifact.run([self._last_feed(feeds.samples[0])], plan.compared[-1]))
+        return False
 
     def _sizes_are_to_blame(self) -> bool:
         """Whether a model that runs on no guess lacks the right sizes, and not just the right values."""
