@@ -43,6 +43,14 @@ class Value(TypedDict):
     shape: list[Any] | None
 
 
+class Unrepeatable(TypedDict):
+    """The files that a compiler writes differently each time."""
+
+    files: list[str]
+    made_from: str
+    """The hash of all that the compiler was given."""
+
+
 class Part(TypedDict):
     """What is said of one model. Its backend may add keys. Read it through `parts_of`."""
 
@@ -54,6 +62,7 @@ class Part(TypedDict):
     opsets: dict[str, int]
     operators: dict[str, int]
     deploy: NotRequired[object]
+    unrepeatable: NotRequired[Unrepeatable]
 
 
 class Origin(TypedDict):

@@ -26,6 +26,9 @@ BUILT_IN = {
     "web": "pipeline.backends.web",
     "ncnn": "pipeline.backends.ncnn",
     "litert": "pipeline.backends.litert",
+    "qnn": "pipeline.backends.qnn",
+    "ethos_u": "pipeline.backends.ethos_u",
+    "rknn": "pipeline.backends.rknn",
 }
 """The module that declares each."""
 

@@ -47,6 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
         lines.append(f"{each.version} {'is now' if is_new else 'was already'} in {each.folder}")
         records[each.name] = {"version": each.version, "folder": str(each.folder), "licence": each.licence}
     report(arguments, {"environments": records}, lines)
-    lacking = [name for name in names if name in _EXTRAS and not importlib.util.find_spec(_EXTRAS[name])]
-    warn(*(f'{name} also needs the "{name}" extra: {install_hint(name)}' for name in lacking))
+    extras = {name: "litert" if name == "ethos_u" else name for name in names}
+    for name, extra in extras.items():
+        if extra in _EXTRAS and not importlib.util.find_spec(_EXTRAS[extra]):
+            warn(f'{name} also needs the "{extra}" extra: {install_hint(extra)}')
     return 0

@@ -1,7 +1,8 @@
 """Build again in an empty folder, reusing only downloads, and compare every file.
 
 Where an artifact differs, the first step with other bytes is named. The exit status is 1 unless all are the same.
-An entry that the index calls stale is not expected to be.
+An entry that the index calls stale is not expected to be. Of a file that cannot be made twice, what goes into it is
+compared.
 """
 
 import argparse
@@ -41,11 +42,13 @@ def run(arguments: argparse.Namespace) -> int:
     same = sum(result.status == "same" for result in results)
     lines = [line for result in results for line in _lines(result)]
     stale = sum(result.status == "stale" for result in results)
+    varying = sum(result.status == "varies" for result in results)
     total = f"{same} of {len(results) - stale} artifacts were reproduced byte for byte"
+    total += f", and {varying} up to what the compiler is given" if varying else ""
     lines.append(total + (f", not counting {stale} that the index calls stale" if stale else ""))
     lines += [f"the second build is in {kept}"] if kept else []
     report(arguments, {"artifacts": list(map(asdict, results)), "folder": kept}, lines)
-    return int(not same or same + stale != len(results))
+    return int(not same + varying or same + varying + stale != len(results))
 
 
 def _lines(result: Reproduction) -> Iterator[str]:

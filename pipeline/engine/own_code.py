@@ -32,6 +32,7 @@ _BACKENDS = {home.removeprefix(f"{OWN_PACKAGE}.") for home in BUILT_IN.values()}
 ALL_CODE = ("", *sorted(_BACKENDS))
 _BORROWED = {
     "backends.axera": ("steps.fold_log_exp",),
+    "backends.ethos_u": ("backends.litert", "steps.quantize"),
     "backends.litert": ("steps.quantize",),
     "backends.tensorrt": ("steps.remove_uint8_casts",),
     "backends.triton": ("backends.ort",),

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from pipeline.artifact.description import ARTIFACT_FILE
 from pipeline.artifact.index import Entry, Failure, Index, by_name, new_index
 from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.jobs.emit import EmitJob
@@ -34,8 +35,11 @@ class Reproduction:
     """How one artifact came out in the second build."""
 
     artifact: str
-    status: Literal["same", "differs", "failed", "stale"]
-    """It is "stale" if it did not come out the same, and the index says that it is out of date."""
+    status: Literal["same", "varies", "differs", "failed", "stale"]
+    """It "varies" if all is the same but for files that cannot be made twice, and all that went into those is too.
+
+    It is "stale" if it did not come out the same, and the index says that it is out of date.
+    """
     task: str = ""
     """The first task whose bytes differ, or the one that failed."""
     files: list[str] = field(default_factory=list)
@@ -67,9 +71,10 @@ def reproduce(
     results = []
     for name, entry in expected.items():
         result = _compare(name, entry, failures.get(name), entries.get(name), emits.get(name))
-        if result.status == "differs" and name in altered:
+        if result.status in ("varies", "differs") and name in altered:
+            result = replace(result, status="differs", reasons=result.reasons if result.status == "differs" else [])
             result.reasons.append(f"its files in {DIST}/ were changed after the build")
-        elif result.status != "same" and entry["stale"]:  # an earlier manifest made it, so today's need not
+        elif result.status not in ("same", "varies") and entry["stale"]:  # an earlier manifest made it, so today's need not
             result = replace(result, status="stale", reasons=[f"the index calls it stale: {entry['stale_reason']}"])
         results.append(result)
     return results
@@ -98,7 +103,21 @@ def _compare(
     stages = {part: first_divergence(old, new) for part, old, new in paired_parts(expected, entry)}
     places = ((check, stages.get(check.model.part)) for check in emit.checks)
     diverged = (check.chain_jobs[at] for check, at in places if at is not None)
-    return Reproduction(name, "differs", next(diverged, emit).name, files, declared_causes(expected, entry))
+    first, causes = next(diverged, emit), declared_causes(expected, entry)
+    varying = []
+    for _, old, new in paired_parts(expected, entry):
+        if "unrepeatable" in new and old.get("unrepeatable") == new["unrepeatable"]:
+            varying += new["unrepeatable"]["files"]
+        elif "unrepeatable" in new:
+            causes.append("the compiler was given another model, other samples or other settings")
+    differing = [file for file in varying if file in files]
+    if differing and first is emit and not causes and set(files) <= {*varying, ARTIFACT_FILE}:
+        reason = (
+            f"{', '.join(differing)} cannot be made twice, since the compiler's bytes differ from run to run; "
+            "the model, the samples and the settings that went into it are the same"
+        )
+        return Reproduction(name, "varies", files=files, reasons=[reason])
+    return Reproduction(name, "differs", first.name, files, causes)
 
 
 def _mirror_zoo(manifest: Manifest, home: Path) -> Path:

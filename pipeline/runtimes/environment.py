@@ -118,7 +118,9 @@ class Environment:
         child = Child(quiet=True, interpreter=self.interpreter())
         try:
             child.call(_work_in, folder.absolute(), timeout=timeout)
-            return child.call(function, *arguments, timeout=timeout)
+            result = child.call(function, *arguments, timeout=timeout)
+            child.call(_flush, timeout=timeout)
+            return result
         finally:
             child.close()
 
@@ -131,6 +133,14 @@ def tools_folder() -> Path:
     else:
         cache = setting("XDG_CACHE_HOME") or ("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
     return Path(os.path.realpath(os.path.expanduser(cache)), "zoomake", "tools")
+
+
+def _flush() -> None:
+    """A native library's last lines wait in the C library's buffer, and would be lost with the process."""
+    import ctypes
+
+    sys.stdout.flush()
+    ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)
 
 
 def _work_in(folder: Path) -> None:

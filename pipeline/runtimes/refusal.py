@@ -31,6 +31,10 @@ class Refused(BuildError):
     timed_out = False
 
 
+class BrokenByCompiler(Refused):
+    """A rule is broken that only compiling shows. `allow` accepts it by that rule's name, and not by "load"."""
+
+
 class WrongResults(BuildError):
     """The runtime ran the model, and its results are not onnxruntime's."""
 

@@ -14,7 +14,7 @@ WEB = Environment("web", ("web",), conda=("nodejs ==22.22.3",), npm=("onnxruntim
 PNNX = Environment("pnnx", ("ncnn",), pip="pnnx==20261020", programs=("pnnx",))
 ONNX2TF = Environment(
     "onnx2tf",
-    ("litert",),
+    ("litert", "ethos_u"),
     pip="""
         onnx2tf==2.6.9 ai-edge-litert==2.1.2 backports.strenum==1.2.8 colorama==0.4.6 flatbuffers==25.12.19 h5py==3.14.0
         markdown-it-py==4.4.0 mdurl==0.1.2 ml-dtypes==0.5.4 mpmath==1.3.0 numpy==2.2.6 onnx==1.20.1 onnx-ir==1.2.0
@@ -44,8 +44,33 @@ EXPORTER = Environment(
         "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0",
     },
 )
+QNN = Environment(
+    "qnn",
+    ("qnn",),
+    pip="""
+        onnxruntime-qnn==2.7.0 flatbuffers==26.12.11 ml-dtypes==0.5.4 mpmath==1.3.0 numpy==2.4.6 onnx==1.24.0
+        onnxruntime==1.32.0 packaging==26.4 protobuf==7.37.1 sympy==1.14.0 typing-extensions==4.16.0
+    """,
+    imports=("onnxruntime", "onnxruntime_qnn"),
+    licence="Qualcomm's libraries in onnxruntime-qnn are under Qualcomm's own licence, which is in that package",
+)
+VELA = Environment(
+    "vela", ("ethos_u",), pip="ethos-u-vela==5.2.0 flatbuffers==26.12.11 numpy==2.4.6", programs=("vela",)
+)
+RKNN = Environment(
+    "rknn",
+    ("rknn",),
+    conda=("python 3.11.*", "pip", "pytorch ==2.4.0 cpu*", "numpy ==1.26.4", "setuptools <81"),
+    pip="""
+        rknn-toolkit2==2.5.0 fast-histogram==0.14 flatbuffers==26.12.11 onnx==1.18.0 onnxruntime==1.26.0
+        opencv-python-headless==4.11.0.86 packaging==26.4 protobuf==4.25.4 psutil==7.2.2 ruamel.yaml==0.18.16
+        scipy==1.15.3 tqdm==4.70.2
+    """,
+    imports=("rknn.api",),
+    licence="rknn-toolkit2 is under Rockchip's own licence, for use with Rockchip's products; installing accepts it",
+)
 
-ENVIRONMENTS = {each.name: each for each in (WEB, PNNX, ONNX2TF, EXPORTER)}
+ENVIRONMENTS = {each.name: each for each in (WEB, PNNX, ONNX2TF, EXPORTER, QNN, VELA, RKNN)}
 
 
 def find_program(name: str) -> Path | None:

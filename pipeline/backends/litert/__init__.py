@@ -37,6 +37,8 @@ from pipeline.store.digest import hash_file
 from pipeline.util.installed import PROGRAM, distribution_of
 from pipeline.util.text import quoted
 
+OPERATORS = read_table(__package__, "litert").operators
+
 _NAME, _MODULE = "LiteRT", "ai_edge_litert.interpreter"
 _FILE, _MAPPING = "model.tflite", "mapping.json"
 _WRITTEN = "out/model_float32.tflite"
@@ -85,7 +87,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
 @backend(
     name="litert",
     files=[_FILE],
-    operators=read_table(__package__, "litert").operators,
+    operators=OPERATORS,
     libraries=[f"{PROGRAM}onnx2tf", "ai-edge-litert"],
     runtime_libraries=["ai-edge-litert"],
     precision=Precision(converter=NARROWING_STEPS, reads_only_floats=True),
@@ -102,7 +104,7 @@ def write(target: TargetModel, folder: Path) -> dict[str, str]:
     return {path.name: hash_file(path)}
 
 
-def convert(target: TargetModel, path: Path, *, full_integer: bool = False) -> None:
+def convert(target: TargetModel, path: Path, *, full_integer: bool = False) -> Interface:
     """With `full_integer`, a calibrated `quantize` leaves no floats where there is an INT8 kernel, nor at the ends."""
     program = _ONNX2TF.find()
     _require_version_2(program)
@@ -122,6 +124,7 @@ def convert(target: TargetModel, path: Path, *, full_integer: bool = False) -> N
         entry = zipfile.ZipInfo(_MAPPING)  # which has no time
         entry.create_system = 0
         archive.writestr(entry, json.dumps(interface.record()))
+    return interface
 
 
 def _require_version_2(program: Path) -> None:

@@ -7,7 +7,7 @@ from pipeline.backends.findings import Review, Violation
 from pipeline.backends.runner import ALLOW_LOAD
 from pipeline.errors import BuildError
 from pipeline.manifest.load import step_parts
-from pipeline.runtimes.refusal import WrongResults
+from pipeline.runtimes.refusal import BrokenByCompiler, WrongResults
 from pipeline.search.cures.search import Cure, listed
 from pipeline.util.toml_text import toml_pairs
 from pipeline.work.messages import LOWER
@@ -56,7 +56,7 @@ def with_cure(cure: Cure, refusal: BuildError | None = None) -> BuildError:
     assert error
     if refusal and cure.passes:
         error.fix = f"{adding}, which cured a copy of the model"
-        error.fix += "" if isinstance(refusal, WrongResults) else f"; or, {ALLOW_LOAD}"
+        error.fix += "" if isinstance(refusal, WrongResults | BrokenByCompiler) else f"; or, {ALLOW_LOAD}"
     before = {(each.rule, each.message) for each in cure.before.broken}
     newly = [each for each in cure.after.broken if (each.rule, each.message) not in before]
     error.details += [f"after those steps: [{each.rule}] {each.summary}" for each in newly]
