@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import onnx
+
 from pipeline.backends import converters, litert, loading, npu
 from pipeline.backends.base import Opening, TargetModel, backend
 from pipeline.backends.cures import REPLACE
@@ -37,7 +39,11 @@ _SYSTEMS = {
     "ethos-u85": ("Ethos_U85_SYS_DRAM_Mid", "Dedicated_Sram"),
 }
 """The system and the memory mode of Vela's own vela.ini that each family gets by default."""
-_LEAVING = ()
+_LEAVING = (
+    *("Abs", "Acos", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Celu", "Cos", "Elu", "Erf", "Floor", "HardSigmoid"),
+    *("Log", "LogSoftmax", "Mish", "Neg", "Reciprocal", "Round", "Selu", "Shrink", "Sign", "Sin", "Softplus"),
+    *("Softsign", "Sqrt", "Tan", "ThresholdedRelu"),
+)
 
 
 def apply_rules(target: TargetModel, review: Review) -> None:
@@ -70,7 +76,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     operators=litert.OPERATORS,
     libraries=[f"{ENVIRONMENT}{VELA.name}", f"{PROGRAM}onnx2tf", "ai-edge-litert"],
     runtime_libraries=["ai-edge-litert"],
-    precision=Precision(converter=NARROWING_STEPS),
+    precision=Precision(converter=NARROWING_STEPS, reads_only_floats=True),
     rules=apply_rules,
     rule_names=npu.RULE_NAMES,
     open=_open,
@@ -155,7 +161,7 @@ def _leaving(graph: "Graph", left: list[Any], marked: npu.Marked, interface: Int
     ports = {port.runtime_name: writers[port.name] for port in interface.outputs if port.name in writers}
     readers, nodes, unnamed = graph.readers(), [], []
     for operator in [each for each in left if graph.kind(each) not in ("QUANTIZE", "DEQUANTIZE")] or left:
-        origins, pending = [], [operator]
+        origins, pending = list[onnx.NodeProto](), [operator]
         while pending and not origins:
             results = pending.pop(0).outputs
             for name in map(graph.name, results):

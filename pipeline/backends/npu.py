@@ -41,7 +41,7 @@ _MOST_SPREAD = 32  # the smaller part then has fewer than 8 of the 256 codes
 
 
 class Marked:
-    """A copy of a target, whose nodes and inner tensors have names that can be found in whatever a tool makes of them."""
+    """A copy of a target, whose nodes and inner tensors have names that a tool passes on."""
 
     def __init__(self, target: TargetModel) -> None:
         model = onnx.ModelProto()
@@ -49,7 +49,7 @@ class Marked:
         self.target = replace(target, model=model, original=None)
         self.nodes = {f"zoomakenode{at}x": node for at, node in enumerate(target.model.graph.node)}
         """The target's own, by their marks."""
-        outputs, renamed = {value.name for value in model.graph.output}, {}
+        outputs, renamed = {value.name for value in model.graph.output}, dict[str, str]()
         for mark, node in zip(self.nodes, model.graph.node, strict=True):
             node.name = mark
             renamed |= {name: f"{mark}{at}" for at, name in enumerate(node.output) if name and name not in outputs}
@@ -65,7 +65,7 @@ class Marked:
 def apply_rules(
     target: TargetModel, review: Review, compiler: str, leaving: Collection[str], unheeded: Sequence[str] = ()
 ) -> None:
-    """`leaving` are operators that were seen to leave the NPU. `lower` rewrites those, but only the compiler refuses."""
+    """`leaving` are operators that were seen to leave the NPU. `lower` rewrites them, and the compiler decides."""
     converters.require_heeded(target, ["quantize"], unheeded)
     if any(asked.parameters["calibration"] is None for asked in target.narrowing):
         raise BuildError("an NPU computes in INT8 only with fixed ranges", fix="give quantize a calibration")

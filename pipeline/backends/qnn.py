@@ -8,20 +8,23 @@ from typing import Annotated, Any, Literal, NamedTuple
 import onnx
 
 from pipeline.backends import converters, loading, npu
-from pipeline.backends.base import Opening, TargetModel, backend
+from pipeline.backends.base import LoadResult, Opening, TargetModel, backend
 from pipeline.backends.cures import REPLACE
 from pipeline.backends.findings import Review
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.script import literal
+from pipeline.checks.trial import Trial
 from pipeline.errors import BuildError
 from pipeline.graph import dataflow, operators
 from pipeline.graph.op_groups import QDQ, REORDERING
 from pipeline.graph.quantization.layers import WEIGHT_AT
 from pipeline.graph.quantization.precision import NARROWING_STEPS, Precision
 from pipeline.graph.selection import choose_nodes
+from pipeline.onnx_io import walk
 from pipeline.runtimes import qnn
-from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.runtimes.tools import ENVIRONMENT, QNN
+from pipeline.util.text import shortened
 
 Soc = Literal["qcs6490", "sm8350", "sm8450", "sm8475", "sm8550", "sm8650", "sm8750", "sm8850", "sc8380xp"]
 
@@ -70,6 +73,27 @@ def _open(target: TargetModel, folder: Path) -> Opening:
     return loading.BackendSession(load, QNN.runtime())
 
 
+def _load(target: TargetModel, folder: Path, trial: Trial | None) -> LoadResult:
+    """On YOLO11n, FP16's rounding moves a box by 4 pixels. With the table of the fused SiLU it is 117, as in QNN."""
+    try:
+        return npu.load(target, folder, trial)
+    except WrongResults as error:
+        if silus := [] if target.narrowing else _fused_silus(target.model.graph):
+            error.details.append(
+                "in FP16, QNN fuses a SiLU into its convolution and is then off by up to 0.02, which is more than "
+                f"rounding and may add up: {shortened(silus)}"
+            )
+            error.fix = f"add quantize with a calibration, and an accuracy gate; or {error.fix}"
+        raise
+
+
+def _fused_silus(graph: onnx.GraphProto) -> list[str]:
+    results = {node.output[0] for node in graph.node if node.op_type == "Conv"}
+    products = {frozenset(node.input) for node in graph.node if node.op_type == "Mul"}
+    gates = (node for node in graph.node if node.op_type == "Sigmoid" and node.input[0] in results)
+    return [walk.label(node) for node in gates if frozenset([*node.input, *node.output]) in products]
+
+
 def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     lines = [
         "import onnxruntime as ort",
@@ -94,7 +118,7 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     rules=apply_rules,
     rule_names=npu.RULE_NAMES,
     open=_open,
-    load=npu.load,
+    load=_load,
     describe=_describe,
 )
 def write(target: TargetModel, folder: Path, *, soc: Annotated[Soc, "The chip to compile for"]) -> dict[str, str]:

@@ -70,7 +70,9 @@ def _session(path: Path, chip: Mapping[str, str], entries: Mapping[str, str]) ->
     for key, value in entries.items():
         options.add_session_config_entry(key, value)
     library = import_module("onnxruntime_qnn").get_qnn_htp_path()
-    options.add_provider_for_devices(_devices(), {"backend_path": library, "offload_graph_io_quantization": "0", **chip})
+    options.add_provider_for_devices(
+        _devices(), {"backend_path": library, "offload_graph_io_quantization": "0", **chip}
+    )
     # Without the last keyword, a failure of the provider is answered by running all on the CPU.
     return ort.InferenceSession(str(path), options, enable_fallback=False)
 

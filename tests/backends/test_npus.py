@@ -10,7 +10,7 @@ from pipeline.backends import runner
 from pipeline.backends.narrowing import Narrowing
 from pipeline.errors import BuildError
 from pipeline.runtimes.tools import ENVIRONMENTS
-from tests.backends.shipping import target_model, written
+from tests.backends.shipping import target_model, trial_of, written
 from tests.models import parse, with_weights
 from tests.oracle import run
 
@@ -33,7 +33,9 @@ def network(middle="b = Relu(a)", end="y = Conv(b, v)", channels=4):
 
 
 def detector():
-    return network(end="c = Conv(b, v)  m = Mul(c, pixels)  s = Sigmoid(c)  [join] y = Concat<axis = 1>(m, s)", channels=8)
+    return network(
+        end="c = Conv(b, v)  m = Mul(c, pixels)  s = Sigmoid(c)  [join] y = Concat<axis = 1>(m, s)", channels=8
+    )
 
 
 def quantized(folder, model, backend, allow=(), step="quantize", options=None, **given):
@@ -153,6 +155,18 @@ def test_scores_beside_pixels_are_refused_where_they_would_share_a_scale(tmp_pat
     assert "[mixed-scales]" in said
     assert 'Concat "join"' in said
     assert 'set_outputs: "m", "s"' in said
+
+
+@pytest.mark.slow
+def test_the_fused_silu_of_qnn_is_not_taken_for_rounding(tmp_path):
+    installed("qnn")
+    model = parse("""g (float[1, 32, 8, 8] x) => (float[1, 32, 8, 8] y) {
+        a = Conv(x, w)  [gate] s = Sigmoid(a)  y = Mul(a, s) }""")
+    model = with_weights(model, w=np.eye(32, dtype=np.float32)[..., None, None])
+    feed = {"x": np.linspace(-7, -3, 2048, dtype=np.float32).reshape(1, 32, 8, 8)}
+    target = target_model(tmp_path, model, "qnn", soc="sm8650")
+    said = refusal(runner.load, target, written(target), trial_of(model, feed, folder=tmp_path))
+    assert 'more than rounding and may add up: Sigmoid "gate"' in said
 
 
 @pytest.mark.slow
