@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import onnx
 
-from pipeline.backends import converters, loading, npu
+from pipeline.backends import converters, loading, npu, rules
 from pipeline.backends.base import LoadResult, Opening, TargetModel, backend
 from pipeline.backends.cures import REPLACE
 from pipeline.backends.findings import Review
@@ -58,12 +58,15 @@ _LEAVING = (
     *("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Celu", "Cosh", "Erf", "Hardmax", "Mish", "Shrink", "Sinh"),
     "Softsign",
 )
+_SCALE_PER_CHANNEL_FROM = 13
 _COMPILED = "EPContext"
 
 
 def apply_rules(target: TargetModel, review: Review) -> None:
     npu.apply_rules(target, review, "QNN", _LEAVING)
     npu.require_method(target, ["minmax", "percentile", "entropy"])
+    if any(asked.parameters["per_channel"] for asked in target.narrowing):
+        rules.check_opset(review, target.model, "QNN's quantizer", _SCALE_PER_CHANNEL_FROM, None)
     if target.external_data:
         raise BuildError("QNN compiles the weights into model.onnx", fix="leave external_data out")
 

@@ -39,9 +39,9 @@ _LEAVING = (
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Celu", "Cos", "Cosh", "Erf", "Exp", "Floor", "Log"),
     *("LogSoftmax", "Mish", "Reciprocal", "Round", "Selu", "Shrink", "Sign", "Sin", "Sinh", "Softsign", "Tan"),
 )
-_ROW = re.compile(
-    r"^D RKNN: \[[^\]]*\] \d+ +(\w+) +\w+ +([A-Z]PU) +(\S+) +(\S+) +\d+/\d+/(\d+) +\S+ *(.*?) *$", re.MULTILINE
-)
+_TABLE = re.compile(r"Network Layer Information Table(.*?)Feature Tensor Information Table", re.DOTALL)
+_NUMBERED = re.compile(r"^D RKNN: \[[^\]]*\] \d+ +(.*?) *$", re.MULTILINE)
+_ROW = re.compile(r"(\w+) +\w+ +([A-Z]PU) +(\S+) +(\S+) +\d+/\d+/(\d+) +\S+ *(.*)")
 _NO_KERNEL = re.compile(r"No lowering found for: (.*), node type = (\w+)")
 _MEMORY = re.compile(r"Total (Internal|Weight) Memory Size: ([\d.e+]+)KB")
 
@@ -128,7 +128,7 @@ def write(target: TargetModel, folder: Path, *, chip: Annotated[Chip, "The chip 
         files = [MODEL_FILE, *(name for sample in recipe.samples for name in sample)]
         made_from = [RKNN.version, recipe.config, [hash_file(scratch / name) for name in files]]
         _, said = npu.call(RKNN, marked, scratch, rknn.compile_model, recipe, result)
-        layers = [_Layer(*row) for row in _ROW.findall(said)]
+        layers = _read_layers(said)
         _require_kernels(target, said, marked)
         left = _on_cpu(layers)
         nodes = [node for layer in left for node in _origins(layer.name, layer.kind, marked)]
@@ -160,6 +160,15 @@ def _recipe(target: TargetModel, scratch: Path) -> rknn.Recipe:
     inputs = fed_inputs(target.model.graph)
     samples = [[sample[each.name].name for each in inputs] for sample in npu.saved_samples(target, scratch)]
     return rknn.Recipe(scratch.absolute() / MODEL_FILE, config, samples)
+
+
+def _read_layers(said: str) -> list[_Layer]:
+    """A row that was passed over could be one that stays on the CPU."""
+    rows = _NUMBERED.findall("".join(_TABLE.findall(said)[-1:]))
+    if not rows or not all(map(_ROW.fullmatch, rows)):
+        unread = [row for row in rows if not _ROW.fullmatch(row)][:1]
+        raise BuildError("RKNN's table of layers cannot be read", details=unread, fix="please report it")
+    return [_Layer(*_ROW.findall(row)[0]) for row in rows]
 
 
 def _on_cpu(layers: list[_Layer]) -> list[_Layer]:
