@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import numpy as np
 import onnx
 
 from pipeline.backends import converters, litert, loading, npu
@@ -40,7 +41,7 @@ _SYSTEMS = {
 }
 """The system and the memory mode of Vela's own vela.ini that each family gets by default."""
 _LEAVING = (
-    *("Abs", "Acos", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Celu", "Cos", "Elu", "Erf", "Floor", "HardSigmoid"),
+    *("Acos", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Celu", "Cos", "Elu", "Erf", "Floor"),
     *("Log", "LogSoftmax", "Mish", "Neg", "Reciprocal", "Round", "Selu", "Shrink", "Sign", "Sin", "Softplus"),
     *("Softsign", "Sqrt", "Tan", "ThresholdedRelu"),
 )
@@ -106,6 +107,7 @@ def write(
         source = Graph(scratch / _FILE)
         for tensor in source.tensors:  # onnx2tf leaves -1 there, which Vela takes for a dynamic shape
             tensor.shapeSignature = None
+        _average_with_channels_last(source)
         source.write(scratch / _FILE)
         said = _compile(scratch, accelerator, config, system)
         compiled = Graph(scratch / "out/model_vela.tflite")
@@ -134,6 +136,32 @@ def write(
     )
     converters.require_loadable(target, _open(target, folder))
     return files
+
+
+def _average_with_channels_last(graph: "Graph") -> None:
+    """onnx2tf leaves some global pooling with the channels first, and Vela takes no mean along the last axis."""
+
+    def like(tensor: int, shape: list[int]) -> int:
+        new = graph.add_like(tensor, "_channels_last", "int8")
+        graph.tensors[new].shape, graph.tensors[new].quantization = shape, graph.tensors[tensor].quantization
+        return new
+
+    for mean in [operator for operator in graph.operators if graph.kind(operator) == "MEAN"]:
+        (data, axes), (result,) = mean.inputs, mean.outputs
+        shape, reduced = graph.tensors[data].shape, graph.integers(axes) or []
+        if graph.is_float(data) or len(shape or ()) != 4 or sorted(axis % 4 for axis in reduced) != [2, 3]:
+            continue
+        constant = partial(graph.add_constant, result)
+        order, sizes = [0, 2, 3, 1], np.array(graph.tensors[result].shape, np.int32)
+        moved, averaged = like(data, [shape[axis] for axis in order]), like(result, [shape[0], 1, 1, shape[1]])
+        mean.inputs, mean.outputs = [moved, constant("_axes", np.array([1, 2], np.int32))], [averaged]
+        mean.builtinOptions.keepDims = True
+        at = graph.operators.index(mean)
+        graph.operators[at : at + 1] = [
+            graph.new_operator("TRANSPOSE", [data, constant("_order", np.array(order, np.int32))], [moved], 2),
+            mean,
+            graph.new_operator("RESHAPE", [averaged, constant("_sizes", sizes)], [result]),
+        ]
 
 
 def _compile(scratch: Path, accelerator: str, config: Path | None, system: dict[str, str]) -> str:

@@ -168,6 +168,7 @@ def call(
             result = environment.call(function, *arguments, folder=scratch, timeout=runtimes.time_limit())
     except Refused as refusal:
         said = programs.last_words((scratch / LOG).read_bytes(), scratch.absolute()) if (scratch / LOG).exists() else []
+        said = [line for line in said if "Traceback" not in line]
         refusal.details = list(map(marked.in_own_names, [*refusal.details, *said]))
         raise
     return result, (scratch / LOG).read_text(errors="replace")

@@ -1,6 +1,7 @@
 """The `qnn` backend: Qualcomm's Hexagon NPU, through onnxruntime's QNN provider."""
 
 import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -22,7 +23,8 @@ from pipeline.graph.quantization.precision import NARROWING_STEPS, Precision
 from pipeline.graph.selection import choose_nodes
 from pipeline.onnx_io import walk
 from pipeline.runtimes import qnn
-from pipeline.runtimes.refusal import Refused, WrongResults
+from pipeline.runtimes.environment import LOG
+from pipeline.runtimes.refusal import BrokenByCompiler, Refused, WrongResults
 from pipeline.runtimes.tools import ENVIRONMENT, QNN
 from pipeline.util.text import shortened
 
@@ -59,6 +61,9 @@ _LEAVING = (
     "Softsign",
 )
 _SCALE_PER_CHANNEL_FROM = 13
+_CHANNELS_LAST = "com.ms.internal.nhwc"
+"""The provider moves a layer to this domain before it tries it, and then has no way back to the CPU."""
+_INVALID = re.compile(r"failed for node `([^`]*)`")
 _COMPILED = "EPContext"
 
 
@@ -139,13 +144,20 @@ def write(target: TargetModel, folder: Path, *, soc: Annotated[Soc, "The chip to
             settings = {key: asked.parameters[key] for key in ("method", "per_channel")}
             npu.call(QNN, marked, scratch, qnn.quantize, source, quantized, samples, floats, settings)
             source = quantized
-        npu.call(QNN, marked, scratch, qnn.compile_model, source.name, result.name, chip.options)
+        cure = REPLACE if chip.has_fp16 else f"quantize it, since {soc} has no floats; or {REPLACE}"
+        try:
+            npu.call(QNN, marked, scratch, qnn.compile_model, source.name, result.name, chip.options)
+        except Refused as refusal:
+            if _CHANNELS_LAST not in " ".join(refusal.details):
+                raise
+            refused = marked.named_in(" ".join(_INVALID.findall((scratch / LOG).read_text(errors="replace"))))
+            message = "QNN cannot put {} on the NPU, nor compile the model with it on the CPU"
+            if error := Review(target.backend, npu.leaving_npu(message, refused, cure)).error():
+                raise BrokenByCompiler(error.what, details=error.details, fix="do as told above") from None
+            raise
         # If the NPU takes no node, nothing is written.
         nodes = onnx.load(result if result.exists() else source).graph.node
         left = [node for node in nodes if node.op_type != _COMPILED]
-        cure = REPLACE
-        if not chip.has_fp16:
-            cure = f"quantize it, since {soc} has no floats; or {cure}"
         found = npu.leaving_npu("QNN leaves {} on the CPU", _origins(left, marked), cure)
         allowed += npu.require_allowed(target, found)
         if len(left) == len(nodes):

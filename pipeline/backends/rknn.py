@@ -78,7 +78,7 @@ def _open(target: TargetModel, folder: Path) -> Iterator[Session[Any]]:
         each.name: TensorSpec(dtype_of(each), shape_of(each) if declared.is_static(each.type) else None)
         for each in outputs
     }
-    with converters.scratch_copy(npu.Marked(target).target, folder) as scratch:
+    with converters.scratch_copy(_marked(target).target, folder) as scratch:
         load = partial(rknn.Simulator, _recipe(target, scratch), [each.name for each in inputs], list(specs))
         # Building is slow, so the accuracy gate takes over what the comparison built.
         key = hash_file(folder / target.file(_FILE))
@@ -121,7 +121,7 @@ def write(target: TargetModel, folder: Path, *, chip: Annotated[Chip, "The chip 
     RKNN.require()
     if chip in _WITHOUT_FLOATS and not target.narrowing:
         raise BuildError(f"{chip} has no floats", fix="add quantize, with a calibration, to the target's steps")
-    marked = npu.Marked(target)
+    marked = _marked(target)
     with converters.scratch_copy(marked.target, folder) as scratch:
         allowed = [each for asked in target.narrowing for each in npu.require_one_scale(target, asked, scratch)]
         recipe, result = _recipe(target, scratch), scratch.absolute() / _FILE
@@ -150,6 +150,16 @@ def write(target: TargetModel, folder: Path, *, chip: Annotated[Chip, "The chip 
         estimates=npu.estimates("RKNN", figures),
         made_from=hash_bytes(repr(made_from).encode()),
     )
+
+
+def _marked(target: TargetModel) -> npu.Marked:
+    """The compiler fails on a HardSigmoid that leaves an attribute at its default."""
+    marked = npu.Marked(target)
+    for node in marked.target.model.graph.node:
+        if node.op_type == "HardSigmoid":
+            given, defaults = {each.name for each in node.attribute}, onnx.defs.get_schema(node.op_type).attributes
+            node.attribute.extend(each.default_value for name, each in sorted(defaults.items()) if name not in given)
+    return marked
 
 
 def _recipe(target: TargetModel, scratch: Path) -> rknn.Recipe:

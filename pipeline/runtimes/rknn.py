@@ -60,9 +60,12 @@ def _built(recipe: Recipe, *, verbose: bool) -> Any:
         listing = Path("samples.txt")
         listing.write_text("".join(f"{' '.join(files)}\n" for files in recipe.samples), encoding="ascii")
         toolkit = import_module("rknn.api").RKNN(verbose=verbose)
-        _require_done(toolkit.config(**recipe.config))
-        _require_done(toolkit.load_onnx(recipe.model.name))
-        _require_done(toolkit.build(bool(recipe.samples), listing.name if recipe.samples else None))
+        try:
+            _require_done(toolkit.config(**recipe.config))
+            _require_done(toolkit.load_onnx(recipe.model.name))
+            _require_done(toolkit.build(bool(recipe.samples), listing.name if recipe.samples else None))
+        except ValueError as error:  # whose message is a whole traceback
+            raise ValueError(str(error).strip().rpartition("\n")[2].removeprefix("ValueError: ")) from None
     return toolkit
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import pytest
 from pipeline.backends import runner
 from pipeline.backends.narrowing import Narrowing
 from pipeline.errors import BuildError
+from pipeline.release.index_reader import read_index
+from pipeline.release.reproduce import _compare
 from pipeline.runtimes.tools import ENVIRONMENTS
 from tests.backends.shipping import target_model, trial_of, written
 from tests.models import parse, with_weights
@@ -80,7 +83,8 @@ def test_a_missing_environment_is_an_error_with_the_command(tmp_path, monkeypatc
 @pytest.mark.slow
 def test_int8_ships_with_a_gate_and_a_record_and_is_made_again(zoo):
     installed(*OPTIONS)
-    zoo.save("m.onnx", network())
+    # Without help, onnx2tf, Vela and RKNN each stumble over a block of squeeze and excitation.
+    zoo.save("m.onnx", network("h = HardSwish(a)  p = GlobalAveragePool(h)  g = HardSigmoid(p)  b = Mul(h, g)"))
     np.savez(zoo.root / "seen.npz", x=IMAGES)
     zoo.manifest("""
         [models.m]
@@ -107,7 +111,15 @@ def test_int8_ships_with_a_gate_and_a_record_and_is_made_again(zoo):
 
     rows = {row["artifact"]: row for row in json.loads(zoo.zoomake("reproduce", "--json").stdout)["artifacts"]}
     assert (rows["m/qnn"]["status"], rows["m/ethos_u"]["status"]) == ("same", "same")
-    assert rows["m/rknn"]["status"] in ("varies", "same")
+    assert (rows["m/rknn"]["status"], rows["m/rknn"]["files"]) == ("varies", ["artifact.json", "model.rknn"])
+
+    (entry,) = (each for each in read_index(str(zoo.root / "dist/index.json"))["artifacts"] if each["target"] == "rknn")
+    again = entry | {"files": entry["files"] | {"model.rknn": "0" * 64}}
+    other_samples = again | {"unrepeatable": entry["unrepeatable"] | {"made_from": "0" * 64}}
+    other_placement = again | {"files": again["files"] | {"compiler.json": "0" * 64}}
+    emit = SimpleNamespace(name="build:m:rknn", checks=[])
+    found = [_compare("m/rknn", entry, None, each, emit).status for each in (again, other_samples, other_placement)]
+    assert found == ["varies", "differs", "differs"]
 
 
 @pytest.mark.slow
@@ -126,6 +138,15 @@ def test_allow_accepts_the_cpu_and_records_it(tmp_path):
     target = quantized(tmp_path, network("[odd] b = Sinh(a)"), "qnn", ["cpu-fallback"])
     result = runner.load(target, written(target), None)
     assert result.warnings == ['accepted by allow: [cpu-fallback] QNN leaves Sinh on the CPU: Sinh "odd"']
+
+
+@pytest.mark.slow
+def test_a_qualcomm_chip_without_floats_asks_for_quantize(tmp_path):
+    installed("qnn")
+    said = refusal(written, target_model(tmp_path, network(), "qnn", soc="qcs6490"))
+    assert "[cpu-fallback] QNN cannot put Conv on the NPU" in said
+    assert 'Conv writing "a"' in said
+    assert "quantize it, since qcs6490 has no floats" in said
 
 
 @pytest.mark.slow

@@ -63,6 +63,12 @@ class Graph:
             return None
         return np.frombuffer(data, "<f4").reshape(self.tensors[tensor].shape or [])
 
+    def integers(self, tensor: int) -> list[int] | None:
+        """Its values, if it is an INT32 constant."""
+        data = self._model.buffers[self.tensors[tensor].buffer].data
+        is_stored = self.tensors[tensor].type == schema.TensorType.INT32 and data is not None
+        return np.frombuffer(data, "<i4").tolist() if is_stored else None
+
     def readers(self) -> dict[int, list[Operator]]:
         found = defaultdict(list)
         for operator in self.operators:

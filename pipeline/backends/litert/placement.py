@@ -19,8 +19,9 @@ _BETWEEN_LAYERS = {
 }
 VERSIONS = {
     **_BETWEEN_LAYERS,
-    **dict.fromkeys(("SOFTMAX", "EXP", "BATCH_MATMUL", "SUM"), 2),
+    **dict.fromkeys(("SOFTMAX", "EXP", "BATCH_MATMUL", "SUM", "ABS", "MINIMUM", "MAXIMUM"), 2),
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"), 3),
+    "RELU_0_TO_1": 1,
     "FULLY_CONNECTED": 6,
 }
 _WEIGHTLESS = VERSIONS.keys() - {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"}

@@ -170,7 +170,7 @@ class _Rewrite:
         shared, filler = None, graph.floats(operator.inputs[-1])
         if kind in placement.SAME_SCALE:
             shared = self._grid(next(filter(graph.is_float, operator.inputs)))
-        elif kind == "CONCATENATION":
+        elif kind in ("CONCATENATION", "MINIMUM", "MAXIMUM"):  # each result is one of the inputs
             shared = self._measured[operator.outputs[0]]
         if kind == "PADV2" and shared and filler is not None and shared.zero_point == -128 and filler <= 0:
             # Nothing lies below 0 here, as after a Relu. XNNPACK has only the operator that pads with that.
