@@ -31,9 +31,10 @@ steps = ["fold_constants", { use = "set_outputs", outputs = ["boxes", "scores"],
 
 *Changes* tells the equivalence check how far a step may move the results: `nothing`, `rounding`, `precision` or
 `results`. A step that takes `optional` fails when it matches nothing, unless that is true. A name that is not in the
-graph is always an error. A `path` is relative to the manifest, and its content is a dependency.
+graph is always an error, and an unnamed node goes by its first output. A `path` is relative to the manifest, and its
+content is a dependency. `backend` is the target's unless you name one.
 
-This page is made from the steps' signatures and docstrings, by `zoomake steps --markdown > docs/steps.md`.
+`zoomake steps` sums each up in a line, and `zoomake steps --markdown` makes this page from their docstrings.
 """
 _CODE_OR_MARKUP = re.compile(r"(`[^`]*`)|([*<])")
 
@@ -96,9 +97,7 @@ def parameter_rows(step: StepInfo) -> list[list[str]]:
 
 def markdown(steps: Sequence[StepInfo]) -> Iterator[str]:
     yield from _PREFACE.split("\n")
-    yield from ["| Step | Does |", "| --- | --- |"]
-    for step in steps:
-        yield _row([f"[`{step.name}`](#{step.name})", _prose(step.help.partition("\n")[0])])
+    yield ", ".join(f"[`{step.name}`](#{step.name})" for step in steps)
     for step in steps:
         yield from ["", f"## {step.name}", "", *map(_prose, step.help.split("\n"))]
         yield from ["", f"Changes: `{step.changes}`."] if "changes" not in step.schema["properties"] else []

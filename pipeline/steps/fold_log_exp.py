@@ -24,8 +24,7 @@ def fold_log_exp(graph: gs.Graph, *, nodes: tuple[str, ...] = ()) -> Report:
     """Replace `Log(Clip(Exp(Clip(x, lo, hi)), floor, ceiling))` with one Clip, for an NPU that has no Log.
 
     Exp and Log are increasing, so up to rounding this is `Clip(x, c(lo), c(hi))`, where `c(v)` is `v` clipped to
-    `log(floor)` and `log(ceiling)`. Bounds may be initializers, Constant nodes or attributes, and an omitted one is
-    the type's limit. Only the Log is replaced: whatever else reads the tensors in between keeps its values.
+    `log(floor)` and `log(ceiling)`. Whatever else reads the tensors in between keeps its values.
 
     `nodes` names the Logs to fold (an unnamed one goes by its output), and each of them must fold. By default every
     Log is tried. A Log is declined if a bound is not constant, or if Exp can underflow or overflow where the second

@@ -63,13 +63,10 @@ _INDIFFERENT = ("NonZero", "SequenceLength", *MEASURING)
 def remove_uint8_casts(graph: gs.Graph) -> Report:
     """Keep a boolean mask BOOL where the exporter carried it as UINT8, which TensorRT refuses inside a graph.
 
-    From each Cast of a BOOL to UINT8 the mask is followed through operators that only move data (Gather, Slice,
-    Reshape, Concat and the like, If, Loop, Scan and function calls) up to the readers that take BOOL as it is: Cast,
-    NonZero, Shape and Size. All of that becomes BOOL, and the Casts that no longer convert anything are removed.
-
-    A mask is declined as a whole if it reaches an output of the model, is mixed with real bytes, or is read by any
-    other operator, such as Add, or Where, for which onnxruntime has no BOOL kernel. Real bytes, such as an image, and
-    the model's inputs and outputs stay as they are.
+    From each Cast of a BOOL to UINT8 the mask is followed through operators that only move data, up to a Cast,
+    NonZero, Shape or Size, and all of that becomes BOOL. A mask is declined as a whole if it reaches an output of the
+    model, is mixed with real bytes, or is read by any other operator, such as Add, or Where, for which onnxruntime has
+    no BOOL kernel.
     """
     edit = Editor(graph)
     casts = [node for _, node in edit.nodes("Cast") if _casts_to(node, TensorProto.UINT8)]

@@ -58,7 +58,7 @@ def append_nms(
     or `[B,N,1,4]`, which are divided by `y_scale`, `x_scale`, `h_scale` and `w_scale`. `scores` holds activated scores
     as `[B,N,C]`. `anchors` holds (y centre, x centre, h, w) as `[N,4]` or `[B,N,4]`. `num_classes` is C, background
     included, and is needed only if the graph does not tell it. `background_label_id` is the column to ignore, or -1 for
-    none. Shapes that contradict the parameters are refused.
+    none.
 
     `head = "yolo"` reads the only output of rank 3, or `boxes`, as `[B,4+C,N]`: centre x, centre y, width, height, and
     the activated scores, as Ultralytics exports YOLOv8 and YOLO11. It has no anchors, scales or background, and its
@@ -73,14 +73,11 @@ def append_nms(
     (`[B,K]`), and the old tail is removed. At most `max_detections` boxes stay. A box needs a score of
     `score_threshold`, and is suppressed by a better one that overlaps it by more than `iou_threshold`.
 
-    `kind = "onnx"` uses standard operators, raises an opset below 11, and equals TFLite's kernel, padded with zeros. It
-    drops the background column and numbers the other classes from 0. K is `max_detections` times
-    `max_classes_per_detection`. With `per_class` only boxes of one class suppress each other, and of an SSD's at most
-    100 of a class stay (TFLite's regular mode). Without it each anchor competes with its best class (the fast mode).
-
-    `tflite_trt` and `efficient_trt` write the TensorRT plug-in nodes `TFLiteNMS_TRT` and `EfficientNMS_TRT`. Both
-    ignore `max_classes_per_detection` and give the score's column as the class. `TFLiteNMS_TRT` always suppresses per
-    class, and gives boxes as (xmin, ymin, xmax, ymax) where the other kinds give an SSD's y first.
+    `kind = "onnx"` uses standard operators, from opset 11, and equals TFLite's kernel, padded with zeros. It drops the
+    background column and numbers the other classes from 0. K is `max_detections` times `max_classes_per_detection`.
+    With `per_class` only boxes of one class suppress each other, and of an SSD's at most 100 of a class stay. Without
+    it each anchor competes with its best class. The other kinds write TensorRT's plug-in nodes, whose results differ
+    as the manual's recipe for a TFLite SSD shows.
     """
     graph = model.graph
     ranks = {value.name: len(shape_of(value) or ()) for value in graph.output}

@@ -20,10 +20,9 @@ from pipeline.util.text import shortened
 def lower(graph: gs.Graph, *, backend: BackendName = None, ops: Sequence[str] = ()) -> Report:
     """Rewrite the nodes that the backend's rules refuse, or else the operators in `ops`, as nodes that it takes.
 
-    `backend` is the target's, unless you name one. Each node gets the first rule whose result the backend takes, if
-    need be after further rules; a node with no such rule stays, and the report says why. Local functions are inlined,
-    what a refused node computes from constants and fixed shapes is folded, and the opset rises if a rule needs that.
-    Many rules need fixed shapes, so put `set_input_shapes` first.
+    Each node gets the first rule whose result the backend takes; a node with no such rule stays, and the report says
+    why. Local functions are inlined, what a refused node computes from constants and fixed shapes is folded, and the
+    opset rises if a rule needs that. Many rules need fixed shapes, so put `set_input_shapes` first.
 
     With `ops` the step fails if the model has such nodes and none can be rewritten. Plug-ins can add rules.
     """

@@ -32,14 +32,12 @@ def quantize(
     """Quantize weights and activations to INT8. The inputs and outputs keep their types.
 
     It takes the Conv, ConvTranspose, MatMul and Gemm nodes that have a constant weight, and embedding tables. Masks,
-    Softmax, box decoding, outputs that mix scales and all inside functions stay FP32. A weight that several nodes
-    read is stored once. It is an error if nothing can be quantized.
+    Softmax, box decoding, outputs that mix scales and all inside functions stay FP32, as do `keep_nodes` (names or
+    globs) and the nodes that share their weights. The opset rises to 11, or to 13 with `calibration`.
 
-    With `calibration` the quantization is static, in QuantizeLinear and DequantizeLinear pairs. It is `"data:NAME"`,
-    or an `.npz` with an array of real data for each input name: one sample, or many along an extra first axis.
-    `calibration_limit` takes only so many, evenly spread.
-    BatchNormalization is folded, and biases make up for the weights' rounding. Where the pairs go follows `backend`,
-    which is the target's unless you name one:
+    With `calibration`, which is `"data:NAME"` or an `.npz`, the quantization is static, in QuantizeLinear and
+    DequantizeLinear pairs. `calibration_limit` takes only so many samples, evenly spread. BatchNormalization is folded,
+    and biases make up for the weights' rounding. Where the pairs go follows `backend`:
 
     - `onnxruntime`, `web`, `triton` and `openvino` get unsigned codes, and sums, pooling and Concat in integers too.
     - `tensorrt` gets symmetric pairs on each layer's input and on skip connections.
@@ -52,24 +50,16 @@ def quantize(
     and compute in FP32. TensorRT needs `calibration`.
 
     `method` sets each activation's range: `minmax` holds every value seen, `percentile` 99.99% of them, `mse` the part
-    with the least squared error, and `entropy` the part that loses the least information, but no less than 99%. The
-    last three read the samples twice.
+    with the least squared error, and `entropy` the part that loses the least information, but no less than 99%.
 
     `reduce_range` gives the weights 7 of their 8 bits. On all 8, onnxruntime's sums saturate on an x86 CPU without
-    VNNI, and results can be far off. Switch it off only for a model that never runs there.
+    VNNI, so switch it off only for a model that never runs there. `per_channel` gives each output channel its own
+    scale, which is far more accurate.
 
-    `per_channel` gives each output channel of a weight its own scale; a MatMul's 3-D weight keeps a single one. On
-    trained models that is far more accurate, so switch it off only if your runtime refuses it.
+    CPUs differ in the last bits of activations, so a large calibrated model may get other bytes on another CPU.
 
-    `keep_nodes` lists nodes to leave in FP32, by name or glob; an unnamed node goes by its first output. Nodes that
-    share their weights stay FP32 too. The opset rises if it is below 11, or below 13 with `calibration`.
-
-    Dynamic quantization gives the same bytes on every CPU. Calibration runs the model, and CPUs differ in the last bits
-    of its activations. What it measures is rounded, which hides most of that; but in a large model a scale or a bias
-    may differ, and so does the file's hash.
-
-    INT8 errors add up from layer to layer, so the equivalence check often fails unless the target has an `accuracy`
-    gate. With `calibration`, also give real `inputs` in `verify`, since made-up ones may leave the calibrated ranges.
+    The equivalence check often fails unless the target has an `accuracy` gate. With `calibration`, also give real
+    `inputs` in `verify`, since guessed ones may leave the calibrated ranges.
     """
     if calibration is None and method != "minmax":
         raise BuildError(f'the method "{method}" needs samples', fix="give calibration, or leave method out")

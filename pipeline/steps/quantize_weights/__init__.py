@@ -41,8 +41,7 @@ def quantize_weights(
     For onnxruntime it writes MatMulNBits where `block_size` is a power of two from 16 to 256, for OpenVINO the
     arithmetic that it fuses, and else DequantizeLinear. The opset rises to 21. TensorRT, LiteRT and ncnn refuse it.
 
-    `keep_nodes` lists nodes to leave as they are, by name or glob; an unnamed node goes by its first output. Nodes
-    that share their weights stay too, as does all inside functions. It is an error if nothing can be quantized.
+    `keep_nodes` (names or globs) stay as they are, as do the nodes that share their weights and all inside functions.
 
     Measure the result with an `accuracy` gate. In onnxruntime, SmolLM2-135M took half of FP32's time a token with 8
     bits, at 0.2% more perplexity; with 4 bits, 0.4 of the time at 34% more.

@@ -57,10 +57,8 @@ def set_batch(
     output with no such axis grows along its first, unless it does not depend on the samples. `axes` maps an input or
     output to another axis.
 
-    The batch is followed through the graph, also where it is transposed or merged with other axes. Reshape, Resize,
-    Expand and Slice get new sizes, and whatever the samples share, such as a class token or the result of
-    ConstantOfShape, is repeated where it does not broadcast. A model whose batch is already free keeps its nodes,
-    unless it has a size baked in. Where a node mixes the samples, the step declines and names it.
+    The batch is followed through the graph, also where it is transposed or merged with other axes. Where a node mixes
+    the samples, the step declines and names it.
     """
     if not (size.strip() and not size.lstrip("-").isdigit() if isinstance(size, str) else 0 < size <= _LARGEST_BATCH):
         raise BuildError(

@@ -30,8 +30,8 @@ def to_fp16(
 ) -> Report:
     """Narrow FLOAT to FLOAT16, in subgraphs and functions too.
 
-    With `keep_io` the inputs and outputs stay FP32, as do initializers that a caller may override. `keep_ops` lists
-    operators to leave in FP32, and `keep_nodes` lists nodes, by name or glob; an unnamed node goes by its first output.
+    With `keep_io` the inputs and outputs stay FP32, as do initializers that a caller may override. `keep_ops` and
+    `keep_nodes` (names or globs) list what else to leave in FP32.
 
     These also stay FP32, behind Casts: operators with no FP16 form, arithmetic on sizes (such as Resize's scales),
     sequences, the inputs and outputs of subgraphs, and a spelled-out LayerNorm or RMSNorm from its squares to their
