@@ -26,6 +26,7 @@ _BENCHMARKS = {
     "more-models": (many.more_models, 2),
     "more-nodes": (many.more_nodes, 3),
     "corpus": (corpus.shares, 1),
+    "node-tests": (corpus.node_test_shares, 1),
     "timing": (timing.compare, 10),
 }
 _ROWS = {f"optimize:{row}": (partial(optimize.compare, names=[row]), 61) for row in optimize.ROWS}

@@ -14,7 +14,7 @@ from tests.oracle import run
 
 _SCALES = {"large": (1e8, 300), "huge": (1e30, 2e4), "tiny": (1e-8, 1e-3)}
 """Factors for float32, and for float16."""
-_CRASH_ON_EMPTY = ("Einsum", "RNN", "GRU", "LSTM")
+_CRASH_ON_EMPTY = ("Einsum", "RNN", "GRU", "LSTM", "FusedConv", "QAttention")
 """onnxruntime itself crashes on an empty batch in these."""
 _NON_FINITE = {"NaN": np.nan, "infinity": np.inf, "-infinity": -np.inf}
 

@@ -4,6 +4,7 @@ A converter gets a copy of the model in a scratch folder, since it may write ove
 status proves nothing, so its files are looked for, and then loaded in the runtime.
 """
 
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -123,22 +124,26 @@ class Converter:
     """What it must then have written."""
     backend: str
     """The name that `zoomake install` knows it by."""
+    complaints: str = ""
+    """A pattern for the lines in which it says what it cannot convert, though it goes on."""
 
     def find(self) -> Path:
         if (program := find_program(self.name)) is None:
             raise BuildError(f"the converter {self.name} is not installed", fix=f"run `zoomake install {self.backend}`")
         return program
 
-    def convert(self, program: Path, scratch: Path, options: Sequence[str]) -> None:
+    def convert(self, program: Path, scratch: Path, options: Sequence[str]) -> list[str]:
+        """Returns its complaints."""
         try:
-            self._run(program, scratch, options)
+            return self._run(program, scratch, options)
         except Refused as refusal:
             if not refusal.timed_out:
                 require_working(program, self.backend, lambda model: self._run(program, model.parent, []))
             raise
 
-    def _run(self, program: Path, scratch: Path, options: Sequence[str]) -> None:
-        status, said = loading.call(self.name, programs.run, program, [*self.arguments, *options], scratch)
+    def _run(self, program: Path, scratch: Path, options: Sequence[str]) -> list[str]:
+        arguments = [*self.arguments, *options]
+        status, said = loading.call(self.name, programs.run, program, arguments, scratch, self.complaints)
         missing = [file for file in self.files if not (scratch / file).is_file()]
         if status or missing:
             outcome = describe_exit(status) if status else f"wrote no {Path(missing[0]).name}"
@@ -147,6 +152,7 @@ class Converter:
                 details=said,
                 fix="if it names an operator, replace that with a step; else try set_input_shapes and fold_constants",
             )
+        return [line for line in said if self.complaints and re.search(self.complaints, line)]
 
 
 def require_working(program: Path, backend: str, attempt: Callable[[Path], object]) -> None:

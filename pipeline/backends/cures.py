@@ -15,6 +15,7 @@ from pipeline.graph.index import Node
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.manifest.model import StepEntry
 from pipeline.onnx_io.weights import weights_in
+from pipeline.util.text import quoted
 
 REPLACE = "replace it in a step of your own, or cut it off with set_outputs (prune = true) or extract"
 
@@ -63,6 +64,19 @@ def folding(model: onnx.ModelProto, dependences: Sequence[Dependence]) -> Cure:
     if max(dependences) >= Dependence.SHAPES and dynamic_inputs(model):
         return Cure(f"{cure.words}, after set_input_shapes", (*fixed_shapes(model).steps, *cure.steps))
     return cure
+
+
+def without_zipmaps(model: onnx.ModelProto) -> Cure | None:
+    """scikit-learn's classifiers end in a ZipMap, which only pairs each column of a tensor with its class."""
+    scores: dict[str, str] = {}
+    for node in model.graph.node:
+        if node.op_type == "ZipMap" or (node.op_type == "Identity" and node.input[0] in scores):
+            scores[node.output[0]] = scores.get(node.input[0], node.input[0])
+    outputs = [value.name for value in model.graph.output]
+    if not (tensors := [scores[name] for name in outputs if name in scores]):
+        return None
+    step = {"use": "set_outputs", "outputs": [scores.get(name, name) for name in outputs], "prune": True}
+    return Cure(f"set_outputs, to give {quoted(tensors)}, with a column for each class, in place of ZipMap's", (step,))
 
 
 def try_step(

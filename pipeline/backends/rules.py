@@ -85,8 +85,9 @@ def check_interface_types(review: Review, model: onnx.ModelProto, runtime: str, 
     elements = [(value, value.type.tensor_type.elem_type) for value in typed]
     if odd := [value for value, element in elements if element in refused or not element]:
         names = tuple(f'"{value.name}" is {type_name(value.type)}' for value in odd)
-        cure = "choose other inputs and outputs with extract or set_outputs"
-        review.broken.append(Violation("type", f"{runtime} cannot take or give values of these types", cure, names))
+        cure = cures.without_zipmaps(model) or Cure("choose other inputs and outputs with extract or set_outputs")
+        message = f"{runtime} cannot take or give values of these types"
+        review.broken.append(Violation("type", message, cure.words, names, list(cure.steps)))
 
 
 def weight_bytes(model: onnx.ModelProto) -> int:

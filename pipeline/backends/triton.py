@@ -69,7 +69,7 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     if target.options.get("max_batch_size"):
         fixed = [name for name, shape in shapes.items() if shape is not None and (not shape or type(shape[0]) is int)]
         message = "with max_batch_size, the first axis of every input and output must be a dynamic batch"
-        is_curable = any(value.name in fixed and shapes[value.name] for value in inputs)
+        is_curable = any(shapes[name] for name in fixed)
         cure = 'set_batch with size = "batch", or else ' * is_curable + "max_batch_size = 0"
         refuse("batch", message, cure, fixed, [{"use": "set_batch", "size": "batch"}] * is_curable)
         quantizers = [walk.label(node) for node in walk.nodes(target.model) if node.op_type == "DynamicQuantizeLinear"]

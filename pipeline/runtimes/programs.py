@@ -17,12 +17,17 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _OUR_PYTHON = ("PYTHONPATH", "PYTHONHOME", "PYTHONPROFILEIMPORTTIME")
 
 
-def run(program: Path, arguments: Sequence[str], folder: Path) -> tuple[int, list[str]]:
-    """Run it in `folder`. Returns its exit status and its last words."""
+def run(program: Path, arguments: Sequence[str], folder: Path, telling: str = "") -> tuple[int, list[str]]:
+    """Run it in `folder`. Returns its exit status, and the lines that match `telling` or else its last words."""
     with tempfile.TemporaryFile(dir=folder) as log:
         process = start(program, arguments, folder, log)
         process.communicate()
-        return process.returncode, end_of_log(log, folder)
+        log.seek(0)
+        found = dict.fromkeys(line for line in log if telling and re.search(telling.encode(), line))
+        said = last_words(b"".join(list(found)[:_LINES_SHOWN]), folder)
+        if process.returncode or not said:
+            said += [line for line in end_of_log(log, folder) if line not in said]
+        return process.returncode, said
 
 
 def run_printing(program: Path, arguments: Sequence[str], folder: Path) -> tuple[int, bytes]:

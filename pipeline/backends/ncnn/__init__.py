@@ -13,6 +13,7 @@ from pipeline.backends import converters, loading, rules
 from pipeline.backends.base import Opening, TargetModel, backend
 from pipeline.backends.converters import Converter
 from pipeline.backends.findings import Review
+from pipeline.backends.ncnn.limits import COMPLAINTS, explained, unlikely_nodes, wrote_wrong_layer
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.script import literal
@@ -29,7 +30,7 @@ from pipeline.util.installed import PROGRAM, distribution_of
 
 _PARAM, _BIN = "model.param", "model.bin"
 _WRITTEN = _RAW_PARAM, _RAW_BIN, _SAMPLE = "model.ncnn.param", "model.ncnn.bin", "model_ncnn.py"
-_PNNX = Converter("pnnx", (MODEL_FILE,), _WRITTEN, "ncnn")
+_PNNX = Converter("pnnx", (MODEL_FILE,), _WRITTEN, "ncnn", COMPLAINTS)
 _FIRST_WITH_BATCHES = "20261020"  # the release of both pnnx and ncnn from which a Mat has a batch axis
 _INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 _BYTES, _FLOAT = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8), onnx.TensorProto.FLOAT
@@ -42,6 +43,7 @@ _SAMPLE_AXIS = re.compile(r"\b((?:in|out)\d+)\.numpy\([^\n]*?batch_index=(\d+)")
 def apply_rules(target: TargetModel, review: Review) -> None:
     converters.require_heeded(target, ["to_fp16"], ["keep_nodes", "keep_ops"])
     converters.check_convertible(target, review, "pnnx")
+    review.unlikely += rules.labels(unlikely_nodes(target.model))
     review.notes.append(read_table(__package__, "ncnn").citation)
 
 
@@ -104,13 +106,23 @@ def write(
     program = _native(_PNNX.find())
     converters.require_runtime("ncnn", "ncnn", "ncnn")
     with converters.scratch_copy(replace(target, model=_taking_floats(target.model)), folder) as scratch:
-        _PNNX.convert(program, scratch, [f"fp16={int(fp16 or bool(target.narrowing))}"])
+        complaints = _PNNX.convert(program, scratch, [f"fp16={int(fp16 or bool(target.narrowing))}"])
         (folder / target.file(_PARAM)).write_bytes(_with_batch_axes(target.model, scratch))
         os.replace(scratch / _RAW_BIN, folder / target.file(_BIN))
     for asked in target.narrowing:
         size = (folder / target.file(_BIN)).stat().st_size
         converters.require_narrower(asked, "ncnn", rules.weight_bytes(target.model), size)
-    converters.require_loadable(target, _open(target, folder))
+    try:
+        converters.require_loadable(target, _open(target, folder))
+    except Refused as refusal:
+        refusal.details = [*explained(complaints, target.model), *refusal.details]
+        raise
+    if wrote_wrong_layer(complaints):
+        raise Refused(
+            "pnnx cannot convert the model, and wrote layers that compute something else",
+            details=explained(complaints, target.model),
+            fix="replace or cut off what it cannot take, with a step",
+        )
     return {name: hash_file(folder / name) for name in map(target.file, (_PARAM, _BIN))}
 
 

@@ -40,6 +40,7 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     model = inlined(target.model)
     _warn_of_version_4(model, review)
     _check_diagonals(model, review)
+    review.unlikely += rules.labels(filter(_adds_bias_of_higher_rank, Analysis(model).nodes))
     review.notes.append(read_table(__package__, "opencv").citation)
 
 
@@ -128,6 +129,14 @@ def _takes_matrix_diagonal(node: Node) -> bool:
     terms = [term.replace(".", "") for term in einsum_terms(equation.decode(errors="replace"))[0]]
     operands = zip(terms, node.inputs, strict=False)
     return any(len(term) == 2 and term[0] == term[1] and tensor.rank in (2, None) for term, tensor in operands)
+
+
+def _adds_bias_of_higher_rank(node: Node) -> bool:
+    """OpenCV fuses it into the MatMul ahead of it, which then fails."""
+    if node.standard_op != "Add" or not any(x.producer and x.producer.op_type == "MatMul" for x in node.inputs):
+        return False
+    stored = (x.initializer or x.constant for x in node.inputs)
+    return any(bias is not None and len(bias.dims) > 1 and bias.dims[0] == 1 for bias in stored)
 
 
 def _warn_of_version_4(model: onnx.ModelProto, review: Review) -> None:

@@ -23,6 +23,8 @@ def _reworded(cure: Cure, broken: Violation) -> Violation:
     if (broken.rule, broken.message) in {(each.rule, each.message) for each in cure.after.broken}:
         if broken.rule == "static-shape":
             return replace(broken, cure="set_input_shapes, with sizes that the model takes", steps=[])
+        if broken.rule == "batch" and broken.steps:
+            return replace(broken, cure="max_batch_size = 0", steps=[])
         if broken.steps and not all(step in cure.steps for step in broken.steps):
             return replace(broken, cure=f"export the model so that this holds, or {REPLACE}", steps=[])
         is_cured = broken.steps and all(each.nodes != broken.nodes for each in cure.after.broken)

@@ -1,7 +1,7 @@
 """Which steps to try, and in what order.
 
 A broken rule proposes its own steps, and `lower` is tried for the rest. A runtime's refusal proposes nothing that could
-be relied on, so each of a short list of remedies is tried, and then more on top of those that changed its answer.
+be relied on, so each remedy is tried, the likeliest first, and then more on top of those that changed its answer.
 """
 
 import time
@@ -16,12 +16,11 @@ from pipeline.backends import cures
 from pipeline.backends.findings import Review, Violation
 from pipeline.errors import BuildError
 from pipeline.graph import dataflow
-from pipeline.graph.elements import HALVES, element_types
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.manifest.load import step_parts
 from pipeline.manifest.model import StepEntry
-from pipeline.onnx_io import walk
 from pipeline.search.cures.attempts import Attempt, Reached, Response, Subject
+from pipeline.search.cures.remedies import Remedy, general_steps, remedies_for
 from pipeline.util.settings import number_setting
 from pipeline.util.text import some_quoted
 from pipeline.util.toml_text import toml_value
@@ -29,10 +28,7 @@ from pipeline.work.messages import LOWER
 
 _MOST_STEPS = 12
 _MOST_RUNS = 60
-_WELL_SUPPORTED_OPSETS = (13, 18)
 _FIX_SHAPES = "set_input_shapes"
-
-Remedy = Sequence[StepEntry]
 
 
 @dataclass
@@ -184,7 +180,7 @@ class _Search:
         """Add the first step that changes what the backend has to say, and that leads to no earlier model."""
         review, cure.failures = cure.after, []
         names_nodes = any(broken.operator or broken.rule == "type" for broken in review.broken)
-        general: list[StepEntry] = [LOWER, *_narrowing(attempt.model())] if names_nodes else []
+        general = general_steps(attempt.model()) if names_nodes else []
         for entry in _unique([*review.steps, *(review.advised if advised else ()), *general]):
             try:
                 edited = self._edit(attempt, entry)
@@ -213,7 +209,7 @@ class _Search:
 
     def _answer_runtime(self, start: Attempt, first: Response, cure: Cure) -> Attempt | None:
         """Go on from whichever model got furthest, and among those from the one with the fewest steps."""
-        frontier, seen = [(start, first, self._remedies(start))], {start.sha256}
+        frontier, seen = [(start, first, remedies_for(start.model(), first.error))], {start.sha256}
         inaccurate: list[str] = []
         while frontier and self._has_time():
             entry = base, response, remedies = min(frontier, key=lambda each: (-each[1].reached, len(each[0].steps)))
@@ -235,37 +231,12 @@ class _Search:
                 continue
             is_progress = now.reached >= response.reached and _words(now) != _words(response)
             if now.error and is_progress and len(attempt.steps) < _MOST_STEPS:
-                frontier.append((attempt, now, self._remedies(attempt)))
+                frontier.append((attempt, now, remedies_for(attempt.model(), now.error)))
         failure = "none of the built-in steps that were tried on a copy cures it"
         if time.monotonic() >= self._deadline:
             failure += f", before the time was up (ZOOMAKE_CURE_SECONDS is {seconds_to_search():g})"
         cure.failures = [failure, *inaccurate[:1]]
         return None
-
-    def _remedies(self, attempt: Attempt) -> Iterator[Remedy]:
-        """Those that keep the interface come first, and the rarest operators are the first suspects."""
-        model = attempt.model()
-        opset, folding = walk.opset(model), {"use": "fold_constants", "freeze_inputs": True}
-        oldest_ir = onnx.helper.find_min_ir_version_for(list(model.opset_import), True)
-        operators = Counter(
-            f"{walk.plain_domain(node.domain)}.{node.op_type}".lstrip(".") for node in walk.nodes(model)
-        )
-        lowerings: list[StepEntry] = [
-            {"use": LOWER, "ops": [name]} for name in sorted(operators, key=operators.__getitem__) if name != "Constant"
-        ]
-        yield ["repair"]
-        if opset and max(oldest_ir, 4) < model.ir_version:
-            yield [{"use": "set_opset", "version": opset, "ir_version": max(oldest_ir, 4)}]
-        yield [LOWER]
-        yield ["fold_constants"]
-        yield from ([each] for each in lowerings)
-        yield from ([{"use": "set_opset", "version": each}] for each in _WELL_SUPPORTED_OPSETS if opset)
-        yield [folding]
-        yield from ([each] for each in _narrowing(model))
-        fixing = cures.fixed_shapes(model).steps if cures.dynamic_inputs(model) else ()
-        if fixing:
-            yield [*fixing, "fold_constants"]
-        yield ["repair", *fixing, folding, *lowerings]  # several faults may all give the same answer, such as a crash
 
     def _applied(self, attempt: Attempt, remedy: Remedy) -> Attempt | None:
         """With those of the steps that run and change something, if there are any."""
@@ -299,13 +270,6 @@ class _Search:
 def _cures(now: Response, first: Response) -> bool:
     """Wrong results are cured only by results that were compared, and not by a model that cannot be judged."""
     return now.reached == Reached.PASSED and (first.reached != Reached.WRONG_RESULTS or now.was_compared)
-
-
-def _narrowing(model: onnx.ModelProto) -> list[StepEntry]:
-    types = element_types(model)
-    if onnx.TensorProto.DOUBLE in types:
-        return [{"use": "to_fp32", "doubles": True}]
-    return ["to_fp32"] if types.intersection(HALVES) else []
 
 
 def _counts(broken: Sequence[Violation]) -> Counter[tuple[str, str]]:

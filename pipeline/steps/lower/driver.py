@@ -95,7 +95,8 @@ class Lowering:
         """The first rule whose nodes the backend takes, with its results. `chain` holds the rules that led here."""
         reasons: list[Declined] = []
         for rule in self._rules_for(node):
-            if rule in chain or len(chain) >= _LONGEST_CHAIN:
+            # One operator's body may call another that has a body.
+            if (rule in chain and ANY_OPERATOR not in rule.operators) or len(chain) >= _LONGEST_CHAIN:
                 continue
             try:
                 with self._edit.inside(self._edit.scope):
@@ -120,7 +121,7 @@ class Lowering:
         added = [new for new in edit.scope.nodes[count:] if new.outputs and id(new) not in edit.copies]
         refused = self._refused_among(added, results)
         for new in added:
-            is_listed = operator_of(new) in self._ops and not self._is_kept(new)
+            is_listed = operator_of(new) in self._ops and not self._is_kept(new, rule)
             if not is_listed and label(new) not in refused:
                 continue
             try:
@@ -136,8 +137,10 @@ class Lowering:
         self._settled |= {id(new): new for new in added}
         return results
 
-    def _is_kept(self, node: gs.Node) -> bool:
+    def _is_kept(self, node: gs.Node, author: Rule) -> bool:
         """Whether naming the node's operator in `ops` asks only for its usual form, which is what rules write."""
+        if author.keeps_operator and ANY_OPERATOR in author.operators:
+            return True
         return any(rule.keeps_operator and operator_of(node) in rule.operators for rule in self._rules)
 
     def _refused_among(self, nodes: list[gs.Node], results: list[Value]) -> set[str]:

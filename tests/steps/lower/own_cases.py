@@ -28,6 +28,32 @@ def einsum(equation, result, *shapes):
     )
 
 
+def microsoft(inputs, result, call, constants=""):
+    return f"({inputs}) => ({result} y) {constants} {{ y = com.microsoft.{call} }}"
+
+
+def numbers(kind, shape, name):
+    """An initializer in ONNX's text format."""
+    rng, count = np.random.default_rng(len(name)), int(np.prod(shape))
+    values = {"float": rng.uniform(0.01, 0.1, count).round(3), "uint8": rng.integers(0, 256, count)}
+    listed = ", ".join(map(str, values.get(kind, rng.integers(-60, 60, count))))
+    return f"{kind}{list(shape)} {name} = {{{listed}}}"
+
+
+def nbits(bits, more="", width=32):
+    blocks = -(-width // 16)
+    codes, zeros = numbers("uint8", (3, blocks, 2 * bits), "w"), numbers("uint8", (3 * -(-blocks * bits // 8),), "zero")
+    constants = f"<{codes}, {zeros}, {numbers('float', (3 * blocks,), 's')}, float[3] b = {{1, 2, 3}}>"
+    call = f"MatMulNBits<K = {width}, N = 3, bits = {bits}, block_size = 16>(x, w, s{more})"
+    return microsoft(f"float[2,{width}] x", "float[2,3]", call, constants)
+
+
+def through_rank_6(body, constants=""):
+    """`body` computes "z" from "h", which has six axes."""
+    return f"""(float[2,72] x) => (float[N] y) <int64[6] six = {{2, 3, 2, 1, 3, 4}}, int64[1] flat = {{-1}}{constants}>
+        {{ h = Reshape(x, six)  {body}  y = Reshape(z, flat) }}"""
+
+
 def recurrent(op, gates, settings, more=""):
     return f"""(float[4,2,3] x, float[2,{5 * gates},3] w, float[2,{5 * gates},5] r, float[2,{10 * gates}] b,
         float[2,2,5] h) => (float[4,2,2,5] y, float[2,2,5] last) {{
@@ -141,7 +167,114 @@ TEXTS = [
         'post_transform = "LOGISTIC"',
     ),
 ]
-OLDER = {
+INTEGER_WEIGHT = f"{numbers('int8', (4, 12), 'w')}, {numbers('float', (12,), 'b')}, {numbers('float', (12,), 'each')}"
+TEXTS += [
+    *(
+        microsoft("float[1,2,5] x, float[2,2,3] w, float[2] b, float[1,2,3] z", "float[1,2,3]", f"FusedConv<{call}")
+        for call in (
+            'activation = "Relu">(x, w)',
+            'activation = "Clip", activation_params = [-0.5, 0.7]>(x, w, b, z)',
+            'activation = "HardSigmoid", activation_params = [0.3, 0.4]>(x, w, b)',
+        )
+    ),
+    microsoft(
+        "float[2,3] x, float[4,3] w, float[4] b",
+        "float[2,4]",
+        'FusedGemm<transB = 1, beta = 0.5, activation = "LeakyRelu", activation_alpha = 0.2>(x, w, b)',
+    ),
+    microsoft("float[2,3,4] x, float[2,5,4] w", "float[2,3,5]", "FusedMatMul<alpha = 0.5, transB = 1>(x, w)"),
+    microsoft("float[4,2,3] x, float[2,4,5] w", "float[2,3,5]", "FusedMatMul<transA = 1, transBatchA = 1>(x, w)"),
+    microsoft(
+        "float[1,2,4] x, float[1,2,4] k, float[4] s",
+        "float[1,2,4]",
+        "SkipSimplifiedLayerNormalization<epsilon = 1e-5>(x, k, s, s)",
+    ),
+    """(float[5,4] w, float[6,4] p, float[4] s) => (float[1,3,4] y, int32[1] n)
+        <int32[1,3] i = {4, 0, 2}, int32[1,3] m = {1, 1, 0}> {
+        y, n = com.microsoft.EmbedLayerNormalization<epsilon = 1e-5>(i, i, w, p, w, s, s, m) }""",
+    *(
+        microsoft(
+            "float[2,3,4] x, float[4,12] w, float[12] b, float[2,3,4] k",
+            "float[2,3,4]",
+            call,
+            "<int32[2] lengths = {3, 2}, int32[2,3] flags = {1, 1, 0, 1, 0, 1}>",
+        )
+        for call in (
+            "Attention<num_heads = 2>(x, w, b, lengths)",
+            "Attention<num_heads = 2, unidirectional = 1, scale = 0.3>(x, w, b)",
+            "MultiHeadAttention<num_heads = 2>(x, k, k, b, flags)",
+        )
+    ),
+    *(
+        microsoft(
+            "uint8[2,3,4] a, float[2,3,4] x",
+            result,
+            call,
+            QUANTIZED.replace(">", f", int8 n = {{3}}, {INTEGER_WEIGHT}>"),
+        )
+        for result, call in (
+            ("float[2,3,12]", "MatMulIntegerToFloat(a, w, s, each, z, n, b)"),
+            ("float[2,3,12]", "DynamicQuantizeMatMul(x, w, t, n, b)"),
+            ("float[2,3,4]", 'QAttention<num_heads = 2>(a, w, b, s, t, "", z, n)'),
+            ("uint8[2,3,4]", "QuantizeLinear(x, s, z)"),
+            ("float[2,3,4]", "DequantizeLinear(a, s, z)"),
+            ("uint8[2,1,4]", "QLinearGlobalAveragePool<channels_last = 1>(a, s, z, t, o)"),
+            ("uint8[2,2,4]", "NhwcMaxPool<kernel_shape = [2]>(a)"),
+        )
+    ),
+    *(
+        microsoft(
+            "uint8[2,4] a",
+            result,
+            f"QGemm<transB = 1, alpha = 0.03>(a, s, z, w, each, zeros, c{more})",
+            QUANTIZED.replace(
+                ">",
+                f", {numbers('int8', (3, 4), 'w')}, {numbers('float', (3,), 'each')}, int8[3] zeros = {{0, 0, 0}}, "
+                "int32[3] c = {900, -400, 7}>",
+            ),
+        )
+        for result, more in (("uint8[2,3]", ", t, o"), ("float[2,3]", ""))
+    ),
+    microsoft(
+        "uint8[2,5] a",
+        "uint8[2,5]",
+        "QLinearSoftmax<axis = -1, opset = 13>(a, s, z, step, none)",
+        QUANTIZED.replace(">", ", float step = {0.00390625}, uint8 none = {0}>"),
+    ),
+    microsoft("uint8[9] a, uint8[9] b, bool[9] c", "uint8[9]", "QLinearWhere(c, a, s, z, b, t, o, t, z)", QUANTIZED),
+    microsoft(
+        "uint8[1,4,2] x",
+        "uint8[1,3,3]",
+        "QLinearConv<channels_last = 1>(x, s, z, w, k, z, s, z)",
+        QUANTIZED.replace(">", f", float k = {{0.002}}, {numbers('uint8', (3, 2, 2), 'w')}>"),
+    ),
+    nbits(4, ', zero, "", b', width=40),
+    nbits(8, ", zero"),
+    microsoft(
+        "float[1] x",
+        "float[2,32]",
+        "GatherBlockQuantized<block_size = 16>(w, i, s, zero)",
+        f"<int64[2] i = {{2, 0}}, {numbers('uint8', (3, 16), 'w')}, {numbers('float', (3, 2), 's')}, "
+        f"{numbers('uint8', (3, 1), 'zero')}>",
+    ),
+    through_rank_6("z = Transpose<perm = [5, 1, 3, 0, 4, 2]>(h)"),
+    through_rank_6("a, b, c = Split<axis = 1, num_outputs = 3>(h)  m = Mul(a, b)  z = Concat<axis = -2>(m, c)"),
+    through_rank_6("s = Softmax<axis = 2>(h)  z = ReduceMax(s, axes)", ", int64[2] axes = {1, -1}"),
+    through_rank_6(
+        "z = Slice(h, first, last, at)", ", int64[2] first = {1, 0}, int64[2] last = {9, -1}, int64[2] at = {1, 5}"
+    ),
+    through_rank_6(
+        "g = Gather<axis = 1>(h, i)  z = Add(g, k)", f", int64 i = {{-1}}, {numbers('float', (2, 1, 1, 3, 1), 'k')}"
+    ),
+    through_rank_6("z = Add(h, k)", f", {numbers('float', (2, 1, 2, 1, 1, 4), 'k')}"),
+    through_rank_6("t = Transpose<perm = [0, 1, 2, 3, 5, 4]>(h)  z = MatMul(h, t)"),
+    "(float[2,7,3] x) => (float[2,3,3,3] y) <int64[3,3] i = {0, 2, 4, 1, 3, 5, 2, 4, -1}> { y = Gather<axis = 1>(x, i) }",
+    "(float[2,4] x) => (float[2,8] y) <int64[8] i = {0, 1, 1, 2, 2, 3, 3, 3}> { y = Gather<axis = 1>(x, i) }",
+    "(float[2,3,4] x, float[4,2] w) => (float[2,3,2] y) <float[1,1,2] b = {1, 2}> { p = MatMul(x, w)  y = Add(p, b) }",
+    "(float[3,4] x, float[4,2] w) => (float[1,3,2] y) <float[1,1,2] b = {1, 2}> { p = MatMul(x, w)  y = Add(b, p) }",
+]
+OTHER_OPSETS = {
+    nbits(4): 21,
     "(float[2,3,4] x) => (float[2,3,4] y) { y = Hardmax(x) }": 11,
     "(float[2,3] x) => (float[2] y) { y = ReduceL1<axes = [1], keepdims = 0>(x) }": 6,
     "(float[2,3] x) => (float[2,3] y) { y = HardSigmoid(x) }": 7,
@@ -163,7 +296,7 @@ def feeds_for(model, seed=0):
 def own_cases():
     """(name, model, feeds, expected)."""
     cases = []
-    for text, opset in (dict.fromkeys(TEXTS, 18) | OLDER).items():
+    for text, opset in (dict.fromkeys(TEXTS, 18) | OTHER_OPSETS).items():
         model = parse(f"g {text}", opset, domains=[each for each in ("com.microsoft", "ai.onnx.ml") if each in text])
         feeds = feeds_for(model)
         cases.append((" ".join(text.split()), model, feeds, list(run(model, feeds).values())))

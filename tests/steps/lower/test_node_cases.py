@@ -30,7 +30,10 @@ DISPUTED = (
 )
 NON_FINITE = ("NaN", "infinity", "-infinity")
 UNDEFINED = {
-    "DynamicQuantizeLinear": (NON_FINITE, "a range that is not finite gives no integers"),
+    **dict.fromkeys(
+        ("DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul"),
+        (NON_FINITE, "a range that is not finite gives no integers"),
+    ),
     **dict.fromkeys(("MaxPool", "GlobalMaxPool", "ReduceLogSumExp", "RNN"), (("NaN",), "a maximum may skip NaN")),
     **dict.fromkeys(("DFT", "STFT", "DeformConv"), (NON_FINITE, "the order of a sum decides between NaN and infinity")),
     "Det": ((*NON_FINITE, "huge"), "likewise, where products overflow"),

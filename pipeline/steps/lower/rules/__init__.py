@@ -2,10 +2,13 @@
 
 from pipeline.graph.surgeon.lowering import rules_in
 from pipeline.steps.lower.rules import (
+    blocked_weights,
     casts,
     control_flow,
     elementwise,
     function_bodies,
+    fused,
+    high_ranks,
     indexing,
     machine_learning,
     matrices,
@@ -18,6 +21,9 @@ from pipeline.steps.lower.rules import (
 )
 
 _FAMILIES = (
+    high_ranks,
+    fused,
+    blocked_weights,
     quantized,
     casts,
     elementwise,

@@ -252,6 +252,22 @@ def bit_shift(edit: Rewriter, node: gs.Node) -> Value:
     return edit.add("Mul" if node.attrs["direction"] == "LEFT" else "Div", x, np.ones((), dtype) << counts)
 
 
+@lowering("BitShift")
+def bit_shift_in_int64(edit: Rewriter, node: gs.Node) -> Value:
+    """The low bits of x * 2ⁿ, or x / 2ⁿ rounded down, for up to 32 bits. An n out of range counts as the width."""
+    dtype = edit.type_of(node.inputs[0])
+    if (width := 8 * dtype.itemsize) > 32 or dtype == np.uint32:
+        raise Declined("int64 does not hold its products")
+    x, count = (edit.cast(edit.widen(each) if width < 32 else each, np.int64) for each in node.inputs)
+    count = edit.Where(edit.Less(count, 0), width, edit.Min(count, width))
+    power, lowest = edit.Gather(1 << np.arange(width + 1, dtype=np.int64), count), int(np.iinfo(dtype).min)
+    if node.attrs["direction"] == "LEFT":
+        result = edit.Add(edit.Mod(edit.Sub(edit.Mul(x, power), lowest), 1 << width), lowest)
+    else:
+        result = edit.Div(edit.Sub(x, edit.Mod(x, power)), power)
+    return edit.narrow(edit.cast(result, np.float32), dtype) if width < 32 else edit.cast(result, dtype)
+
+
 # Activations. Most others have a function body.
 
 

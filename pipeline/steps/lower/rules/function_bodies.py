@@ -1,5 +1,6 @@
 """The last resort: the body that ONNX gives for an operator, in the model's opset."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
@@ -10,7 +11,7 @@ from pipeline.errors import Declined
 from pipeline.graph import folding, liveness
 from pipeline.graph.elements import numpy_type
 from pipeline.graph.fields import replace_all
-from pipeline.graph.inference import INFERENCE_ERRORS
+from pipeline.graph.inference import INFERENCE_ERRORS, infer_shapes
 from pipeline.graph.op_groups import CASTS
 from pipeline.graph.operators import attribute_defaults, schema
 from pipeline.graph.surgeon.exporting import export_alone
@@ -46,19 +47,9 @@ def function_body(edit: Rewriter, node: gs.Node) -> list[Value]:
     except INFERENCE_ERRORS:
         raise Declined("ONNX has no body for this use of it") from None
     folding.fold(body, _LARGEST_FOLDED_BYTES, liveness.live_names(body))
-    graph = import_model(body)
-    values = {f"input_{index}": tensor for index, tensor in enumerate(node.inputs)}
-
-    def value_of(tensor: gs.Tensor) -> Value:
-        return values[tensor.name] if tensor.name in values else edit.constant(tensor)
-
-    for inner in graph.nodes:
-        if not is_op(inner, "Constant"):
-            results = _written(edit, inner, [value_of(tensor) for tensor in inner.inputs])
-            values |= {
-                tensor.name: result for tensor, result in zip(inner.outputs, results, strict=True) if tensor.name
-            }
-    outputs = {tensor.name: value_of(tensor) for tensor in graph.outputs}
+    graph = import_model(infer_shapes(body))
+    results = _written_graph(edit, graph, {f"input_{index}": tensor for index, tensor in enumerate(node.inputs)})
+    outputs = dict(zip((tensor.name for tensor in graph.outputs), results, strict=True))
     return [outputs.get(f"output_{index}") for index in range(len(node.outputs))]
 
 
@@ -101,8 +92,26 @@ def _inlined(model: onnx.ModelProto, known: Any, opset: int) -> onnx.ModelProto:
     return onnx.inliner.inline_local_functions(model)
 
 
-def _written(edit: Rewriter, node: gs.Node, inputs: list[Value]) -> list[Value]:
+def _written_graph(edit: Rewriter, graph: gs.Graph, given: Mapping[str, Value]) -> list[Value]:
+    """Add the nodes of the body, or of a subgraph of it. `given` has what stands for the tensors from outside."""
+    values = dict(given)
+
+    def value_of(tensor: gs.Tensor) -> Value:
+        return values[tensor.name] if tensor.name in values else edit.constant(tensor)
+
+    for inner in graph.nodes:
+        if not is_op(inner, "Constant"):
+            results = _written(edit, inner, [value_of(tensor) for tensor in inner.inputs], values)
+            values |= {
+                tensor.name: result for tensor, result in zip(inner.outputs, results, strict=True) if tensor.name
+            }
+    return [value_of(tensor) for tensor in graph.outputs]
+
+
+def _written(edit: Rewriter, node: gs.Node, inputs: list[Value], values: Mapping[str, Value]) -> list[Value]:
     """A node of the body, added to the model."""
+    if node.op == "Scan":
+        return _written_scan(edit, node, inputs, values)
     if subgraphs_of(node):
         raise Declined(f"its body has a {node.op} that does not fold")
     if node.op == "Identity":
@@ -110,3 +119,15 @@ def _written(edit: Rewriter, node: gs.Node, inputs: list[Value]) -> list[Value]:
     if node.op in CASTS:
         return [edit.cast(inputs[0], edit.type_of(inputs[1]) if inputs[1:] else numpy_type(node.attrs["to"]))]
     return list(edit.add_with_outputs(len(node.outputs), node.op, *inputs, **node.attrs))
+
+
+def _written_scan(edit: Rewriter, node: gs.Node, inputs: list[Value], values: Mapping[str, Value]) -> list[Value]:
+    old = node.attrs["body"]
+    fed = {each.name: gs.Variable(edit.fresh_name(each.name), each.dtype, each.shape) for each in old.inputs}
+    new = gs.Graph(inputs=list(fed.values()), name=edit.fresh_name("body"), opset=edit.opset)
+    with edit.inside(new):
+        new.outputs = [edit.Identity(each) for each in _written_graph(edit, old, {**values, **fed})]
+    results = edit.add_with_outputs(len(node.outputs), "Scan", *inputs, **{**node.attrs, "body": new})
+    for written, original in zip([*new.outputs, *results], [*old.outputs, *node.outputs], strict=True):
+        written.dtype, written.shape = original.dtype, original.shape
+    return list(results)

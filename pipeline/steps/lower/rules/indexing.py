@@ -8,8 +8,10 @@ import onnx_graphsurgeon as gs
 from pipeline.errors import Declined
 from pipeline.graph.surgeon.arguments import OpsetTooOld
 from pipeline.graph.surgeon.lowering import NotApplicable, Rewriter, Value, lowering
+from pipeline.steps.lower.rules.high_ranks import around, reshaped
 
 _MOST_COPIES = 64
+_MOST_RUNS = 512
 
 
 @lowering("Shape", "Size")
@@ -102,6 +104,65 @@ def gather_by_slices(edit: Rewriter, node: gs.Node) -> Value:
         raise NotApplicable("its indices are no short list of constants")
     starts = (at if at >= 0 else at + edit.size(data, axis) for at in indices.tolist())
     return edit.concat([edit.slice(data, axis, start, start + 1) for start in starts], axis)
+
+
+@lowering("Gather")
+def gather_by_runs(edit: Rewriter, node: gs.Node) -> Value:
+    """A Concat of slices, one for each run of evenly spaced indices in a constant table of any shape."""
+    data, axis, indices = node.inputs[0], edit.argument(node, "axis"), edit.constant(node.inputs[1])
+    if indices is None or not indices.size:
+        raise NotApplicable
+    taken = _taken(edit, around(edit, data, axis), (indices.ravel() % edit.size(data, axis)).tolist())
+    return reshaped(edit, taken, edit.sizes(node.outputs[0]))
+
+
+@lowering("Slice", keeps_operator=True)
+def slice_without_steps(edit: Rewriter, node: gs.Node) -> Value:
+    """Every n-th element is the first column of a Reshape to rows of n."""
+    x, steps = node.inputs[0], edit.fixed(node, "steps")
+    if steps is None or (steps == 1).all():
+        raise NotApplicable
+    sizes, wanted, starts = edit.sizes(x), edit.sizes(node.outputs[0]), edit.fixed(node, "starts").tolist()
+    if 0 in wanted:
+        raise Declined("its result is empty")
+    for axis, start, step in zip(edit.fixed(node, "axes", range(len(steps))), starts, steps.tolist(), strict=True):
+        first = min(max(start + sizes[axis] * (start < 0), 0), sizes[axis] - 1)
+        positions = [first + step * count for count in range(wanted[axis])]
+        x = _taken(edit, around(edit, reshaped(edit, x, sizes), int(axis)), positions)
+        sizes[axis] = wanted[axis]
+    return reshaped(edit, x, sizes)
+
+
+def _taken(edit: Rewriter, x: Value, positions: list[int]) -> Value:
+    """The elements at these positions of the second of three axes, in their order but in any shape.
+
+    Windows and upsampling repeat a pattern, so the positions are dealt into the columns that give the fewest runs.
+    """
+    outer, size, inner = edit.sizes(x)
+    periods = (count for count in range(1, min(len(positions), _MOST_RUNS) + 1) if len(positions) % count == 0)
+    choices = ([_runs(positions[at::period], size) for at in range(period)] for period in periods)
+    columns = min(choices, key=lambda choice: sum(map(len, choice)))
+    if sum(map(len, columns)) > _MOST_RUNS:
+        raise Declined(f"it takes more than {_MOST_RUNS} runs of evenly spaced elements")
+
+    def piece(run: range) -> Value:
+        rows = x if (run.start, run.stop) == (0, size) else edit.slice(x, 1, run.start, run.stop)
+        return rows if run.step == 1 else edit.slice(edit.reshape(rows, [outer, len(run), -1]), 2, 0, inner)
+
+    return edit.concat([edit.concat([piece(run) for run in runs], 1) for runs in columns], 2)
+
+
+def _runs(positions: list[int], size: int) -> list[range]:
+    """Rising ranges that hold the positions in turn. Each ends a whole step after its last, and within `size`."""
+    runs: list[range] = []
+    for position in positions:
+        last = runs[-1] if runs else range(0)
+        step = position - last[-1] if last else 0
+        if step > 0 and position + step <= size and (len(last) == 1 or step == last.step):
+            runs[-1] = range(last.start, position + step, step)
+        else:
+            runs.append(range(position, position + 1))
+    return runs
 
 
 @lowering("GatherND")

@@ -11,8 +11,10 @@ import onnx_graphsurgeon as gs
 
 from pipeline.errors import Declined
 from pipeline.graph.operators import einsum_terms
-from pipeline.graph.surgeon.lowering import Rewriter, Value, lowering
+from pipeline.graph.surgeon.lookup import is_op, writer
+from pipeline.graph.surgeon.lowering import NotApplicable, Rewriter, Value, lowering
 
+_GEMM_OF_ANY_RANK = 29
 _LARGEST_DETERMINANT = 4
 _LONGEST_TRANSFORM = 4096
 _Term = tuple[Value, list[str]]
@@ -35,16 +37,28 @@ def matmul(edit: Rewriter, a: Value, b: Value) -> Value:
     return edit.Squeeze(product, [-2] * row + [-1] * column) if row or column else product
 
 
+@lowering("Add", keeps_operator=True)
+def plain_bias(edit: Rewriter, node: gs.Node) -> Value:
+    """A constant that is added to a product needs no leading axes of size 1."""
+    product, bias = sorted(node.inputs, key=lambda x: not is_op(writer(x), "MatMul"))
+    values = edit.constant(bias)
+    if not is_op(writer(product), "MatMul") or values is None or values.ndim < 2 or len(values) != 1:
+        raise NotApplicable
+    shape = [*itertools.dropwhile(lambda size: size == 1, values.shape[:-1]), values.shape[-1]]
+    total, missing = edit.Add(product, values.reshape(shape)), values.ndim - max(edit.rank(product), len(shape))
+    return edit.Unsqueeze(total, list(range(missing))) if missing > 0 else total
+
+
 @lowering("Gemm")
 def gemm(edit: Rewriter, node: gs.Node) -> Value:
-    """alpha * A B + beta * C, for matrices."""
-    if edit.rank(node.inputs[0]) != 2:
+    """alpha * A B + beta * C."""
+    if edit.rank(node.inputs[0]) != 2 and (edit.opset < _GEMM_OF_ANY_RANK or edit.argument(node, "transA")):
         raise Declined("its input is not a matrix")
     a, b = (
         edit.transpose(x, [1, 0]) if edit.argument(node, f"trans{n}") else x
         for x, n in zip(node.inputs, "AB", strict=False)
     )
-    product, c = _scaled(edit, edit.MatMul(a, b), edit.argument(node, "alpha")), edit.argument(node, "C")
+    product, c = _scaled(edit, matmul(edit, a, b), edit.argument(node, "alpha")), edit.argument(node, "C")
     beta = edit.argument(node, "beta")
     return product if c is None or not beta else edit.Add(product, _scaled(edit, c, beta))
 
