@@ -32,7 +32,7 @@ def node_test_shares(home: Path, peer_home: Path, rounds: int, table: Table) -> 
 
 
 def sample_of_node_tests(folder: Path) -> list[Path]:
-    """Write a seeded sample of all of ONNX's node tests, as they are: each operand is an input, and no data is given."""
+    """Write a seeded sample of all of ONNX's node tests, as they are: each operand is an input."""
     from onnx.backend.test.case import node  # slow to import
 
     with warnings.catch_warnings():

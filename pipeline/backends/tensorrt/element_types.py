@@ -12,6 +12,7 @@ from pipeline.graph.elements import element_name, element_types
 from pipeline.graph.index import Node, Tensor
 from pipeline.graph.interface import fed_inputs, type_name
 from pipeline.graph.op_groups import CASTS, MEASURING
+from pipeline.manifest.model import StepEntry
 from pipeline.util.text import shortened
 
 _MISSING = {
@@ -25,6 +26,7 @@ _MISSING = {
     TensorProto.FLOAT8E5M2,
     TensorProto.INT2,
 }
+_WIDER: dict[int, str] = {TensorProto.INT16: "int32", TensorProto.UINT16: "int32", TensorProto.UINT32: "int64"}
 _JUDGED_ELSEWHERE = {*_MISSING, TensorProto.UNDEFINED, TensorProto.UINT8, TensorProto.DOUBLE}
 _READS_UINT8 = (*CASTS, *MEASURING)
 _UINT8 = "TensorRT has uint8 only for the model's inputs and outputs"
@@ -93,8 +95,14 @@ def _check_missing(review: Review, analysis: Analysis) -> None:
     entries += [
         f'"{w.name}" is {element_name(element_type(w))}' for w in analysis.weights if element_type(w) in _MISSING
     ]
+    interface = (*fed_inputs(analysis.model.graph), *analysis.model.graph.output)
+    wider = {value.name: _WIDER[kind] for value in interface if (kind := value.type.tensor_type.elem_type) in _WIDER}
     if entries:
-        review.broken.append(Violation("type", "TensorRT lacks the type of these tensors", cure, tuple(entries)))
+        steps: list[StepEntry] = [{"use": "set_types", "types": wider}] if wider else []
+        words = "set_types, to a type that holds the same values" if wider else cure
+        review.broken.append(
+            Violation("type", "TensorRT lacks the type of these tensors", words, tuple(entries), steps)
+        )
     origins = [
         (node, element_type(output))
         for node in analysis.nodes

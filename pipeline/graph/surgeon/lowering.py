@@ -188,7 +188,10 @@ class Rewriter(Editor):
         return self.cast(value, np.float32)
 
     def narrow(self, value: Value, dtype: Any) -> gs.Variable:
-        """Whole float32 numbers that `dtype` holds, in that type. Its readers are lowered too, so it seldom stays."""
+        """Whole numbers that `dtype` holds, in that type. Its readers are lowered too, so it seldom stays.
+
+        They are float32, or int64 for uint32.
+        """
         result = self.Cast(value, to=onnx_type(dtype))
         self.narrowings[id(writer(result))] = writer(result)
         return result

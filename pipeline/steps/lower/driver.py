@@ -119,7 +119,7 @@ class Lowering:
         results = results[: len(node.outputs)]
         edit.require_results(node, results)
         added = [new for new in edit.scope.nodes[count:] if new.outputs and id(new) not in edit.copies]
-        refused = self._refused_among(added, results)
+        refused = self._refused_among([new for new in added if not self._is_passing(new, node)], results)
         for new in added:
             is_listed = operator_of(new) in self._ops and not self._is_kept(new, rule)
             if not is_listed and label(new) not in refused:
@@ -136,6 +136,11 @@ class Lowering:
             edit.replace_node(new, *replacements)
         self._settled |= {id(new): new for new in added}
         return results
+
+    def _is_passing(self, new: gs.Node, node: gs.Node) -> bool:
+        """Whether it narrows to 16 or 32 bits only for the node's readers, which are lowered in their turn."""
+        is_wide = id(new) in self._edit.narrowings and self._edit.type_of(new.outputs[0]).itemsize > 1
+        return is_wide and all(tensor.outputs for tensor in node.outputs if tensor.name)
 
     def _is_kept(self, node: gs.Node, author: Rule) -> bool:
         """Whether naming the node's operator in `ops` asks only for its usual form, which is what rules write."""

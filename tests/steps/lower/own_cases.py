@@ -268,7 +268,11 @@ TEXTS += [
     ),
     through_rank_6("z = Add(h, k)", f", {numbers('float', (2, 1, 2, 1, 1, 4), 'k')}"),
     through_rank_6("t = Transpose<perm = [0, 1, 2, 3, 5, 4]>(h)  z = MatMul(h, t)"),
-    "(float[2,7,3] x) => (float[2,3,3,3] y) <int64[3,3] i = {0, 2, 4, 1, 3, 5, 2, 4, -1}> { y = Gather<axis = 1>(x, i) }",
+    "(int64[9] x, uint32[9] u) => (int64[9] y, uint32[9] z) { v = Cast<to = 12>(x)  s = Sub(u, v)  p = Mul(s, s) "
+    "z = Max(p, u)  y = Cast<to = 7>(p) }",
+    through_rank_6("z = Expand(h, more)", ", int64[7] more = {2, 1, 1, 1, 3, 1, 1}"),
+    "(float[2,7,3] x) => (float[2,3,3,3] y) <int64[3,3] i = {0, 2, 4, 1, 3, 5, 2, 4, -1}> "
+    "{ y = Gather<axis = 1>(x, i) }",
     "(float[2,4] x) => (float[2,8] y) <int64[8] i = {0, 1, 1, 2, 2, 3, 3, 3}> { y = Gather<axis = 1>(x, i) }",
     "(float[2,3,4] x, float[4,2] w) => (float[2,3,2] y) <float[1,1,2] b = {1, 2}> { p = MatMul(x, w)  y = Add(p, b) }",
     "(float[3,4] x, float[4,2] w) => (float[1,3,2] y) <float[1,1,2] b = {1, 2}> { p = MatMul(x, w)  y = Add(b, p) }",

@@ -110,6 +110,30 @@ def compute_in_int32(edit: Rewriter, node: gs.Node) -> Value:
     return _wrapped(edit, edit.add(node.op, *(_as_int32(edit, x) for x in node.inputs), **node.attrs), dtype)
 
 
+@lowering("Cast", *sorted(_SELECTING), *_WRAPPING, keeps_operator=True)
+def uint32_in_int64(edit: Rewriter, node: gs.Node) -> list[Value]:
+    """f(x) = the low 32 bits of f(int64(x)), for uint32."""
+    types = [edit.dtype(each) if each.name else None for each in node.outputs]
+    reads = [bool(each.name) and edit.dtype(each) == np.uint32 for each in node.inputs]
+    if node.op == "Cast" and types == [np.uint32] and node.outputs[0].outputs and not reads[0]:
+        results = [edit.cast(node.inputs[0], np.int64)]
+    elif node.op != "Cast" and any(reads):
+        inputs = [as_int64(edit, x) if is_read else x for x, is_read in zip(node.inputs, reads, strict=True)]
+        results = edit.add_with_outputs(len(types), node.op, *inputs, **node.attrs)
+    else:
+        raise NotApplicable
+    return [
+        edit.narrow(result if node.op in _SELECTING else edit.Mod(result, 1 << 32), dtype)
+        if dtype == np.uint32
+        else result
+        for result, dtype in zip(results, types, strict=True)
+    ]
+
+
+def as_int64(edit: Rewriter, x: gs.Tensor) -> Value:
+    return edit.cast(edit.widen(x) if id(writer(x)) in edit.narrowings else x, np.int64)
+
+
 def _target(node: gs.Node) -> np.dtype[Any]:
     to = node.attrs["to"]
     dtype = numpy_type(to) if isinstance(to, int) else None if isinstance(to, str) else np.dtype(to)

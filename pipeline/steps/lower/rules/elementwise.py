@@ -8,6 +8,7 @@ import onnx_graphsurgeon as gs
 
 from pipeline.errors import Declined
 from pipeline.graph.surgeon.lowering import Rewriter, Value, lowering
+from pipeline.steps.lower.rules.casts import as_int64
 
 _BITS_A_ROUND = 11
 _SERIES: dict[str, list[Value]] = {"Asinh": [-15 / 336, 3 / 40, -1 / 6, 1], "Atanh": [1 / 7, 1 / 5, 1 / 3, 1]}
@@ -256,16 +257,18 @@ def bit_shift(edit: Rewriter, node: gs.Node) -> Value:
 def bit_shift_in_int64(edit: Rewriter, node: gs.Node) -> Value:
     """The low bits of x * 2ⁿ, or x / 2ⁿ rounded down, for up to 32 bits. An n out of range counts as the width."""
     dtype = edit.type_of(node.inputs[0])
-    if (width := 8 * dtype.itemsize) > 32 or dtype == np.uint32:
+    if (width := 8 * dtype.itemsize) > 32:
         raise Declined("int64 does not hold its products")
-    x, count = (edit.cast(edit.widen(each) if width < 32 else each, np.int64) for each in node.inputs)
+    x, count = (as_int64(edit, each) for each in node.inputs)
     count = edit.Where(edit.Less(count, 0), width, edit.Min(count, width))
     power, lowest = edit.Gather(1 << np.arange(width + 1, dtype=np.int64), count), int(np.iinfo(dtype).min)
     if node.attrs["direction"] == "LEFT":
         result = edit.Add(edit.Mod(edit.Sub(edit.Mul(x, power), lowest), 1 << width), lowest)
     else:
         result = edit.Div(edit.Sub(x, edit.Mod(x, power)), power)
-    return edit.narrow(edit.cast(result, np.float32), dtype) if width < 32 else edit.cast(result, dtype)
+    if dtype == np.int32:
+        return edit.cast(result, dtype)
+    return edit.narrow(edit.cast(result, np.float32) if width < 32 else result, dtype)
 
 
 # Activations. Most others have a function body.

@@ -99,6 +99,16 @@ def _slice(edit: Rewriter, node: gs.Node) -> list[Value]:
     return [x]
 
 
+def _expand(edit: Rewriter, node: gs.Node) -> list[Value]:
+    x, whole = node.inputs[0], edit.sizes(node.outputs[0])
+    sizes = [1] * (len(whole) - edit.rank(x)) + edit.sizes(x)
+    for axis, size in enumerate(whole):
+        if size != sizes[axis]:
+            x = edit.Expand(around(edit, reshaped(edit, x, sizes), axis), [1, size, 1])
+            sizes[axis] = size
+    return [x]
+
+
 def _reduction(edit: Rewriter, node: gs.Node) -> list[Value]:
     x, sizes, axes = node.inputs[0], edit.sizes(node.inputs[0]), edit.fixed(node, "axes")
     if axes is None or not axes.size:
@@ -152,5 +162,6 @@ _REWRITES: dict[str, Callable[[Rewriter, gs.Node], list[Value]]] = {
     **dict.fromkeys(_REDUCTIONS, _reduction),
     "Transpose": _transpose,
     "Slice": _slice,
+    "Expand": _expand,
     "MatMul": _matmul,
 }

@@ -181,6 +181,19 @@ def gather_nd(edit: Rewriter, node: gs.Node) -> Value:
     return edit.Gather(edit.reshape(data, [-1, *rest]), positions)
 
 
+@lowering("ScatterND")
+def scatter_nd(edit: Rewriter, node: gs.Node) -> Value:
+    """ScatterElements into the data with its indexed axes flattened, at the sum of each index times its stride."""
+    data, indices, updates = node.inputs
+    sizes, count = edit.sizes(data), edit.size(indices, -1)
+    indexed, width = np.array(sizes[:count], np.int64), math.prod(sizes[count:])
+    rows = edit.reshape(edit.cast(indices, np.int64), [math.prod(edit.sizes(indices)[:-1]), count])
+    counted = edit.Where(edit.Less(rows, 0), edit.Add(rows, indexed), rows)
+    positions = edit.ReduceSum(edit.Mul(counted, indexed.prod() // np.cumprod(indexed)), axes=1)
+    flat, values = edit.reshape(data, [int(indexed.prod()), width]), edit.reshape(updates, [edit.size(rows, 0), width])
+    return edit.reshape(edit.ScatterElements(flat, edit.Expand(positions, [1, width]), values, **node.attrs), sizes)
+
+
 @lowering("GatherElements")
 def gather_elements(edit: Rewriter, node: gs.Node) -> Value:
     """A Gather from the flattened data, at the index times its stride plus the element's own offset."""

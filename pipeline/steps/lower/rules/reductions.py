@@ -6,52 +6,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.errors import Declined
-from pipeline.graph.dataflow import reachable
-from pipeline.graph.op_groups import MEASURING
-from pipeline.graph.surgeon.lookup import is_op
 from pipeline.graph.surgeon.lowering import NotApplicable, Rewriter, Value, lowering
-
-_MOST_PAIRS = 4
-
-
-@lowering("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", keeps_operator=True)
-def reduce_fed_axes(edit: Rewriter, node: gs.Node) -> Value:
-    """Where the axes are fed, each axis of size n becomes 1 by n if it is chosen, and else n by 1.
-
-    The second of each pair is reduced.
-    """
-    x, axes = node.inputs[0], edit.argument(node, "axes")
-    if not isinstance(axes, gs.Tensor) or not _is_fed(edit, axes) or not edit.size(axes, 0):
-        raise NotApplicable
-    rank, count = edit.rank(x), edit.size(axes, 0)
-    if not count <= rank <= _MOST_PAIRS:
-        raise Declined(f"its axes are fed, and its input has more than {_MOST_PAIRS} axes or fewer than those")
-    column, positions, sizes = edit.Unsqueeze(axes, 1), np.arange(rank), edit.Shape(x)
-    hits = edit.Or(edit.Equal(column, positions), edit.Equal(column, positions - rank))
-    chosen = edit.ReduceMax(edit.cast(hits, np.int64), axes=0, keepdims=0)
-    kept = edit.Sub(1, chosen)
-    pairs = edit.stack([edit.Add(edit.Mul(sizes, kept), chosen), edit.Add(edit.Mul(sizes, chosen), kept)], 1)
-    paired = edit.Reshape(x, edit.Reshape(pairs, [2 * rank]), allowzero=1)
-    result = edit.add(node.op, paired, axes=list(range(1, 2 * rank, 2)), keepdims=0)
-    if edit.argument(node, "keepdims"):
-        return result
-    if count == rank:
-        return edit.Reshape(result, np.zeros(0, np.int64))
-    places = edit.ReduceSum(edit.Mul(kept, np.tri(rank, k=-1, dtype=np.int64)), axes=1, keepdims=0)
-    is_at = edit.cast(edit.Equal(places, np.arange(rank - count)[:, None]), np.int64)
-    return edit.Reshape(result, edit.ReduceSum(edit.Mul(is_at, edit.Mul(sizes, kept)), axes=1, keepdims=0), allowzero=1)
-
-
-def _is_fed(edit: Rewriter, tensor: gs.Tensor) -> bool:
-    """Whether it depends on the values of an input, so that no folding makes it a constant."""
-    fed = {id(each) for each in edit.graph.inputs if isinstance(each, gs.Variable)}
-    ahead = reachable(tensor.inputs, lambda node: [] if is_op(node, *MEASURING) else _sources(node))
-    readers = (node for node in edit.scope.nodes if id(node) in ahead and not is_op(node, *MEASURING))
-    return id(tensor) in fed or any(id(each) in fed for node in readers for each in node.inputs)
-
-
-def _sources(node: gs.Node) -> list[gs.Node]:
-    return [source for tensor in node.inputs for source in tensor.inputs]
 
 
 @lowering("ReduceL1", "ReduceSumSquare", "ReduceL2", "ReduceLogSum")
@@ -61,6 +16,14 @@ def reduce_by_sum(edit: Rewriter, node: gs.Node) -> Value:
     terms = x if node.op == "ReduceLogSum" else edit.Abs(x) if node.op == "ReduceL1" else edit.Mul(x, x)
     total = _alike(edit, node, "ReduceSum", terms)
     return edit.Sqrt(total) if node.op == "ReduceL2" else edit.Log(total) if node.op == "ReduceLogSum" else total
+
+
+@lowering("ReduceMin", "ReduceMax", keeps_operator=True)
+def reduce_booleans(edit: Rewriter, node: gs.Node) -> Value:
+    """All are true if the least is above 0, as a number, and any is if the largest is."""
+    if edit.dtype(node.inputs[0]) != np.bool_:
+        raise NotApplicable
+    return edit.Greater(_alike(edit, node, node.op, edit.cast(node.inputs[0], np.int32)), 0)
 
 
 @lowering("ReduceMin")

@@ -38,7 +38,9 @@ def concat_from_sequence(edit: Rewriter, node: gs.Node) -> Value:
 @lowering("OptionalGetElement", "OptionalHasElement")
 def optional(edit: Rewriter, node: gs.Node) -> Value:
     """What an Optional node was given, or whether it was given anything."""
-    source = writer(node.inputs[0]) if node.inputs else None
+    if not node.inputs or not node.inputs[0].name:
+        return np.array(False)
+    source = writer(node.inputs[0])
     if not is_op(source, "Optional"):
         raise Declined("its input does not come from an Optional node")
     given = [each for each in source.inputs if each.name]

@@ -223,6 +223,20 @@ def deform_conv(edit: Rewriter, node: gs.Node) -> Value:
     )
 
 
+@lowering("SpaceToDepth", "DepthToSpace")
+def blocks_by_transpose(edit: Rewriter, node: gs.Node) -> Value:
+    """A Transpose of the six axes that a Reshape cuts the blocks into."""
+    x, block = node.inputs[0], node.attrs["blocksize"]
+    (batch, channels, height, width), by_channel = edit.sizes(x), node.attrs.get("mode") == "CRD"
+    order = [0, 1, 3, 5, 2, 4] if by_channel else [0, 3, 5, 1, 2, 4]
+    if node.op == "SpaceToDepth":
+        cut = [batch, channels, height // block, block, width // block, block]
+    else:
+        planes = [batch, channels // block**2, height, block, width, block]
+        cut, order = [planes[axis] for axis in order], np.argsort(order).tolist()
+    return edit.reshape(edit.transpose(edit.reshape(x, cut), order), edit.sizes(node.outputs[0]))
+
+
 @lowering("Col2Im")
 def col2im(edit: Rewriter, node: gs.Node) -> Value:
     """A ConvTranspose whose kernels each hold a single 1."""
