@@ -207,8 +207,8 @@ def test_a_trained_classifier_reaches_a_bound_that_it_missed(zoo):
 
 @pytest.mark.slow
 def test_a_target_that_breaks_a_rule_is_not_tuned(frail):
-    frail.manifest(before := PLAIN.replace("targets.onnxruntime", "targets.opencv"))
-    assert "of the opencv backend" in refusal(frail, "tune", "m")
+    frail.manifest(before := PLAIN.replace("targets.onnxruntime", "targets.ax650"))
+    assert "of the ax650 backend" in refusal(frail, "tune", "m")
     assert manifest_of(frail) == before
 
 
