@@ -52,6 +52,8 @@ class Effort:
     """Between the two, the timing ends as soon as its figures are steady."""
     memory: bool = False
     """Whether to measure the peak, for which the runtime's process must start anew."""
+    by_cpu: bool = False
+    """Whether to count the processor's time and not the clock's. That is the same only on one thread."""
 
 
 def builds_are_timed() -> bool:

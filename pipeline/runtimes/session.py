@@ -106,11 +106,14 @@ class Session(Generic[Loaded]):
 
     def warm_up(self, feeds: Sequence[Feed]) -> None:
         """Run the feeds, and leave their results in the child."""
-        self.call(_turn, feeds, 1)
+        self.call(_turn, feeds, 1, False)
 
-    def time(self, feeds: Sequence[Feed]) -> float:
-        """The seconds that the feeds take together: the median of a short turn of runs."""
-        return self.call(_turn, feeds, _TURN_RUNS)
+    def time(self, feeds: Sequence[Feed], *, by_cpu: bool = False) -> float:
+        """The seconds that the feeds take together: the median of a short turn of runs.
+
+        `by_cpu` counts the processor's time where it can, which for one thread leaves out other programs' turns.
+        """
+        return self.call(_turn, feeds, _TURN_RUNS, by_cpu)
 
     def load_seconds(self) -> float:
         return self.call(_load_seconds)
@@ -162,13 +165,21 @@ def _run_all(model: Model, feeds: Sequence[Feed]) -> list[Tensors]:
     return run_each(model.run, feeds)
 
 
-def _turn(model: Model, feeds: Sequence[Feed], most_runs: int) -> float:
+def _turn(model: Model, feeds: Sequence[Feed], most_runs: int, by_cpu: bool) -> float:
     timers, times = [model.timer(feed) for feed in feeds], list[float]()
+    if by_cpu and os.name == "posix" and model.peak_memory()[0] == os.getpid():  # Windows counts in steps of 16 ms
+        timers = [partial(_cpu_seconds, timer) for timer in timers]
     while len(times) < most_runs and sum(times) < _TURN_SECONDS:
         times.append(sum(timer() for timer in timers))
     usage.wait_until_idle(is_brief=min(times) < _BRIEF_SECONDS)
     warm = times[1:] or times  # the first run finds the processor's caches filled by another model
     return max(statistics.median(warm), time.get_clock_info("perf_counter").resolution)
+
+
+def _cpu_seconds(timer: Callable[[], float]) -> float:
+    started = time.process_time()
+    seconds = timer()
+    return min(seconds, time.process_time() - started)
 
 
 def _load_seconds(model: Model) -> float:

@@ -257,7 +257,7 @@ class Contest:
 
     def _may_lead(self, trial: Trial) -> bool:
         leader = self.leader
-        if leader and leader is not self._holder:
+        if leader and leader is not self._holder and leader.recipe.narrowing:
             return self._cost(trial) * (1 + _LEAST_GAIN[self.goal]) < self._cost(leader)
         return not leader or self._beats(trial, leader)
 
@@ -274,8 +274,8 @@ class Contest:
 
     def _full_cost(self, trial: Trial) -> float:
         """The cost of keeping every layer."""
-        costs = [self._cost(each) for each in self.tried if each.recipe == UNNARROWED]
-        return costs[0] if costs and math.isfinite(costs[0]) else 2 * self._cost(trial)
+        cost = min((self._cost(each) for each in self.tried if not each.recipe.narrowing), default=math.inf)
+        return cost if math.isfinite(cost) else 2 * self._cost(trial)
 
     def _repair(self, trial: Trial, seconds: float) -> None:
         trial.is_repaired = True

@@ -82,6 +82,9 @@ def narrowings(
     """
     first = preparation(model, make)
 
+    if first:
+        yield Recipe("constant weights", first)
+
     def recipe(name: str, use: str, **given: Any) -> Recipe:
         return Recipe(name, (*first, make(use, **given)))
 

@@ -123,7 +123,7 @@ class Trials:
 
         def work_out() -> dict[str, Any] | str:
             built, evaluation = self._stage(recipe)
-            found = measure([built], evaluation.size, _EFFORT)
+            found = measure([built], evaluation.size, replace(_EFFORT, by_cpu=built.budget.threads == 1))
             if found.latency_ms is None:
                 return found.note
             if found.speedup is None:
@@ -244,7 +244,7 @@ class Trials:
         if not self.others:
             return benchmark_of(replace(built, accuracy=replace(self.accuracy, subset=positions))).feeds(len(positions))
         assert isinstance(self.accuracy.inputs, DataSet)
-        file = ModelFile(Path(built.artifact.skeleton), "")
+        file = ModelFile(Path(built.artifact.skeleton), "unused")
         data, fixed = replace(self.accuracy.inputs, part=built.artifact.part), fixed_values(built.chain, file)
         stream = read_samples(data, list(file.inputs.values()), fixed=fixed)
         each = len(stream) // self.feed_count  # a decoder has several feeds for a sample

@@ -118,7 +118,7 @@ def _time(parts: Sequence[_Part], timing: Timing, effort: Effort, stack: ExitSta
     ours = [part.loaded for part in parts]
     memory = _peak_memory(ours) if effort.memory else None  # before the source is loaded beside them
     theirs, note = _open_sources(parts, stack) if stack else ([], "its source is not at hand")
-    found = until_steady(partial(_round, ours, theirs), effort)
+    found = until_steady(partial(_round, ours, theirs, effort.by_cpu), effort)
 
     def milliseconds(name: str) -> float | None:
         return _rounded(found[name].median * 1000) if name in found else None
@@ -159,16 +159,21 @@ def _peak_memory(models: Sequence[_Loaded]) -> int | None:
     return sum(by_process.values())
 
 
-def _round(ours: Sequence[_Loaded], theirs: Sequence[_Loaded]) -> dict[str, float]:
-    runs = [each.session.time(each.feeds) for each in ours]
+def _round(ours: Sequence[_Loaded], theirs: Sequence[_Loaded], by_cpu: bool) -> dict[str, float]:
+    def seconds(model: _Loaded) -> float:
+        return model.session.time(model.feeds, by_cpu=by_cpu)
+
+    runs = list(map(seconds, ours))
     figures = {"latency": sum(runs)}
     pairs = list(zip(ours, runs, strict=True))
     if theirs:
         matched = zip(pairs, theirs, strict=True)
-        source = sum(run if other is own else other.session.time(other.feeds) for (own, run), other in matched)
+        source = sum(run if other is own else seconds(other) for (own, run), other in matched)
         figures["speedup"] = source / figures["latency"]
     if any(each.prompt for each in ours):
-        figures["first token"] = sum(each.session.time(each.prompt) if each.prompt else run for each, run in pairs)
+        figures["first token"] = sum(
+            each.session.time(each.prompt, by_cpu=by_cpu) if each.prompt else run for each, run in pairs
+        )
         figures["next token"] = sum(run for each, run in pairs if each.prompt)
     return figures
 

@@ -176,16 +176,11 @@ def test_a_template_stays_and_few_samples_are_called_few(small):
 
 
 COUNTING = """
-import os, signal
 import numpy as np
-
-STOP_AT = 0
 
 def cosine(results, source_results, labels):
     with open("calls", "a") as file:
         file.write("x")
-    if os.path.getsize("calls") == STOP_AT:
-        os.kill(os.getpid(), signal.SIGINT)
     a, b = (np.ravel([each["y"] for each in side]).astype(float) for side in (results, source_results))
     return float(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
 """
@@ -203,13 +198,27 @@ def test_a_second_search_measures_nothing_again_until_the_samples_change(small):
     assert calls.stat().st_size > 1.5 * count
 
 
+STOPPING = """
+import os, signal
+
+def stopping(results, source_results, labels):
+    score = cosine(results, source_results, labels)
+    if os.path.exists("passed") and score < 0.9995 and not os.path.exists("stopped"):
+        open("stopped", "w").close()
+        os.kill(os.getpid(), signal.SIGINT)
+    if 0.9995 < score < 0.99999:
+        open("passed", "w").close()
+    return score
+"""
+
+
 @pytest.mark.slow
 def test_ctrl_c_keeps_the_best_so_far(small):
-    """The metric stops it in the third recipe's score, when 8-bit weights have passed."""
+    """The metric stops it at the first miss after a narrow model has passed."""
     small.save("m.onnx", chain(frail=False))
-    small.write("metric.py", COUNTING.replace("STOP_AT = 0", "STOP_AT = 13"))
-    small.edit("models.toml", '"cosine"', '"metric.py:cosine"')
+    small.write("metric.py", COUNTING + STOPPING)
+    small.edit("models.toml", '"cosine"', '"metric.py:stopping"')
     run = small.zoomake("optimize", "m", "--for", "size", check=False)
     assert run.returncode == 130 and "cut short" in run.stdout, run.output
-    assert target_of(small)["steps"] == [{"use": "quantize_weights", "bits": 8}]
+    assert target_of(small)["steps"][0]["use"].startswith("quantize")
     small.doit()

@@ -1,5 +1,7 @@
 """What a search's result is worth on samples that had no say in it."""
 
+from dataclasses import replace
+
 from pipeline.search.contest import Contest
 from pipeline.util.text import counted, score_text
 
@@ -19,6 +21,7 @@ def confirmation(contest: Contest) -> list[str]:
         )
         found += f" and the source {score_text(mark.source)}" if mark.labelled and mark.source is not None else ""
         return [found if is_confirmed(contest) else f"{found}; those are too few to tell, so give the gate more"]
-    if contest.missed_held_out:
+    mark = contest.winner.mark
+    if contest.missed_held_out and mark and contest.gate.can_tell(replace(mark, samples=mark.samples // 2)):
         return ["the first choice failed on the samples held out, so all were chosen on: confirm the score on others"]
-    return ["too few samples were left to tell how it does on others: confirm the score on new ones"]
+    return ["the gate has too few samples to tell how it does on others: confirm the score on new ones"]
