@@ -60,9 +60,9 @@ def main() -> None:
         "cache_dir": "cache",
     }
     found = run(workflow)
-    candidates = found.get_available_models() if found else []
-    passing = [each for each in candidates if each.from_pass() and each.metrics_value["accuracy-cosine"] >= BOUND]
-    if best := min(passing, key=lambda each: each.metrics_value["latency-avg"], default=None):
+    models = [each for each in found.get_output_models() if each.from_pass()] if found.has_output_model() else []
+    passing = [each for each in models if each.metrics_value["accuracy-cosine"]["value"] >= BOUND]
+    if best := min(passing, key=lambda each: each.metrics_value["latency-avg"]["value"], default=None):
         shutil.copyfile(best.model_path, "model.onnx")
         Path("steps.txt").write_text("`OnnxQuantization`")
 

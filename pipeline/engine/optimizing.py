@@ -175,7 +175,9 @@ def _recipes(trials: Trials, making: StepMaking, samples: object, goal: Goal) ->
     calibration = {"calibration": samples} | ({"calibration_limit": calibrated} if calibrated < count else {})
     artifact = trials.target.artifact
     precision = find_backend(artifact.backend, artifact.plugin).precision
-    layers = trials.layers(Recipe("", (*preparation(trials.model, making), making("quantize"))), goal)
+    has_convolutions = any(node.op_type.startswith("Conv") for node in trials.model.graph.node)
+    dynamic = Recipe("", (*preparation(trials.model, making), making("quantize")))
+    layers = trials.layers(dynamic, goal) if has_convolutions else []
     return list(narrowings(trials.model, making, precision, goal, layers, calibration))
 
 
