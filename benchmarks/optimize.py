@@ -31,6 +31,7 @@ _ZOOMAKE = [sys.executable, "-m", "pipeline.cli"]
 _SEARCH_SECONDS = 480
 """The last checks come after this limit, and must fit into ten minutes too."""
 _HEAD = ("Model, runtime", "Gate", "Goal", "Time", "Unseen score", "Steps found", "Search: wall, CPU")
+_SPOKEN = Path(__file__).with_name("spoken.txt")
 _TOKENS, _SPOKEN_TOKENS = 32, 12
 
 
@@ -75,7 +76,7 @@ def _text(count: int, length: str) -> Callable[[Path, str], dict[str, Any]]:
 
 def _speech(zoo: Path, kind: str) -> dict[str, Any]:
     (zoo / kind).mkdir()
-    for number, sentence in enumerate(_sentences(kind, 8, "60,110")):
+    for number, sentence in enumerate(_SPOKEN.read_text().splitlines()[kind == "unseen" :: 2]):
         (zoo / kind / f"{number}.txt").write_text(sentence)
         run(["espeak-ng", "-v", "en-us", "-s", "150", "-w", f"{kind}/{number}.wav", sentence], zoo)
     return {"audio": kind}

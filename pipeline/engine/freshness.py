@@ -13,6 +13,8 @@ from pipeline.errors import BuildError
 from pipeline.util.process import ChildDied
 
 TASKS, RESULTS = "tasks", "results"
+SEARCHES = "searches"
+"""What the last searches of each target measured."""
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline.artifact.description import FORMAT, read_artifact, written_files
 from pipeline.engine.clean import current_blobs, remove_empty_folders
-from pipeline.engine.freshness import RESULTS, TASKS, Freshness
+from pipeline.engine.freshness import RESULTS, SEARCHES, TASKS, Freshness
 from pipeline.engine.jobs.base import SkeletonJob
 from pipeline.engine.plan import task_parts
 from pipeline.engine.timings import TIMINGS
@@ -114,6 +114,8 @@ def _drop_records(freshness: Freshness) -> None:
     journal = freshness.zoo.journal
     for name in [name for name in journal.tables[TASKS] if name not in freshness.zoo.jobs]:
         journal.put(TASKS, name, None)
+    for name in list(journal.tables[SEARCHES]):
+        journal.put(SEARCHES, name, None)
     for folder in [folder for folder in journal.tables[TIMINGS] if folder not in freshness.zoo.artifacts]:
         journal.put(TIMINGS, folder, None)
     keys = freshness.keys_in_use()

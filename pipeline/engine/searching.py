@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pipeline.engine.build import Build
-from pipeline.engine.freshness import TASKS
+from pipeline.engine.freshness import SEARCHES, TASKS
 from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.jobs.check import CheckJob, add_accuracy
 from pipeline.engine.jobs.emit import EmitJob
@@ -20,8 +20,7 @@ from pipeline.search.recipes import PROPOSED_STEPS, Recipe
 from pipeline.search.trials import Memory, Trials
 from pipeline.work.workspace import Workspace, zoo_workspace
 
-_SEARCHES = "searches"
-"""The journal's table of what each target's last searches measured."""
+_JUDGING = ("convert", "check", "accuracy", "budget")
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Searching:
         needed = dict.fromkeys(job for each in wanted for job in dependencies.leading_to(each))
         bring_up_to_date(build, [job for job in needed if job not in skipped])
         self._subject = self._describe()
-        subject, records = build.zoo.journal.tables[_SEARCHES].get(emit.name, ("", {}))
+        subject, records = build.zoo.journal.tables[SEARCHES].get(emit.name, ("", {}))
         self.memory = Memory(dict(records) if subject == self._subject else {})
         folder, self.trials = zoo_workspace().folder, dict[CheckJob, Trials]()
         for number, slot in enumerate(slots):
@@ -64,7 +63,7 @@ class Searching:
         return self
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
-        self._build.zoo.journal.put(_SEARCHES, self._emit.name, [self._subject, self.memory.records])
+        self._build.zoo.journal.put(SEARCHES, self._emit.name, [self._subject, self.memory.records])
         for trials in self.trials.values():
             trials.close()
         if isinstance(failure, BuildError):
@@ -119,9 +118,6 @@ class Searching:
                 _add_step(own, job)
             key.parts[f"part {check.model.part}"] = key_of(own.parts)
         return key_of(key.parts)
-
-
-_JUDGING = ("convert", "check", "accuracy", "budget")
 
 
 def _add_step(key: KeyBuilder, job: StepJob) -> None:

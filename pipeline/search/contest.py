@@ -40,6 +40,8 @@ class Trial:
     """None if it was not judged."""
     remark: str = ""
     """Why it is out, unless that is its score."""
+    is_behind: bool = False
+    """Whether it was left unscored since another is better anyway."""
     is_repaired: bool = False
     is_derived: bool = False
     """Whether it came of another's repair."""
@@ -48,7 +50,8 @@ class Trial:
     def outcome(self) -> str:
         if self.mark and self.mark.overflows:
             return "overflows"
-        return self.remark or {None: "cannot win", True: "passes", False: "fails the gate"}[self.passed]
+        unjudged = "cannot win" if self.is_behind else "not scored in time"
+        return self.remark or {None: unjudged, True: "passes", False: "fails the gate"}[self.passed]
 
 
 @dataclass
@@ -60,8 +63,7 @@ class Repair:
     ending: Ending = "out of time"
 
     def names(self, kept: Sequence[Layer]) -> list[str]:
-        chosen = set(kept)
-        return [*self.recipe.kept, *(layer.name for layer in self.search.layers if layer in chosen)]
+        return _names(self.recipe, self.search.layers, kept)
 
 
 @dataclass
@@ -86,7 +88,7 @@ class Contest:
     """The winner's, if no choice was made on those samples."""
     missed_held_out: bool = False
     error: BuildError | None = None
-    """The last that a build gave."""
+    """The first refusal, or that of the model before it was narrowed."""
     cut_short: bool = False
     interrupted: bool = False
     _deadline: float = math.inf
@@ -131,9 +133,8 @@ class Contest:
         mark, accuracy = self.trials.mark(recipe, positions), self.trials.accuracy
         if not self._gate:
             depends_on_source = (mark.labelled or accuracy.metric_file) and (accuracy.min, accuracy.max) != (None, None)
-            self._gate = Gate(
-                accuracy, (self.trials.mark(recipe, self.split.all) if depends_on_source else mark).source
-            )
+            whole = self.trials.mark(recipe, self.split.all) if depends_on_source else mark
+            self._gate = Gate(accuracy, whole.source)
         return mark
 
     @property
@@ -233,7 +234,8 @@ class Contest:
         """With a `rival`, it must beat that one by more than the noise."""
         if trial.remark or trial.passed is not None:
             return
-        if self._may_lead(trial) and (not rival or self._beats(trial, rival)):
+        trial.is_behind = not self._may_lead(trial) or bool(rival and not self._beats(trial, rival))
+        if not trial.is_behind:
             with self._refusable(trial):
                 trial.mark, trial.passed = self.score(trial.recipe, 0)
         self._tell(trial)
@@ -333,9 +335,7 @@ class Contest:
             return False
         self.held_out = None
         if is_new and leader.recipe.narrowing and self.split.held_out:
-            self.say(
-                f"confirming {leader.recipe.name} on {counted(len(self.split.held_out), 'sample')} that were held out"
-            )
+            self.say(f"confirming {leader.recipe.name} on the samples that were held out")
             self.held_out = self._mark(leader.recipe, self.split.held_out)
             if not self.gate.passes(self.held_out):
                 self.missed_held_out = True
@@ -406,8 +406,13 @@ class _Scorer:
         return contest.trials.sensitivity(self.recipe, kept, self._names(self.layers), tuple(positions))
 
     def _names(self, kept: Sequence[Layer]) -> list[str]:
-        chosen = set(kept)
-        return [*self.recipe.kept, *(layer.name for layer in self.layers if layer in chosen)]
+        return _names(self.recipe, self.layers, kept)
+
+
+def _names(recipe: Recipe, layers: Sequence[Layer], kept: Sequence[Layer]) -> list[str]:
+    """Its `keep_nodes` with these layers added, in the order of the graph."""
+    chosen = set(kept)
+    return [*recipe.kept, *(layer.name for layer in layers if layer in chosen)]
 
 
 def _name_keeping(recipe: Recipe, kept: Sequence[Layer]) -> str:
