@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import resource
 import shutil
 import statistics
 import sys
@@ -30,7 +29,7 @@ Runner = Callable[[Feed], dict[str, Any]]
 _ZOOMAKE = [sys.executable, "-m", "pipeline.cli"]
 _SEARCH_SECONDS = 480
 """The last checks come after this limit, and must fit into ten minutes too."""
-_HEAD = ("Model, runtime", "Gate", "Goal", "Time", "Unseen score", "Steps found", "Search: wall, CPU")
+_HEAD = ("Model, runtime", "Gate", "Goal", "Time", "Unseen score", "Steps found", "Search")
 _SPOKEN = Path(__file__).with_name("spoken.txt")
 _TOKENS, _SPOKEN_TOKENS = 32, 12
 
@@ -186,9 +185,7 @@ def _search(row: Row, zoo: Path, source: Path, rounds: int) -> list[str]:
 
 
 def _spent(command: Sequence[str | Path], zoo: Path) -> str:
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    seconds, _ = run(command, zoo)
-    return f"{seconds:.0f}, {sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before:.0f} s"
+    return f"{run(command, zoo)[0]:.0f} s"
 
 
 def _score(zoo: Path, manifest: dict[str, Any], inputs: str) -> dict[str, Any]:
