@@ -276,13 +276,13 @@ def _by_olive(row: Row, zoo: Path, programs: Path, rounds: int) -> list[str]:
     folder.mkdir()
     for kind in ("seen", "unseen"):
         np.save(folder / f"{kind}.npy", np.array(_feeds(zoo, kind), object))
-    arguments = [zoo / "dist/m/fp32/model.onnx", str(row.gate["min"]), str(_SEARCH_SECONDS)]
+    arguments = [str(zoo / "dist/m/fp32/model.onnx"), str(row.gate["min"]), str(_SEARCH_SECONDS)]
     spent = _spent([programs / "python", SCRIPTS / "search_by_olive.py", *arguments], folder)
     title = [f"{row.title}, by Olive", "the same", ""]
     if not (folder / "model.onnx").exists():
         return [*title, "1", "", "none that passes", spent]
     theirs, fp32 = (_open(row.backend, each / "model.onnx") for each in (folder, zoo / "dist/m/fp32"))
-    pairs = [[np.ravel(next(iter(each(feed).values()))) for each in (theirs, fp32)] for feed in _feeds(zoo, "unseen")]
+    pairs = [[next(iter(each(feed).values())).ravel() for each in (theirs, fp32)] for feed in _feeds(zoo, "unseen")]
     cosine = np.mean([a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs])
     return [*title, _time_share(row, zoo, folder, rounds), f"{cosine:.5g}", (folder / "steps.txt").read_text(), spent]
 

@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     request = OptimizeRequest(arguments.target, arguments.goal, seconds, arguments.fixed_shapes, arguments.dry_run)
     with open_zoo(writable=True) as zoo:
         found = optimize(Build(zoo, open_cache(zoo.manifest.cache, warn)), request, Terminal(sys.stderr).say)
-    warn(*dict.fromkeys(warning for part in found.parts for warning in part.accuracy.get("warnings", ())))
+    warn(*found.warnings)
     lines = [line for part in found.parts for line in (*_table(part), "", *_conclusion(part, found))]
     lines += found.notes
     if any(part.contest.cut_short for part in found.parts):

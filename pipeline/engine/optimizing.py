@@ -59,6 +59,7 @@ class Optimization:
     goal: Goal
     parts: list[PartResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     written: list[str] = field(default_factory=list)
     """Where the steps were written, in words."""
 
@@ -84,6 +85,7 @@ def optimize(build: Build, request: OptimizeRequest, say: Callable[[str], None])
     with Searching(build, emit, list(slots.values()), _PROBES) as searching:
         run = _Run(searching, emit, slots, request, result, say)
         run.search(deadline)
+    result.warnings = searching.warnings
     if result.is_new and not request.dry_run:
         _write(build.zoo, emit, slots, result)
     return result

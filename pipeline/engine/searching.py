@@ -58,6 +58,8 @@ class Searching:
             trials.others = [each for each in self.trials.values() if each is not trials and not check.target.accuracy]
         self.records: dict[CheckJob, dict[str, Any]] = {}
         """What the gate of each gave in the last check that passed."""
+        self.warnings: list[str] = []
+        """Those of that check."""
 
     def __enter__(self) -> Self:
         return self
@@ -88,6 +90,8 @@ class Searching:
             for name, record in last.items():
                 zoo.journal.put(TASKS, name, record)
         self.records = {check: build.freshness.results[name].get("accuracy", {}) for check, name in judges.items()}
+        judging = (job for job in jobs if job.kind in _JUDGING)
+        self.warnings = [warning for job in judging for warning in job.warnings(build.freshness.results[job.name])]
 
     def _trials(self, slot: Slot, workspace: Workspace, probes: int) -> Trials:
         check, steps = slot.check, steps_of(slot.check)

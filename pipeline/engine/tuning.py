@@ -81,7 +81,7 @@ def tune(build: Build, request: TuneRequest, say: Callable[[str], None]) -> Tuni
     names = contest.winner.recipe.kept if contest.winner else repair.names(best.kept)
     is_new, score = bool(contest.winner) and names != present, record.get("artifact", best.score)
     ending = "found" if contest.winner and repair.ending == "out of time" else repair.ending
-    facts = contest, repair.search, ending, names, is_new, score, record.get("warnings", [])
+    facts = contest, repair.search, ending, names, is_new, score, searching.warnings
     tuning = Tuning(target_name(check), tuned.step.use, accuracy.metric, *facts)
     if is_new and place:
         _require_in_all(build, place, names)

@@ -353,7 +353,7 @@ class Contest:
         return bool(leader.passed)
 
     def _is_fastest_again(self, leader: Trial) -> bool:
-        """Of many timings one is fast by luck, so the leader gets a second, and both count."""
+        """Of many timings one is fast by luck, so the leader gets a second. Narrowing must pay in both."""
         first = leader.speed
         self._time(leader, attempt=1)
         if leader.remark:
@@ -363,7 +363,11 @@ class Contest:
         second = leader.speed
         middle = math.sqrt(first.time * second.time)
         leader.speed = replace(second, time=middle, speedup=second.speedup and 1 / middle)
-        if (holder := self._holder) and not self._beats(replace(leader, speed=second), holder):
+        rivals = [each for each in self.tried if each.passed and each is not leader]
+        rivals = [
+            each for each in rivals if each is self._holder or (leader.recipe.narrowing and not each.recipe.narrowing)
+        ]
+        if not all(self._beats(replace(leader, speed=second), rival) for rival in rivals):
             leader.passed, leader.remark = False, "no faster when it was timed again"
         return bool(leader.passed)
 
