@@ -78,7 +78,7 @@ def narrowings(
 ) -> Iterator[Recipe]:
     """The likeliest winner first, since each later one is dropped as soon as it is seen to lose.
 
-    `layers` are those with weights, if any is a convolution; `calibration` has the parameters that give `quantize` its samples.
+    `layers` are those with weights, if any is a convolution. `calibration` has the parameters for the samples.
     """
     first = preparation(model, make)
 

@@ -115,7 +115,8 @@ def test_nothing_changes_if_nothing_better_passes(small, bound, arguments):
 
 @pytest.mark.slow
 def test_a_search_for_speed_times_what_it_tries(small):
-    (part,) = reported(small, "optimize", "m", "--dry-run")["parts"]
+    (part,) = reported(small, "optimize", "m", "--dry-run", "--fixed-shapes")["parts"]
+    assert any(trial["name"].startswith("fixed shapes") and trial["speedup"] for trial in part["trials"])
     assert len(part["trials"]) >= 6 and all(trial["speedup"] > 0 for trial in part["trials"] if trial["score"])
 
 
