@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pipeline.graph.surgeon import toolkit
     from pipeline.manifest.data_kinds import Samples
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BuildError",
     "Declined",

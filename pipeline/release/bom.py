@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
+from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
+
 from pipeline.artifact.description import ARTIFACT_FILE, parts_of
 from pipeline.artifact.index import Entry
 from pipeline.store.digest import SHA256
@@ -54,7 +56,7 @@ def _artifact(entry: Entry) -> _Component:
         "name": _name(entry),
         "version": entry["files"].get(ARTIFACT_FILE, ""),
         "hashes": _hashes(entry["files"].get(ARTIFACT_FILE)),
-        "licenses": [{"license": {"name": entry["license"]}}] if entry["license"] else [],
+        "licenses": [_license(entry["license"])] if entry["license"] else [],
         "pedigree": {
             "ancestors": [_source(part or entry["model"], record["source"]) for part, record in parts.items()]
         },
@@ -70,6 +72,14 @@ def _artifact(entry: Entry) -> _Component:
         metrics = [metric for part, accuracy in scored.items() for metric in _metrics(part, accuracy)]
         component["modelCard"] = {"quantitativeAnalysis": {"performanceMetrics": metrics}}
     return component
+
+
+def _license(text: str) -> dict[str, Any]:
+    """Scanners read SPDX's own spelling, and the Hub writes "apache-2.0"."""
+    try:
+        return {"expression": canonicalize_license_expression(text)}
+    except InvalidLicenseExpression:
+        return {"license": {"name": text}}
 
 
 def _source(name: str, source: Mapping[str, Any]) -> _Component:

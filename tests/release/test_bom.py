@@ -13,7 +13,7 @@ from tests.small_zoos import checkout, contents
 MANIFEST = """
 [models.scored]
 source = {{ hf = "owner/name", file = "m.onnx", revision = "{revision}", sha256 = "{sha256}" }}
-license = "Apache-2.0"
+license = "apache-2.0"
 steps = [{{ use = "rename", names = {{ y = "out" }} }}]
 targets.onnxruntime.accuracy = {{ inputs = "samples.npz", metric = "cosine", min = 0.99 }}
 
@@ -46,7 +46,8 @@ def test_it_is_valid_true_and_the_same_from_any_build(zoo, server, tmp_path):
         name: sha256(data) for name, data in contents(zoo.root / "dist/pair/onnx").items() if name != "checks.json"
     }
     assert {file["name"]: file["hashes"][0]["content"] for file in pair["components"]} == files
-    assert scored["licenses"] == [{"license": {"name": "Apache-2.0"}}]
+    assert scored["licenses"] == [{"expression": "Apache-2.0"}]
+    assert pair["licenses"] == [{"license": {"name": "Our own <terms>"}}]
     [source] = scored["pedigree"]["ancestors"]
     assert (source["purl"], source["hashes"][0]["content"]) == (f"pkg:huggingface/owner/name@{revision}", sha256(data))
     assert [source["name"] for source in pair["pedigree"]["ancestors"]] == ["near", "far"]
