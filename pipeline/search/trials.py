@@ -229,7 +229,10 @@ class Trials:
             yield build(self.target, variant), self._changes(recipe)
 
     def _changes(self, recipe: Recipe) -> bool:
-        return bool(recipe.steps and last_model(build(self.target, Variant(recipe.steps))).result["changed"])
+        """Whether its narrowing step does; or if it has none, any of its steps."""
+        count = len(recipe.steps)
+        ends = [count] if recipe.narrowing else range(1, count + 1)
+        return any(last_model(build(self.target, Variant(recipe.steps[:end]))).result["changed"] for end in ends)
 
     def _optional(self, step: StepUse) -> StepUse:
         if step.use == "command" or not find_step(step.use, self.target.plugin_steps.get(step.use, "")).must_match:
