@@ -21,6 +21,8 @@ _ENOUGH_VALUES = 256
 _MOST_DRAWS = 16
 _LARGEST_INTEGER = 1 << 16
 """An integer may be a size or a number of iterations."""
+_FAR_INTEGERS = -1, -2, -7, 2049, (1 << 16) + 1, (1 << 24) + 1
+"""Below 0, and the first that FP16, 16 bits and FP32 cannot hold."""
 
 
 def float_probes(
@@ -62,6 +64,22 @@ def discrete_probes(
     for value in values[: _MOST_FILLS * 3]:
         yield f'{value} in "{name}"', {name: np.full(like.shape, value, like.dtype)}
     yield from sweep(name, like, np.array(values, like.dtype), rng)
+
+
+def far_integers(name: str, like: Array) -> Iterator[Probe]:
+    """For an input that is only computed with, so that no value costs time or memory."""
+    limits = np.iinfo(like.dtype)
+    for value in _FAR_INTEGERS:
+        if limits.min <= value <= limits.max:
+            yield f'{value} in "{name}"', {name: np.full(like.shape, value, like.dtype)}
+
+
+def missing_values(name: str, like: Array) -> Iterator[Probe]:
+    """For an input that the model itself tests for NaN or infinity."""
+    for value in (math.nan, math.inf, -math.inf):
+        gaps = like.copy()
+        gaps.flat[::3] = value
+        yield f'{value} among the values of "{name}"', {name: gaps}
 
 
 def sweep(name: str, like: Array, values: Array, rng: np.random.Generator) -> Iterator[Probe]:

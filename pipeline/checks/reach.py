@@ -20,7 +20,8 @@ from pipeline.checks import guess, probes
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.edits import Route, force_branches, literals
 from pipeline.checks.excerpt import Excerpt, excerpts
-from pipeline.checks.model_file import Values
+from pipeline.checks.lengths import longer_feeds
+from pipeline.checks.model_file import Values, only
 from pipeline.checks.operands import operand_values
 from pipeline.checks.plan import Settings
 from pipeline.checks.probes import UNBOUNDED, Bounds, Probe
@@ -51,6 +52,14 @@ _MOST_VALUES = 1 << 26
 
 _VALUES_A_CALL = 1 << 22
 
+_TESTS_FOR_MISSING = {"IsNaN", "IsInf", "Imputer"}
+_READS_COUNTS = {
+    *("Loop", "If", "Scan", "Range", "ConstantOfShape", "Expand", "Tile", "OneHot", "Pad", "Resize", "Upsample"),
+    *("Reshape", "Slice", "Split", "TopK", "Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"),
+    *("RNN", "GRU", "LSTM", "ReverseSequence", "DFT", "STFT", "HannWindow", "HammingWindow", "BlackmanWindow"),
+}
+"""What may take an integer as a size, an index or a number of iterations."""
+
 Run = Callable[[Sequence[Values]], list[Values | str]]
 
 
@@ -74,7 +83,30 @@ class _Probing:
 
     def run(self) -> Iterator[Case]:
         routes = [(), *itertools.islice(self._excerpt.edit.routes, _MOST_ROUTES)]
-        return filter(None, map(self._try, routes))
+        longer = longer_feeds(self._excerpt, _MOST_VALUES // self._size)
+        return filter(None, itertools.chain(map(self._try, routes), itertools.starmap(self._try_longer, longer)))
+
+    def _try_longer(self, text: str, feed: Values) -> Case | None:
+        before, after, ends = self._step.before, self._step.after, self._excerpt.ends
+        former = only(self._excerpt.samples[0], before.inputs)
+        former |= {
+            origin: np.asarray(feed[name], former[origin].dtype)
+            for name, origin in self._origins.items()
+            if name in feed and origin in former
+        }
+        with suppress(Refused, ChildDied):
+            results = before.run([former], [self._origins[name] for name in ends])[0]
+            try:
+                actual: Values | str = after.run([feed], ends)[0]
+            except Refused as refusal:
+                actual = str(refusal)
+            expected = {name: results[self._origins[name]] for name in ends}
+            if fault := self._fault(expected, actual, {}, lambda _: []):
+                # The step owes nothing at a size that later nodes refuse, as past a table of positions.
+                before.run([former], [value.name for value in before.model.graph.output])
+                fix = 'correct the step, or declare changes = "results"; or fix the size first, with set_input_shapes'
+                return replace(self._case(fault, text, ()), finding=Finding.FAULT, narrows=False, fix=fix)
+        return None
 
     def _try(self, route: Route) -> Case | None:
         """No generator: one that is never resumed would close its sessions in the middle of another's call."""
@@ -162,15 +194,33 @@ class _Probing:
                 continue
             if is_float(like.dtype):
                 bounds |= {name: found} if self._may_scale else {}
+                if self._may_scale and found == UNBOUNDED and _is_tested_for_missing(origin, nodes[0]):
+                    kinds.append(probes.missing_values(name, like))
                 continue
             if not self._verify.inputs:
                 kinds.append(probes.discrete_probes(name, like, found, constants, self._rng))
+            if self._may_scale and found == UNBOUNDED and like.dtype.kind in "iu" and self._is_a_number(origin):
+                kinds.append(probes.far_integers(name, like))
             if found != UNBOUNDED and like.dtype.kind in "iu" and found[1] - found[0] < _MOST_VALUES:
                 kinds.append(probes.sweep(name, like, np.arange(int(found[0]), int(found[1]) + 1), self._rng))
         numbers = [each for each in constants if not isinstance(each, str)]
         kinds.append(probes.float_probes({name: sample[name] for name in bounds}, bounds, numbers, self._rng))
         most = min(max(_MOST_VALUES // self._size, _FEWEST_PROBES), _MOST_PROBES)
         return itertools.chain.from_iterable(itertools.islice(kind, most) for kind in kinds)
+
+    def _is_a_number(self, name: str) -> bool:
+        """Whether nothing in the earlier file may count or index with the input's values."""
+        reached = {name}
+        for node in self._step.before.model.graph.node:
+            if node.op_type in ("Shape", "Size") or reached.isdisjoint(dataflow.reads(node)):
+                continue
+            if node.domain not in ("", "ai.onnx", "ai.onnx.ml"):
+                return False
+            is_data = node.op_type.startswith(("Reshape", "Slice", "Gather")) and reached.isdisjoint(node.input[1:])
+            if node.op_type in _READS_COUNTS and not is_data:
+                return False
+            reached.update(filter(None, node.output))
+        return True
 
     def _bounds(self, name: str) -> Bounds | None:
         """The values that an input may take. None if it keeps its own, as a mask or a size must."""
@@ -247,6 +297,17 @@ class _Probing:
             fix=fix,
             narrows=narrows,
         )
+
+
+def _is_tested_for_missing(name: str, nodes: Sequence[onnx.NodeProto]) -> bool:
+    """A test behind a Softmax is no sign of that: it is for rows that are all masked."""
+    reached = {name}
+    for node in nodes:
+        if not reached.isdisjoint(node.input) and node.op_type != "Softmax":
+            if node.op_type in _TESTS_FOR_MISSING:
+                return True
+            reached.update(filter(None, node.output))
+    return False
 
 
 def _describe(route: Sequence[tuple[str, str, bool]]) -> str:

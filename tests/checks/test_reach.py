@@ -132,3 +132,69 @@ def test_a_sound_edit_before_a_blank_output_is_shown_where_it_was_made(tmp_path)
     tail = "  b = Greater(a, ten)  y = Where(b, a, zero)"
     old, new = layer(f"a = Relu(h) {tail}"), layer(f"a = Max(h, zero) {tail}")
     assert check(tmp_path, old, replaced_by(new), proof=True)["verdict"] == "identical"
+
+
+def integers(body):
+
+    return parse(f"g (int64[8] x) => (int64[8] y) <int64 k = {{3}}> {{ {body} }}")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("y = Mod(x, k)", "y = Mod<fmod = 1>(x, k)"),
+        ("y = Add(x, k)", "a = Cast<to = 1>(x)  b = Cast<to = 7>(a)  y = Add(b, k)"),
+        ("y = Add(x, k)", "a = Cast<to = 5>(x)  b = Cast<to = 7>(a)  y = Add(b, k)"),
+        ("a = Abs(x)  y = Add(a, k)", "y = Add(x, k)"),
+    ],
+)
+def test_negative_and_large_integers_are_tried_unless_a_range_excludes_them(tmp_path, old, new):
+    assert "did not reach" in failure(tmp_path, integers(old), replaced_by(integers(new))).what
+    assert check(tmp_path, integers(old), replaced_by(integers(new)), ranges={"x": [0, 99]})["verdict"] == "identical"
+
+
+def test_integers_may_pass_through_32_bits(tmp_path):
+    new = integers("a = Cast<to = 6>(x)  b = Cast<to = 7>(a)  y = Add(b, k)")
+    assert check(tmp_path, integers("y = Add(x, k)"), replaced_by(new))["verdict"] == "identical"
+
+
+def test_an_integer_that_counts_is_not_made_negative(tmp_path):
+    text = "g (int64[1] x) => (int64[n] y) <int64 one = {1}> { a = %s(x)  s = Squeeze(a)  y = Range(s, end, one) }"
+    old, new = (parse(text.replace("<", "<int64 end = {50}, ") % op) for op in ("Abs", "Identity"))
+    assert check(tmp_path, old, replaced_by(new))["verdict"] == "identical"
+
+
+@pytest.mark.parametrize("test", ["IsNaN", "IsInf"])
+def test_a_guard_against_missing_values_must_stay(tmp_path, test):
+    text = f"g (float[8] x) => (float[8] y) {CONSTANTS} {{ a = Neg(x)  %s }}"
+    old = parse(text % f"b = {test}(a)  y = Where(b, zero, a)")
+    assert "among the values" in failure(tmp_path, old, replaced_by(parse(text % "y = Identity(a)"))).details[0]
+    respelled = parse(text % f"b = {test}(a)  c = Not(b)  y = Where(c, a, zero)")
+    assert check(tmp_path, old, replaced_by(respelled))["verdict"] == "identical"
+
+
+def sliced(body):
+    numbers = {"zero": 0, "one": 1, "cut": 512, "back": -512, "end": 2**62}
+    constants = ", ".join(f"int64[1] {name} = {{{value}}}" for name, value in numbers.items())
+    model = parse(f"g (float[1, t] x) => (float[1, u] y) <{constants}> {{ {body} }}")
+    return with_noise(model, table=(1, 512)) if "table" in body else model
+
+
+CUTS = [
+    "s = Slice(x, zero, cut, one)",
+    "s = Slice(x, back, end, one)",
+    "n = Shape<start = 1>(x)  m = Min(n, cut)  s = Slice(x, zero, m, one)",
+]
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_cut_that_only_long_inputs_meet_may_neither_come_nor_go(tmp_path, cut):
+    whole, short = sliced("y = Tanh(x)"), sliced(f"{cut}  y = Tanh(s)")
+    for old, new in ((whole, short), (short, whole)):
+        assert '"x" of shape [1, 513]' in failure(tmp_path, old, replaced_by(new)).details[0]
+
+
+def test_a_cut_where_the_table_of_positions_ends_changes_nothing(tmp_path):
+    tail = "n = Shape<start = 1>(a)  p = Slice(table, zero, n, one)  y = Add(a, p)"
+    old, new = sliced(f"a = Tanh(x)  {tail}"), sliced(f"{CUTS[0]}  a = Tanh(s)  {tail}")
+    assert check(tmp_path, old, replaced_by(new))["verdict"] == "identical"
