@@ -31,7 +31,7 @@ def column_key(name: str) -> str:
 def read_rows(path: str, column: Collection[str]) -> Iterator[Row]:
     """The rows that are not blank. `column` has the names, one of which must head a column. A line is such a cell."""
     keys, suffix = [column_key(name) for name in column], Path(path).suffix.lower()
-    if suffix in (".csv", ".tsv"):
+    if suffix in (".csv", ".tsv") or (suffix == ".txt" and _has_header(path, keys)):
         return _table_rows(path, keys)
     if suffix in (".jsonl", ".ndjson"):
         return _json_rows(path, keys)
@@ -60,6 +60,13 @@ def lines_of(path: str) -> Iterator[str]:
             if not line:
                 return
             yield line.lstrip("\ufeff")  # files that were joined have a mark each
+
+
+def _has_header(path: str, keys: list[str]) -> bool:
+    """A spreadsheet saves a table with tabs as .txt. Other delimiters occur in prose too, but followed by a space."""
+    first = next((line.strip() for line in lines_of(path) if line.strip()), "")
+    cells = re.split(f"[{_DELIMITERS}](?! )", first)
+    return len(cells) > 1 and any(column_key(cell.strip('"')) in keys for cell in cells)
 
 
 def _table_rows(path: str, keys: list[str]) -> Iterator[Row]:

@@ -27,6 +27,8 @@ def stream(folder, name, content, signature=ENCODER, batch=1, **settings):
         ("a.csv", "sep=;\ntext;label\none, two;1\nthree;0\n"),
         ("a.csv", 'text, label\n"one,\ntwo", positive\ntext, label\nthree, NEGATIVE'),
         ("a.tsv", "text\tlabel\none, two\t1\nthree\t0\n".encode("utf-16")),
+        ("a.txt", "Text\tLabel\r\none, two\t1\r\nthree\t0\r\n".encode("utf-16")),
+        ("a.txt", CLEAN),
         ("a.jsonl", '\ufeff{"text": "one, two", "label": 1, "tags": []}\n\n{"label": "negative", "Text": "three"}'),
     ],
 )
@@ -69,6 +71,11 @@ def test_doubtful_labels_are_not_dropped_in_silence(tmp_path, content, problem):
     assert problem in stream(tmp_path, "a.csv", content).labels_problem.what
     unlabelled = stream(tmp_path, "a.csv", content, labels=False)
     assert unlabelled.labels is unlabelled.labels_problem is None
+
+
+@pytest.mark.parametrize("first", ["Text, one and two", "text", "one\ttwo"])
+def test_a_first_line_of_prose_is_no_header(tmp_path, first):
+    assert len(list(stream(tmp_path, "a.txt", f"{first}\nthree\n"))) == 2
 
 
 def test_texts_are_cut_and_padded_to_what_the_input_takes(tmp_path):
