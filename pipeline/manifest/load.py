@@ -18,7 +18,7 @@ from pipeline.manifest.places import Keys, place
 from pipeline.manifest.sources import ModelSources, command_arguments
 from pipeline.manifest.validation import Schema
 from pipeline.sources.base import Source
-from pipeline.util.units import parse_latency, parse_size
+from pipeline.util.units import parse_latency, parse_percentage, parse_size
 
 Table = dict[str, Any]
 _BUDGET_UNITS = {"size": parse_size, "memory": parse_size, "latency": parse_latency}
@@ -216,6 +216,11 @@ def _accuracy(settings: Table | None, keys: Keys, data: DataSets) -> Accuracy | 
             raise BuildError(
                 f"{values[key]} is out of range", where=place([*keys, "accuracy", key]), fix="give a finite number"
             )
+    if isinstance(drop := values.get("max_drop"), str):
+        try:
+            values |= {"max_drop": parse_percentage(drop, "max_drop"), "is_drop_relative": True}
+        except BuildError as error:
+            raise error.at(place([*keys, "accuracy", "max_drop"])) from None
     metric = values["metric"]
     better, wrong, right = ("lower", "min", "max") if metric in DECODING_METRICS else ("higher", "max", "min")
     if metric in METRICS and wrong in values:

@@ -25,6 +25,8 @@ class Accuracy:
     min: float | None = None
     max: float | None = None
     max_drop: float | None = None
+    is_drop_relative: bool = False
+    """Whether `max_drop` is a share of the source's score."""
     class_axis: int | None = None
     boxes: str = ""
     scores: str = ""
@@ -37,6 +39,10 @@ class Accuracy:
     def metric_file(self) -> str:
         """The file of the user's own metric, if it is one."""
         return self.metric.rpartition(":")[0]
+
+    def allowed_drop(self, source: float) -> float | None:
+        """`max_drop` in the metric's own units, for a source with that score."""
+        return self.max_drop * abs(source) if self.max_drop and self.is_drop_relative else self.max_drop
 
     @property
     def is_gate(self) -> bool:

@@ -144,7 +144,10 @@ ACCURACY = table(
         "output": _text("The output to score; may be left out where there is one."),
         "min": {"type": "number", "description": "The least that the artifact may score."},
         "max": {"type": "number", "description": "The most that it may score, where lower is better."},
-        "max_drop": {"type": "number", "minimum": 0, "description": "How much worse than the source it may score."},
+        "max_drop": {
+            "anyOf": [{"type": "number", "minimum": 0}, {"type": "string"}],
+            "description": 'How much worse than the source it may score; "2%" is a share of the source\'s score.',
+        },
         "class_axis": {"type": "integer", "description": "For top1 and miou: the output's axis of classes."},
         "boxes": _text("For boxes and map: the output with the corners."),
         "scores": _text("For boxes and map: the output with the scores."),

@@ -39,9 +39,16 @@ class Score:
         """The worst score that each of the table's keys allows."""
         accuracy = self.accuracy
         bounds = {key: bound for key, bound in (("min", accuracy.min), ("max", accuracy.max)) if bound is not None}
-        if accuracy.max_drop is not None and self.source is not None:
-            bounds["max_drop"] = self.source - self._sign * accuracy.max_drop
+        if self.source is not None and (drop := accuracy.allowed_drop(self.source)) is not None:
+            bounds["max_drop"] = self.source - self._sign * drop
         return bounds
+
+    @property
+    def limits(self) -> dict[str, float | None]:
+        """The table's keys that apply, in the metric's own units."""
+        accuracy = self.accuracy
+        given = {"min": accuracy.min, "max": accuracy.max, "max_drop": accuracy.allowed_drop(self.source or 0)}
+        return {key: given[key] for key in self.bounds}
 
     @property
     def quality(self) -> float:
@@ -92,7 +99,7 @@ class Score:
             "inputs": self.data,
             "labelled": self.labelled,
             **({"lower_is_better": True} if self.accuracy.lower_is_better else {}),
-            **{key: getattr(self.accuracy, key) for key in self.bounds},
+            **self.limits,
             "notes": self.notes,
             "warnings": [self.warning] if self.warning else [],
         }
@@ -126,7 +133,9 @@ def require_passed(score: Score) -> None:
         fix = see_to_the_data if score.guesser == "the source" else "set a bound that a useless model would miss"
     else:
         key = min(score.margins, key=score.margins.__getitem__)
-        what = f"the accuracy is too low: {figures}, and {key} is {getattr(accuracy, key):g}"
+        what = f"the accuracy is too low: {figures}, and {key} is {score.limits[key]:g}"
+        if key == "max_drop" and accuracy.is_drop_relative:
+            what += f", which is {100 * (accuracy.max_drop or 0):g}% of the source's score"
         fix = "calibrate on samples like these, or keep the layers that suffer in FP32, which `zoomake tune` finds"
         if score.source is not None and not replace(score, artifact=score.source).is_within_bounds:
             fix = f"the source misses that bound itself: {see_to_the_data}, or loosen the bound"

@@ -66,7 +66,8 @@ class Gate:
     def allowed_loss(self) -> float:
         accuracy = self.accuracy
         bound = accuracy.max if accuracy.lower_is_better else accuracy.min
-        losses = [accuracy.max_drop, None if bound is None else self._sign * ((self.source or 0) - bound)]
+        drop = accuracy.allowed_drop(self.source or 0)
+        losses = [drop, None if bound is None else self._sign * ((self.source or 0) - bound)]
         return min(loss for loss in losses if loss is not None)
 
     def loss(self, mark: Mark) -> float:

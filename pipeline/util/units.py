@@ -7,13 +7,13 @@ from pipeline.errors import BuildError
 
 DAY = 86_400
 _AGES = {"s": 1, "m": 60, "h": 3600, "d": DAY, "w": 7 * DAY, "": DAY}
-_LATENCIES = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60}
+_LATENCIES = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "min": 60}  # a bare "m" is more likely a slip for "ms"
 _SIZES = {"": 1, "b": 1} | {
     prefix + ending: base**power
     for power, prefix in enumerate("kmgt", 1)
     for ending, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
-_AMOUNT = re.compile(r"\s*(\d{1,20}(?:\.\d{1,15})?)\s*([a-z]*)\s*", re.ASCII)
+_AMOUNT = re.compile(r"\s*(\d{1,20}(?:\.\d{1,15})?)\s*([a-z%]*)\s*", re.ASCII)
 
 
 def size_text(count: float) -> str:
@@ -33,6 +33,14 @@ def parse_latency(text: str, setting: str) -> float:
     return _amount(
         text.replace("\u00b5", "u").replace("\u03bc", "u"), _LATENCIES, "time", "500us, 40ms or 1.5s", setting
     )
+
+
+def parse_percentage(text: str, setting: str) -> float:
+    """A share such as "2%", as 0.02."""
+    share = _amount(text, {"%": 1}, "percentage", '"2%", or as a number without quotes', setting) / 100
+    if share > 1:
+        raise BuildError(f'{setting} is "{text}"', fix='give at most "100%"')
+    return share
 
 
 def parse_size(text: str, setting: str) -> float:

@@ -12,7 +12,8 @@ from pipeline.manifest.data_kinds import AudioFolder, TextFile
 from pipeline.manifest.model import Accuracy
 from pipeline.measure.accuracy import default_session
 from pipeline.measure.generation import Perplexity, WordErrorRate, word_errors
-from pipeline.measure.score import require_passed
+from pipeline.measure.score import Score, require_passed
+from pipeline.search.gate import Gate
 from tests.checks.chains import build
 from tests.data import speech
 from tests.models import parse, with_weights
@@ -64,6 +65,37 @@ def test_perplexity_shows_a_cache_that_is_not_read(tmp_path):
     score = scored(Perplexity, tmp_path, {"m": speech.language_model()}, accuracy, {"m": broken})
     assert abs(score.artifact - score.source) > 0.05
     assert score.passed == (score.artifact < score.source)
+
+
+@pytest.mark.parametrize(("source", "artifact", "passes"), [(8, 8.1, True), (8, 8.5, False), (500, 505, True)])
+def test_a_drop_in_percent_follows_the_sources_perplexity(source, artifact, passes):
+    accuracy = Accuracy("a.txt", "perplexity", max_drop=0.02, is_drop_relative=True)
+    score = Score(accuracy, "a.txt", 9, True, source, artifact, "onnxruntime", [], [])
+    assert score.passed == passes
+    assert score.record["max_drop"] == Gate(accuracy, source).allowed_loss == pytest.approx(source / 50)
+    if not passes:
+        with pytest.raises(BuildError, match=r"max_drop is 0\.16, which is 2% of"):
+            require_passed(score)
+
+
+@pytest.mark.parametrize(("drop", "message"), [("2 %", ""), ("0.02", "no percentage"), ("200%", "at most")])
+def test_a_manifest_gives_the_drop_in_percent(zoo, drop, message):
+    text_file(zoo.root)
+    zoo.save("m.onnx", speech.language_model())
+    zoo.manifest(
+        f"""
+        data.lines = {{ text = "lines.txt", tokenizer = "tokenizer.json" }}
+        models.m.source = {{ path = "m.onnx" }}
+        models.m.accuracy = {{ inputs = "data:lines", metric = "perplexity", max_drop = "{drop}" }}
+        models.m.targets.onnx = {{}}
+        """
+    )
+    if message:
+        assert message in zoo.fails().output
+        return
+    zoo.doit()
+    recorded = zoo.json("dist/m/onnx/checks.json")["accuracy"]
+    assert recorded["max_drop"] == pytest.approx(speech.perplexity_of(TEXTS) / 50, rel=1e-4)
 
 
 def test_a_subset_is_scored_alone_and_the_source_reads_each_sample_once(tmp_path):

@@ -91,6 +91,7 @@ def test_a_size_leaves_out_the_side_files_and_needs_no_runtime(zoo, declare):
     ("entry", "told"),
     [
         ('latency = "40"', "40ms"),
+        ('latency = "40m"', "40ms"),
         ("latency = 40", "latency"),
         ('size = "big"', "which is no size"),
         ("speedup = 0", "above 0"),

@@ -19,7 +19,7 @@ _BOUNDS: dict[str, dict[str, object]] = {
     "top1": {"max_drop": 0.01},
     "miou": {"max_drop": 0.05},
     "wer": {"max_drop": 0.02},
-    "perplexity": {"max_drop": 1.0},
+    "perplexity": {"max_drop": "2%"},  # it has no fixed scale: 1 is much at 8, and nothing at 500
     "cosine": {"min": 0.99},
 }
 _POOLED = ("logits", "sentence_embedding", "last_hidden_state")
