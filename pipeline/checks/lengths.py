@@ -1,4 +1,4 @@
-"""Feeds that are longer than an edited Slice allows. Guesses are short, so a cut at 512 tokens leaves them whole."""
+"""Feeds that are longer than a limit in an edit. Guesses are short, so a cut at 512 tokens leaves them whole."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,8 +11,9 @@ from pipeline.checks.probes import Probe
 from pipeline.graph import dataflow
 from pipeline.graph.interface import shape_of
 
+_COMPARISONS = {"Min", "Max", "Clip", "Mod", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _MOST_LENGTHS = 3
-_LONGEST_WITH_ATTENTION = 2049
+_LONGEST_WITH_ATTENTION = 2050
 """Its memory grows with the square of the length."""
 
 
@@ -35,7 +36,8 @@ def longer_feeds(excerpt: Excerpt, most_growth: int) -> Iterator[Probe]:
         first, axis = places[0]
         usual = feed[first].shape[axis]
         longest = min(usual * most_growth, _LONGEST_WITH_ATTENTION) if attends else usual * most_growth
-        for length in [limit + 1 for limit in limits if usual <= limit < longest][-_MOST_LENGTHS:]:
+        # Positions count from 0, so it takes two more for one to exceed the limit.
+        for length in [limit + 2 for limit in limits if usual < limit + 2 <= longest][-_MOST_LENGTHS:]:
             longer = dict(feed)
             for name, at in places:
                 longer[name] = np.take(longer[name], np.arange(length), at, mode="wrap")
@@ -43,9 +45,18 @@ def longer_feeds(excerpt: Excerpt, most_growth: int) -> Iterator[Probe]:
 
 
 def _limits(file: ModelFile, ends: Sequence[str]) -> set[int]:
-    """The numbers from which the Slices before `ends` compute their bounds."""
-    graph = file.model.graph
-    slices = [node for node in dataflow.upstream(graph, ends) if node.op_type == "Slice"]
-    sizes = {node.output[0] for node in graph.node if node.op_type in ("Shape", "Size")}
-    bounds = dataflow.upstream(graph, [name for node in slices for name in node.input[1:3]], sizes)
-    return {abs(int(each)) for each in literals(file, [*slices, *bounds]) if not isinstance(each, str)}
+    """The numbers at which the nodes before `ends` cut a tensor, or to which they compare a size or a position."""
+    from_sizes: set[str] = set()
+    limiting = []
+    for node in dataflow.upstream(file.model.graph, ends):
+        reads_sizes = not from_sizes.isdisjoint(node.input)
+        if node.op_type == "Slice" or (reads_sizes and node.op_type in _COMPARISONS):
+            limiting.append(node)
+        if node.op_type in ("Shape", "Size") or (
+            reads_sizes and all(name in from_sizes or name not in file.varying for name in node.input)
+        ):
+            from_sizes.update(filter(None, node.output))
+    operands = [name for node in limiting for name in (node.input[1:3] if node.op_type == "Slice" else node.input)]
+    constant = [name for name in operands if name not in file.varying and name not in from_sizes]
+    numbers = literals(file, [*limiting, *dataflow.upstream(file.model.graph, constant)])
+    return {abs(int(each)) for each in numbers if not isinstance(each, str)}

@@ -304,7 +304,7 @@ def _is_tested_for_missing(name: str, nodes: Sequence[onnx.NodeProto]) -> bool:
     reached = {name}
     for node in nodes:
         if not reached.isdisjoint(node.input) and node.op_type != "Softmax":
-            if node.op_type in _TESTS_FOR_MISSING:
+            if node.op_type in _TESTS_FOR_MISSING or (node.op_type == "Equal" and node.input[0] == node.input[1]):
                 return True
             reached.update(filter(None, node.output))
     return False

@@ -164,12 +164,12 @@ def test_an_integer_that_counts_is_not_made_negative(tmp_path):
     assert check(tmp_path, old, replaced_by(new))["verdict"] == "identical"
 
 
-@pytest.mark.parametrize("test", ["IsNaN", "IsInf"])
+@pytest.mark.parametrize("test", ["b = IsNaN(a)", "b = IsInf(a)", "e = Equal(a, a)  b = Not(e)"])
 def test_a_guard_against_missing_values_must_stay(tmp_path, test):
     text = f"g (float[8] x) => (float[8] y) {CONSTANTS} {{ a = Neg(x)  %s }}"
-    old = parse(text % f"b = {test}(a)  y = Where(b, zero, a)")
+    old = parse(text % f"{test}  y = Where(b, zero, a)")
     assert "among the values" in failure(tmp_path, old, replaced_by(parse(text % "y = Identity(a)"))).details[0]
-    respelled = parse(text % f"b = {test}(a)  c = Not(b)  y = Where(c, a, zero)")
+    respelled = parse(text % f"{test}  c = Not(b)  y = Where(c, a, zero)")
     assert check(tmp_path, old, replaced_by(respelled))["verdict"] == "identical"
 
 
@@ -184,6 +184,8 @@ CUTS = [
     "s = Slice(x, zero, cut, one)",
     "s = Slice(x, back, end, one)",
     "n = Shape<start = 1>(x)  m = Min(n, cut)  s = Slice(x, zero, m, one)",
+    "n = Size(x)  a = Squeeze(zero)  b = Squeeze(one)  r = Range(a, n, b)"
+    "  m = Less(r, cut)  s = Compress<axis = 1>(x, m)",
 ]
 
 
@@ -191,7 +193,7 @@ CUTS = [
 def test_a_cut_that_only_long_inputs_meet_may_neither_come_nor_go(tmp_path, cut):
     whole, short = sliced("y = Tanh(x)"), sliced(f"{cut}  y = Tanh(s)")
     for old, new in ((whole, short), (short, whole)):
-        assert '"x" of shape [1, 513]' in failure(tmp_path, old, replaced_by(new)).details[0]
+        assert '"x" of shape [1, 514]' in failure(tmp_path, old, replaced_by(new)).details[0]
 
 
 def test_a_cut_where_the_table_of_positions_ends_changes_nothing(tmp_path):
