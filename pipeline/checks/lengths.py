@@ -13,6 +13,8 @@ from pipeline.graph.interface import shape_of
 
 _COMPARISONS = {"Min", "Max", "Clip", "Mod", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _MOST_LENGTHS = 3
+_MOST_GROWTH = 80
+"""Enough for 4096 tokens. It spares a model a batch of 512, where that number is a limit on tokens."""
 _LONGEST_WITH_ATTENTION = 2050
 """Its memory grows with the square of the length."""
 
@@ -22,6 +24,7 @@ def longer_feeds(excerpt: Excerpt, most_growth: int) -> Iterator[Probe]:
     step = excerpt.step
     old = _limits(step.before, [step.origin(name) or "" for name in excerpt.ends])
     limits = sorted(old ^ _limits(step.after, excerpt.ends))
+    most_growth = min(most_growth, _MOST_GROWTH)
     feed = only(excerpt.samples[1], step.after.inputs)
     axes: dict[object, list[tuple[str, int]]] = {}
     for name in filter(feed.__contains__, excerpt.starts):
