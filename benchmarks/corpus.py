@@ -28,7 +28,7 @@ def shares(home: Path, peer_home: Path, rounds: int, table: Table) -> None:
 
 
 def node_test_shares(home: Path, peer_home: Path, rounds: int, table: Table) -> None:
-    count_shipped(home, sample_of_node_tests(home / "models"), table)
+    count_shipped(home, sample_of_node_tests(home / "models"), table, ["tensorrt"])
 
 
 def sample_of_node_tests(folder: Path) -> list[Path]:
