@@ -91,16 +91,17 @@ def test_real_samples_name_either_end(tmp_path, name):
     limit = parse(text % 300)
     np.savez(tmp_path / "real.npz", **{name: FEED * (2 if name == "x" else 510)})
     steps = replaced_by(parse(text % 306)), scaling()
-    assert check(tmp_path, limit, *steps)["verdict"] == "identical"
+    assert "where the samples did not reach" in failure(tmp_path, limit, *steps).what
     error = failure(tmp_path, limit, *steps, inputs=str(tmp_path / "real.npz"))
     assert error.what.startswith("step 1") and "from real.npz" in str(error)
 
 
 @pytest.mark.parametrize("steps", [[(rename, {"names": {"x": "in"}})], [(extract, {"inputs": ("h",)})]])
 def test_real_samples_may_name_the_artifacts_inputs_without_a_reference(tmp_path, steps):
-    np.savez(tmp_path / "real.npz", **{"in" if steps[0][0] is rename else "h": FEED})
+    name = "in" if steps[0][0] is rename else "h"
+    np.savez(tmp_path / "real.npz", **{name: FEED})
     record = check(tmp_path, MODEL, *steps, HARMLESS, inputs=str(tmp_path / "real.npz"))
-    assert (record["verdict"], record["inputs"]) == ("identical", "3 samples from real.npz")
+    assert (record["verdict"], record["inputs"]) == ("identical", f'3 samples from real.npz; and at "{name}" [1, 32]')
 
 
 def test_samples_that_fit_neither_end_say_so_of_both(tmp_path):
