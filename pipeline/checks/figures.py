@@ -79,11 +79,11 @@ def measure_agreement(
 
     flaw = ""
     if changed > _TURNED * leads.size or np.sum(leads > _WIDE_TIE) > _CLEARLY_TURNED * leads.size:
-        flaw = f"it takes the same arg max in {1 - _CLEARLY_TURNED:.0%} of them"
+        flaw = f"it must be the same in {1 - _CLEARLY_TURNED:.0%} of them"
     elif not (only_scores and leads.size) and (np.mean(cosines) < _MEAN_COSINE or min(cosines) < _LOWEST_COSINE):
-        flaw = f"it takes a mean cosine of {_MEAN_COSINE}, and none below {_LOWEST_COSINE}"
+        flaw = f"the mean cosine must reach {_MEAN_COSINE}, and the lowest {_LOWEST_COSINE}"
     elif error > most_error:
-        flaw = f"the error may be {most_error:.0%} of its standard deviation"
+        flaw = f"the error must stay within {most_error:.0%} of its standard deviation"
     elif abs(offset) > _OFFSET:
         flaw = f"it is shifted by {whole.offset[0]:.3g}"
     else:

@@ -121,7 +121,7 @@ def read_real_samples(chain: Chain, source: ModelFile, transitions: Sequence[Tra
     verify = chain.verify
     if verify.inputs:
         return _read_for_either_end(verify, source, transitions)
-    if verify.shapes or verify.dims or verify.ranges or verify.values or not chain.samples:
+    if verify.steers_guesses or not chain.samples:
         return None
     samples = [sample for files in chain.samples if (sample := _read_test_set(files, source))]
     is_whole = len(samples) == len(chain.samples)

@@ -69,6 +69,10 @@ class Verify:
     sizes: Sequence[Mapping[str, int | list[int]]] = ()
     """More sizes to run the artifact at, each a table of its inputs' shapes or its axes' sizes."""
 
+    @property
+    def steers_guesses(self) -> bool:
+        return bool(self.shapes or self.dims or self.ranges or self.values)
+
 
 @dataclass(frozen=True, slots=True)
 class Budget:

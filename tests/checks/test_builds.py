@@ -123,6 +123,29 @@ def test_a_measured_difference_leaves_the_last_good_artifact_unless_a_gate_passe
 
 
 @pytest.mark.slow
+def test_a_calibrated_model_is_checked_on_its_gates_inputs_unless_verify_chooses(zoo):
+    np.savez(zoo.root / "quiet.npz", x=np.random.default_rng(0).standard_normal((16, 32), np.float32) / 100)
+    zoo.save("m.onnx", dense_model())
+    zoo.manifest("""
+        [models.m]
+        source.path = "m.onnx"
+        accuracy = { inputs = "quiet.npz", metric = "cosine", min = 0.99 }
+        [models.m.targets]
+        onnxruntime.steps = [{ use = "quantize", calibration = "quiet.npz" }]
+        steered.backend = "onnx"
+        steered.steps = [{ use = "quantize", calibration = "quiet.npz" }]
+        steered.verify.ranges.x = [-0.01, 0.01]
+        floats.backend = "onnxruntime"
+    """)
+    zoo.doit()
+    checks = zoo.json("dist/m/onnxruntime/checks.json")
+    assert checks["equivalence"]["inputs"].startswith("16 samples from quiet.npz")
+    assert checks["backend"]["verdict"] == "ran" and not checks["backend"]["warnings"]
+    for guessed in ("steered", "floats"):
+        assert "drawn with seed" in zoo.json(f"dist/m/{guessed}/checks.json")["equivalence"]["inputs"]
+
+
+@pytest.mark.slow
 def test_new_real_inputs_rerun_the_check(zoo):
     zoo.save("picky.onnx", PICKY)
     zoo.manifest('[models.picky]\nsource.path = "picky.onnx"\nverify.inputs = "real.npz"\n')

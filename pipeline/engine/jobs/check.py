@@ -36,7 +36,7 @@ class CheckJob(TargetJob[CheckResult]):
         return evidence_file(self.model.full_name, self.target.name)
 
     def add_declared(self, key: KeyBuilder) -> None:
-        target, code, verify = self.target, key.resources.code, self.target.verify
+        target, code, verify = self.target, key.resources.code, self.verify
         backend = self.backend(key.resources)
         self.add_artifact(key)
         key.parts["verify"] = part_of(verify and _settings(verify, key))

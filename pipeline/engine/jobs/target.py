@@ -42,6 +42,15 @@ class TargetJob(Job[R]):
         return self.steps[-1] if self.steps else self.fetch
 
     @property
+    def verify(self) -> Verify | None:
+        """Guesses leave calibrated ranges, so a calibrated model gets its gate's inputs unless `verify` has its own."""
+        verify, gate = self.target.verify, self.target.accuracy
+        if not (verify and gate and gate.is_gate) or verify.inputs or verify.steers_guesses:
+            return verify
+        is_calibrated = any(step.parameters.get("calibration") for step in (*self.model.steps, *self.target.steps))
+        return replace(verify, inputs=gate.inputs) if is_calibrated else verify
+
+    @property
     def chain_jobs(self) -> list[AnyJob]:
         """Its fetch and its steps."""
         return [self.fetch, *self.steps]
@@ -104,7 +113,7 @@ class TargetJob(Job[R]):
             source=Path(self.fetch.output),
             source_sha256=source["sha256"],
             stages=tuple(step.stage(context) for step in self.steps),
-            verify=target.verify or Verify(),
+            verify=self.verify or Verify(),
             samples=tuple(tuple(Path(self.folder, name) for name in sample) for sample in source["samples"]),
             evidence=Path(evidence_file(self.model.full_name, target.name)),
             is_flawed=bool(source["flaws"]),

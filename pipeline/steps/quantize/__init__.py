@@ -58,8 +58,8 @@ def quantize(
 
     CPUs differ in the last bits of activations, so a large calibrated model may get other bytes on another CPU.
 
-    The equivalence check often fails unless the target has an `accuracy` gate. With `calibration`, also give real
-    `inputs` in `verify`, since guessed ones may leave the calibrated ranges.
+    The equivalence check often fails unless the target has an `accuracy` gate. With `calibration` and no gate,
+    give real `inputs` in `verify`, since guessed ones may leave the calibrated ranges.
     """
     if calibration is None and method != "minmax":
         raise BuildError(f'the method "{method}" needs samples', fix="give calibration, or leave method out")
