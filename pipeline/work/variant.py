@@ -158,6 +158,7 @@ def _as_it_runs(equivalence: "Equivalence", model: TargetModel, loaded: LoadResu
         return equivalence.as_deployed()
     cases = list(loaded.objections)
     if model.narrowing:
+        equivalence = replace(equivalence, outputs=[])  # those errors are the float graph's, which does not ship
         what = f"{model.backend}'s converter narrowed the model to {model.converted_to.upper()}"
         cases.append(Case(Finding.COMPARED, what, differences={"": Difference(math.inf)}))
         is_calibrated = any(each.parameters.get("calibration") for each in model.narrowing)

@@ -103,6 +103,7 @@ def test_int8_ships_with_a_gate_and_a_record_and_is_made_again(zoo):
         assert runtime in checks["backend"]["runtime"]
         assert runtime in checks["accuracy"]["runtime"]
         assert checks["backend"]["max_abs_error"] > 0.01  # FP16 would be nearer
+        assert all(row["max_abs_error"] for row in checks["equivalence"]["outputs"])
         assert f"nothing ran on the NPU: {told['checked_by']}" in checks["backend"]["notes"]
         assert told["placement"]["cpu_operators"] == 0
         assert backend == "qnn" or told["estimates"]["npu_cycles"] > 0
