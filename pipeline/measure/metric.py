@@ -35,7 +35,7 @@ class Metric(ABC):
     @property
     def useless(self) -> float | None:
         """The best score that is hardly better than guessing, if that is known."""
-        return self.chance + _NEAR_CHANCE * (1 - self.chance)
+        return near_chance(self.chance)
 
     @abstractmethod
     def add(self, name: str, result: Outputs, source: Outputs, label: Any) -> None: ...
@@ -52,6 +52,10 @@ class Metric(ABC):
         self._blamed += 1
         keep = heapq.heappush if len(self._worst) < _WORST_SHOWN else heapq.heappushpop
         keep(self._worst, (loss, -self._blamed, line))
+
+
+def near_chance(chance: float) -> float:
+    return chance + _NEAR_CHANCE * (1 - chance)
 
 
 def tensor(outputs: Outputs, name: str) -> Array:

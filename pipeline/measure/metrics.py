@@ -14,14 +14,15 @@ from pipeline.errors import BuildError, require_known
 from pipeline.manifest.model import Accuracy
 from pipeline.measure.coco import MeanAveragePrecision
 from pipeline.measure.detection import Boxes
-from pipeline.measure.metric import Metric, Outputs, numbers, tensor
+from pipeline.measure.metric import Metric, Outputs, near_chance, numbers, tensor
 from pipeline.measure.segmentation import MeanIoU
 from pipeline.onnx_io.weights import Array
 from pipeline.util.text import quoted
 
 UserFunction = Callable[[list[Outputs], list[Outputs], Array | None], object]
 
-_ENOUGH_FOR_TWO_CLASSES = 8
+_ENOUGH_TO_VARY = 8
+_SAME = 1 - 1e-9  # a cosine that only rounding keeps from 1
 
 
 def new_metric(accuracy: Accuracy, outputs: Collection[str], function: UserFunction | None) -> Metric:
@@ -85,7 +86,7 @@ class Top1(Metric):
         if len(self._labels) > 1:  # what the same answers would score if they were shuffled, as in Cohen's kappa
             hits = (sum(count * answers[each] for each, count in self._labels.items()) for answers in self._answers)
             self.chance = max(hits) / self._rows**2
-        elif self._rows >= _ENOUGH_FOR_TWO_CLASSES:
+        elif self._rows >= _ENOUGH_TO_VARY:
             whose = "every label is" if self._is_labelled else "the source always gives"
             self.doubt = f"{whose} {_class_text(next(iter(self._labels)))}, so an artifact that always did would pass"
         return self._source_right / self._rows, self._right / self._rows
@@ -140,10 +141,13 @@ class Cosine(Metric):
     """The mean cosine between a sample's whole result and the source's."""
 
     _sum, _count, _source_has_values = 0.0, 0, False
+    _directions: Array | None = None
+    """The sum of the source's results as unit vectors. None if they differ in size."""
 
     def add(self, name: str, result: Outputs, source: Outputs, label: Array | None) -> None:
         theirs, ours = numbers(source, self.outputs[0]).ravel(), numbers(result, self.outputs[0]).ravel()
         self._source_has_values |= bool(theirs[np.isfinite(theirs)].any())
+        self._add_direction(theirs)
         score, remark = 0.0, f", since it has {ours.size} values and the source {theirs.size}"
         if ours.size == theirs.size:
             masked = np.isinf(theirs) & (ours == theirs)
@@ -161,7 +165,23 @@ class Cosine(Metric):
                 f'the source\'s "{self.outputs[0]}" is zero, empty or NaN for every sample, which proves nothing',
                 fix="measure on other samples, or score another output",
             )
-        return 1.0, self._sum / self._count
+        score = self._sum / self._count
+        if self._directions is not None and self._count >= _ENOUGH_TO_VARY:
+            # Results that share a large offset, as logits may, have a high cosine with their own mean.
+            constant = float(np.linalg.norm(self._directions)) / self._count
+            if score < min(near_chance(constant), _SAME):
+                self.doubt = f"an artifact that gave one result for every sample would score {constant:.6g}"
+        return 1.0, score
+
+    def _add_direction(self, result: Array) -> None:
+        direction = np.nan_to_num(result.astype(np.float64), nan=0, posinf=0, neginf=0)
+        direction /= np.linalg.norm(direction) or 1
+        if not self._count:
+            self._directions = direction
+        elif self._directions is not None and self._directions.size == direction.size:
+            self._directions += direction
+        else:
+            self._directions = None
 
 
 class UserMetric(Metric):

@@ -20,6 +20,28 @@ def measured(metric, samples, function=None, **settings):
     return judge
 
 
+@pytest.mark.parametrize("offset", [0, -30])
+def test_a_cosine_that_a_constant_result_reaches_is_doubted(offset):
+    rng = np.random.default_rng(0)
+    logits = rng.standard_normal((32, 100)) + offset
+
+    def scored(results):
+        metric = measured("cosine", [(ours, theirs, None) for ours, theirs in zip(results, logits, strict=True)])
+        return metric.scores()[1], metric.doubt
+
+    for useless in (np.broadcast_to(logits.mean(0), logits.shape), logits[::-1]):
+        score, doubt = scored(useless)
+        assert (score > 0.99) == bool(offset) and "one result for every sample" in doubt
+    assert not scored(logits + rng.standard_normal(logits.shape) / 5)[1]
+
+
+def test_a_cosine_is_not_doubted_on_few_samples_on_several_sizes_or_if_it_is_perfect():
+    few, ragged = [([1, 2.1], [1, 2], None)] * 7, [([1.1] + [1] * n, [1] + [1] * n, None) for n in range(1, 9)]
+    for samples in (few, ragged, [([1, 2], [1, 2], None)] * 8):
+        metric = measured("cosine", samples)
+        assert metric.scores()[1] > 0.99 and not metric.doubt
+
+
 def test_top1_counts_right_classes_and_blames_what_the_source_had_right_first():
     cat, dog = [[0.9, 0.1]], [[0.2, 0.8]]
     metric = measured("top1", [(dog, dog, 0), (cat, cat, 0), (cat, dog, 1), ([[NAN, 0.0]], cat, 0)])
