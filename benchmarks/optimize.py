@@ -109,12 +109,11 @@ ROWS = {
         "SmolLM2-135M",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "onnxruntime",
-        {"metric": "perplexity"},
+        {"metric": "perplexity", "max_drop": "5%"},
         0.6,
         _text(16, "90,200"),
     ),
 }
-_PERPLEXITY_SHARE = 0.05
 
 
 def compare(home: Path, peer_home: Path, rounds: int, table: Table, names: Sequence[str] = tuple(ROWS)) -> None:
@@ -170,8 +169,6 @@ def _search(row: Row, zoo: Path, source: Path, rounds: int) -> list[str]:
     write_zoo(zoo, {})
     manifest, path = _manifest(row, zoo, source), zoo / "models.toml"
     gate = manifest["models"]["m"]["targets"]["found"]["accuracy"]
-    if row.gate["metric"] == "perplexity":
-        gate["max_drop"] = round(_PERPLEXITY_SHARE * _score(zoo, manifest, gate["inputs"])["source"], 3)
     path.write_text(tomlkit.dumps(manifest))
     command = [*_ZOOMAKE, "optimize", "m:found", "--time-limit", f"{_SEARCH_SECONDS}s", "--json"]
     spent = _spent(command, zoo)

@@ -115,7 +115,7 @@ class Searching:
             assert accuracy
             bare = replace(check, target=replace(check.target, accuracy=None), steps=())
             bare.add_declared(own)
-            add_accuracy(own, replace(accuracy, min=None, max=None, max_drop=None))
+            add_accuracy(own, replace(accuracy, min=None, max=None, max_drop=None, is_drop_relative=False))
             own.parts |= zoo.code.versions(check.backend(zoo).runtime_libraries)
             own.parts["the source"] = context.result_of(check.fetch)["sha256"]
             for job in check.steps:

@@ -132,7 +132,8 @@ class Contest:
     def _mark(self, recipe: Recipe, positions: Positions) -> Mark:
         mark, accuracy = self.trials.mark(recipe, positions), self.trials.accuracy
         if not self._gate:
-            depends_on_source = (mark.labelled or accuracy.metric_file) and (accuracy.min, accuracy.max) != (None, None)
+            is_drop_alone = (accuracy.min, accuracy.max) == (None, None) and not accuracy.is_drop_relative
+            depends_on_source = (mark.labelled or accuracy.metric_file) and not is_drop_alone
             whole = self.trials.mark(recipe, self.split.all) if depends_on_source else mark
             self._gate = Gate(accuracy, whole.source)
         return mark
