@@ -85,7 +85,11 @@ def _layers_in(
         elif node.op_type != "Constant" and node.output:
             identity = node.op_type, node_handle(node.name, node.output)
             computing.append((node, identity, inputs))
-            writers |= dict.fromkeys(node.output, identity)
+            # An Add behind a layer that became INT8 holds that layer's bias, which a quantizer corrects.
+            is_quantized = any(writers.get(name, ())[:1] == ("DequantizeLinear",) for name in inputs)
+            writers |= dict.fromkeys(
+                node.output, (*identity, is_quantized and node.op_type in ("MatMul", "Gemm", "Conv"))
+            )
             for name in inputs:
                 readers[name].add(identity)
     for node, identity, inputs in computing:

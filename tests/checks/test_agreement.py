@@ -10,7 +10,7 @@ from pipeline.checks.figures import measure_agreement
 from pipeline.errors import BuildError
 from pipeline.steps.quantize import quantize
 from tests.checks.chains import PASSED_GATE, build, check, failure, replaced_by, scale
-from tests.models import parse, with_noise
+from tests.models import parse, with_noise, with_weights
 from tests.real_models import corpus, real
 
 
@@ -22,6 +22,22 @@ def saved(folder, name, images):
 @pytest.fixture
 def digits():
     return (np.load(corpus("models/digits.npz"))["images"][:64] / 255 - 0.3) / 0.4
+
+
+def test_a_corrected_bias_behind_a_matmul_is_no_damaged_weight(zoo):
+    rng = np.random.default_rng(0)
+    model = parse("g (float[n, 4, 64] x) => (float[n, 4, 64] y) { a = MatMul(x, w)  b = Add(a, bias)  y = Erf(b) }")
+    weight, bias = rng.standard_normal((64, 64), np.float32) / 16, rng.standard_normal(64, np.float32) / 1000
+    np.savez(zoo.root / "real.npz", x=rng.random((16, 4, 64), np.float32))
+    zoo.save("m.onnx", with_weights(model, w=weight, bias=bias))
+    zoo.manifest("""
+        [models.m]
+        source = { path = "m.onnx" }
+        verify.inputs = "real.npz"
+        steps = [{ use = "quantize", calibration = "real.npz", backend = "openvino" }]
+    """)
+    zoo.doit(env={"ZOOMAKE_UNTIMED": "1"})
+    assert zoo.json("dist/m/onnx/checks.json")["equivalence"]["verdict"] == "close"
 
 
 @pytest.mark.slow
