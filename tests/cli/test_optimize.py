@@ -105,9 +105,9 @@ def test_it_says_what_to_do_before_any_search(small, manifest, arguments, words)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("bound", "arguments"), [("1.0", []), ("0.9", ["--time-limit", "0"])])
+@pytest.mark.parametrize(("bound", "arguments"), [("0.99999999", []), ("0.9", ["--time-limit", "0"])])
 def test_nothing_changes_if_nothing_better_passes(small, bound, arguments):
-    small.manifest(before := TARGET.replace("0.9995", bound).replace("1.0", "0.99999999999"))
+    small.manifest(before := TARGET.replace("0.9995", bound))
     told = small.zoomake("optimize", "m", "--for", "size", *arguments).stdout
     assert "stays as it is" in told and ("cut short" in told) == bool(arguments)
     assert manifest_of(small) == before

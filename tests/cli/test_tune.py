@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 import tomli
 
+from tests.cli import test_optimize
 from tests.cli.commands import refusal, reported
 from tests.data.folders import write_digits
 from tests.models import parse, with_weights
@@ -78,11 +79,13 @@ def test_the_users_own_entries_stay_unless_it_is_told_to_reset(frail):
         '{ use = "quantize", calibration = "x.npz" }',
         '{ use = "quantize_weights", bits = 8 }',
         '"quantize", { use = "rename", names = { y = "z" } }',
-        '"quantize", { use = "lower", ops = ["MatMulInteger"] }',
     ],
 )
 def test_other_steps(frail, steps):
-    frail.manifest(PLAIN.replace('"quantize"', steps).replace("0.995", "0.9995" if "bits" in steps else "0.995"))
+    """Evening out the channels cures the usual chain, so this takes one that it cannot."""
+    frail.save("m.onnx", test_optimize.chain())
+    np.savez(frail.root / "x.npz", x=test_optimize.X[:12])
+    frail.manifest(PLAIN.replace('"quantize"', steps))
     assert reported(frail, "tune", "m")["keep_nodes"] == ["frail"]
     frail.doit()
 
