@@ -83,8 +83,8 @@ def test_the_yolo_variants_differ_only_in_their_outputs(zoo, reference):
 
 @pytest.mark.slow
 def test_a_matrix_gives_27_variants_that_share_their_shapes(zoo):
-    text = """g (float[n, 3, h, w] images) => (float[n, 4] y) {
-        a = ReduceMean<axes=[2, 3], keepdims=0>(images)  y = MatMul(a, m) }"""
+    text = """g (float[n, 3, h, w] images) => (float[n, 4] y) <int64 first = {0}> {
+        row = Gather<axis=2>(images, first)  a = Gather<axis=2>(row, first)  y = MatMul(a, m) }"""
     models, _ = build(zoo, "detector", zoo.save("m.onnx", with_noise(parse(text), m=(3, 4))))
     assert len(models) == 27 and len(list((zoo.root / "build/detector").glob("*set_input_shapes.onnx"))) == 9
     assert shapes_of(models["ort-4-640-int8"].graph.input) == {"images": [4, 3, 640, 640]}
