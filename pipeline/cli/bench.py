@@ -31,7 +31,7 @@ zoomake bench
 zoomake bench detector:openvino --threads 1
 zoomake bench models/detector --verify shapes.image=1,3,640,640
 """
-_EFFORT = Effort(least_seconds=1, most_seconds=4, memory=True)
+_EFFORT = Effort(least_seconds=3, most_seconds=5, memory=True)
 
 Measured = tuple[str, str, Timing]
 """With its model and its target."""

@@ -10,7 +10,7 @@ from pipeline.measure.timing import Effort, Timing, this_machine
 from pipeline.util.units import size_text, time_text
 
 _MEMORY_NOISE = 0.02
-_AGAIN = Effort(least_seconds=1, most_seconds=4)
+_AGAIN = Effort(least_seconds=3, most_seconds=5)
 _MOST_TRIES = 3
 
 

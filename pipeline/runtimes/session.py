@@ -23,7 +23,7 @@ from pipeline.util.process import Arguments, ChildDied, ChildTimedOut, Result
 
 Feed = Mapping[str, Any]
 
-_TURN_SECONDS, _TURN_RUNS = 0.08, 16
+_TURN_SECONDS, _TURN_RUNS = 0.15, 16
 _BRIEF_SECONDS = 0.0002
 """A run this short starts no other thread."""
 
