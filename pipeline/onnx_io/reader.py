@@ -84,6 +84,8 @@ def _read_binary(path: Path, name: str) -> onnx.ModelProto:
 
 def _without_bytes(data: wire.Buffer, start: int, end: int, file_name: str) -> bytes:
     """The tensor in a range, as a reference to its own bytes if they are large and plainly stored."""
+    if isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        data.madvise(mmap.MADV_DONTNEED)  # each header that was read has mapped up to 2 MB of the weights around it
     raw = [field for field in wire.fields(data, start, end) if field[:2] == (wire.RAW_DATA, wire.LENGTH_DELIMITED)]
     if len(raw) != 1:
         return data[start:end]
