@@ -1,5 +1,6 @@
 import compileall
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +19,7 @@ os.environ["HF_TOKEN_PATH"] = os.devnull  # or the tests would send the develope
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or botocore asks the network for credentials
 os.environ["OPENBLAS_THREAD_TIMEOUT"] = "18"  # as a worker sets it, so that its children can be forked too
 os.environ["PYTHONPATH"] = python_path(None)  # the environment may have another checkout installed
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would the builds
 Zoo.servers = Servers()
 
 settings.register_profile(

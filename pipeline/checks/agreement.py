@@ -101,6 +101,10 @@ def compare_decisions(
         return
     lossy = [step for step in steps if step.tolerance == INT8]
     before, after = steps[0].before, steps[-1].after
+    # A repeated sample would pass for more evidence of how little a channel varies.
+    firsts = {fingerprint(sample): at for at, sample in reversed(list(enumerate(feeds.samples)))}
+    repeats = set(range(len(feeds.samples))) - set(firsts.values())
+    expected, actual = ([each for at, each in enumerate(side) if at not in repeats] for side in (expected, actual))
     figures = []
     for name, value in expected[0].items():
         # A step may have renamed scores, or put a Cast behind their Softmax.

@@ -98,18 +98,19 @@ def test_a_model_has_a_table_and_a_chart_and_a_row_opens(built):
         const content = (selector) => all(selector).map((e) => e.textContent.trim());
         return {
           rows: all("#scores .variant").map((e) => [...e.rows[0].cells].map((cell) => cell.textContent.trim())),
-          points: all("#scores figure:first-child svg g").map((e) => [e.classList[0], e.firstChild.textContent]),
+          points: all("#scores figure:nth-child(-n + 2) svg g").map((e) => [e.classList[0], e.firstChild.textContent]),
           opened: all(".variant:has([open])").map((e) => e.id), details: content("#depth .more")[0],
           links: all(".more .names a").map((a) => a.getAttribute("href")),
         };""",
     )
-    assert [(row[0], row[4].split("  ")[0]) for row in seen["rows"]] == [
+    assert [(row[0], row[-2].split("  ")[0]) for row in seen["rows"]] == [
         ("half", "verified by accuracy close"),
         ("rounded", "verified by a run close"),
         ("trusted", "not checked"),
         ("wrecked", "missed accuracy"),
     ]
     assert [(state, text.split(":")[0]) for state, text in seen["points"]] == [
+        ("verified", "half"),  # by time, which a target that failed does not have
         ("verified", "half"),
         ("missed", "wrecked"),
     ]

@@ -59,9 +59,8 @@ def test_new_calibration_data_reruns_quantize_and_narrow_data_fails(zoo):
     zoo.save("m.onnx", dense_model())
     declare(zoo, "m.onnx", ["static"])
     np.savez(zoo.root / "data.npz", x=np.random.default_rng(0).standard_normal((64, 32)))
-    zoo.doit()
-    reason = zoo.json("dist/m/static/checks.json")["equivalence"]["reason"]
-    assert "lowest cosine of 0.99" in reason and "give real ones as inputs" in reason
+    error = zoo.fails().stderr
+    assert "lowest cosine of 0.99" in error and 'add verify = { inputs = "real.npz" }' in error
     np.savez(zoo.root / "data.npz", x=np.random.default_rng(0).standard_normal((64, 32)) / 100)
     run = zoo.fails()
     assert len(run.with_status("ran", "step")) == 1

@@ -120,7 +120,8 @@ def test_references_compose(tmp_path):
 def test_preprocess_passes_the_rules(zoo, backend, element):
     text = f"g ({element}[1,3,8,8] x) => (float[1,2,6,6] y) {{ f = Cast<to=1>(x)  y = Conv(f, k) }}"
     zoo.save("m.onnx", with_noise(parse(text, 13, 8), k=(2, 3, 3, 3)))
-    steps = [{"use": "preprocess", "size": [12, 16], "swap_channels": True, "mean": [1, 2, 3], "std": 2, "scale": 0.7}]
+    mean = [-1, -2, -3]  # so that the values fit uint8
+    steps = [{"use": "preprocess", "size": [12, 16], "swap_channels": True, "mean": mean, "std": 2, "scale": 0.7}]
     zoo.manifest(
         tomlkit.dumps({"models": {"m": {"source": {"path": "m.onnx"}, "targets": {backend: {"steps": steps}}}}})
     )
