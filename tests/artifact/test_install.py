@@ -63,6 +63,7 @@ def test_the_users_files_outlast_a_first_build_clean_and_gc(small):
 
 
 @pytest.mark.parametrize("journal", [True, False])
+@pytest.mark.slow
 def test_a_spoilt_artifact_json_loses_nothing(small, journal):
     small.doit()
     folder = lay(small.root / FOLDER, {"model.plan": "engine", "artifact.json": "spoilt"})
@@ -73,6 +74,7 @@ def test_a_spoilt_artifact_json_loses_nothing(small, journal):
     assert {path.name for path in folder.iterdir()} == names | (set() if journal else {"artifact.json.bak"})
 
 
+@pytest.mark.slow
 def test_a_page_of_the_users_in_dist_is_kept(small):
     lay(small.root / "dist", {"index.html": "my site"})
     assert "dist/index.html was not written by zoomake" in small.doit().stderr
@@ -82,6 +84,7 @@ def test_a_page_of_the_users_in_dist_is_kept(small):
     assert [path.read_text() for path in (small.root / "dist").glob("*.bak*")] == ["my site"]
 
 
+@pytest.mark.slow
 def test_clean_keeps_an_edited_file(small):
     small.doit()
     folder = lay(small.root / FOLDER, {"model.onnx": "edited"})
@@ -118,6 +121,7 @@ def test_a_listed_name_must_stay_inside_the_folder():
 
 
 @pytest.mark.parametrize("remover", ["clean", "gc"])
+@pytest.mark.slow
 def test_an_artifacts_sub_folders_are_summed_and_removed_around_the_users_files(small, remover):
     small.write("nested.py", NESTED_BACKEND)
     small.manifest(f'zoo.plugins = ["nested.py"]\n{MANIFEST}targets.onnx.backend = "nested"')

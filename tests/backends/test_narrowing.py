@@ -34,6 +34,7 @@ def declare(zoo):
     return lambda *lines: zoo.manifest(head + "\n".join(lines))
 
 
+@pytest.mark.slow
 def test_a_models_step_serves_a_converter_and_an_onnx_file(zoo, declare):
     declare(f"steps = [{QUANTIZE}]", "targets.chip = {}", "targets.onnx = {}")
     zoo.doit()

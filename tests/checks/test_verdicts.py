@@ -100,6 +100,7 @@ def test_a_random_output_is_compared_on_the_same_draws(zoo, name, backend):
 
 
 @pytest.mark.parametrize("count", [8, 64])
+@pytest.mark.slow
 def test_a_tiny_int8_error_near_zero_is_no_mismatch(zoo, count):
     declare(zoo, "int8_near_zero")
     np.savez(zoo.root / "noise.npz", x=np.random.default_rng(count).standard_normal((count, 1, 4, 8, 8), np.float32))

@@ -67,6 +67,7 @@ def test_guesses_and_what_no_step_cures_are_told(zoo):
     assert b"set_input_shapes" in manifest(zoo)
 
 
+@pytest.mark.slow
 def test_external_weights_and_archives_are_pinned_whole(zoo, server, tmp_path):
     model, data = split_model(tmp_path)
     server.serve("/a/m.data", data)
@@ -81,6 +82,7 @@ def test_external_weights_and_archives_are_pinned_whole(zoo, server, tmp_path):
         assert zoo.model(f"dist/{name}/onnx/model.onnx").graph.initializer[0].raw_data == data
 
 
+@pytest.mark.slow
 def test_a_secret_in_the_address_becomes_a_variable(zoo, server):
     zoo.manifest("")
     url = server.serve("/m.onnx", MODEL).replace("://", "://bob:PASSWORD@") + "?id=7&token=TOKEN"
@@ -140,6 +142,7 @@ def test_a_failed_add_changes_nothing(zoo, server, reply, options, told):
     assert {path.name for path in zoo.root.glob("build/*")} <= {".state"}
 
 
+@pytest.mark.slow
 def test_add_needs_a_zoo_that_it_can_append_to(zoo):
     zoo.write("m.onnx", MODEL)
     assert "zoomake init" in refusal(zoo, "add", "m.onnx")
@@ -171,6 +174,7 @@ def test_pin_renews_a_hub_source_and_its_weights(zoo, server, tmp_path):
     assert "unchanged" in zoo.zoomake("pin", "m", env=hub).stdout
 
 
+@pytest.mark.slow
 def test_a_failed_pin_changes_nothing(zoo, server):
     url = server.serve("/m.onnx", MODEL[:-2000])
     text = f'[models.net]\nsource = {{ url = "{url}", sha256 = "{sha256(MODEL)}" }}\n[models.b]\nsource.path = "b"\n'

@@ -30,6 +30,7 @@ def test_the_graphs_that_make_up_one_model(graphs, left_out):
 
 
 @pytest.mark.parametrize("word", ["owner/Mini-v1.5", "{hub}/owner/Mini-v1.5/tree/main"])
+@pytest.mark.slow
 def test_a_repository_is_pinned_with_its_side_files_and_downloaded_once(zoo, server, word):
     files = {"onnx/model.onnx": MODEL, "onnx/model_int8.onnx": OTHER, "README.md": b"#", "own.py": b"#"}
     files |= {"config.json": b'{"old": 1}', "onnx/config.json": b"{}", "tokenizer.json": b"{}"}
@@ -45,6 +46,7 @@ def test_a_repository_is_pinned_with_its_side_files_and_downloaded_once(zoo, ser
     assert zoo.json("dist/mini-v1.5/onnx/config.json") == {} and len(server.requests) == asked
 
 
+@pytest.mark.slow
 def test_an_encoder_and_its_one_decoder_become_parts_from_the_hub_or_a_folder(zoo, server):
     files = {"encoder_model.onnx": MODEL, "decoder_model_merged.onnx": OTHER, "config.json": b"{}"}
     files |= {"decoder_model.onnx": b"unread", "decoder_with_past_model.onnx": b"unread"}
@@ -59,6 +61,7 @@ def test_an_encoder_and_its_one_decoder_become_parts_from_the_hub_or_a_folder(zo
         assert set(zoo.json(f"dist/{name}/onnx/artifact.json")["files"]) == set(list(files)[:3])
 
 
+@pytest.mark.slow
 def test_a_collection_needs_a_choice(zoo, server):
     hub = serve_repository(server, "o/voices", {f"{number}/voice.onnx": MODEL for number in range(9)})
     zoo.manifest("")
@@ -69,6 +72,7 @@ def test_a_collection_needs_a_choice(zoo, server):
     assert [model["source"]["file"] for model in models.values()] == ["3/voice.onnx", "4/voice.onnx"]
 
 
+@pytest.mark.slow
 def test_a_mistyped_path_is_not_sent_to_the_hub(zoo, server):
     hub = {"HF_ENDPOINT": server.address}
     zoo.manifest("")

@@ -79,6 +79,7 @@ def published(zoo):
     return zoo
 
 
+@pytest.mark.slow
 def test_one_flag_gives_a_gate_that_the_build_measures(published):
     zoo = published
     for folder, colour in [("red", "red"), ("green", "green"), ("blue", "blue"), ("blue", "red")]:

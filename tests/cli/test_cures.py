@@ -99,6 +99,7 @@ def test_an_opset_that_lacks_a_node_is_reached_by_lowering_it(zoo):
     assert f"fix: put {toml_value(case['steps'][0])} before this step" in zoo.fails().output
 
 
+@pytest.mark.slow
 def test_tied_weights_keep_no_float_copy(zoo):
     case, source = save(zoo, "quantize_tied_weights")
     table = np.random.default_rng(0).standard_normal((512, 64), np.float32)

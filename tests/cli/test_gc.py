@@ -72,6 +72,7 @@ def test_what_the_manifest_still_reaches_is_kept(zoo, server):
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_without_records_the_weights_of_step_files_stay(zoo):
     write_pair(zoo).doit()
     (zoo.root / "build/.state/journal").unlink()
@@ -145,6 +146,7 @@ def test_s3_is_trimmed_too(s3, tmp_path):
     assert s3.names() == ["v1/notes"]
 
 
+@pytest.mark.slow
 def test_a_trim_that_cannot_be_meant_is_refused(zoo, cache):
     before = contents(cache)
     for arguments, env, message in (

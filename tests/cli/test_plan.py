@@ -68,6 +68,7 @@ def test_it_foresees_each_build_and_writes_nothing(zoo):
     assert zoo.doit().with_status("ran") == CHAIN
 
 
+@pytest.mark.slow
 def test_it_takes_models_tags_and_tasks(zoo):
     late = plan(zoo, "tag:late")
     assert list(late) == ["fetch:b", "check:b:onnx", "build:b:onnx"]

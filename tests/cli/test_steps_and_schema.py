@@ -72,6 +72,7 @@ def test_the_page_of_steps_is_current(zoo):
     assert page == zoo.zoomake("steps", "--markdown").stdout, "run: zoomake steps --markdown > docs/steps.md"
 
 
+@pytest.mark.slow
 def test_steps_lists_built_in_and_plug_in_steps(plugged):
     steps = {step["name"]: step for step in reported(plugged, "steps")["steps"]}
     assert steps.keys() == {*built_in_names(), "command", "soften"}

@@ -39,6 +39,7 @@ def manifest_of(zoo):
     return (zoo.root / "models.toml").read_text()
 
 
+@pytest.mark.slow
 def test_the_frail_layer_is_found_and_the_build_then_passes(frail):
     assert "zoomake tune" in frail.fails().stderr
     found = reported(frail, "tune", "m:onnxruntime")

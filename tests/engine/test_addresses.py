@@ -46,6 +46,7 @@ def test_other_bytes_at_the_new_address_fail_warm_as_they_do_cold(zoo, server, c
     assert server.requests == []
 
 
+@pytest.mark.slow
 def test_a_moved_archive_is_fetched_once_for_all_who_share_the_cache(zoo, server):
     archive = pack("zip", {"a.onnx": OLD, "b.onnx": NEW})
     for path in ("/1.zip", "/2.zip"):
@@ -57,6 +58,7 @@ def test_a_moved_archive_is_fetched_once_for_all_who_share_the_cache(zoo, server
     assert [request.path for request in server.requests] == ["/1.zip", "/2.zip"]
 
 
+@pytest.mark.slow
 def test_a_download_counts_even_if_its_job_fails(zoo, server):
     archive = pack("zip", {"a.onnx": OLD})
     declare(zoo, f'url = "{server.serve("/1.zip", archive)}", member = "typo.onnx"', archive)
@@ -67,6 +69,7 @@ def test_a_download_counts_even_if_its_job_fails(zoo, server):
     assert [request.path for request in server.requests] == ["/1.zip", "/2.zip"]
 
 
+@pytest.mark.slow
 def test_the_weights_beside_a_moved_model_are_checked_too(zoo, server, tmp_path):
     graph = save_external(dense_model(), tmp_path, lambda index: "w.bin").read_bytes()
     weights = (tmp_path / "w.bin").read_bytes()
@@ -79,6 +82,7 @@ def test_the_weights_beside_a_moved_model_are_checked_too(zoo, server, tmp_path)
     assert "the download of w.bin is not the expected file" in zoo.fails().stderr
 
 
+@pytest.mark.slow
 def test_a_local_model_does_not_vouch_for_its_upload(zoo, server):
     zoo.write("m.onnx", OLD)
     zoo.manifest('zoo.cache = "../cache"\nmodels.m.source.path = "m.onnx"')
@@ -88,6 +92,7 @@ def test_a_local_model_does_not_vouch_for_its_upload(zoo, server):
         assert "HTTP 404" in each.fails().stderr
 
 
+@pytest.mark.slow
 def test_new_credentials_are_no_new_address(zoo, server, tmp_path):
     url = server.serve("/m", OLD).replace("://", f"://me:{SECRET}1@")
     declare(zoo, f'url = "{url}?id=7&token={SECRET}1&X-Amz-Signature={SECRET}1&Expires={SECRET}1"')
@@ -113,6 +118,7 @@ def test_offline_says_that_the_address_was_not_checked_until_it_is(zoo, server):
         assert "wrong hash" in each.fails().stderr
 
 
+@pytest.mark.slow
 def test_pin_counts_as_the_check(zoo, server):
     declare(zoo, f'url = "{server.serve("/1", OLD)}"')
     zoo.doit("fetch")

@@ -33,6 +33,7 @@ def call_out(graph: gs.Graph) -> None:
 """
 
 
+@pytest.mark.slow
 def test_an_artifact_tells_where_it_came_from(zoo):
     build_chain(zoo)
     artifact, checks = zoo.json("dist/m/onnx/artifact.json"), zoo.json("dist/m/onnx/checks.json")
@@ -68,6 +69,7 @@ def test_the_sums_are_the_same_across_folders_hash_seeds_and_workers(tmp_path):
     assert not any(str(tmp_path).encode() in path.read_bytes() for path in dist.rglob("*.*"))
 
 
+@pytest.mark.slow
 def test_after_a_failure_the_last_good_artifact_stays_and_is_marked_stale(zoo):
     build_chain(zoo)
     sums = zoo.sums()
@@ -122,6 +124,7 @@ def test_a_step_that_breaks_the_model_is_blamed_but_not_for_the_sources_own_flaw
     assert "flawed.onnx fails ONNX's full check as it came" in run.stdout
 
 
+@pytest.mark.slow
 def test_a_users_file_beside_an_artifact_survives_a_rebuild(zoo):
     build_chain(zoo)
     zoo.write("dist/m/onnx/model.engine", "built on the device")
@@ -131,6 +134,7 @@ def test_a_users_file_beside_an_artifact_survives_a_rebuild(zoo):
     assert "engine" not in zoo.sums()
 
 
+@pytest.mark.slow
 def test_a_snapshot_made_of_hard_links_stops_no_step(zoo):
     build_chain(zoo)
     subprocess.run(["cp", "-al", "build", "snapshot"], cwd=zoo.root, check=True)

@@ -28,6 +28,7 @@ def stale(zoo):
     }
 
 
+@pytest.mark.slow
 def test_a_failure_makes_all_that_follows_it_stale_until_it_is_mended(zoo):
     zoo.doit()
     zoo.edit("models.toml", "18", "99")
@@ -39,6 +40,7 @@ def test_a_failure_makes_all_that_follows_it_stale_until_it_is_mended(zoo):
     assert not stale(zoo) and zoo.doit().did_nothing
 
 
+@pytest.mark.slow
 def test_building_a_part_leaves_what_follows_it_stale(zoo):
     zoo.doit()
     zoo.save("m.onnx", dense_model(1))
@@ -49,6 +51,7 @@ def test_building_a_part_leaves_what_follows_it_stale(zoo):
     }
 
 
+@pytest.mark.slow
 def test_what_is_made_from_a_dropped_artifact_is_stale_and_each_run_says_so(zoo):
     zoo.doit()
     zoo.edit("models.toml", "models.first", "models.renamed")
@@ -77,6 +80,7 @@ def test_a_failure_on_an_empty_runner_keeps_all_that_follows_it_published(zoo):
     assert {entry["model"]: entry["stale"] for entry in published} == dict.fromkeys(MODELS, True)
 
 
+@pytest.mark.slow
 def test_a_dropped_model_is_noticed_where_its_whole_folder_is_read(zoo):
     copy = '{ command = ["cp", "m.onnx", "{output}"], deps = ["dist/first"] }'
     zoo.edit("models.toml", 'source.path = "./dist/first/onnx/model.onnx"', f"source = {copy}")

@@ -115,6 +115,7 @@ def test_an_edit_of_zoomake_reruns_only_the_jobs_that_have_it_in_their_key(zoo, 
     assert rerun_after_comment_in("cli/inspect.py") == []
 
 
+@pytest.mark.slow
 def test_a_verdict_does_not_depend_on_what_was_built_before(zoo):
     zoo.save("m.onnx", parse("g (float[2] x) => (float[2] a, float[2] b) { a = Relu(x)\n b = Neg(x) }"))
     zoo.write("my_steps.py", PLUGIN)

@@ -25,6 +25,7 @@ def conversions(zoo):
     return len(log.read_text()) if log.exists() else 0
 
 
+@pytest.mark.slow
 def test_the_checked_files_ship_and_come_back_with_no_second_conversion(zoo):
     first = with_my_chip(zoo, STAMPING).doit()
     assert list(first.tasks) == ["fetch:depth", "convert:depth:my_chip", "check:depth:my_chip", "build:depth:my_chip"]

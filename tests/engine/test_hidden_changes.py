@@ -40,6 +40,7 @@ def exported(zoo, tmp_path):
     return zoo
 
 
+@pytest.mark.slow
 def test_a_change_behind_a_linked_folder_counts_and_loops_do_not(exported):
     assert exported.doit().did_nothing
     exported.write("../elsewhere/note", "2")

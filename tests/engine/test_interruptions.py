@@ -99,6 +99,7 @@ def test_the_next_run_goes_on_from_the_last_finished_job(zoo, ending):
 
 
 @pytest.mark.real_processes
+@pytest.mark.slow
 def test_going_back_after_a_kill_gives_the_first_bytes(zoo):
     declare(zoo, m=paused_chain("a"))
     zoo.doit()
@@ -153,6 +154,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(zoo, room):
 
 
 @pytest.mark.real_processes
+@pytest.mark.slow
 def test_a_second_build_waits_and_says_who_holds_the_lock(zoo):
     declare(zoo, m=paused_chain("a"))
     first = start_and_pause(zoo)
@@ -166,6 +168,7 @@ def test_a_second_build_waits_and_says_who_holds_the_lock(zoo):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.real_processes
+@pytest.mark.slow
 def test_two_jobs_really_run_at_once(zoo, method):
     zoo.write("dodo.py", f"import multiprocessing\nmultiprocessing.set_start_method({method!r}, force=True)\n{DODO}")
     declare(zoo, a='{ use = "meet", mine = "A", theirs = "B" }', b='{ use = "meet", mine = "B", theirs = "A" }')

@@ -88,6 +88,7 @@ def test_parts_ship_together_and_a_change_to_one_reruns_nothing_of_the_other(zoo
     np.testing.assert_allclose(run(folder / "decoder.onnx", FEED)["logits"], run(dense_model(2), FEED)["y"], atol=0.05)
 
 
+@pytest.mark.slow
 def test_with_one_part_broken_the_whole_old_artifact_stays(zoo):
     declare(zoo, "folder").doit()
     old = contents(zoo.root / ARTIFACT)

@@ -50,6 +50,7 @@ def test_a_run_with_nothing_to_do_imports_neither_onnx_nor_numpy(built):
     assert not run.imported & {"onnx", "numpy", "requests", "html", "fsspec"}
 
 
+@pytest.mark.slow
 def test_a_changed_parameter_reruns_what_follows_and_a_revert_nothing(built):
     sums = built.sums()
     built.edit("models.toml", 'y = "out"', 'y = "result"')
@@ -80,6 +81,7 @@ def test_new_bytes_under_the_old_mtime_are_noticed(built):
     np.testing.assert_array_equal(weight(built.model(ARTIFACT)), weight(dense_model(seed=1)))
 
 
+@pytest.mark.slow
 def test_new_external_weights_alone_are_noticed(built):
     onnx.save(dense_model(), built.root / "m.onnx", save_as_external_data=True, location="m.data")
     built.doit()
@@ -134,6 +136,7 @@ def test_any_tampered_or_missing_file_is_mended(built):
             assert str(path.relative_to(built.root)) in run.stdout
 
 
+@pytest.mark.slow
 def test_a_file_that_is_edited_while_its_step_runs_is_read_again(built):
     built.edit("my_steps.py", "note.read_text()\n", 'note.read_text()\n    note.write_text("later")\n')
     assert "note.txt changed while this ran" in built.doit().stdout
@@ -142,6 +145,7 @@ def test_a_file_that_is_edited_while_its_step_runs_is_read_again(built):
     assert built.model(ARTIFACT).doc_string == "a: later"
 
 
+@pytest.mark.slow
 def test_targets_share_the_steps_that_they_begin_with(zoo):
     zoo.save("m.onnx", dense_model())
     zoo.manifest("""
@@ -157,6 +161,7 @@ def test_targets_share_the_steps_that_they_begin_with(zoo):
     assert zoo.doit().with_status("ran", "step") == []
 
 
+@pytest.mark.slow
 def test_a_command_depends_on_its_script_and_on_the_files_that_it_names(zoo):
     zoo.save("m.onnx", dense_model())
     zoo.write("text.txt", "one")
@@ -182,6 +187,7 @@ def test_a_command_depends_on_its_script_and_on_the_files_that_it_names(zoo):
     assert zoo.model(ARTIFACT).doc_string == "TWO"
 
 
+@pytest.mark.slow
 def test_a_zoo_that_is_moved_or_loses_its_records_stays_right(built, tmp_path):
     sums = built.sums()
     built.root = shutil.copytree(built.root, tmp_path / "elsewhere")

@@ -127,6 +127,7 @@ def test_the_users_file_in_the_artifacts_folder_is_refused_and_kept(zoo):
     assert mine.read_text() == "the only copy"
 
 
+@pytest.mark.slow
 def test_programs_stay_executable_from_every_source(zoo):
     with tarfile.open("a.tar", "w") as archive:
         for name, mode in {"run": 0o755, "same": 0o644}.items():
@@ -176,6 +177,7 @@ def test_after_an_entry_changes_kind_a_warm_build_equals_a_cold_one(zoo):
 
 
 @pytest.mark.parametrize("path", ["tok/deep/a.txt", "tok/deep"])
+@pytest.mark.slow
 def test_what_lies_in_another_artifacts_side_folder_is_built_first(zoo, path):
     zoo.manifest(MODEL.replace(".m]", ".c]") + f'files.copy = "{FOLDER}/{path}"\n{MODEL}files.tok = "tok"')
     for text in ("old", "new"):
@@ -185,6 +187,7 @@ def test_what_lies_in_another_artifacts_side_folder_is_built_first(zoo, path):
         assert [content for name, content in shipped.items() if name.startswith("copy")] == [text.encode()]
 
 
+@pytest.mark.slow
 def test_a_task_that_writes_into_a_side_folder_runs_first(zoo):
     task = "def task_words(): return {'actions': ['cp words.txt tok/'], 'targets': ['tok/words.txt']}"
     zoo.write("dodo.py", f"from pipeline.tasks import *\n{task}")

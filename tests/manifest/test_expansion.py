@@ -180,6 +180,7 @@ def test_the_editors_schema_takes_templates_and_placeholders_and_still_finds_mis
         assert not validator.is_valid(tomli.loads((EDGE + own).replace(old, new))), new
 
 
+@pytest.mark.slow
 def test_pin_writes_into_the_model_whose_source_is_in_a_template(zoo, server):
     data = dense_model().SerializeToString()
     zoo.manifest(f'templates.t.source.url = "{server.serve("/m.onnx", data)}"\n[models.m]\nextends = "t"\n')

@@ -59,6 +59,7 @@ def bench(zoo, *arguments):
     return json.loads(zoo.zoomake("bench", "--json", *arguments).stdout)["artifacts"]
 
 
+@pytest.mark.slow
 def test_a_miss_leaves_the_last_good_artifact_and_no_timing_in_the_index(zoo, declare):
     declare('budget = { latency = "10s", size = "1MB" }', "targets.onnxruntime = {}")
     assert "budget:m:onnxruntime" in zoo.doit().with_status("ran")
@@ -73,6 +74,7 @@ def test_a_miss_leaves_the_last_good_artifact_and_no_timing_in_the_index(zoo, de
     assert " ms" not in (zoo.root / "dist/index.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_size_leaves_out_the_side_files_and_needs_no_runtime(zoo, declare):
     zoo.write("labels.txt", "x" * 50_000)
     declare('files."labels.txt" = "labels.txt"', "verify = false", 'targets.ax650.budget.size = "10kB"')
@@ -106,6 +108,7 @@ def test_a_mistaken_budget_is_refused(zoo, declare, entry, told):
     assert told in run.stderr and "budget" in run.stderr
 
 
+@pytest.mark.slow
 def test_the_table_says_that_a_narrow_target_is_slower(zoo, declare):
     zoo.write("mine.py", PLUGIN)
     np.savez(zoo.root / "real.npz", x=np.random.default_rng(0).random((4, 32), np.float32))
@@ -125,6 +128,7 @@ def test_the_table_says_that_a_narrow_target_is_slower(zoo, declare):
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", pytest.param("openvino", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_speedup_is_over_the_source_in_the_same_runtime(zoo, declare, backend):
     pytest.importorskip(backend)
     declare(f"[models.m.targets.{backend}]", 'steps = [{ use = "extract", outputs = ["y"] }]', "budget.speedup = 2")
@@ -219,6 +223,7 @@ def test_a_decoder_gets_a_time_for_its_first_and_its_later_tokens(zoo, declare):
     assert row["first_token_ms"] > 0 and row["next_token_ms"] == row["latency_ms"] > 0
 
 
+@pytest.mark.slow
 def test_bench_says_what_it_cannot_measure(zoo, declare):
     def refusal(*arguments):
         run = zoo.zoomake("bench", *arguments, check=False)

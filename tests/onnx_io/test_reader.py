@@ -52,6 +52,7 @@ def assert_read_as_onnx_does(data, folder):
 
 
 @given(models())
+@pytest.mark.slow
 def test_onnx_loads_a_skeleton_back_into_the_model(model):
     with scratch() as folder:
         onnx.save(model, folder / "m.onnx")

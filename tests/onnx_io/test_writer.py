@@ -51,6 +51,7 @@ def adder():
 
 
 @given(models(), st.sampled_from(["", *LAYOUTS]))
+@pytest.mark.slow
 def test_a_single_file_is_what_onnx_would_serialize(model, layout):
     with scratch() as folder:
         written = write_model(skeleton_of(model, folder, layout), folder / "store", folder / "out/model.onnx")
@@ -59,6 +60,7 @@ def test_a_single_file_is_what_onnx_would_serialize(model, layout):
 
 
 @given(models(), st.sampled_from(["", *LAYOUTS]))
+@pytest.mark.slow
 def test_onnx_loads_the_same_model_from_a_data_file(model, layout):
     with scratch() as folder:
         skeleton = skeleton_of(model, folder, layout)

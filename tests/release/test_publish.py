@@ -50,6 +50,7 @@ def read_as_a_client(location):
     return entries
 
 
+@pytest.mark.slow
 def test_only_what_is_new_is_sent_and_only_the_index_is_replaced(built, location):
     monday, tuesday = built
     storage = open_storage(location)

@@ -39,6 +39,7 @@ def on_a_terminal(zoo, **env):
     return shown.decode()
 
 
+@pytest.mark.slow
 def test_each_task_gets_an_aligned_line_and_the_artifacts_a_table(zoo):
     run = zoo.doit()
     tasks, table = (part.splitlines() for part in run.stdout.split("\n\n"))
@@ -49,6 +50,7 @@ def test_each_task_gets_an_aligned_line_and_the_artifacts_a_table(zoo):
     assert zoo.doit().output == "nothing to do: 1 artifact is up to date\n"
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_colour_unless_no_color_is_set(zoo):
     assert "\x1b[32mran" in on_a_terminal(zoo)
     zoo.edit("models.toml", '"z"', '"other"')

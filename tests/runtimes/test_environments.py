@@ -128,6 +128,7 @@ def test_of_two_at_once_one_does_the_work(channel):
     assert TOOL.is_installed
 
 
+@pytest.mark.slow
 def test_a_function_runs_apart_from_our_libraries_and_with_no_telemetry(channel, tmp_path, monkeypatch):
     install(TOOL)
     monkeypatch.setenv("DO_NOT_TRACK", "0")

@@ -5,6 +5,7 @@ import signal
 import sys
 
 import onnx
+import pytest
 
 from tests.helpers import sha256, wait_until
 from tests.models import dense_model
@@ -49,6 +50,7 @@ def assert_failures(run, causes):
         assert f'model "{name}", source' in run.stderr
 
 
+@pytest.mark.slow
 def test_every_kind_of_source_gives_its_model_and_is_not_fetched_twice(zoo, server, tmp_path):
     graph, weights = model_and_weights(4, tmp_path / "4")
     hub_graph, hub_weights = model_and_weights(5, tmp_path / "5")
@@ -89,6 +91,7 @@ def test_every_kind_of_source_gives_its_model_and_is_not_fetched_twice(zoo, serv
     assert len(server.requests) == len(asked) == len(set(asked))
 
 
+@pytest.mark.slow
 def test_a_troubled_download_still_arrives(zoo, server):
     replies = {
         "retried": [Reply(status=503), Reply(status=429), model(0)],
@@ -105,6 +108,7 @@ def test_a_troubled_download_still_arrives(zoo, server):
     assert server.ranges_asked("/resumed") == server.ranges_asked("/restarted") == [None, "bytes=3000-"]
 
 
+@pytest.mark.slow
 def test_a_killed_download_goes_on_where_it_stopped(zoo, server):
     url = server.serve("/m.onnx", Reply(model(0), stall=3000), model(0))
     declare(zoo, {"m": {"url": url, "sha256": sha256(model(0))}})
@@ -116,6 +120,7 @@ def test_a_killed_download_goes_on_where_it_stopped(zoo, server):
     assert (shipped(zoo, "m"), server.ranges_asked("/m.onnx")) == (model(0), [None, "bytes=3000-"])
 
 
+@pytest.mark.slow
 def test_a_bad_download_is_named_and_stops_only_its_model(zoo, server, tmp_path):
     def served(name, body, **more):
         return {"url": server.serve(f"/{name}", body), "sha256": sha256(body), **more}
@@ -149,6 +154,7 @@ def test_a_bad_download_is_named_and_stops_only_its_model(zoo, server, tmp_path)
     assert not (zoo.root / "m.onnx").exists()
 
 
+@pytest.mark.slow
 def test_a_printed_hash_can_be_pasted_and_needs_no_second_download(zoo, server):
     source = {"url": server.serve("/m.onnx", model(0))}
     declare(zoo, {"m": source})
@@ -160,6 +166,7 @@ def test_a_printed_hash_can_be_pasted_and_needs_no_second_download(zoo, server):
     assert (shipped(zoo, "m"), len(server.requests)) == (model(0), 1)
 
 
+@pytest.mark.slow
 def test_a_failed_exporter_is_explained(zoo):
     def running(code):
         return {"command": [sys.executable, "-c", code, "{output}"]}
@@ -174,6 +181,7 @@ def test_a_failed_exporter_is_explained(zoo):
     assert_failures(zoo.fails("--continue"), {name: cause for name, (_, cause) in cases.items()})
 
 
+@pytest.mark.slow
 def test_secrets_reach_no_log_no_file_and_no_other_host(zoo, server, other):
     server.serve("/o/r/resolve/main/m.onnx", Reply(b"", 302, {"Location": other.serve("/cdn/0", model(0))}))
     moved = server.serve("/moved", redirect(other.serve("/cdn/2", model(2)), **{"Set-Cookie": f"id={SECRET}"}))

@@ -103,6 +103,7 @@ def test_a_speech_model_is_exported_from_the_hub_at_its_commit(zoo, tried, serve
     assert not {request.path.rpartition("/")[2] for request in server.requests} & unwanted.keys()
 
 
+@pytest.mark.slow
 def test_a_branch_is_refused_until_it_is_pinned(zoo, server):
     hub = serve_repository(server, "o/r", {})
     zoo.manifest('[models.m]\nsource = { hf = "o/r", export = true }\n')

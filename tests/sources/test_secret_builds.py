@@ -60,6 +60,7 @@ def holding(text, *folders):
     return [path for path in files if text.encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_nothing_that_leaves_the_machine_has_a_secret_or_a_folder(zoo, tmp_path):
     zoo.save("m.onnx", dense_model())
     zoo.write("mine.py", PLUGIN)
@@ -83,6 +84,7 @@ def test_nothing_that_leaves_the_machine_has_a_secret_or_a_folder(zoo, tmp_path)
     assert not holding(str(tmp_path), dist, release, cache)
 
 
+@pytest.mark.slow
 def test_variables_fill_an_address_and_are_in_no_key(zoo, server, tmp_path):
     split, weights = model_and_weights(1, tmp_path / "split")
     login = "Basic " + base64.b64encode(b"bob:MADEUP/p@ss#1").decode()

@@ -205,6 +205,7 @@ def test_keeping_one_reader_of_a_tied_table_keeps_it_for_all():
         apply_step(quantize, tied_decoder(), keep_nodes=["a"])
 
 
+@pytest.mark.slow
 def test_a_relu_near_zero_stays_close(zoo):
     model = parse("g (float[1, 4, 8, 8] x) => (float[1, 4, 8, 8] y) { c = Conv(x, w, b)  y = Relu(c) }", ir=8)
     zoo.save("m.onnx", with_noise(model, w=(4, 4, 1, 1), b=(4,)))

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,6 +45,7 @@ TABLES = st.dictionaries(st.sampled_from(["task", "Task", "größe", "a b"]), st
 
 
 @given(TABLES, TABLES)
+@pytest.mark.slow
 def test_any_table_is_merged_as_a_dict_would_be(present, values):
     result, report = apply_reporting(set_metadata, labelled(*present.items()), values=values)
     assert sorted((entry.key, entry.value) for entry in result.metadata_props) == sorted((present | values).items())

@@ -21,6 +21,7 @@ CONV_NORM = """g (float[n, 2, 4] x, float unread) => (float[n, 2, 4] y)
 FEEDS = {"x": X, "unread": np.array(0, np.float32)}
 
 
+@pytest.mark.slow
 def test_it_fuses_and_drops_nodes_and_loses_nothing_else():
     model = parse(CONV_NORM)
     model.doc_string = model.domain = model.graph.input[0].doc_string = model.graph.node[-1].doc_string = "kept"

@@ -35,6 +35,7 @@ def restored_all(run):
     return bool(run.tasks) and run.with_status("restored") == list(run.tasks)
 
 
+@pytest.mark.slow
 def test_an_empty_folder_runs_nothing_and_downloads_nothing(zoo, server, download, location):
     env = {"ZOOMAKE_CACHE": location}
     first = zoo.doit("-n", 2, env=env)
@@ -95,6 +96,7 @@ def test_an_up_to_date_zoo_refills_a_trimmed_cache(zoo, server, download, locati
     assert restored_all(checkout(zoo, "runner").doit(env=env)) and len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_read_only_run_restores_and_adds_nothing(zoo, download, location):
     zoo.doit(env={"ZOOMAKE_CACHE": location})
     before = open_storage(location).listing("v1")

@@ -63,6 +63,7 @@ def test_a_command_line_builds_what_it_names(zoo, words, built):
     assert artifacts(zoo) == built == [entry["path"] for entry in zoo.json("dist/index.json")["artifacts"]]
 
 
+@pytest.mark.slow
 def test_a_mistyped_name_is_an_error_with_the_nearest(zoo):
     hints = {
         "build:alpah": '"alpha"',
@@ -80,6 +81,7 @@ def test_a_mistyped_name_is_an_error_with_the_nearest(zoo):
     assert artifacts(zoo) == []
 
 
+@pytest.mark.slow
 def test_list_shows_what_a_person_would_type_and_info_says_why(zoo):
     listed = dict(line.split(None, 1) for line in zoo.doit("list").stdout.splitlines())
     assert set(listed) == {
@@ -93,6 +95,7 @@ def test_list_shows_what_a_person_would_type_and_info_says_why(zoo):
     assert 'parameter "names" changed' in zoo.doit("info", "build:alpha:one", check=False).stdout
 
 
+@pytest.mark.slow
 def test_always_and_forget_really_run_the_jobs_again(zoo):
     everything = zoo.doit("build:beta").with_status("ran")
     assert zoo.doit("-a", "build:beta").with_status("ran") == everything
@@ -102,6 +105,7 @@ def test_always_and_forget_really_run_the_jobs_again(zoo):
     assert (zoo.root / "exports.log").read_text() == "xxx"
 
 
+@pytest.mark.slow
 def test_clean_removes_what_was_built_and_nothing_else(zoo):
     zoo.doit("build")
     sums = zoo.sums()
@@ -131,6 +135,7 @@ def test_doit_finds_the_zoo_from_another_folder(zoo):
         "DOIT_CONFIG.update(num_process=2, reporter='executed-only', **{'continue': True})",
     ],
 )
+@pytest.mark.slow
 def test_other_settings_of_doit_cost_no_guarantee(zoo, settings):
     zoo.write("dodo.py", f"{DODO}{settings}\n")
     zoo.doit()
@@ -146,6 +151,7 @@ def test_the_json_reporter_prints_only_json(zoo):
     ]
 
 
+@pytest.mark.slow
 def test_the_users_own_tasks_run_before_and_after_ours(zoo):
     zoo.write(
         "dodo.py",
@@ -170,6 +176,7 @@ def task_train():
     assert zoo.model("uploaded/model.onnx").graph.output[0].name == "other"
 
 
+@pytest.mark.slow
 def test_an_ignored_task_stays_ignored_until_it_is_forgotten(zoo):
     zoo.save("m.onnx", dense_model())
     zoo.manifest('[models.m]\nsource = { path = "m.onnx" }\nverify = false')
@@ -179,6 +186,7 @@ def test_an_ignored_task_stays_ignored_until_it_is_forgotten(zoo):
     assert zoo.doit().tasks["build:m:onnx"]["status"] == "ran"
 
 
+@pytest.mark.slow
 def test_a_step_that_reads_another_models_artifact_runs_after_it(zoo):
     zoo.save("m.onnx", dense_model(0))
     zoo.save("donor.onnx", dense_model(1))

@@ -42,6 +42,7 @@ def test_a_full_disk_on_the_first_build(small, room):
 
 
 @pytest.mark.parametrize("intact_bytes", [0, 4096])
+@pytest.mark.slow
 def test_a_damaged_database(small, intact_bytes):
     small.doit()
     whole = (small.root / DATABASE).read_bytes()
