@@ -1,7 +1,7 @@
 """The `zoomake` command: what people do before and after `doit` builds.
 
 A subcommand is the module of its name, imported only when it is run. Its docstring is its help, and it has an
-`EXAMPLE`, `add_arguments(parser)` and `run(arguments)`, which returns the exit status.
+`EXAMPLE`, `add_arguments(parser)` and `run(arguments)`, which returns the exit status. Each gets `--json`.
 """
 
 import argparse
@@ -85,6 +85,7 @@ def parser_of(name: str, command: ModuleType) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     command.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 

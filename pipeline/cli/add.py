@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.cli.common.credentials import with_references
 from pipeline.cli.common.new_zoo import DODO, create_missing, zoo_files
 from pipeline.cli.common.options import BACKEND_HELP, add_rules_only_option, backend_named
-from pipeline.cli.common.output import add_json_option, report
+from pipeline.cli.common.output import report
 from pipeline.engine.zoo import Zoo, open_zoo
 from pipeline.errors import BuildError
 from pipeline.manifest.document import parse_document
@@ -63,7 +63,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--opset", type=int, default=0, help="the opset to export it to (default: optimum's)")
     parser.add_argument("--license", default="", help="the model's licence (default: that of its repository)")
     add_rules_only_option(parser)
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 from pipeline.checks.equivalence import check_equivalence
 from pipeline.cli.common.options import add_plugin_option, add_verify_option
-from pipeline.cli.common.output import add_json_option, report
+from pipeline.cli.common.output import report
 from pipeline.cli.common.parameters import VERIFY, from_arguments, from_python, verify_settings
 from pipeline.cli.common.step_lookup import ResolvedStep, resolve_step
 from pipeline.errors import BuildError, from_os_error
@@ -68,7 +68,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-unverified", action="store_true", help="write it though too little was compared")
     parser.add_argument("--external-data", action="store_true", help="keep the weights in OUT.data")
     add_plugin_option(parser)
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 
 from pipeline.artifact.description import ARTIFACT_FILE
 from pipeline.cli.common.options import add_verify_option
-from pipeline.cli.common.output import add_json_option, report, table
+from pipeline.cli.common.output import report, table
 from pipeline.cli.common.parameters import VERIFY, from_arguments, verify_settings
 from pipeline.engine.freshness import Freshness
 from pipeline.engine.jobs.emit import EmitJob
@@ -43,7 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--threads", type=int, metavar="N", help="default: the budget's, or the runtime's own choice")
     add_verify_option(parser)
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

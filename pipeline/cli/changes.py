@@ -10,7 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 from pipeline.artifact.index import new_index
-from pipeline.cli.common.output import add_json_option, report
+from pipeline.cli.common.output import report
 from pipeline.release.changes import Changes, compare_indexes
 from pipeline.release.index_reader import find_index, read_index
 from pipeline.report.terminal import warn
@@ -34,7 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD", help="the earlier index")
     parser.add_argument("new", metavar="NEW", nargs="?", default=INDEX, help=f"the later index (default: {INDEX})")
     parser.add_argument("--missing-ok", action="store_true", help="if there is no OLD yet, call every artifact added")
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.cli.common.options import BACKEND_HELP, add_plugin_option, add_rules_only_option
-from pipeline.cli.common.output import add_json_option, report
+from pipeline.cli.common.output import report
 from pipeline.errors import BuildError
 
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-b", "--backend", required=True, help=BACKEND_HELP)
     add_plugin_option(parser)
     add_rules_only_option(parser)
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -21,7 +21,7 @@ from pipeline.checks.samples import Baseline, Sampler, require_known_names, run_
 from pipeline.checks.tolerance import EXACT, arrays_in, measure, worst
 from pipeline.checks.transition import transitions_of
 from pipeline.cli.common.options import add_verify_option
-from pipeline.cli.common.output import add_json_option, report, section
+from pipeline.cli.common.output import report, section
 from pipeline.cli.common.parameters import VERIFY, from_arguments, verify_settings
 from pipeline.errors import BuildError
 from pipeline.graph.elements import element_name
@@ -62,7 +62,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("second", type=Path, metavar="B", help="another")
     parser.add_argument("--run", action="store_true", help="measure the numeric drift; --verify implies it")
     add_verify_option(parser)
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -6,7 +6,7 @@ Only files that zoomake wrote are removed. The cache is touched only with --max-
 import argparse
 import os
 
-from pipeline.cli.common.output import add_json_option, report, table
+from pipeline.cli.common.output import report, table
 from pipeline.engine.freshness import Freshness
 from pipeline.engine.garbage import remove_garbage
 from pipeline.engine.zoo import open_zoo
@@ -36,7 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="drop the longest unused until the cache fits: 500MB, 20GB; plain numbers are bytes",
     )
     parser.add_argument("--cache", metavar="LOCATION", help="trim only this cache, and leave any zoo alone")
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from pipeline.cli.common.new_zoo import DODO, IMPORT, create_missing, zoo_files
-from pipeline.cli.common.output import add_json_option, report, table
+from pipeline.cli.common.output import report, table
 from pipeline.report.terminal import warn
 from pipeline.util.paths import MANIFEST_FILE
 
@@ -22,7 +22,7 @@ _SAMPLES = _PACKAGE / "samples"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_json_option(parser)
+    """It has none of its own."""
 
 
 def run(arguments: argparse.Namespace) -> int:

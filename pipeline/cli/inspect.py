@@ -13,7 +13,7 @@ from typing import Any
 
 import onnx
 
-from pipeline.cli.common.output import add_json_option, report, section, table
+from pipeline.cli.common.output import report, section, table
 from pipeline.graph import dataflow, value_info
 from pipeline.graph.elements import element_name
 from pipeline.graph.interface import describe, describe_value, fed_inputs
@@ -37,7 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "globs", nargs="*", metavar="GLOB", help="list the nodes and tensors that match; a plain word may be any part"
     )
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ import argparse
 import importlib.util
 
 from pipeline.backends.registry import BUILT_IN
-from pipeline.cli.common.output import add_json_option, report
+from pipeline.cli.common.output import report
 from pipeline.errors import install_hint, require_known
 from pipeline.report.terminal import warn
 from pipeline.runtimes.installer import install
@@ -32,7 +32,6 @@ _EXTRAS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", metavar="NAME", nargs="+", help=", ".join(_NAMES))
     parser.add_argument("--force", action="store_true", help="make it anew, even if it is there")
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

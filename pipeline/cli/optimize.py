@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from pipeline.cli.common.confirmation import INTERRUPTED, confirmation, is_confirmed
-from pipeline.cli.common.output import add_json_option, report, section
+from pipeline.cli.common.output import report, section
 from pipeline.engine.build import Build
 from pipeline.engine.optimizing import Optimization, OptimizeRequest, PartResult, optimize
 from pipeline.engine.zoo import open_zoo
@@ -39,7 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fixed-shapes", action="store_true", help="let it fix the inputs at the shapes that all the samples have"
     )
     parser.add_argument("--dry-run", action="store_true", help=f"print the steps, and leave {MANIFEST_FILE} alone")
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -8,7 +8,7 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from pipeline.cli.common.output import add_json_option, report
+from pipeline.cli.common.output import report
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest.places import Keys
@@ -23,7 +23,6 @@ zoomake pin detector
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model with a url or hf source")
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.cli.common.output import add_json_option, report, table
+from pipeline.cli.common.output import report, table
 from pipeline.engine.freshness import Freshness
 from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.keys import key_of
@@ -45,7 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "tasks", nargs="*", metavar="TASK", help="models, tags or tasks (default: what a bare `doit` builds)"
     )
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ after the bill of materials DEST/bom.cdx.json.
 import argparse
 from dataclasses import asdict
 
-from pipeline.cli.common.output import add_json_option, report, table
+from pipeline.cli.common.output import report, table
 from pipeline.release.publish import publish
 from pipeline.report.terminal import warn
 from pipeline.store.storage import shown
@@ -24,7 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     signing = parser.add_mutually_exclusive_group()
     signing.add_argument("--sign", metavar="KEY.pem", help="sign each artifact and the index with this P-256 key")
     signing.add_argument("--unsigned", action="store_true", help="replace a signed release with an unsigned one")
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ A folder that was pulled with --key remembers it, and refuses an unsigned releas
 import argparse
 from dataclasses import asdict
 
-from pipeline.cli.common.output import add_json_option, report
+from pipeline.cli.common.output import report
 from pipeline.release.pull import pull
 from pipeline.report.terminal import warn
 from pipeline.util.units import size_text
@@ -26,7 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--key", metavar="KEY.pub", help="take only what this key signed, under this name")
     parser.add_argument("--forget-key", action="store_true", help="drop the key that the folder remembers")
     parser.add_argument("--allow-older", action="store_true", help="take a signed release older than the folder's")
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

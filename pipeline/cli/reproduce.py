@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from pipeline.cli.common.output import add_json_option, report
+from pipeline.cli.common.output import report
 from pipeline.release.reproduce import Reproduction, reproduce
 from pipeline.report.terminal import warn
 from pipeline.store.files import remove
@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--model", action="append", default=[], metavar="NAME", help="only this model; may be repeated")
     parser.add_argument("--keep", action="store_true", help="leave the second build, for `zoomake diff`")
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

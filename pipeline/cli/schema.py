@@ -26,7 +26,6 @@ _PATTERNS = {"sha256": r"^\s*((sha256:)?[0-9a-fA-F]{64})?\s*$", "uri": r"^\s*([h
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_plugin_option(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON, as it does anyway")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.cli.common.known_steps import known_steps
 from pipeline.cli.common.options import add_plugin_option
-from pipeline.cli.common.output import add_json_option, print_lines, report, section, table
+from pipeline.cli.common.output import print_lines, report, section, table
 from pipeline.engine.step_registry import StepInfo
-from pipeline.errors import unknown
+from pipeline.errors import BuildError, unknown
 from pipeline.manifest.validation import Schema
 from pipeline.util.toml_text import toml_value
 
@@ -42,12 +42,12 @@ _CODE_OR_MARKUP = re.compile(r"(`[^`]*`)|([*<])")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", metavar="NAME", help="a step")
     add_plugin_option(parser)
-    form = parser.add_mutually_exclusive_group()
-    add_json_option(form)
-    form.add_argument("--markdown", action="store_true", help="print a page of reference")
+    parser.add_argument("--markdown", action="store_true", help="print a page of reference")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.json and arguments.markdown:
+        raise BuildError("--markdown is not allowed with --json", fix="give one of them")
     known = known_steps(arguments.plugin)
     if arguments.name and arguments.name not in known:
         raise unknown("step", arguments.name, known)

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from pipeline.cli.common.confirmation import INTERRUPTED, confirmation
-from pipeline.cli.common.output import add_json_option, report, section
+from pipeline.cli.common.output import report, section
 from pipeline.engine.build import Build
 from pipeline.engine.tuning import TuneRequest, tune
 from pipeline.engine.zoo import open_zoo
@@ -43,7 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--reset", action="store_true", help="replace the step's keep_nodes, instead of adding to it")
     parser.add_argument("--dry-run", action="store_true", help=f"print the list, and leave {MANIFEST_FILE} alone")
-    add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -9,10 +9,6 @@ from pipeline.report.terminal import Terminal, aligned
 from pipeline.util.text import readable
 
 
-def add_json_option(parser: "argparse._ActionsContainer") -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON")
-
-
 def report(arguments: argparse.Namespace, document: dict[str, object], lines: Iterable[str]) -> None:
     if arguments.json:
         print_json({"format": 1, **document})
