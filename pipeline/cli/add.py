@@ -13,32 +13,36 @@ import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pipeline.cli.common.contents import Choice, Contents, Given, find_contents
 from pipeline.cli.common.credentials import with_references
+from pipeline.cli.common.cure_search import cure
+from pipeline.cli.common.image_size import published_dims, with_dims
 from pipeline.cli.common.new_zoo import DODO, create_missing, zoo_files
 from pipeline.cli.common.options import BACKEND_HELP, add_rules_only_option, backend_named
 from pipeline.cli.common.output import report
+from pipeline.cli.common.pinning import keep_downloads
+from pipeline.cli.common.proposed_gate import Data, data_at, propose_gate
 from pipeline.engine.zoo import Zoo, open_zoo
 from pipeline.errors import BuildError
+from pipeline.manifest.data_kinds import CONFIG, PREPROCESSOR, TOKENIZER
 from pipeline.manifest.document import parse_document
+from pipeline.manifest.editing import TargetKeys, append_entry, entry_text, name_for, require_unedited, table_text
 from pipeline.manifest.formats import FORMATS, hide_address
 from pipeline.manifest.names import RESERVED_NAMES, check_names
 from pipeline.report.terminal import warn
+from pipeline.search.cures.advice import remarks
+from pipeline.search.cures.search import Cure
 from pipeline.sources.address import file_name
 from pipeline.sources.hub import HubSource, RepositoryPage, parse_hub_address, repository_named
-from pipeline.sources.layout import CONFIG
 from pipeline.sources.local import PathSource
 from pipeline.sources.url import UrlSource
 from pipeline.sources.variables import REFERENCE
 from pipeline.util.paths import MANIFEST_FILE
 from pipeline.util.text import shortened
 from pipeline.util.toml_text import toml_pairs
-
-if TYPE_CHECKING:
-    from pipeline.cli.common.contents import Contents, Given
-    from pipeline.cli.common.proposed_gate import Data
-    from pipeline.search.cures.search import Cure
+from pipeline.work.workspace import zoo_workspace
 
 EXAMPLE = """
 zoomake add openai/whisper-tiny --backend onnxruntime --data clips/
@@ -66,15 +70,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pipeline.cli.common.contents import Choice, find_contents
-    from pipeline.cli.common.cure_search import cure
-    from pipeline.cli.common.image_size import published_dims, with_dims
-    from pipeline.cli.common.pinning import keep_downloads
-    from pipeline.cli.common.proposed_gate import data_at
-    from pipeline.manifest.editing import TargetKeys, append_entry, entry_text, require_unedited, table_text
-    from pipeline.search.cures.advice import remarks
-    from pipeline.work.workspace import zoo_workspace
-
     member = arguments.member and FORMATS["inner-name"](arguments.member)
     given = _given(arguments.source, member)
     data = None if arguments.data is None else data_at(_path(arguments.data))
@@ -142,30 +137,26 @@ def _start_zoo_in_new_folder() -> None:
         print(f"starting a zoo here: {', '.join(create_missing(zoo_files(b'')))}", file=sys.stderr)
 
 
-def _described(cure: "Cure") -> dict[str, Any]:
+def _described(cure: Cure) -> dict[str, Any]:
     return {"steps": cure.steps, "passes": cure.passes} | ({"options": cure.options} if cure.options else {})
 
 
-def _checks_on(
-    data: "Data", found: "Contents", model: str, zoo: Zoo
-) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+def _checks_on(data: Data, found: Contents, model: str, zoo: Zoo) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     """The data sets to declare, the model's `verify` and `accuracy`, and what the user has yet to do."""
-    from pipeline.cli.common.proposed_gate import propose_gate
-
     taken = parse_document(zoo.manifest.text).get("data", {})
     name = next(name for name in (model, *(f"{model}-{n}" for n in range(2, len(taken) + 2))) if name not in taken)
     data_sets = {} if data.kind == "npz" else {name: {data.kind: data.path}}
     inputs = {"inputs": f"data:{name}" if data_sets else data.path}
     gate = propose_gate(data, found.graphs, found.side_paths.get(CONFIG))
     warnings = [] if gate else ["no metric scores these parts together, so it has no gate; give a part its `accuracy`"]
-    needed = "tokenizer.json" if data.kind == "text" else "preprocessor_config.json"
+    needed = TOKENIZER if data.kind == "text" else PREPROCESSOR
     if data_sets and needed not in found.files:
         keys = {"text": "`tokenizer`", "audio": "`preprocessor`", "images": "`scale`, `mean`, `std` and `fit`"}
         warnings.append(f"the model has no {needed}, so give the data set {keys[data.kind]}")
     return data_sets, {"verify": inputs, "accuracy": gate and inputs | gate}, warnings
 
 
-def _given(word: str, member: str) -> "Given":
+def _given(word: str, member: str) -> Given:
     if "://" in word or REFERENCE.match(word):
         found = parse_hub_address(FORMATS["uri"](word))
         if isinstance(found, RepositoryPage):
@@ -189,10 +180,8 @@ def _path(word: str) -> str:
     return path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else FORMATS["path"](word)
 
 
-def _names_for(source: "Given", member: str) -> list[str]:
+def _names_for(source: Given, member: str) -> list[str]:
     """The names to try in turn. On the Hub most files are called model.onnx."""
-    from pipeline.manifest.editing import name_for
-
     if isinstance(source, RepositoryPage):
         return [source.name.rpartition("/")[2].lower()]
     if isinstance(source, HubSource):

@@ -6,14 +6,17 @@ Each cure is tried on a copy before it is offered. The exit status is 1 if the b
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from pipeline.backends.findings import Review
+from pipeline.cli.common.cure_search import cure, resolve_backend
+from pipeline.cli.common.known_steps import zoo_plugins
 from pipeline.cli.common.options import BACKEND_HELP, add_plugin_option, add_rules_only_option
 from pipeline.cli.common.output import report
+from pipeline.cli.common.parameters import from_arguments
 from pipeline.errors import BuildError
-
-if TYPE_CHECKING:
-    from pipeline.backends.findings import Review
+from pipeline.manifest.editing import TargetKeys, name_for, target_text
+from pipeline.search.cures.advice import remarks, reworded
+from pipeline.work.workspace import temporary_workspace
 
 EXAMPLE = """
 zoomake check model.onnx --backend ax637
@@ -30,13 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pipeline.cli.common.cure_search import cure, resolve_backend
-    from pipeline.cli.common.known_steps import zoo_plugins
-    from pipeline.cli.common.parameters import from_arguments
-    from pipeline.manifest.editing import TargetKeys, name_for, target_text
-    from pipeline.search.cures.advice import remarks, reworded
-    from pipeline.work.workspace import temporary_workspace
-
     backend = resolve_backend(arguments.backend, arguments.plugin)
     options = from_arguments(arguments.options, backend.options)
     with temporary_workspace() as workspace:
@@ -69,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if document["passed"] else 1
 
 
-def _lines(file: Path, review: "Review", refusal: BuildError | None) -> Iterator[str]:
+def _lines(file: Path, review: Review, refusal: BuildError | None) -> Iterator[str]:
     yield f"{file} {'breaks' if review.broken else 'passes'} the rules of {review.backend}"
     for broken in review.broken:
         yield f"  [{broken.rule}] {broken.summary}"

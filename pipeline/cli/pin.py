@@ -9,12 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.cli.common.output import report
+from pipeline.cli.common.pinning import keep_downloads, pinned
 from pipeline.engine.zoo import open_zoo
 from pipeline.errors import BuildError, unknown
+from pipeline.manifest.editing import require_unedited, set_source_keys
 from pipeline.manifest.places import Keys
 from pipeline.sources.checkpoint import CheckpointSource
 from pipeline.sources.hub import HubSource, Repository
 from pipeline.sources.url import UrlSource
+from pipeline.work.workspace import zoo_workspace
 
 EXAMPLE = """
 zoomake pin detector
@@ -26,10 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pipeline.cli.common.pinning import keep_downloads, pinned
-    from pipeline.manifest.editing import require_unedited, set_source_keys
-    from pipeline.work.workspace import zoo_workspace
-
     name = arguments.model
     with open_zoo(writable=True) as zoo:
         models = {model.name: model for model in zoo.manifest.models}
