@@ -23,7 +23,8 @@ class LiteRtModel(Model):
 
         self.name, self._path = f"LiteRT {version('ai-edge-litert')}", path
         try:
-            self._runner = Interpreter(model_path=str(path), num_threads=threads).get_signature_runner()
+            self._interpreter = Interpreter(model_path=str(path), num_threads=threads)
+            self._runner = self._interpreter.get_signature_runner()
         except (RuntimeError, ValueError) as error:
             raise refusal(f"{self.name} cannot load the model", error, path, lacks_operator=True) from None
         self._takes, self._gives = (
@@ -39,6 +40,7 @@ class LiteRtModel(Model):
         }
         try:
             results = dict(self._runner(**{**feed, **codes}))
+            self._interpreter.reset_all_variables()  # a recurrent layer would begin the next run where this one ended
         except (RuntimeError, ValueError) as error:
             raise refusal(f"{self.name} cannot run the model", error, self._path, loaded=True) from None
         return results | {

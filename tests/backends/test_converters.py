@@ -113,6 +113,21 @@ def test_the_files_run_through_the_mapping_and_through_the_deploy_lines(tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("operator", "gates"), [("LSTM", 4), ("RNN", 1)])
+def test_a_recurrent_layer_begins_each_run_anew_in_litert(tmp_path, require, operator, gates):
+    require("litert")
+    model = parse(f"g (float[5, 1, 4] x) => (float[5, 1, 1, 6] y) {{ y = {operator}<hidden_size = 6>(x, w, r, b) }}")
+    model = with_noise(model, 0, w=(1, 6 * gates, 4), r=(1, 6 * gates, 6), b=(1, 12 * gates))
+    feed = {"x": np.random.default_rng(0).random((5, 1, 4), np.float32)}
+    target = target_model(tmp_path, model, "litert")
+    folder = written(target)
+    assert runner.load(target, folder, trial_of(model, feed, feed)).verdict == "ran"
+    once = runner.deployment(target, folder)["deploy"]
+    twice = f"{once}\n{once[once.index('feed = ') :]}"
+    np.testing.assert_allclose(deployed("litert", twice, folder, feed)["y"], run(model, feed)["y"], atol=1e-5)
+
+
+@pytest.mark.slow
 def test_fp16_halves_the_weights_of_ncnn(tmp_path, require):
     require("ncnn")
     model = awkward_model()

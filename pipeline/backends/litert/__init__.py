@@ -71,13 +71,18 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
     lines = [
         "import numpy as np",
         "from ai_edge_litert.interpreter import Interpreter",
-        f"run = Interpreter(model_path={literal(target.file(_FILE))}).get_signature_runner()",
+        f"interpreter = Interpreter(model_path={literal(target.file(_FILE))})",
+        "run = interpreter.get_signature_runner()",
         "feed = {}",
     ]
     for port in interface.inputs:
         array = transposed(f"inputs[{port.name!r}]", port.perm)
         lines.append(f'feed["{port.runtime_name}"] = np.asarray({array}, "{port.type}", order="C")')
-    lines += ["results = run(**feed)", "outputs = {}"]
+    lines += [
+        "results = run(**feed)",
+        "interpreter.reset_all_variables()  # after each run, or an LSTM or RNN begins the next where this one ended",
+        "outputs = {}",
+    ]
     for port in interface.outputs:
         array = transposed(f'results["{port.runtime_name}"]', port.perm and inverse(port.perm))
         lines.append(f"outputs[{port.name!r}] = {array}")
