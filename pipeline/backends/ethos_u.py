@@ -132,7 +132,7 @@ def write(
         placement={"npu_partitions": len(compiled.operators) - len(left), "cpu_operators": len(left)},
         estimates=npu.estimates("Vela", figures) | system,
         tensors={"inputs": _codes(compiled, compiled.inputs), "outputs": _codes(compiled, compiled.outputs)},
-        mapping=interface.record(),
+        mapping=interface.with_codes(source.int8_ports()).record(),
     )
     converters.require_loadable(target, _open(target, folder))
     return files

@@ -1,7 +1,7 @@
 """Running a converted model under the names, layouts and types of the ONNX model that it came from."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -40,11 +40,22 @@ class Interface:
     def from_record(cls, record: Mapping[str, Any]) -> "Interface":
         return cls(*([Port(**port) for port in record[side]] for side in ("inputs", "outputs")))
 
+    def with_codes(self, runtime_names: Collection[str]) -> "Interface":
+        """After these inputs and outputs have become INT8."""
+        inputs, outputs = (
+            [replace(port, type="int8") if port.runtime_name in runtime_names else port for port in ports]
+            for ports in (self.inputs, self.outputs)
+        )
+        return Interface(inputs, outputs)
+
     def to_runtime(self, feed: Feed) -> Tensors:
-        return {
-            port.runtime_name: np.asarray(_transposed(feed[port.name], port.perm), port.type, order="C")
-            for port in self.inputs
-        }
+        """Floats for an INT8 input stay floats, since only the runtime's file has the scale for their codes."""
+        converted = {}
+        for port in self.inputs:
+            array = np.asarray(_transposed(feed[port.name], port.perm))
+            needs_scale = port.type == "int8" and array.dtype.kind == "f"
+            converted[port.runtime_name] = np.asarray(array, "float32" if needs_scale else port.type, order="C")
+        return converted
 
 
 class Mapped(Model):

@@ -134,6 +134,18 @@ def test_a_node_that_leaves_the_npu_is_named(tmp_path, backend, operator):
 
 
 @pytest.mark.slow
+def test_the_mapping_of_an_ethos_u_gives_the_types_that_firmware_feeds_and_reads(tmp_path):
+    installed("ethos_u")
+    target, feed = quantized(tmp_path, network(), "ethos_u"), {"x": IMAGES[0]}
+    folder = written(target)
+    told = runner.deployment(target, folder)
+    for record in (told["mapping"], told["npu"]["tensors"]):
+        assert [port["type"] for side in record.values() for port in side] == ["int8", "int8"]
+    with runner.open(target, folder) as session:
+        np.testing.assert_allclose(session.run(feed)["y"], run(network(), feed)["y"], atol=0.1)
+
+
+@pytest.mark.slow
 def test_allow_accepts_the_cpu_and_records_it(tmp_path):
     installed("qnn")
     target = quantized(tmp_path, network("[odd] b = Sinh(a)"), "qnn", ["cpu-fallback"])

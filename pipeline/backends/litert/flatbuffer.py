@@ -116,6 +116,12 @@ class Graph:
         operator.opcodeIndex = self._code(kind, 1)
         operator.builtinOptionsType, operator.builtinOptions = schema.BuiltinOptions.NONE, None
 
+    def int8_ports(self) -> set[str]:
+        """The inputs and outputs of that type, by their names in the signature."""
+        signature = self._model.signatureDefs[0]
+        ports = (*(signature.inputs or ()), *signature.outputs)
+        return {port.name.decode() for port in ports if self.tensors[port.tensorIndex].type == schema.TensorType.INT8}
+
     def replace_ports(self, new: dict[int, int]) -> None:
         """Put other tensors in the place of these inputs and outputs."""
         for tensors in (self.inputs, self.outputs):
