@@ -121,7 +121,7 @@ class Checks:
         if gate:
             weakest["accuracy"] = gate
         elif scores := [own["accuracy"] | {"part": part} for part, own in results.items() if "accuracy" in own]:
-            weakest["accuracy"] = min(scores, key=lambda score: score["artifact"])
+            weakest["accuracy"] = min(scores, key=_merit)
         return cls(**weakest, parts=parts)
 
     def to_bytes(self) -> bytes:
@@ -168,6 +168,10 @@ class Checks:
 
 
 _RECORDS = {name: kind for name, kind in Checks.__annotations__.items() if is_typeddict(kind)}
+
+
+def _merit(accuracy: Accuracy) -> float:
+    return -accuracy["artifact"] if accuracy.get("lower_is_better") else accuracy["artifact"]
 
 
 def passing_score(accuracy: Accuracy) -> float | None:

@@ -66,6 +66,14 @@ def test_checks_are_read_as_they_were_written_with_the_weakest_part_on_top():
     assert Checks.of(document) == checks
 
 
+@pytest.mark.parametrize(("direction", "weakest"), [({}, "low"), ({"lower_is_better": True}, "high")])
+def test_the_worst_score_of_the_parts_is_on_top(direction, weakest):
+    verdicts = {"equivalence": {"verdict": "close"}, "backend": {"verdict": "ran"}}
+    scores = {"low": 0.1, "high": 0.9}
+    parts = {name: verdicts | {"accuracy": SCORE | direction | {"artifact": each}} for name, each in scores.items()}
+    assert Checks.combined(parts).accuracy["part"] == weakest
+
+
 def test_a_spoilt_record_never_counts_as_verified():
     checks = Checks.of({"equivalence": {"verdict": "identical", "not_run": "nms"}, "backend": {"verdict": "ran"}})
     assert (checks.equivalence, checks.backend, checks.verified_by) == ({}, {"verdict": "ran"}, "")
