@@ -97,11 +97,12 @@ def run(arguments: argparse.Namespace) -> int:
             backend: {part: TargetKeys(each.steps, guessed=each.options) for part, each in by_part.items()}
             for backend, by_part in cures.items()
         }
-        keep_downloads(zoo, found.downloads, workspace.folder, name)
-        require_unedited(zoo.manifest, name)
-        source, variables = dict(found.source), dict[str, str]()
+        source, downloads, variables = dict(found.source), found.downloads, dict[str, str]()
         if "url" in source:
             source["url"], variables = with_references(source["url"], name)
+            downloads = [replace(each, url=source["url"]) for each in downloads if isinstance(each, UrlSource)]
+        keep_downloads(zoo, downloads, workspace.folder, name)
+        require_unedited(zoo.manifest, name)
         keys = {"source": source, "license": arguments.license or found.licence}
         keys |= {"parts": part_tables, "files": found.files, **checks}
         tables = [table_text(["data", data_set], table) for data_set, table in data_sets.items()]

@@ -99,6 +99,21 @@ def test_a_secret_in_the_address_becomes_a_variable(zoo, server):
     assert second == first
 
 
+@pytest.mark.slow
+def test_a_known_token_in_the_path_becomes_a_variable(zoo, server):
+    zoo.manifest("")
+    known, evident, commit = "s3cr3t-0123456789", "glpat-" + "x" * 20, "0123456789abcdef" * 2
+    url = server.serve(f"/{known}/{evident}/{commit}/models/m.onnx", MODEL)
+    told = zoo.zoomake("add", url, env={"STORE_TOKEN": known, "DB_PASSWORD": "models"}).output
+    assert known not in told and evident not in told
+    written = url.replace(known, "{env:STORE_TOKEN}").replace(evident, "{env:M_URL_PATH_TOKEN}")
+    assert source_of(zoo, "m")["url"] == written
+    zoo.doit()
+    zoo.zoomake("pin", "m", env={"STORE_TOKEN": known, "M_URL_PATH_TOKEN": evident})
+    first, second = server.requests
+    assert second == first
+
+
 @pytest.mark.parametrize(
     ("mark", "encoding", "line_end"),
     [("\ufeff", "utf-8", "\r\n"), ("\ufeff", "utf-16-be", "\r\n"), ("", "utf-16-le", "\r")],

@@ -5,8 +5,11 @@ import re
 from urllib.parse import unquote
 
 from pipeline.sources.address import split_query, user_info
-from pipeline.sources.redaction import is_secret_name, is_secret_parameter, secret_user_info
+from pipeline.sources.redaction import HIDDEN, Redactor, is_secret_name, is_secret_parameter, secret_user_info
 from pipeline.sources.variables import REFERENCE
+
+_FOLDER = re.compile(r"(?<=[^/]/)[\w.~-]{12,}(?=/)")
+"""One in an address's path that is too long to equal a secret by chance."""
 
 
 def with_references(url: str, model: str) -> tuple[str, dict[str, str]]:
@@ -22,6 +25,11 @@ def with_references(url: str, model: str) -> tuple[str, dict[str, str]]:
         variables[name] = meaning
         return f"{{env:{name}}}"
 
+    def folder(name: re.Match[str]) -> str:
+        """Its place says nothing, and a commit looks as random as a token. So only a known value or form counts."""
+        is_token = Redactor().without_secrets(name[0]) == HIDDEN
+        return reference(name[0], "PATH_TOKEN", "the token in the address's path") if is_token else name[0]
+
     base, query = split_query(url)
     if secret := secret_user_info(url):
         login = user_info(url)
@@ -30,6 +38,7 @@ def with_references(url: str, model: str) -> tuple[str, dict[str, str]]:
         else:
             written = reference(secret, "TOKEN", "the token before the address's host") + login.removeprefix(secret)
         base = base.replace(f"://{login}@", f"://{written}@", 1)
+    base = _FOLDER.sub(folder, base)
     pairs = query.removeprefix("?").split("&")
     for number, pair in enumerate(pairs):
         if is_secret_parameter(pair):
