@@ -26,6 +26,7 @@ from pipeline.checks.tolerance import (
     measure_all,
 )
 from pipeline.checks.transition import Transition, labels, trace
+from pipeline.data.padding import without_padding
 from pipeline.graph.op_groups import REORDERING
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
@@ -102,9 +103,10 @@ def compare_decisions(
     lossy = [step for step in steps if step.tolerance == INT8]
     before, after = steps[0].before, steps[-1].after
     # A repeated sample would pass for more evidence of how little a channel varies.
-    firsts = {fingerprint(sample): at for at, sample in reversed(list(enumerate(feeds.samples)))}
-    repeats = set(range(len(feeds.samples))) - set(firsts.values())
-    expected, actual = ([each for at, each in enumerate(side) if at not in repeats] for side in (expected, actual))
+    distinct = {fingerprint(sample): at for at, sample in enumerate(feeds.samples)}.values()
+    expected, actual = (
+        [without_padding(side[at], feeds.samples[at]) for at in distinct] for side in (expected, actual)
+    )
     figures = []
     for name, value in expected[0].items():
         # A step may have renamed scores, or put a Cast behind their Softmax.

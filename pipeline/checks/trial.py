@@ -35,6 +35,7 @@ from pipeline.checks.tolerance import (
     shaped_like,
     worst,
 )
+from pipeline.data.padding import without_padding
 from pipeline.errors import BuildError
 from pipeline.graph import dataflow
 from pipeline.runtimes.refusal import Refused, WrongResults
@@ -286,8 +287,11 @@ class Trial:
     def _int8_disagreement(self, name: str, outputs: Sequence[Values], floats: RelativeTolerance) -> str:
         if self.override or not measure_all(self.own, outputs, name, floats).fault:
             return ""
-        expected = [source.get(name, own[name]) for source, own in zip(self.expected, self.own, strict=True)]
-        figures = agreement_of(self.artifact, name, expected, [each[name] for each in outputs])
+        sources = [own | source for source, own in zip(self.expected, self.own, strict=True)]
+        expected, actual = (
+            [each[name] for each in map(without_padding, side, self.feeds)] for side in (sources, outputs)
+        )
+        figures = agreement_of(self.artifact, name, expected, actual)
         return str(figures) if figures and not figures.holds else ""
 
     def _is_faint(self, name: str, outputs: Sequence[Values]) -> bool:

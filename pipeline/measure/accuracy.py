@@ -27,6 +27,7 @@ from pipeline.data.folder import evenly_spread
 from pipeline.data.images import ImageStream
 from pipeline.data.labels import OR_UNLABELLED
 from pipeline.data.npz import save_feed
+from pipeline.data.padding import without_padding
 from pipeline.data.parts import aliased
 from pipeline.data.pixels import View
 from pipeline.data.samples import read_samples
@@ -350,7 +351,10 @@ class Benchmark:
         batch = case.batch
         metric.class_axis.inputs = [np.shape(value) for value in batch.feed.values() if isinstance(value, np.ndarray)]
         for row, name in enumerate(batch.names):
-            metric.add(name, results[row], (case.source or results)[row], self._label(case, row))
+            ours, theirs, label = results[row], (case.source or results)[row], self._label(case, row)
+            if label is None and not self._function:  # labels, and a function of the user's, go by the whole length
+                ours, theirs = (without_padding(each, batch.feed, slice(row, row + 1)) for each in (ours, theirs))
+            metric.add(name, ours, theirs, label)
 
     def _label(self, case: _Case, row: int) -> Any:
         batch, stream = case.batch, self._stream

@@ -40,7 +40,7 @@ class ClassAxis:
         return axis in ((1, 3) if len(shape) == 4 else (1,) if len(shape) == 2 else range(len(shape)))
 
     def _is_fixed(self, shape: Shape, axis: int) -> bool:
-        return self.declared is None or len(self.declared) != len(shape) or isinstance(self.declared[axis], int)
+        return self.declared is None or len(self.declared) != len(shape) or self.declared[axis] == shape[axis]
 
     def _leaves_an_image(self, shape: Shape, axis: int, pixels: int) -> bool:
         """Whether the other two axes have an input's proportions, give or take so many pixels."""
