@@ -38,7 +38,8 @@ _PLENTY_OF_DECISIONS = 64
 _ERROR_ON_NOISE = 0.06
 """Activations are rounded by the range of what is fed. Noise vouches for real inputs only with this much to spare."""
 _MANY_CLASSES = 1000
-_OUTLIERS = replace(INT8, peak=10, smallest_scale=1)
+LANGUAGE_MODEL = replace(INT8, peak=10, smallest_scale=1)
+"""For its logits and its cache, whose single values harmless rounding moves further than damage does."""
 _CACHE_NAMES = re.compile("present|past|cache", re.IGNORECASE)
 _INPUTS_FIX = 'add verify = { inputs = "real.npz" }'
 _NEAR_ZERO = 0.02
@@ -82,7 +83,7 @@ def fitted(tolerance: Tolerance, expected: Sequence[Any], file: ModelFile, name:
     if tolerance != INT8 or not arrays:
         return tolerance
     if _is_cache(file, name) or (_holds_scores(file, name) and arrays[0].shape[2:] >= (_MANY_CLASSES,)):
-        return _OUTLIERS  # harmless rounding moves a language model's single values further than damage does
+        return LANGUAGE_MODEL
     if max(array.size for array in arrays) < _FEW_VALUES:
         largest = max(float(np.abs(_finite(array)).max()) for array in arrays)
         return replace(INT8, floor=max(INT8.floor, _NEAR_ZERO * largest))

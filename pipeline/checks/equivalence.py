@@ -34,6 +34,7 @@ from pipeline.checks.subject import Subject
 from pipeline.checks.tolerance import INT8, UserTolerance
 from pipeline.checks.transition import coarsest
 from pipeline.checks.trial import OutputError, Trial
+from pipeline.checks.unscored import unscored_outputs
 from pipeline.checks.unseen import faint_outputs, lost_samples, unloadable_source, unseen_outputs
 from pipeline.data.npz import save_feed
 from pipeline.errors import BuildError
@@ -96,6 +97,10 @@ class Equivalence:
         cases = (case for case in trial.cases(outputs, session.name) if case.narrows or case.finding == Finding.FAULT)
         named = (replace(case, text=f'"{case.output}" {case.text}') if case.output else case for case in cases)
         return self.including([replace(case, finding=Finding.DIFFERENCE, narrows=True) for case in named])
+
+    def gated_on(self, output: str) -> "Equivalence":
+        """With the damage to the outputs that a gate on this one cannot see."""
+        return self.including(list(unscored_outputs(self.trial, output, self.cases))) if self.trial else self
 
     def verdict(self, score: Score | None = None, **policy: Any) -> Verdict:
         """Raises if the artifact must not ship. The keywords are those of `judge`."""
@@ -185,7 +190,7 @@ def _check(
         gather(source(subject))
     if result and moved_before_reference:
         result = gather(compare_end_to_end(ends, result, settings))
-    return _equivalence(cases, replace(subject, result=result), chain.evidence)
+    return _equivalence(cases, replace(subject, result=result), chain.evidence, has_gate)
 
 
 def _loads_and_runs(ends: ChainEnds, proof: Proof, verify: Verify, seed: int) -> bool:
@@ -202,7 +207,7 @@ def _loads_and_runs(ends: ChainEnds, proof: Proof, verify: Verify, seed: int) ->
     return False
 
 
-def _equivalence(cases: list[Case], subject: Subject, evidence: Path) -> Equivalence:
+def _equivalence(cases: list[Case], subject: Subject, evidence: Path, has_gate: bool) -> Equivalence:
     artifact, sections, result = subject.ends.artifact, subject.sections, subject.result
     inputs = next((section.description for section in reversed(sections) if section.description), "none")
     outputs, trial = [], None
@@ -220,6 +225,7 @@ def _equivalence(cases: list[Case], subject: Subject, evidence: Path) -> Equival
             steps=coarsest(subject.ends.transitions),
             unstable=any(case.finding in (Finding.DRIFT, Finding.UNREPEATABLE) for case in cases),
             override=subject.settings.override,
+            is_gated=has_gate,
         )
     not_run = abridged(list(map(walk.label, artifact.foreign_nodes)))
     if judge(cases).method == "proof":

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks.agreement import agreement_of, fitted
+from pipeline.checks.agreement import LANGUAGE_MODEL, agreement_of, fitted
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.edits import force_branches
 from pipeline.checks.figures import is_drowned
@@ -92,6 +92,8 @@ class Trial:
     rerun: Rerun | None = None
     is_converted_to_int8: bool = False
     """Whether the backend's converter quantizes what `artifact` holds in floats."""
+    is_gated: bool = False
+    """Whether an accuracy gate will score what the runtime computes."""
 
     def compare(self, outputs: Sequence[Values], runtime: str, *, precision: bool = False) -> RuntimeComparison:
         """The judge's verdict on `cases`. Raises on a fault. What a gate may yet accept is left for later."""
@@ -143,7 +145,8 @@ class Trial:
             yield from self._look_behind_decisions(outputs, runtime, limits)
             yield from self._other_branches(runtime, limits)
         for name, diff in diffs.items():
-            if limits == INT8 and name not in faulty and (figures := self._int8_disagreement(name, outputs, floats)):
+            has_moved = limits == INT8 and name not in faulty and measure_all(self.own, outputs, name, floats).fault
+            if has_moved and (figures := self.damage(name, outputs)):
                 yield Case(Finding.DIFFERENCE, f"is damaged in {runtime}: {figures}", output=name, narrows=True)
             elif name not in faulty and self._is_faint(name, outputs):
                 text = f"varies so little on these inputs that the tolerance would accept anything of {runtime}"
@@ -225,7 +228,7 @@ class Trial:
     def _difference(self, name: str, outputs: Sequence[Values], limits: RelativeTolerance) -> Difference:
         """The distance from the source. The runtime gets only its own tolerance, not that of the steps too."""
         diffs = []
-        tolerance = fitted(limits, [own[name] for own in self.own], self.artifact, name)
+        tolerance = self._fitted(limits, name)
         for index, (expected, own, results) in enumerate(zip(self.expected, self.own, outputs, strict=True)):
             actual, source = results[name], expected.get(name, own[name])
             attempts: list[tuple[Any, Tolerance]] = [(own[name], tolerance), (source, tolerance)]
@@ -238,6 +241,9 @@ class Trial:
                 unrounded = measure(self._unrounded[index][name], actual, tolerance) if self._unrounded else measured[0]
                 diffs.append(measured[0] if unrounded.fault else unrounded)
         return worst(diffs)
+
+    def _fitted(self, limits: RelativeTolerance, name: str) -> Tolerance:
+        return fitted(limits, [own[name] for own in self.own], self.artifact, name)
 
     @cached_property
     def _unrounded(self) -> list[Values]:
@@ -256,7 +262,12 @@ class Trial:
     ) -> Cases[dict[str, Difference]]:
         """Returns the errors of the outputs that differ by near-ties alone."""
         decided = dataflow.downstream(self.artifact.model.graph, self.artifact.decisions)
-        if self.is_converted_to_int8 and not any(diff.lost_number for diff in faulty.values()):
+        # Integer kernels round a language model's activations too, and only a gate can tell that from a fault.
+        is_for_gate = self.is_gated and all(
+            math.isfinite(diff.error) and self._fitted(limits[1], name) == LANGUAGE_MODEL
+            for name, diff in faulty.items()
+        )
+        if (is_for_gate or self.is_converted_to_int8) and not any(diff.lost_number for diff in faulty.values()):
             for name, diff in faulty.items():
                 yield Case(Finding.DIFFERENCE, f"{diff.fault} in {runtime}", output=name, narrows=True)
             return {}
@@ -284,8 +295,9 @@ class Trial:
             yield Case(Finding.RUNTIME_DRIFT, text, output=name)
         return {}
 
-    def _int8_disagreement(self, name: str, outputs: Sequence[Values], floats: RelativeTolerance) -> str:
-        if self.override or not measure_all(self.own, outputs, name, floats).fault:
+    def damage(self, name: str, outputs: Sequence[Values]) -> str:
+        """The figures of an output that would lead a user to other conclusions than the source's does."""
+        if self.override:
             return ""
         sources = [own | source for source, own in zip(self.expected, self.own, strict=True)]
         expected, actual = (

@@ -199,6 +199,9 @@ def _decide(target: TargetSpec, evaluation: Evaluation) -> None:
 
         evaluation.score = score_stage(target, evaluation.model)
         require_passed(evaluation.score)
+        accuracy = target.accuracy
+        if evaluation.equivalence and accuracy.is_gate and accuracy.output and not accuracy.metric_file:
+            evaluation.equivalence = evaluation.equivalence.gated_on(accuracy.output)
     if evaluation.equivalence:
         evaluation.verdict = evaluation.equivalence.verdict(
             _LaterGate() if target.gated_across_parts else evaluation.score,

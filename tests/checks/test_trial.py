@@ -1,6 +1,7 @@
 """`ran` needs outputs that hold numbers and agree. A decision upstream excuses only a near-tie."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from pipeline.errors import BuildError
 from pipeline.steps.quantize_weights import quantize_weights
 from pipeline.steps.to_fp16 import to_fp16
 from tests.backends.shipping import loaded, target_model
-from tests.checks.chains import build, change_weight
+from tests.checks.chains import PASSED_GATE, build, change_weight
 from tests.models import parse, with_noise
 from tests.oracle import run
 
@@ -107,3 +108,24 @@ def test_an_untouched_int4_model_runs_in_a_default_session(tmp_path):
     model = build(tmp_path, dense, quantize_weights)[1]
     result = loaded(target_model(tmp_path, model, "onnxruntime"), trial_for(tmp_path, model))
     assert result["verdict"] == "ran"
+
+
+def test_a_gate_can_accept_what_a_runtime_makes_of_a_narrow_language_model_and_of_no_other(tmp_path):
+    def checked(tokens, has_gate):
+        text = f"g (float[1, 4, 32] x) => (float[1, 4, {tokens}] logits) {{ logits = MatMul(x, w) }}"
+        chain = build(tmp_path, with_noise(parse(text, 21), w=(32, tokens)), (quantize_weights, {"bits": 8}))
+        return check_equivalence(*chain, has_accuracy_gate=has_gate)
+
+    def in_runtime(found, change=lambda logits: logits + logits.max() / 4):
+        outputs = [{"logits": change(own["logits"])} for own in found.trial.own]
+        return found.including(found.trial.compare(outputs, "it").objections)
+
+    gated = checked(1000, has_gate=True)
+    assert in_runtime(gated).verdict(PASSED_GATE).name == "close"
+    with pytest.raises(BuildError, match='"logits" differs'):
+        in_runtime(gated).verdict(SimpleNamespace(settles=False))
+    for found in (checked(1000, has_gate=False), checked(100, has_gate=True)):
+        with pytest.raises(BuildError, match="computes other results"):
+            in_runtime(found)
+    with pytest.raises(BuildError, match="computes other results"):
+        in_runtime(gated, lambda logits: logits[:, 1:])
