@@ -18,7 +18,6 @@ from pipeline.report.terminal import Terminal, warn
 from pipeline.search.contest import Trial
 from pipeline.store.cache import open_cache
 from pipeline.util.paths import MANIFEST_FILE
-from pipeline.util.text import score_text
 from pipeline.util.units import parse_duration, size_text, time_text
 
 EXAMPLE = """
@@ -72,7 +71,7 @@ def _cells(trial: Trial) -> list[str]:
         time_text(speed.latency_ms / 1000) if speed else "-",
         f"{speed.speedup:.2f}x" if speed and speed.speedup else "-",
         "-" if trial.size is None else size_text(trial.size),
-        score_text(mark.score) if mark else "-",
+        str(mark or "-"),
         str(mark.samples) if mark else "-",
     ]
 
@@ -103,6 +102,7 @@ def _figures(part: PartResult) -> dict[str, Any]:
             "speedup": speed and speed.speedup,
             "size_bytes": trial.size,
             "score": mark and mark.score,
+            "source": mark and mark.source,
             "samples": mark and mark.samples,
             "outcome": trial.outcome,
         }

@@ -18,7 +18,7 @@ from pipeline.search.kept_layers.search import Candidate, Ending, Layer, OutOfTi
 from pipeline.search.recipes import KEY, UNNARROWED, Goal, Recipe
 from pipeline.search.trials import Speed, Trials
 from pipeline.util.process import ChildDied
-from pipeline.util.text import counted, score_text
+from pipeline.util.text import counted
 
 _RESERVE = 0.1
 """A list of layers is fitted to the samples that it was chosen on, so it must leave this share of the allowed loss."""
@@ -379,7 +379,7 @@ class Contest:
 
     def _tell(self, trial: Trial) -> None:
         figures = [f"{trial.speed.speedup:.2f}x"] if trial.speed and trial.speed.speedup else []
-        figures += [score_text(trial.mark.score)] if trial.mark else []
+        figures += [str(trial.mark)] if trial.mark else []
         self.say(f"{trial.recipe.name}: {', '.join([*figures, trial.outcome])}")
 
 
@@ -399,7 +399,7 @@ class _Scorer:
         is_last_word = contest.is_fixed and not contest.split.held_out
         size, narrows = contest.trials.size(recipe)
         mark, passed = contest.score(recipe, 0 if is_last_word or is_all or not kept else _RESERVE)
-        contest.say(f"{_name_keeping(self.recipe, kept)}: {score_text(mark.score)}, {'passes' if passed else 'fails'}")
+        contest.say(f"{_name_keeping(self.recipe, kept)}: {mark}, {'passes' if passed else 'fails'}")
         lower_is_better = contest.trials.accuracy.lower_is_better
         return Candidate(tuple(kept), mark.score, passed, size, narrows, mark.overflows, lower_is_better)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pipeline.data.folder import evenly_spread, limited
 from pipeline.manifest.model import Accuracy
+from pipeline.util.text import score_text
 
 Positions = tuple[int, ...]
 
@@ -52,6 +53,11 @@ class Mark:
     samples: int
     overflows: bool = False
     labelled: bool = False
+
+    def __str__(self) -> str:
+        """Marks on different samples compare only by their distance from the source."""
+        source = f" (source {score_text(self.source)})" if self.labelled and self.source is not None else ""
+        return score_text(self.score) + source
 
 
 @dataclass(frozen=True)

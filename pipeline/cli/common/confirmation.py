@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pipeline.search.contest import Contest
-from pipeline.util.text import counted, score_text
+from pipeline.util.text import counted
 
 INTERRUPTED = 130
 
@@ -16,10 +16,7 @@ def confirmation(contest: Contest) -> list[str]:
     if not contest.winner or not contest.winner.recipe.narrowing:
         return []
     if mark := contest.held_out:
-        found = (
-            f"on {counted(mark.samples, 'sample')} that had no say in the choice, it scores {score_text(mark.score)}"
-        )
-        found += f" and the source {score_text(mark.source)}" if mark.labelled and mark.source is not None else ""
+        found = f"on {counted(mark.samples, 'sample')} that had no say in the choice, it scores {mark}"
         return [found if is_confirmed(contest) else f"{found}; those are too few to tell, so give the gate more"]
     mark = contest.winner.mark
     if contest.missed_held_out and mark and contest.gate.can_tell(replace(mark, samples=mark.samples // 2)):
