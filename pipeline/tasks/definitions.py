@@ -11,10 +11,8 @@ from pipeline.engine.jobs.base import AnyJob
 from pipeline.engine.outcome import Outcome
 from pipeline.engine.plan import Groups
 from pipeline.engine.zoo import Zoo
-from pipeline.tasks.doit_internals import TrustedTask
+from pipeline.tasks.doit_internals import LazyTask
 from pipeline.util.paths import INDEX_FILES
-
-_UNCAPTURED = {"capture": False}
 
 
 class JobAction(BaseAction):  # type: ignore[misc]
@@ -33,15 +31,20 @@ class JobAction(BaseAction):  # type: ignore[misc]
 
 
 def define_tasks(zoo: Zoo, groups: Groups, perform: Callable[[AnyJob], Outcome]) -> Iterator[Task]:
-    for name, (description, members) in groups.items():
-        yield TrustedTask(name, None, task_dep=members, doc=description, targets=INDEX_FILES if name == "build" else ())
-    for job in zoo.jobs.values():
-        yield TrustedTask(
-            job.name,
-            [JobAction(job, perform)],
-            task_dep=[need.name for need in job.needs],
-            targets=job.planned_files(zoo),
-            subtask_of=None if job.listed else f"build:{job.model.name}",
-            doc=job.description,
-            io=_UNCAPTURED,
-        )
+    def of_group(name: str) -> dict[str, Any]:
+        return {"actions": None, "doc": groups[name][0], "targets": INDEX_FILES if name == "build" else ()}
+
+    def of_job(name: str) -> dict[str, Any]:
+        job = zoo.jobs[name]
+        return {
+            "actions": [JobAction(job, perform)],
+            "targets": job.planned_files(zoo),
+            "subtask_of": None if job.listed else f"build:{job.model.name}",
+            "doc": job.description,
+            "io": {"capture": False},
+        }
+
+    for name, (_, members) in groups.items():
+        yield LazyTask(name, list(members), of_group)
+    for name, job in zoo.jobs.items():
+        yield LazyTask(name, [need.name for need in job.needs], of_job)

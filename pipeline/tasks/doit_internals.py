@@ -20,12 +20,28 @@ Execute = Callable[..., Any]
 Options = dict[str, Any]
 
 
-class TrustedTask(Task):  # type: ignore[misc]
-    """A task of ours. Checking the types of its 19 attributes is a third of what making one costs."""
+class LazyTask(Task):  # type: ignore[misc]
+    """A task of ours, which is set up when it is first asked for more than its name and its needs.
+
+    A run with nothing to do asks no more, and would otherwise spend a tenth of its time on making tasks.
+    """
+
+    def __init__(self, name: str, task_dep: list[str], arguments: Callable[[str], dict[str, Any]]) -> None:
+        """`arguments` gives the other arguments of `Task`, for the task's name."""
+        self.name, self.task_dep, self._arguments = name, task_dep, arguments
+
+    def __getattr__(self, attribute: str) -> Any:
+        if "_arguments" not in vars(self):
+            raise AttributeError(attribute)
+        arguments = vars(self).pop("_arguments")
+        assigned = dict(vars(self))
+        super().__init__(self.name, **arguments(self.name))
+        vars(self).update(assigned)
+        return getattr(self, attribute)
 
     @staticmethod
     def check_attr(task: str, attribute: str, value: object, valid: object) -> None:
-        pass
+        """Checking the types of its 19 attributes is a third of what setting one up costs."""
 
 
 def open_databases_with(opener: Callable[[Callable[[str], sqlite3.Connection], str], sqlite3.Connection]) -> None:
