@@ -29,8 +29,8 @@ class Context:
     resources: Resources
     results: dict[str, Result] = field(default_factory=dict)
     """By job name, for the jobs that were found fresh or have finished in this run."""
-    libraries: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By job name, the versions of the libraries that shape its model file."""
+    inputs: dict[str, Inputs] = field(default_factory=dict)
+    """By job name, for those that write a model file. An artifact records the libraries among them."""
 
     def result_of(self, job: "Job[R]") -> R:
         return cast(R, self.results[job.name])
@@ -197,7 +197,7 @@ class SkeletonJob(Job[S]):
 
     def inputs(self, context: Context) -> Inputs:
         inputs = super().inputs(context)
-        context.libraries[self.name] = inputs.libraries()
+        context.inputs[self.name] = inputs
         return inputs
 
     @abstractmethod

@@ -12,7 +12,7 @@ from pipeline.engine.jobs.base import Context, Job, Reuse
 from pipeline.engine.jobs.budget import BudgetJob
 from pipeline.engine.jobs.check import CheckJob
 from pipeline.engine.jobs.source import FilesJob
-from pipeline.engine.keys import LIBRARY, part_of
+from pipeline.engine.keys import LIBRARY, Inputs, part_of
 from pipeline.engine.provenance import public_values
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.errors import BuildError
@@ -186,11 +186,12 @@ class EmitJob(Job[EmitResult]):
         """How the whole artifact came about, as its artifact.json tells it."""
         target, code = self.target, context.resources.code
         backend = context.resources.backends[target.backend]
-        versions = code.of_file(backend.plugin).libraries() if backend.plugin else {}
+        inputs = Inputs(dict(code.of_file(backend.plugin).parts) if backend.plugin else {})
         for check in self.checks:
-            versions |= code.versions(backend.writer_libraries(check.target.options))
+            inputs.parts |= code.versions(backend.writer_libraries(check.target.options))
             for job in check.chain_jobs:
-                versions |= context.libraries[job.name]
+                inputs.parts |= context.inputs[job.name].parts
+        versions = inputs.libraries()
         provenance = {
             "model": self.model.name,
             "target": target.name,
