@@ -13,9 +13,7 @@ from pipeline.manifest.names import check_file_name
 from pipeline.manifest.places import Keys, Place, place
 from pipeline.manifest.validation import Schema
 from pipeline.sources.base import Source
-from pipeline.sources.checkpoint import CheckpointSource
 from pipeline.sources.command import CommandSource, writes_folder
-from pipeline.sources.hub import COMMIT, HubSource
 from pipeline.sources.local import PathSource
 from pipeline.sources.member import MemberSource, member_of
 from pipeline.sources.url import UrlSource
@@ -23,7 +21,7 @@ from pipeline.util.text import quoted
 
 Table = dict[str, Any]
 
-_CLASSES: dict[str, type[Source]] = {"url": UrlSource, "hf": HubSource, "path": PathSource, "command": CommandSource}
+_CLASSES: dict[str, type[Source]] = {"url": UrlSource, "path": PathSource, "command": CommandSource}
 
 
 class ModelSources:
@@ -92,8 +90,6 @@ class ModelSources:
         table = {key: value for key, value in table.items() if not (key == "export" and value is False)}
         is_export = "export" in table and kinds[0] in schema.CHECKPOINTS
         values = checked(table, (schema.CHECKPOINTS if is_export else schema.SOURCES)[kinds[0]], keys)
-        if is_export and COMMIT.fullmatch(values.get("revision", "").lower()):
-            values["revision"] = values["revision"].lower()
         if "command" in values:
             values["command"] = command_arguments(values["command"], [*keys, "command"], may_write_folder=True)
         if "data" in values:
@@ -103,9 +99,24 @@ class ModelSources:
             raise BuildError("this is no repository's name", where=place([*keys, "hf"]), fix=fix)
         member = "" if "url" in values else values.pop("member", "")  # a download unpacks its own member
         fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
-        source = self.declared[place(keys)] = (CheckpointSource if is_export else _CLASSES[kinds[0]])(**fields)
+        source = self.declared[place(keys)] = _source_of(kinds[0], fields, is_export)
         gives_folder = is_export or writes_folder(values.get("command", ()))
         return member_of(source, member) if member or gives_folder else source
+
+
+def _source_of(kind: str, fields: Table, is_export: bool) -> Source:
+    """The Hub's client and the exporter are slow to import, so only a zoo that uses them does."""
+    if kind != "hf" and not is_export:
+        return _CLASSES[kind](**fields)
+    from pipeline.sources.hub import COMMIT, HubSource
+
+    if not is_export:
+        return HubSource(**fields)
+    from pipeline.sources.checkpoint import CheckpointSource
+
+    if COMMIT.fullmatch(fields.get("revision", "").lower()):
+        fields["revision"] = fields["revision"].lower()
+    return CheckpointSource(**fields)
 
 
 def check_arguments(arguments: Sequence[str], where: str = "", *, may_write_folder: bool = False) -> None:
