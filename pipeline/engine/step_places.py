@@ -13,7 +13,7 @@ from pipeline.manifest.document import checked
 from pipeline.manifest.editing import Splice, written_value
 from pipeline.manifest.load import with_backend
 from pipeline.manifest.model import Accuracy, StepUse
-from pipeline.manifest.places import Keys, place
+from pipeline.manifest.places import Keys
 from pipeline.plugins.steps import describe_built_in
 from pipeline.search.recipes import PROPOSED_STEPS
 
@@ -31,7 +31,7 @@ class StepMaking:
         schema = self._schemas[use]
         samples = {"calibration": str(given["calibration"])} if "calibration" in given else {}
         parameters = checked(with_backend(given | samples, schema, self._backend), schema, self._keys)
-        return StepUse(use, parameters | {name: given[name] for name in samples}, place(self._keys))
+        return StepUse(use, parameters | {name: given[name] for name in samples}, self._keys)
 
     def entry(self, step: StepUse) -> Entry:
         usual = self(step.use).parameters
@@ -65,8 +65,8 @@ def slot_of(check: CheckJob, emit: EmitJob, *, may_be_shared: bool) -> Slot:
         len(_listed(emit, _shared_list(emit))) - 1,
     ]
     for at, step in reversed(list(enumerate(steps))):
-        keys = list(step.where.keys)
-        is_everyones_last = all(list(steps_of(each)[-1].where.keys) == shared for each in emit.checks if steps_of(each))
+        keys = list(step.keys)
+        is_everyones_last = all(list(steps_of(each)[-1].keys) == shared for each in emit.checks if steps_of(each))
         is_replaceable = keys[:-1] == own or (may_be_shared and keys == shared and is_everyones_last)
         if step.use in NARROWING_STEPS and step.parameters.get("keep_io", True) and is_replaceable:
             return Slot(check, at, at + 1)
@@ -79,7 +79,7 @@ def splices_for(
     splices: list[Splice] = []
     for slot, new in entries.items():
         own, replaced = _own_list(slot.check), steps_of(slot.check)[slot.start : slot.stop]
-        *home, position = replaced[0].where.keys if replaced else (*own, len(_listed(emit, own)))
+        *home, position = replaced[0].keys if replaced else (*own, len(_listed(emit, own)))
         start = int(position)
         if home == own:
             splices += (

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.errors import BuildError, unknown
 from pipeline.manifest.data_kinds import CONFIG, DATA_PREFIX, GENERATION_CONFIG, KINDS, PREPROCESSOR, TOKENIZER, DataSet
-from pipeline.manifest.places import place
+from pipeline.manifest.places import Keys, place
 from pipeline.manifest.validation import Schema, map_paths
 
 DataSets = Mapping[str, DataSet]
@@ -18,7 +18,7 @@ def load_data_sets(document: Mapping[str, Any]) -> DataSets:
     return {name: _data_set(name, table) for name, table in document.get("data", {}).items()}
 
 
-def with_data_sets(values: Any, schema: Schema, data: DataSets, where: str = "") -> Any:
+def with_data_sets(values: Any, schema: Schema, data: DataSets, keys: Keys | None = None) -> Any:
     """Conformed values, with each "data:NAME" that stands for samples replaced by that data set."""
 
     def resolve(text: str) -> str | DataSet:
@@ -26,7 +26,7 @@ def with_data_sets(values: Any, schema: Schema, data: DataSets, where: str = "")
             return text
         if (name := text.removeprefix(DATA_PREFIX)) in data:
             return data[name]
-        error = unknown("data set", name, data, where)
+        error = unknown("data set", name, data, "" if keys is None else place(keys))
         error.fix = (
             error.fix if data else f'declare it in models.toml: [data.{name}], with images, text or audio = "PATH"'
         )

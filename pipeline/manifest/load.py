@@ -202,7 +202,7 @@ def _overlaid(owners: Sequence[Table], key: str, default: bool) -> Table | None:
 
 
 def _values(given: Table, expected: Schema, keys: Keys, data: DataSets) -> Table:
-    values: Table = with_data_sets(checked(given, expected, keys), expected, data, place(keys))
+    values: Table = with_data_sets(checked(given, expected, keys), expected, data, keys)
     return values
 
 
@@ -267,7 +267,7 @@ def _verify(settings: Table | None, keys: Keys, data: DataSets) -> Verify | None
                 where=place([*keys, "verify", "ranges"]),
                 fix="give two finite numbers, the lower first",
             )
-    return Verify(**with_data_sets(settings, schema.VERIFY_TABLE, data, place([*keys, "verify", "inputs"])))
+    return Verify(**with_data_sets(settings, schema.VERIFY_TABLE, data, [*keys, "verify", "inputs"]))
 
 
 def _steps(owner: Table, keys: Keys, vocabulary: Vocabulary, backend: str) -> tuple[StepUse, ...]:
@@ -277,14 +277,14 @@ def _steps(owner: Table, keys: Keys, vocabulary: Vocabulary, backend: str) -> tu
 
 
 def _step(entry: str | Table, keys: Keys, vocabulary: Vocabulary, backend: str) -> StepUse:
-    (use, given), where = step_parts(entry), place(keys)
+    use, given = step_parts(entry)
     if not use:
-        raise BuildError("the step has no name", where=where, fix='add use = "<the step\'s name>"')
+        raise BuildError("the step has no name", where=place(keys), fix='add use = "<the step\'s name>"')
     if use not in vocabulary.steps:
-        raise unknown("step", use, vocabulary.steps, where)
+        raise unknown("step", use, vocabulary.steps, place(keys))
     if (same := (repr(entry), backend)) not in vocabulary.parameters:
         vocabulary.parameters[same] = _parameters(use, given, keys, vocabulary, backend)
-    return StepUse(use, vocabulary.parameters[same], where)
+    return StepUse(use, vocabulary.parameters[same], keys)
 
 
 def _parameters(use: str, given: Table, keys: Keys, vocabulary: Vocabulary, backend: str) -> Table:

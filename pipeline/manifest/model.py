@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.manifest.data_kinds import DataSet
 from pipeline.manifest.expansion import Origin
 from pipeline.manifest.formats import DECODING_METRICS
-from pipeline.manifest.places import Place, place
+from pipeline.manifest.places import Keys, Place, place
 from pipeline.sources.base import Source
 
 StepEntry = str | Mapping[str, Any]
@@ -101,7 +101,12 @@ class StepUse:
     use: str
     parameters: Mapping[str, Any]
     """Checked against the step's schema, with its defaults filled in."""
-    where: Place
+    keys: Keys = ()
+    """Those that lead to it in the manifest."""
+
+    @property
+    def where(self) -> Place:
+        return place(self.keys)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,6 @@ import pytest
 
 from pipeline.errors import BuildError
 from pipeline.manifest.model import Accuracy, StepUse
-from pipeline.manifest.places import place
 from pipeline.search.contest import Contest
 from pipeline.search.gate import Gate, Mark, Split
 from pipeline.search.kept_layers.search import Layer
@@ -18,7 +17,7 @@ SPLIT = Split.of(SAMPLES)
 
 
 def recipe(name):
-    return Recipe(name, (StepUse("quantize", {"name": name, "keep_nodes": []}, place([])),))
+    return Recipe(name, (StepUse("quantize", {"name": name, "keep_nodes": []}),))
 
 
 class MadeUp:

@@ -8,14 +8,13 @@ from pipeline.data.samples import calibration_samples
 from pipeline.errors import BuildError
 from pipeline.graph.quantization.precision import Precision
 from pipeline.manifest.model import StepUse
-from pipeline.manifest.places import place
 from pipeline.search.kept_layers.search import Layer
 from pipeline.search.recipes import narrowings, preparation
 from tests.models import parse, with_weights
 
 
 def make(use, **given):
-    return StepUse(use, given, place([]))
+    return StepUse(use, given)
 
 
 def product(*also_inputs):

@@ -42,7 +42,7 @@ class StepJob(SkeletonJob[StepResult]):
     @property
     def where(self) -> str:
         where, part = self.model.as_written(self.step.where), self.model.part
-        return f'{where}, on part "{part}"' if part and "parts" not in self.step.where.keys else where
+        return f'{where}, on part "{part}"' if part and "parts" not in self.step.keys else where
 
     @property
     def description(self) -> str:

@@ -14,7 +14,6 @@ from pipeline.checks.widening import require_narrow
 from pipeline.errors import BuildError, NoEqual
 from pipeline.manifest.load import step_parts, with_backend
 from pipeline.manifest.model import StepEntry, StepUse
-from pipeline.manifest.places import place
 from pipeline.manifest.schema import of_parameters
 from pipeline.manifest.validation import conform
 from pipeline.onnx_io.reader import read_skeleton
@@ -99,7 +98,7 @@ def _edited(run_step: RunStep, base: Attempt, entry: StepEntry, backend: str) ->
     name, given = step_parts(entry)
     schema = parameter_schema(find_step(name, ""))
     parameters = conform(with_backend(given, schema, backend), of_parameters(name, schema))
-    use = StepUse(name, parameters, place([]))
+    use = StepUse(name, parameters)
     return Attempt(run_step(base, use), (*base.steps, entry), (*base.uses, use))
 
 
