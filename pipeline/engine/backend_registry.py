@@ -1,7 +1,6 @@
 """The backends that a zoo can use. What they declare is kept by their code's hash, so reading it imports no library."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from pipeline.backends.registry import BUILT_IN, BackendInfo
 from pipeline.engine.code import Code
@@ -14,6 +13,7 @@ from pipeline.manifest.places import place
 from pipeline.manifest.validation import Schema
 from pipeline.store.journal import Journal
 from pipeline.util.process import ChildDied
+from pipeline.work import read_backends
 
 _TABLE = "backends"
 
@@ -54,7 +54,7 @@ class BackendRegistry(Mapping[str, BackendInfo]):
         if known_key != key:
             where = place(["zoo", "plugins"]) if plugin else ""
             try:
-                found = self._workers.call(_describe, home, plugin)
+                found = self._workers.call(read_backends, home, plugin)
             except ChildDied as ending:
                 raise BuildError(f"the process importing {home} {ending}", where=where, fix="correct it") from None
             except BuildError as error:
@@ -77,9 +77,3 @@ class OptionSchemas(Mapping[str, Schema]):
 
     def __len__(self) -> int:
         return len(self._backends)
-
-
-def _describe(home: str, plugin: str) -> list[dict[str, Any]]:
-    from pipeline.plugins.backends import describe_backends  # in the worker, since it imports onnx
-
-    return describe_backends(home, plugin)

@@ -32,6 +32,7 @@ from pipeline.store.hashes import FileHashes, stamp
 from pipeline.store.journal import Journal
 from pipeline.store.modes import is_executable
 from pipeline.util.paths import portable
+from pipeline.work import read_locations
 
 T = TypeVar("T")
 _SCANNED_BYTES = 1 << 20
@@ -85,7 +86,7 @@ class Resources:
         known = self.journal.tables["locations"].get(sha256)
         if known is None:
             plain = os.path.getsize(path) < _SCANNED_BYTES and not _LOCATION.search(Path(path).read_bytes())
-            known = [] if plain else self.workers.call(_external_locations, path)
+            known = [] if plain else self.workers.call(read_locations, path)
             if self.hashes.of(path) == sha256:
                 self.journal.put("locations", sha256, known)
         return [path, *(os.path.join(os.path.dirname(path), location) for location in known)]
@@ -203,12 +204,6 @@ def _hash_listing(listing: Listing, hashes: FileHashes) -> tuple[str, dict[str, 
         stamps[file], sha256 = hashes.stamped(file)
         contents.append([name, sha256, is_executable(file)])
     return part_of(contents), stamps
-
-
-def _external_locations(path: str) -> list[str]:
-    from pipeline.onnx_io.external import external_locations  # it imports onnx, which only a worker may
-
-    return external_locations(Path(path))
 
 
 def _missing(path: str) -> BuildError:

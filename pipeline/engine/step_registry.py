@@ -18,6 +18,7 @@ from pipeline.manifest.validation import PATH_FORMATS, Schema
 from pipeline.store.journal import Journal
 from pipeline.util.process import ChildDied
 from pipeline.util.text import quoted
+from pipeline.work import read_built_in_steps, read_plugin_steps
 
 _TABLE = "steps"
 _COMMAND_HELP = """Run an existing script as a step.
@@ -73,7 +74,7 @@ class StepRegistry:
         keys = {name: self._key(self._code.of_built_in(name)) for name in built_in_names() if name in used}
         plugins = list(dict.fromkeys(plugins))
         if unread := [name for name, key in keys.items() if self._recall(name, key) is None]:
-            for name, found in self._workers.call(_describe_built_in, unread).items():
+            for name, found in self._workers.call(read_built_in_steps, unread).items():
                 self._journal.put(_TABLE, name, [keys[name], found])
         steps |= {name: _info(name, "", self._recall(name, key)) for name, key in keys.items()}
         self._refuse_rival_modules(plugins)
@@ -86,7 +87,7 @@ class StepRegistry:
         steps: dict[str, Any] | None = self._recall(plugin, key)
         if steps is None:
             try:
-                steps = self._workers.call(_describe_plugin, plugin)
+                steps = self._workers.call(read_plugin_steps, plugin)
             except ChildDied as ending:
                 raise BuildError(f"the process importing {plugin} {ending}", where=where, fix="correct it") from None
             except BuildError as error:
@@ -112,18 +113,6 @@ class StepRegistry:
     def _recall(self, name: str, key: str) -> Any:
         known_key, found = self._journal.tables[_TABLE].get(name, ("", None))
         return found if known_key == key else None
-
-
-def _describe_built_in(names: Sequence[str]) -> dict[str, dict[str, Any]]:
-    from pipeline.plugins.steps import describe_built_in  # in the worker, since it imports onnx
-
-    return describe_built_in(names)
-
-
-def _describe_plugin(plugin: str) -> dict[str, dict[str, Any]]:
-    from pipeline.plugins.steps import describe_plugin  # in the worker, since it imports onnx
-
-    return describe_plugin(plugin)
 
 
 def _info(name: str, plugin: str, found: dict[str, Any]) -> StepInfo:

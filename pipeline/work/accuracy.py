@@ -21,7 +21,7 @@ from pipeline.store.files import remove
 from pipeline.util.text import quoted
 from pipeline.work.messages import AccuracyResult
 from pipeline.work.stage import target_model_of, write_stage
-from pipeline.work.target import AccuracyRequest, TargetSpec
+from pipeline.work.target import TargetSpec
 
 
 def score_stage(target: TargetSpec, model: TargetModel) -> Score:
@@ -48,15 +48,15 @@ def score_parts(parts: Sequence[TargetSpec], accuracy: Accuracy) -> Score:
     return _score(benchmark, [staged[name] for name in order])
 
 
-def gate_parts(request: AccuracyRequest) -> AccuracyResult:
+def gate_parts(parts: Sequence[TargetSpec], accuracy: Accuracy, scratch: Path) -> AccuracyResult:
     """The accuracy job's action."""
-    parts = [replace(part, stage=f"{request.scratch}/{at}") for at, part in enumerate(request.parts)]
+    parts = [replace(part, stage=f"{scratch}/{at}") for at, part in enumerate(parts)]
     try:
         for part in parts:
             write_stage(target_model_of(part.artifact), Path(part.stage), part.artifact.converted)
-        score = score_parts(parts, request.accuracy)
+        score = score_parts(parts, accuracy)
     finally:
-        remove(Path(request.scratch))
+        remove(scratch)
     require_passed(score)
     if score.warning:  # the parts' verdicts rest on it
         raise BuildError(score.warning, fix="measure on more varied samples")

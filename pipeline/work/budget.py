@@ -11,21 +11,20 @@ from pipeline.measure.timing import Effort, Timing
 from pipeline.store.files import files_below, remove
 from pipeline.work.messages import BudgetResult
 from pipeline.work.stage import target_model_of, write_stage
-from pipeline.work.target import BudgetRequest, TargetSpec
+from pipeline.work.target import TargetSpec
 from pipeline.work.timing import measure
 
 
-def check_budget(request: BudgetRequest) -> BudgetResult:
+def check_budget(parts: Sequence[TargetSpec], budget: Budget, scratch: Path) -> BudgetResult:
     try:
-        targets = [_staged(target, Path(request.scratch, str(number))) for number, target in enumerate(request.targets)]
+        targets = [_staged(part, scratch / str(number)) for number, part in enumerate(parts)]
         size = sum(Path(file).stat().st_size for target in targets for file in files_below(target.stage))
-        budget = request.budget
         require_size(size, budget)
         if not budget.needs_timing:
             return {"timing": None, "warnings": []}
         timing, warnings = time_against(budget, targets, size)
     finally:
-        remove(Path(request.scratch))
+        remove(scratch)
     return {"timing": asdict(timing), "warnings": warnings}
 
 

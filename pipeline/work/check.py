@@ -6,18 +6,18 @@ from pipeline.errors import BuildError
 from pipeline.store.files import remove
 from pipeline.work.messages import CheckResult
 from pipeline.work.stage import write_ahead
-from pipeline.work.target import CheckRequest, TargetSpec
+from pipeline.work.target import TargetSpec
 from pipeline.work.variant import Evaluation, Level, Variant, evaluate
 
 
-def check(request: CheckRequest) -> CheckResult:
-    target = request.target
+def check(target: TargetSpec, may_write_ahead: bool) -> CheckResult:
+    """`may_write_ahead` says that the emit job will come to this worker, and that writing needs no runtime."""
     is_run = target.verify or target.accuracy
     evaluation = evaluate(target, Variant(), through=Level.VERDICT if is_run else Level.RULES)
     if evaluation.error:
         remove(Path(target.stage))
         raise _explained(evaluation.error, target, evaluation)
-    if request.write_ahead and not is_run:
+    if may_write_ahead and not is_run:
         write_ahead(evaluation.model, Path(target.stage))
     return _result(evaluation)
 

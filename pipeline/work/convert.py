@@ -6,12 +6,12 @@ from pipeline.backends import runner
 from pipeline.store.digest import keep_as_blob
 from pipeline.store.files import remove
 from pipeline.store.modes import is_executable
-from pipeline.work.messages import ConvertRequest, ConvertResult
+from pipeline.work.messages import ArtifactSpec, ConvertResult
 from pipeline.work.stage import target_model_of, write_stage
 
 
-def convert(request: ConvertRequest) -> ConvertResult:
-    model, stage = target_model_of(request.artifact), Path(request.scratch)
+def convert(artifact: ArtifactSpec, stage: Path) -> ConvertResult:
+    model = target_model_of(artifact)
     if broken := runner.review(model).error():  # a rule says more than a converter's crash, and sooner
         raise broken
     try:

@@ -5,17 +5,17 @@ from pathlib import Path
 from pipeline.onnx_io.external import ingest
 from pipeline.onnx_io.limits import TEXT_SUFFIX
 from pipeline.onnx_io.weights import weights_in
+from pipeline.sources.base import Destination, Source
 from pipeline.store.files import remove
 from pipeline.work.edit import save_skeleton
-from pipeline.work.messages import FetchRequest, FetchResult
+from pipeline.work.messages import FetchResult
 
 
-def fetch(request: FetchRequest) -> FetchResult:
-    destination, output = request.destination, Path(request.output)
+def fetch(source: Source, destination: Destination, output: Path) -> FetchResult:
     destination.folder.mkdir(parents=True, exist_ok=True)
     try:
-        obtained = request.source.obtain(destination)
-        unused = set(request.source.listed_data())
+        obtained = source.obtain(destination)
+        unused = set(source.listed_data())
 
         def data_blob(location: str) -> Path:
             unused.discard(location)

@@ -7,7 +7,7 @@ Names in one from the cache become paths, so their types are strict.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NotRequired, TypedDict
 
 from pipeline.artifact import checks
 from pipeline.backends.narrowing import Narrowing
@@ -16,7 +16,6 @@ from pipeline.store.digest import BLOB_NAME
 from pipeline.store.json_spec import FileHashes, Sha256
 
 if TYPE_CHECKING:
-    from pipeline.sources.base import Destination, Source
     from pipeline.sources.redaction import Redactor
 
 Files = dict[str, str]
@@ -103,20 +102,6 @@ FOLLOWING_BACKEND = (LOWER, *NARROWING_STEPS)
 
 
 @dataclass(frozen=True, slots=True)
-class FetchRequest:
-    source: "Source"
-    destination: "Destination"
-    output: str
-
-
-@dataclass(frozen=True, slots=True)
-class UnpackRequest:
-    source: "Source"
-    destination: "Destination"
-    whole: bool
-
-
-@dataclass(frozen=True, slots=True)
 class StepSetting:
     """What a step that follows its backend is told of the zoo, beyond its parameters."""
 
@@ -128,8 +113,7 @@ class StepSetting:
     """Whether the step's backend is the one that gets its result."""
 
 
-@dataclass(frozen=True, slots=True)
-class StepRequest:
+class StepRequest(NamedTuple):
     use: str
     plugin: str
     parameters: Mapping[str, Any]
@@ -161,14 +145,7 @@ class ArtifactSpec:
     narrowing: tuple[Narrowing, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class ConvertRequest:
-    artifact: ArtifactSpec
-    scratch: str
-
-
-@dataclass(frozen=True, slots=True)
-class StagedModel:
+class StagedModel(NamedTuple):
     """An artifact's model, or one of its parts."""
 
     part: str
@@ -179,8 +156,7 @@ class StagedModel:
     provenance: Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class EmitRequest:
+class EmitRequest(NamedTuple):
     models: list[StagedModel]
     side_files: list[tuple[str, str]]
     """Each name in the artifact, with the file to copy there."""

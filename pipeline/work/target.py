@@ -1,6 +1,6 @@
 """A target as the check job and the searches get it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -50,25 +50,3 @@ class TargetSpec:
             baselines=self.baselines or str(workspace.folder / "baselines"),
             workspace=workspace,
         )
-
-
-@dataclass(frozen=True, slots=True)
-class CheckRequest:
-    target: TargetSpec
-    write_ahead: bool
-    """Whether the emit job will come to the same worker, and the files can be written without a runtime."""
-
-
-@dataclass(frozen=True, slots=True)
-class AccuracyRequest:
-    parts: Sequence[TargetSpec]
-    accuracy: Accuracy
-    scratch: str
-
-
-@dataclass(frozen=True, slots=True)
-class BudgetRequest:
-    targets: Sequence[TargetSpec]
-    """One for each part."""
-    budget: Budget
-    scratch: str

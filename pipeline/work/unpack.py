@@ -6,17 +6,16 @@ from pathlib import Path
 
 from pipeline.errors import BuildError
 from pipeline.onnx_io.external import external_locations
-from pipeline.sources.base import member_name
+from pipeline.sources.base import Destination, Source, member_name
 from pipeline.sources.member import models_among
 from pipeline.store.files import remove
-from pipeline.work.messages import UnpackRequest, UnpackResult
+from pipeline.work.messages import UnpackResult
 
 
-def unpack(request: UnpackRequest) -> UnpackResult:
-    source, destination = request.source, request.destination
+def unpack(source: Source, destination: Destination, whole: bool) -> UnpackResult:
     destination.folder.mkdir(parents=True, exist_ok=True)
     try:
-        blobs = {"": source.obtain_file(destination)} if request.whole else source.obtain_members(destination)
+        blobs = {"": source.obtain_file(destination)} if whole else source.obtain_members(destination)
     finally:
         remove(destination.scratch)
     weights = {}

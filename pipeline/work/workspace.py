@@ -24,7 +24,7 @@ from pipeline.store.files import copy_file
 from pipeline.util.paths import SCRATCH
 from pipeline.work import step as step_job
 from pipeline.work.fetch import fetch
-from pipeline.work.messages import FOLLOWING_BACKEND, FetchRequest, StepRequest, StepSetting
+from pipeline.work.messages import FOLLOWING_BACKEND, StepRequest, StepSetting
 
 _EVIDENCE = "failing-input.npz"
 
@@ -62,7 +62,7 @@ class Workspace:
         destination = Destination(
             self.folder, Path(f"{path}.scratch"), {sha256: sha256 for sha256 in present}, members=members or {}
         )
-        self._models[path] = StoredModel(path, fetch(FetchRequest(source, destination, str(path))))
+        self._models[path] = StoredModel(path, fetch(source, destination, path))
         return self._models[path]
 
     def copy(self, skeleton: Path) -> StoredModel:

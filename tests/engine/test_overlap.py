@@ -8,7 +8,6 @@ from pipeline.sources.base import Destination
 from pipeline.sources.local import PathSource
 from pipeline.store.hashes import stamp
 from pipeline.work.fetch import fetch
-from pipeline.work.messages import FetchRequest
 from tests.helpers import sha256
 from tests.models import dense_model, parse, with_weights
 
@@ -83,6 +82,6 @@ def test_a_source_that_changed_since_it_was_hashed_is_hashed_again(zoo):
     hashed = {str(file): (stamp(str(file)), sha256(file.read_bytes()))}
     zoo.write("new.onnx", dense_model(1).SerializeToString()).replace(file)
     destination = Destination(zoo.root / "build/m", zoo.root / "scratch", hashed=hashed)
-    result = fetch(FetchRequest(PathSource(str(file)), destination, str(zoo.root / "build/m/source.onnx")))
+    result = fetch(PathSource(str(file)), destination, zoo.root / "build/m/source.onnx")
     assert result["model_sha256"] == sha256(file.read_bytes())
     assert sorted(path.name for path in (zoo.root / "build/m").iterdir()) == [result["original"], "source.onnx"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from pipeline.backends.registry import ONNXRUNTIME
 from pipeline.engine.jobs.base import Context, Job, Reuse
@@ -13,7 +14,6 @@ from pipeline.manifest.places import place
 from pipeline.util.paths import SCRATCH
 from pipeline.work import run_accuracy
 from pipeline.work.messages import AccuracyResult
-from pipeline.work.target import AccuracyRequest
 
 
 @dataclass(slots=True, eq=False)
@@ -47,7 +47,7 @@ class AccuracyJob(Job[AccuracyResult]):
         gated = [each for each in self.model.targets if each.accuracy]
         shared = f"{SCRATCH}/source-results/{self.model.name}" if len(gated) > 1 else ""
         parts = [replace(check.spec(context), source_results=shared) for check in self.checks]
-        return self._call(context, run_accuracy, AccuracyRequest(parts, self.accuracy, self.scratch))
+        return self._call(context, run_accuracy, parts, self.accuracy, Path(self.scratch))
 
     def named_files(self, resources: Resources) -> list[str]:
         return files_of_gate(self.accuracy)

@@ -1,7 +1,7 @@
 """What every kind of job has in common. Paths are relative to the zoo."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
@@ -11,11 +11,11 @@ from pipeline.manifest.model import Model
 from pipeline.sources.base import Source
 from pipeline.store.digest import BLOB_SUFFIX, blob_name, hash_bytes
 from pipeline.util.paths import SCRATCH, model_folder
+from pipeline.util.process import Arguments
 from pipeline.work.messages import Files, SkeletonResult
 
 Result = Mapping[str, Any]
 """The result of a job of any kind."""
-Request = TypeVar("Request")
 R = TypeVar("R", bound=Result)
 S = TypeVar("S", bound=SkeletonResult)
 
@@ -160,13 +160,17 @@ class Job(ABC, Generic[R]):
         return [*dict.fromkeys(job for need in self.needs for job in need.chain()), self]
 
     def _call(
-        self, context: Context, action: Callable[[Request], R], request: Request, unchanged: Files | None = None
+        self,
+        context: Context,
+        action: Callable[[*Arguments], R],
+        *arguments: *Arguments,
+        unchanged: Container[str] = (),
     ) -> R:
         """Run `action` in a worker. The hashes of the files that it wrote, beside `unchanged`, are trusted."""
         verified = any(target.verify for target in self.model.targets)
-        result = context.resources.workers.call(action, request, runtime_soon=verified)
+        result = context.resources.workers.call(action, *arguments, runtime_soon=verified)
         for path, sha256 in self.files(result).items():
-            if path not in (unchanged or ()):
+            if path not in unchanged:
                 context.resources.hashes.note(path, sha256)
         if pinned := self.downloads():  # an archive is no part of the result, but another model may want it
             context.resources.hashes.note(*next(iter(pinned.items())))

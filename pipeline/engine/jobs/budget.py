@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
+from pathlib import Path
 
 from pipeline.engine.jobs.base import Context, Job, Reuse
 from pipeline.engine.jobs.check import CheckJob
@@ -12,7 +13,6 @@ from pipeline.manifest.places import place
 from pipeline.measure.timing import UNTIMED, builds_are_timed, this_machine
 from pipeline.work import run_budget
 from pipeline.work.messages import BudgetResult
-from pipeline.work.target import BudgetRequest
 
 
 @dataclass(slots=True, eq=False)
@@ -49,7 +49,7 @@ class BudgetJob(Job[BudgetResult]):
 
     def run(self, context: Context, reuse: Reuse) -> BudgetResult:
         targets = [check.spec_to_time(context, self.budget.threads) for check in self.checks]
-        return self._call(context, run_budget, BudgetRequest(targets, self.budget, self.scratch))
+        return self._call(context, run_budget, targets, self.budget, Path(self.scratch))
 
     def warnings(self, result: BudgetResult) -> list[str]:
         is_skipped = self.target.budget.needs_timing and not builds_are_timed()

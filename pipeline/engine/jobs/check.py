@@ -14,7 +14,6 @@ from pipeline.manifest.validation import files_of
 from pipeline.util.paths import evidence_file, portable
 from pipeline.work import run_check
 from pipeline.work.messages import CheckResult, ConvertResult, Files
-from pipeline.work.target import CheckRequest
 
 _LIBRARIES = ("numpy", "onnx", "protobuf")
 
@@ -63,7 +62,7 @@ class CheckJob(TargetJob[CheckResult]):
         write_ahead = resources.workers.one_at_a_time and not (
             backend.plugin or backend.writer_libraries(self.target.options)
         )
-        return self._call_or_seek_cure(context, run_check, CheckRequest(self.spec(context), write_ahead))
+        return self._call_or_seek_cure(context, run_check, self.spec(context), write_ahead)
 
     def converted(self, context: Context) -> ConvertResult | None:
         return context.result_of(self.convert) if self.convert else None

@@ -1,13 +1,14 @@
 """The convert job: a converter's files are made once and kept, as it may be slow and need not repeat its bytes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from pipeline.engine.jobs.base import Context, Reuse
 from pipeline.engine.jobs.target import TargetJob
 from pipeline.engine.resources import KeyBuilder
 from pipeline.store.digest import blob_name
 from pipeline.work import run_convert
-from pipeline.work.messages import ConvertRequest, ConvertResult
+from pipeline.work.messages import ConvertResult
 
 _LIBRARIES = ("numpy", "onnx", "protobuf")
 
@@ -29,7 +30,7 @@ class ConvertJob(TargetJob[ConvertResult]):
         return self.model_parts(context)
 
     def run(self, context: Context, reuse: Reuse) -> ConvertResult:
-        return self._call_or_seek_cure(context, run_convert, ConvertRequest(self.artifact(context), self.scratch))
+        return self._call_or_seek_cure(context, run_convert, self.artifact(context), Path(self.scratch))
 
     def blobs(self, result: ConvertResult) -> list[str]:
         return list(map(blob_name, result["files"].values()))

@@ -12,7 +12,7 @@ from pipeline.manifest.places import place
 from pipeline.sources.base import Source
 from pipeline.sources.member import MemberSource
 from pipeline.work import run_fetch
-from pipeline.work.messages import FetchRequest, FetchResult
+from pipeline.work.messages import FetchResult
 
 _LIBRARIES = ("onnx", "protobuf")
 
@@ -56,7 +56,7 @@ class FetchJob(SkeletonJob[FetchResult]):
         if container:
             members = {name: Path(container.file(context, name)) for name in container.members(context)}
             destination = replace(destination, members=members)
-        return self._call(context, run_fetch, FetchRequest(source, destination, self.output))
+        return self._call(context, run_fetch, source, destination, Path(self.output))
 
     def blobs(self, result: FetchResult) -> list[str]:
         samples = [name for sample in result["samples"] for name in sample]

@@ -12,7 +12,7 @@ from pipeline.sources.base import Destination, Source
 from pipeline.sources.member import require_member
 from pipeline.store.digest import blob_name
 from pipeline.work import run_unpack
-from pipeline.work.messages import Files, UnpackRequest, UnpackResult
+from pipeline.work.messages import Files, UnpackResult
 
 
 @dataclass(slots=True, eq=False)
@@ -47,8 +47,7 @@ class FilesJob(Job[UnpackResult]):
         key.add(key.resources.code.of_own(fetch_code(type(self.source).__module__)))
 
     def run(self, context: Context, reuse: Reuse) -> UnpackResult:
-        request = UnpackRequest(self.source, destination_of(self, context.resources, reuse), self.whole)
-        return self._call(context, run_unpack, request)
+        return self._call(context, run_unpack, self.source, destination_of(self, context.resources, reuse), self.whole)
 
     def blobs(self, result: UnpackResult) -> list[str]:
         return list(map(blob_name, result["files"].values()))

@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.backends.narrowing import Narrowing, is_left_to, narrowing_after
 from pipeline.backends.registry import MODEL_FILE, BackendInfo
 from pipeline.checks.chain import Chain
-from pipeline.engine.jobs.base import INPUT, AnyJob, Context, Job, R, Request, SkeletonJob
+from pipeline.engine.jobs.base import INPUT, AnyJob, Context, Job, R, SkeletonJob
 from pipeline.engine.jobs.fetch import FetchJob
 from pipeline.engine.jobs.step import StepJob
 from pipeline.engine.keys import key_of, part_of
@@ -22,7 +22,7 @@ from pipeline.manifest.validation import paths_in
 from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.search import cure_target
 from pipeline.util.paths import BASELINES, SCRATCH, evidence_file
-from pipeline.util.process import ChildDied
+from pipeline.util.process import Arguments, ChildDied
 from pipeline.work.messages import ArtifactSpec, ConvertResult
 from pipeline.work.target import TargetSpec
 
@@ -145,10 +145,10 @@ class TargetJob(Job[R]):
         key.add_backend_code(backend, backend.libraries)
         return f"{BASELINES}/{self.model.name}/{backend.name}/{key_of(key.parts)[:24]}"
 
-    def _call_or_seek_cure(self, context: Context, action: Callable[[Request], R], request: Request) -> R:
+    def _call_or_seek_cure(self, context: Context, action: Callable[[*Arguments], R], *arguments: *Arguments) -> R:
         """If the backend does not take the model, the error names the steps that cured a copy."""
         try:
-            return self._call(context, action, request)
+            return self._call(context, action, *arguments)
         except (BrokenRules, Refused, WrongResults) as error:
             failure: BuildError = error
         with contextlib.suppress(ChildDied):
