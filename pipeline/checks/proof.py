@@ -1,6 +1,7 @@
 """Proving from two model files, without running them, that they give the same results on every input."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from pipeline.errors import BuildError
 from pipeline.graph import declared, isomorphism
 from pipeline.graph.interface import fed_inputs, shape_of
 from pipeline.graph.names import repeats_node_names
-from pipeline.onnx_io import tensor_refs
+from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.reader import read_model
 from pipeline.onnx_io.wire import FileRange
 from pipeline.store.digest import BLOB_SUFFIX
@@ -69,7 +70,8 @@ def is_written_as_it_is(skeleton: onnx.ModelProto, folder: Path, path: Path, has
     old, new = skeleton.graph, written.graph
     if (old.input, old.output, versions(skeleton)) != (new.input, new.output, versions(written)):
         return False
-    found = isomorphism.match(skeleton, written, {each.name: each.name for each in fed_inputs(new)}, lambda name: name)
+    inputs = {each.name: each.name for each in fed_inputs(new)}
+    found = _with_moved_weights(skeleton, written) or isomorphism.match(skeleton, written, inputs, lambda name: name)
     if not found or found.redeclares:
         return False
     if tensor := _first_difference(found, _Bytes(folder), _Bytes(path.parent, hashes.get)):
@@ -78,6 +80,17 @@ def is_written_as_it_is(skeleton: onnx.ModelProto, folder: Path, path: Path, has
             fix="check the disk, and any plug-in that writes the artifact's files",
         )
     return True
+
+
+def _with_moved_weights(skeleton: onnx.ModelProto, written: onnx.ModelProto) -> isomorphism.Isomorphism | None:
+    """The large tensors in pairs, if the models differ only in where those lie. It spares pairing the nodes."""
+    moved_back, pairs = deepcopy(written), []
+    for former, tensor in zip(walk.tensors(skeleton), walk.tensors(moved_back), strict=False):
+        if tensor_refs.is_lazy(former) and tensor_refs.is_lazy(tensor):
+            pairs.append((former, deepcopy(tensor)))
+            del tensor.external_data[:]
+            tensor.external_data.extend(former.external_data)
+    return isomorphism.Isomorphism(pairs) if moved_back.SerializeToString() == skeleton.SerializeToString() else None
 
 
 def _takes_the_same_kind(pair: tuple[onnx.ValueInfoProto, onnx.ValueInfoProto]) -> bool:
