@@ -70,7 +70,9 @@ def operand_values(file: ModelFile, name: str, sizes: Mapping[str, list[int]]) -
 def _readers(file: ModelFile, name: str) -> Iterator[tuple[onnx.NodeProto, int]]:
     """Each node that reads the input's values, in subgraphs and functions too, with the position at which it does."""
     carriers = {name}
-    for node in filter(walk.is_standard, walk.nodes_in(inlined(file.model).graph)):
+    for node in walk.nodes_in(inlined(file.model).graph):
+        if carriers.isdisjoint(node.input[:]) or not walk.is_standard(node):
+            continue
         for position in (position for position, read in enumerate(node.input) if read in carriers):
             if position == 0 and node.op_type in _SAME_VALUES:
                 carriers.add(node.output[0])

@@ -22,7 +22,6 @@ from pipeline.checks.shapes import Shape, fixed_axes, overlay
 from pipeline.checks.tolerance import arrays_in, is_float
 from pipeline.checks.transition import Transition
 from pipeline.data.npz import ShapeMismatch
-from pipeline.data.samples import read_samples
 from pipeline.data.stream import SampleStream
 from pipeline.errors import BuildError, require_known
 from pipeline.graph.declared import could_equal
@@ -143,6 +142,8 @@ class Sampler:
 
     def open_data_set(self) -> SampleStream:
         """The samples of `verify.inputs`, regrouped to the batch that the steps fix."""
+        from pipeline.data.samples import read_samples  # most checks guess, and need no reader of images or sound
+
         source, inputs, sizes = self._verify.inputs, list(self._inputs.values()), self._sizes(GUESSES[1])
         fixed = {name: self._fill(name, sizes[name]) for name in self._settings.fixed}
         is_data_set = isinstance(source, DataSet)

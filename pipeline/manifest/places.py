@@ -4,8 +4,6 @@ import bisect
 from collections.abc import Sequence
 from typing import Any
 
-import tomli
-
 from pipeline.util.paths import MANIFEST_FILE
 
 Keys = Sequence[str | int]
@@ -45,6 +43,8 @@ def line_of(text: str, keys: Keys) -> int:
 
     The parser keeps no positions, so this searches for the shortest start of the text that holds the value.
     """
+    import tomli  # workers import this module, and parse no manifest
+
     lines = text.split("\n")
 
     def depth_within(count: int) -> int:

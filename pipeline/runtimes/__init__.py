@@ -14,7 +14,7 @@ from pipeline.util.settings import number_setting
 
 ONNXRUNTIME = "onnxruntime"
 
-_children = {ONNXRUNTIME: Child(preload=["onnxruntime"], quiet=True)}
+_children = {ONNXRUNTIME: Child(preload=["onnxruntime", "pipeline.runtimes.ort"], quiet=True)}
 _turn = threading.Lock()
 
 

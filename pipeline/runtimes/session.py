@@ -6,7 +6,6 @@ not cross the pipe for each run, such as reducing activations to statistics, is 
 
 import ctypes
 import os
-import statistics
 import sys
 import time
 import uuid
@@ -166,6 +165,8 @@ def _run_all(model: Model, feeds: Sequence[Feed]) -> list[Tensors]:
 
 
 def _turn(model: Model, feeds: Sequence[Feed], most_runs: int, by_cpu: bool) -> float:
+    import statistics  # slow to import, and most sessions time nothing
+
     timers, times = [model.timer(feed) for feed in feeds], list[float]()
     if by_cpu and os.name == "posix" and model.peak_memory()[0] == os.getpid():  # Windows counts in steps of 16 ms
         timers = [partial(_cpu_seconds, timer) for timer in timers]
