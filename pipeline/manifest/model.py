@@ -158,6 +158,10 @@ class Model:
         """As it stands in the names of tasks and in `build/`."""
         return f"{self.name}/{self.part}" if self.part else self.name
 
+    def where(self, *keys: str) -> str:
+        """The place of a value in this model's table."""
+        return self.as_written(place(["models", self.name, *keys]))
+
     def as_written(self, where: Place) -> str:
         """A place in this model, as the user wrote it."""
         return place(*self.origin.trace(where.keys)) if self.origin else where

@@ -1,33 +1,23 @@
 """The budget job: between a target's checks and its emit, so that a miss leaves the last good artifact."""
 
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from pathlib import Path
 
-from pipeline.engine.jobs.base import Context, Job, Reuse
-from pipeline.engine.jobs.check import CheckJob
-from pipeline.engine.keys import key_of, part_of
+from pipeline.engine.jobs.base import Context, Reuse
+from pipeline.engine.jobs.check import ArtifactJob
+from pipeline.engine.keys import part_of
 from pipeline.engine.resources import KeyBuilder
-from pipeline.manifest.model import Budget, Target
-from pipeline.manifest.places import place
+from pipeline.manifest.model import Budget
 from pipeline.measure.timing import UNTIMED, builds_are_timed, this_machine
 from pipeline.work import run_budget
 from pipeline.work.messages import BudgetResult
 
 
-@dataclass(slots=True, eq=False)
-class BudgetJob(Job[BudgetResult]):
+class BudgetJob(ArtifactJob[BudgetResult]):
     kind = "budget"
     listed = False
     belongs_to_machine = True
     result_type = BudgetResult
-
-    target: Target
-    checks: Sequence[CheckJob]
-
-    @property
-    def where(self) -> str:
-        return self.model.as_written(place(["models", self.model.name, "targets", self.target.name]))
 
     @property
     def description(self) -> str:
@@ -42,10 +32,6 @@ class BudgetJob(Job[BudgetResult]):
         key.parts["the budget"] = part_of(astuple(self.budget))
         if self.budget.needs_timing:
             key.parts["the machine"] = this_machine()
-
-    def needed_parts(self, context: Context) -> dict[str, str]:
-        """A check's key has the files, their source, the samples, the runtime and the code."""
-        return {"what is measured": part_of([key_of(check.inputs(context).parts) for check in self.checks])}
 
     def run(self, context: Context, reuse: Reuse) -> BudgetResult:
         targets = [check.spec_to_time(context, self.budget.threads) for check in self.checks]

@@ -1,21 +1,19 @@
 """The check job: a target's last model against its source, its backend's rules and its backend's runtime."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
 from pipeline.backends.registry import ONNXRUNTIME
-from pipeline.engine.jobs.base import Context, Reuse
+from pipeline.engine.jobs.base import Context, Job, R, Reuse
 from pipeline.engine.jobs.convert import ConvertJob
 from pipeline.engine.jobs.target import TargetJob
-from pipeline.engine.keys import part_of
+from pipeline.engine.keys import key_of, part_of
 from pipeline.engine.resources import KeyBuilder, Resources
-from pipeline.manifest.model import Accuracy, Verify
+from pipeline.manifest.model import Accuracy, Target, Verify
 from pipeline.manifest.validation import files_of
 from pipeline.util.paths import evidence_file, portable
 from pipeline.work import run_check
 from pipeline.work.messages import CheckResult, ConvertResult, Files
-
-_LIBRARIES = ("numpy", "onnx", "protobuf")
 
 
 @dataclass(slots=True, eq=False)
@@ -37,9 +35,8 @@ class CheckJob(TargetJob[CheckResult]):
     def add_declared(self, key: KeyBuilder) -> None:
         target, code, verify = self.target, key.resources.code, self.verify
         backend = self.backend(key.resources)
-        self.add_artifact(key)
+        TargetJob.add_declared(self, key)
         key.parts["verify"] = part_of(verify and _settings(verify, key))
-        key.add_backend_code(backend, _LIBRARIES)
         if target.accuracy:
             add_accuracy(key, target.accuracy)
         if target.gated_across_parts:
@@ -86,6 +83,23 @@ class CheckJob(TargetJob[CheckResult]):
 
     def files_to_clean(self, resources: Resources, written: Files) -> list[str]:
         return [self.evidence]
+
+
+@dataclass(slots=True, eq=False)
+class ArtifactJob(Job[R]):
+    """A job that follows the checks of all of an artifact's parts."""
+
+    target: Target
+    checks: Sequence[CheckJob]
+    """One for each part, or one for the model."""
+
+    @property
+    def where(self) -> str:
+        return self.model.where("targets", self.target.name)
+
+    def needed_parts(self, context: Context) -> dict[str, str]:
+        """A check's key has its part's files, their source, the samples, the runtime and the code."""
+        return {"what is measured": part_of([key_of(check.inputs(context).parts) for check in self.checks])}
 
 
 def add_accuracy(key: KeyBuilder, accuracy: Accuracy) -> None:

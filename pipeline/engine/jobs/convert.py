@@ -1,19 +1,14 @@
 """The convert job: a converter's files are made once and kept, as it may be slow and need not repeat its bytes."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.engine.jobs.base import Context, Reuse
 from pipeline.engine.jobs.target import TargetJob
-from pipeline.engine.resources import KeyBuilder
 from pipeline.store.digest import blob_name
 from pipeline.work import run_convert
 from pipeline.work.messages import ConvertResult
 
-_LIBRARIES = ("numpy", "onnx", "protobuf")
 
-
-@dataclass(slots=True, eq=False)
 class ConvertJob(TargetJob[ConvertResult]):
     kind = "convert"
     result_type = ConvertResult
@@ -21,10 +16,6 @@ class ConvertJob(TargetJob[ConvertResult]):
     @property
     def description(self) -> str:
         return f"Convert {self.model.full_name} for {self.target.backend}"
-
-    def add_declared(self, key: KeyBuilder) -> None:
-        self.add_artifact(key)
-        key.add_backend_code(self.backend(key.resources), _LIBRARIES)
 
     def needed_parts(self, context: Context) -> dict[str, str]:
         return self.model_parts(context)

@@ -1,23 +1,21 @@
 """The emit job: a checked model, or all the parts of one, become an artifact in `dist/`, with its side files."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
 from pipeline.artifact.checks import CHECKS_FILE, Checks
 from pipeline.artifact.description import ARTIFACT_FILE, require_distinct, written_files
 from pipeline.engine.jobs.accuracy import AccuracyJob
-from pipeline.engine.jobs.base import Context, Job, Reuse
+from pipeline.engine.jobs.base import Context, Reuse
 from pipeline.engine.jobs.budget import BudgetJob
-from pipeline.engine.jobs.check import CheckJob
+from pipeline.engine.jobs.check import ArtifactJob, CheckJob
 from pipeline.engine.jobs.source import FilesJob
 from pipeline.engine.keys import LIBRARY, Inputs, part_of
 from pipeline.engine.provenance import public_values
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.errors import BuildError
-from pipeline.manifest.model import Target
-from pipeline.manifest.places import place
 from pipeline.store.modes import is_executable
 from pipeline.util.paths import DATA_SUFFIX, portable
 from pipeline.util.text import abridged
@@ -31,23 +29,16 @@ _LEFT_OUT = "what its side folders leave out"
 
 
 @dataclass(slots=True, eq=False)
-class EmitJob(Job[EmitResult]):
+class EmitJob(ArtifactJob[EmitResult]):
     kind = "emit"
     restorable = False  # an artifact is written again from the files of the jobs before it
     result_type = EmitResult
 
-    target: Target
-    checks: Sequence[CheckJob]
-    """One for each part, or one for the model."""
     fetched: Mapping[str, FilesJob]
     """The job that obtains each side file that is not a local one."""
     budget: BudgetJob | None = None
-    gate: AccuracyJob | None = None
     """It must pass first, and is no part of the key: an artifact's bytes do not depend on a timing."""
-
-    @property
-    def where(self) -> str:
-        return self.model.as_written(place(["models", self.model.name, "targets", self.target.name]))
+    gate: AccuracyJob | None = None
 
     @property
     def description(self) -> str:

@@ -8,7 +8,6 @@ from pipeline.engine.jobs.base import Context, Reuse, SkeletonJob
 from pipeline.engine.jobs.source import FilesJob, destination_of
 from pipeline.engine.own_code import fetch_code
 from pipeline.engine.resources import KeyBuilder, Resources
-from pipeline.manifest.places import place
 from pipeline.sources.base import Source
 from pipeline.sources.member import MemberSource
 from pipeline.work import run_fetch
@@ -27,8 +26,7 @@ class FetchJob(SkeletonJob[FetchResult]):
 
     @property
     def where(self) -> str:
-        model = self.model
-        return model.as_written(place(["models", model.name, *(["parts", model.part] if model.part else ["source"])]))
+        return self.model.where("parts", self.model.part) if self.model.part else self.model.where("source")
 
     @property
     def description(self) -> str:

@@ -16,8 +16,7 @@ from pipeline.engine.jobs.step import StepJob
 from pipeline.engine.keys import key_of, part_of
 from pipeline.engine.resources import KeyBuilder, Resources
 from pipeline.errors import BrokenRules, BuildError
-from pipeline.manifest.model import Budget, Target, Verify
-from pipeline.manifest.places import place
+from pipeline.manifest.model import Budget, Model, Target, Verify
 from pipeline.manifest.validation import paths_in
 from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.search import cure_target
@@ -25,6 +24,8 @@ from pipeline.util.paths import BASELINES, SCRATCH, evidence_file
 from pipeline.util.process import Arguments, ChildDied
 from pipeline.work.messages import ArtifactSpec, ConvertResult
 from pipeline.work.target import TargetSpec
+
+_LIBRARIES = ("numpy", "onnx", "protobuf")
 
 
 @dataclass(slots=True, eq=False)
@@ -58,13 +59,17 @@ class TargetJob(Job[R]):
     @property
     def where(self) -> str:
         part = ["parts", self.model.part] if self.model.part else []
-        return self.model.as_written(place(["models", self.model.name, "targets", self.target.name, *part]))
+        return self.model.where("targets", self.target.name, *part)
 
     def backend(self, resources: Resources) -> BackendInfo:
         return resources.backends[self.target.backend]
 
     def named_files(self, resources: Resources) -> list[str]:
         return list(paths_in(self.target.options, self.backend(resources).options))
+
+    def add_declared(self, key: KeyBuilder) -> None:
+        self.add_artifact(key)
+        key.add_backend_code(self.backend(key.resources), _LIBRARIES)
 
     def add_artifact(self, key: KeyBuilder) -> None:
         """Add the settings that shape the artifact's files, which are in the emit job's key too."""
@@ -118,7 +123,6 @@ class TargetJob(Job[R]):
             evidence=Path(evidence_file(self.model.full_name, target.name)),
             is_flawed=bool(source["flaws"]),
         )
-        gated = [each for each in self.model.targets if each.accuracy]
         return TargetSpec(
             self.artifact(context),
             chain,
@@ -127,7 +131,7 @@ class TargetJob(Job[R]):
             accuracy=target.accuracy,
             gated_across_parts=target.gated_across_parts,
             require_verified=resources.manifest.require_verified,
-            source_results=f"{SCRATCH}/source-results/{self.model.full_name}" if len(gated) > 1 else "",
+            source_results=source_results_of(self.model),
             plugins=resources.manifest.plugins,
             budget=Budget(threads=target.budget.threads) if self.model.part else target.budget,
             baselines=self._baselines(context),
@@ -154,3 +158,9 @@ class TargetJob(Job[R]):
         with contextlib.suppress(ChildDied):
             failure = context.resources.workers.call(cure_target, failure, self.spec(context))
         raise failure
+
+
+def source_results_of(model: Model) -> str:
+    """The folder that keeps the source's results on the gate's samples, if several targets need them."""
+    gated = [target for target in model.targets if target.accuracy]
+    return f"{SCRATCH}/source-results/{model.full_name}" if len(gated) > 1 else ""
