@@ -6,13 +6,11 @@ from pipeline.backends.registry import BUILT_IN, BackendInfo
 from pipeline.engine.code import Code
 from pipeline.engine.keys import key_of
 from pipeline.engine.own_code import backend_code
-from pipeline.engine.step_registry import require_plugin
+from pipeline.engine.step_registry import importing, require_plugin
 from pipeline.engine.workers import Workers
 from pipeline.errors import BuildError
 from pipeline.manifest.places import place
-from pipeline.manifest.validation import Schema
 from pipeline.store.journal import Journal
-from pipeline.util.process import ChildDied
 from pipeline.work import read_backends
 
 _TABLE = "backends"
@@ -52,28 +50,7 @@ class BackendRegistry(Mapping[str, BackendInfo]):
         key = key_of(self._code.of_own(backend_code("" if plugin else home)).parts | theirs)
         known_key, found = self._journal.tables[_TABLE].get(home, ("", []))
         if known_key != key:
-            where = place(["zoo", "plugins"]) if plugin else ""
-            try:
+            with importing(home, place(["zoo", "plugins"]) if plugin else ""):
                 found = self._workers.call(read_backends, home, plugin)
-            except ChildDied as ending:
-                raise BuildError(f"the process importing {home} {ending}", where=where, fix="correct it") from None
-            except BuildError as error:
-                raise error.at(where) from None
             self._journal.put(_TABLE, home, [key, found])
         return [BackendInfo(**fields) for fields in found]
-
-
-class OptionSchemas(Mapping[str, Schema]):
-    """The schema of each backend's options, which describes only the backends that are asked for."""
-
-    def __init__(self, backends: Mapping[str, BackendInfo]) -> None:
-        self._backends = backends
-
-    def __getitem__(self, name: str) -> Schema:
-        return self._backends[name].options
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._backends)
-
-    def __len__(self) -> int:
-        return len(self._backends)

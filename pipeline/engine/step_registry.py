@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,17 @@ def require_plugin(path: str, where: str = "") -> str:
     return path
 
 
+@contextmanager
+def importing(home: str, where: str) -> Iterator[None]:
+    """Around a worker's call that imports a module or a plug-in, which is to blame for any failure."""
+    try:
+        yield
+    except ChildDied as ending:
+        raise BuildError(f"the process importing {home} {ending}", where=where, fix="correct it") from None
+    except BuildError as error:
+        raise error.at(where) from None
+
+
 def plugin_steps(plugins: Sequence[str], describe: Callable[[str], dict[str, Any]]) -> dict[str, tuple[str, Any]]:
     """Each step of the plug-ins, with the first that has it and its description. A name may mean only one step."""
     taken = {"command", *built_in_names()}
@@ -86,12 +98,8 @@ class StepRegistry:
         key = self._key(self._code.of_file(plugin))
         steps: dict[str, Any] | None = self._recall(plugin, key)
         if steps is None:
-            try:
+            with importing(plugin, where):
                 steps = self._workers.call(read_plugin_steps, plugin)
-            except ChildDied as ending:
-                raise BuildError(f"the process importing {plugin} {ending}", where=where, fix="correct it") from None
-            except BuildError as error:
-                raise error.at(where) from None
             self._journal.put(_TABLE, plugin, [key, steps])
         return steps or {}
 

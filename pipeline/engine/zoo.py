@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pipeline.backends.registry import BackendInfo
-from pipeline.engine.backend_registry import BackendRegistry, OptionSchemas
+from pipeline.engine.backend_registry import BackendRegistry
 from pipeline.engine.code import Code, built_in_names
 from pipeline.engine.jobs.emit import EmitJob
 from pipeline.engine.jobs.step import StepJob
@@ -59,7 +59,7 @@ class Zoo(Resources):
 def _vocabulary(steps: Mapping[str, StepInfo], backends: Mapping[str, BackendInfo]) -> Vocabulary:
     # The unused steps matter only as the nearest names to a misspelt one.
     schemas = {name: steps[name].schema if name in steps else {} for name in (*built_in_names(), *steps)}
-    return Vocabulary(schemas, OptionSchemas(backends))
+    return Vocabulary(schemas, backends)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from pipeline.errors import BuildError, require_known, unknown
 from pipeline.manifest import schema
@@ -24,12 +24,17 @@ Table = dict[str, Any]
 _BUDGET_UNITS = {"size": parse_size, "memory": parse_size, "latency": parse_latency}
 
 
+class HasOptions(Protocol):
+    @property
+    def options(self) -> Schema: ...
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """The schemas of what a manifest may use."""
 
     steps: Mapping[str, Schema]
-    backends: Mapping[str, Schema]
+    backends: Mapping[str, HasOptions]
     data: DataSets = field(default_factory=dict)
     """The manifest's own data sets, which `load_manifest` fills in."""
     parameters: dict[tuple[str, str], Table] = field(default_factory=dict)
@@ -184,7 +189,7 @@ def _target(
         verify=_verify(_overlaid(owners, "verify", True), keys, vocabulary.data),
         allow=tuple(each for layer, _ in layers for each in layer.get("allow", ())),
         external_data=table.get("external_data"),
-        options=_values(options, vocabulary.backends[backend], [*options_at, "options"], vocabulary.data),
+        options=_values(options, vocabulary.backends[backend].options, [*options_at, "options"], vocabulary.data),
         accuracy=_accuracy(accuracy, keys, vocabulary.data),
         gated_across_parts=is_part and is_across_parts and not whole.keys().isdisjoint(["min", "max", "max_drop"]),
         budget=_budget(_overlaid(owners, "budget", False), keys),

@@ -19,7 +19,7 @@ def _vocabulary():
     steps = describe_built_in(["rename", "set_outputs", "set_metadata", "remove_uint8_casts"])
     return Vocabulary(
         {name: step["schema"] for name, step in steps.items()} | {"command": COMMAND_STEP, "adapt": _ADAPT},
-        {name: describe(built_in(name)).options for name in BUILT_IN},
+        {name: describe(built_in(name)) for name in BUILT_IN},
     )
 
 

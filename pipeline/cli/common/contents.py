@@ -12,7 +12,6 @@ from typing import Any
 import onnx
 
 from pipeline.cli.common.pinning import pinned
-from pipeline.engine.backend_registry import OptionSchemas
 from pipeline.engine.build import Build
 from pipeline.engine.jobs.source import FilesJob
 from pipeline.engine.plan import plan_jobs
@@ -148,7 +147,7 @@ def _from_repository(repository: Repository, graphs: list[str], workspace: Works
 def _exported(source: CheckpointSource, member: str, name: str, zoo: Zoo, workspace: Workspace) -> Contents:
     """The export is the very job that the build will have, so the build finds it done."""
     entry = parse_document(entry_text(name, {"source": _table(source)}, {}))
-    jobs = plan_jobs(load_manifest(entry, Vocabulary({}, OptionSchemas(zoo.backends))), zoo.backends)
+    jobs = plan_jobs(load_manifest(entry, Vocabulary({}, zoo.backends)), zoo.backends)
     job = next(job for job in jobs.values() if isinstance(job, FilesJob))
     build = Build(zoo, open_cache(zoo.manifest.cache, warn))
     if build.assess(job):
