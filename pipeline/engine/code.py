@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pipeline.api import EXPORTS
 from pipeline.backends.registry import ONNXRUNTIME
 from pipeline.engine.keys import LIBRARY, Inputs, add_file_part
-from pipeline.engine.own_code import ALL_CODE, OWN_PACKAGE, PACKAGE, STEP_CODE, OwnCode, step_libraries
+from pipeline.engine.own_code import ALL_CODE, OWN_PACKAGE, PACKAGE, STEP_CODE, files_of, step_libraries
 from pipeline.engine.user_code import Imports, ImportScanner
 from pipeline.plugins.import_paths import import_folders
 from pipeline.runtimes.tools import ENVIRONMENT, environment_version, npm_version, program_version
@@ -31,7 +31,7 @@ class Code:
         self._journal = journal
         self._hashes = hashes
         self._scanner = ImportScanner(journal, hashes)
-        self._own = OwnCode(hashes)
+        self._own_files: dict[str, list[tuple[str, str]]] = {}
         self._answers: dict[tuple[str, ...], Inputs] = {}
         self._versions: dict[str, str] = {}
 
@@ -39,12 +39,12 @@ class Code:
         """These modules and folders of zoomake, and those `libraries` that shape the result."""
         return self._once(
             ("own", *names, *libraries),
-            lambda: Inputs({"zoomake's own code": self._own.digest(names)} | self.versions(libraries)),
+            lambda: Inputs({"zoomake's own code": self._digest(names)} | self.versions(libraries)),
         )
 
     def of_built_in(self, step: str) -> Inputs:
         def parts() -> Inputs:
-            own = {f"code of {step}": self._own.digest([f"steps.{step}"])}
+            own = {f"code of {step}": self._digest([f"steps.{step}"])}
             return Inputs(own | self.versions(step_libraries(step)))
 
         return self._once(("step", step), parts)
@@ -83,6 +83,13 @@ class Code:
             self._answers[question] = answer()
         return self._answers[question]
 
+    def _digest(self, names: Sequence[str]) -> str:
+        """Of these modules and folders of zoomake."""
+        for name in names:
+            if name not in self._own_files:
+                self._own_files[name] = [(file, self._hashes.of(f"{PACKAGE}/{file}")) for file in files_of(name)]
+        return hash_bytes(repr([self._own_files[name] for name in names]).encode())[:32]
+
     def _of_imports(self, imports: Imports) -> Inputs:
         libraries = [name for entry in sorted(imports.installed.items()) for name in self._suppliers(*entry)]
         if "onnx_graphsurgeon" in imports.installed:  # a step's `gs.Graph` folds its constants in onnxruntime
@@ -91,7 +98,7 @@ class Code:
         inputs = Inputs(self.versions(libraries))
         if imports.own:
             names = STEP_CODE if imports.own <= _FOR_PLUGINS else ALL_CODE
-            inputs.parts["the code of zoomake that it imports"] = self._own.digest(names)
+            inputs.parts["the code of zoomake that it imports"] = self._digest(names)
         for file in sorted(imports.files):
             inputs.stamps[file], sha256 = self._hashes.stamped(file)
             add_file_part(inputs.parts, "code", file, sha256)

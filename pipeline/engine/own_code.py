@@ -5,12 +5,9 @@ since all that they decide reaches a worker as the job's parameters.
 """
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 from pipeline.backends.registry import BUILT_IN, ONNXRUNTIME
-from pipeline.store.digest import hash_bytes
-from pipeline.store.hashes import FileHashes
 
 OWN_PACKAGE = "pipeline"
 PACKAGE = str(Path(__file__).parent.parent)
@@ -74,17 +71,3 @@ def files_of(name: str) -> list[str]:
         file = f"{path}/{entry}".lstrip("/")
         files += files_of(inner) if os.path.isdir(f"{PACKAGE}/{file}") else [file]
     return files
-
-
-class OwnCode:
-    def __init__(self, hashes: FileHashes) -> None:
-        self._hashes = hashes
-        self._by_name: dict[str, list[tuple[str, str]]] = {}
-
-    def digest(self, names: Iterable[str]) -> str:
-        return hash_bytes(repr([self._hashed(name) for name in names]).encode())[:32]
-
-    def _hashed(self, name: str) -> list[tuple[str, str]]:
-        if name not in self._by_name:
-            self._by_name[name] = [(file, self._hashes.of(f"{PACKAGE}/{file}")) for file in files_of(name)]
-        return self._by_name[name]

@@ -23,11 +23,6 @@ _LABELS = ("verdict", "method", "metric", "runtime")
 """Within those, words of our own that programs read."""
 
 
-def redactor_for(manifest: Manifest) -> Redactor:
-    """It knows the secrets of every model, since any job can print the whole environment."""
-    return Redactor(_arguments_of(manifest))
-
-
 def public_result(result: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]:
     """A job's result as the shared cache, artifact.json and checks.json may repeat it."""
     return {**result, **{name: map_texts(result[name], redactor.public, _LABELS) for name in result.keys() & _MESSAGES}}
@@ -50,7 +45,8 @@ def _as_arguments(values: Mapping[str, Any]) -> Iterator[Sequence[str]]:
             yield from _as_arguments(value)
 
 
-def _arguments_of(manifest: Manifest) -> Iterator[Sequence[str]]:
+def arguments_of(manifest: Manifest) -> Iterator[Sequence[str]]:
+    """All in the manifest that may hold a secret."""
     for model in manifest.models:
         yield from (source.arguments() for _, source in model.declared_sources)
         for part in model.parts or [model]:

@@ -14,7 +14,7 @@ from pipeline.data.folder import class_folders, files_read
 from pipeline.engine.code import Code
 from pipeline.engine.keys import Inputs, add_file_part, part_of
 from pipeline.engine.own_code import backend_code
-from pipeline.engine.provenance import redactor_for
+from pipeline.engine.provenance import arguments_of
 from pipeline.engine.side_files import Listing, list_side_files
 from pipeline.engine.step_registry import StepInfo
 from pipeline.engine.workers import Workers
@@ -71,7 +71,8 @@ class Resources:
 
     @cached_property
     def redactor(self) -> Redactor:
-        return redactor_for(self.manifest)
+        """It knows the secrets of every model, since any job can print the whole environment."""
+        return Redactor(arguments_of(self.manifest))
 
     def changes(self, step: StepUse) -> Changes:
         """How far the step may move the model's results."""

@@ -33,10 +33,6 @@ class Workers:
         self._closed = False
         self._lock = threading.Lock()
 
-    @property
-    def started(self) -> bool:
-        return bool(self._all)
-
     @classmethod
     def for_this_zoo(cls) -> "Workers":
         """If there is likely to be work, a first worker imports its libraries while the plan is being made."""

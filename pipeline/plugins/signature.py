@@ -84,10 +84,6 @@ def keyword_schema(function: Callable[..., Any], subject: str, *, skip: int, res
     return dict(table(dict(properties), *required))
 
 
-def arguments_for(step: Step, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    return converted(step.function, parameters)
-
-
 def converted(function: Callable[..., Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """Values that fit the schema, as the types that the function asks for."""
     annotations = _annotations(function, function.__name__, extras=False)
@@ -98,7 +94,7 @@ def keywords_for(function: Callable[..., Any], step: Step, parameters: Mapping[s
     """Those of the step's arguments, with their defaults filled in, that its reference or its `test_tensors` names."""
     own = list(inspect.signature(step.function).parameters.values())[1:]
     arguments = {each.name: each.default for each in own}
-    arguments |= arguments_for(step, {name: value for name, value in parameters.items() if name in arguments})
+    arguments |= converted(step.function, {name: value for name, value in parameters.items() if name in arguments})
     named = list(inspect.signature(function).parameters.values())[2:]
     for each in named:
         if (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.manifest.model import Budget
 from pipeline.measure.budget import hold_to, require_size
-from pipeline.measure.timing import Effort, Timing
+from pipeline.measure.timing import Effort
 from pipeline.store.files import files_below, remove
 from pipeline.work.messages import BudgetResult
 from pipeline.work.stage import target_model_of, write_stage
@@ -22,16 +22,11 @@ def check_budget(parts: Sequence[TargetSpec], budget: Budget, scratch: Path) -> 
         require_size(size, budget)
         if not budget.needs_timing:
             return {"timing": None, "warnings": []}
-        timing, warnings = time_against(budget, targets, size)
+        again = partial(measure, targets, size)
+        timing, warnings = hold_to(budget, again, again(Effort(memory=budget.memory is not None)))
     finally:
         remove(scratch)
     return {"timing": asdict(timing), "warnings": warnings}
-
-
-def time_against(budget: Budget, targets: Sequence[TargetSpec], size: int) -> tuple[Timing, list[str]]:
-    """Time the stages of a target's parts, and raise if they miss the budget's time or memory."""
-    again = partial(measure, targets, size)
-    return hold_to(budget, again, again(Effort(memory=budget.memory is not None)))
 
 
 def _staged(target: TargetSpec, folder: Path) -> TargetSpec:

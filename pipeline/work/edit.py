@@ -17,7 +17,7 @@ from pipeline.graph.validity import Flaws, find_flaws, new_flaw
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.weights import WeightStore, load_weights, weights_in
-from pipeline.plugins.signature import arguments_for, takes_graph
+from pipeline.plugins.signature import converted, takes_graph
 from pipeline.store.digest import HashingWriter
 from pipeline.store.files import break_hard_link, temp_path_for
 from pipeline.util.text import abridged
@@ -113,7 +113,7 @@ def _apply(step: Step, parameters: Mapping[str, Any], model: onnx.ModelProto) ->
     untouched = model.SerializeToString() if optional else b""
     live_before = liveness.live_names(model) if step.cleanup else set()
     try:
-        report = _call(step, model, arguments_for(step, parameters))
+        report = _call(step, model, converted(step.function, parameters))
     except Declined as reason:
         if not optional:
             raise BuildError(f"{step.name} declined: {reason}", fix="remove the step, or change its input") from None

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,13 +26,10 @@ def run(request: StepRequest, own: Step | None = None) -> StepResult:
     source, output, scratch = (
         Path(os.path.abspath(path)) for path in (request.source, request.output, request.scratch)
     )
-    if own or request.plugin:
-        with users_step(request.use):
+    if own or request.use != "command":
+        with users_step(request.use) if own or request.plugin else nullcontext():
             step = own or find_step(request.use, request.plugin)
-            return result_of(*run_step(step, request.parameters, source, output, request.flaws), step)
-    if request.use != "command":
-        step = find_step(request.use, "")
-        return result_of(*run_step(step, request.parameters, source, output, request.flaws, request.setting), step)
+            return result_of(*run_step(step, request.parameters, source, output, request.flaws, request.setting), step)
     try:
         script = partial(
             run_script, arguments=request.parameters["run"], scratch=scratch, cuts=request.parameters["cuts"]
