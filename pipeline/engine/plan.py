@@ -45,19 +45,15 @@ def groups_of(manifest: Manifest, jobs: Mapping[str, AnyJob]) -> Groups:
             groups.setdefault(name, (f"Get all the files of {job.model.name}", []))[1].append(job.name)
     tagged = defaultdict(list)
     for model in models:
-        targets = [target.name for target in model.targets]
-        groups[f"build:{model.name}"] = (
-            f"Build {model.name}: {', '.join(dict.fromkeys(target.family or target.name for target in model.targets))}",
-            [f"build:{model.name}:{t}" for t in targets],
-        )
+        name = f"build:{model.name}"
+        written = dict.fromkeys(target.family or target.name for target in model.targets)
+        groups[name] = f"Build {model.name}: {', '.join(written)}", [f"{name}:{each.name}" for each in model.targets]
         for target in model.targets:
             if target.family:
                 family = f"Build {model.name} for each combination of {target.family}", list[str]()
-                groups.setdefault(f"build:{model.name}:{target.family}", family)[1].append(
-                    f"build:{model.name}:{target.name}"
-                )
+                groups.setdefault(f"{name}:{target.family}", family)[1].append(f"{name}:{target.name}")
         for tag in model.tags:
-            tagged[tag].append(f"build:{model.name}")
+            tagged[tag].append(name)
     return groups | {
         f"tag:{tag}": (f"Build the models tagged {tag} ({len(members)})", members) for tag, members in tagged.items()
     }

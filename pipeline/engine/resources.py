@@ -101,20 +101,13 @@ class KeyBuilder(Inputs):
 
     def add_file(self, path: str) -> None:
         """A file, or all the files in a folder."""
-        hashes = self.resources.hashes
-        self.stamps[path], sha256 = hashes.stamped(path)
-        if not sha256:
-            sha256, stamps = self.resources.answer("files", path, partial(_hash_folder, path, hashes))
-            self.stamps.update(stamps)
-        add_file_part(self.parts, "file", path, sha256)
+        self.stamps[path], sha256 = self.resources.hashes.stamped(path)
+        add_file_part(self.parts, "file", path, sha256 or self._hash_all("files", path, partial(_hash_folder, path)))
 
     def add_side_files(self, path: str) -> Listing:
         """A side file, or all that a side folder ships."""
-        resources = self.resources
-        listing = resources.side_files(path)
-        sha256, stamps = resources.answer("side hashes", path, partial(_hash_listing, listing, resources.hashes))
-        self.stamps.update(stamps)
-        add_file_part(self.parts, "file", path, sha256)
+        listing = self.resources.side_files(path)
+        add_file_part(self.parts, "file", path, self._hash_all("side hashes", path, partial(_hash_listing, listing)))
         return listing
 
     def track(self, source: str | DataSet) -> object:
@@ -122,20 +115,22 @@ class KeyBuilder(Inputs):
         if not isinstance(source, DataSet):
             self.add_file(source)
             return portable(source)
-        resources = self.resources
         if isinstance(source, TextFile):
             self.add_file(source.path)
         else:
-            sha256, stamps = resources.answer(
-                source.kind, source.path, partial(_hash_samples, source, resources.hashes)
-            )
-            self.stamps.update(stamps)
+            sha256 = self._hash_all(source.kind, source.path, partial(_hash_samples, source))
             add_file_part(self.parts, f"the {source.kind} in", source.path, sha256)
         for path in source.other_files:
             self.add_file(path)
-        self.parts |= resources.code.versions(source.libraries)
+        self.parts |= self.resources.code.versions(source.libraries)
         paths = {key: portable(value) for key, value in vars(source).items() if isinstance(value, str)}
         return vars(source) | paths | {"side_files": {name: portable(path) for name, path in source.side_files.items()}}
+
+    def _hash_all(self, question: str, path: str, work_out: Callable[[FileHashes], tuple[str, dict[str, str]]]) -> str:
+        """`work_out` gives one hash for all the files at `path`, and each one's stamp."""
+        sha256, stamps = self.resources.answer(question, path, partial(work_out, self.resources.hashes))
+        self.stamps.update(stamps)
+        return sha256
 
     def add_model(self, path: str) -> None:
         for file in self.resources.model_files(path):
@@ -143,7 +138,6 @@ class KeyBuilder(Inputs):
 
     def add_values(self, role: str, values: Mapping[str, Any], schema: Schema) -> None:
         """A step's parameters or a backend's options, with the content of each file that they name."""
-
         for name, value in map_paths(values, schema, self.track, self.track).items():
             self.parts[f'{role} "{name}"'] = part_of(value)
 
@@ -177,7 +171,6 @@ class KeyBuilder(Inputs):
 
 
 def _hash_folder(path: str, hashes: FileHashes) -> tuple[str, dict[str, str]]:
-    """One hash for all the files, and each one's stamp. The next two functions give the same."""
     if not os.path.isdir(path):
         raise _missing(path)
     contents, stamps = [], {}

@@ -56,17 +56,11 @@ def slot_of(check: CheckJob, emit: EmitJob, *, may_be_shared: bool) -> Slot:
     last, and if `may_be_shared`.
     """
     steps, own = steps_of(check), _own_list(check)
-    shared = [
-        "models",
-        emit.model.name,
-        "targets",
-        emit.target.name,
-        "steps",
-        len(_listed(emit, _shared_list(emit))) - 1,
-    ]
+    shared_list = ["models", emit.model.name, "targets", emit.target.name, "steps"]
+    shared = [*shared_list, len(_listed(emit, shared_list)) - 1]
+    is_everyones_last = all(list(steps_of(each)[-1].keys) == shared for each in emit.checks if steps_of(each))
     for at, step in reversed(list(enumerate(steps))):
         keys = list(step.keys)
-        is_everyones_last = all(list(steps_of(each)[-1].keys) == shared for each in emit.checks if steps_of(each))
         is_replaceable = keys[:-1] == own or (may_be_shared and keys == shared and is_everyones_last)
         if step.use in NARROWING_STEPS and step.parameters.get("keep_io", True) and is_replaceable:
             return Slot(check, at, at + 1)
@@ -82,18 +76,13 @@ def splices_for(
         *home, position = replaced[0].keys if replaced else (*own, len(_listed(emit, own)))
         start = int(position)
         if home == own:
-            splices += (
-                [] if slot in unchanged else [Splice(own, _written_at(emit, own), start, start + len(replaced), new)]
-            )
+            if slot not in unchanged:
+                splices.append(Splice(own, _written_at(emit, own), start, start + len(replaced), new))
             continue
         if (removal := Splice(home, _written_at(emit, home), start, start + 1, [])) not in splices:
             splices.append(removal)
         splices += [Splice(own, _written_at(emit, own), 0, 0, new)] if new else []
     return splices
-
-
-def _shared_list(emit: EmitJob) -> list[str | int]:
-    return ["models", emit.model.name, "targets", emit.target.name, "steps"]
 
 
 def _own_list(check: CheckJob) -> list[str | int]:

@@ -217,8 +217,12 @@ def _expanded(origin: Origin, model: str) -> Table:
             continue
         axes, keys = _axes(origin, model, family), ["models", model, "targets", family]
         body = {key: value for key, value in target.items() if key != "matrix"}
-        _require_used(origin, keys, axes, body)
-        _require_printable(origin, keys, axes, body)
+        try:
+            texts = list(_texts([body, [choice.value for choices in axes.values() for choice in choices]], 0))
+        except BuildError as too_deep:
+            raise too_deep.at(place(*origin.trace(keys))) from None
+        _require_used(origin, keys, axes, texts)
+        _require_printable(origin, keys, axes, texts)
         for combination in itertools.product(*axes.values()):
             name = "-".join([family, *(choice.label for choice in combination)])
             if name in targets or name in written:
@@ -236,13 +240,9 @@ def _expanded(origin: Origin, model: str) -> Table:
     return origin.merged | {"targets": targets}
 
 
-def _require_used(origin: Origin, keys: Keys, axes: Mapping[str, list[Choice]], body: Table) -> None:
+def _require_used(origin: Origin, keys: Keys, axes: Mapping[str, list[Choice]], texts: Sequence[str]) -> None:
     """An unused axis would give one artifact under several names, and a misspelt placeholder would ship as text."""
-    values = [choice.value for choices in axes.values() for choice in choices]
-    try:
-        used = {name for text in _texts([body, values], 0) for name in [placeholder(text), *_names_in(text)] if name}
-    except BuildError as too_deep:
-        raise too_deep.at(place(*origin.trace(keys))) from None
+    used = {name for text in texts for name in [placeholder(text), *_names_in(text)] if name}
     strange = sorted(used - axes.keys() - _COMMAND_PLACEHOLDERS)
     if unused := [axis for axis in axes if axis not in used]:
         fix = f'write "{{{unused[0]}}}" where its value belongs, or remove the axis'
@@ -254,9 +254,8 @@ def _require_used(origin: Origin, keys: Keys, axes: Mapping[str, list[Choice]], 
         raise unknown("axis of the matrix", misspelt[0], axes, place(*origin.trace(keys)))
 
 
-def _require_printable(origin: Origin, keys: Keys, axes: Mapping[str, list[Choice]], body: Table) -> None:
-    values = [choice.value for choices in axes.values() for choice in choices]
-    for text in _texts([body, values], 0):
+def _require_printable(origin: Origin, keys: Keys, axes: Mapping[str, list[Choice]], texts: Sequence[str]) -> None:
+    for text in texts:
         for axis in _names_in(text) if not placeholder(text) else ():
             if not all(_is_printable(choice.value) for choice in axes.get(axis, ())):
                 what = f'the axis "{axis}" has a value that cannot be part of the text {quoted([text])}'

@@ -118,10 +118,9 @@ def _model(name: str, table: Table, origin: Origin | None, vocabulary: Vocabular
     source = next(iter(of_parts.values())) if parts else sources.of_model()
     declared = tuple(sources.declared.items())
     model = Model(name, source, table.get("license", ""), tags, (), tuple(targets), origin, declared)
-    if not parts:
-        return _with_steps(model, [(table, keys)], vocabulary)
-    chains = tuple(_part(model, *part, table, vocabulary) for part in of_parts.items())
-    return replace(_with_steps(model, [(table, keys)], vocabulary), parts=chains)
+    if parts:
+        model = replace(model, parts=tuple(_part(model, *part, table, vocabulary) for part in of_parts.items()))
+    return _with_steps(model, [(table, keys)], vocabulary)
 
 
 def _part(model: Model, part: str, source: Source, table: Table, vocabulary: Vocabulary) -> Model:
@@ -141,15 +140,10 @@ def _with_steps(model: Model, owners: Sequence[tuple[Table, Keys]], vocabulary: 
         backend: tuple(step for owner, keys in owners for step in _steps(owner, keys, vocabulary, backend))
         for backend in dict.fromkeys(target.backend for target in model.targets)
     }
-    first = model.targets[0]
-    steps = by_backend[first.backend]
-    if all(
-        (each.backend, each.options, each.allow) == (first.backend, first.options, first.allow)
-        for each in model.targets
-    ):
-        return replace(model, steps=steps)
+    steps = by_backend[model.targets[0].backend]
+    settings = [(each.backend, each.options, each.allow) for each in model.targets]
     follows = (at for at, step in enumerate(steps) if backend_parameters(vocabulary.steps[step.use]))
-    shared = next(follows, len(steps))
+    shared = len(steps) if all(each == settings[0] for each in settings) else next(follows, len(steps))
     if shared == len(steps):
         return replace(model, steps=steps)
     targets = tuple(replace(each, steps=by_backend[each.backend][shared:] + each.steps) for each in model.targets)
