@@ -171,9 +171,10 @@ def _chain(fetch: FetchJob, backends: Backends) -> Iterator[AnyJob]:
         steps = list(trunk)
         last = steps[-1] if steps else fetch
         for number, step in enumerate(target.steps, 1):
-            # Targets that begin alike share those jobs, which go by the first target's name.
+            # Targets that begin alike share those jobs, which go by the first target's name. A data set's repr has the
+            # side files that it is read with, which may be the target's own.
             decisive = [step.use, step.parameters, _heeded(step, target)]
-            same = last.name, json.dumps(decisive, default=str) if len(model.targets) > 1 else ""
+            same = last.name, json.dumps(decisive, default=repr) if len(model.targets) > 1 else ""
             if same not in shared:
                 shared[same] = _step_job(last, step, number, target)
                 yield shared[same]

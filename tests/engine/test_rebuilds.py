@@ -161,6 +161,24 @@ def test_targets_share_the_steps_that_they_begin_with(zoo):
     assert zoo.doit().with_status("ran", "step") == []
 
 
+@pytest.mark.parametrize(("tokenizer", "jobs"), [("a.json", 1), ("b.json", 2)])
+def test_targets_share_no_step_that_reads_its_samples_with_other_side_files(zoo, tokenizer, jobs):
+    zoo.manifest(f"""
+        data.lines.text = "lines.txt"
+        [models.m]
+        source = {{ path = "m.onnx" }}
+        [models.m.targets.a]
+        backend = "onnx"
+        files."tokenizer.json" = "a.json"
+        steps = [{{ use = "quantize", calibration = "data:lines" }}]
+        [models.m.targets.b]
+        backend = "onnx"
+        files."tokenizer.json" = "{tokenizer}"
+        steps = [{{ use = "quantize", calibration = "data:lines" }}]
+    """)
+    assert zoo.doit("list", "--all", "--quiet").stdout.count("1-quantize") == jobs
+
+
 @pytest.mark.slow
 def test_a_command_depends_on_its_script_and_on_the_files_that_it_names(zoo):
     zoo.save("m.onnx", dense_model())
