@@ -78,7 +78,7 @@ def _dropped_outputs(freshness: Freshness) -> Iterator[str]:
         path = freshness.last(name).get("output", "")
         if kind == "check":
             yield evidence_file(model, target)
-        elif kind in ("fetch", "step") and path not in current:
+        elif kind in ("fetch", "step") and path and path not in current:  # an archive's job has only blobs
             result = freshness.last_result(name)
             if result and freshness.zoo.hashes.of(path) == result["sha256"]:
                 yield path

@@ -159,3 +159,17 @@ def test_a_trim_that_cannot_be_meant_is_refused(zoo, cache):
         run = zoo.zoomake("gc", *arguments, env=env, check=False)
         assert run.returncode == 2 and message in run.stderr
     assert contents(cache) == before and not (zoo.root / "build").exists()
+
+
+def test_the_side_files_of_the_last_model_to_leave_are_removed(zoo, server):
+    zoo.save("m.onnx", dense_model())
+    zoo.manifest(f"""
+        [models.m]
+        source = {{ path = "m.onnx" }}
+        files."labels.txt" = {served(server, b"cat", "/labels.txt")}
+        verify = false
+    """)
+    zoo.doit()
+    zoo.manifest("")
+    zoo.zoomake("gc")
+    assert not (zoo.root / "build/m").exists() and not (zoo.root / "dist/m").exists()
