@@ -1,6 +1,8 @@
 """Values as a user would type them in the manifest."""
 
+import datetime
 import json
+import math
 import re
 from collections.abc import Mapping
 
@@ -10,6 +12,8 @@ def toml_value(value: object) -> str:
         return f"{{ {toml_pairs(value)} }}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(toml_value, value))}]"
+    if isinstance(value, datetime.date | datetime.time) or (isinstance(value, float) and not math.isfinite(value)):
+        return str(value)
     # JSON's escapes are TOML's too, but JSON leaves some unprintable characters as they are.
     return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(value, ensure_ascii=False))
 
