@@ -19,7 +19,7 @@ from pipeline.errors import BuildError
 from pipeline.graph.quantization.precision import Precision
 from pipeline.onnx_io.writer import write_model
 from pipeline.runtimes.session import Session
-from pipeline.store.digest import copy_hashing
+from pipeline.store.digest import copy_hashing, hash_file
 from pipeline.store.files import leaves_folder, plain_name
 
 if TYPE_CHECKING:
@@ -75,6 +75,10 @@ class TargetModel:
     def file(self, name: str) -> str:
         """The path in the artifact of the file that the backend declares as `name`."""
         return file_name(name, self.part, self.declaration.files)
+
+    def hashes(self, folder: Path) -> dict[str, str]:
+        """The path and sha256 of each declared file, once a converter has written them into `folder`."""
+        return {name: hash_file(folder / name) for name in map(self.file, self.declaration.files)}
 
     def write_model(self, folder: Path, name: str = MODEL_FILE) -> dict[str, str]:
         """Write the complete ONNX model into `folder`, as the file `name`. Returns each file's path and sha256."""

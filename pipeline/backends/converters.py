@@ -8,6 +8,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,7 +32,7 @@ from pipeline.onnx_io.wire import PROTOBUF_LIMIT
 from pipeline.onnx_io.writer import write_model
 from pipeline.runtimes import programs
 from pipeline.runtimes.mapping import Interface, Mapped
-from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.refusal import USUAL_FIX, Refused
 from pipeline.runtimes.session import Model
 from pipeline.runtimes.tools import find_program
 from pipeline.util.process import describe_exit
@@ -101,8 +102,7 @@ def require_runtime(name: str, module: str, backend: str) -> None:
 @contextmanager
 def scratch_copy(target: TargetModel, beside: Path, renamed: Mapping[str, str] | None = None) -> Iterator[Path]:
     """A folder that holds only model.onnx. In that copy no weight is an input, and an output is listed once."""
-    model = onnx.ModelProto()
-    model.CopyFrom(target.model)
+    model = deepcopy(target.model)
     graph = model.graph
     inputs, outputs = fed_inputs(target.model.graph), unique_outputs(target.model.graph)
     del graph.input[:], graph.output[:]
@@ -173,12 +173,13 @@ def require_working(program: Path, backend: str, attempt: Callable[[Path], objec
     _working.add(program)
 
 
-def open_mapped(target: TargetModel, load: Callable[[], Model], interface: Interface, runtime: str) -> Opening:
+def mapped(target: TargetModel, load: Callable[[], Model], interface: Interface) -> Callable[[], Mapped]:
+    """Loads the converted model so that it runs as the ONNX model does."""
     outputs = {
         value.name: TensorSpec(dtype_of(value), shape_of(value) if declared.is_static(value.type) else None)
         for value in target.model.graph.output
     }
-    return loading.BackendSession(partial(Mapped, load, interface, outputs), runtime)
+    return partial(Mapped, load, interface, outputs)
 
 
 def require_loadable(target: TargetModel, opening: Opening) -> None:
@@ -188,7 +189,7 @@ def require_loadable(target: TargetModel, opening: Opening) -> None:
             pass
     except Refused as refusal:
         if set(target.allow) <= {UNVERIFIED}:
-            refusal.fix = refusal.fix or "replace or cut off what it cannot take, with a step"
+            refusal.fix = refusal.fix or USUAL_FIX
             raise
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import os
-import re
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,6 @@ from pipeline.backends.cures import REPLACE
 from pipeline.backends.findings import Review, Violation
 from pipeline.graph.quantization.precision import NARROWING_STEPS, Precision
 from pipeline.runtimes import programs
-from pipeline.runtimes.litert import LiteRtModel
 from pipeline.runtimes.mapping import Interface
 from pipeline.runtimes.refusal import Refused
 from pipeline.runtimes.tools import ENVIRONMENT, VELA
@@ -55,9 +53,8 @@ def apply_rules(target: TargetModel, review: Review) -> None:
 
 
 def _open(target: TargetModel, folder: Path) -> Opening:
-    loading.require_extra(_RUNTIME, _MODULE, "litert")
     interface = Interface.from_record(npu.report_of(target, folder)["mapping"])
-    return converters.open_mapped(target, partial(LiteRtModel, folder / target.file(_INPUT)), interface, _RUNTIME)
+    return litert.open_file(target, folder / target.file(_INPUT), interface)
 
 
 def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
@@ -109,10 +106,9 @@ def write(
             tensor.shapeSignature = None
         _average_with_channels_last(source)
         source.write(scratch / _FILE)
-        said = _compile(scratch, accelerator, config, system)
+        reasons = list(map(marked.in_own_names, _compile(scratch, accelerator, config, system)))
         compiled = Graph(scratch / "out/model_vela.tflite")
         left = [operator for operator in compiled.operators if compiled.kind(operator) != "CUSTOM"]
-        reasons = [f"| {marked.in_own_names(line)}" for line in _reasons(said)]
         allowed += npu.require_allowed(target, _leaving(compiled, left, marked, interface), reasons)
         if len(left) == len(compiled.operators):
             raise Refused("Vela put no operator on the NPU", details=reasons, fix='use the backend "litert" instead')
@@ -164,37 +160,30 @@ def _average_with_channels_last(graph: "Graph") -> None:
         ]
 
 
-def _compile(scratch: Path, accelerator: str, config: Path | None, system: dict[str, str]) -> str:
-    """Returns all that Vela printed."""
+def _compile(scratch: Path, accelerator: str, config: Path | None, system: dict[str, str]) -> list[str]:
+    """Returns Vela's reasons for leaving operators on the CPU."""
     arguments = [_FILE, "--output-dir", "out", "--accelerator-config", accelerator]
     arguments += ["--config", os.path.abspath(config) if config else "Arm/vela.ini"]
     arguments += [f"--{key.replace('_', '-')}={value}" for key, value in system.items()]
-    status, said = loading.call("vela", programs.run_printing, VELA.program("vela"), arguments, scratch)
+    status, said = loading.call("vela", programs.run, VELA.program("vela"), arguments, scratch, "^Reason: ")
     if status or not (scratch / "out/model_vela.tflite").is_file():
         raise Refused(
             f"Vela cannot compile the model: it {describe_exit(status) if status else 'wrote no file'}",
-            details=programs.last_words(said, scratch),
+            details=said,
             fix="see to the option or the operator that it names",
         )
-    return said.decode(errors="replace")
-
-
-def _reasons(said: str) -> list[str]:
-    return list(dict.fromkeys(re.findall(r"^Reason: (.*\S)", said, re.MULTILINE)))[:6]
+    return [line.replace("Reason: ", "", 1) for line in said if line.startswith("| Reason: ")]
 
 
 def _leaving(graph: "Graph", left: list[Any], marked: npu.Marked, interface: Interface) -> list[Violation]:
     """onnx2tf names a tensor after the ONNX node or tensor that it stands for."""
-    writers = {name: node for node in marked.nodes.values() for name in node.output}
-    ports = {port.runtime_name: writers[port.name] for port in interface.outputs if port.name in writers}
+    renamed = {port.name: port.runtime_name for port in interface.outputs}
     readers, nodes, unnamed = graph.readers(), [], []
     for operator in [each for each in left if graph.kind(each) not in ("QUANTIZE", "DEQUANTIZE")] or left:
         origins, pending = list[onnx.NodeProto](), [operator]
         while pending and not origins:
             results = pending.pop(0).outputs
-            for name in map(graph.name, results):
-                longest = sorted(filter(name.startswith, ports), key=len)[-1:]
-                origins += marked.named_in(name) or [ports[each] for each in longest]
+            origins = [node for tensor in results for node in marked.origins(graph.name(tensor), renamed)]
             pending += [reader for tensor in results for reader in readers[tensor] if reader in left]
         nodes += origins
         unnamed += [] if origins else [f'{graph.kind(operator)} "{graph.name(operator.outputs[0])}"']

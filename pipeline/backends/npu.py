@@ -6,6 +6,7 @@ These compilers report success on a model that stays on the CPU, so the placemen
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,7 +30,6 @@ from pipeline.onnx_io.writer import write_model
 from pipeline.runtimes import ort, programs
 from pipeline.runtimes.environment import LOG, Environment
 from pipeline.runtimes.refusal import BrokenByCompiler, Refused
-from pipeline.store.digest import hash_file
 from pipeline.util.process import Arguments, Result
 
 CPU_FALLBACK, MIXED_SCALES = "cpu-fallback", "mixed-scales"
@@ -44,8 +44,7 @@ class Marked:
     """A copy of a target, whose nodes and inner tensors have names that a tool passes on."""
 
     def __init__(self, target: TargetModel) -> None:
-        model = onnx.ModelProto()
-        model.CopyFrom(target.model)
+        model = deepcopy(target.model)
         self.target = replace(target, model=model, original=None)
         self.nodes = {f"zoomakenode{at}x": node for at, node in enumerate(target.model.graph.node)}
         """The target's own, by their marks."""
@@ -57,6 +56,16 @@ class Marked:
 
     def named_in(self, text: str) -> list[onnx.NodeProto]:
         return [self.nodes[mark] for mark in dict.fromkeys(_MARK.findall(text)) if mark in self.nodes]
+
+    def origins(self, name: str, renamed: Mapping[str, str] = {}) -> list[onnx.NodeProto]:
+        """The nodes that a tool named something after: by their marks, or else by an output, which has none.
+
+        `renamed` has the tool's own names for the outputs.
+        """
+        outputs = {value.name for value in self.target.model.graph.output}
+        writers = {renamed.get(x, x): node for node in self.nodes.values() for x in node.output if x in outputs}
+        longest = sorted(filter(name.startswith, writers), key=len)[-1:]
+        return self.named_in(name) or [writers[each] for each in longest]
 
     def in_own_names(self, text: str) -> str:
         return _MARK.sub(lambda mark: f"<{walk.label(self.nodes[mark[0]])}>", text)
@@ -96,11 +105,15 @@ def leaving_npu(message: str, nodes: Iterable[onnx.NodeProto], cure: str = REPLA
 def require_allowed(target: TargetModel, found: Sequence[Violation], said: Sequence[str] = ()) -> list[Violation]:
     """Raise, unless `allow` accepts them all. `said` are the compiler's own words."""
     review = Review(target.backend, list(found)).accepting({name.rpartition(".")[2] for name in target.allow})
+    require_unbroken(review, said)
+    return review.allowed
+
+
+def require_unbroken(review: Review, said: Sequence[str] = (), fix: str = "") -> None:
     if error := review.error():
-        refusal = BrokenByCompiler(error.what, details=[*error.details, *said], fix=error.fix)
+        refusal = BrokenByCompiler(error.what, details=[*error.details, *said], fix=fix or error.fix)
         refusal.facts |= error.facts
         raise refusal
-    return review.allowed
 
 
 def require_one_scale(target: TargetModel, asked: Narrowing, scratch: Path) -> list[Violation]:
@@ -127,8 +140,7 @@ def require_one_scale(target: TargetModel, asked: Narrowing, scratch: Path) -> l
 def _peaks(target: TargetModel, asked: Narrowing, tensors: Sequence[str], scratch: Path) -> dict[str, float]:
     peaks = dict.fromkeys(tensors, 0.0)
     if tensors:
-        model, path = onnx.ModelProto(), scratch.absolute() / "exposed.onnx"
-        model.CopyFrom(target.model)
+        model, path = deepcopy(target.model), scratch.absolute() / "exposed.onnx"
         liveness.expose(model, list(peaks), prune=True)
         write_model(model, target.skeleton.parent, path, False)
         with loading.BackendSession(partial(ort.Deployed, path)) as session:
@@ -178,7 +190,7 @@ def finish(target: TargetModel, folder: Path, allowed: Sequence[Violation], **re
     """Write the report beside the compiler's files. Returns the hashes of them all."""
     report["allowed"] = [each.record() for each in allowed]
     (folder / target.file(REPORT)).write_text(json.dumps(report, indent=2) + "\n", encoding="ascii", newline="\n")
-    return {name: hash_file(folder / name) for name in map(target.file, target.declaration.files)}
+    return target.hashes(folder)
 
 
 def report_of(target: TargetModel, folder: Path) -> dict[str, Any]:

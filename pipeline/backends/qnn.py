@@ -24,7 +24,7 @@ from pipeline.graph.selection import choose_nodes
 from pipeline.onnx_io import walk
 from pipeline.runtimes import qnn
 from pipeline.runtimes.environment import LOG
-from pipeline.runtimes.refusal import BrokenByCompiler, Refused, WrongResults
+from pipeline.runtimes.refusal import Refused, WrongResults
 from pipeline.runtimes.tools import ENVIRONMENT, QNN
 from pipeline.util.text import shortened
 
@@ -152,8 +152,8 @@ def write(target: TargetModel, folder: Path, *, soc: Annotated[Soc, "The chip to
                 raise
             refused = marked.named_in(" ".join(_INVALID.findall((scratch / LOG).read_text(errors="replace"))))
             message = "QNN cannot put {} on the NPU, nor compile the model with it on the CPU"
-            if error := Review(target.backend, npu.leaving_npu(message, refused, cure)).error():
-                raise BrokenByCompiler(error.what, details=error.details, fix="do as told above") from None
+            broken = npu.leaving_npu(message, refused, cure)
+            npu.require_unbroken(Review(target.backend, broken), fix="do as told above")
             raise
         # If the NPU takes no node, nothing is written.
         nodes = onnx.load(result if result.exists() else source).graph.node

@@ -11,21 +11,20 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 import onnx
 
-from pipeline.api import Tensors, TensorSpec
+from pipeline.api import Tensors
 from pipeline.backends import converters, loading, npu
 from pipeline.backends.base import TargetModel, backend
 from pipeline.backends.cures import REPLACE
-from pipeline.backends.findings import Review, Violation
+from pipeline.backends.findings import Review
 from pipeline.backends.registry import MODEL_FILE
 from pipeline.backends.script import literal
 from pipeline.errors import BuildError
-from pipeline.graph import declared
 from pipeline.graph.elements import dtype_of
-from pipeline.graph.interface import fed_inputs, shape_of
+from pipeline.graph.interface import fed_inputs
 from pipeline.graph.quantization.precision import NARROWING_STEPS, Precision
 from pipeline.runtimes import rknn
 from pipeline.runtimes.mapping import Interface, Mapped, Port
-from pipeline.runtimes.refusal import BrokenByCompiler, Refused
+from pipeline.runtimes.refusal import Refused
 from pipeline.runtimes.session import Feed, Session
 from pipeline.runtimes.tools import ENVIRONMENT, RKNN
 from pipeline.store.digest import hash_bytes, hash_file
@@ -74,15 +73,12 @@ def _open(target: TargetModel, folder: Path) -> Iterator[Session[Any]]:
     interface = Interface(
         *([Port(each.name, each.name, str(dtype_of(each))) for each in side] for side in (inputs, outputs))
     )
-    specs = {
-        each.name: TensorSpec(dtype_of(each), shape_of(each) if declared.is_static(each.type) else None)
-        for each in outputs
-    }
     with converters.scratch_copy(_marked(target).target, folder) as scratch:
-        load = partial(rknn.Simulator, _recipe(target, scratch), [each.name for each in inputs], list(specs))
+        names = [each.name for each in inputs], [each.name for each in outputs]
+        load = partial(rknn.Simulator, _recipe(target, scratch), *names)
         # Building is slow, so the accuracy gate takes over what the comparison built.
         key = hash_file(folder / target.file(_FILE))
-        with _Session(partial(Mapped, load, interface, specs), RKNN.runtime(), keep_as=key) as session:
+        with _Session(converters.mapped(target, load, interface), RKNN.runtime(), keep_as=key) as session:
             yield session
 
 
@@ -197,14 +193,10 @@ def _require_kernels(target: TargetModel, said: str, marked: npu.Marked) -> None
     """The simulator runs such an operator, and the board fails on it unless the user registers a kernel."""
     nodes = [node for name, kind in _NO_KERNEL.findall(said) for node in _origins(name, kind, marked)]
     cure = f"{REPLACE}; or write it as a custom operator"
-    found: list[Violation] = npu.leaving_npu("the board has no kernel for {}, on the NPU or on its CPU", nodes, cure)
-    if error := Review(target.backend, [each for each in found if each.operator not in target.allow]).error():
-        raise BrokenByCompiler(error.what, details=error.details, fix=error.fix)
+    found = npu.leaving_npu("the board has no kernel for {}, on the NPU or on its CPU", nodes, cure)
+    npu.require_unbroken(Review(target.backend, [each for each in found if each.operator not in target.allow]))
 
 
 def _origins(name: str, kind: str, marked: npu.Marked) -> list[onnx.NodeProto]:
     """A layer that the compiler added has the name of a tensor beside it."""
-    outputs = {value.name for value in marked.target.model.graph.output}
-    writers = {each: node for node in marked.nodes.values() for each in node.output if each in outputs}
-    longest = sorted(filter(name.removeprefix(f"{kind}:").startswith, writers), key=len)[-1:]
-    return marked.named_in(name) or [writers[each] for each in longest] or [onnx.NodeProto(op_type=kind, name=name)]
+    return marked.origins(name.removeprefix(f"{kind}:")) or [onnx.NodeProto(op_type=kind, name=name)]

@@ -17,7 +17,7 @@ from pipeline.checks.trial import Trial
 from pipeline.errors import BuildError, unknown
 from pipeline.graph.interface import count_operators
 from pipeline.runtimes.ort import Deployed
-from pipeline.runtimes.refusal import Refused
+from pipeline.runtimes.refusal import USUAL_FIX, Refused
 from pipeline.runtimes.session import Feed
 from pipeline.store.digest import hash_bytes
 from pipeline.store.files import remove
@@ -156,7 +156,7 @@ def _accepted(target: TargetModel) -> set[str]:
 def _allowed_refusal(target: TargetModel, refusal: Refused) -> LoadResult:
     """The result of a load that the runtime refused. Raises unless `allow` accounts for that."""
     if not (entries := _allow_entries_for(target, refusal)):
-        cure = refusal.fix or "replace or cut off what it cannot take, with a step"
+        cure = refusal.fix or USUAL_FIX
         refusal.fix = f"{cure}; or, {ALLOW_LOAD}"
         raise refusal
     warning = f"accepted by allow = {toml_value(entries)}: {'; '.join([refusal.what, *refusal.details])}"

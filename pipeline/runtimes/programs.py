@@ -30,13 +30,6 @@ def run(program: Path, arguments: Sequence[str], folder: Path, telling: str = ""
         return process.returncode, said
 
 
-def run_printing(program: Path, arguments: Sequence[str], folder: Path) -> tuple[int, bytes]:
-    """The same, with all that it printed."""
-    process = start(program, arguments, folder, subprocess.PIPE)
-    printed, _ = process.communicate()
-    return process.returncode, printed
-
-
 def start(program: Path, arguments: Sequence[str], folder: Path, output: IO[bytes] | int) -> subprocess.Popen[bytes]:
     """Start it in `folder`, reading from a pipe. All that it prints goes to `output`."""
     environment = inherited_variables() | {

@@ -11,8 +11,6 @@ from pipeline.api import Tensors
 from pipeline.runtimes.refusal import refusal, refusing
 from pipeline.runtimes.session import Feed, Model
 
-_FIX = "replace or cut off what it cannot take, with a step"
-
 
 def quantize(
     source: Path, result: Path, samples: Sequence[Mapping[str, Path]], floats: Collection[str], asked: Mapping[str, Any]
@@ -24,7 +22,7 @@ def quantize(
     feeds = ({name: np.load(path) for name, path in sample.items()} for sample in samples)
     reader = type("Reader", (), {"get_next": lambda self: next(feeds, None)})()
     method = {"minmax": "MinMax", "percentile": "Percentile", "entropy": "Entropy"}[asked["method"]]
-    with refusing("QNN's quantizer cannot take the model", source, _FIX):
+    with refusing("QNN's quantizer cannot take the model", source):
         config = import_module("onnxruntime.quantization.execution_providers.qnn").get_qnn_qdq_config(
             source,
             reader,
@@ -43,14 +41,14 @@ def compile_model(source: str, result: str, chip: Mapping[str, str]) -> None:
     paths, so these are names in the current folder.
     """
     entries = {"ep.context_enable": "1", "ep.context_embed_mode": "1", "ep.context_file_path": result}
-    with refusing("QNN cannot compile the model", Path(source).absolute(), _FIX):
+    with refusing("QNN cannot compile the model", Path(source).absolute()):
         _session(Path(source), chip, entries)
 
 
 class Emulator(Model):
     def __init__(self, path: Path, chip: Mapping[str, str]) -> None:
         self.name, self._path = f"Qualcomm's HTP emulator (onnxruntime-qnn {version('onnxruntime-qnn')})", path
-        with refusing(f"{self.name} cannot load the model", path, _FIX):
+        with refusing(f"{self.name} cannot load the model", path):
             self._session = _session(path, chip, {})
         self._inputs = [each.name for each in self._session.get_inputs()]
         self._outputs = [each.name for each in self._session.get_outputs()]

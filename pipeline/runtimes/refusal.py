@@ -9,6 +9,8 @@ from pathlib import Path
 from pipeline.errors import BuildError, out_of_memory
 from pipeline.util.memory import lacks_memory
 
+USUAL_FIX = "replace or cut off what it cannot take, with a step"
+
 _LONGEST_MESSAGE = 800
 _SOURCE_FILE = r"[^\s\[(]*\.(?:cpp|hpp|cc|h)"
 _NOISE = re.compile(
@@ -55,7 +57,7 @@ def refusal(what: str, message: object, path: Path, *, loaded: bool = False, lac
 
 
 @contextmanager
-def refusing(what: str, path: Path, fix: str) -> Iterator[None]:
+def refusing(what: str, path: Path, fix: str = USUAL_FIX) -> Iterator[None]:
     """Raise a tool's failure on the model at `path` as its refusal."""
     try:
         yield

@@ -13,8 +13,6 @@ from pipeline.api import Tensors
 from pipeline.runtimes.refusal import refusing
 from pipeline.runtimes.session import Feed, Model
 
-_FIX = "replace or cut off what it cannot take, with a step"
-
 
 @dataclass(frozen=True)
 class Recipe:
@@ -28,7 +26,7 @@ class Recipe:
 
 def compile_model(recipe: Recipe, result: Path) -> None:
     """It prints where each layer runs."""
-    with refusing("RKNN cannot compile the model", recipe.model, _FIX):
+    with refusing("RKNN cannot compile the model", recipe.model):
         _require_done(_built(recipe, verbose=True).export_rknn(str(result)))
 
 
@@ -40,12 +38,12 @@ class Simulator(Model):
         # The toolkit needs NumPy 1, and the arrays that NumPy 2 pickles name this module.
         sys.modules.setdefault("numpy._core.numeric", import_module("numpy.core.numeric"))
         self._path, self._inputs, self._outputs = recipe.model, inputs, outputs
-        with refusing(f"{self.name} cannot load the model", self._path, _FIX):
+        with refusing(f"{self.name} cannot load the model", self._path):
             self._toolkit = _built(recipe, verbose=False)
             _require_done(self._toolkit.init_runtime())
 
     def run(self, feed: Feed) -> Tensors:
-        with refusing(f"{self.name} cannot run the model", self._path, _FIX):
+        with refusing(f"{self.name} cannot run the model", self._path):
             results = self._toolkit.inference(
                 [feed[name] for name in self._inputs], data_format=["nchw"] * len(self._inputs)
             )

@@ -33,7 +33,6 @@ from pipeline.onnx_io import walk
 from pipeline.runtimes import litert, ort
 from pipeline.runtimes.mapping import Interface, Port, inverse
 from pipeline.runtimes.refusal import Refused
-from pipeline.store.digest import hash_file
 from pipeline.util.installed import PROGRAM, distribution_of
 from pipeline.util.text import quoted
 
@@ -54,12 +53,15 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     review.notes.append(read_table(__package__, "litert").citation)
 
 
-def _open(target: TargetModel, folder: Path) -> Opening:
+def open_file(target: TargetModel, path: Path, interface: Interface) -> Opening:
     loading.require_extra(_NAME, _MODULE, "litert")
+    load = partial(litert.LiteRtModel, path, target.threads)
+    return loading.BackendSession(converters.mapped(target, load, interface), _NAME)
+
+
+def _open(target: TargetModel, folder: Path) -> Opening:
     path = folder / target.file(_FILE)
-    return converters.open_mapped(
-        target, partial(litert.LiteRtModel, path, target.threads), _stored_interface(path), _NAME
-    )
+    return open_file(target, path, _stored_interface(path))
 
 
 def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
@@ -104,9 +106,8 @@ def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
 )
 def write(target: TargetModel, folder: Path) -> dict[str, str]:
     """LiteRT: model.tflite, converted by onnx2tf and run on the CPU"""
-    path = folder / target.file(_FILE)
-    convert(target, path)
-    return {path.name: hash_file(path)}
+    convert(target, folder / target.file(_FILE))
+    return target.hashes(folder)
 
 
 def convert(target: TargetModel, path: Path, *, full_integer: bool = False) -> Interface:
@@ -180,9 +181,8 @@ def _find_interface(target: TargetModel, path: Path, names: dict[str, str]) -> I
     interface, undecided = Interface([], []), []
     for value in fed_inputs(graph):
         if (name := names[value.name]) in takes:
-            interface.inputs.append(
-                Port(value.name, name, takes[name][0], _channels_last(4) if _is_image(value) else None)
-            )
+            perm = _channels_last(4) if _is_image(value) else None
+            interface.inputs.append(Port(value.name, name, takes[name][0], perm))
     for value in outputs:
         element, found = gives[names[value.name]]
         port, shape = Port(value.name, names[value.name], element), shape_of(value)

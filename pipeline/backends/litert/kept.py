@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import onnx
@@ -21,9 +22,8 @@ _MARK = re.compile(r"zoomakekept\d+x")
 
 class KeptNodes:
     def __init__(self, model: onnx.ModelProto, parameters: Mapping[str, Any]) -> None:
-        self.model = onnx.ModelProto()
+        self.model = deepcopy(model)
         """A copy, in which these nodes, their weights and their results have marks in their names."""
-        self.model.CopyFrom(model)
         self._layers: dict[str, str] = {}
         graph, is_named = self.model.graph, choose_nodes(model, parameters.get("keep_nodes", ()))
         stored, ports = operators.stored_tensors(graph), {value.name for value in (*graph.input, *graph.output)}

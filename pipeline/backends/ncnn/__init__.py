@@ -2,6 +2,7 @@
 
 import os
 import re
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,8 +25,7 @@ from pipeline.graph.quantization.precision import NARROWING_STEPS, Precision
 from pipeline.onnx_io import walk
 from pipeline.runtimes import ncnn
 from pipeline.runtimes.mapping import Interface, Port
-from pipeline.runtimes.refusal import Refused
-from pipeline.store.digest import hash_file
+from pipeline.runtimes.refusal import USUAL_FIX, Refused
 from pipeline.util.installed import PROGRAM, distribution_of
 
 _PARAM, _BIN = "model.param", "model.bin"
@@ -53,9 +53,8 @@ def _open(target: TargetModel, folder: Path) -> Opening:
     axes = {port.runtime_name: _batch_index(port) for port in (*interface.inputs, *interface.outputs)}
     param, weights = folder / target.file(_PARAM), folder / target.file(_BIN)
     names = [port.runtime_name for port in interface.outputs]
-    return converters.open_mapped(
-        target, partial(ncnn.NcnnModel, param, weights, axes, names, target.threads), interface, "ncnn"
-    )
+    load = partial(ncnn.NcnnModel, param, weights, axes, names, target.threads)
+    return loading.BackendSession(converters.mapped(target, load, interface), "ncnn")
 
 
 def _describe(target: TargetModel, folder: Path) -> dict[str, Any]:
@@ -121,9 +120,9 @@ def write(
         raise Refused(
             "pnnx cannot convert the model, and wrote layers that compute something else",
             details=explained(complaints, target.model),
-            fix="replace or cut off what it cannot take, with a step",
+            fix=USUAL_FIX,
         )
-    return {name: hash_file(folder / name) for name in map(target.file, (_PARAM, _BIN))}
+    return target.hashes(folder)
 
 
 def _least_version() -> str:
@@ -134,8 +133,7 @@ def _least_version() -> str:
 
 def _taking_floats(model: onnx.ModelProto) -> onnx.ModelProto:
     """ncnn is fed pixels as floats, and has no layer for the Cast that a model with a uint8 input begins with."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     outputs = {value.name for value in copy.graph.output}
     for value in fed_inputs(copy.graph):
         readers = [node for node in copy.graph.node if value.name in dataflow.reads(node)]

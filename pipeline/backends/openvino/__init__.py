@@ -6,17 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from pipeline.backends import loading, rules
+from pipeline.backends import converters, loading, rules
 from pipeline.backends.base import LoadResult, Opening, TargetModel, backend
 from pipeline.backends.findings import Review
 from pipeline.backends.operator_table import read_table
 from pipeline.backends.script import literal
 from pipeline.checks.trial import Trial
-from pipeline.errors import missing_extra
 from pipeline.graph.quantization.precision import Precision
 from pipeline.runtimes import openvino
 from pipeline.runtimes.refusal import Refused
-from pipeline.store.digest import hash_file
 
 _NAME = "OpenVINO"
 _XML, _BIN = "model.xml", "model.bin"
@@ -75,18 +73,16 @@ def write(
     target: TargetModel, folder: Path, *, fp16: Annotated[bool, "Store the weights as FP16"] = False
 ) -> dict[str, str]:
     """OpenVINO: model.xml and model.bin, run on the CPU"""
+    converters.require_runtime(_NAME, "openvino", "openvino")
     try:
-        loading.require_extra(_NAME, "openvino", "openvino")
         loading.call(_NAME, openvino.convert, target.skeleton.absolute(), folder / target.file(_XML), fp16)
-    except loading.Unavailable:
-        raise missing_extra("the openvino backend", "openvino") from None
     except Refused as refusal:
         refusal.fix = refusal.fix or (
             "if it names an operator that it lacks, replace that in a step of your own; "
             "if it cannot tell a shape or a rank, try set_input_shapes and fold_constants"
         )
         raise
-    return {name: hash_file(folder / name) for name in map(target.file, (_XML, _BIN))}
+    return target.hashes(folder)
 
 
 def _open_file(path: Path, threads: int | None = None) -> Opening:
