@@ -64,14 +64,11 @@ def check_static(review: Review, model: onnx.ModelProto, runtime: str) -> None:
 def _check_listed(target: TargetModel, review: Review, listed: Container[str], folds: bool) -> None:
     """An operator of another domain is listed with that in front. Constant stands for a weight, and needs no entry."""
     analysis = Analysis(target.model)
-
-    def name_of(node: Node) -> str:
-        return node.op_type if walk.is_standard(node.proto) else f"{node.proto.domain}.{node.op_type}"
-
-    unlisted = (node for node in analysis.nodes if name_of(node) not in listed and name_of(node) != "Constant")
-    groups = grouped(unlisted, lambda node: (name_of(node), analysis.needed_to_fold(node) < Dependence.DATA))
+    groups = grouped(
+        analysis.nodes, lambda node: (walk.operator_name(node.proto), analysis.needed_to_fold(node) < Dependence.DATA)
+    )
     for (operator, foldable), nodes in groups.items():
-        if foldable and folds:
+        if operator in listed or operator == "Constant" or (foldable and folds):
             continue
         cure = Cure(REPLACE)
         if foldable and operator != "DequantizeLinear":
@@ -99,14 +96,9 @@ def check_opset(review: Review, model: onnx.ModelProto, runtime: str, lowest: in
     nearest = max(lowest, min(version, highest or version))
     if version and version != nearest:
         bound = "later" if version < nearest else "earlier"
-        review.broken.append(
-            Violation(
-                "opset",
-                f"the model has opset {version}, and {runtime} takes opset {nearest} or {bound}",
-                f"set_opset with version = {nearest}",
-                steps=[{"use": "set_opset", "version": nearest}],
-            )
-        )
+        message = f"the model has opset {version}, and {runtime} takes opset {nearest} or {bound}"
+        step = {"use": "set_opset", "version": nearest}
+        review.broken.append(Violation("opset", message, f"set_opset with version = {nearest}", steps=[step]))
 
 
 def check_ir_version(review: Review, model: onnx.ModelProto, runtime: str, highest: int, highest_opset: int) -> None:

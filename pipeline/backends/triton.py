@@ -14,7 +14,7 @@ import onnx
 from google.protobuf.text_encoding import CEscape
 from onnx import TensorProto
 
-from pipeline.backends import loading, ort, rules
+from pipeline.backends import converters, loading, ort, rules
 from pipeline.backends.base import LoadResult, TargetModel, backend
 from pipeline.backends.batching import FREE_BATCH, check_batching
 from pipeline.backends.findings import Review, Violation
@@ -180,8 +180,7 @@ def _check_options(target: TargetModel) -> None:
 
 
 def _interface(model: onnx.ModelProto) -> tuple[Values, Values]:
-    outputs = inference.infer_shapes(model).graph.output
-    return fed_inputs(model.graph), list({value.name: value for value in outputs}.values())
+    return fed_inputs(model.graph), converters.unique_outputs(inference.infer_shapes(model).graph)
 
 
 def _is_batch_checked(target: TargetModel) -> bool:

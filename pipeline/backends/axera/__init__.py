@@ -4,7 +4,7 @@ The vendor's limits on attributes only warn. Its own published models go past th
 """
 
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,9 +40,9 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     analysis, operators = Analysis(target.model), read_table(__package__, target.backend)
     rules.check_opset(review, target.model, "Pulsar2", _LOWEST_OPSET, None)
     rules.check_static(review, target.model, "Pulsar2")
-    _check_casts(target, analysis, review)
+    _check_casts(target, analysis, review, operators.operators["Cast"].types)
     quantized = config.get("model_type") == "QuantONNX"
-    _check_operators(target, analysis, review, quantized=quantized)
+    _check_operators(target, analysis, review, {*operators.operators, *(QDQ if quantized else ())})
     if quantized and target.backend != _TAKES_QUANTIZED:
         review.warnings.append(
             f'Pulsar2 documents model_type = "QuantONNX" for the AX650, and not for the {target.backend.upper()}; '
@@ -111,8 +111,7 @@ def _chip(name: str) -> Callable[..., dict[str, str]]:
 ax637, ax650, ax620e = map(_chip, ("ax637", "ax650", "ax620e"))
 
 
-def _check_casts(target: TargetModel, analysis: Analysis, review: Review) -> None:
-    targets = read_table(__package__, target.backend).operators["Cast"].types
+def _check_casts(target: TargetModel, analysis: Analysis, review: Review, targets: Sequence[str]) -> None:
     casts = (
         node for node in analysis.nodes if node.op_type == "Cast" and node.results and element_type(node.results[0])
     )
@@ -130,12 +129,7 @@ def _check_casts(target: TargetModel, analysis: Analysis, review: Review) -> Non
         rules.refuse(review, "type", message, cure, nodes, "Cast")
 
 
-def _check_operators(target: TargetModel, analysis: Analysis, review: Review, *, quantized: bool) -> None:
-    listed = {
-        *read_table(__package__, target.backend).operators,
-        *(QDQ if quantized else ()),
-    }
-
+def _check_operators(target: TargetModel, analysis: Analysis, review: Review, listed: set[str]) -> None:
     def is_listed(node: Node) -> bool:  # the vendor's own operators have no set domain
         return node.op_type in listed and (is_onnx_operator(node.proto) or not onnx.defs.has(node.op_type))
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import onnx
 
 from pipeline.backends import converters, loading, rules
+from pipeline.backends.analysis import Analysis
 from pipeline.backends.base import Opening, TargetModel, backend
 from pipeline.backends.converters import Converter
 from pipeline.backends.findings import Review
@@ -43,7 +44,7 @@ _SAMPLE_AXIS = re.compile(r"\b((?:in|out)\d+)\.numpy\([^\n]*?batch_index=(\d+)")
 def apply_rules(target: TargetModel, review: Review) -> None:
     converters.require_heeded(target, ["to_fp16"], ["keep_nodes", "keep_ops"])
     converters.check_convertible(target, review, "pnnx")
-    review.unlikely += rules.labels(unlikely_nodes(target.model))
+    review.unlikely += rules.labels(unlikely_nodes(Analysis(target.model)))
     review.notes.append(read_table(__package__, "ncnn").citation)
 
 

@@ -23,9 +23,8 @@ _LIMITS = {
 }
 
 
-def unlikely_nodes(model: onnx.ModelProto) -> Iterator[Node]:
+def unlikely_nodes(analysis: Analysis) -> Iterator[Node]:
     """Those past a limit, and those that read a tensor which was given more axes than a Mat has."""
-    analysis = Analysis(model)
     raised: set[Tensor] = set()
     for node in analysis.nodes:
         if analysis.dependence(node) < Dependence.DATA:
@@ -48,8 +47,9 @@ def explained(complaints: Sequence[str], model: onnx.ModelProto) -> list[str]:
     """pnnx's complaints, and the nodes that they may be about, since it calls those by names of its own."""
     words = set(re.findall(r"[a-z]+", " ".join(complaints).lower()))
     words |= {_ONNX_NAMES[word].lower() for word in words & _ONNX_NAMES.keys()}
-    named = [node for node in Analysis(model).nodes if node.op_type.lower() in words]
-    unlikely = {node.label for node in unlikely_nodes(model)}
+    analysis = Analysis(model)
+    named = [node for node in analysis.nodes if node.op_type.lower() in words]
+    unlikely = {node.label for node in unlikely_nodes(analysis)}
     suspects = [node for node in named if node.label in unlikely or any(map(_is_high, node.results))] or named
     lines = [f"pnnx said: {line.removeprefix('| ')}" for line in complaints]
     return [*lines, f"in the ONNX model, see {shortened([node.label for node in suspects])}"] if suspects else lines

@@ -37,10 +37,10 @@ def apply_rules(target: TargetModel, review: Review) -> None:
     _check_types(target.model, review)
     _check_functions(target.model, review)
     rules.check_operators(review, target.model, _NAME, ("com.microsoft",), read_table(__package__, "opencv").operators)
-    model = inlined(target.model)
-    _warn_of_version_4(model, review)
-    _check_diagonals(model, review)
-    review.unlikely += rules.labels(filter(_adds_bias_of_higher_rank, Analysis(model).nodes))
+    analysis = Analysis(target.model)
+    _warn_of_version_4(inlined(target.model), review)
+    _check_diagonals(analysis, review)
+    review.unlikely += rules.labels(filter(_adds_bias_of_higher_rank, analysis.nodes))
     review.notes.append(read_table(__package__, "opencv").citation)
 
 
@@ -112,11 +112,9 @@ def _check_functions(model: onnx.ModelProto, review: Review) -> None:
         review.broken.append(Violation("function", "OpenCV does not expand local functions", cure, names, [], operator))
 
 
-def _check_diagonals(model: onnx.ModelProto, review: Review) -> None:
+def _check_diagonals(analysis: Analysis, review: Review) -> None:
     """The run cannot be left to find this: the results may be right, and the crash come later or not at all."""
-    if not any(node.op_type == "Einsum" for node in walk.nodes(model)):
-        return
-    if nodes := list(filter(_takes_matrix_diagonal, Analysis(model).nodes)):
+    if nodes := list(filter(_takes_matrix_diagonal, analysis.nodes)):
         message = "OpenCV 5.1 writes outside its memory when an Einsum takes the diagonal of a matrix"
         cure = cures.Cure("lower, which replaces it", ("lower",))
         rules.refuse(review, rules.RUNTIME_FAULT, message, cure, nodes, "Einsum")

@@ -113,11 +113,7 @@ def _version(target: TargetModel) -> int:
 def _check_operator(target: TargetModel, analysis: Analysis, review: Review, operator: str, nodes: list[Node]) -> None:
     """TensorRT goes by an operator's name alone, and looks among the plug-ins for one that it does not know."""
     version, plugins = _version(target), target.options.get("plugins")
-    entry, first, names = (
-        read_table(__package__, "tensorrt").operators.get(operator),
-        nodes[0].proto,
-        rules.labels(nodes),
-    )
+    entry = read_table(__package__, "tensorrt").operators.get(operator)
     message, cure = f"TensorRT {version} has no {operator}", Cure(REPLACE)
     if entry and entry.since <= version:
         namesakes = (node for node in nodes if not walk.is_standard(node.proto))
@@ -132,9 +128,9 @@ def _check_operator(target: TargetModel, analysis: Analysis, review: Review, ope
     elif operator in _PLUGINS_GONE_IN_11 and version >= 11 and not plugins:
         cure = Cure("set version = 10, or replace the detector's tail with append_nms")
     elif note := _origin(operator):
-        review.notes.append(f"{shortened(names)} is {note}")
+        review.notes.append(f"{shortened(rules.labels(nodes))} is {note}")
         return
-    elif not is_onnx_operator(first) and first.domain not in rules.ONNXRUNTIME_DOMAINS:
+    elif not is_onnx_operator(nodes[0].proto) and nodes[0].proto.domain not in rules.ONNXRUNTIME_DOMAINS:
         if plugins:
             review.warnings.append(f"{operator} must come from one of the plugins, which was not checked")
             return
