@@ -58,9 +58,8 @@ class OpenVinoModel(Model):
         if strange := [port.any_name for port in compiled.inputs if port.get_names().isdisjoint(feed)]:
             what = f"{self.name} changes the model's inputs"
             raise refusal(what, f'one is now "{strange[0]}"', self._path, loaded=True)
-        kept = {
-            name for port in compiled.inputs for name in port.get_names()
-        }  # it may drop an input that nothing reads
+        # It may drop an input that nothing reads.
+        kept = {name for port in compiled.inputs for name in port.get_names()}
         try:
             results = compiled({name: array for name, array in feed.items() if name in kept})
         except Exception as error:

@@ -12,6 +12,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter, methodcaller
 from typing import Any, Generic, Self, TypeVar
 
 from pipeline import runtimes
@@ -115,11 +116,12 @@ class Session(Generic[Loaded]):
         return self.call(_turn, feeds, _TURN_RUNS, by_cpu)
 
     def load_seconds(self) -> float:
-        return self.call(_load_seconds)
+        return float(self.call(attrgetter("load_seconds")))
 
     def peak_memory(self) -> tuple[int, int | None]:
         """As `Model.peak_memory`. It is the model's own only after `runtimes.restart`."""
-        return self.call(_peak_memory)
+        process, peak = self.call(methodcaller("peak_memory"))
+        return process, peak
 
     def call(self, function: Callable[[Loaded, *Arguments], Result], *arguments: *Arguments) -> Result:
         """Run `function(model, *arguments)` in the child."""
@@ -181,14 +183,6 @@ def _cpu_seconds(timer: Callable[[], float]) -> float:
     started = time.process_time()
     seconds = timer()
     return min(seconds, time.process_time() - started)
-
-
-def _load_seconds(model: Model) -> float:
-    return model.load_seconds
-
-
-def _peak_memory(model: Model) -> tuple[int, int | None]:
-    return model.peak_memory()
 
 
 def _apply(key: str, load: Callable[[], Model], function: Callable[..., Any], arguments: Sequence[Any]) -> Any:

@@ -50,9 +50,8 @@ class PathSource(Source):
         """The members of a model's file are the files beside it."""
         if self.path.lower().endswith(MODEL_SUFFIXES):
             return posixpath.join(posixpath.dirname(self.path), member)
-        is_archive = os.path.isfile(self.path) or self.path.lower().endswith(
-            _ARCHIVE_SUFFIXES
-        )  # a task may yet make it
+        # The name counts too, since a task may yet make the archive.
+        is_archive = os.path.isfile(self.path) or self.path.lower().endswith(_ARCHIVE_SUFFIXES)
         return "" if is_archive else posixpath.join(self.path, member)
 
     def provenance(self, model_sha256: str) -> dict[str, Any]:

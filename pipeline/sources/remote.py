@@ -40,9 +40,6 @@ class RemoteSource(Source):
     def public_location(self) -> dict[str, Any]:
         """The keys that say where the model is, without any credential."""
 
-    def archive_member(self) -> str:
-        return ""
-
     def token(self) -> str:
         return ""
 
@@ -87,12 +84,12 @@ class RemoteSource(Source):
 
     def obtain(self, destination: Destination) -> Obtained:
         blob, data = self._download_all(destination)
-        name = self.shown()
-        if archive_format(blob) or self.archive_member():
+        name, member = self.shown(), self.split()[1]
+        if archive_format(blob) or member:
             from pipeline.sources.archive import Archive  # zipfile and tarfile are slow to import
 
             archive = Archive(blob, name, destination.folder, set(destination.present.values()))
-            return model_in(archive, self.archive_member(), data)
+            return model_in(archive, member, data)
 
         def data_blob(location: str) -> Path:
             if location not in data:

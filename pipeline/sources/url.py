@@ -29,9 +29,6 @@ class UrlSource(RemoteSource):
     def split(self) -> tuple[Source, str]:
         return replace(self, member=""), self.member
 
-    def archive_member(self) -> str:
-        return self.member
-
     def file_name_in_key(self) -> str:
         return self.member
 
