@@ -3,26 +3,23 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from pipeline.data.audio_features import Extractor
 from pipeline.data.decoder import typed_feed
 from pipeline.data.folder import TRANSCRIPT_SUFFIXES, SampleFile, evenly_spread, files_in, sample_files
 from pipeline.data.labels import Labels, doubtful, folder_labels
-from pipeline.data.stream import Batch, SampleStream
+from pipeline.data.stream import Batch, Inputs, SampleStream
 from pipeline.data.tables import lines_of, read_rows
 from pipeline.errors import BuildError, missing_extra
 from pipeline.manifest.data_kinds import AudioFolder
 from pipeline.onnx_io.weights import Array
 from pipeline.store.file_types import describe_placeholder
 from pipeline.util.text import some_quoted
-
-Shape = Sequence[int | str | None]
 
 _MASK = "attention_mask"
 _FILE_COLUMNS = ("file_name", "filename", "file", "path", "audio")
@@ -33,24 +30,12 @@ _LONGEST_SECONDS = 3600
 class AudioStream(SampleStream):
     """Its labels are the classes of its sub-folders."""
 
-    def __init__(
-        self,
-        data: AudioFolder,
-        inputs: Sequence[onnx.ValueInfoProto],
-        shapes: Mapping[str, Shape | None],
-        fixed: Mapping[str, Array],
-    ) -> None:
+    def __init__(self, data: AudioFolder, inputs: Inputs) -> None:
         if not (find_spec("soundfile") and find_spec("soxr")):
             raise missing_extra("a data set of audio", "audio")
-        self._data, self._inputs, self._fixed = data, {value.name: value for value in inputs}, fixed
-        unfed = [name for name in self._inputs if name not in (*fixed, _MASK)]
-        if len(unfed) != 1:
-            raise BuildError(
-                f"{data} feeds one input, and the model needs {some_quoted(unfed) or 'none'}",
-                fix="give the other inputs a value with bind_inputs or verify.values, or use an .npz of samples",
-            )
-        self._input, self._extractor = unfed[0], Extractor.of(data)
-        shape = shapes[self._input] or [None, None]
+        self._data, self._inputs, self._fixed = data, inputs.declared, inputs.fixed
+        self._input, self._extractor = inputs.the_one_fed(data, besides=_MASK), Extractor.of(data)
+        shape = inputs.shapes[self._input] or [None, None]
         self._batch, self._length = (size if isinstance(size, int) else None for size in (shape[0], shape[-1]))
         files = sample_files(data)
         self._chosen, labels = evenly_spread(len(files), data.limit), folder_labels(data, files)

@@ -1,6 +1,6 @@
 """A folder of images as samples for a model's image input."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -12,19 +12,17 @@ from pipeline.data.folder import evenly_spread, sample_files
 from pipeline.data.image_processor import ImageSettings, image_settings
 from pipeline.data.labels import Labels, folder_labels
 from pipeline.data.pixels import MOST_PIXELS, Size, View, open_image
-from pipeline.data.stream import Batch, SampleStream
+from pipeline.data.stream import Batch, Inputs, SampleStream, Shape
 from pipeline.errors import BuildError, missing_extra
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of, type_name
 from pipeline.manifest.data_kinds import Frames, ImageFolder
 from pipeline.onnx_io.weights import Array
 from pipeline.util.fitting import Span, covered, placement
-from pipeline.util.text import counted, quoted, shape_text
+from pipeline.util.text import counted, shape_text
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-Shape = Sequence[int | str | None]
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
@@ -42,30 +40,21 @@ class _Geometry:
 
 
 class ImageStream(SampleStream):
-    def __init__(
-        self,
-        data: ImageFolder,
-        inputs: Sequence[onnx.ValueInfoProto],
-        shapes: Mapping[str, Shape | None],
-        fixed: Mapping[str, Array],
-        batch: int,
-    ) -> None:
+    def __init__(self, data: ImageFolder, inputs: Inputs) -> None:
         if not find_spec("PIL"):
             raise missing_extra("a data set of images", "images")
         self.settings = settings = image_settings(data)
-        value = _image_input(data, inputs, fixed)
-        self.input, self.feeds_frames = value.name, data.frames is not None
-        self._fixed = {other.name: fixed[other.name] for other in inputs if other is not value}
+        self.input, self.feeds_frames = inputs.the_one_fed(data), data.frames is not None
+        self._fixed = {name: inputs.fixed[name] for name in inputs.declared if name != self.input}
         fed = _as_frames(settings, data.frames) if data.frames else settings
-        self._renderer = _Renderer(fed, value, shapes[value.name])
+        self._renderer = _Renderer(fed, inputs.declared[self.input], inputs.shapes[self.input])
         geometry, files = self._renderer.geometry, sample_files(data)
-        chosen, labels = (
-            evenly_spread(len(files), data.limit),
-            Labels() if data.annotations else folder_labels(data, files),
-        )
+        chosen = evenly_spread(len(files), data.limit)
+        labels = Labels() if data.annotations else folder_labels(data, files)
         self.files = [files[index] for index in chosen]
         self._photo_sizes: dict[int, Size] = {}
-        per_feed = (batch if geometry.size and not fixed else 1) if geometry.batch is None else geometry.batch or 1
+        free_batch = inputs.batch if geometry.size and not inputs.fixed else 1
+        per_feed = free_batch if geometry.batch is None else geometry.batch or 1
         super().__init__(str(data), len(chosen), None if labels.values is None else labels.values[chosen], per_feed)
         self.labels_problem, self.class_folders = labels.problem, labels.folders
 
@@ -90,10 +79,8 @@ class ImageStream(SampleStream):
         """
         settings, frames = self.settings, self.settings.frames
         channels_first = _geometry(settings, value.name, shape, raw=False).channels_first
-        declared, sides = (
-            list(shape_of(value) or [None] * len(shape)),
-            slice(-2, None) if channels_first else slice(-3, -1),
-        )
+        declared = list(shape_of(value) or [None] * len(shape))
+        sides = slice(-2, None) if channels_first else slice(-3, -1)
         wanted: list[int | str | None] = list(shape)
         if settings.size or settings.published_size or settings.edges:
             wanted[sides] = declared[sides]
@@ -201,18 +188,6 @@ class _Renderer:
                 fix="give one number, or one for each channel",
             )
         return np.array(numbers, np.float64)
-
-
-def _image_input(
-    data: ImageFolder, inputs: Sequence[onnx.ValueInfoProto], fixed: Mapping[str, Array]
-) -> onnx.ValueInfoProto:
-    unfed = [value for value in inputs if value.name not in fixed]
-    if len(unfed) != 1:
-        raise BuildError(
-            f"{data} feeds one input, and the model needs {quoted(value.name for value in unfed) or 'none'}",
-            fix="give the other inputs a value with bind_inputs or verify.values, or use an .npz of samples",
-        )
-    return unfed[0]
 
 
 def _pixel_type(data: ImageFolder, value: onnx.ValueInfoProto) -> np.dtype[Any]:

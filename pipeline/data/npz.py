@@ -4,7 +4,7 @@ import contextlib
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 import onnx
 
-from pipeline.data.stream import Batch, SampleStream
+from pipeline.data.stream import Batch, Inputs, SampleStream, Shape
 from pipeline.errors import BuildError, no_file, unknown
 from pipeline.graph.axes import is_batch_axis
 from pipeline.graph.declared import could_equal
@@ -20,8 +20,6 @@ from pipeline.graph.elements import element_name
 from pipeline.graph.interface import type_name
 from pipeline.onnx_io.weights import Array
 from pipeline.util.text import counted, quoted, shape_text
-
-Shape = Sequence[int | str | None]
 
 LABELS = "labels"
 _UNNAMED = "arr_0"  # what numpy.savez(file, array) calls it
@@ -60,20 +58,12 @@ class NpzStream(SampleStream):
     An input that has one value keeps it while the others vary.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        inputs: Sequence[onnx.ValueInfoProto],
-        shapes: Mapping[str, Shape | None],
-        fixed: Mapping[str, Array],
-        batch: int,
-    ) -> None:
-        self._path = path
+    def __init__(self, path: Path, inputs: Inputs) -> None:
+        self._path, self._inputs, shapes = path, inputs.declared, inputs.shapes
         members, one_feed = _read_headers(path)
         labels = None if LABELS in shapes else members.pop(LABELS, None)
-        members = _by_input(members, list(shapes), fixed, path)
-        self._inputs = {value.name: value for value in inputs if value.name in members}
-        self._fixed = {name: fixed[name] for name in shapes if name not in members}
+        members = _by_input(members, inputs, path)
+        self._fixed = {name: inputs.fixed[name] for name in shapes if name not in members}
         for name, member in members.items():
             if member.dtype.hasobject:
                 raise BuildError(f"{path.name} cannot be read: {_OBJECTS}", fix=_HOW_TO_SAVE)
@@ -81,11 +71,19 @@ class NpzStream(SampleStream):
         whole = {name: _as_values(member, shapes[name]) for name, member in members.items()}
         label_count = labels.shape[0] if labels and labels.shape else None
         rows = {} if one_feed and all(whole.values()) else _as_rows(members, shapes, whole, label_count)
-        self._columns = {name: rows.get(name) or whole[name] or self._refuse(name, members, shapes) for name in members}
+        self._columns: dict[str, _Column] = {}
+        for name, member in members.items():
+            if not (column := rows.get(name) or whole[name]):
+                raise ShapeMismatch(
+                    f'"{name}" in {path.name} has shape {list(member.shape)}, '
+                    f"and that input takes {shape_text(shapes[name] or ())}",
+                    fix="save one sample in the input's shape, or a stack of them along an extra first axis",
+                )
+            self._columns[name] = column
         self._batched = set(rows)
         first_sizes = [(shapes[name] or [])[0] for name in rows]
         self._fixed_batch = next((size for size in first_sizes if isinstance(size, int)), 0)
-        per_feed = (self._fixed_batch or batch) if rows else 1
+        per_feed = (self._fixed_batch or inputs.batch) if rows else 1
         if rows and not self._fixed_batch and (self._fixed or len(rows) < len(members)):
             per_feed = 1  # the other inputs hold a value for one sample
         count = max((column.count for column in (rows or self._columns).values()), default=1)
@@ -126,13 +124,6 @@ class NpzStream(SampleStream):
                     details=[f'"{name}" has {column.count}' for name, column in self._columns.items()],
                     fix="give every input the same number of samples, or just one",
                 )
-
-    def _refuse(self, name: str, members: Mapping[str, _Member], shapes: Mapping[str, Shape | None]) -> _Column:
-        raise ShapeMismatch(
-            f'"{name}" in {self._path.name} has shape {list(members[name].shape)}, '
-            f"and that input takes {shape_text(shapes[name] or ())}",
-            fix="save one sample in the input's shape, or a stack of them along an extra first axis",
-        )
 
 
 class ShapeMismatch(BuildError):
@@ -193,10 +184,8 @@ def _read_headers(path: Path) -> tuple[dict[str, _Member], bool]:
         return members, archive.comment == _ONE_FEED
 
 
-def _by_input(
-    members: dict[str, _Member], names: list[str], fixed: Mapping[str, Array], path: Path
-) -> dict[str, _Member]:
-    needed = [name for name in names if name not in fixed]
+def _by_input(members: dict[str, _Member], inputs: Inputs, path: Path) -> dict[str, _Member]:
+    names, needed = list(inputs.declared), inputs.unfed
     if list(members) == [_UNNAMED] and len(needed) == 1:
         return {needed[0]: members[_UNNAMED]}
     for name in members:
@@ -207,11 +196,6 @@ def _by_input(
     if missing := [name for name in needed if name not in members]:
         raise BuildError(f"{path.name} has no array for input {quoted(missing)}", fix=_HOW_TO_SAVE)
     return {name: members[name] for name in names if name in members}
-
-
-def array_names(path: Path) -> list[str]:
-    """The names of the arrays, but for the labels."""
-    return [name for name in _read_headers(path)[0] if name != LABELS]
 
 
 def _as_values(member: _Member, shape: Shape | None) -> _Column | None:

@@ -1,19 +1,18 @@
 """How a model's parts feed each other, and samples for a part as the parts before it really give them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from pipeline.data.decoder import Decoder, Signature, State, cache_of, typed_feed
 from pipeline.data.folder import evenly_spread
 from pipeline.data.greedy import LoadedDecoder, Rules, Runner, decode, step
-from pipeline.data.stream import Batch, Feed, SampleStream
+from pipeline.data.stream import Batch, Feed, Inputs, SampleStream
 from pipeline.errors import BuildError
 from pipeline.manifest.data_kinds import DataSet
 from pipeline.onnx_io.reader import read_skeleton
@@ -79,9 +78,6 @@ class Pipeline:
         giving = [name for name, signature in self.signatures.items() if output in signature.outputs]
         return max(([*self.before(name), name] for name in giving or self.signatures), key=len)
 
-    def is_fed_by_others(self, part: str) -> bool:
-        return self.entry_for(part) != part
-
     def entry_for(self, part: str) -> str:
         """The part that takes the data set's own samples."""
         return next(iter(self.before(part)), self.first_decoder if part in self.decoders else part)
@@ -109,16 +105,9 @@ def aliased(values: Mapping[str, Array]) -> dict[str, Array]:
 class PartStream(SampleStream):
     """What the sources of the other parts give a part. A decoder gets its own tokens, with and without a cache."""
 
-    def __init__(
-        self,
-        data: DataSet,
-        pipeline: Pipeline,
-        raw: SampleStream,
-        inputs: Sequence[onnx.ValueInfoProto],
-        fixed: Mapping[str, Array],
-    ) -> None:
-        self._data, self._pipeline, self._raw, self._fixed = data, pipeline, raw, fixed
-        self._inputs = {value.name: value for value in inputs}
+    def __init__(self, data: DataSet, pipeline: Pipeline, raw: SampleStream, inputs: Inputs) -> None:
+        self._data, self._pipeline, self._raw = data, pipeline, raw
+        self._inputs, self._fixed = inputs.declared, inputs.fixed
         self._decoder = pipeline.decoders.get(data.part)
         self._each = _CACHED_FEEDS if self._decoder and cache_of(self._inputs) else 1
         self._rules = Rules.of(data) if self._decoder and pipeline.before(data.part) else None

@@ -11,7 +11,7 @@ from pipeline.data.folder import evenly_spread
 from pipeline.data.images import ImageStream
 from pipeline.data.npz import NpzStream
 from pipeline.data.parts import PartStream, Pipeline
-from pipeline.data.stream import SampleStream
+from pipeline.data.stream import Inputs, SampleStream, Shape
 from pipeline.data.text import TextStream
 from pipeline.errors import BuildError
 from pipeline.graph.interface import fed_inputs, shape_of
@@ -23,7 +23,7 @@ def read_samples(
     source: Samples | str,
     inputs: Sequence[onnx.ValueInfoProto] | onnx.ModelProto,
     *,
-    shapes: Mapping[str, Sequence[int | str | None] | None] | None = None,
+    shapes: Mapping[str, Shape | None] | None = None,
     fixed: Mapping[str, Array] | None = None,
     batch: int = 1,
 ) -> SampleStream:
@@ -33,20 +33,22 @@ def read_samples(
     up to `batch` samples where the batch is free. Where it is fixed, the last feed is filled up with repeats.
     """
     values = fed_inputs(inputs.graph) if isinstance(inputs, onnx.ModelProto) else inputs
-    wanted = {value.name: (shapes or {}).get(value.name, shape_of(value)) for value in values}
-    fixed = fixed or {}
+    declared = {value.name: value for value in values}
+    sized = {name: (shapes or {}).get(name, shape_of(value)) for name, value in declared.items()}
+    wanted = Inputs(declared, sized, fixed or {}, batch)
     if not isinstance(source, DataSet):
-        return NpzStream(Path(source), values, wanted, fixed, batch)
-    if source.part and (pipeline := Pipeline.read(source.parts)).is_fed_by_others(source.part):
-        entry = pipeline.signatures[pipeline.entry_for(source.part)]
-        raw = read_samples(replace(source, part=""), list(entry.inputs.values()), fixed=fixed)
-        return PartStream(source, pipeline, raw, values, fixed)
+        return NpzStream(Path(source), wanted)
+    if source.part:
+        pipeline = Pipeline.read(source.parts)
+        if (entry := pipeline.entry_for(source.part)) != source.part:
+            raw = read_samples(replace(source, part=""), list(pipeline.signatures[entry].inputs.values()), fixed=fixed)
+            return PartStream(source, pipeline, raw, wanted)
     if isinstance(source, ImageFolder):
-        return ImageStream(source, values, wanted, fixed, batch)
+        return ImageStream(source, wanted)
     if isinstance(source, TextFile):
-        return TextStream(source, values, wanted, fixed, batch)
+        return TextStream(source, wanted)
     assert isinstance(source, AudioFolder)
-    return AudioStream(source, values, wanted, fixed)
+    return AudioStream(source, wanted)
 
 
 def calibration_samples(source: Samples | None, limit: int | None, model: onnx.ModelProto) -> SampleStream | None:

@@ -2,16 +2,46 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import onnx
+
 from pipeline.errors import BuildError
+from pipeline.manifest.data_kinds import DataSet
 from pipeline.onnx_io.weights import Array
 from pipeline.util import progress
+from pipeline.util.text import some_quoted
 
 Feed = dict[str, Array]
 """A value for each input of a model."""
+Shape = Sequence[int | str | None]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Those of the model that a stream feeds."""
+
+    declared: Mapping[str, onnx.ValueInfoProto]
+    shapes: Mapping[str, Shape | None]
+    fixed: Mapping[str, Array]
+    """Values that the data set need not hold."""
+    batch: int
+    """The most samples in a feed, where the batch is free."""
+
+    @property
+    def unfed(self) -> list[str]:
+        return [name for name in self.declared if name not in self.fixed]
+
+    def the_one_fed(self, data: DataSet, besides: str = "") -> str:
+        unfed = [name for name in self.unfed if name != besides]
+        if len(unfed) != 1:
+            raise BuildError(
+                f"{data} feeds one input, and the model needs {some_quoted(unfed) or 'none'}",
+                fix="give the other inputs a value with bind_inputs or verify.values, or use an .npz of samples",
+            )
+        return unfed[0]
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,23 @@
 """A file of text as samples, through the model's tokenizer."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 
 from pipeline.data.decoder import cache_of, empty_cache, typed_feed
 from pipeline.data.folder import evenly_spread
 from pipeline.data.labels import Labels, class_names, class_of, doubtful
 from pipeline.data.side_files import load_tokenizer, settings
-from pipeline.data.stream import Batch, Feed, SampleStream
+from pipeline.data.stream import Batch, Feed, Inputs, SampleStream
 from pipeline.data.tables import Row, column_key, read_rows
 from pipeline.errors import BuildError
 from pipeline.manifest.data_kinds import CONFIG, TextFile
-from pipeline.onnx_io.weights import Array
 from pipeline.util.text import some_quoted
 
 if TYPE_CHECKING:
     from tokenizers import CompiledTokenizer
-
-Shape = Sequence[int | str | None]
 
 _TOKENS, _MASK = "input_ids", "attention_mask"
 _USUAL_LENGTH = 512
@@ -30,18 +26,11 @@ _USUAL_LENGTH = 512
 class TextStream(SampleStream):
     """A decoder gets each text whole, with an empty cache."""
 
-    def __init__(
-        self,
-        data: TextFile,
-        inputs: Sequence[onnx.ValueInfoProto],
-        shapes: Mapping[str, Shape | None],
-        fixed: Mapping[str, Array],
-        batch: int,
-    ) -> None:
-        self._data, self._inputs, self._fixed = data, {value.name: value for value in inputs}, fixed
-        unfed = [name for name in self._inputs if name not in fixed]
+    def __init__(self, data: TextFile, inputs: Inputs) -> None:
+        self._data, self._inputs, self._fixed = data, inputs.declared, inputs.fixed
+        unfed = inputs.unfed
         self._tokens = unfed[0] if len(unfed) == 1 else _TOKENS
-        shape = shapes.get(self._tokens, ())
+        shape = inputs.shapes.get(self._tokens, ())
         if len(shape := [None, None] if shape is None else shape) != 2:
             raise BuildError(
                 f'{data} feeds "{_TOKENS}" of shape [batch, tokens], and the model takes {some_quoted(unfed)}',
@@ -57,7 +46,7 @@ class TextStream(SampleStream):
         lines, labels = self._survey()
         chosen = evenly_spread(len(lines), data.limit)
         self._lines = [lines[index] for index in chosen]
-        per_feed = self._batch or (batch if _MASK in unfed and not fixed else 1)
+        per_feed = self._batch or (inputs.batch if _MASK in unfed and not inputs.fixed else 1)
         super().__init__(str(data), len(chosen), None if labels.values is None else labels.values[chosen], per_feed)
         self.labels_problem = labels.problem
 
