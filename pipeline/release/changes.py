@@ -49,7 +49,7 @@ def _change(name: str, old: Entry, new: Entry) -> dict[str, Any] | None:
         "artifact": name,
         "files": files,
         "why": causes(old, new) if files else ["the files are the same, and their checks came out otherwise"],
-        "differences": list(map(str, differences)),
+        "differences": differences,
         "operators": operator_counts(old, new),
         "bytes": [old["bytes"], new["bytes"]],
     } | ({"accuracy": accuracy} if any(accuracy) else {})

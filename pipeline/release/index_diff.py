@@ -3,7 +3,6 @@
 import difflib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,6 @@ from pipeline.util.text import accuracy_text, change_text, changed_order, counte
 
 _LONGEST_VALUE = 120
 _DERIVED_FROM_THE_SOURCE = ("skeleton_sha256", "operators")
-
-
-@dataclass(frozen=True, slots=True)
-class Difference:
-    subject: str
-    old: str | None
-    """None if the subject was added."""
-    new: str | None
-
-    def __str__(self) -> str:
-        return change_text(self.subject, self.old, self.new)
 
 
 def differing_files(old: Entry, new: Entry) -> list[str]:
@@ -44,19 +32,19 @@ def paired_parts(old: Entry, new: Entry) -> Iterator[tuple[str, Entry, Entry]]:
 
 def declared_causes(old: Entry, new: Entry) -> list[str]:
     """The differences in parts, sources, steps, backend, licence, options and library versions, one sentence each."""
-    causes = list(differences('the part "{}"', *(dict.fromkeys(entry["parts"], "") for entry in (old, new))))
-    causes = [Difference(each.subject, each.old and "", each.new and "") for each in causes]
+    causes = [change_text(f'the part "{part}"', "", None) for part in old["parts"] if part not in new["parts"]]
+    causes += [change_text(f'the part "{part}"', None, "") for part in new["parts"] if part not in old["parts"]]
     for part, *pair in paired_parts(old, new):
         sources = ({k: v for k, v in e["source"].items() if k not in _DERIVED_FROM_THE_SOURCE} for e in pair)
         own = [*differences("the source's {}", *sources), *_step_differences(*(each["steps"] for each in pair))]
-        causes += _in_part(part, [*own, *differences("option {}", *(each["options"] for each in pair))])
+        own += differences("option {}", *(each["options"] for each in pair))
+        causes += [_label(part) + cause for cause in own]
     causes += differences("the {}", *({"backend": each["backend"], "license": each["license"]} for each in (old, new)))
     causes += differences('the side file "{}"', _side_files(old), _side_files(new))
     # A library that was added or removed follows from a change of steps, which is listed already.
-    causes += (
-        found for found in differences("library {}", old["libraries"], new["libraries"]) if found.old and found.new
-    )
-    return list(map(str, causes))
+    shared = [name for name in old["libraries"] if name in new["libraries"]]
+    causes += differences("library {}", *({name: each["libraries"][name] for name in shared} for each in (old, new)))
+    return causes
 
 
 def causes(old: Entry, new: Entry) -> list[str]:
@@ -76,12 +64,12 @@ def causes(old: Entry, new: Entry) -> list[str]:
     return found
 
 
-def effects(old: Entry, new: Entry) -> list[Difference]:
+def effects(old: Entry, new: Entry) -> list[str]:
     """The differences that a user of the artifact would notice: interface, opsets, verdicts and accuracy."""
-    return [each for part, *pair in paired_parts(old, new) for each in _in_part(part, _effects(*pair))]
+    return [_label(part) + each for part, *pair in paired_parts(old, new) for each in _effects(*pair)]
 
 
-def _effects(old: Entry, new: Entry) -> list[Difference]:
+def _effects(old: Entry, new: Entry) -> list[str]:
     found = [*_interface("input", old["inputs"], new["inputs"]), *_interface("output", old["outputs"], new["outputs"])]
     found += differences("opset {}", old["opsets"], new["opsets"])
     found += differences("the {} verdict", old["verdicts"], new["verdicts"])
@@ -90,10 +78,6 @@ def _effects(old: Entry, new: Entry) -> list[Difference]:
 
 def _label(part: str) -> str:
     return f'part "{part}": ' if part else ""
-
-
-def _in_part(part: str, found: list[Difference]) -> list[Difference]:
-    return [replace(each, subject=_label(part) + each.subject) for each in found]
 
 
 def _side_files(entry: Entry) -> dict[str, str]:
@@ -116,12 +100,12 @@ def operator_counts(old: Entry, new: Entry) -> dict[str, list[Any]]:
     return {name: pair for name, pair in sorted(counts.items()) if pair[0] != pair[1]}
 
 
-def differences(subject: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Difference]:
+def differences(subject: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
     """The keys whose values differ between two tables. `subject` has a "{}" where the key goes."""
     for key in {**old, **new}:
         if key not in old or key not in new or old[key] != new[key]:
             before, after = (_text(key, table[key]) if key in table else None for table in (old, new))
-            yield Difference(key.join(subject.rsplit("{}", 1)), before, after)
+            yield change_text(key.join(subject.rsplit("{}", 1)), before, after)
 
 
 def _stage_hashes(entry: Entry) -> list[object]:
@@ -133,7 +117,7 @@ def _recipe(steps: list[Step]) -> list[object]:
     return [[step["use"], step["parameters"]] for step in steps]
 
 
-def _step_differences(old: list[Step], new: list[Step]) -> Iterator[Difference]:
+def _step_differences(old: list[Step], new: list[Step]) -> Iterator[str]:
     def label(steps: list[Step], at: int) -> str:
         return f"step {at + 1} ({steps[at]['use']})"
 
@@ -145,21 +129,21 @@ def _step_differences(old: list[Step], new: list[Step]) -> Iterator[Difference]:
         for at in range(new_start, new_end):
             match = next((candidate for candidate in gone if old[candidate]["use"] == new[at]["use"]), None)
             if match is None:
-                yield Difference(label(new, at), None, "")
+                yield change_text(label(new, at), None, "")
             else:
                 gone.remove(match)
                 subject = f"parameter {{}} of {label(new, at)}"
                 yield from differences(subject, old[match]["parameters"], new[at]["parameters"])
-        yield from (Difference(label(old, at), "", None) for at in gone)
+        yield from (change_text(label(old, at), "", None) for at in gone)
 
 
-def _interface(role: str, old: list[Value], new: list[Value]) -> Iterator[Difference]:
+def _interface(role: str, old: list[Value], new: list[Value]) -> Iterator[str]:
     before, after = (
         {value["name"]: value["type"] + shape_text(value["shape"]) for value in values} for values in (old, new)
     )
     yield from differences(f'{role} "{{}}"', before, after)
     if orders := changed_order(before, after):
-        yield Difference(f"the order of the {role}s", *orders)
+        yield change_text(f"the order of the {role}s", *orders)
 
 
 def _text(key: str, value: object) -> str:

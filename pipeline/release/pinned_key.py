@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from pipeline.artifact.index import Entry, Index
+from pipeline.artifact.index import Index
 from pipeline.errors import BuildError
 from pipeline.release.signing import PIN_FILE, PublicKey
 from pipeline.store.files import json_bytes, read_json
@@ -64,9 +64,3 @@ def pin_for(folder: Path, key_file: str | None, *, forget: bool) -> PinnedKey | 
         what = "the folder was pulled with another key"
         raise BuildError(what, where=str(folder), fix=f"to trust {key_file} from now on, add {_FORGET}")
     return remembered
-
-
-def require_signed(entry: Entry, artifact: str, where: str) -> None:
-    if "signature_sha256" not in entry:
-        what = f"{artifact} was kept from a release that this key did not sign"
-        raise BuildError(what, where=where, fix="build it, and publish again with --sign")

@@ -23,9 +23,8 @@ from pipeline.store.files import files_below, json_bytes
 from pipeline.store.modes import make_executable
 from pipeline.store.storage import FileInfo, SourceChanged, Storage, local_folder, open_storage, shown
 from pipeline.util.paths import BUILD, DIST, INDEX, JOURNAL, MANIFEST_FILE
-from pipeline.util.text import quoted
+from pipeline.util.text import quoted, some_quoted
 
-_NAMES_SHOWN = 5
 _CLUTTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
@@ -123,7 +122,7 @@ def _sign(storage: Storage, name: str, entry: Entry, key: PrivateKey) -> None:
 
 
 def _write_if_changed(storage: Storage, name: str, data: bytes) -> str:
-    """Returns the sha256."""
+    """Returns the sha256. The file is read anew, since another publisher may have replaced it meanwhile."""
     if storage.read(name, len(data) + 1) != data:
         storage.write(name, data)
     return hash_bytes(data)
@@ -172,9 +171,8 @@ def _warn_of_own_files(name: str, entry: Entry, warn: Callable[[str], None]) -> 
     found = (Path(path).relative_to(folder) for path in files_below(folder) if path != folder)
     names = (path.as_posix() for path in found if path.name not in _CLUTTER)
     if left_out := [file for file in names if file not in entry["files"] and file != CHECKS_FILE]:
-        more = f" and {len(left_out) - _NAMES_SHOWN} more" if len(left_out) > _NAMES_SHOWN else ""
         warn(
-            f"{folder} holds {quoted(left_out[:_NAMES_SHOWN])}{more}, which the release leaves out; "
+            f"{folder} holds {some_quoted(left_out)}, which the release leaves out; "
             f"to ship a file with the model, move it out of {DIST}/ and list it under `files` in {MANIFEST_FILE}"
         )
 
@@ -220,10 +218,11 @@ def _place(storage: Storage, first: str, checks: bytes, last: Entry | None) -> t
     latest = [last["path"]] if last and last["path"].startswith(f"{first}-") else []
     for folder in dict.fromkeys([*latest, first, other]):
         there, path = storage.listing(folder), f"{folder}/{CHECKS_FILE}"
-        published = storage.read(path, MAX_BYTES) if path in there else None
+        published = (storage.read(path, MAX_BYTES) if path in there else None) or b""
         recorded = last["checks_sha256"] if last and last["path"] == folder else ""
-        is_sound = published and _findings(published) and recorded in ("", hash_bytes(published))
-        if published and is_sound and _findings(published) == _findings(checks):
+        findings = _findings(published)
+        is_sound = findings and recorded in ("", hash_bytes(published))
+        if is_sound and findings == _findings(checks):
             return folder, there, hash_bytes(published)
         if not is_sound and folder in (first, other):
             break

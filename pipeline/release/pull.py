@@ -10,7 +10,7 @@ from pipeline.artifact.index import MAX_BYTES, Entry, Index, by_name, parse_inde
 from pipeline.artifact.install import install_artifact, stage_beside
 from pipeline.errors import BuildError, unknown
 from pipeline.release.index_reader import index_bytes, place_of
-from pipeline.release.pinned_key import pin_for, require_signed
+from pipeline.release.pinned_key import pin_for
 from pipeline.release.signing import PIN_FILE, SIGNATURE_FILE, is_from_zoomake
 from pipeline.store.digest import copy_hashing, hash_if_file
 from pipeline.store.files import install_files
@@ -58,7 +58,9 @@ def pull(
     _require_replaceable(folder, destination, place, entry)
     pulled = Pulled(entry["model"], entry["target"], destination, entry["files"], entry["verdicts"], entry["stale"])
     if pin:
-        require_signed(entry, artifact, shown(release))
+        if "signature_sha256" not in entry:
+            what = f"{artifact} was kept from a release that this key did not sign"
+            raise BuildError(what, where=shown(release), fix="build it, and publish again with --sign")
         pulled.signed_by = pin.key.fingerprint
     if entry["stale"]:
         stale = f"{artifact} is stale: {entry['stale_reason'] or 'the index gives no reason'}"

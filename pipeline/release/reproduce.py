@@ -74,9 +74,8 @@ def reproduce(
         if result.status in ("varies", "differs") and name in altered:
             result = replace(result, status="differs", reasons=result.reasons if result.status == "differs" else [])
             result.reasons.append(f"its files in {DIST}/ were changed after the build")
-        elif (
-            result.status not in ("same", "varies") and entry["stale"]
-        ):  # an earlier manifest made it, so today's need not
+        elif result.status not in ("same", "varies") and entry["stale"]:
+            # An earlier manifest made it, so today's need not.
             result = replace(result, status="stale", reasons=[f"the index calls it stale: {entry['stale_reason']}"])
         results.append(result)
     return results
