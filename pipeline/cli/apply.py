@@ -166,7 +166,9 @@ def apply_step(
                     fix="give the output another name, or make the check possible",
                 )
             equivalence = result.record(verdict)
-        _install(staged, destination, files)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        names = sorted(files, key=lambda name: name == destination.name)  # weights come before their model
+        install_files({staged.with_name(name): destination.with_name(name) for name in names})
     warnings = [*before.result["warnings"], *after.result["warnings"]]
     return Applied(
         resolved.name, output, files, after.result["changed"], after.result["declined"], warnings, equivalence
@@ -190,9 +192,3 @@ def _refuse_to_overwrite_input(source: Path, destination: Path, files: Mapping[s
     for name in files:
         if destination.with_name(name) in needed:
             raise BuildError(f"writing {name} would destroy a part of {source}", fix="give the output another name")
-
-
-def _install(staged: Path, destination: Path, files: Mapping[str, str]) -> None:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    names = sorted(files, key=lambda name: name == destination.name)  # weights come before the model that needs them
-    install_files({staged.with_name(name): destination.with_name(name) for name in names})

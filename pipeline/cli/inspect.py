@@ -40,15 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-
     model = read_model(arguments.file)
     if arguments.globs:
         found = search(model, arguments.globs)
-        report(
-            arguments,
-            {**found},
-            _found_lines(found) or [f"no node or tensor has a name like {quoted(arguments.globs, ' or ')}"],
-        )
+        lines = _found_lines(found) or [f"no node or tensor has a name like {quoted(arguments.globs, ' or ')}"]
+        report(arguments, found, lines)
     else:
         summary = summarize(model, arguments.file)
         report(arguments, summary, _summary_lines(summary))

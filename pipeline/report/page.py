@@ -3,7 +3,7 @@
 import base64
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.artifact.checks import METHODS, Accuracy, Checks
@@ -93,9 +93,9 @@ def _chips(counts: dict[str, int]) -> Content:
 
 def _model(model: Model, is_open: bool) -> Markup:
     artifacts = [variant.artifact for variant in model.variants if variant.artifact]
-    sources = _distinct(source_text(own["source"]) for variant in model.variants for _, own, _ in variant.parts)
-    licences = _distinct(artifact["license"] for artifact in artifacts)
-    about = " · ".join(filter(None, [shortened(sources, 3), *licences]))
+    sources = dict.fromkeys(source_text(own["source"]) for variant in model.variants for _, own, _ in variant.parts)
+    licences = dict.fromkeys(artifact["license"] for artifact in artifacts)
+    about = " · ".join(filter(None, [shortened(list(sources), 3), *licences]))
     has_scores = any(variant.accuracy or variant.checks.accuracy for variant in model.variants)
     heads = [tag("th", "Target"), tag("th", "Steps"), tag("th.number", "Size")]
     has_timings = any(variant.timing for variant in model.variants)
@@ -113,10 +113,6 @@ def _model(model: Model, is_open: bool) -> Markup:
         id=model.name,
         open="" if is_open else None,
     )
-
-
-def _distinct(texts: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(texts))
 
 
 def _variant(variant: Variant, has_scores: bool, has_timings: bool, columns: int) -> Markup:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
-from pipeline.artifact.checks import Checks, Comparison, Remarks
+from pipeline.artifact.checks import CHECKS_FILE, Checks, Comparison, Remarks
 from pipeline.artifact.description import Part, Source
 from pipeline.measure.timing import Timing
 from pipeline.report.attention import failure_details
@@ -25,7 +25,8 @@ def variant_details(variant: Variant) -> Iterator[Content]:
         yield tag("p", variant.failure["error"]["what"])
         yield failure_details(variant, variant.failure)
     if not artifact:
-        yield None if variant.failure else tag("p", "Build it with ", tag("code", _command(variant)))
+        command = f"doit build:{variant.model}:{variant.target}"
+        yield None if variant.failure else tag("p", "Build it with ", tag("code", command))
         return
     if artifact["stale"]:
         yield tag(
@@ -38,8 +39,8 @@ def variant_details(variant: Variant) -> Iterator[Content]:
         yield tag("div.columns", _interface(own), _results(checks, variant.backend))
         yield [tag("h4", "Deploy"), tag("pre", str(own["deploy"]))] if own.get("deploy") else None
     yield _timing(variant.timing) if variant.timing else None
-    paths = {name: quote(f"./{artifact['path']}/{name}", errors="replace") for name in artifact["files"]}
-    paths["checks.json"] = quote(f"./{artifact['path']}/checks.json", errors="replace")
+    names = [*artifact["files"], CHECKS_FILE]
+    paths = {name: quote(f"./{artifact['path']}/{name}", errors="replace") for name in names}
     yield tag("h4", "Files")
     yield tag("p.names", [[tag("a", name, href=path), " "] for name, path in paths.items()])
 
@@ -56,10 +57,6 @@ def _timing(timing: Timing) -> Content:
     rows += [["memory", size_text(timing.memory_bytes)]] if timing.memory_bytes else []
     notes = filter(None, [f"fed {timing.inputs}", timing.note])
     return [tag("h4", f"Timed in {timing.runtime}"), _table(rows), _lines("note", list(notes))]
-
-
-def _command(variant: Variant) -> str:
-    return f"doit build:{variant.model}:{variant.target}"
 
 
 def _chain(artifact: Part) -> Markup:

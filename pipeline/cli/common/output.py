@@ -3,13 +3,13 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pipeline.report.terminal import Terminal, aligned
 from pipeline.util.text import readable
 
 
-def report(arguments: argparse.Namespace, document: dict[str, object], lines: Iterable[str]) -> None:
+def report(arguments: argparse.Namespace, document: Mapping[str, object], lines: Iterable[str]) -> None:
     if arguments.json:
         print_json({"format": 1, **document})
     else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
@@ -114,9 +114,6 @@ class Subject:
     @property
     def start(self) -> Attempt:
         return Attempt(last_model(self.target))
-
-    def with_options(self, options: Mapping[str, Any]) -> "Subject":
-        return replace(self, options=options)
 
     def edit(self, base: Attempt, entry: StepEntry) -> Attempt:
         return edited(self._run_step, base, entry, self.target.artifact.backend)

@@ -7,7 +7,7 @@ be relied on, so each remedy is tried, the likeliest first, and then more on top
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
@@ -94,16 +94,17 @@ def _guess_options(subject: Subject, attempt: Attempt, cure: Cure, deadline: flo
         return
     guesses, failure = cure.after.guessed_options({}), None
     for guess in _then_working(guesses, subject, attempt, cure.after):
+        guessed = replace(subject, options=guess)
         try:
-            cure.after = subject.with_options(guess).review(attempt)
+            cure.after = guessed.review(attempt)
         except BuildError as error:
             failure = error
             continue
-        failure = subject.with_options(guess).run(attempt).error
+        failure = guessed.run(attempt).error
         if not failure:
             cure.options = guess
             return
-    more = _Search(subject.with_options(guesses[-1]), deadline).run(None, attempt)[1]
+    more = _Search(replace(subject, options=guesses[-1]), deadline).run(None, attempt)[1]
     if more.passes:
         cure.steps, cure.options, cure.after = more.steps, guesses[-1], more.after
     elif failure:
