@@ -148,8 +148,8 @@ def _checks_on(data: Data, found: Contents, model: str, zoo: Zoo) -> tuple[dict[
     name = next(name for name in (model, *(f"{model}-{n}" for n in range(2, len(taken) + 2))) if name not in taken)
     data_sets = {} if data.kind == "npz" else {name: {data.kind: data.path}}
     inputs = {"inputs": f"data:{name}" if data_sets else data.path}
-    gate = propose_gate(data, found.graphs, found.side_paths.get(CONFIG))
-    warnings = [] if gate else ["no metric scores these parts together, so it has no gate; give a part its `accuracy`"]
+    gate, warning = propose_gate(data, found.graphs, found.side_paths.get(CONFIG))
+    warnings = [warning] if warning else []
     needed = TOKENIZER if data.kind == "text" else PREPROCESSOR
     if data_sets and needed not in found.files:
         keys = {"text": "`tokenizer`", "audio": "`preprocessor`", "images": "`scale`, `mean`, `std` and `fit`"}

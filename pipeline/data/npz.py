@@ -198,6 +198,11 @@ def _by_input(members: dict[str, _Member], inputs: Inputs, path: Path) -> dict[s
     return {name: members[name] for name in names if name in members}
 
 
+def has_class_labels(path: Path) -> bool:
+    labels = _read_headers(path)[0].get(LABELS)
+    return bool(labels and labels.dtype.kind in "iu" and len(labels.shape) == 1)
+
+
 def _as_values(member: _Member, shape: Shape | None) -> _Column | None:
     """The array as one value for the input, or a stack of them."""
     if could_equal(member.shape, shape):

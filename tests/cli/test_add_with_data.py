@@ -43,18 +43,60 @@ def graph(inputs, outputs):
         ("audio", "input_values", "float[n, s, 9] logits", {"architectures": ["Wav2Vec2ForCTC"]}, ["wer"]),
         ("images", "x", "float[n, 9, h, w] y", {"architectures": ["SegformerForSemanticSegmentation"]}, ["miou"]),
         ("npz", "x", "float[n, 8] embedding", {}, ["cosine"]),
+        ("images", "x", "float[n, 1000] resnetv17_dense0_fwd", {}, ["top1"]),
+        ("images", "x", "float[n, 1001, 1, 1] y", {}, ["top1"]),
+        ("npz", "x", "int64[n] label, float[n, 3] probabilities", {}, ["top1", "label"]),
+        ("text", "input_ids", "float[n, s, 9] logits", {"architectures": ["BertForTokenClassification"]}, ["top1"]),
     ],
 )
 def test_the_gate_suits_the_task(tmp_path, kind, inputs, outputs, config, expected):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    gate = propose_gate(Data(kind, str(tmp_path)), {"": graph(inputs, outputs)}, tmp_path / "config.json")
+    gate, _ = propose_gate(Data(kind, str(tmp_path)), {"": graph(inputs, outputs)}, tmp_path / "config.json")
     assert [gate[key] for key in ("metric", "output") if key in gate] == expected
     assert gate.keys() & {"min", "max_drop"}
 
 
+def test_a_softmax_or_labels_tell_a_classifier_from_an_embedding(tmp_path):
+    def metric(data, last="y = Relu(x)", output="y"):
+        model = parse(f"g (float[n, 7] x) => (float[n, 7] {output}) {{ {last} }}")
+        return propose_gate(data_at(str(tmp_path / data)), {"": model.graph}, None)[0]["metric"]
+
+    np.savez(tmp_path / "plain.npz", x=np.ones((2, 7)))
+    np.savez(tmp_path / "classes.npz", x=np.ones((2, 7)), labels=[0, 6])
+    np.savez(tmp_path / "amounts.npz", x=np.ones((2, 7)), labels=[0.5, 6])
+    for name in ("flat/a.png", "flat/.ipynb_checkpoints/a.png", "sorted/cat/a.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert metric("plain.npz", "shares = Softmax(x) y = Flatten(shares)") == "top1"
+    assert [metric(data) for data in ("classes.npz", "sorted")] == ["top1"] * 2
+    assert [metric(data) for data in ("plain.npz", "amounts.npz", "flat")] == ["cosine"] * 3
+    assert metric("sorted", "features = Relu(x)", "features") == "cosine"
+
+
+@pytest.mark.parametrize(
+    ("output", "least"),
+    [
+        ("float[n, 7] output", 0.999),
+        ("float[n, s, 9] logits", 0.999),
+        ("float[n, 384] sentence_embedding", 0.99),
+        ("float[n, 1, h, w] depth", 0.99),
+    ],
+)
+def test_what_may_be_logits_gets_a_tight_cosine_and_a_warning(tmp_path, output, least):
+    gate, warning = propose_gate(Data("images", str(tmp_path)), {"": graph("x", output)}, None)
+    assert gate == {"metric": "cosine", "min": least}
+    assert ("top1" in warning) == (least > 0.99)
+
+
+def test_a_damaged_configuration_is_named(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": 5}')
+    with pytest.raises(BuildError, match=r"config\.json is not a model's configuration"):
+        propose_gate(Data("text", "a.txt"), {"": graph("input_ids", "float[n, 2] logits")}, tmp_path / "config.json")
+
+
 def test_a_speech_models_parts_get_one_gate_and_only_audio():
     parts = {"a": graph("input_features", "float[n] y"), "b": graph("input_ids encoder_hidden_states", "float[n] y")}
-    assert propose_gate(Data("audio", "clips"), parts, None)["metric"] == "wer"
+    assert propose_gate(Data("audio", "clips"), parts, None)[0]["metric"] == "wer"
     for kind in ("images", "text"):
         with pytest.raises(BuildError, match=r"give --data audio$"):
             propose_gate(Data(kind, "samples"), parts, None)
