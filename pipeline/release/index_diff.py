@@ -66,7 +66,8 @@ def causes(old: Entry, new: Entry) -> list[str]:
 
 def effects(old: Entry, new: Entry) -> list[str]:
     """The differences that a user of the artifact would notice: interface, opsets, verdicts and accuracy."""
-    return [_label(part) + each for part, *pair in paired_parts(old, new) for each in _effects(*pair)]
+    found = [_label(part) + each for part, *pair in paired_parts(old, new) for each in _effects(*pair)]
+    return [*found, *differences("the {}", _accuracy_across_parts(old), _accuracy_across_parts(new))]
 
 
 def _effects(old: Entry, new: Entry) -> list[str]:
@@ -89,6 +90,11 @@ def _side_files(entry: Entry) -> dict[str, str]:
 def _accuracy(entry: Entry) -> dict[str, str]:
     record = entry.get("accuracy")
     return {"accuracy": f"{accuracy_text(record)} on {counted(record['samples'], 'sample')}"} if record else {}
+
+
+def _accuracy_across_parts(entry: Entry) -> dict[str, str]:
+    """A record that names a part only repeats that part's."""
+    return _accuracy(entry) if entry["parts"] and "part" not in entry.get("accuracy", {}) else {}
 
 
 def operator_counts(old: Entry, new: Entry) -> dict[str, list[Any]]:

@@ -160,3 +160,11 @@ def test_a_change_of_accuracy_is_told_even_if_the_files_are_the_same():
     assert "top1 0.9950 (source 0.9950) on 600 samples" in difference and "top1 0.9900" in difference
     assert "0.9900" in markdown(compare_indexes(index_of(), index_of(new)))
     assert not compare_indexes(index_of(ENTRY | {"accuracy": {"metric": 3}}), index_of(ENTRY)).changed
+
+
+def test_a_change_in_a_gate_across_parts_is_told():
+    record = {"metric": "wer", "samples": 40, "source": 0.1, "artifact": 0.1, "passed": True, "runtime": "r"}
+    old, new = (ENTRY | {"parts": {"a": {}, "b": {}}, "accuracy": record | {"artifact": wer}} for wer in (0.1, 0.12))
+    (row,) = compare_indexes(index_of(old), index_of(new)).changed
+    (difference,) = row["differences"]
+    assert difference.startswith("the accuracy changed from wer 0.1000") and "to wer 0.1200" in difference
