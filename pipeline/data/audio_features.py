@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pipeline.data.side_files import interpreting, require_side_file, settings
+from pipeline.data.side_files import as_size, interpreting, require_side_file, settings
 from pipeline.errors import BuildError
 from pipeline.manifest.data_kinds import PREPROCESSOR, DataSet
 from pipeline.onnx_io.weights import Array
@@ -25,9 +25,9 @@ class Extractor(ABC):
         path, table = require_side_file(data, PREPROCESSOR), settings(data, PREPROCESSOR)
         kind = table.get("feature_extractor_type")
         with interpreting(path, "the settings of a feature extractor"):
-            rate = int(table["sampling_rate"])
+            rate = as_size(table["sampling_rate"])
             if kind == "WhisperFeatureExtractor":
-                sizes = (int(table[key]) for key in ("feature_size", "n_fft", "hop_length", "chunk_length"))
+                sizes = (as_size(table[key]) for key in ("feature_size", "n_fft", "hop_length", "chunk_length"))
                 return LogMel(rate, *sizes)
             if kind == "Wav2Vec2FeatureExtractor" or (kind is None and table.get("feature_size", 1) == 1):
                 return Waveform(rate, bool(table.get("do_normalize", kind is not None)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from pipeline.data.pixels import Size
-from pipeline.data.side_files import interpreting, settings
+from pipeline.data.side_files import as_size, interpreting, settings
 from pipeline.manifest.data_kinds import CONFIG, PREPROCESSOR, ImageFolder
 
 _RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
@@ -68,7 +68,10 @@ def _numbers(table: Mapping[str, Any]) -> dict[str, Any]:
 def _geometry(table: Mapping[str, Any]) -> dict[str, Any]:
     size = table["size"]
     shortest = size.get("shortest_edge") if isinstance(size, dict) else size if isinstance(size, int) else None
+    shortest = shortest and as_size(shortest)
     if (fraction := table.get("crop_pct")) and shortest:
+        if not float(fraction) > 0:
+            raise ValueError(f"crop_pct is {fraction}")
         crops = shortest < _CONVNEXT_STRETCHES_FROM
         return {"published_size": _size(shortest)} | (
             {"fit": "crop", "crop_fraction": float(fraction)} if crops else {}
@@ -77,9 +80,9 @@ def _geometry(table: Mapping[str, Any]) -> dict[str, Any]:
         resized = shortest or _size(size)[0]
         return {"published_size": crop, "fit": "crop" if shortest else "stretch", "crop_fraction": crop[0] / resized}
     if isinstance(size, dict) and shortest:
-        return {"edges": (int(shortest), size.get("longest_edge") and int(size["longest_edge"]))}
+        return {"edges": (shortest, size.get("longest_edge") and as_size(size["longest_edge"]))}
     if shortest and table.get("max_size"):
-        return {"edges": (int(shortest), int(table["max_size"]))}
+        return {"edges": (shortest, as_size(table["max_size"]))}
     return {"published_size": _size(size)}
 
 
@@ -89,10 +92,7 @@ def _crop_only(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _size(size: Any) -> Size:
-    sides = (
-        (size["height"], size["width"]) if isinstance(size, dict) else size if isinstance(size, list) else (size,) * 2
-    )
-    height, width = map(int, sides)
-    if min(height, width) < 1:
-        raise ValueError(f"{size} is no size")
+    if isinstance(size, dict):
+        size = [size["height"], size["width"]]
+    height, width = map(as_size, size if isinstance(size, list) else [size, size])
     return height, width

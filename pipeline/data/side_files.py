@@ -43,6 +43,13 @@ def interpreting(path: str, form: str) -> Iterator[None]:
         raise BuildError(f"{path} is not {form}", details=[problem], fix="mend it, or get it again") from None
 
 
+def as_size(value: Any) -> int:
+    """For use while `interpreting`."""
+    if int(value) < 1:
+        raise ValueError(f"{value} is no size")
+    return int(value)
+
+
 def require_side_file(data: DataSet, name: str) -> str:
     if name not in data.side_files:
         named = f', or give the data set {_KEYS[name]} = "PATH"' if name in _KEYS else ""

@@ -38,8 +38,8 @@ class TextStream(SampleStream):
             )
         self._batch, self._length = (size if isinstance(size, int) else None for size in shape)
         config = settings(data, CONFIG)
-        limits = (config.get(key) for key in ("max_position_embeddings", "n_positions"))
-        usual = min([_USUAL_LENGTH, *(limit for limit in limits if isinstance(limit, int))])
+        limits = (config.get(key) for key in ("max_position_embeddings", "n_positions"))  # -1 means none
+        usual = min([_USUAL_LENGTH, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
         self._most = min(filter(None, [self._length, data.max_length]), default=usual)
         self._pad = config["pad_token_id"] if isinstance(config.get("pad_token_id"), int) else 0
         load_tokenizer(data)

@@ -27,6 +27,13 @@ def test_whispers_features_are_those_of_transformers():
     np.testing.assert_allclose(found, [-0.4208, 1.57438, 1.53914, 1.44432, 1.41962], atol=1e-4)
 
 
+def test_a_rate_of_zero_is_refused_by_its_file(tmp_path):
+    (tmp_path / "settings.json").write_text('{"sampling_rate": 0}')
+    data = AudioFolder("clips", str(tmp_path), side_files={"preprocessor_config.json": str(tmp_path / "settings.json")})
+    with pytest.raises(BuildError, match=r"settings\.json is not the settings"):
+        read_samples(data, speech.encoder())
+
+
 def test_a_waveform_is_normalized_before_it_is_padded():
     np.testing.assert_allclose(Waveform(8000, True).features(np.float32([1, 3]), 3), [-1, 1, 0], atol=1e-6)
 

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from pipeline.data.samples import read_samples
+from pipeline.errors import BuildError
 from pipeline.manifest.data_kinds import ImageFolder
 from tests.data.folders import save_image
 from tests.models import parse
@@ -41,6 +42,15 @@ def test_images_get_the_published_preprocessing(tmp_path, published, resized, bo
     pixels = np.asarray(Image.fromarray(PHOTO).resize(resized, Image.Resampling.BICUBIC).crop(box))
     expected = (pixels / 255 - NUMBERS["image_mean"]) / NUMBERS["image_std"]
     np.testing.assert_allclose(feed["x"][0].transpose(1, 2, 0), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "published",
+    [{"size": 14, "crop_pct": -1}, {"size": -1, "crop_size": 14}, {"size": {"shortest_edge": 9, "longest_edge": -1}}],
+)
+def test_a_size_that_cannot_be_is_refused_by_its_file(tmp_path, published):
+    with pytest.raises(BuildError, match=r"preprocessor_config\.json is not the settings"):
+        stream(tmp_path, {"preprocessor_config.json": published})
 
 
 def test_timm_rounds_the_place_of_a_crop_to_even(tmp_path):

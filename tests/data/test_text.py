@@ -91,3 +91,12 @@ def test_texts_are_cut_and_padded_to_what_the_input_takes(tmp_path):
 def test_the_tokenizer_is_asked_for_by_name(tmp_path):
     with pytest.raises(BuildError, match=r"needs the model's tokenizer\.json"):
         read_samples(TextFile("texts", "a.txt"), speech.language_model())
+
+
+def test_a_model_with_no_limit_on_its_positions_gets_whole_texts(tmp_path):
+    side_files = speech.save_side_files(tmp_path)
+    (tmp_path / "config.json").write_text('{"max_position_embeddings": -1}')
+    (tmp_path / "a.txt").write_text("one two")
+    model = parse("g (int64[n, t] input_ids) => (y) { y = Identity(input_ids) }")
+    (feed,) = read_samples(TextFile("texts", str(tmp_path / "a.txt"), side_files=side_files), model)
+    assert feed["input_ids"].shape[1] >= 2
