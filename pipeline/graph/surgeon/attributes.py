@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from onnx import AttributeProto
+from onnx import AttributeProto, helper
 from onnx_graphsurgeon.util import misc
 
 from pipeline.errors import BuildError
@@ -18,32 +18,9 @@ from pipeline.graph.surgeon.values import as_text, export_constant, is_sparse, l
 
 GraphWriter = Callable[[gs.Graph, onnx.GraphProto], None]
 
-_FIELDS: dict[int, str] = {
-    AttributeProto.FLOAT: "f",
-    AttributeProto.INT: "i",
-    AttributeProto.STRING: "s",
-    AttributeProto.TENSOR: "t",
-    AttributeProto.GRAPH: "g",
-    AttributeProto.SPARSE_TENSOR: "sparse_tensor",
-    AttributeProto.TYPE_PROTO: "tp",
-    AttributeProto.FLOATS: "floats",
-    AttributeProto.INTS: "ints",
-    AttributeProto.STRINGS: "strings",
-    AttributeProto.TENSORS: "tensors",
-    AttributeProto.GRAPHS: "graphs",
-    AttributeProto.SPARSE_TENSORS: "sparse_tensors",
-    AttributeProto.TYPE_PROTOS: "type_protos",
-}
-_LIST_OF: dict[int, int] = {
-    AttributeProto.FLOAT: AttributeProto.FLOATS,
-    AttributeProto.INT: AttributeProto.INTS,
-    AttributeProto.STRING: AttributeProto.STRINGS,
-    AttributeProto.TENSOR: AttributeProto.TENSORS,
-    AttributeProto.GRAPH: AttributeProto.GRAPHS,
-    AttributeProto.SPARSE_TENSOR: AttributeProto.SPARSE_TENSORS,
-    AttributeProto.TYPE_PROTO: AttributeProto.TYPE_PROTOS,
-}
-_LISTS = frozenset(_LIST_OF.values())
+_LISTS = frozenset(kind for name, kind in AttributeProto.AttributeType.items() if name.endswith("S"))
+_NUMBERS = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS)
+_FLOATS = (AttributeProto.FLOAT, AttributeProto.FLOATS)
 _PLAIN = (int, float, str, bytes, type(None))
 
 
@@ -51,6 +28,8 @@ def read_attributes(
     attributes: Iterable[AttributeProto], read_graph: Callable[[onnx.GraphProto], gs.Graph]
 ) -> dict[str, Any]:
     def read(item: Any) -> Any:
+        if isinstance(item, list):
+            return [read(each) for each in item]
         if isinstance(item, bytes):
             return as_text(item)
         if isinstance(item, onnx.GraphProto):
@@ -62,15 +41,9 @@ def read_attributes(
         kind = attribute.type
         if attribute.ref_attr_name:
             value = gs.Node.AttributeRef(attribute.ref_attr_name, misc.convert_from_onnx_attr_type(kind))
-        elif kind == AttributeProto.INT:
-            value = attribute.i
-        elif kind in (AttributeProto.INTS, AttributeProto.FLOATS):
-            value = getattr(attribute, _FIELDS[kind])[:]
-        elif kind in _LISTS:
-            value = [read(item) for item in getattr(attribute, _FIELDS[kind])]
         else:
-            value = read(getattr(attribute, _FIELDS[kind])) if kind in _FIELDS else None
-        values[attribute.name] = value
+            value = helper.get_attribute_value(attribute)
+        values[attribute.name] = value if kind in _NUMBERS else read(value)
     return values
 
 
@@ -104,42 +77,22 @@ def write_attribute(target: AttributeProto, value: Any, expected: int, write_gra
     if isinstance(value, np.ndarray):
         value = gs.Constant("", value) if expected == AttributeProto.TENSOR or value.ndim > 1 else value.tolist()
     many = isinstance(value, Iterable) and not isinstance(value, str | bytes | gs.Graph | type)
-    items = [_normal(item) for item in (value if many else [value])]
-    kinds = {_kind(item, target.name) for item in items}
-    if AttributeProto.FLOAT in kinds or expected in (AttributeProto.FLOAT, AttributeProto.FLOATS):
-        kinds = {AttributeProto.FLOAT if kind == AttributeProto.INT else kind for kind in kinds}
-    if len(kinds) > 1:
+    items = [_written(item, target.name, write_graph) for item in (value if many else [value])]
+    if expected in _FLOATS or any(isinstance(item, float) for item in items):
+        items = [float(item) if isinstance(item, int) else item for item in items]
+    if len(set(map(type, items))) > 1:
         raise BuildError(f'attribute "{target.name}" mixes values of several types', fix="give a list of one type")
-    if not items:
-        kind = expected if expected in _LISTS else AttributeProto.INTS
-    else:
-        kind = _LIST_OF[kinds.pop()] if many else kinds.pop()
     _clear_value(target)
-    target.type = kind  # type: ignore[assignment]
-    if not items:
-        return
-    field = getattr(target, _FIELDS[kind])
-    if isinstance(items[0], _PLAIN):
-        field.extend(items) if many else setattr(target, _FIELDS[kind], items[0])
-        return
-    for item in items:
-        _write_message(field.add() if many else field, item, write_graph)
+    if items:
+        target.MergeFrom(helper.make_attribute(target.name, items if many else items[0]))
+    else:
+        target.type = expected if expected in _LISTS else AttributeProto.INTS  # type: ignore[assignment]
 
 
 def _clear_value(target: AttributeProto) -> None:
-    target.ClearField("ref_attr_name")
-    if target.type in _FIELDS:
-        target.ClearField(_FIELDS[target.type])
-
-
-def _write_message(target: Any, item: Any, write_graph: GraphWriter) -> None:
-    target.SetInParent()
-    if isinstance(item, gs.Graph):
-        write_graph(item, target)
-    elif isinstance(item, gs.Constant):
-        export_constant(item, target)
-    else:
-        target.CopyFrom(item)
+    for field, _ in target.ListFields():
+        if field.name not in ("name", "doc_string", "type"):
+            target.ClearField(field.name)
 
 
 def _constant(stored: Stored) -> gs.Constant:
@@ -148,32 +101,28 @@ def _constant(stored: Stored) -> gs.Constant:
     return constant
 
 
-def _normal(item: Any) -> Any:
+def _written(item: Any, name: str, write_graph: GraphWriter) -> Any:
+    """One value of the attribute `name`, as a number, bytes or a proto."""
+    if isinstance(item, np.ndarray):
+        item = gs.Constant("", item) if item.ndim else item.item()
     if isinstance(item, type | np.dtype):
         return onnx_type(item)
     if isinstance(item, numbers.Integral | np.bool_):
         return int(item)
     if isinstance(item, numbers.Real):
         return float(item)
-    if isinstance(item, np.ndarray):
-        return gs.Constant("", item) if item.ndim else _normal(item.item())
-    return item.encode() if isinstance(item, str) else bytes(item) if isinstance(item, bytes) else item
-
-
-def _kind(item: Any, name: str) -> int:
+    if isinstance(item, str | bytes):
+        return item.encode() if isinstance(item, str) else bytes(item)
     if isinstance(item, gs.Constant):
-        return AttributeProto.SPARSE_TENSOR if is_sparse(item) else AttributeProto.TENSOR
-    for classes, kind in (
-        (int, AttributeProto.INT),
-        (float, AttributeProto.FLOAT),
-        (bytes, AttributeProto.STRING),
-        ((gs.Graph, onnx.GraphProto), AttributeProto.GRAPH),
-        (onnx.TensorProto, AttributeProto.TENSOR),
-        (onnx.SparseTensorProto, AttributeProto.SPARSE_TENSOR),
-        (onnx.TypeProto, AttributeProto.TYPE_PROTO),
-    ):
-        if isinstance(item, classes):
-            return kind
+        tensor = onnx.SparseTensorProto() if is_sparse(item) else onnx.TensorProto()
+        export_constant(item, tensor)
+        return tensor
+    if isinstance(item, gs.Graph):
+        graph = onnx.GraphProto()
+        write_graph(item, graph)
+        return graph
+    if isinstance(item, Stored | onnx.GraphProto | onnx.TypeProto):
+        return item
     raise BuildError(
         f'attribute "{name}" cannot hold a value of type {type(item).__name__}',
         fix="give a number, a string, a gs.Constant, a gs.Graph or a list of one of those",
