@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import onnx
 import onnx_graphsurgeon as gs
 
-from pipeline.errors import BuildError
+from pipeline.errors import BuildError, unknown
 from pipeline.graph.folding import propagate
 from pipeline.graph.folding.evaluator import Evaluator
 from pipeline.graph.folding.propagation import Options
@@ -18,28 +18,33 @@ from pipeline.graph.op_groups import MEASURING
 from pipeline.graph.surgeon.exporting import export_model
 from pipeline.graph.surgeon.lookup import constant_value, is_op
 from pipeline.graph.surgeon.origins import is_overridable
-from pipeline.graph.surgeon.traversal import graphs_in
+from pipeline.graph.surgeon.traversal import chosen_graphs, graphs_in
 from pipeline.graph.surgeon.values import lazy_values
 from pipeline.onnx_io import walk
 
 _IR_VERSION = 10  # for a graph that states none
 _EXCLUDED = "excluded"
+_PARTITIONINGS = ("basic", "recursive")
 
 
-def fold(
+def fold_constants(
     root: gs.Graph,
-    graphs: list[gs.Graph],
-    *,
-    fold_shapes: bool,
-    flatten_subgraphs: bool,
-    error_ok: bool,
-    size_threshold: int | None,
-    should_exclude_node: Callable[[gs.Node], bool] | None,
-) -> None:
-    """Fold `graphs`: `root` and some of its subgraphs and functions, outer ones first.
+    fold_shapes: bool = True,
+    recurse_subgraphs: bool = True,
+    partitioning: str | None = None,
+    error_ok: bool = True,
+    flatten_subgraphs: bool = True,
+    size_threshold: int | None = None,
+    should_exclude_node: Callable[[gs.Node], bool] | None = None,
+    recurse_functions: bool = True,
+) -> gs.Graph:
+    """As in graphsurgeon, a folded node's outputs become constants, and the node stays until `cleanup`.
 
-    As in graphsurgeon, a folded node's outputs become constants, and the node stays until `cleanup`.
+    Whatever `partitioning` says, a node that cannot be computed holds back only its own readers.
     """
+    if partitioning not in (None, *_PARTITIONINGS):
+        raise unknown("partitioning", str(partitioning), _PARTITIONINGS)
+    graphs = chosen_graphs(root, recurse_subgraphs, recurse_functions)
 
     def may_fold(node: gs.Node) -> bool:
         if not fold_shapes and is_op(node, *MEASURING) and not isinstance(node.inputs[0], gs.Constant):
@@ -61,6 +66,7 @@ def fold(
                 _make_constant(node, state, found.evaluator)
     for graph in reversed(graphs) if flatten_subgraphs else ():
         _inline_decided_branches(graph)
+    return root
 
 
 def _export(root: gs.Graph, foldable: dict[str, gs.Node]) -> onnx.ModelProto:

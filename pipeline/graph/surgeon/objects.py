@@ -2,7 +2,7 @@
 
 import copy
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -14,10 +14,9 @@ from pipeline.graph.operators import schema
 from pipeline.graph.surgeon import folding
 from pipeline.graph.surgeon.lookup import is_op
 from pipeline.graph.surgeon.origins import is_overridable, origin_of, unread_in
-from pipeline.graph.surgeon.traversal import Producers, graphs_in, reads, sorted_nodes, subgraphs_of
+from pipeline.graph.surgeon.traversal import Producers, chosen_graphs, graphs_in, reads, sorted_nodes, subgraphs_of
 
 _SORT_MODES = ("full", "nodes", "functions")
-_PARTITIONINGS = ("basic", "recursive")
 
 
 class Node(gs.Node):  # type: ignore[misc]
@@ -48,7 +47,7 @@ class Graph(gs.Graph):  # type: ignore[misc]
         recurse_functions: bool = True,
     ) -> "Graph":
         """Takes linear time, and keeps every input and output whose position has a meaning."""
-        graphs = [graph for root in self._roots(recurse_functions) for graph in _within(root, recurse_subgraphs)]
+        graphs = chosen_graphs(self, recurse_subgraphs, recurse_functions)
         _remove_unused_nodes(graphs)
         if remove_unused_graph_inputs:  # not in a Loop's body or a function, whose inputs go by position
             _remove_unused_inputs(self)
@@ -60,37 +59,13 @@ class Graph(gs.Graph):  # type: ignore[misc]
         """Unlike graphsurgeon's, this has no recursion limit, and leaves a sorted graph as it is."""
         if mode not in _SORT_MODES:
             raise unknown("mode of toposort", mode, _SORT_MODES)
-        for root in self._roots(recurse_functions) if mode != "functions" else ():
-            for graph in _within(root, recurse_subgraphs):
-                graph.nodes = sorted_nodes(graph.nodes)
+        for graph in chosen_graphs(self, recurse_subgraphs, recurse_functions) if mode != "functions" else ():
+            graph.nodes = sorted_nodes(graph.nodes)
         if mode != "nodes" and self.functions:
             self.functions[:] = _sorted_functions(self.functions)
         return self
 
-    def fold_constants(
-        self,
-        fold_shapes: bool = True,
-        recurse_subgraphs: bool = True,
-        partitioning: str | None = None,
-        error_ok: bool = True,
-        flatten_subgraphs: bool = True,
-        size_threshold: int | None = None,
-        should_exclude_node: Callable[[gs.Node], bool] | None = None,
-        recurse_functions: bool = True,
-    ) -> "Graph":
-        """Whatever `partitioning` says, a node that cannot be computed holds back only its own readers."""
-        if partitioning not in (None, *_PARTITIONINGS):
-            raise unknown("partitioning", str(partitioning), _PARTITIONINGS)
-        folding.fold(
-            self,
-            [graph for root in self._roots(recurse_functions) for graph in _within(root, recurse_subgraphs)],
-            fold_shapes=fold_shapes,
-            flatten_subgraphs=flatten_subgraphs,
-            error_ok=error_ok,
-            size_threshold=size_threshold,
-            should_exclude_node=should_exclude_node,
-        )
-        return self
+    fold_constants = folding.fold_constants
 
     def layer(self, *arguments: Any, **keywords: Any) -> Any:
         """Like graphsurgeon's, but it collects the names in use once, and not for every new node."""
@@ -131,18 +106,12 @@ class Graph(gs.Graph):  # type: ignore[misc]
         origin = origin_of(tensor)
         return isinstance(tensor, gs.Constant) and origin is not None and origin.home is self.origin
 
-    def _roots(self, with_functions: bool) -> list[gs.Graph]:
-        return [self, *(self.functions if with_functions else ())]
-
 
 class Function(Graph, gs.Function):  # type: ignore[misc]
     def copy(self, tensor_map: Mapping[str, gs.Tensor] | None = None) -> gs.Graph:
         copied = super().copy(tensor_map)
         copied.attrs = {name: copy.copy(default) for name, default in self.attrs.items()}
         return copied
-
-    def _roots(self, with_functions: bool) -> list[gs.Graph]:
-        return [self]
 
 
 def function_key(function: gs.Function) -> tuple[str, str, str]:
@@ -157,10 +126,6 @@ def call_key(node: gs.Node) -> tuple[str, str, str]:
 def _overload(item: gs.Function | gs.Node) -> str:
     origin = origin_of(item)
     return origin.proto.overload if origin else ""
-
-
-def _within(root: gs.Graph, with_subgraphs: bool) -> Iterator[gs.Graph]:
-    return graphs_in(root) if with_subgraphs else iter([root])
 
 
 def _copy_tensor(tensor: gs.Tensor) -> gs.Tensor:

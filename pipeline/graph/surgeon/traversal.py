@@ -34,6 +34,12 @@ def all_graphs(graph: gs.Graph) -> Iterator[gs.Graph]:
         yield from graphs_in(root)
 
 
+def chosen_graphs(graph: gs.Graph, subgraphs: bool, functions: bool) -> list[gs.Graph]:
+    """The graphs that a method with graphsurgeon's `recurse_` flags works on, outer ones first."""
+    roots = [graph, *graph.functions] if functions and not isinstance(graph, gs.Function) else [graph]
+    return [inner for root in roots for inner in graphs_in(root)] if subgraphs else roots
+
+
 def reads(node: gs.Node) -> list[gs.Tensor]:
     """The node's inputs, and the constants and outer tensors that its subgraphs read."""
     tensors: list[gs.Tensor] = node.inputs
