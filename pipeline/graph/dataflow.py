@@ -6,6 +6,7 @@ from typing import TypeVar
 import onnx
 
 from pipeline.errors import BuildError
+from pipeline.graph.fields import replace_all
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.walk import weight_names
 
@@ -96,6 +97,16 @@ def in_order(
                 ordered.append(item)
                 stack.pop()
     return ordered
+
+
+def sort_nodes(body: walk.Body) -> bool:
+    """Put each node after those that it or its subgraphs read from. Returns whether any had to move."""
+    nodes = body.node[:]
+    writers = {name: node for node in nodes for name in node.output}
+    ordered = in_order(nodes, lambda node: (writers[name] for name in reads(node) if name in writers), walk.label)
+    if moved := ordered != nodes:
+        replace_all(body.node, ordered)
+    return moved
 
 
 def in_subgraphs(graph: onnx.GraphProto) -> set[str]:

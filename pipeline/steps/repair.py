@@ -45,15 +45,8 @@ def _header(model: onnx.ModelProto) -> Iterator[str]:
 
 def _order(model: onnx.ModelProto) -> Iterator[str]:
     for body in reversed(list(walk.bodies(model))):  # inner ones first, since moving a node copies its subgraphs
-        nodes = body.node[:]
-        if (ordered := _sorted(nodes)) != nodes:
-            replace_all(body.node, ordered)
+        if dataflow.sort_nodes(body):
             yield f'sorted the nodes of "{body.name}"'
-
-
-def _sorted(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    writers = {name: node for node in nodes for name in node.output}
-    return dataflow.in_order(nodes, lambda node: (writers[n] for n in dataflow.reads(node) if n in writers), walk.label)
 
 
 def _node_names(model: onnx.ModelProto) -> Iterator[str]:
