@@ -1,7 +1,6 @@
 """Turning inner tensors into inputs and outputs, which must each have a type and a rank."""
 
 import math
-import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
@@ -105,14 +104,10 @@ def _types_from_trial_run(model: onnx.ModelProto, tensors: list[str]) -> dict[st
     trial = deepcopy(model)
     del trial.graph.output[:]
     liveness.expose(trial, tensors, prune=True)
-    beside_weights = current_store().folder
-    handle, name = tempfile.mkstemp(prefix=TRIAL_PREFIX, suffix=".part", dir=beside_weights)
-    try:
-        with open(handle, "wb") as file:
-            file.write(trial.SerializeToString())
-        results = _first_run(Path(name).absolute(), _feeds(trial.graph))
-    finally:
-        os.unlink(name)
+    with tempfile.NamedTemporaryFile(prefix=TRIAL_PREFIX, suffix=".part", dir=current_store().folder) as file:
+        file.write(trial.SerializeToString())
+        file.flush()
+        results = _first_run(Path(file.name), _feeds(trial.graph))
     return {tensor: _type_of(tensor, results[tensor]) for tensor in tensors}
 
 

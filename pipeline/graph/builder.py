@@ -121,6 +121,10 @@ class Insertions:
             drop_weights(walk.graph_view(scope.proto), dropped)
 
 
+def integers(*values: int) -> Array:
+    return np.array(values, np.int64)
+
+
 def constant_node(name: str, tensor: onnx.TensorProto) -> onnx.NodeProto:
     """For a body that cannot have initializers, such as a function."""
     return onnx.helper.make_node("Constant", [], [name], value=tensor)

@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-
 from pipeline.errors import BuildError
+from pipeline.graph.builder import integers
 from pipeline.onnx_io.weights import Array
 from pipeline.util.fitting import covered
 
@@ -42,20 +41,16 @@ class Framing:
     def add_placement(self, add: Callable[..., Any], frame: Any) -> tuple[Any, Any]:
         """`fitting.placement` in nodes, for a crop or a letterbox: from a frame's two sizes, the sizes and offsets."""
         assert self.height and self.width
-        model, two = _integers(self.height, self.width), _integers(2)
-        other = add("Gather", frame, _integers(1, 0))
+        model, two = integers(self.height, self.width), integers(2)
+        other = add("Gather", frame, integers(1, 0))
 
         def at_least(sizes: Any, bound: Array) -> Any:  # Max takes integers only from opset 12 on
             return add("Where", add("Less", sizes, bound), bound, sizes)
 
         if self.fit == "crop":
-            cover = _integers(covered(self.height, self.crop_fraction), covered(self.width, self.crop_fraction))
+            cover = integers(covered(self.height, self.crop_fraction), covered(self.width, self.crop_fraction))
             sizes = at_least(add("Div", add("Mul", frame, cover[::-1].copy()), other), cover)
         else:
             rounded = add("Div", add("Add", add("Mul", frame, 2 * model[::-1]), other), add("Mul", other, two))
-            sizes = at_least(add("Where", add("Less", rounded, model), rounded, model), _integers(1))
+            sizes = at_least(add("Where", add("Less", rounded, model), rounded, model), integers(1))
         return sizes, add("Div", add("Sub", model, sizes), two)  # Div rounds towards 0
-
-
-def _integers(*values: int) -> Array:
-    return np.array(values, np.int64)

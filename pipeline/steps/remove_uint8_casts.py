@@ -10,6 +10,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from pipeline.api import Report, step
+from pipeline.graph.dataflow import reachable
 from pipeline.graph.op_groups import MEASURING
 from pipeline.graph.surgeon.editor import Editor
 from pipeline.graph.surgeon.lookup import constant_value, is_op, is_standard, label, literal, writer
@@ -148,7 +149,7 @@ class Flows:
             if opset >= since and node.attrs.get("reduction", "none") == "none":
                 for position in range(len(node.inputs))[moved]:
                     yield from (Flow(node.inputs, position, output) for output in node.outputs)
-        elif node.op == "Cast" and node.attrs.get("to") == TensorProto.UINT8:
+        elif _casts_to(node, TensorProto.UINT8):
             yield from _pairs(node.inputs, 0, node.outputs)
         elif node.op == "If":
             for branch in node.subgraphs():
@@ -191,24 +192,18 @@ class Region:
 
 def casts_of_masks(casts: list[gs.Node], flows: Flows, opset: int) -> set[int]:
     """The identities of the Casts whose input is BOOL for certain; in a function, whoever calls it."""
-    pending = [cast.inputs[0] for cast in casts]
-    seen = set(map(id, pending))
-    dependents: dict[int, list[int]] = defaultdict(list)
-    doubtful = []
-    while pending:
-        tensor = pending.pop()
+
+    def sources(tensor: gs.Tensor) -> list[gs.Tensor]:
         stated = stated_type(tensor, opset)
-        sources = [] if isinstance(stated, int) else stated or [flow.source for flow in flows.into[id(tensor)]]
-        if not sources and stated != TensorProto.BOOL:
-            doubtful.append(id(tensor))
-        for source in sources:
-            dependents[id(source)].append(id(tensor))
-            if id(source) not in seen:
-                seen.add(id(source))
-                pending.append(source)
-    for key in doubtful:
-        doubtful += dependents.pop(key, ())
-    not_masks = set(doubtful)
+        return [] if isinstance(stated, int) else stated or [flow.source for flow in flows.into[id(tensor)]]
+
+    upstream = reachable((cast.inputs[0] for cast in casts), sources).values()
+    dependents: dict[int, list[gs.Tensor]] = defaultdict(list)
+    for tensor in upstream:
+        for source in sources(tensor):
+            dependents[id(source)].append(tensor)
+    doubtful = [each for each in upstream if not sources(each) and stated_type(each, opset) != TensorProto.BOOL]
+    not_masks = reachable(doubtful, lambda tensor: dependents[id(tensor)])
     return {id(cast) for cast in casts if id(cast.inputs[0]) not in not_masks}
 
 

@@ -5,12 +5,12 @@ import numpy as np
 import onnx
 
 from pipeline.api import Effects, Report, step
-from pipeline.errors import BuildError, require_known
+from pipeline.errors import BuildError, named_or_only
 from pipeline.graph import declared, names, value_info
 from pipeline.graph.builder import Builder
 from pipeline.graph.interface import Dimension, fed_inputs, shape_of
 from pipeline.onnx_io import walk
-from pipeline.util.text import quoted, shape_text
+from pipeline.util.text import shape_text
 
 
 @step(weights=False, cleanup=False)
@@ -56,14 +56,7 @@ def reshape_input(
 
 def _choose(graph: onnx.GraphProto, name: str | None) -> onnx.ValueInfoProto:
     inputs = {value.name: value for value in fed_inputs(graph)}
-    if name is None:
-        if len(inputs) != 1:
-            raise BuildError(
-                f"the model has {len(inputs)} inputs, and reshape_input names none",
-                fix=f"set input to {quoted(inputs, ' or ')}" if inputs else "remove the step",
-            )
-        name = next(iter(inputs))
-    require_known("input", [name], inputs)
+    name = named_or_only("input", name, inputs)
     if not inputs[name].type.HasField("tensor_type"):
         raise BuildError(f'input "{name}" is not a tensor, so it cannot be reshaped', fix="choose another input")
     return inputs[name]

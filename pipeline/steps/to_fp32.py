@@ -10,6 +10,7 @@ from onnx import TensorProto
 from pipeline.api import Report, step
 from pipeline.errors import Declined
 from pipeline.graph import operators
+from pipeline.graph.declared import innermost
 from pipeline.graph.elements import HALVES
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.external import auxiliary_tensors
@@ -143,11 +144,10 @@ def _as_float(tensor: TensorProto, report: Report) -> Array:
 
 
 def _convert_type(declared: onnx.TypeProto, old: Collection[int]) -> bool:
+    declared = innermost(declared)
     kind = declared.WhichOneof("value")
     if kind == "map_type":
         return _convert_type(declared.map_type.value_type, old)
-    if kind in ("sequence_type", "optional_type"):
-        return _convert_type(getattr(declared, kind).elem_type, old)
     if kind in ("tensor_type", "sparse_tensor_type") and getattr(declared, kind).elem_type in old:
         getattr(declared, kind).elem_type = TensorProto.FLOAT
         return True
@@ -157,9 +157,7 @@ def _convert_type(declared: onnx.TypeProto, old: Collection[int]) -> bool:
 def _convert_attribute(attribute: onnx.AttributeProto, old: Collection[int]) -> bool:
     if attribute.i in old:
         attribute.i = TensorProto.FLOAT
-    elif attribute.s in [
-        TensorProto.DataType.Name(each).encode() for each in old
-    ]:  # before opset 6, Cast spells its type out
+    elif attribute.s in [TensorProto.DataType.Name(each).encode() for each in old]:  # a Cast before opset 6
         attribute.s = b"FLOAT"
     else:
         return False

@@ -7,6 +7,7 @@ import onnx
 
 from pipeline.graph import folding, liveness, operators
 from pipeline.graph.builder import Insertions
+from pipeline.graph.dataflow import reachable
 from pipeline.graph.index import Node, Scope, Tensor
 from pipeline.graph.initializers import OVERRIDABLE_FROM_IR, raise_ir_version
 from pipeline.graph.op_groups import QDQ, RANDOM
@@ -26,7 +27,8 @@ def store_computed(
     replaced: dict[Tensor, onnx.TensorProto] = {}
     removable: set[str] = set()
     for tensor in (each for each in tensors if each.producer in order):
-        nodes = sorted(_upstream(tensor), key=order.__getitem__)
+        upstream = reachable(_writers([tensor]), lambda node: _writers(node.inputs))
+        nodes = sorted(upstream.values(), key=order.__getitem__)
         if (value := _value(model, nodes, tensor)) and is_wanted(tensor, value):
             replaced[tensor] = value
             removable.update(each.name for node in nodes for each in (*node.inputs, *node.outputs))
@@ -64,15 +66,8 @@ def _constant_nodes(main: Scope) -> dict[Node, int]:
     return found
 
 
-def _upstream(tensor: Tensor) -> set[Node]:
-    nodes: set[Node] = set()
-    pending = [tensor]
-    while pending:
-        each = pending.pop()
-        if each and each.constant is None and each.producer and each.producer not in nodes:
-            nodes.add(each.producer)
-            pending += each.producer.inputs
-    return nodes
+def _writers(tensors: Iterable[Tensor]) -> list[Node]:
+    return [each.producer for each in tensors if each and each.producer and each.constant is None]
 
 
 def _value(model: onnx.ModelProto, nodes: list[Node], tensor: Tensor) -> onnx.TensorProto | None:

@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 
 from pipeline.errors import BuildError
-from pipeline.graph.builder import Builder, Operand
+from pipeline.graph.builder import Builder, Operand, integers
 from pipeline.graph.frames import Framing
 from pipeline.graph.interface import Dimension
-from pipeline.steps.append_nms.inputs import Head, integers
+from pipeline.steps.append_nms.inputs import Head
 from pipeline.util.fitting import placement
 
 Y, X, NEITHER = 0, 1, 2

@@ -9,10 +9,9 @@ import onnx
 
 from pipeline.errors import BuildError
 from pipeline.graph import declared
-from pipeline.graph.builder import Builder
+from pipeline.graph.builder import Builder, integers
 from pipeline.graph.elements import FLOATS
 from pipeline.graph.interface import Dimension, type_name
-from pipeline.onnx_io.weights import Array
 from pipeline.steps.append_nms.yolo import Rows
 from pipeline.util.text import quoted, shape_text
 
@@ -120,10 +119,6 @@ class DetectionHead:
         elements = (onnx.TensorProto.INT32, element, element, class_element)
         shapes = ([self.batch, 1], [self.batch, rows, 4], [self.batch, rows], [self.batch, rows])
         return list(map(onnx.helper.make_tensor_value_info, names, elements, shapes))
-
-
-def integers(*values: int) -> Array:
-    return np.array(values, np.int64)
 
 
 def head_tensors(head: Head, boxes: str | None, scores: str, anchors: str, ranks: Mapping[str, int]) -> list[str]:

@@ -8,9 +8,9 @@ TFLite's rule: the lower class, then the lower anchor.
 import numpy as np
 import onnx
 
-from pipeline.graph.builder import Builder, Operand
+from pipeline.graph.builder import Builder, Operand, integers
 from pipeline.steps.append_nms.frame_pixels import BOX_COLUMNS, FrameMap, keypoint_columns
-from pipeline.steps.append_nms.inputs import DetectionHead, Settings, integers
+from pipeline.steps.append_nms.inputs import DetectionHead, Settings
 
 LOWEST_OPSET = 11
 

@@ -6,8 +6,8 @@ TensorRT takes a field's type from the attribute's, without conversion, so each 
 import numpy as np
 import onnx
 
-from pipeline.graph.builder import Builder
-from pipeline.steps.append_nms.inputs import OUTPUTS, DetectionHead, HeadTensor, Settings, integers
+from pipeline.graph.builder import Builder, integers
+from pipeline.steps.append_nms.inputs import OUTPUTS, DetectionHead, HeadTensor, Settings
 
 DOMAIN = "trt.plugins"
 

@@ -219,9 +219,7 @@ class Rebatcher:
         for tensor, labels in batched:
             position = self._positions[id(tensor)]
             if not labels:
-                raise CannotRebatch(
-                    self.node, f'its parameter "{tensor.name}" differs from sample to sample', _CUT_IT_OFF
-                )
+                self._require_shared([tensor])
             held = labels[position.axis]
             is_merged = self._old == 1 and self.shape(tensor)[position.axis] != 1
             if position.certain and not is_merged and (held is None or held not in outputs[0][1]):

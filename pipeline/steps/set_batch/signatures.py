@@ -102,10 +102,8 @@ def _reduction(call: Call) -> Signature:
     return Signature([labels], [labels if call.value("keepdims") else [each for each in labels if each is not None]])
 
 
-def _quantization(call: Call) -> Signature:
-    per_axis = any(size != 1 for size in call.shape(call.node.inputs[1]))
-    labels = _without(_rank(call), _axis(call) if per_axis else [])
-    return Signature([labels], [labels])
+def _quantized_axes(call: Call) -> list[int]:
+    return _axis(call) if any(size != 1 for size in call.shape(call.node.inputs[1])) else []
 
 
 def _transpose(call: Call) -> Signature:
@@ -211,9 +209,8 @@ def _max_pool(call: Call) -> Signature:
     return Signature([[0, *[None] * (_rank(call) - 1)]], [[0], []])
 
 
-def _batch_normalization(call: Call) -> Signature:
-    labels = _without(_rank(call), range(_rank(call)) if call.value("training_mode", 0) else [1])
-    return Signature([labels], [labels])
+def _normalized_axes(call: Call) -> Iterable[int]:
+    return range(_rank(call)) if call.value("training_mode", 0) else [1]
 
 
 def _softmax_axes(call: Call) -> Iterable[int]:
@@ -244,10 +241,10 @@ _RULES: dict[str, Callable[[Call], Signature]] = {
     **dict.fromkeys(("Resize", "Slice", "Upsample"), _across(_resized)),
     **dict.fromkeys(("MatMul", "MatMulInteger", "QLinearMatMul"), _matmul),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
-    **dict.fromkeys(QDQ, _quantization),
+    **dict.fromkeys(QDQ, _across(_quantized_axes)),
     **dict.fromkeys(("Scatter", "ScatterElements"), _across(_axis, operands=3)),
     "Attention": _attention,
-    "BatchNormalization": _batch_normalization,
+    "BatchNormalization": _across(_normalized_axes),
     "CastLike": _across(lambda call: []),
     "Concat": _across(_axis, operands=_ALL_INPUTS),
     "DeformConv": _leading(0, 2, 4),
