@@ -45,8 +45,9 @@ class Lowering:
         self._inline_functions()
         self._remove_unread()
         for _ in range(_MOST_ROUNDS):
-            wanted = self._wanted()
-            if not wanted or not (self._rewrite(wanted) or self._raise_opset() or self._fold(wanted)):
+            if not (wanted := self._wanted()):
+                return self._edit.report
+            if not (self._rewrite(wanted) or self._raise_opset() or self._fold(wanted)):
                 break
             self._graph.cleanup()
             self._edit.refresh()
