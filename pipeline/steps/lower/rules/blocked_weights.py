@@ -10,7 +10,7 @@ from pipeline.errors import Declined
 from pipeline.graph.elements import numpy_type
 from pipeline.graph.surgeon.lookup import is_op, writer
 from pipeline.graph.surgeon.lowering import NotApplicable, Rewriter, Value, lowering
-from pipeline.steps.lower.rules.fused import inputs_of
+from pipeline.steps.lower.rules.fused import inputs_of, sum_of
 
 
 @lowering("com.microsoft.MatMulNBits")
@@ -90,5 +90,4 @@ def _real(codes: Any, zeros: Any, scales: Any, block_size: int) -> Any:
 
 
 def _product(edit: Rewriter, node: gs.Node, weight: Value) -> Value:
-    product, bias = edit.MatMul(node.inputs[0], weight), inputs_of(node, 6)[5]
-    return product if bias is None else edit.Add(product, bias)
+    return sum_of(edit, edit.MatMul(node.inputs[0], weight), inputs_of(node, 6)[5])

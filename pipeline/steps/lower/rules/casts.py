@@ -10,7 +10,7 @@ from pipeline.graph.op_groups import COMPARING, MOVING
 from pipeline.graph.surgeon.lookup import is_op, writer
 from pipeline.graph.surgeon.lowering import NotApplicable, Rewriter, Value, lowering
 
-_SMALL_INTEGERS = tuple(map(np.dtype, (np.uint8, np.int8, np.uint16, np.int16)))
+SMALL_INTEGERS = tuple(map(np.dtype, (np.uint8, np.int8, np.uint16, np.int16)))
 _WIDE = ("int32", "int64")
 _SELECTING = MOVING | COMPARING | {"Concat", "Pad", "DepthToSpace", "SpaceToDepth", "Where", "Trilu"}
 _SELECTING |= {"Max", "Min", "Clip", "Relu", "Sign", "MaxPool", "ReduceMax", "ReduceMin", "TopK", "ArgMax", "ArgMin"}
@@ -50,14 +50,14 @@ def cast_to_bool(edit: Rewriter, node: gs.Node) -> Value:
     x = node.inputs[0]
     if _target(node) != np.bool_:
         raise NotApplicable
-    return edit.Not(edit.Equal(edit.widen(x) if edit.type_of(x) in _SMALL_INTEGERS else x, 0))
+    return edit.Not(edit.Equal(edit.widen(x) if edit.type_of(x) in SMALL_INTEGERS else x, 0))
 
 
 @lowering("Cast", keeps_operator=True)
 def cast_to_small_integer(edit: Rewriter, node: gs.Node) -> Value:
     """The low 8 or 16 bits of x, kept in float32 for the readers."""
     x, wanted = node.inputs[0], _target(node)
-    if wanted not in _SMALL_INTEGERS or not x.name or not node.outputs[0].outputs:
+    if wanted not in SMALL_INTEGERS or not x.name or not node.outputs[0].outputs:
         raise NotApplicable
     if edit.type_of(x) == np.bool_:
         return edit.narrow(edit.widen(x), wanted)
@@ -90,14 +90,14 @@ def select_in_float32(edit: Rewriter, node: gs.Node) -> list[Value]:
 
     A reader that casts to float32 then needs no Cast, so an image's Cast ends up at the model's input.
     """
-    small = [edit.dtype(tensor) in _SMALL_INTEGERS if tensor.name else False for tensor in node.inputs]
+    small = [edit.dtype(tensor) in SMALL_INTEGERS if tensor.name else False for tensor in node.inputs]
     if not any(small) or (node.op == "Resize" and edit.argument(node, "mode") != "nearest"):
         raise NotApplicable
     inputs = [edit.widen(tensor) if is_small else tensor for tensor, is_small in zip(node.inputs, small, strict=True)]
     results = edit.add_with_outputs(len(node.outputs), node.op, *inputs, **node.attrs)
     types = [edit.dtype(output) if output.name else None for output in node.outputs]
     return [
-        edit.narrow(result, dtype) if dtype in _SMALL_INTEGERS else result
+        edit.narrow(result, dtype) if dtype in SMALL_INTEGERS else result
         for result, dtype in zip(results, types, strict=True)
     ]
 
@@ -105,7 +105,7 @@ def select_in_float32(edit: Rewriter, node: gs.Node) -> list[Value]:
 @lowering(*_WRAPPING, keeps_operator=True)
 def compute_in_int32(edit: Rewriter, node: gs.Node) -> Value:
     """f(x) = the low bits of f(int32(x)), for 8 and 16-bit integers."""
-    if (dtype := edit.dtype(node.inputs[0])) not in _SMALL_INTEGERS:
+    if (dtype := edit.dtype(node.inputs[0])) not in SMALL_INTEGERS:
         raise NotApplicable
     return _wrapped(edit, edit.add(node.op, *(_as_int32(edit, x) for x in node.inputs), **node.attrs), dtype)
 
@@ -143,7 +143,7 @@ def _target(node: gs.Node) -> np.dtype[Any]:
 
 
 def _as_int32(edit: Rewriter, x: Value) -> Value:
-    return edit.cast(edit.widen(x) if edit.type_of(x) in _SMALL_INTEGERS else x, np.int32)
+    return edit.cast(edit.widen(x) if edit.type_of(x) in SMALL_INTEGERS else x, np.int32)
 
 
 def _wrapped(edit: Rewriter, integers: Value, dtype: np.dtype[Any]) -> Value:

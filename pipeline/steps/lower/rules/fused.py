@@ -31,7 +31,7 @@ def fused_conv(edit: Rewriter, node: gs.Node) -> Value:
     settings = {name: value for name, value in node.attrs.items() if not name.startswith("activation")}
     names = _ACTIVATIONS.get(node.attrs.get("activation", ""), ())
     parameters = dict(zip(names, node.attrs.get("activation_params", ()), strict=False))
-    return _activated(edit, node, _sum(edit, edit.Conv(x, w, bias, **settings), z), parameters)
+    return _activated(edit, node, sum_of(edit, edit.Conv(x, w, bias, **settings), z), parameters)
 
 
 @lowering("com.microsoft.FusedGemm")
@@ -63,7 +63,7 @@ def fused_matmul(edit: Rewriter, node: gs.Node) -> Value:
 def skip_rms_normalization(edit: Rewriter, node: gs.Node) -> list[Value]:
     """y / √(mean of y² + epsilon) * scale for y = x + skip + bias, in float32."""
     x, skip, scale, bias = inputs_of(node, 4)
-    total = _sum(edit, x, skip, bias)
+    total = sum_of(edit, x, skip, bias)
     wide = total if edit.type_of(scale) == np.float32 else edit.cast(total, np.float32)
     squares = edit.ReduceMean(edit.Mul(wide, wide), axes=-1)
     normalized = edit.Div(wide, edit.Sqrt(edit.Add(squares, np.float32(node.attrs.get("epsilon", 1e-12)))))
@@ -77,7 +77,7 @@ def embed_layer_normalization(edit: Rewriter, node: gs.Node) -> list[Value]:
     ids, segments, words, positions, kinds, scale, bias, mask, places = inputs_of(node, 9)
     length = edit.slice(edit.Shape(ids), 0, 1, 2)
     placed = edit.Slice(positions, 0, length, 0) if places is None else edit.Gather(positions, places)
-    total = _sum(edit, edit.Gather(words, ids), placed, None if segments is None else edit.Gather(kinds, segments))
+    total = sum_of(edit, edit.Gather(words, ids), placed, None if segments is None else edit.Gather(kinds, segments))
     lengths = edit.ReduceSum(edit.Mul(ids, 0) if mask is None else mask, axes=1, keepdims=0)
     return [edit.LayerNormalization(total, scale, bias, epsilon=node.attrs.get("epsilon", 1e-12)), lengths, total]
 
@@ -88,7 +88,7 @@ def packed_attention(edit: Rewriter, node: gs.Node) -> Value:
     x, w, bias, mask, past, offsets, *_ = inputs_of(node, 6)
     if past is not None or node.attrs.get("do_rotary"):
         raise Declined("it has a cache or a rotary embedding")
-    return attended_in_parts(edit, node, _sum(edit, edit.MatMul(x, w), bias), edit.size(w, 1), mask, offsets)
+    return attended_in_parts(edit, node, sum_of(edit, edit.MatMul(x, w), bias), edit.size(w, 1), mask, offsets)
 
 
 @lowering("com.microsoft.MultiHeadAttention")
@@ -119,7 +119,7 @@ def _attended(
         for x, width, order in zip(operands, widths, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
     )
     scores = edit.Mul(edit.MatMul(q, k), node.attrs.get("scale") or 1 / math.sqrt(widths[0] // heads))
-    scores = _sum(edit, scores, offsets)
+    scores = sum_of(edit, scores, offsets)
 
     def positions(axis: int) -> Value:
         return edit.Range(0, edit.Gather(edit.Shape(scores), axis), 1)
@@ -138,7 +138,8 @@ def _attended(
     return edit.Reshape(edit.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, widths[2]])
 
 
-def _sum(edit: Rewriter, *terms: Value) -> Value:
+def sum_of(edit: Rewriter, *terms: Value) -> Value:
+    """None stands for a term that is omitted."""
     return reduce(edit.Add, [each for each in terms if each is not None])
 
 

@@ -7,6 +7,7 @@ import onnx_graphsurgeon as gs
 
 from pipeline.errors import Declined
 from pipeline.graph.surgeon.lowering import Rewriter, Value, lowering
+from pipeline.steps.lower.rules.fused import inputs_of, sum_of
 
 
 @lowering("LayerNormalization")
@@ -15,7 +16,7 @@ def layer_normalization(edit: Rewriter, node: gs.Node) -> list[Value]:
     x, axis = node.inputs[0], edit.argument(node, "axis", -1)
     axes = list(range(axis, 0) if axis < 0 else range(axis, edit.rank(x)))
     normalized, mean, deviation = _standardized(edit, x, axes, edit.argument(node, "epsilon", 1e-5))
-    y = _affine(edit, normalized, *node.inputs[1:])
+    y = _affine(edit, normalized, *inputs_of(node, 3)[1:])
     if not any(map(edit.is_used, node.outputs[1:])):
         return [y]
     return [y, edit.cast(mean, np.float32), edit.cast(edit.Div(1, deviation), np.float32)]
@@ -24,8 +25,8 @@ def layer_normalization(edit: Rewriter, node: gs.Node) -> list[Value]:
 @lowering("com.microsoft.SkipLayerNormalization")
 def skip_layer_normalization(edit: Rewriter, node: gs.Node) -> list[Value]:
     """LayerNormalization(x + skip + bias)."""
-    x, skip, scale, shift, bias = [*node.inputs, gs.Variable.empty(), gs.Variable.empty()][:5]
-    total = reduce(edit.Add, [each for each in (x, skip, bias) if each.name])
+    x, skip, scale, shift, bias = inputs_of(node, 5)
+    total = sum_of(edit, x, skip, bias)
     normalized, _, _ = _standardized(edit, total, [-1], node.attrs.get("epsilon", 1e-12))
     return [_affine(edit, normalized, scale, shift), None, None, total]
 
@@ -115,9 +116,8 @@ def _standardized(edit: Rewriter, x: Value, axes: list[int], epsilon: float) -> 
     return edit.cast(edit.Div(centred, deviation), edit.type_of(x)), mean, deviation
 
 
-def _affine(edit: Rewriter, x: Value, scale: Value, bias: Value = None) -> Value:
-    scaled = edit.Mul(x, scale)
-    return scaled if bias is None or not getattr(bias, "name", True) else edit.Add(scaled, bias)
+def _affine(edit: Rewriter, x: Value, scale: Value, bias: Value) -> Value:
+    return sum_of(edit, edit.Mul(x, scale), bias)
 
 
 def _per_channel(edit: Rewriter, parameter: Value, x: Value) -> Value:

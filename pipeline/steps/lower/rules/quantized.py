@@ -8,10 +8,9 @@ import onnx_graphsurgeon as gs
 from pipeline.errors import Declined
 from pipeline.graph.surgeon.lookup import is_standard
 from pipeline.graph.surgeon.lowering import Rewriter, Value, lowering
-from pipeline.steps.lower.rules.fused import attended_in_parts, inputs_of
+from pipeline.steps.lower.rules.casts import SMALL_INTEGERS
+from pipeline.steps.lower.rules.fused import attended_in_parts, inputs_of, sum_of
 from pipeline.steps.lower.rules.matrices import matmul
-
-_QUANTIZED_TYPES = tuple(map(np.dtype, (np.uint8, np.int8, np.uint16, np.int16)))
 
 
 @lowering("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -179,7 +178,7 @@ def _scaled_product(edit: Rewriter, *operands: Value) -> Value:
     product = edit.MatMul(_centred(edit, a, a_zero), _centred(edit, b, b_zero))
     result = edit.Mul(product, _ratio(edit, a_scale, b_scale, np.float32(1)))
     result = result if edit.type_of(b_scale) == np.float32 else edit.cast(result, edit.type_of(b_scale))
-    return result if bias is None else edit.Add(result, bias)
+    return sum_of(edit, result, bias)
 
 
 def _channels_first(edit: Rewriter, x: Value, rank: int) -> Value:
@@ -246,7 +245,7 @@ def _convolved(edit: Rewriter, node: gs.Node, x: Value, x_zero: Value, w: Value,
 
 
 def _saturated(edit: Rewriter, steps: Value, zero: Value, dtype: np.dtype[Any]) -> Value:
-    if dtype not in _QUANTIZED_TYPES:
+    if dtype not in SMALL_INTEGERS:
         raise Declined(f"its result is {dtype}")
     whole, zeros = edit.Round(steps), edit.constant(zero)
     if zero is not None and (zeros is None or zeros.any()):
