@@ -6,7 +6,7 @@ shape arithmetic, and believes a record only where inference finds nothing and n
 """
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from typing import Literal
@@ -169,6 +169,7 @@ class _NodeInference:
         self._types = types
         self._values: MutableMapping[str, Array] = ChainMap({}, outer._values) if outer else {}
         self._improved: set[str] = outer._improved if outer else set()
+        self._answers: dict[Hashable, list[bytes | None]] = {}
         overridable = settable_inputs(graph, model.ir_version)
         for tensor in graph.initializer:
             if tensor.name not in overridable and (value := shape_arithmetic.small_value(tensor)) is not None:
@@ -200,11 +201,29 @@ class _NodeInference:
             return
         reads = dataflow.reads(node)
         if standard in _INFERRED_AS or not self._improved.isdisjoint(reads):
-            for name, found in self._infer_alone(node, reads).items():
+            for name, found in self._infer_once(node, reads).items():
                 self._learn(name, found)
         if standard == "Reshape" and len(node.input) == 2 and (shape := self._reshaped(node)) is not None:
             element = self._type(node.input[0]).tensor_type.elem_type
             self._learn(node.output[0], onnx.helper.make_tensor_type_proto(element, shape))
+
+    def _infer_once(self, node: onnx.NodeProto, reads: list[str]) -> dict[str, onnx.TypeProto]:
+        """A model's layers repeat, so most nodes differ from an earlier one only in their names."""
+        values = (self._values.get(name) for name in reads)
+        outputs = node.output[:]
+        question = (
+            (node.domain, node.op_type),
+            (tuple(map(bool, node.input[:])), tuple(map(bool, outputs))),
+            tuple(attribute.SerializeToString() for attribute in node.attribute[:]),
+            tuple(self._type(name).SerializeToString() for name in reads),
+            tuple(value if value is None else (value.dtype, value.shape, repr(value.tolist())) for value in values),
+        )
+        if question not in self._answers:
+            found = self._infer_alone(node, reads)
+            self._answers[question] = [found[name].SerializeToString() if name in found else None for name in outputs]
+            return found
+        answers = zip(outputs, self._answers[question], strict=True)
+        return {name: onnx.TypeProto.FromString(answer) for name, answer in answers if answer is not None}
 
     def _infer_alone(self, node: onnx.NodeProto, reads: list[str]) -> dict[str, onnx.TypeProto]:
         domain = walk.plain_domain(node.domain)
