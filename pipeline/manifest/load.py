@@ -117,10 +117,11 @@ def _model(name: str, table: Table, origin: Origin | None, vocabulary: Vocabular
         raise BuildError("nothing uses the model's source", where=place([*keys, "source"]), fix=fix)
     source = next(iter(of_parts.values())) if parts else sources.of_model()
     declared = tuple(sources.declared.items())
-    model = Model(name, source, table.get("license", ""), tags, (), tuple(targets), origin, declared)
-    if parts:
-        model = replace(model, parts=tuple(_part(model, *part, table, vocabulary) for part in of_parts.items()))
-    return _with_steps(model, [(table, keys)], vocabulary)
+    steps, with_own = _own_steps(targets, [(table, keys)], vocabulary)
+    model = Model(name, source, table.get("license", ""), tags, steps, with_own, origin, declared)
+    if not parts:
+        return model
+    return replace(model, parts=tuple(_part(model, *part, table, vocabulary) for part in of_parts.items()))
 
 
 def _part(model: Model, part: str, source: Source, table: Table, vocabulary: Vocabulary) -> Model:
@@ -130,24 +131,24 @@ def _part(model: Model, part: str, source: Source, table: Table, vocabulary: Voc
         entry, at = table.get("targets", {}).get(target.name, {}), [*keys, "targets", target.name]
         layers = [(entry, at), (entry.get("parts", {}).get(part, {}), [*at, "parts", part])]
         targets.append(_target(target.name, target.family, {}, [table, own], layers, vocabulary))
-    chain = replace(model, source=source, targets=tuple(targets), part=part)
-    return _with_steps(chain, [(table, keys), (own, [*keys, "parts", part])], vocabulary)
+    steps, with_own = _own_steps(targets, [(table, keys), (own, [*keys, "parts", part])], vocabulary)
+    return replace(model, source=source, steps=steps, targets=with_own, part=part)
 
 
-def _with_steps(model: Model, owners: Sequence[tuple[Table, Keys]], vocabulary: Vocabulary) -> Model:
-    """Add the model's own steps. From the first that follows a backend on, they go to each target if those differ."""
+def _own_steps(
+    targets: Sequence[Target], owners: Sequence[tuple[Table, Keys]], vocabulary: Vocabulary
+) -> tuple[tuple[StepUse, ...], tuple[Target, ...]]:
+    """A model's steps and its targets. From the first that follows a backend on, they go to each if those differ."""
     by_backend = {
         backend: tuple(step for owner, keys in owners for step in _steps(owner, keys, vocabulary, backend))
-        for backend in dict.fromkeys(target.backend for target in model.targets)
+        for backend in dict.fromkeys(target.backend for target in targets)
     }
-    steps = by_backend[model.targets[0].backend]
-    settings = [(each.backend, each.options, each.allow) for each in model.targets]
-    follows = (at for at, step in enumerate(steps) if backend_parameters(vocabulary.steps[step.use]))
-    shared = len(steps) if all(each == settings[0] for each in settings) else next(follows, len(steps))
-    if shared == len(steps):
-        return replace(model, steps=steps)
-    targets = tuple(replace(each, steps=by_backend[each.backend][shared:] + each.steps) for each in model.targets)
-    return replace(model, steps=steps[:shared], targets=targets)
+    steps = by_backend[targets[0].backend]
+    settings = [(each.backend, each.options, each.allow) for each in targets]
+    if all(each == settings[0] for each in settings):
+        return steps, tuple(targets)
+    shared = next((at for at, step in enumerate(steps) if backend_parameters(vocabulary.steps[step.use])), len(steps))
+    return steps[:shared], tuple(replace(t, steps=by_backend[t.backend][shared:] + t.steps) for t in targets)
 
 
 def _target(

@@ -33,7 +33,7 @@ class Journal:
     def put(self, table: str, key: str, value: object) -> None:
         with self._lock:
             if self.tables[table].get(key) != value:
-                self._apply(table, key, value)
+                self._apply([[table, key, value]])
                 self._unwritten.append([table, key, value])
 
     def flush(self) -> None:
@@ -64,8 +64,7 @@ class Journal:
         intact = [view[10:-1] for view in views if view[:9] == b"%08x " % zlib.crc32(view[9:])]  # without the brackets
         entries = json.loads(b"[%s]" % b",".join(intact))
         self._entries_on_disk = len(entries)
-        for table, key, value in entries:
-            self._apply(table, key, value)
+        self._apply(entries)
         found = self.tables["journal"].get("format", FORMAT)
         if found != FORMAT:
             raise BuildError(
@@ -74,11 +73,12 @@ class Journal:
             )
         self.put("journal", "format", FORMAT)
 
-    def _apply(self, table: str, key: str, value: object) -> None:
-        if value is None:
-            self.tables[table].pop(key, None)
-        else:
-            self.tables[table][key] = value
+    def _apply(self, entries: list[list[Any]]) -> None:
+        for table, key, value in entries:
+            if value is None:
+                self.tables[table].pop(key, None)
+            else:
+                self.tables[table][key] = value
 
 
 def _line(entries: list[list[Any]]) -> bytes:

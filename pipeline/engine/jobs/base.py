@@ -157,6 +157,8 @@ class Job(ABC, Generic[R]):
 
     def chain(self) -> list["Job[Any]"]:
         """All the jobs that lead to this one, each after its needs, and then this one."""
+        if len(self.needs) == 1:  # as for most jobs, and a run asks this for every artifact
+            return [*self.needs[0].chain(), self]
         return [*dict.fromkeys(job for need in self.needs for job in need.chain()), self]
 
     def _call(

@@ -79,7 +79,7 @@ class TargetJob(Job[R]):
         key.parts["allow"] = part_of(target.allow)
         key.add_values("option", target.options, backend.options)
         key.parts |= key.resources.code.versions(backend.writer_libraries(target.options))
-        for number, job in enumerate(self.steps, 1):
+        for number, job in enumerate(self.steps if backend.converter_steps else (), 1):
             if is_left_to(backend.name, backend.converter_steps, job.step):
                 schema = key.resources.steps[job.step.use].path_schema
                 key.add_values(f"step {number} ({job.step.use}), parameter", job.step.parameters, schema)
