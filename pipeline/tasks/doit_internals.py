@@ -31,12 +31,12 @@ class LazyTask(Task):  # type: ignore[misc]
         self.name, self.task_dep, self._arguments = name, task_dep, arguments
 
     def __getattr__(self, attribute: str) -> Any:
-        if "_arguments" not in vars(self):
+        if "_arguments" not in self.__dict__:
             raise AttributeError(attribute)
-        arguments = vars(self).pop("_arguments")
-        assigned = dict(vars(self))
+        arguments = self.__dict__.pop("_arguments")
+        assigned = dict(self.__dict__)
         super().__init__(self.name, **arguments(self.name))
-        vars(self).update(assigned)
+        self.__dict__.update(assigned)
         return getattr(self, attribute)
 
     @staticmethod
