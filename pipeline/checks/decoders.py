@@ -6,11 +6,10 @@ import numpy as np
 
 from pipeline.checks.cases import Cases
 from pipeline.checks.model_file import ModelFile, Values, only
-from pipeline.checks.resizing import shapes_of, with_sums
-from pipeline.checks.shapes import summands
+from pipeline.checks.resizing import with_sums
+from pipeline.checks.shapes import shapes_of, summands
 from pipeline.checks.subject import Subject
 from pipeline.graph.axes import is_batch_axis
-from pipeline.graph.interface import shape_of
 from pipeline.graph.op_groups import CASTS, QDQ
 from pipeline.onnx_io import walk
 
@@ -61,10 +60,10 @@ def decoder_sizes(subject: Subject) -> Cases[None]:
 
 def _free_axes(file: ModelFile) -> dict[Axis, str]:
     """The name, if any, of each free axis that is no batch."""
-    shapes = {name: shape_of(value) or [] for name, value in file.inputs.items()}
     return {
         (name, at): axis or ""
-        for name, shape in shapes.items()
+        for name, shape in file.input_shapes.items()
+        if shape
         for at, axis in enumerate(shape)
         if not isinstance(axis, int) and not (is_batch_axis(shape, at) and not _CACHE.search(axis or ""))
     }
@@ -86,7 +85,7 @@ def _past_axes(file: ModelFile, free: dict[Axis, str]) -> list[Axis]:
         if name and node.op_type in _SAME_TENSOR:
             inputs[node.output[0]] = name
         elif name and node.op_type == "Concat" and (node.output[0] in results or _CACHE.search(name)):
-            continued.add((name, walk.int_attribute(node, "axis") % len(shape_of(file.inputs[name]) or [1])))
+            continued.add((name, walk.int_attribute(node, "axis") % len(file.input_shapes[name] or [1])))
     symbols = {free[axis] for axis in continued & free.keys()} - {""}
     return [axis for axis, symbol in free.items() if axis in continued or symbol in symbols]
 

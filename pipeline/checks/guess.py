@@ -10,14 +10,12 @@ from typing import Any, Literal
 import numpy as np
 import onnx
 
-from pipeline.checks.instrument import inlined
 from pipeline.checks.model_file import ModelFile, Values
 from pipeline.checks.operands import Spread, operand_values
-from pipeline.checks.shapes import Shape, fixed_axes, summands, total_of
+from pipeline.checks.shapes import Shape, fixed_axes, shapes_of, summands, total_of
 from pipeline.checks.tolerance import is_float
 from pipeline.graph import declared, operators
 from pipeline.graph.elements import dtype_of
-from pipeline.graph.interface import shape_of
 from pipeline.graph.op_groups import CASTS, MOVING, QDQ
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
@@ -165,8 +163,7 @@ def _is_image(sizes: list[int]) -> bool:
 
 def _table_rows(file: ModelFile, name: str) -> int:
     """The number of entries of the smallest table that the input indexes, in subgraphs and functions too, or 0."""
-    graph = inlined(file.model).graph
-    tables: dict[str, Shape] = {other: shape_of(value) or [] for other, value in file.inputs.items()}
+    tables: dict[str, Shape] = {other: shape or [] for other, shape in file.input_shapes.items()}
     carriers, rows = {name}, list[int | str | None]()
 
     def visit(body: onnx.GraphProto) -> None:
@@ -191,7 +188,7 @@ def _table_rows(file: ModelFile, name: str) -> int:
                 results = zip(reversed(node.output), reversed(inner.output), strict=False)
                 carriers.update(outer for outer, value in results if value.name in carriers)
 
-    visit(graph)
+    visit(file.inlined.graph)
     return min((count for count in rows if isinstance(count, int)), default=0)
 
 
@@ -236,8 +233,8 @@ def draw_container(rng: np.random.Generator, kind: onnx.TypeProto, guess: Guess)
 def complete_feed(file: ModelFile, shapes: dict[str, Shape | None], known: Values, seed: int) -> Values:
     """The `known` values, with guesses for each input that cannot be derived from the source's."""
     guess = GUESSES[1]
-    fed = [name for name in shapes if isinstance(known.get(name), np.ndarray)]
-    dims = dict(axis for name in fed for axis in fixed_axes(shapes[name], known[name].shape))
+    fed = shapes_of(known)
+    dims = dict(axis for name in shapes for axis in fixed_axes(shapes[name], fed.get(name)))
     sizes = choose_sizes(shapes, dims, guess)
     feed = {}
     for name, value in file.inputs.items():

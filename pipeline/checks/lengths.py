@@ -9,7 +9,6 @@ from pipeline.checks.excerpt import Excerpt
 from pipeline.checks.model_file import ModelFile, only
 from pipeline.checks.probes import Probe
 from pipeline.graph import dataflow
-from pipeline.graph.interface import shape_of
 
 _COMPARISONS = {"Min", "Max", "Clip", "Mod", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _MOST_LENGTHS = 3
@@ -28,7 +27,7 @@ def longer_feeds(excerpt: Excerpt, most_growth: int) -> Iterator[Probe]:
     feed = only(excerpt.samples[1], step.after.inputs)
     axes: dict[object, list[tuple[str, int]]] = {}
     for name in filter(feed.__contains__, excerpt.starts):
-        for at, size in enumerate(shape_of(step.after.inputs[name]) or ()):
+        for at, size in enumerate(step.after.input_shapes[name] or ()):
             if not isinstance(size, int) and feed[name].shape[at]:
                 axes.setdefault(size or (name, at), []).append((name, at))
     attends = any(

@@ -15,6 +15,7 @@ import onnx
 from pipeline.api import Tensors, TensorSpec
 from pipeline.checks import half_precision, random_draws, tolerance
 from pipeline.checks.instrument import inlined
+from pipeline.checks.shapes import shapes_of
 from pipeline.checks.tolerance import RelativeTolerance
 from pipeline.graph import dataflow, declared, interface, liveness, names, operators
 from pipeline.graph.builder import DEFAULT_OPSET
@@ -60,6 +61,8 @@ class ModelFile:
         self._bytes = skeleton.read_bytes()
         self.model = onnx.ModelProto.FromString(self._bytes)
         self.inputs = {value.name: value for value in fed_inputs(self.model.graph)}
+        self.input_shapes = {name: shape_of(value) for name, value in self.inputs.items()}
+        self.input_axes = [axis for shape in self.input_shapes.values() for axis in shape or ()]
         self.outputs = {value.name: value for value in self.model.graph.output}
         self._last_copy: tuple[str, bytes] = "", b""
 
@@ -69,6 +72,11 @@ class ModelFile:
     @cached_property
     def producers(self) -> dict[str, onnx.NodeProto]:
         return {name: node for node in self.model.graph.node for name in node.output[:] if name}
+
+    @cached_property
+    def inlined(self) -> onnx.ModelProto:
+        """To be read only: without functions it is `model` itself."""
+        return inlined(self.model)
 
     @cached_property
     def _weights(self) -> set[str]:
@@ -99,7 +107,7 @@ class ModelFile:
         """The first output of each random node, wherever that is."""
         if not any(word in self._bytes for word in _RANDOM_WORDS):
             return []
-        return [node.output[0] for node in random_draws.random_nodes(inlined(self.model))]
+        return [node.output[0] for node in random_draws.random_nodes(self.inlined)]
 
     @cached_property
     def _repeats_names(self) -> bool:
@@ -262,8 +270,7 @@ class ModelFile:
 
     def with_fixed_draws(self) -> onnx.ModelProto:
         """A copy of the skeleton whose results depend on its inputs alone."""
-        model = onnx.ModelProto.FromString(self._bytes)
-        return random_draws.fix_draws(inlined(model), self.streams) if self.random_outputs else model
+        return random_draws.fix_draws(self.inlined, self.streams) if self.random_outputs else deepcopy(self.model)
 
     def element_types(self, tensors: Sequence[str]) -> dict[str, np.dtype[Any]]:
         """The types of those `tensors` that are plain arrays of numbers."""
@@ -280,8 +287,8 @@ class ModelFile:
 
     def _is_resized(self, feeds: Sequence[Values]) -> bool:
         """Whether a later step changed a size that this model declares as fixed."""
-        arrays = [(name, value) for feed in feeds for name, value in feed.items() if isinstance(value, np.ndarray)]
-        return not all(could_equal(value.shape, shape_of(self.inputs[name])) for name, value in arrays)
+        shapes = (each for feed in feeds for each in shapes_of(feed).items())
+        return not all(could_equal(shape, self.input_shapes[name]) for name, shape in shapes)
 
     @cached_property
     def _runnable(self) -> tuple[bytes, dict[str, np.dtype[Any]]]:

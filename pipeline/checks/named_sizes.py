@@ -5,11 +5,11 @@ from dataclasses import replace
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.ends import ChainEnds
 from pipeline.checks.model_file import ModelFile, only
-from pipeline.checks.resizing import Sizes, is_costly, named_shapes, shapes_of
+from pipeline.checks.resizing import Sizes, is_costly, named_shapes
+from pipeline.checks.shapes import shapes_of
 from pipeline.checks.subject import Subject
 from pipeline.graph.axes import is_batch_axis
 from pipeline.graph.declared import could_equal
-from pipeline.graph.interface import shape_of
 from pipeline.manifest.model import Verify
 
 
@@ -38,7 +38,7 @@ def named_sizes(subject: Subject) -> Cases[None]:
 
 def _with_least_batch(shapes: dict[str, list[int]], file: ModelFile) -> dict[str, list[int]]:
     """The other axes are still tried at their full sizes, and a larger batch has been run by itself."""
-    declared = {name: shape_of(file.inputs[name]) or shape for name, shape in shapes.items()}
+    declared = {name: file.input_shapes[name] or shape for name, shape in shapes.items()}
     return {
         name: [
             min(size, 2) if not isinstance(declared[name][at], int) and is_batch_axis(declared[name], at) else size
@@ -50,16 +50,14 @@ def _with_least_batch(shapes: dict[str, list[int]], file: ModelFile) -> dict[str
 
 def split_sizes(verify: Verify, ends: ChainEnds) -> tuple[Verify, list[tuple[str, Sizes]]]:
     """`verify` without the sizes that only the artifact takes, and those sizes, each with the key that names it."""
-    source, artifact = (
-        {name: shape_of(value) for name, value in file.inputs.items()} for file in (ends.source, ends.artifact)
-    )
+    source, artifact = ends.source.input_shapes, ends.artifact.input_shapes
     shapes = {
         name: shape
         for name, shape in verify.shapes.items()
         if name in source and name in artifact and could_equal(shape, artifact[name])
         if not could_equal(shape, source[name]) and shape != artifact[name]
     }
-    old_axes, new_axes = ({axis for shape in side.values() for axis in shape or ()} for side in (source, artifact))
-    new: Sizes = {**{axis: size for axis, size in verify.dims.items() if axis in new_axes - old_axes}, **shapes}
+    new_axes = set(ends.artifact.input_axes) - set(ends.source.input_axes)
+    new: Sizes = {**{axis: size for axis, size in verify.dims.items() if axis in new_axes}, **shapes}
     rest = replace(verify, shapes={name: shape for name, shape in verify.shapes.items() if name not in shapes})
     return rest, [*([("verify", new)] if new else []), *(("verify.sizes", each) for each in verify.sizes)]

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 
 import onnx
 
-from pipeline.checks.instrument import inlined
 from pipeline.checks.model_file import ModelFile
 from pipeline.graph import declared
 from pipeline.graph.inference import infer_types
@@ -70,7 +69,7 @@ def operand_values(file: ModelFile, name: str, sizes: Mapping[str, list[int]]) -
 def _readers(file: ModelFile, name: str) -> Iterator[tuple[onnx.NodeProto, int]]:
     """Each node that reads the input's values, in subgraphs and functions too, with the position at which it does."""
     carriers = {name}
-    for node in walk.nodes_in(inlined(file.model).graph):
+    for node in walk.nodes_in(file.inlined.graph):
         if carriers.isdisjoint(node.input[:]) or not walk.is_standard(node):
             continue
         for position in (position for position, read in enumerate(node.input) if read in carriers):

@@ -14,6 +14,7 @@ from pipeline.checks.model_file import Values, only
 from pipeline.checks.real_samples import RealSamples
 from pipeline.checks.samples import Baseline, settings_after
 from pipeline.checks.sections import Section
+from pipeline.checks.shapes import shapes_of
 from pipeline.checks.subject import Subject
 from pipeline.checks.tolerance import FP16, is_float, measure
 from pipeline.checks.transition import Transition, trace
@@ -63,11 +64,10 @@ def _is_passed(subject: Subject, name: str) -> bool:
 
 def _open_ranges(section: Section, feed: Values, verify: Verify) -> Iterator[tuple[str, tuple[int, int]]]:
     """The float inputs that may take raw pixels or sound, each with the range that such data comes in."""
-    sizes = {name: list(value.shape) for name, value in feed.items() if isinstance(value, np.ndarray)}
-    for name in sizes:
+    sizes = shapes_of(feed)
+    for name, shape in sizes.items():
         if name in verify.ranges or name in verify.values or _COMPUTED.search(name) or not is_float(feed[name].dtype):
             continue
-        shape = sizes[name]
         is_picture = len(shape) >= 4 and not {1, 3}.isdisjoint((shape[1], shape[-1]))
         spread = value_range(section.plan.source, name, feed[name].dtype, sizes, GUESSES[1])
         if spread == "normal" and _SOUND.search(name):

@@ -12,7 +12,7 @@ from pipeline.checks.tolerance import UserTolerance
 from pipeline.checks.transition import Transition
 from pipeline.graph import dataflow
 from pipeline.graph.elements import dtype_of
-from pipeline.graph.interface import shape_of, type_name
+from pipeline.graph.interface import type_name
 
 _MOST_PROBES = 16
 
@@ -54,7 +54,7 @@ class CheckPlan:
     @property
     def fixes_sizes(self) -> bool:
         """Whether the steps ask for sizes that the source does not declare."""
-        return any(shape_of(value) != self.shapes[0][name] for name, value in self.source.inputs.items())
+        return self.shapes[0] != self.source.input_shapes
 
     def checkpoints(self, *, split_by_tolerance: bool) -> list[int]:
         """The files to run if all goes well. Steps that may move values are judged alone, so the rest stays exact."""
@@ -133,10 +133,10 @@ class CheckPlan:
         return found
 
     def _trace_shapes(self) -> None:
-        self.shapes[-1] = {name: shape_of(value) for name, value in self.artifact.inputs.items()}
+        self.shapes[-1] = self.artifact.input_shapes
         for index in reversed(range(len(self.transitions))):
             transition = self.transitions[index]
-            declared = {name: shape_of(value) for name, value in transition.before.inputs.items()}
+            declared = transition.before.input_shapes
             shapes = self.shapes[index] = dict(declared)
             for name, required in self.shapes[index + 1].items():
                 if (origin := transition.origin(name)) is not None and origin in shapes:

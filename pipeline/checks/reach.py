@@ -26,6 +26,7 @@ from pipeline.checks.operands import operand_values
 from pipeline.checks.plan import Settings
 from pipeline.checks.probes import UNBOUNDED, Bounds, Probe
 from pipeline.checks.samples import Baseline, settings_after
+from pipeline.checks.shapes import shapes_of
 from pipeline.checks.subject import Subject
 from pipeline.checks.tolerance import (
     INT8,
@@ -229,10 +230,7 @@ class _Probing:
             return None
         if given := self._verify.ranges.get(name):
             return given[0], given[1]
-        dtype, sizes = (
-            sample[name].dtype,
-            {each: list(np.shape(sample[each])) for each in file.inputs if _is_array(sample[each])},
-        )
+        dtype, sizes = sample[name].dtype, shapes_of(only(sample, file.inputs))
         if dtype.kind in "Ob":
             return UNBOUNDED
         spread = guess.value_range(file, name, dtype, sizes, guess.GUESSES[1])
@@ -313,10 +311,6 @@ def _is_tested_for_missing(name: str, nodes: Sequence[onnx.NodeProto]) -> bool:
 def _describe(route: Sequence[tuple[str, str, bool]]) -> str:
     _, output, condition = route[-1]
     return f'the {"then" if condition else "else"} branch of the If that writes "{output}"'
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray)
 
 
 def _is_float_array(value: Any) -> bool:

@@ -20,7 +20,7 @@ from pipeline.checks.samples import MOST_SAMPLES, Sampler, SampleSet, settings_a
 from pipeline.checks.tolerance import arrays_in
 from pipeline.checks.transition import Transition
 from pipeline.errors import BuildError
-from pipeline.graph.interface import shape_of, type_name
+from pipeline.graph.interface import type_name
 from pipeline.manifest.data_kinds import ImageFolder
 from pipeline.manifest.model import Verify
 
@@ -110,9 +110,9 @@ def feeds_before(feeds: list[Values], transitions: Sequence[Transition]) -> list
     for transition in reversed(transitions):
         if transition.reference or transition.cuts:
             return []
-        shapes = {name: shape_of(value) for name, value in transition.before.inputs.items()}
+        file = transition.before
         moved = (transition.feed_before(feed) for feed in feeds)
-        feeds = [complete_feed(transition.before, shapes, feed, 0) for feed in moved if feed is not None]
+        feeds = [complete_feed(file, file.input_shapes, feed, 0) for feed in moved if feed is not None]
     return feeds
 
 

@@ -5,22 +5,20 @@ while every run with the optimizer off agrees.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 
-import numpy as np
 import onnx
 
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.ends import ChainEnds
 from pipeline.checks.guess import complete_feed
-from pipeline.checks.instrument import inlined
 from pipeline.checks.model_file import ModelFile, Values, only
 from pipeline.checks.plan import CheckPlan
 from pipeline.checks.resizing import describe_sizes
 from pipeline.checks.samples import Sampler, settings_after
-from pipeline.checks.shapes import Shape, fixed_axes
+from pipeline.checks.shapes import Shape, fixed_axes, shapes_of
 from pipeline.checks.subject import Subject
 from pipeline.checks.transition import labels, trace
 from pipeline.graph import declared
@@ -45,7 +43,7 @@ def false_shapes(subject: Subject) -> Cases[None]:
     claims = _new_claims(ends) if suspects else []
     if not claims:
         return
-    inferred, symbols = _inferred(file.model)
+    inferred, symbols = _inferred(file.inlined)
     doubted = [(name, claim) for name, claim in claims if not _follows(claim, inferred.get(name), symbols, file, name)]
     inner = [(name, claim) for name, claim in doubted if not file.has(name)]
     main = [(name, claim) for name, claim in doubted if file.has(name) and name not in file.uncomputable]
@@ -58,10 +56,10 @@ def false_shapes(subject: Subject) -> Cases[None]:
         return
 
 
-def _claims(model: onnx.ModelProto) -> Claims:
-    graphs = walk.graphs(inlined(model).graph)
+def _claims(file: ModelFile) -> Claims:
+    graphs = walk.graphs(file.inlined.graph)
     values = [value for graph in graphs for value in (*graph.value_info, *graph.output)]
-    given = {value.name for value in model.graph.input}
+    given = {value.name for value in file.model.graph.input}
     return [
         (value.name, shape) for value in values if (shape := shape_of(value)) is not None and value.name not in given
     ]
@@ -69,10 +67,10 @@ def _claims(model: onnx.ModelProto) -> Claims:
 
 def _new_claims(ends: ChainEnds) -> Claims:
     """All are new once an input takes sizes that it did not."""
-    claims, old = _claims(ends.artifact.model), _claims(ends.source.model)
-    for name, value in ends.artifact.inputs.items():
-        origin = ends.source.inputs.get(trace(ends.transitions, name) or "")
-        pairs = zip((origin and shape_of(origin)) or (), shape_of(value) or (), strict=False)
+    claims, old = _claims(ends.artifact), _claims(ends.source)
+    for name, shape in ends.artifact.input_shapes.items():
+        former = ends.source.input_shapes.get(trace(ends.transitions, name) or "")
+        pairs = zip(former or (), shape or (), strict=False)
         if any(isinstance(was, int) and was != now for was, now in pairs):
             return claims
     recorded, shapes = {(name, tuple(claim)) for name, claim in old}, {tuple(claim) for _, claim in old}
@@ -86,7 +84,7 @@ def _new_claims(ends: ChainEnds) -> Claims:
 
 def _inferred(model: onnx.ModelProto) -> tuple[dict[str, Shape | None], set[str]]:
     """The shapes that follow from the inputs' alone, and the names of the inputs' free axes."""
-    model = deepcopy(inlined(model))
+    model = deepcopy(model)
     free = [
         axis for value in fed_inputs(model.graph) for axis in declared.axes(value.type) if not declared.is_fixed(axis)
     ]
@@ -121,7 +119,8 @@ def _contradicted(claims: Claims, inferred: Mapping[str, Shape | None], symbols:
 def _disproved(subject: Subject, claims: Claims) -> Iterator[str]:
     file = subject.ends.artifact
     for feed in _feeds(subject) if claims else ():
-        sizes = dict(axis for name in feed for axis in fixed_axes(shape_of(file.inputs[name]), _shape(feed[name])))
+        fed = shapes_of(feed)
+        sizes = dict(axis for name in fed for axis in fixed_axes(file.input_shapes[name], fed[name]))
         with suppress(Refused, ChildDied):
             [found] = file.shapes([feed], list(dict(claims)), dry=not subject.sections)
             for name, claim in claims:
@@ -130,10 +129,6 @@ def _disproved(subject: Subject, claims: Claims) -> Iterator[str]:
                 if not declared.could_equal(said, found[name]):
                     where = f"at {describe_sizes(feed)}"
                     yield f'"{name}" is recorded as {shape_text(claim)}, and is {list(found[name])} {where}'
-
-
-def _shape(value: object) -> Sequence[int]:
-    return value.shape if isinstance(value, np.ndarray) else ()
 
 
 def _feeds(subject: Subject) -> list[Values]:

@@ -14,6 +14,7 @@ from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.model_file import Values, only, specs
 from pipeline.checks.plan import Settings
 from pipeline.checks.samples import Baseline, Sampler, extended, find_baseline
+from pipeline.checks.shapes import shapes_of
 from pipeline.checks.tolerance import (
     EXACT,
     INT8,
@@ -202,7 +203,7 @@ class ReferenceCheck:
         self._transition, self._seed, self._override = transition, settings.seed, settings.override
         self._label, self._after = transition.stage.label, transition.after
         self._evaluations: dict[int, tuple[Values, Evaluation]] = {}
-        self.attempted: list[dict[str, tuple[int, ...]]] = []
+        self.attempted: list[dict[str, list[int]]] = []
         """The shapes in which the model before the step was fed, whether it ran or not."""
         self.tried_test_tensors = False
         """Whether the new nodes were also compared on the step's own test tensors, and so were their inputs."""
@@ -291,7 +292,7 @@ class ReferenceCheck:
         return [feed | self._evaluations[id(feed)][1].outputs for feed in feeds]
 
     def _run_before(self, feed: Values, names: list[str]) -> Values:
-        self.attempted.append({name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)})
+        self.attempted.append(shapes_of(feed))
         return self._transition.before.run([feed], names, keep=True)[0]
 
     def _evaluated(self) -> Iterator[tuple[Values, Evaluation]]:

@@ -20,7 +20,7 @@ from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.ends import ChainEnds, NotComparable
 from pipeline.checks.model_file import ModelFile, Values, fingerprint, only
 from pipeline.checks.plan import CheckPlan
-from pipeline.checks.shapes import summands, total_of
+from pipeline.checks.shapes import fixed_axes, shapes_of, summands, total_of
 from pipeline.checks.tolerance import (
     FP16,
     ROUNDING,
@@ -37,7 +37,6 @@ from pipeline.errors import BuildError, unknown
 from pipeline.graph import dataflow
 from pipeline.graph.axes import is_batch_axis
 from pipeline.graph.declared import could_equal
-from pipeline.graph.interface import shape_of
 from pipeline.graph.op_groups import GATHERING
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
@@ -82,7 +81,7 @@ def changed_axes(plan: CheckPlan) -> list[ChangedAxis]:
     axes: list[ChangedAxis] = []
     for transition in plan.transitions:
         axes = [axis for name in transition.after.inputs for axis in _follow(transition, name, axes)]
-    shapes = {name: shape_of(value) or [] for name, value in plan.artifact.inputs.items()}
+    shapes = {name: shape or [] for name, shape in plan.artifact.input_shapes.items()}
     sizes = [shapes[axis.input][axis.index] for axis in axes]
     leading = {
         (axis.old, size)
@@ -100,11 +99,10 @@ def changed_axes(plan: CheckPlan) -> list[ChangedAxis]:
 
 
 def _follow(transition: Transition, name: str, earlier: list[ChangedAxis]) -> Iterator[ChangedAxis]:
-    origin = transition.before.inputs.get(transition.origin(name) or "")
-    old, new = shape_of(origin) if origin else None, shape_of(transition.after.inputs[name])
-    if not origin or old is None or new is None or transition.is_opaque:
+    old, new = transition.former_shape(name), transition.after.input_shapes[name]
+    if old is None or new is None or transition.is_opaque:
         return
-    inherited = {axis.index: axis for axis in earlier if axis.input == origin.name}
+    inherited = {axis.index: axis for axis in earlier if axis.input == transition.origin(name)}
     keeps_axes = transition.keeps_axes(name)
     frees = sum(not isinstance(size, int) for size in new) > sum(not isinstance(size, int) for size in old)
     for index, size in enumerate(new):
@@ -122,28 +120,23 @@ def _follow(transition: Transition, name: str, earlier: list[ChangedAxis]) -> It
 
 def named_shapes(sizes: Sizes, file: ModelFile, feed: Values, key: str) -> dict[str, list[int]]:
     """The shape of each of the file's inputs at these `sizes`, and else as in `feed`. `key` names the setting."""
-    declared = {name: shape_of(file.inputs[name]) for name, value in feed.items() if isinstance(value, np.ndarray)}
+    declared = {name: file.input_shapes[name] for name in shapes_of(feed)}
     symbols = [axis for shape in declared.values() for axis in shape or () if isinstance(axis, str)]
-    bound: dict[object, int] = {}
+    bound: dict[str, int] = {}
     for name, size in sizes.items():
-        if name not in (symbols if isinstance(size, int) else declared):
-            raise unknown(
-                "axis" if isinstance(size, int) else "input",
-                name,
-                symbols if isinstance(size, int) else declared,
-                named_by=key,
-            )
         if isinstance(size, int):
+            if name not in symbols:
+                raise unknown("axis", name, symbols, named_by=key)
             bound[name] = size
+        elif name not in declared:
+            raise unknown("input", name, declared, named_by=key)
         elif len(size) != feed[name].ndim or not could_equal(size, declared[name]):
             raise BuildError(
                 f'{key} gives "{name}" the shape {list(size)}, and the artifact takes {shape_text(declared[name])}',
                 fix="give the artifact's own rank and fixed sizes",
             )
         else:
-            bound |= {
-                axis: each for axis, each in zip(declared[name] or (), size, strict=False) if isinstance(axis, str)
-            }
+            bound.update(fixed_axes(declared[name], size))
     shapes = {
         name: [
             bound.get(axis, size) if isinstance(axis, str) else size
@@ -155,9 +148,9 @@ def named_shapes(sizes: Sizes, file: ModelFile, feed: Values, key: str) -> dict[
     return with_sums(file, shapes | given, but=bound)
 
 
-def with_sums(file: ModelFile, shapes: Shapes, but: Container[object] = ()) -> dict[str, list[int]]:
+def with_sums(file: ModelFile, shapes: Shapes, but: Container[str] = ()) -> dict[str, list[int]]:
     """The shapes, in which each axis that is named as a sum of others has that sum."""
-    axes = {name: list(zip(shape_of(file.inputs[name]) or shape, shape, strict=True)) for name, shape in shapes.items()}
+    axes = {name: list(zip(file.input_shapes[name] or shape, shape, strict=True)) for name, shape in shapes.items()}
     sizes = {axis: size for each in axes.values() for axis, size in each if isinstance(axis, str)}
     for axis in sizes:
         terms = summands(axis, sizes)
@@ -248,7 +241,7 @@ class SizeCheck:
 
     def _symbol(self, axis: ChangedAxis) -> object:
         """Equal for axes that have one size."""
-        return (shape_of(self._file.inputs[axis.input]) or [])[axis.index] or (axis.index, axis.old)
+        return (self._file.input_shapes[axis.input] or [])[axis.index] or (axis.index, axis.old)
 
     def _first_cheap(self, feed: Values, choices: Sequence[Mapping[ChangedAxis, int]]) -> Shapes:
         shapes = [self._with_sizes(feed, each) for each in choices]
@@ -290,9 +283,9 @@ class SizeCheck:
         """Run the free axes that had one size throughout at another, since a converter may bake the one in."""
         seen, first = [shapes_of(only(each, self._file.inputs)) for each in (*feeds, *self.runs)], shapes_of(feeds[0])
         for resize in (lambda size: size + _stride(size), _smaller):
-            shapes = {name: list(shape) for name, shape in first.items()}
+            shapes = shapes_of(feeds[0])
             for name, shape in shapes.items():
-                stated = shape_of(self._file.inputs[name]) or []
+                stated = self._file.input_shapes[name] or []
                 for at, axis in enumerate(stated):
                     if not isinstance(axis, int) and all(each[name][at] == shape[at] for each in seen):
                         shape[at] = 1 + (shape[at] == 1) if is_batch_axis(stated, at) else resize(shape[at])
@@ -601,10 +594,6 @@ def beyond_gate(case: Case) -> Case:
     fix = "correct the steps, or fix that axis with set_input_shapes; rtol and atol in verify can accept the difference"
     details = [*case.details, "it is within the bounds at another size"]
     return replace(case, finding=Finding.FAULT, details=details, fix=fix)
-
-
-def shapes_of(feed: Values) -> dict[str, list[int]]:
-    return {name: list(value.shape) for name, value in feed.items() if isinstance(value, np.ndarray)}
 
 
 def describe_sizes(feed: Values) -> str:

@@ -18,7 +18,7 @@ from pipeline.checks.cases import Case, Finding
 from pipeline.checks.guess import GUESSES, Guess
 from pipeline.checks.model_file import ModelFile, Values, fingerprint
 from pipeline.checks.plan import CheckPlan
-from pipeline.checks.shapes import Shape, fixed_axes, overlay
+from pipeline.checks.shapes import Shape, fixed_axes, overlay, shapes_of
 from pipeline.checks.tolerance import arrays_in, is_float
 from pipeline.checks.transition import Transition
 from pipeline.data.npz import ShapeMismatch
@@ -62,8 +62,8 @@ class SampleSet:
         return replace(self, notes=self.notes + notes)
 
     def followed_by(self, resized: "SampleSet") -> "SampleSet":
-        arrays = [(name, value) for name, value in resized.samples[0].items() if isinstance(value, np.ndarray)]
-        sizes = ", ".join(abridged([f'"{name}" {list(value.shape)}' for name, value in arrays], _MOST_LISTED))
+        shapes = [f'"{name}" {shape}' for name, shape in shapes_of(resized.samples[0]).items()]
+        sizes = ", ".join(abridged(shapes, _MOST_LISTED))
         description = f"{self.description}; and {len(resized.samples)} more with {sizes}"
         return replace(self, samples=self.samples + resized.samples, description=description)
 
@@ -127,13 +127,12 @@ class Sampler:
         return f"see that the steps fix sizes that the model takes; {advice}" if self._plan.fixes_sizes else advice
 
     def _fits(self, feed: Values) -> bool:
-        arrays = ((name, value) for name, value in feed.items() if isinstance(value, np.ndarray))
-        return all(could_equal(value.shape, self._plan.shapes[0][name]) for name, value in arrays)
+        return all(could_equal(shape, self._plan.shapes[0][name]) for name, shape in shapes_of(feed).items())
 
     def _sizes(self, guess: Guess) -> dict[str, list[int]]:
         """A batch that the user or a step gives one input is that of the others too."""
         shapes = self._settings.shapes
-        own = {name: shape_of(value) or [1] for name, value in self._inputs.items()}
+        own = {name: shape or [1] for name, shape in self._plan.source.input_shapes.items()}
         firsts = [
             shape[0] for name, shape in shapes.items() if shape and len(shape) > 1 and not isinstance(own[name][0], int)
         ]
@@ -270,7 +269,7 @@ class InputSettings:
         self._plan = plan
         self._inputs = plan.source.inputs
         self.notes: list[str] = []
-        declared = {name: shape_of(value) or [] for name, value in self._inputs.items()}
+        declared = plan.source.input_shapes
         self.fixed = {name: self._fixed_value(name, value) for name, value in verify.values.items()}
         self.shapes = {name: self._shape(name) for name in self._inputs}
         implied = dict(axis for name in declared for axis in fixed_axes(declared[name], self.shapes[name]))
@@ -344,24 +343,22 @@ def settings_after(verify: Verify, source: ModelFile, steps: Sequence[Transition
         entries = {name: table[key] for name, key in keys.items() if key in table}
         if not steps:
             return entries
-        return {name: each for name, each in entries.items() if could_equal(shape(each), shape_of(file.inputs[name]))}
+        return {name: each for name, each in entries.items() if could_equal(shape(each), file.input_shapes[name])}
 
-    symbols = {axis for value in file.inputs.values() for axis in shape_of(value) or ()}
     return replace(
         verify,
         shapes=applying(verify.shapes, list),
         ranges=applying(verify.ranges, lambda _: None),
         values=applying(verify.values, lambda value: np.array(value, object).shape or None),
-        dims={axis: size for axis, size in verify.dims.items() if axis in symbols},
+        dims={axis: size for axis, size in verify.dims.items() if axis in file.input_axes},
     )
 
 
-def require_known_names(verify: Verify, files: Iterable[ModelFile], artifact: ModelFile) -> None:
+def require_known_names(verify: Verify, files: Sequence[ModelFile], artifact: ModelFile) -> None:
     """Raise unless `verify` speaks only of the inputs of `files`, and of their axes or the artifact's."""
-    inputs = [value for file in files for value in file.inputs.values()]
     for table in (verify.shapes, verify.ranges, verify.values):
-        require_known("input in verify", table, [value.name for value in inputs])
-    axes = (axis for value in (*inputs, *artifact.inputs.values()) for axis in shape_of(value) or ())
+        require_known("input in verify", table, [name for file in files for name in file.inputs])
+    axes = (axis for file in (*files, artifact) for axis in file.input_axes)
     require_known("symbolic axis in verify", verify.dims, [axis for axis in axes if isinstance(axis, str)])
 
 

@@ -4,10 +4,16 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from pipeline.graph.declared import could_equal
 from pipeline.graph.interface import Dimension
 
 Shape = list[Dimension]
+
+
+def shapes_of(feed: Mapping[str, object]) -> dict[str, list[int]]:
+    return {name: list(value.shape) for name, value in feed.items() if isinstance(value, np.ndarray)}
 
 
 def overlay(shape: Shape, later: Shape) -> Shape:
@@ -50,7 +56,7 @@ def before_reshape(shape: Shape, later: Shape) -> Shape:
         for index in free[:-1]:
             result[index] = result[index] if isinstance(result[index], int) else 1
         result[free[-1]] = 1
-        result[free[-1]] = _fixed_count(later) // (_fixed_count(result) or 1)
+        result[free[-1]] = fixed_count(later) // (fixed_count(result) or 1)
     return result
 
 
@@ -97,5 +103,5 @@ def _is_static(shape: Shape) -> bool:
     return all(isinstance(axis, int) for axis in shape)
 
 
-def _fixed_count(shape: Shape) -> int:
+def fixed_count(shape: Shape) -> int:
     return math.prod(axis for axis in shape if isinstance(axis, int))

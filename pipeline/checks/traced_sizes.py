@@ -16,7 +16,6 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from pipeline.checks.instrument import inlined
 from pipeline.checks.model_file import ModelFile, Values
 from pipeline.graph import dataflow, declared, operators
 from pipeline.graph.inference import infer_shapes
@@ -99,7 +98,7 @@ def node_with_old_size(file: ModelFile, names: Sequence[str], old: Values, new: 
     measured: list[dict[str, Sizes]] = [{}, {}]
     with suppress(Refused, ChildDied):
         measured = file.shapes([old, new], list(dict.fromkeys(watched)))
-    model = inlined(file.model)
+    model = file.inlined
     inferred = [_inferred(model, feed, shapes) for feed, shapes in zip((old, new), measured, strict=True)]
     former: set[int] = set()
     graphs = walk.graphs(model.graph)
@@ -130,12 +129,8 @@ def _inferred(model: onnx.ModelProto, feed: Values, measured: dict[str, Sizes]) 
             declared.set_shape(value.type, feed[value.name].shape)
     found: list[dict[str, Sizes]] = []
     for graph in walk.graphs(infer_shapes(model, ignore="value_info", data_prop=True).graph):
-        types = recorded_types(graph).items()
-        static = {
-            name: declared.axes(kind)
-            for name, kind in types
-            if kind.HasField("tensor_type") and declared.is_static(kind)
-        }
+        tensors = {name: kind for name, kind in recorded_types(graph).items() if kind.HasField("tensor_type")}
+        static = {name: declared.axes(kind) for name, kind in tensors.items() if declared.is_static(kind)}
         found.append({name: tuple(axis.dim_value for axis in axes) for name, axes in static.items()})
     found[0] |= measured
     return found

@@ -1,7 +1,6 @@
 """One step between two model files: which tensor became which, and how far values may move."""
 
 import itertools
-import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +11,7 @@ import onnx
 
 from pipeline.checks.chain import Chain, Stage
 from pipeline.checks.model_file import ModelFile, Values
-from pipeline.checks.shapes import Shape, before_reshape, overlay, reshaped
+from pipeline.checks.shapes import Shape, before_reshape, fixed_count, overlay, reshaped
 from pipeline.checks.tolerance import EXACT, INT8, ROUNDING, RelativeTolerance, is_float, narrow_weight_bytes
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of
@@ -92,10 +91,8 @@ class Transition:
     @property
     def frees_axes(self) -> bool:
         """Whether the inputs have more free axes after the step, or axes of other names."""
-        old, new = (
-            [axis for value in file.inputs.values() for axis in shape_of(value) or () if not isinstance(axis, int)]
-            for file in (self.before, self.after)
-        )
+        old = [axis for axis in self.before.input_axes if not isinstance(axis, int)]
+        new = [axis for axis in self.after.input_axes if not isinstance(axis, int)]
         return len(new) > len(old) or not set(new) <= set(old)
 
     def undeclared_retyping(self) -> str:
@@ -146,9 +143,13 @@ class Transition:
         origins = set(map(self.origin, self.after.outputs))
         return [name for name in self.before.outputs if name not in origins]
 
+    def former_shape(self, name: str) -> Shape | None:
+        """The declared shape of the origin of input `name`, if that is an input too."""
+        return self.before.input_shapes.get(self.origin(name) or "")
+
     def shape_before(self, name: str, required: Shape | None) -> Shape | None:
         """The shape in which to feed the origin of input `name`, for it to arrive in the `required` one."""
-        shape, declared = shape_of(self.before.inputs[self._input_origins[name]]), shape_of(self.after.inputs[name])
+        shape, declared = self.former_shape(name), self.after.input_shapes[name]
         if shape is None or required is None or declared is None:
             return shape if shape is not None else required
         if self.keeps_axes(name):
@@ -159,8 +160,7 @@ class Transition:
 
     def keeps_axes(self, name: str) -> bool:
         """Whether each axis of the input `name` is the same axis of its origin, whatever became of its size."""
-        origin = self.before.inputs.get(self._input_origins.get(name, ""))
-        old, new = shape_of(origin) if origin else None, shape_of(self.after.inputs[name])
+        old, new = self.former_shape(name), self.after.input_shapes[name]
         if old is None or new is None or len(old) != len(new):
             return False
         if self.stage.effects.resizes_inputs or all(
@@ -168,9 +168,9 @@ class Transition:
         ):
             return True
         # A script tells nothing. One that keeps the number of values has moved or regrouped axes, and resized none.
-        counts = [math.prod(size for size in shape if isinstance(size, int)) for shape in (old, new)]
+        resizes = fixed_count(old) != fixed_count(new)
         only_frees = all(a == b for a, b in zip(old, new, strict=True) if isinstance(b, int))
-        return not self.stage.effects.reshapes_inputs and not self.is_opaque and (only_frees or counts[0] != counts[1])
+        return not self.stage.effects.reshapes_inputs and not self.is_opaque and (only_frees or resizes)
 
     def takes_the_same(self, name: str) -> bool:
         """Whether the input `name` takes values like those of an input before the step. Only its batch may differ."""
@@ -183,16 +183,15 @@ class Transition:
 
     def as_input(self, value: Any, name: str, shape: Shape | None) -> Any:
         """The value of the origin of input `name`, in that input's type and in `shape`. None if it has no such form."""
-        former = self.before.inputs.get(self.origin(name) or "")
-        return self._converted(value, (former and shape_of(former)) or [], self.after.inputs[name], shape)
+        return self._converted(value, self.former_shape(name) or [], self.after.inputs[name], shape)
 
     def feed_after(self, feed: Values) -> Values | None:
         """The feed that stands for `feed` after the step, if the step's inputs follow from it."""
         converted = {}
-        for name, value in self.after.inputs.items():
+        for name, shape in self.after.input_shapes.items():
             if not self.takes_the_same(name) or (origin := self.origin(name)) not in feed:
                 return None
-            converted[name] = self.as_input(feed[origin], name, shape_of(value))
+            converted[name] = self.as_input(feed[origin], name, shape)
             if converted[name] is None and feed[origin] is not None:
                 return None
         return converted
@@ -206,7 +205,7 @@ class Transition:
             converted[origin] = value
             if name in self.after.inputs and (old := self.before.inputs.get(origin)):
                 shape = None if self.keeps_axes(name) else shape_of(old)
-                converted[origin] = self._converted(value, shape_of(self.after.inputs[name]) or [], old, shape)
+                converted[origin] = self._converted(value, self.after.input_shapes[name] or [], old, shape)
                 if converted[origin] is None and value is not None:
                     return None
         return converted
