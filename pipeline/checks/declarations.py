@@ -12,10 +12,10 @@ import numpy as np
 
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.ends import ChainEnds
-from pipeline.checks.guess import complete_feed, generator
-from pipeline.checks.model_file import ModelFile, Values
+from pipeline.checks.guess import generator
+from pipeline.checks.model_file import ModelFile, Values, details_of, lacks_operator
 from pipeline.checks.plan import CheckPlan
-from pipeline.checks.proof import prove, versions
+from pipeline.checks.proof import is_plain, prove, versions
 from pipeline.checks.recorded_shapes import false_shapes
 from pipeline.checks.samples import Sampler, settings_after
 from pipeline.checks.subject import Subject
@@ -63,34 +63,26 @@ def _unloadable(subject: Subject) -> Iterator[Case]:
     ends, steps = subject.ends, subject.ends.transitions
     file = ends.artifact
     was_loaded = subject.result is not None and not (subject.settings.is_proved or file.foreign_nodes)
-    is_plain = all(step.stage.is_built_in for step in steps) and versions(ends.source.model) == versions(file.model)
-    if was_loaded or is_plain or not file.uncomputable.isdisjoint(file.outputs):
+    is_built_in = all(step.stage.is_built_in for step in steps) and versions(ends.source.model) == versions(file.model)
+    if was_loaded or is_built_in or not file.uncomputable.isdisjoint(file.outputs):
         return
-    failure = _load_failure(ends.artifact)
-    if not failure or _load_failure(ends.source):
+    failure = file.dry_run_failure()
+    if not failure or ends.source.dry_run_failure():
         return
-    lacks_kernel = isinstance(failure, Refused) and failure.lacks_operator and not _is_version(failure)
+    lacks_kernel = lacks_operator(failure) and not _is_version(details_of(failure))
     if lacks_kernel and not file.foreign_nodes and not prove(ends):
         return  # the target's own runtime may have the operator
-    step = next(step for step in steps if _load_failure(step.after))
+    step = next(step for step in steps if step.after.dry_run_failure())
     yield Case(
         Finding.FAULT,
         f"{step.stage.label} left a model that onnxruntime cannot load",
-        details=failure.details if isinstance(failure, Refused) else [str(failure)],
+        details=details_of(failure),
         fix="correct the step or its parameters",
     )
 
 
-def _is_version(refusal: Refused) -> bool:
-    return any(words in line for line in refusal.details for words in ("IR version", "official released onnx opset"))
-
-
-def _load_failure(file: ModelFile) -> Refused | ChildDied | None:
-    try:
-        file.dry_run(None)
-    except (Refused, ChildDied) as failure:
-        return failure
-    return None
+def _is_version(details: list[str]) -> bool:
+    return any(words in line for line in details for words in ("IR version", "official released onnx opset"))
 
 
 def _overridden(subject: Subject, index: int) -> Iterator[Case]:
@@ -98,24 +90,26 @@ def _overridden(subject: Subject, index: int) -> Iterator[Case]:
     step = subject.ends.transitions[index]
     old = overridable_inputs(step.before.model)
     origins = {
-        name: origin for name in sorted(overridable_inputs(step.after.model)) if (origin := step.origin(name)) in old
+        name: origin
+        for name in sorted(overridable_inputs(step.after.model))
+        if (origin := step.origin(name) or "") in old
     }
-    if not origins or prove(ChainEnds(step.before, [step])):
+    if not origins or is_plain(step):
         return
     plan, seed = CheckPlan(step.before, [step]), subject.settings.seed
     verify = settings_after(subject.verify, subject.ends.source, subject.ends.transitions[:index])
-    outputs = {name: origin for name in step.after.ends if (origin := step.origin(name)) in step.before.varying}
-    wanted = _smallest(step.before, {str(origin) for origin in origins.values()})
+    outputs = {name: origin for name in step.after.ends if (origin := step.origin(name) or "") in step.before.varying}
+    wanted = _smallest(step.before, set(origins.values()))
     for feeds in itertools.islice(Sampler(plan, verify, seed).candidates(), _MOST_FEEDS if outputs else 0):
         feed = feeds.samples[0]
         for pins in _other_values(step.before, feed, wanted, seed):
             try:
-                expected = step.before.run_pinned(feed, pins, [str(origin) for origin in outputs.values()])
+                expected = step.before.run_pinned(feed, pins, list(outputs.values()))
             except (Refused, ChildDied):
                 continue
-            fed = complete_feed(step.after, plan.shapes[1], plan.carry(feed, 0, 1), seed)
+            fed = plan.last_feed(feed, seed)
             given = {name: pins[origin] for name, origin in origins.items() if origin in pins}
-            wants = {name: expected[str(origin)] for name, origin in outputs.items()}
+            wants = {name: expected[origin] for name, origin in outputs.items()}
             if fault := _difference(subject, step, fed, given, wants):
                 yield Case(
                     Finding.FAULT,

@@ -7,7 +7,6 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,9 +17,8 @@ from pipeline.checks.chain import Chain
 from pipeline.checks.declarations import declarations
 from pipeline.checks.decoders import decoder_sizes
 from pipeline.checks.ends import ChainEnds
-from pipeline.checks.guess import complete_feed
 from pipeline.checks.judge import Score, Verdict, fails, judge
-from pipeline.checks.model_file import only
+from pipeline.checks.model_file import details_of, only
 from pipeline.checks.named_sizes import named_sizes, split_sizes
 from pipeline.checks.overflow import overflow_beyond_samples
 from pipeline.checks.plan import CheckPlan, Settings
@@ -28,7 +26,7 @@ from pipeline.checks.proof import Proof, is_written_as_it_is, prove
 from pipeline.checks.reach import edited_places
 from pipeline.checks.real_samples import read_real_samples
 from pipeline.checks.resizing import Sizes
-from pipeline.checks.samples import Baseline, Sampler, require_known_names, settings_after
+from pipeline.checks.samples import Sampler, require_known_names, settings_after
 from pipeline.checks.sections import compare_end_to_end, sections_of
 from pipeline.checks.subject import Subject
 from pipeline.checks.tolerance import INT8, UserTolerance
@@ -92,8 +90,9 @@ class Equivalence:
                 outputs = [session.run(feed) for feed in trial.feeds]
         except (Refused, ChildDied) as failure:
             text = "onnxruntime runs the artifact with its optimizer off, but not with its default options"
-            details = failure.details if isinstance(failure, Refused) else [str(failure)]
-            return self.including([Case(Finding.FAULT, text, details=details, fix="keep that node in FP32")])
+            return self.including(
+                [Case(Finding.FAULT, text, details=details_of(failure), fix="keep that node in FP32")]
+            )
         cases = (case for case in trial.cases(outputs, session.name) if case.narrows or case.finding == Finding.FAULT)
         named = (replace(case, text=f'"{case.output}" {case.text}') if case.output else case for case in cases)
         return self.including([replace(case, finding=Finding.DIFFERENCE, narrows=True) for case in named])
@@ -199,12 +198,8 @@ def _loads_and_runs(ends: ChainEnds, proof: Proof, verify: Verify, seed: int) ->
     sampler = Sampler(plan, settings_after(verify, ends.source, []), seed)  # it refuses wrong settings
     if not proof.needs_run:
         return True
-    for feeds in itertools.islice(sampler.candidates(), _MOST_DRY_RUNS):
-        carried = plan.carry(feeds.samples[0], 0, len(ends.transitions))
-        with suppress(Refused, ChildDied):
-            ends.artifact.dry_run(complete_feed(ends.artifact, plan.shapes[-1], carried, seed))
-            return True
-    return False
+    tries = (plan.last_feed(each.samples[0], seed) for each in itertools.islice(sampler.candidates(), _MOST_DRY_RUNS))
+    return any(not ends.artifact.dry_run_failure(feed) for feed in tries)
 
 
 def _equivalence(cases: list[Case], subject: Subject, evidence: Path, has_gate: bool) -> Equivalence:
@@ -230,7 +225,5 @@ def _equivalence(cases: list[Case], subject: Subject, evidence: Path, has_gate: 
     not_run = abridged(list(map(walk.label, artifact.foreign_nodes)))
     if judge(cases).method == "proof":
         outputs, not_run = [OutputError(name, 0.0, 0.0) for name in artifact.outputs], []
-    last = sections[-1].baseline if sections else None
-    return Equivalence(
-        cases, evidence, inputs, outputs, trial, not_run, isinstance(last, Baseline) and bool(last.feeds.origin)
-    )
+    has_real_inputs = bool(sections) and sections[-1].is_real
+    return Equivalence(cases, evidence, inputs, outputs, trial, not_run, has_real_inputs)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.checks.edits import Edit
-from pipeline.checks.ends import ChainEnds
-from pipeline.checks.model_file import Values, only
+from pipeline.checks.model_file import Values
 from pipeline.checks.plan import CheckPlan, Settings
-from pipeline.checks.proof import prove
+from pipeline.checks.proof import is_plain
 from pipeline.checks.samples import Baseline
 from pipeline.checks.tolerance import arrays_in, is_float, measure
 from pipeline.checks.transition import Transition
@@ -40,16 +39,11 @@ def excerpts(plan: CheckPlan, baseline: Baseline, steps: Sequence[Transition], s
     for index, step in enumerate(plan.transitions):
         if step not in steps or step.is_opaque or step.plugin_inputs or is_plain(step):
             continue
-        feeds = [only(plan.carry(baseline.samples[0], 0, at), plan.files[at].inputs) for at in (index, index + 1)]
+        feeds = plan.feeds_around(index, baseline.samples[0])
         if [len(feed) for feed in feeds] == [len(step.before.inputs), len(step.after.inputs)]:
             with suppress(Refused, ChildDied):
                 if found := _excerpt(step, plan.compared[index + 1], feeds, settings):
                     yield found
-
-
-def is_plain(step: Transition) -> bool:
-    """Whether the graphs alone show that the step computes what the file before it did."""
-    return prove(ChainEnds(step.before, [step])) is not None
 
 
 def _excerpt(step: Transition, last: Sequence[str], feeds: Sequence[Values], settings: Settings) -> Excerpt | None:

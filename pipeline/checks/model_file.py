@@ -169,14 +169,18 @@ class ModelFile:
             results = self._run_copy(self._last_copy[1], feeds, fetched, key and key + form)
         return [feed | result for feed, result in zip(feeds, results, strict=True)]
 
-    def dry_run(self, feed: Values | None) -> None:
-        """Run the file with zeros for its large weights, which tries its sizes and takes no memory. Raises as `run`.
+    def dry_run_failure(self, feed: Values | None = None) -> Refused | ChildDied | None:
+        """Run the file with zeros for its large weights, which tries its sizes and takes no memory.
 
         Without a feed it is only loaded.
         """
-        with Session(partial(ort.Unoptimized, self.path, _blanks(self.model))) as session:
-            if feed is not None:
-                session.call(ort.Unoptimized.dry_run, feed)
+        try:
+            with Session(partial(ort.Unoptimized, self.path, _blanks(self.model))) as session:
+                if feed is not None:
+                    session.call(ort.Unoptimized.dry_run, feed)
+        except (Refused, ChildDied) as failure:
+            return failure
+        return None
 
     def shapes(
         self, feeds: Sequence[Values], wanted: Sequence[str], *, dry: bool = False
@@ -359,6 +363,14 @@ def _try_each(model: ort.Unoptimized, feeds: Sequence[Values]) -> list[Values | 
 def _output_types(path: Path) -> dict[str, str]:
     with Session(partial(ort.Unoptimized, path)) as session:
         return session.call(ort.Unoptimized.output_types)
+
+
+def lacks_operator(failure: Refused | ChildDied) -> bool:
+    return isinstance(failure, Refused) and failure.lacks_operator
+
+
+def details_of(failure: Refused | ChildDied) -> list[str]:
+    return failure.details if isinstance(failure, Refused) else [str(failure)]
 
 
 def fingerprint(feed: Values) -> str:

@@ -38,8 +38,9 @@ def overflow_beyond_samples(subject: Subject) -> Cases[None]:
             continue
         start = ends.transitions.index(section.plan.transitions[0])
         if subject.real and subject.verify.inputs:
-            yield from _on_further_samples(subject, subject.real, section, section.baseline, start)
-        elif not section.baseline.feeds.origin and not any(step.reference for step in ends.transitions[:start]):
+            if section.is_real:
+                yield from _on_further_samples(subject, subject.real, section, start)
+        elif not section.is_real and not any(step.reference for step in ends.transitions[:start]):
             verify = settings_after(subject.verify, ends.source, ends.transitions[:start])
             is_fed = {
                 trace(ends.transitions[start:], name) for name in ends.artifact.inputs if _is_passed(subject, name)
@@ -84,7 +85,7 @@ def _at_wide_ranges(
     wide = feed | {
         name: np.asarray(rng.uniform(*each, feed[name].shape), feed[name].dtype) for name, each in ranges.items()
     }
-    feeds = [only(plan.carry(wide, 0, at), plan.files[at].inputs) for at in (index, index + 1)]
+    feeds = plan.feeds_around(index, wide)
     origins = {name: origin for name in plan.compared[index + 1] if (origin := step.origin(name))}
     with suppress(Refused, ChildDied):
         expected = step.before.run([feeds[0]], list(origins.values()))[0]
@@ -101,11 +102,7 @@ def _at_wide_ranges(
             yield Case(Finding.GAP, f"{text}, which nothing rules out", fix=fix, narrows=True)
 
 
-def _on_further_samples(
-    subject: Subject, real: RealSamples, section: Section, baseline: Baseline, start: int
-) -> Iterator[Case]:
-    if not baseline.feeds.origin:
-        return
+def _on_further_samples(subject: Subject, real: RealSamples, section: Section, start: int) -> Iterator[Case]:
     plan, ends = section.plan, subject.ends
     for more in real.further():
         moved = more.at(start, ends.transitions)
@@ -115,7 +112,6 @@ def _on_further_samples(
             samples = plan.source.run(feeds.samples, plan.fetched[0])
         except (Refused, ChildDied):
             continue
-        cases = ChainComparison(plan, Baseline(feeds, samples), subject.settings, {}).run()
-        for case in cases:
+        for case in ChainComparison(plan, Baseline(feeds, samples), subject.settings, {}).run():
             if case.finding in (Finding.FAULT, Finding.DRIFT):
                 yield case

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks.model_file import ModelFile, Values
+from pipeline.checks.guess import complete_feed
+from pipeline.checks.model_file import ModelFile, Values, only
 from pipeline.checks.shapes import Shape, fixed_axes
 from pipeline.checks.tolerance import UserTolerance
 from pipeline.checks.transition import Transition
@@ -86,6 +87,14 @@ class CheckPlan:
                 carried[name] = value
             values = carried
         return values
+
+    def last_feed(self, values: Values, seed: int) -> Values:
+        """The last file's feed for these `values` of the first, with guesses for what cannot be followed."""
+        return complete_feed(self.artifact, self.shapes[-1], self.carry(values, 0, len(self.transitions)), seed)
+
+    def feeds_around(self, index: int, values: Values) -> list[Values]:
+        """The feeds before and after `transitions[index]`, as far as they follow from the first file's `values`."""
+        return [only(self.carry(values, 0, at), self.files[at].inputs) for at in (index, index + 1)]
 
     def input_types(self, name: str) -> list[np.dtype[Any]]:
         """The types that a source's input passes through, its own first."""

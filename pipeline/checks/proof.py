@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from pipeline.checks.ends import ChainEnds
-from pipeline.checks.transition import trace
+from pipeline.checks.transition import Transition, trace
 from pipeline.errors import BuildError
 from pipeline.graph import declared, isomorphism
 from pipeline.graph.interface import fed_inputs, shape_of
@@ -59,6 +59,11 @@ def prove(ends: ChainEnds) -> Proof | None:
         or repeats_node_names(artifact.model)
         or versions(source.model) != versions(artifact.model),
     )
+
+
+def is_plain(step: Transition) -> bool:
+    """Whether the graphs alone show that the step computes what the file before it did."""
+    return prove(ChainEnds(step.before, [step])) is not None
 
 
 def is_written_as_it_is(skeleton: onnx.ModelProto, folder: Path, path: Path, hashes: Mapping[Path, str]) -> bool:

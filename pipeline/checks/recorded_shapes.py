@@ -13,7 +13,6 @@ import onnx
 
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.ends import ChainEnds
-from pipeline.checks.guess import complete_feed
 from pipeline.checks.model_file import ModelFile, Values, only
 from pipeline.checks.plan import CheckPlan
 from pipeline.checks.resizing import describe_sizes
@@ -142,6 +141,5 @@ def _feeds(subject: Subject) -> list[Values]:
     else:
         plan = CheckPlan(ends.source, ends.transitions)
         guesses = Sampler(plan, settings_after(subject.verify, ends.source, []), seed).guesses()
-        carried = (plan.carry(each.samples[0], 0, len(ends.transitions)) for each in itertools.islice(guesses, 2))
-        feeds = [complete_feed(ends.artifact, plan.shapes[-1], each, seed) for each in carried]
+        feeds = [plan.last_feed(each.samples[0], seed) for each in itertools.islice(guesses, 2)]
     return list({describe_sizes(feed): feed for feed in feeds}.values())

@@ -13,11 +13,10 @@ from itertools import pairwise
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.compare import ChainComparison
 from pipeline.checks.ends import ChainEnds, NotComparable
-from pipeline.checks.excerpt import excerpts, is_plain, shows_the_edit
-from pipeline.checks.guess import complete_feed
-from pipeline.checks.model_file import Values, only
+from pipeline.checks.excerpt import excerpts, shows_the_edit
+from pipeline.checks.model_file import Values, lacks_operator, only
 from pipeline.checks.plan import CheckPlan, Settings
-from pipeline.checks.proof import prove
+from pipeline.checks.proof import is_plain, prove
 from pipeline.checks.real_samples import RealSamples, feeds_before
 from pipeline.checks.reference import ReferenceCheck
 from pipeline.checks.resizing import SizeCheck
@@ -103,6 +102,11 @@ class Section:
     def changes_sizes(self) -> bool:
         return bool(self.size_check.axes)
 
+    @property
+    def is_real(self) -> bool:
+        """Whether its inputs are real ones, and no guesses."""
+        return isinstance(self.baseline, Baseline) and bool(self.baseline.feeds.origin)
+
     def prepare(self) -> Requirements:
         """Choose the inputs. An error waits for `compare`, since an earlier step may be its cause."""
         try:
@@ -128,12 +132,11 @@ class Section:
         """A wrong model gives the same empty or padded results as a right one."""
         names = [name for name in self.plan.compared[-1] if name in samples[0]]
         outputs = [name for name in names if name in self.plan.artifact.outputs]
-        is_guessed = isinstance(self.baseline, Case) or not self.baseline.feeds.origin
         if names and coverage(samples, names) == Coverage.NONE:
             what = "the outputs are all empty or NaN"
         elif is_blank(self.plan.artifact, samples, names):
             what = "each output holds one value throughout"
-        elif is_guessed and (zeros := all_zeros(self.plan.artifact, samples, outputs)):
+        elif not self.is_real and (zeros := all_zeros(self.plan.artifact, samples, outputs)):
             what = f"{some_quoted(zeros)} is all zeros"  # on real inputs that may be right, as for a single class
         else:
             return
@@ -214,7 +217,7 @@ class Section:
                 for name, diff in measured[0].items()
             }
             return SectionResult(samples, [{} for _ in samples], errors)
-        if failed and not (isinstance(failed[1], Refused) and failed[1].lacks_operator) and self._sizes_are_to_blame():
+        if failed and not lacks_operator(failed[1]) and self._sizes_are_to_blame():
             yield sizes.refusal(*failed)
         elif gap.finding == Finding.GAP and self._mends_what_cannot_run():
             yield replace(gap, finding=Finding.NO_RUNTIME, fix="")
@@ -247,9 +250,7 @@ class Section:
         return not self.plan.source.load_failure() and all(dtype is not None and is_float(dtype) for dtype in types)
 
     def _last_feed(self, values: Values) -> Values:
-        plan = self.plan
-        carried = plan.carry(values, 0, len(plan.transitions))
-        return complete_feed(plan.artifact, plan.shapes[-1], carried, self._settings.seed)
+        return self.plan.last_feed(values, self._settings.seed)
 
 
 class ReferenceSection(Section):

@@ -3,24 +3,21 @@
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.ends import ChainEnds
 from pipeline.checks.figures import is_drowned
+from pipeline.checks.model_file import details_of, lacks_operator
 from pipeline.checks.samples import Coverage, coverage
 from pipeline.checks.subject import Subject
 from pipeline.checks.tolerance import BF16, FP16, arrays_in, is_float
 from pipeline.checks.transition import coarsest, labels
 from pipeline.onnx_io import walk
-from pipeline.runtimes.refusal import Refused
 from pipeline.util.text import some_quoted
 
 
 def unloadable_source(ends: ChainEnds) -> Cases[None]:
     """A proof holds between two broken files too, and without a backend's runtime nothing else loads them."""
-    try:
-        if not ends.artifact.foreign_nodes:
-            ends.artifact.dry_run(None)
-    except Refused as refusal:
-        if not refusal.lacks_operator:
-            text = "the model fails ONNX's full check, and onnxruntime cannot load it"
-            yield Case(Finding.FAULT, text, details=refusal.details, fix='export it again, or try the step "repair"')
+    failure = None if ends.artifact.foreign_nodes else ends.artifact.dry_run_failure()
+    if failure and not lacks_operator(failure):
+        text = "the model fails ONNX's full check, and onnxruntime cannot load it"
+        yield Case(Finding.FAULT, text, details=details_of(failure), fix='export it again, or try the step "repair"')
 
 
 def unseen_outputs(subject: Subject) -> Cases[None]:
@@ -46,15 +43,17 @@ def unseen_outputs(subject: Subject) -> Cases[None]:
 
 def lost_samples(subject: Subject) -> Cases[None]:
     real, steps = subject.real, subject.ends.transitions
-    if real and (lost := real.lost_in_retyping(steps)):
+    if not real:
+        return
+    if lost := real.lost_in_retyping(steps):
         yield Case(Finding.GAP, lost, fix="if they are normalized, let preprocess do that inside the model")
-    if real and not real.at(len(steps), steps):
+    if not real.at(len(steps), steps):
         origin = real.feeds.origin
         yield Case(Finding.NOTE, f"the artifact does not take the samples in {origin}, so it got guessed ones")
-    for section in subject.sections if real and subject.verify.inputs else ():
+    for section in subject.sections if subject.verify.inputs else ():
         narrowing = [step for step in section.plan.transitions if step.stage.changes == "precision"]
         baseline = section.baseline
-        if not (real and narrowing) or isinstance(baseline, Case) or baseline.feeds.origin:
+        if not narrowing or isinstance(baseline, Case) or baseline.feeds.origin:
             continue
         # Guesses cover the whole range of an integer type, as after `preprocess`.
         if any(is_float(array.dtype) for array in arrays_in(list(baseline.feeds.samples[0].values()))):
