@@ -9,8 +9,9 @@ from pipeline.checks.excerpt import Excerpt
 from pipeline.checks.model_file import ModelFile, only
 from pipeline.checks.probes import Probe
 from pipeline.graph import dataflow
+from pipeline.graph.op_groups import COMPARING, MEASURING
 
-_COMPARISONS = {"Min", "Max", "Clip", "Mod", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_COMPARISONS = COMPARING - {"Equal"} | {"Min", "Max", "Clip", "Mod"}
 _MOST_LENGTHS = 3
 _MOST_GROWTH = 80
 """Enough for 4096 tokens. It spares a model a batch of 512, where that number is a limit on tokens."""
@@ -54,7 +55,7 @@ def _limits(file: ModelFile, ends: Sequence[str]) -> set[int]:
         reads_sizes = not from_sizes.isdisjoint(node.input)
         if node.op_type == "Slice" or (reads_sizes and node.op_type in _COMPARISONS):
             limiting.append(node)
-        if node.op_type in ("Shape", "Size") or (
+        if node.op_type in MEASURING or (
             reads_sizes and all(name in from_sizes or name not in file.varying for name in node.input)
         ):
             from_sizes.update(filter(None, node.output))

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from pipeline.checks import model_file
-from pipeline.checks.model_file import ModelFile, Values
+from pipeline.checks.model_file import ModelFile, Values, only
 from pipeline.checks.tolerance import (
     EXACT,
     FP16,
@@ -94,8 +93,8 @@ def compare_layers(
 def _mismatches(
     after: ModelFile, origins: Mapping[str, str], expected: Values, actual: Values, tolerance: Tolerance
 ) -> Iterator[LayerMismatch]:
+    own = INT8_LAYER if tolerance == INT8 else tolerance
     for name, origin in origins.items():
-        own = INT8_LAYER if tolerance == INT8 else tolerance
         if (diff := measure(expected[origin], actual[name], own)).fault:
             yield LayerMismatch(name, walk.label(after.producers[name]), diff)
 
@@ -132,7 +131,8 @@ def _unstable_tensors(file: ModelFile, pins: Values, tolerance: Tolerance) -> se
         return set()
     coarse = isinstance(tolerance, RelativeTolerance) and tolerance >= FP16  # then thresholds are rounded too
     loose = file.varying if coarse else file.varying - pins.keys() - file.inputs.keys()
-    return dataflow.downstream(file.model.graph, model_file.decisions(file.model, loose), pins)
+    jumping = [node for node in file.decisions if not loose.isdisjoint(dataflow.reads(node))]
+    return dataflow.downstream(file.model.graph, jumping, pins)
 
 
 def overflowing_nodes(
@@ -150,7 +150,7 @@ def overflowing_nodes(
     tensors = [*before.inputs, *(name for node in nodes for name in node.output if name in before.varying)]
     large = set()
     for sample in samples:
-        values = before.run([model_file.only(sample, before.inputs)], tensors, keep=True)[0]
+        values = before.run([only(sample, before.inputs)], tensors, keep=True)[0]
         large |= {
             name for name in tensors if any(_exceeds(each, share * _FP16_LIMIT) for each in arrays_in(values[name]))
         }

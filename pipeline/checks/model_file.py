@@ -1,5 +1,6 @@
 """One model file of a chain: what its nodes are like, and running it for any of its tensors."""
 
+import itertools
 import pickle
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from pipeline.checks import half_precision, random_draws, tolerance
 from pipeline.checks.instrument import inlined
 from pipeline.checks.shapes import shapes_of
 from pipeline.checks.tolerance import RelativeTolerance
-from pipeline.graph import dataflow, declared, interface, liveness, names, operators
+from pipeline.graph import dataflow, declared, liveness, names, operators
 from pipeline.graph.builder import DEFAULT_OPSET
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of, element_name, numpy_type, type_from_string
@@ -40,6 +41,13 @@ _BLANKED: dict[int, str] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name
     for name in ("float64", "float32", "float16", "int8", "uint8")
 }
+_DISCRETE = COMPARING | {
+    *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Unique", "Hardmax", "ThresholdedRelu", "Shrink"),
+    *("Floor", "Ceil", "Round", "Sign", "Mod"),
+    *("Binarizer", "LinearClassifier", "SVMClassifier", "TreeEnsemble", "TreeEnsembleClassifier"),
+    *("TreeEnsembleRegressor", "Bernoulli", "Multinomial"),
+}
+_KNOWN_DOMAINS = ("ai.onnx", "com.microsoft")
 
 
 class ModelFile:
@@ -96,11 +104,18 @@ class ModelFile:
 
     @cached_property
     def varying(self) -> set[str]:
-        return varying(self.model.graph)
+        """The tensors that depend on random draws or on the inputs' values, and not just on their shapes."""
+        found = set(self.inputs)
+        for node in self.model.graph.node:
+            reads_values = node.op_type not in MEASURING and not found.isdisjoint(dataflow.reads(node))
+            if reads_values or node.op_type in RANDOM:
+                found.update(node.output)
+        return found - {""}
 
     @cached_property
     def decisions(self) -> list[onnx.NodeProto]:
-        return decisions(self.model, self.varying)
+        """The nodes that read a varying tensor, and whose results can jump when that moves by its last bit."""
+        return [node for node in self._holding(_is_discrete) if not self.varying.isdisjoint(dataflow.reads(node))]
 
     @cached_property
     def random_outputs(self) -> list[str]:
@@ -125,7 +140,13 @@ class ModelFile:
 
     @cached_property
     def foreign_nodes(self) -> list[onnx.NodeProto]:
-        return foreign_nodes(self.model)
+        """Plug-ins and custom operators."""
+        imports = itertools.chain(self.model.opset_import, *(each.opset_import for each in self.model.functions))
+        domains = {entry.domain for entry in imports if entry.domain and not entry.domain.startswith(_KNOWN_DOMAINS)}
+        return self._holding(lambda node: node.domain in domains) if domains else []
+
+    def _holding(self, test: Callable[[onnx.NodeProto], bool]) -> list[onnx.NodeProto]:
+        return list(filter(operators.holding(self.model, test), self.model.graph.node))
 
     @cached_property
     def uncomputable(self) -> set[str]:
@@ -195,12 +216,11 @@ class ModelFile:
         probes = {name: fresh.take(f"{name}_shape") for name in wanted}
         model.graph.node.extend(onnx.helper.make_node("Shape", [name], [probe]) for name, probe in probes.items())
         liveness.expose(model, probes.values(), prune=True)
-        fed = [{name: self._as_fed(value) for name, value in feed.items()} for feed in feeds]
         with (
             self._saved(model.SerializeToString()) as path,
             Session(partial(ort.Unoptimized, path, _blanks(model) if dry else {})) as session,
         ):
-            results = session.call(ort.Unoptimized.fetch, fed, list(probes.values()))
+            results = session.call(ort.Unoptimized.fetch, list(map(self._as_fed, feeds)), list(probes.values()))
         return [{name: tuple(each[probe].tolist()) for name, probe in probes.items()} for each in results]
 
     def run_pinned(self, feed: Values, pins: Values, wanted: Sequence[str]) -> Values:
@@ -230,7 +250,7 @@ class ModelFile:
         keep_only(model.graph.input, lambda value: value.name in live or value.name not in fed)
 
         def run(samples: Sequence[Values]) -> list[Values | str]:
-            feeds = [{name: self._as_fed(each[key]) for name, key in fed.items() if name in live} for each in samples]
+            feeds = [self._as_fed({name: each[key] for name, key in fed.items() if name in live}) for each in samples]
             results = session.call(_try_each, feeds)
             return [each if isinstance(each, str) else self._in_true_types(each) for each in results]
 
@@ -245,8 +265,8 @@ class ModelFile:
         fresh = names.FreshNames(model.graph)
         stand_ins = {name: fresh.take(f"{name}_pinned") for name in pins}
         names.redirect_readers(model.graph, stand_ins)
-        for name, value in pins.items():
-            element = onnx.helper.np_dtype_to_tensor_dtype(self._as_fed(value).dtype)
+        for name, value in self._as_fed(pins).items():
+            element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
             model.graph.input.append(onnx.helper.make_tensor_value_info(stand_ins[name], element, [None] * value.ndim))
         liveness.expose(model, wanted, prune=True)
         return model, stand_ins
@@ -315,13 +335,12 @@ class ModelFile:
                     declared.forget_sizes(value.type)
         return model
 
-    def _as_fed(self, value: Any) -> Any:
-        return half_precision.widened(value) if self.has_halves else value
+    def _as_fed(self, feed: Values) -> Values:
+        return {name: half_precision.widened(value) for name, value in feed.items()} if self.has_halves else feed
 
     def _run_copy(self, model: bytes, feeds: Sequence[Values], wanted: Sequence[str], key: str = "") -> list[Values]:
-        fed = [{name: self._as_fed(value) for name, value in feed.items()} for feed in feeds]
         with self._saved(model) as path:
-            results = _fetch(path, fed, wanted, key)
+            results = _fetch(path, list(map(self._as_fed, feeds)), wanted, key)
         return list(map(self._in_true_types, results))
 
     def _in_true_types(self, results: Values) -> Values:
@@ -387,42 +406,7 @@ def only(values: Mapping[str, Any], wanted: Collection[str]) -> Values:
     return {name: value for name, value in values.items() if name in wanted}
 
 
-_DISCRETE = COMPARING | {
-    *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Unique", "Hardmax", "ThresholdedRelu", "Shrink"),
-    *("Floor", "Ceil", "Round", "Sign", "Mod"),
-    *("Binarizer", "LinearClassifier", "SVMClassifier", "TreeEnsemble", "TreeEnsembleClassifier"),
-    *("TreeEnsembleRegressor", "Bernoulli", "Multinomial"),
-}
-_KNOWN_DOMAINS = ("ai.onnx", "com.microsoft")
-
-
-def _holding(model: onnx.ModelProto, test: Callable[[onnx.NodeProto], bool]) -> list[onnx.NodeProto]:
-    return list(filter(operators.holding(model, test), model.graph.node))
-
-
-def foreign_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """Plug-ins and custom operators."""
-    imports = [entry for body in (model, *model.functions) for entry in body.opset_import]  # type: ignore[attr-defined]
-    domains = {entry.domain for entry in imports if entry.domain and not entry.domain.startswith(_KNOWN_DOMAINS)}
-    return _holding(model, lambda node: node.domain in domains) if domains else []
-
-
-def varying(graph: onnx.GraphProto) -> set[str]:
-    """The tensors that depend on random draws or on the inputs' values, and not just on their shapes."""
-    found = {value.name for value in interface.fed_inputs(graph)}
-    for node in graph.node:
-        reads_values = node.op_type not in MEASURING and not found.isdisjoint(dataflow.reads(node))
-        if reads_values or node.op_type in RANDOM:
-            found.update(node.output)
-    return found - {""}
-
-
-def decisions(model: onnx.ModelProto, among: Collection[str]) -> list[onnx.NodeProto]:
-    """The nodes that read one of the tensors `among`, and whose results can jump when that moves by its last bit."""
-
-    def is_discrete(node: onnx.NodeProto) -> bool:
-        if node.op_type == "Cast":
-            return "float" not in element_name(walk.int_attribute(node, "to"))
-        return node.op_type in _DISCRETE
-
-    return [node for node in _holding(model, is_discrete) if any(name in among for name in dataflow.reads(node))]
+def _is_discrete(node: onnx.NodeProto) -> bool:
+    if node.op_type == "Cast":
+        return "float" not in element_name(walk.int_attribute(node, "to"))
+    return node.op_type in _DISCRETE

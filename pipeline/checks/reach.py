@@ -39,6 +39,7 @@ from pipeline.checks.tolerance import (
     measure,
 )
 from pipeline.graph import dataflow
+from pipeline.graph.op_groups import INDEXING, MEASURING
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io import walk
 from pipeline.runtimes.refusal import Refused
@@ -54,9 +55,9 @@ _MOST_VALUES = 1 << 26
 _VALUES_A_CALL = 1 << 22
 
 _TESTS_FOR_MISSING = {"IsNaN", "IsInf", "Imputer"}
-_READS_COUNTS = {
+_READS_COUNTS = INDEXING | {
     *("Loop", "If", "Scan", "Range", "ConstantOfShape", "Expand", "Tile", "OneHot", "Pad", "Resize", "Upsample"),
-    *("Reshape", "Slice", "Split", "TopK", "Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"),
+    *("Reshape", "Slice", "Split", "TopK"),
     *("RNN", "GRU", "LSTM", "ReverseSequence", "DFT", "STFT", "HannWindow", "HammingWindow", "BlackmanWindow"),
 }
 """What may take an integer as a size, an index or a number of iterations."""
@@ -81,6 +82,13 @@ class _Probing:
         self._rng = np.random.default_rng(settings.seed)
         self._origins = {name: self._step.origin(name) or "" for name in (*excerpt.starts, *excerpt.ends)}
         self._is_exact = self._step.stage.changes == "nothing" and not settings.override
+        self._may_scale = self._step.stage.changes != "precision" and not (settings.override or verify.inputs)
+        """Narrow types and the user's own tolerance hold only for values of the usual size."""
+        tensors = [excerpt.samples[1][name] for name in (*excerpt.starts, *excerpt.ends)]
+        self._size = max(sum(array.size for array in arrays_in(tensors)), 1)
+        """The values that one probe feeds and fetches."""
+        inner = [name for name in excerpt.starts if name not in self._step.after.inputs]
+        self._inner_starts = inner if self._is_open() else []
 
     def run(self) -> Iterator[Case]:
         routes = [(), *itertools.islice(self._excerpt.edit.routes, _MOST_ROUTES)]
@@ -104,7 +112,7 @@ class _Probing:
             expected = {name: results[self._origins[name]] for name in ends}
             if fault := self._fault(expected, actual, {}, lambda _: []):
                 # The step owes nothing at a size that later nodes refuse, as past a table of positions.
-                before.run([former], [value.name for value in before.model.graph.output])
+                before.run([former], list(before.outputs))
                 fix = 'correct the step, or declare changes = "results"; or fix the size first, with set_input_shapes'
                 return replace(self._case(fault, text, ()), finding=Finding.FAULT, narrows=False, fix=fix)
         return None
@@ -132,7 +140,7 @@ class _Probing:
         excerpt, file = self._excerpt, (self._step.before, self._step.after)[side]
         own = {name: name if side else origin for name, origin in self._origins.items()}
         usual = excerpt.samples[side]
-        pins = {own[name]: usual[own[name]] for name in self._inner_starts()}
+        pins = {own[name]: usual[own[name]] for name in self._inner_starts}
         forcing = partial(force_branches, conditions={new if side else old: taken for old, new, taken in route})
         run = sessions.enter_context(file.pinned(pins, [own[name] for name in excerpt.ends], forcing))
 
@@ -150,21 +158,6 @@ class _Probing:
         while batch := list(itertools.islice(pending, min(_VALUES_A_CALL // self._size + 1, _MOST_PROBES))):
             yield batch
 
-    @property
-    def _size(self) -> int:
-        """The values that one probe feeds and fetches."""
-        tensors = [self._excerpt.samples[1][name] for name in (*self._excerpt.starts, *self._excerpt.ends)]
-        return max(sum(array.size for array in arrays_in(tensors)), 1)
-
-    def _inner_starts(self) -> list[str]:
-        return [name for name in self._excerpt.starts if name not in self._step.after.inputs] if self._is_open else []
-
-    @property
-    def _may_scale(self) -> bool:
-        """Narrow types and the user's own tolerance hold only for values of the usual size."""
-        return self._step.stage.changes != "precision" and not (self._settings.override or self._verify.inputs)
-
-    @property
     def _is_open(self) -> bool:
         """Whether nothing says how large the inner tensors can get."""
         verify, sample = self._verify, self._excerpt.samples[0]
@@ -174,18 +167,15 @@ class _Probing:
 
     def _probes(self) -> Iterator[Probe]:
         excerpt, sample = self._excerpt, self._excerpt.samples[1]
-        inner = self._inner_starts()
-        nodes = [
-            dataflow.upstream(
-                self._step.before.model.graph, *([self._origins[n] for n in e] for e in (excerpt.ends, inner))
-            ),
-            dataflow.upstream(self._step.after.model.graph, excerpt.ends, inner),
-        ]
-        old, new = literals(self._step.before, nodes[0]), literals(self._step.after, nodes[1])
+        inner = self._inner_starts
+        old_ends, old_inner = ([self._origins[name] for name in names] for names in (excerpt.ends, inner))
+        old_nodes = dataflow.upstream(self._step.before.model.graph, old_ends, old_inner)
+        new_nodes = dataflow.upstream(self._step.after.model.graph, excerpt.ends, inner)
+        old, new = literals(self._step.before, old_nodes), literals(self._step.after, new_nodes)
         shared = set(old) & set(new)
         constants = sorted(dict.fromkeys([*old, *new]), key=shared.__contains__)
-        read = {name for node in nodes[1] for name in dataflow.reads(node)}
-        read_before = {name for node in nodes[0] for name in dataflow.reads(node)}
+        read = {name for node in new_nodes for name in dataflow.reads(node)}
+        read_before = {name for node in old_nodes for name in dataflow.reads(node)}
 
         bounds: dict[str, Bounds] = dict.fromkeys(inner, UNBOUNDED)
         kinds: list[Iterator[Probe]] = [iter([("the usual values", {})])]
@@ -195,7 +185,7 @@ class _Probing:
                 continue
             if is_float(like.dtype):
                 bounds |= {name: found} if self._may_scale else {}
-                if self._may_scale and found == UNBOUNDED and _is_tested_for_missing(origin, nodes[0]):
+                if self._may_scale and found == UNBOUNDED and _is_tested_for_missing(origin, old_nodes):
                     kinds.append(probes.missing_values(name, like))
                 continue
             if not self._verify.inputs:
@@ -213,7 +203,7 @@ class _Probing:
         """Whether nothing in the earlier file may count or index with the input's values."""
         reached = {name}
         for node in self._step.before.model.graph.node:
-            if node.op_type in ("Shape", "Size") or reached.isdisjoint(dataflow.reads(node)):
+            if node.op_type in MEASURING or reached.isdisjoint(dataflow.reads(node)):
                 continue
             if node.domain not in ("", "ai.onnx", "ai.onnx.ml"):
                 return False
@@ -238,8 +228,9 @@ class _Probing:
             return None if is_float(dtype) else (0, 1)
         if operand_values(file, name, sizes):
             return None
-        is_table = not is_float(dtype) and isinstance(spread, tuple) and spread[0] <= 0 and spread[1] > 1
-        return spread if is_table and isinstance(spread, tuple) else UNBOUNDED
+        if not is_float(dtype) and isinstance(spread, tuple) and spread[0] <= 0 and spread[1] > 1:
+            return spread  # the rows of a table
+        return UNBOUNDED
 
     def _fault(self, expected: Values, actual: Values | str, values: Values, before: Run) -> str:
         if isinstance(actual, str):
@@ -308,7 +299,7 @@ def _is_tested_for_missing(name: str, nodes: Sequence[onnx.NodeProto]) -> bool:
     return False
 
 
-def _describe(route: Sequence[tuple[str, str, bool]]) -> str:
+def _describe(route: Route) -> str:
     _, output, condition = route[-1]
     return f'the {"then" if condition else "else"} branch of the If that writes "{output}"'
 

@@ -155,10 +155,9 @@ def _read_for_either_end(verify: Verify, source: ModelFile, transitions: Sequenc
             raise error from None
     if any(step.cuts or step.is_opaque for step in transitions) or found.at(len(transitions), transitions):
         return found
-    try:
+    with suppress(BuildError):
         return read_for_artifact()
-    except BuildError:
-        return found
+    return found
 
 
 def _read_test_set(files: tuple[Path, ...], source: ModelFile) -> Values | None:

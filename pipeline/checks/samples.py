@@ -58,9 +58,6 @@ class SampleSet:
     origin: str = ""
     """Where they come from, if they are real inputs."""
 
-    def noting(self, notes: list[str]) -> "SampleSet":
-        return replace(self, notes=self.notes + notes)
-
     def followed_by(self, resized: "SampleSet") -> "SampleSet":
         shapes = [f'"{name}" {shape}' for name, shape in shapes_of(resized.samples[0]).items()]
         sizes = ", ".join(abridged(shapes, _MOST_LISTED))
@@ -145,10 +142,9 @@ class Sampler:
 
         source, inputs, sizes = self._verify.inputs, list(self._inputs.values()), self._sizes(GUESSES[1])
         fixed = {name: self._fill(name, sizes[name]) for name in self._settings.fixed}
-        is_data_set = isinstance(source, DataSet)
+        shapes = self._settings.shapes if isinstance(source, DataSet) else self._plan.shapes[0]
         if isinstance(source, DataSet):  # the first samples of a sorted set would all be of one class
             source = replace(source, limit=min(source.limit or MOST_SAMPLES, MOST_SAMPLES))
-        shapes = self._settings.shapes if is_data_set else self._plan.shapes[0]
         try:
             return read_samples(source, inputs, shapes=shapes, fixed=fixed, batch=_REAL_BATCH)
         except ShapeMismatch:  # an error only if the source does not take them either
@@ -501,7 +497,7 @@ def _with_other_sizes(first: Baseline, run: Runner, sampler: Sampler) -> Baselin
         if both is not first:
             return both
         notes = ["the source ran at only one of the sizes that were tried for its free axes"]
-    return Baseline(first.feeds.noting(notes), first.samples)
+    return Baseline(replace(first.feeds, notes=first.feeds.notes + notes), first.samples)
 
 
 def _run_cached(plan: CheckPlan, feeds: list[Values]) -> list[Values]:

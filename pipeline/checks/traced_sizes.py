@@ -88,13 +88,8 @@ def node_with_old_size(file: ModelFile, names: Sequence[str], old: Values, new: 
     nested = operators.holding(file.model, lambda node: node.op_type in _RULES)
     if not any(map(nested, needed)):
         return None
-    watched = [
-        name
-        for node in needed
-        if node.op_type in _RULES and node.op_type not in _SCALING and walk.is_standard(node)
-        for name in ((*node.input[:1], *node.output[:1]) if node.op_type != "Loop" else ())
-    ]
-    watched += [name for node in needed if node.op_type == "ReduceSum" for name in (node.input[0], node.output[0])]
+    sizing = [node for node in needed if node.op_type in _MEASURED and walk.is_standard(node)]
+    watched = [name for node in sizing for name in (*node.input[:1], *node.output[:1])]
     measured: list[dict[str, Sizes]] = [{}, {}]
     with suppress(Refused, ChildDied):
         measured = file.shapes([old, new], list(dict.fromkeys(watched)))
@@ -236,7 +231,6 @@ def _scale(node: _Node) -> bool:
     return False
 
 
-_SCALING = ("Div", "Mul")
 _RULES: dict[str, Callable[[_Node], bool]] = {
     "Reshape": _reshape,
     **dict.fromkeys(("Resize", "Upsample"), _resize),
@@ -246,5 +240,7 @@ _RULES: dict[str, Callable[[_Node], bool]] = {
     "TopK": _top_k,
     **dict.fromkeys(("LSTM", "GRU", "RNN"), _recurrence),
     "Loop": _loop,
-    **dict.fromkeys(_SCALING, _scale),
+    **dict.fromkeys(("Div", "Mul"), _scale),
 }
+_MEASURED = _RULES.keys() - {"Loop", "Div", "Mul"} | {"ReduceSum"}
+"""The operators whose shapes the rules read."""

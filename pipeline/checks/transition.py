@@ -40,7 +40,6 @@ class Transition:
         self.reference = None if self.plugin_inputs else stage.reference
         self.is_opaque = stage.changes == "results" and not self.reference and not self.plugin_inputs
         """Whether nothing says what the step's results should be."""
-        self.chooses_outputs = stage.effects.selects_outputs or self.is_opaque
         self._renamed = {old: new for old, new in stage.renamed.items() if not self._takes_anothers_name(old, new)}
         self._former: dict[str, list[str]] = {}
         for old, new in self._renamed.items():
@@ -113,7 +112,7 @@ class Transition:
 
         Callers go by position as well as by name, so a new output may only follow the old ones.
         """
-        if self.chooses_outputs:
+        if self.stage.effects.selects_outputs or self.is_opaque:
             return ""
         inputs = [self.origin(name) for name in self.after.inputs]
         outputs = [self.origin(value.name) for value in self.after.model.graph.output]
@@ -121,27 +120,21 @@ class Transition:
             return _reordered("inputs", self.before.inputs, inputs) or _reordered(
                 "outputs", self.before.outputs, outputs
             )
-        if inner := [origin for origin in inputs if origin and not self._was_given(origin)]:
+        given = set(walk.input_names(self.before.model.graph))
+        if inner := [origin for origin in inputs if origin and origin not in given]:
             return f"made the inner tensor {some_quoted(inner)} an input"
         if None not in inputs and (lost := [name for name in self.before.inputs if name not in inputs]):
             return f"dropped the input {some_quoted(lost)}"
         if fault := _reordered("inputs", self.before.inputs, inputs):
             return fault
-        if outputs == [value.name for value in self.before.model.graph.output]:
+        if outputs == walk.output_names(self.before.model.graph):
             return ""
-        if dropped := self.dropped_outputs():
+        if dropped := [name for name in self.before.outputs if name not in outputs]:
             inner = [origin for origin in outputs if origin and origin not in self.before.outputs]
             instead = f", and gives the inner tensor {some_quoted(inner)} instead" if inner else ""
             return "" if None in outputs else f"dropped the output {some_quoted(dropped)}{instead}"
         names = [origin or value.name for origin, value in zip(outputs, self.after.model.graph.output, strict=True)]
         return _displaced("outputs", self.before.outputs, names)
-
-    def _was_given(self, name: str) -> bool:
-        return any(value.name == name for value in self.before.model.graph.input)
-
-    def dropped_outputs(self) -> list[str]:
-        origins = set(map(self.origin, self.after.outputs))
-        return [name for name in self.before.outputs if name not in origins]
 
     def former_shape(self, name: str) -> Shape | None:
         """The declared shape of the origin of input `name`, if that is an input too."""
