@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from pipeline.checks.cases import Cases
+from pipeline.checks.feed_sizes import with_sums
 from pipeline.checks.model_file import ModelFile, Values, only
-from pipeline.checks.resizing import with_sums
 from pipeline.checks.shapes import shapes_of, summands
 from pipeline.checks.subject import Subject
 from pipeline.graph.axes import is_batch_axis

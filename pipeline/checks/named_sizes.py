@@ -4,13 +4,15 @@ from dataclasses import replace
 
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.ends import ChainEnds
-from pipeline.checks.model_file import ModelFile, only
-from pipeline.checks.resizing import Sizes, is_costly, named_shapes
-from pipeline.checks.shapes import shapes_of
+from pipeline.checks.feed_sizes import Sizes, is_costly, with_sums
+from pipeline.checks.model_file import ModelFile, Values, only
+from pipeline.checks.shapes import fixed_axes, shapes_of
 from pipeline.checks.subject import Subject
+from pipeline.errors import BuildError, unknown
 from pipeline.graph.axes import is_batch_axis
 from pipeline.graph.declared import could_equal
 from pipeline.manifest.model import Verify
+from pipeline.util.text import shape_text
 
 
 def named_sizes(subject: Subject) -> Cases[None]:
@@ -21,7 +23,7 @@ def named_sizes(subject: Subject) -> Cases[None]:
     if any(section.changes_sizes for section in subject.sections):
         sizes += [("the backend's profile", each) for each in subject.profile]
     feeds = [only(values, artifact.inputs) for values in subject.result.samples]
-    named = [named_shapes(each, artifact, feeds[0], key) for key, each in sizes]
+    named = [_named_shapes(each, artifact, feeds[0], key) for key, each in sizes]
     ran = list(map(shapes_of, feeds))
     for (key, _), whole in zip(sizes, named, strict=True):
         shapes = _with_least_batch(whole, artifact) if is_costly(whole) else whole
@@ -34,6 +36,36 @@ def named_sizes(subject: Subject) -> Cases[None]:
         yield from check.try_feed(samples[0])
     if real:  # guesses come in two sizes
         yield from check.try_second_size(feeds, is_proved=subject.settings.is_proved)
+
+
+def _named_shapes(sizes: Sizes, file: ModelFile, feed: Values, key: str) -> dict[str, list[int]]:
+    """The shape of each of the file's inputs at these `sizes`, and else as in `feed`. `key` names the setting."""
+    declared = {name: file.input_shapes[name] for name in shapes_of(feed)}
+    symbols = [axis for shape in declared.values() for axis in shape or () if isinstance(axis, str)]
+    bound: dict[str, int] = {}
+    for name, size in sizes.items():
+        if isinstance(size, int):
+            if name not in symbols:
+                raise unknown("axis", name, symbols, named_by=key)
+            bound[name] = size
+        elif name not in declared:
+            raise unknown("input", name, declared, named_by=key)
+        elif len(size) != feed[name].ndim or not could_equal(size, declared[name]):
+            raise BuildError(
+                f'{key} gives "{name}" the shape {list(size)}, and the artifact takes {shape_text(declared[name])}',
+                fix="give the artifact's own rank and fixed sizes",
+            )
+        else:
+            bound.update(fixed_axes(declared[name], size))
+    shapes = {
+        name: [
+            bound.get(axis, size) if isinstance(axis, str) else size
+            for axis, size in zip(shape or feed[name].shape, feed[name].shape, strict=True)
+        ]
+        for name, shape in declared.items()
+    }
+    given = {name: list(size) for name, size in sizes.items() if not isinstance(size, int)}
+    return with_sums(file, shapes | given, but=bound)
 
 
 def _with_least_batch(shapes: dict[str, list[int]], file: ModelFile) -> dict[str, list[int]]:

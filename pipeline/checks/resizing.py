@@ -6,10 +6,9 @@ worse, runs and mixes the samples of a batch.
 
 import bisect
 import math
-from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,12 @@ import onnx
 
 from pipeline.checks.agreement import fitted
 from pipeline.checks.cases import Case, Cases, Finding
+from pipeline.checks.changed_axes import ChangedAxis, changed_axes
 from pipeline.checks.ends import ChainEnds, NotComparable
+from pipeline.checks.feed_sizes import Shapes, count_values, describe_sizes, in_words, is_costly, with_sums
 from pipeline.checks.model_file import ModelFile, Values, fingerprint, only
 from pipeline.checks.plan import CheckPlan
-from pipeline.checks.shapes import fixed_axes, shapes_of, summands, total_of
+from pipeline.checks.shapes import shapes_of
 from pipeline.checks.tolerance import (
     FP16,
     ROUNDING,
@@ -32,26 +33,17 @@ from pipeline.checks.tolerance import (
     worst,
 )
 from pipeline.checks.traced_sizes import node_with_old_size
-from pipeline.checks.transition import Transition, coarsest
-from pipeline.errors import BuildError, unknown
+from pipeline.checks.transition import coarsest
 from pipeline.graph import dataflow
 from pipeline.graph.axes import is_batch_axis
-from pipeline.graph.declared import could_equal
 from pipeline.graph.op_groups import GATHERING
 from pipeline.onnx_io import walk
 from pipeline.onnx_io.weights import Array
 from pipeline.runtimes.refusal import Refused
 from pipeline.util.process import ChildDied
-from pipeline.util.text import shape_text
 
-Sizes = Mapping[str, int | Sequence[int]]
-"""Sizes to try, as a user names them: the shape of an input, or the size of a named axis."""
-Shapes = Mapping[str, Sequence[int]]
-
-_CHEAP_VALUES = 1 << 26
 _MOST_VALUES = 1 << 28
 _STRIDE = 64
-_MOST_ALIKE = 3
 _MUCH_FURTHER = 4
 _NEEDS_ROOM = ("Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool", "Pad", "Reshape", "STFT")
 _DIFFERENT_SAMPLES = 3
@@ -61,105 +53,6 @@ _BATCH_FIX = (
     'if the axis is no batch, give it a name such as "length"'
 )
 _SIZE_FIX = "keep the model's own size, or export it with that axis dynamic"
-
-
-@dataclass(frozen=True)
-class ChangedAxis:
-    """An axis of an input whose size was fixed, and which a step freed or gave another size."""
-
-    input: str
-    index: int
-    old: int | None
-    """None where a step that reshapes the input brought the axis in."""
-    step: str
-    is_free: bool = False
-    is_batch: bool = False
-
-
-def changed_axes(plan: CheckPlan) -> list[ChangedAxis]:
-    """Those of the plan's last file."""
-    axes: list[ChangedAxis] = []
-    for transition in plan.transitions:
-        axes = [axis for name in transition.after.inputs for axis in _follow(transition, name, axes)]
-    shapes = {name: shape or [] for name, shape in plan.artifact.input_shapes.items()}
-    sizes = [shapes[axis.input][axis.index] for axis in axes]
-    leading = {
-        (axis.old, size)
-        for axis, size in zip(axes, sizes, strict=True)
-        if is_batch_axis(shapes[axis.input], axis.index)
-    }
-    return [
-        replace(
-            axis,
-            is_free=not isinstance(size, int),
-            is_batch=(axis.old, size) in leading and (axis.index == 0 or size is not None or axis.old == 1),
-        )
-        for axis, size in zip(axes, sizes, strict=True)
-    ]
-
-
-def _follow(transition: Transition, name: str, earlier: list[ChangedAxis]) -> Iterator[ChangedAxis]:
-    old, new = transition.former_shape(name), transition.after.input_shapes[name]
-    if old is None or new is None or transition.is_opaque:
-        return
-    inherited = {axis.index: axis for axis in earlier if axis.input == transition.origin(name)}
-    keeps_axes = transition.keeps_axes(name)
-    frees = sum(not isinstance(size, int) for size in new) > sum(not isinstance(size, int) for size in old)
-    for index, size in enumerate(new):
-        former = index if keeps_axes else old.index(size) if isinstance(size, str) and size in old else None
-        former = 0 if former is None and index == 0 and old[:1] == [size] else former
-        was = old[index] if keeps_axes else None
-        if former in inherited:
-            if inherited[former].old != size:
-                yield replace(inherited[former], input=name, index=index)
-        elif isinstance(was, int) and was != size:
-            yield ChangedAxis(name, index, was, transition.stage.label)
-        elif former is None and frees and not isinstance(size, int):
-            yield ChangedAxis(name, index, None, transition.stage.label)
-
-
-def named_shapes(sizes: Sizes, file: ModelFile, feed: Values, key: str) -> dict[str, list[int]]:
-    """The shape of each of the file's inputs at these `sizes`, and else as in `feed`. `key` names the setting."""
-    declared = {name: file.input_shapes[name] for name in shapes_of(feed)}
-    symbols = [axis for shape in declared.values() for axis in shape or () if isinstance(axis, str)]
-    bound: dict[str, int] = {}
-    for name, size in sizes.items():
-        if isinstance(size, int):
-            if name not in symbols:
-                raise unknown("axis", name, symbols, named_by=key)
-            bound[name] = size
-        elif name not in declared:
-            raise unknown("input", name, declared, named_by=key)
-        elif len(size) != feed[name].ndim or not could_equal(size, declared[name]):
-            raise BuildError(
-                f'{key} gives "{name}" the shape {list(size)}, and the artifact takes {shape_text(declared[name])}',
-                fix="give the artifact's own rank and fixed sizes",
-            )
-        else:
-            bound.update(fixed_axes(declared[name], size))
-    shapes = {
-        name: [
-            bound.get(axis, size) if isinstance(axis, str) else size
-            for axis, size in zip(shape or feed[name].shape, feed[name].shape, strict=True)
-        ]
-        for name, shape in declared.items()
-    }
-    given = {name: list(size) for name, size in sizes.items() if not isinstance(size, int)}
-    return with_sums(file, shapes | given, but=bound)
-
-
-def with_sums(file: ModelFile, shapes: Shapes, but: Container[str] = ()) -> dict[str, list[int]]:
-    """The shapes, in which each axis that is named as a sum of others has that sum."""
-    axes = {name: list(zip(file.input_shapes[name] or shape, shape, strict=True)) for name, shape in shapes.items()}
-    sizes = {axis: size for each in axes.values() for axis, size in each if isinstance(axis, str)}
-    for axis in sizes:
-        terms = summands(axis, sizes)
-        if terms and axis not in but and all(term in sizes or term.isdigit() for term in terms):
-            sizes[axis] = total_of(terms, sizes)
-    return {
-        name: [sizes[axis] if isinstance(axis, str) and summands(axis, sizes) else size for axis, size in each]
-        for name, each in axes.items()
-    }
 
 
 class SizeCheck:
@@ -201,7 +94,7 @@ class SizeCheck:
         next_up = {axis: size + _stride(size) for axis, size in old.items()}
         larger = self._first_cheap(first, [doubled, next_up])
         smaller = self._with_sizes(first, {axis: _smaller(size) for axis, size in old.items()})
-        if _count(larger) > _MOST_VALUES:
+        if count_values(larger) > _MOST_VALUES:
             yield _too_large(larger)
             return
         can_shrink = max(old.values()) > 1
@@ -210,7 +103,7 @@ class SizeCheck:
         if can_shrink and grows != shrinks:
             limit = self._own_limit(self.resized(feeds, smaller if grows else larger), is_larger=not grows)
         if limit:
-            yield Case(Finding.NOTE, f"{walk.label(limit)} does not allow {_in_words(smaller if grows else larger)}")
+            yield Case(Finding.NOTE, f"{walk.label(limit)} does not allow {in_words(smaller if grows else larger)}")
         if grows or not limit:
             yield from self.try_shapes(feeds, larger)
         if can_shrink and (shrinks or not limit):
@@ -257,9 +150,9 @@ class SizeCheck:
         """Run the values of `feeds` in these shapes."""
         self._learn_old_sizes(feeds[0])
         self._usual = feeds
-        if _count(shapes) > _MOST_VALUES:
+        if count_values(shapes) > _MOST_VALUES:
             yield _too_large(shapes)
-        elif _in_words(shapes) not in self.tried:
+        elif in_words(shapes) not in self.tried:
             yield from self.try_feed(self.resized(feeds, shapes))
 
     def try_where_source_runs(
@@ -573,7 +466,7 @@ def _smaller(size: int) -> int:
 
 
 def _too_large(shapes: Shapes) -> Case:
-    text = f"{_in_words(shapes)} was not tried: that is more than {_MOST_VALUES:,} values"
+    text = f"{in_words(shapes)} was not tried: that is more than {_MOST_VALUES:,} values"
     return Case(Finding.GAP, text, fix="declare and name only smaller sizes")
 
 
@@ -594,32 +487,6 @@ def beyond_gate(case: Case) -> Case:
     fix = "correct the steps, or fix that axis with set_input_shapes; rtol and atol in verify can accept the difference"
     details = [*case.details, "it is within the bounds at another size"]
     return replace(case, finding=Finding.FAULT, details=details, fix=fix)
-
-
-def describe_sizes(feed: Values) -> str:
-    return _in_words(shapes_of(feed))
-
-
-def _in_words(shapes: Shapes) -> str:
-    """Of a decoder's many cache inputs, which have one shape, only the first is named."""
-    counts = Counter(map(tuple, shapes.values()))
-    parts, seen = [], set()
-    for name, shape in shapes.items():
-        alike = counts[tuple(shape)]
-        if alike <= _MOST_ALIKE:
-            parts.append(f'"{name}" {list(shape)}')
-        elif tuple(shape) not in seen:
-            parts.append(f'"{name}" and {alike - 1} more {list(shape)}')
-        seen.add(tuple(shape))
-    return ", ".join(parts)
-
-
-def is_costly(shapes: Shapes) -> bool:
-    return _count(shapes) > _CHEAP_VALUES
-
-
-def _count(shapes: Shapes) -> int:
-    return sum(map(math.prod, shapes.values()))
 
 
 def _stacked(parts: list[Any], actual: Any, old: int, batch: int) -> Any:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.checks.ends import ChainEnds
+from pipeline.checks.feed_sizes import Sizes
 from pipeline.checks.plan import Settings
 from pipeline.checks.real_samples import RealSamples
-from pipeline.checks.resizing import Sizes
 from pipeline.checks.sections import Section, SectionResult
 from pipeline.manifest.model import Verify
 
