@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pipeline.checks import agreement
+from pipeline.checks.baseline import Baseline
 from pipeline.checks.cases import Case, Finding
 from pipeline.checks.guess import complete_feed
 from pipeline.checks.locate import LayerComparison, compare_layers, overflowing_nodes
 from pipeline.checks.model_file import Values, only
 from pipeline.checks.plan import CheckPlan, Settings
 from pipeline.checks.resizing import beyond_gate, comes_with_size
-from pipeline.checks.samples import Baseline
 from pipeline.checks.tolerance import EXACT, FP16, INT8, Difference, Tolerance, measure, worst
 from pipeline.checks.transition import INTERFACE_FIX, Transition, coarsest, labels, trace
 from pipeline.checks.weights import drifted_weight

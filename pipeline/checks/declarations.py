@@ -13,11 +13,12 @@ import numpy as np
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.ends import ChainEnds
 from pipeline.checks.guess import generator
+from pipeline.checks.input_settings import settings_after
 from pipeline.checks.model_file import ModelFile, Values, details_of, lacks_operator
 from pipeline.checks.plan import CheckPlan
 from pipeline.checks.proof import is_plain, prove, versions
 from pipeline.checks.recorded_shapes import false_shapes
-from pipeline.checks.samples import Sampler, settings_after
+from pipeline.checks.samples import Sampler
 from pipeline.checks.subject import Subject
 from pipeline.checks.tolerance import ROUNDING, first_fault, is_float, measure
 from pipeline.checks.transition import INTERFACE_FIX, Transition

@@ -18,6 +18,7 @@ from pipeline.checks.declarations import declarations
 from pipeline.checks.decoders import decoder_sizes
 from pipeline.checks.ends import ChainEnds
 from pipeline.checks.feed_sizes import Sizes
+from pipeline.checks.input_settings import require_known_names, settings_after
 from pipeline.checks.judge import Score, Verdict, fails, judge
 from pipeline.checks.model_file import details_of, only
 from pipeline.checks.named_sizes import named_sizes, split_sizes
@@ -26,7 +27,7 @@ from pipeline.checks.plan import CheckPlan, Settings
 from pipeline.checks.proof import Proof, is_written_as_it_is, prove
 from pipeline.checks.reach import edited_places
 from pipeline.checks.real_samples import read_real_samples
-from pipeline.checks.samples import Sampler, require_known_names, settings_after
+from pipeline.checks.samples import Sampler
 from pipeline.checks.sections import compare_end_to_end, sections_of
 from pipeline.checks.subject import Subject
 from pipeline.checks.tolerance import INT8, UserTolerance

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.checks.baseline import Baseline
 from pipeline.checks.edits import Edit
 from pipeline.checks.model_file import Values
 from pipeline.checks.plan import CheckPlan, Settings
 from pipeline.checks.proof import is_plain
-from pipeline.checks.samples import Baseline
 from pipeline.checks.tolerance import arrays_in, is_float, measure
 from pipeline.checks.transition import Transition
 from pipeline.graph import dataflow

@@ -6,13 +6,14 @@ from contextlib import suppress
 
 import numpy as np
 
+from pipeline.checks.baseline import Baseline
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.compare import ChainComparison
 from pipeline.checks.guess import GUESSES, value_range
+from pipeline.checks.input_settings import settings_after
 from pipeline.checks.locate import overflowing_nodes
 from pipeline.checks.model_file import Values, only
 from pipeline.checks.real_samples import RealSamples
-from pipeline.checks.samples import Baseline, settings_after
 from pipeline.checks.sections import Section
 from pipeline.checks.shapes import shapes_of
 from pipeline.checks.subject import Subject

@@ -17,15 +17,16 @@ import numpy as np
 import onnx
 
 from pipeline.checks import guess, probes
+from pipeline.checks.baseline import Baseline
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.edits import Route, force_branches, literals
 from pipeline.checks.excerpt import Excerpt, excerpts
+from pipeline.checks.input_settings import settings_after
 from pipeline.checks.lengths import longer_feeds
 from pipeline.checks.model_file import Values, only
 from pipeline.checks.operands import operand_values
 from pipeline.checks.plan import Settings
 from pipeline.checks.probes import UNBOUNDED, Bounds, Probe
-from pipeline.checks.samples import Baseline, settings_after
 from pipeline.checks.shapes import shapes_of
 from pipeline.checks.subject import Subject
 from pipeline.checks.tolerance import (

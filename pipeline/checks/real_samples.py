@@ -14,9 +14,10 @@ from onnx import numpy_helper
 
 from pipeline.checks.chain import Chain
 from pipeline.checks.guess import complete_feed
+from pipeline.checks.input_settings import settings_after
 from pipeline.checks.model_file import ModelFile, Values
 from pipeline.checks.plan import CheckPlan
-from pipeline.checks.samples import MOST_SAMPLES, Sampler, SampleSet, settings_after
+from pipeline.checks.samples import MOST_SAMPLES, Sampler, SampleSet
 from pipeline.checks.tolerance import arrays_in
 from pipeline.checks.transition import Transition
 from pipeline.errors import BuildError

@@ -14,9 +14,10 @@ import onnx
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.ends import ChainEnds
 from pipeline.checks.feed_sizes import describe_sizes
+from pipeline.checks.input_settings import settings_after
 from pipeline.checks.model_file import ModelFile, Values, only
 from pipeline.checks.plan import CheckPlan
-from pipeline.checks.samples import Sampler, settings_after
+from pipeline.checks.samples import Sampler
 from pipeline.checks.shapes import Shape, fixed_axes, shapes_of
 from pipeline.checks.subject import Subject
 from pipeline.checks.transition import labels, trace

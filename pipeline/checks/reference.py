@@ -10,10 +10,11 @@ import numpy as np
 
 from pipeline.api import NearTie
 from pipeline.checks import agreement
+from pipeline.checks.baseline import Baseline, extended, find_baseline
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.model_file import Values, only, specs
 from pipeline.checks.plan import Settings
-from pipeline.checks.samples import Baseline, Sampler, extended, find_baseline
+from pipeline.checks.samples import Sampler
 from pipeline.checks.shapes import shapes_of
 from pipeline.checks.tolerance import (
     EXACT,

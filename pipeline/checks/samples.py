@@ -1,12 +1,9 @@
-"""What the source is fed (the user's inputs, an archive's test data, or guesses), and its results on that."""
+"""What the source is fed (the user's inputs, an archive's test data, or guesses), and how much its results show."""
 
 import math
-import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,26 +11,21 @@ import numpy as np
 import onnx
 
 from pipeline.checks import guess as guessing
-from pipeline.checks.cases import Case, Finding
 from pipeline.checks.guess import GUESSES, Guess
+from pipeline.checks.input_settings import InputSettings
 from pipeline.checks.model_file import ModelFile, Values, fingerprint
 from pipeline.checks.plan import CheckPlan
-from pipeline.checks.shapes import Shape, fixed_axes, overlay, shapes_of
+from pipeline.checks.shapes import shapes_of
 from pipeline.checks.tolerance import arrays_in, is_float
-from pipeline.checks.transition import Transition
 from pipeline.data.npz import ShapeMismatch
 from pipeline.data.stream import SampleStream
-from pipeline.errors import BuildError, require_known
 from pipeline.graph.declared import could_equal
 from pipeline.graph.elements import dtype_of
 from pipeline.graph.interface import shape_of, type_name
 from pipeline.manifest.data_kinds import DataSet
 from pipeline.manifest.model import Verify
 from pipeline.onnx_io.weights import Array
-from pipeline.runtimes.refusal import Refused
-from pipeline.store.digest import hash_bytes
-from pipeline.util.process import ChildDied
-from pipeline.util.text import abridged, counted, shape_text
+from pipeline.util.text import abridged, counted
 from pipeline.util.toml_text import toml_value
 
 ENOUGH_DECISIONS = 16
@@ -120,7 +112,7 @@ class Sampler:
         return self._guessed(replace(first.guess, values="pixels")) if first.guess else None
 
     def advice(self) -> str:
-        advice = verify_advice(self._inputs, self._sizes(GUESSES[1]))
+        advice = _verify_advice(self._inputs, self._sizes(GUESSES[1]))
         return f"see that the steps fix sizes that the model takes; {advice}" if self._plan.fixes_sizes else advice
 
     def _fits(self, feed: Values) -> bool:
@@ -257,108 +249,7 @@ def _spread_text(spread: Any) -> str:
     return {None: "", "normal": ", standard normal", "mask": ", ones with padding"}.get(spread, f", {spread}")
 
 
-class InputSettings:
-    """What `verify` asks to be fed, checked against the source's inputs and the sizes that the steps fix."""
-
-    def __init__(self, verify: Verify, plan: CheckPlan) -> None:
-        self._verify = verify
-        self._plan = plan
-        self._inputs = plan.source.inputs
-        self.notes: list[str] = []
-        declared = plan.source.input_shapes
-        self.fixed = {name: self._fixed_value(name, value) for name, value in verify.values.items()}
-        self.shapes = {name: self._shape(name) for name in self._inputs}
-        implied = dict(axis for name in declared for axis in fixed_axes(declared[name], self.shapes[name]))
-        self.dims = {**verify.dims, **implied, **plan.dims}
-        for name, (low, high) in verify.ranges.items():
-            self._check_range(name, low, high)
-
-    def _fixed_value(self, name: str, written: Any) -> Array:
-        dtype = dtype_of(self._inputs[name])
-        try:
-            with np.errstate(all="ignore"):
-                plain = np.array(written)
-                value = plain.astype(dtype)
-            textual = plain.dtype.kind not in "biuf"
-            if dtype is not None and textual == (dtype.kind == "O") and (is_float(dtype) or (value == plain).all()):
-                return value
-        except (ValueError, TypeError, OverflowError):
-            pass
-        raise BuildError(
-            f'verify.values gives "{name}" a value that is no {type_name(self._inputs[name].type)} tensor',
-            fix="give one value of the input's type, or nested lists of them in its shape",
-        )
-
-    def _shape(self, name: str) -> Shape | None:
-        """The user's shape, but with the sizes that a step fixed."""
-        required, fixed = self._plan.shapes[0][name], self.fixed.get(name)
-        listed = fixed is not None and fixed.ndim
-        asked = list(fixed.shape) if fixed is not None and listed else self._verify.shapes.get(name)
-        if asked is None or could_equal(asked, required):
-            return required if asked is None else list(asked)
-        assert required is not None
-        if listed or not could_equal(asked, shape_of(self._inputs[name])) or len(asked) != len(required):
-            raise BuildError(
-                f'verify gives "{name}" the shape {asked}, and that input takes {shape_text(required)}',
-                fix="give the source's own rank and fixed sizes",
-            )
-        self.notes.append(f'a step fixed "{name}" to {shape_text(required)}, which wins over verify.shapes')
-        return overlay(list(asked), required)
-
-    def _check_range(self, name: str, low: float, high: float) -> None:
-        dtype = dtype_of(self._inputs[name])
-        if dtype is None or dtype.kind == "O":
-            valid = False
-        elif dtype.kind in "iu":
-            valid = np.iinfo(dtype).min <= low <= high <= min(np.iinfo(dtype).max, 2**63 - 1)
-            valid = valid and math.ceil(low) <= high
-        else:
-            valid = low <= high and math.isfinite(high - low) and (is_float(dtype) or math.ceil(low) <= high)
-        if not valid:
-            kind = type_name(self._inputs[name].type)
-            raise BuildError(
-                f'verify.ranges gives "{name}" [{low:g}, {high:g}], which is no range of {kind}',
-                fix="give the lowest and the highest value, both within the input's type",
-            )
-
-
-def settings_after(verify: Verify, source: ModelFile, steps: Sequence[Transition]) -> Verify:
-    """The part of `verify` that applies to the file after `steps`, under the names that the inputs have there.
-
-    An entry follows its input for as long as that takes the same values. One that names no input of the source is meant
-    for an input that a step brought in.
-    """
-    file = steps[-1].after if steps else source
-    keys = {name: name for name in source.inputs}
-    for step in steps:
-        followed = {name: keys.get(step.origin(name) or "") for name in step.after.inputs if step.takes_the_same(name)}
-        keys = {name: name for name in step.after.inputs if name not in source.inputs}
-        keys |= {name: key for name, key in followed.items() if key}
-
-    def applying(table: Mapping[str, Any], shape: Callable[[Any], Sequence[int] | None]) -> dict[str, Any]:
-        entries = {name: table[key] for name, key in keys.items() if key in table}
-        if not steps:
-            return entries
-        return {name: each for name, each in entries.items() if could_equal(shape(each), file.input_shapes[name])}
-
-    return replace(
-        verify,
-        shapes=applying(verify.shapes, list),
-        ranges=applying(verify.ranges, lambda _: None),
-        values=applying(verify.values, lambda value: np.array(value, object).shape or None),
-        dims={axis: size for axis, size in verify.dims.items() if axis in file.input_axes},
-    )
-
-
-def require_known_names(verify: Verify, files: Sequence[ModelFile], artifact: ModelFile) -> None:
-    """Raise unless `verify` speaks only of the inputs of `files`, and of their axes or the artifact's."""
-    for table in (verify.shapes, verify.ranges, verify.values):
-        require_known("input in verify", table, [name for file in files for name in file.inputs])
-    axes = (axis for file in (*files, artifact) for axis in file.input_axes)
-    require_known("symbolic axis in verify", verify.dims, [axis for axis in axes if isinstance(axis, str)])
-
-
-def verify_advice(inputs: Mapping[str, onnx.ValueInfoProto], sizes: Mapping[str, list[int]]) -> str:
+def _verify_advice(inputs: Mapping[str, onnx.ValueInfoProto], sizes: Mapping[str, list[int]]) -> str:
     """The line that would let the user say what the guesses missed."""
     tables: dict[str, dict[str, object]] = {"shapes": {}, "ranges": {}, "values": {}}
     for name, value in islice(inputs.items(), _MOST_LISTED):
@@ -376,18 +267,6 @@ def verify_advice(inputs: Mapping[str, onnx.ValueInfoProto], sizes: Mapping[str,
     return f"add verify = {toml_value(verify)} with the right numbers, or {real}" if verify else f"add {real}"
 
 
-_REMEMBERED_RUNS = 2  # one at each size
-_recent: dict[str, list[Values]] = {}
-"""The source's latest results, since the model's next target is likely to feed it the same."""
-
-
-@dataclass(frozen=True)
-class Baseline:
-    feeds: SampleSet
-    samples: list[Values]
-    """Each of the feeds, together with the source's results."""
-
-
 class Coverage(IntEnum):
     """How much an agreement on some results would prove: nothing if they are empty or NaN, little if all alike."""
 
@@ -395,54 +274,6 @@ class Coverage(IntEnum):
     UNIFORM = 1
     PARTIAL = 2
     FULL = 3
-
-
-Runner = Callable[[list[Values]], list[Values]]
-"""Gives each feed together with its results. Raises `Refused` or `ChildDied`."""
-
-
-def run_source(plan: CheckPlan, sampler: Sampler, subject: str = "the source") -> Baseline | Case:
-    """The results of the plan's first file on the most informative inputs that it runs on, or why it runs on none."""
-    return find_baseline(partial(_run_cached, plan), plan.compared[0], sampler, subject)
-
-
-def find_baseline(run: Runner, names: Sequence[str], sampler: Sampler, subject: str) -> Baseline | Case:
-    """The same for any way to compute the tensors `names`. `subject` is what messages call it."""
-    best: tuple[Coverage, Baseline] | None = None
-    reason = ""
-    for feeds in sampler.candidates():
-        try:
-            samples = run(feeds.samples)
-        except ChildDied as death:
-            place = "the source model, before any step" if subject == "the source" else subject
-            raise BuildError(
-                f"onnxruntime {death} on {place}",
-                details=[f"fed {feeds.description}"],
-                fix=f"{sampler.advice()}; ZOOMAKE_TIMEOUT sets the time limit, and verify = false skips the check",
-            ) from None
-        except Refused as refusal:
-            if not refusal.loaded:
-                finding = Finding.NO_RUNTIME if refusal.lacks_operator else Finding.GAP
-                return Case(finding, f"onnxruntime cannot load {subject}: {refusal.details[0]}")
-            reason = reason or f"{subject} does not run on {feeds.description} ({refusal.details[0]})"
-            continue
-        value = coverage(samples, [name for name in names if name in samples[0]])
-        if best is None or value > best[0]:
-            best = value, Baseline(feeds, samples)
-        if value == Coverage.FULL:
-            break
-    if not best:
-        return Case(Finding.GAP, reason or f"the inputs hold more than {MOST_VALUES:,} values", fix=sampler.advice())
-    baseline = _with_other_sizes(best[1], run, sampler)
-    return extended(baseline, run, sampler.passed_on(baseline.feeds))
-
-
-def extended(baseline: Baseline, run: Runner, more: SampleSet | None) -> Baseline:
-    """The baseline with `more` feeds, if those run."""
-    with suppress(Refused, ChildDied):
-        if more:
-            return Baseline(baseline.feeds.followed_by(more), baseline.samples + run(more.samples))
-    return baseline
 
 
 def coverage(samples: list[Values], names: Iterable[str]) -> Coverage:
@@ -487,25 +318,3 @@ def is_uniform(arrays: list[Array]) -> bool:
 
 def _holds_numbers(arrays: list[Array]) -> bool:
     return any(np.isfinite(array).any() if is_float(array.dtype) else array.size for array in arrays)
-
-
-def _with_other_sizes(first: Baseline, run: Runner, sampler: Sampler) -> Baseline:
-    """A step can be right at one batch size or length and wrong at another."""
-    notes: list[str] = []
-    for feeds in sampler.other_sizes(first.feeds):
-        both = extended(first, run, feeds)
-        if both is not first:
-            return both
-        notes = ["the source ran at only one of the sizes that were tried for its free axes"]
-    return Baseline(replace(first.feeds, notes=first.feeds.notes + notes), first.samples)
-
-
-def _run_cached(plan: CheckPlan, feeds: list[Values]) -> list[Values]:
-    if not plan.source.sha256:
-        return plan.source.run(feeds, plan.fetched[0])
-    key = hash_bytes(pickle.dumps((plan.source.sha256, plan.fetched[0], feeds)))
-    if key not in _recent:
-        _recent[key] = plan.source.run(feeds, plan.fetched[0])
-        if len(_recent) > _REMEMBERED_RUNS:
-            del _recent[next(iter(_recent))]
-    return _recent[key]

@@ -10,27 +10,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from pipeline.checks.baseline import Baseline, run_source
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.compare import ChainComparison
 from pipeline.checks.ends import ChainEnds, NotComparable
 from pipeline.checks.excerpt import excerpts, shows_the_edit
+from pipeline.checks.input_settings import settings_after
 from pipeline.checks.model_file import Values, lacks_operator, only
 from pipeline.checks.plan import CheckPlan, Settings
 from pipeline.checks.proof import is_plain, prove
 from pipeline.checks.real_samples import RealSamples, feeds_before
 from pipeline.checks.reference import ReferenceCheck
 from pipeline.checks.resizing import SizeCheck
-from pipeline.checks.samples import (
-    Baseline,
-    Coverage,
-    Sampler,
-    SampleSet,
-    all_zeros,
-    coverage,
-    is_blank,
-    run_source,
-    settings_after,
-)
+from pipeline.checks.samples import Coverage, Sampler, SampleSet, all_zeros, coverage, is_blank
 from pipeline.checks.tolerance import EXACT, INT8, ROUNDING, Difference, first_fault, is_float, measure_all
 from pipeline.checks.transition import Transition, coarsest
 from pipeline.checks.turned import turned_decisions

@@ -14,10 +14,12 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from pipeline.checks.baseline import Baseline, run_source
+from pipeline.checks.input_settings import require_known_names
 from pipeline.checks.model_file import only
 from pipeline.checks.plan import CheckPlan
 from pipeline.checks.real_samples import read_real_samples
-from pipeline.checks.samples import Baseline, Sampler, require_known_names, run_source
+from pipeline.checks.samples import Sampler
 from pipeline.checks.tolerance import EXACT, arrays_in, measure, worst
 from pipeline.checks.transition import transitions_of
 from pipeline.cli.common.options import add_verify_option

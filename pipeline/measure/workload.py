@@ -9,10 +9,11 @@ import numpy as np
 
 from pipeline.checks.chain import Chain
 from pipeline.checks.ends import ChainEnds
+from pipeline.checks.input_settings import settings_after
 from pipeline.checks.model_file import ModelFile, Values, only
 from pipeline.checks.plan import CheckPlan
 from pipeline.checks.real_samples import feeds_after, feeds_before, read_real_samples
-from pipeline.checks.samples import Sampler, SampleSet, settings_after
+from pipeline.checks.samples import Sampler, SampleSet
 from pipeline.checks.tolerance import arrays_in
 from pipeline.data.decoder import Decoder, Signature, State, cache_of
 from pipeline.data.samples import read_samples

@@ -10,8 +10,9 @@ from pipeline.backends.base import built_in
 from pipeline.backends.registry import BUILT_IN, file_name
 from pipeline.checks.chain import Chain
 from pipeline.checks.ends import ChainEnds
+from pipeline.checks.input_settings import require_known_names
 from pipeline.checks.plan import CheckPlan
-from pipeline.checks.samples import Sampler, require_known_names
+from pipeline.checks.samples import Sampler
 from pipeline.errors import BuildError
 from pipeline.graph.elements import element_name
 from pipeline.manifest.model import Budget, Verify
