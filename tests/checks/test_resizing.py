@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from pipeline.checks import resizing
+from pipeline.checks import feed_sizes, resizing
 from pipeline.checks.equivalence import check_equivalence
 from pipeline.errors import BuildError
 from pipeline.graph.declared import set_shape
@@ -144,7 +144,7 @@ def test_a_huge_size_is_not_allocated_and_is_no_evidence(tmp_path):
 
 
 def test_a_batch_that_is_large_to_try_is_tried_at_two(tmp_path, monkeypatch):
-    monkeypatch.setattr(resizing, "_CHEAP_VALUES", 64)
+    monkeypatch.setattr(feed_sizes, "_CHEAP_VALUES", 64)
     assert check(tmp_path, SOUND, shaped("N", 2, 4, 4))["inputs"].endswith('and at "x" [2, 2, 4, 4]')
     monkeypatch.setattr(resizing, "_MOST_VALUES", 63)
     assert "was not tried" in objection(tmp_path, SOUND, shaped("N", 2, 4, 4), proof=True)
