@@ -152,6 +152,7 @@ def _compare(old: onnx.TensorProto, new: onnx.TensorProto, transition: Transitio
         for was, now in zip(_pieces(old, folder), _pieces(new, folder), strict=True):
             errors, sizes = np.abs(was - now), np.abs(was)
             beyond = (errors > relative * sizes + slack) & (sizes < _CLAMPED_ABOVE)
+            beyond |= np.isnan(now) & ~np.isnan(was)  # its error is NaN too, which exceeds nothing
             if beyond.any():
                 at = np.where(beyond, errors, 0).argmax()
                 values = f"{now[at]:.6g} instead of {was[at]:.6g}"

@@ -111,6 +111,13 @@ def test_one_row_of_two_tables_is_found_in_any_type(tmp_path, dtype):
     assert "changed the results" in failure(tmp_path, tables(dtype), edit(damage)).what
 
 
+def test_a_nan_is_found_in_a_table_that_is_too_long_to_sweep(tmp_path):
+    def damage(model):
+        change_weight(model, "w", lambda values: np.where(np.arange(len(values)) == 4001, np.nan, values))
+
+    assert "nan instead of 2" in failure(tmp_path, tables(np.float32, rows=400_000), edit(damage)).what
+
+
 def test_a_table_that_lost_its_last_row_fails(tmp_path):
     step = replaced_by(tables(np.float32, rows=999))
     assert "cannot run" in failure(tmp_path, tables(np.float32, rows=1000), step).what
