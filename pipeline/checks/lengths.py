@@ -62,4 +62,4 @@ def _limits(file: ModelFile, ends: Sequence[str]) -> set[int]:
     operands = [name for node in limiting for name in (node.input[1:3] if node.op_type == "Slice" else node.input)]
     constant = [name for name in operands if name not in file.varying and name not in from_sizes]
     numbers = literals(file, [*limiting, *dataflow.upstream(file.model.graph, constant)])
-    return {abs(int(each)) for each in numbers if not isinstance(each, str)}
+    return {abs(int(each)) for each in numbers if not isinstance(each, str) and np.isfinite(each)}

@@ -207,3 +207,9 @@ def test_a_cut_where_the_table_of_positions_ends_changes_nothing(tmp_path):
     tail = "n = Shape<start = 1>(a)  p = Slice(table, zero, n, one)  y = Add(a, p)"
     old, new = sliced(f"a = Tanh(x)  {tail}"), sliced(f"{CUTS[0]}  a = Tanh(s)  {tail}")
     assert check(tmp_path, old, replaced_by(new))["verdict"] == "identical"
+
+
+def test_an_infinite_limit_is_no_length_to_try(tmp_path):
+    scale = "n = Size(x)  f = Cast<to = 1>(n)  most = Constant<value_float = inf>()  k = Min(f, most)"
+    old, new = sliced(f"{scale}  y = Mul(x, k)"), sliced(f"{scale}  a = Neg(x)  b = Mul(a, k)  y = Neg(b)")
+    assert check(tmp_path, old, replaced_by(new))["verdict"] == "identical"
