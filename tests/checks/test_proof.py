@@ -1,6 +1,8 @@
 """Proofs: what is called the same expression really is, and a proved artifact still has to be usable."""
 
 import copy
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -20,6 +22,7 @@ from pipeline.steps.duplicate_output import duplicate_output
 from pipeline.steps.rename import rename
 from pipeline.steps.set_input_shapes import set_input_shapes
 from pipeline.steps.set_outputs import set_outputs
+from pipeline.util.process import ChildDied
 from tests.checks.chains import HARMLESS, PICKY, build, change_weight, check, edit, failure, record_of, replaced_by
 from tests.models import dense_model, parse, with_noise
 
@@ -227,3 +230,11 @@ def test_a_build_says_how_each_verdict_was_reached(zoo):
 def test_a_proof_ships_no_model_that_does_not_load(tmp_path):
     broken = parse("g (float[1, 4] x) => (float[1, 1] y) <float[2, 1] w = {1, 2}> { y = MatMul(x, w) }")
     assert "cannot load" in failure(tmp_path, broken, HARMLESS, proof=True).what
+
+
+def test_a_flawed_source_that_crashes_the_runtime_is_an_error_of_the_model(tmp_path):
+    chain, artifact = build(tmp_path, parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
+    crash = mock.patch("pipeline.checks.model_file.Session", side_effect=ChildDied("was killed by SIGSEGV"))
+    with crash, pytest.raises(BuildError, match="cannot load it") as caught:
+        check_equivalence(replace(chain, is_flawed=True), artifact, needs_trial=False)
+    assert "was killed by SIGSEGV" in caught.value.details
