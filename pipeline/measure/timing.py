@@ -40,10 +40,6 @@ class Timing:
         """Than its source, and by more than the noise."""
         return self.speedup is not None and self.speedup * (1 + self.speedup_noise) < 1
 
-    @property
-    def is_faster(self) -> bool:
-        return self.speedup is not None and self.speedup > 1 + self.speedup_noise
-
 
 @dataclass(frozen=True, slots=True)
 class Effort:
@@ -54,6 +50,8 @@ class Effort:
     """Whether to measure the peak, for which the runtime's process must start anew."""
     by_cpu: bool = False
     """Whether to count the processor's time and not the clock's. That is the same only on one thread."""
+    later_tokens: int = 0
+    """If not 0, a decoder's run is its first token and so many more, in place of one later token."""
 
 
 def builds_are_timed() -> bool:

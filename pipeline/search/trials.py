@@ -21,6 +21,7 @@ from pipeline.manifest.model import Accuracy, StepUse
 from pipeline.measure.accuracy import fixed_values
 from pipeline.measure.generation import BENCHMARKS
 from pipeline.measure.timing import Effort
+from pipeline.measure.workload import ENCODER_INPUT
 from pipeline.onnx_io.reader import read_skeleton
 from pipeline.onnx_io.weights import weights_in
 from pipeline.plugins.backends import find_backend
@@ -39,6 +40,8 @@ from pipeline.work.variant import Evaluation, Level, Variant, build, evaluate, l
 
 T = TypeVar("T")
 _EFFORT = Effort(least_seconds=0.3, most_seconds=3)
+_ANSWER = 16
+"""Tokens. A decoder's first reads all of the encoder's result, and may take as long as these."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,9 @@ class Trials:
 
         def work_out() -> dict[str, Any] | str:
             built, evaluation = self._stage(recipe)
-            found = measure([built], evaluation.size, replace(_EFFORT, by_cpu=built.budget.threads == 1))
+            follows_encoder = any(value.name == ENCODER_INPUT for value in self.model.graph.input)
+            effort = replace(_EFFORT, by_cpu=built.budget.threads == 1, later_tokens=_ANSWER if follows_encoder else 0)
+            found = measure([built], evaluation.size, effort)
             if found.latency_ms is None:
                 return found.note
             if found.speedup is None:

@@ -118,7 +118,7 @@ def _time(parts: Sequence[_Part], timing: Timing, effort: Effort, stack: ExitSta
     ours = [part.loaded for part in parts]
     memory = _peak_memory(ours) if effort.memory else None  # before the source is loaded beside them
     theirs, note = _open_sources(parts, stack) if stack else ([], "its source is not at hand")
-    found = until_steady(partial(_round, ours, theirs, effort.by_cpu), effort)
+    found = until_steady(partial(_round, ours, theirs, effort), effort)
 
     def milliseconds(name: str) -> float | None:
         return _rounded(found[name].median * 1000) if name in found else None
@@ -159,21 +159,24 @@ def _peak_memory(models: Sequence[_Loaded]) -> int | None:
     return sum(by_process.values())
 
 
-def _round(ours: Sequence[_Loaded], theirs: Sequence[_Loaded], by_cpu: bool) -> dict[str, float]:
-    def seconds(model: _Loaded) -> float:
-        return model.session.time(model.feeds, by_cpu=by_cpu)
+def _round(ours: Sequence[_Loaded], theirs: Sequence[_Loaded], effort: Effort) -> dict[str, float]:
+    def seconds(model: _Loaded, *, first: bool = False) -> float:
+        return model.session.time(model.prompt if first else model.feeds, by_cpu=effort.by_cpu)
 
-    runs = list(map(seconds, ours))
+    def one_run(model: _Loaded) -> float:
+        if model.prompt and effort.later_tokens:
+            return seconds(model, first=True) + effort.later_tokens * seconds(model)
+        return seconds(model)
+
+    runs = list(map(one_run, ours))
     figures = {"latency": sum(runs)}
     pairs = list(zip(ours, runs, strict=True))
     if theirs:
         matched = zip(pairs, theirs, strict=True)
-        source = sum(run if other is own else seconds(other) for (own, run), other in matched)
+        source = sum(run if other is own else one_run(other) for (own, run), other in matched)
         figures["speedup"] = source / figures["latency"]
-    if any(each.prompt for each in ours):
-        figures["first token"] = sum(
-            each.session.time(each.prompt, by_cpu=by_cpu) if each.prompt else run for each, run in pairs
-        )
+    if any(each.prompt for each in ours) and not effort.later_tokens:
+        figures["first token"] = sum(seconds(each, first=True) if each.prompt else run for each, run in pairs)
         figures["next token"] = sum(run for each, run in pairs if each.prompt)
     return figures
 
@@ -208,6 +211,7 @@ def _open_source(part: _Part, stack: ExitStack) -> tuple[_Loaded, str]:
 def _open_earlier(part: _Part, position: int, stack: ExitStack) -> _Loaded:
     target = part.target
     feeds = workload.feeds_of_earlier(part.ends, position, part.loaded.feeds[0])
+    prompt = [feed for own in part.loaded.prompt for feed in workload.feeds_of_earlier(part.ends, position, own)]
     if not feeds:
         raise BuildError("the artifact does not use its results")
     with ExitStack() as own:
@@ -216,7 +220,7 @@ def _open_earlier(part: _Part, position: int, stack: ExitStack) -> _Loaded:
         session = own.enter_context(runner.open_to_time(model, folder))
         session.warm_up(feeds)
         stack.enter_context(own.pop_all())
-    return _Loaded(session, feeds)
+    return _Loaded(session, feeds, prompt)
 
 
 def _scratch() -> str | None:
