@@ -61,10 +61,7 @@ def measure_agreement(
 
     With `only_scores` it is known to hold nothing else, so that the direction of a row means little.
     """
-    wanted, got = arrays_in(list(expected)), arrays_in(list(actual))
-    if [each.shape for each in wanted] != [each.shape for each in got]:
-        return None
-    pairs = [_numbers(one, other) for one, other in zip(wanted, got, strict=True) if is_float(one.dtype) and one.size]
+    pairs = _pairs(expected, actual)
     if not pairs:
         return None
     if all(want.size < _FEW_VALUES for want, _ in pairs):  # a few numbers have no steady direction
@@ -93,10 +90,7 @@ def measure_agreement(
 
 def is_drowned(expected: Sequence[Any], actual: Sequence[Any]) -> bool:
     """Whether results differ about as much as they vary, so that a tolerance which they keep says nothing of them."""
-    wanted, got = arrays_in(list(expected)), arrays_in(list(actual))
-    if [each.shape for each in wanted] != [each.shape for each in got]:
-        return False
-    pairs = [_numbers(one, other) for one, other in zip(wanted, got, strict=True) if is_float(one.dtype) and one.size]
+    pairs = _pairs(expected, actual)
     if not pairs:
         return False
     whole = _Moments.of(pairs, None)
@@ -175,6 +169,14 @@ def _lost_leads(pairs: Pairs, axis: int | None) -> Array:
     # With two classes the lead is the row's whole spread, however small.
     shares: Array = np.concatenate(leads) / np.maximum(spread, max(np.median(spread), 1e-30))
     return shares
+
+
+def _pairs(expected: Sequence[Any], actual: Sequence[Any]) -> Pairs:
+    """The arrays of floats. There are none if any shape differs."""
+    wanted, got = arrays_in(list(expected)), arrays_in(list(actual))
+    if [each.shape for each in wanted] != [each.shape for each in got]:
+        return []
+    return [_numbers(one, other) for one, other in zip(wanted, got, strict=True) if is_float(one.dtype) and one.size]
 
 
 def _numbers(want: Array, got: Array) -> tuple[Array, Array]:
