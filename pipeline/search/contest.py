@@ -235,11 +235,13 @@ class Contest:
         """With a `rival`, it must beat that one by more than the noise."""
         if trial.remark or trial.passed is not None:
             return
+        was_behind = trial.is_behind
         trial.is_behind = not self._may_lead(trial) or bool(rival and not self._beats(trial, rival))
         if not trial.is_behind:
             with self._refusable(trial):
                 trial.mark, trial.passed = self.score(trial.recipe, 0)
-        self._tell(trial)
+        if not (was_behind and trial.is_behind):
+            self._tell(trial)
 
     def score(self, recipe: Recipe, reserve: float) -> tuple[Mark, bool]:
         """Its mark, and whether it passes on the samples that are chosen on."""

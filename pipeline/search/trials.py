@@ -23,7 +23,7 @@ from pipeline.measure.generation import BENCHMARKS
 from pipeline.measure.timing import Effort
 from pipeline.measure.workload import ENCODER_INPUT
 from pipeline.onnx_io.reader import read_skeleton
-from pipeline.onnx_io.weights import weights_in
+from pipeline.onnx_io.weights import Array, weights_in
 from pipeline.plugins.backends import find_backend
 from pipeline.plugins.steps import find_step
 from pipeline.search.gate import Mark, Positions
@@ -112,6 +112,13 @@ class Trials:
     def feed_count(self) -> int:
         return self.memory.recall((self._identity(Recipe("")), "feeds"), self._count_feeds)
 
+    @cached_property
+    def _encoded(self) -> Array | None:
+        """What a decoder gets of its encoder for a real sample. A guess would be far shorter."""
+        follows_encoder = any(value.name == ENCODER_INPUT for value in self.model.graph.input)
+        feed = self._typical_feed(self.target) if follows_encoder else None
+        return feed[ENCODER_INPUT] if feed else None
+
     def size(self, recipe: Recipe) -> tuple[int, bool]:
         """Its bytes, and whether it changes the model. Raises if a step fails or the backend refuses it."""
 
@@ -126,9 +133,9 @@ class Trials:
 
         def work_out() -> dict[str, Any] | str:
             built, evaluation = self._stage(recipe)
-            follows_encoder = any(value.name == ENCODER_INPUT for value in self.model.graph.input)
-            effort = replace(_EFFORT, by_cpu=built.budget.threads == 1, later_tokens=_ANSWER if follows_encoder else 0)
-            found = measure([built], evaluation.size, effort)
+            later_tokens = 0 if self._encoded is None else _ANSWER
+            effort = replace(_EFFORT, by_cpu=built.budget.threads == 1, later_tokens=later_tokens)
+            found = measure([built], evaluation.size, effort, encoded=self._encoded)
             if found.latency_ms is None:
                 return found.note
             if found.speedup is None:

@@ -21,6 +21,7 @@ from pipeline.measure.timing import Effort, Timing
 from pipeline.measure.turns import Estimate, until_steady
 from pipeline.onnx_io import tensor_refs, walk
 from pipeline.onnx_io.reader import read_skeleton
+from pipeline.onnx_io.weights import Array
 from pipeline.runtimes.refusal import Refused
 from pipeline.runtimes.session import Session
 from pipeline.util.paths import SCRATCH, STATE
@@ -49,8 +50,13 @@ class _Part:
     inputs: str
 
 
-def measure(targets: Sequence[TargetSpec], size: int, effort: Effort, *, with_source: bool = True) -> Timing:
-    """Time the files in the stages of a target's parts, which have `size` bytes. What cannot be timed gets a note."""
+def measure(
+    targets: Sequence[TargetSpec], size: int, effort: Effort, *, with_source: bool = True, encoded: Array | None = None
+) -> Timing:
+    """Time the files in the stages of a target's parts, which have `size` bytes. What cannot be timed gets a note.
+
+    `encoded` is the encoder's result, for a decoder that is timed without its encoder.
+    """
     source_size = sum(_whole_size(target.chain.source) for target in targets) if with_source else None
     sizes = Timing(threads=targets[0].budget.threads, size_bytes=size, source_size_bytes=source_size)
     models = [replace(target_model_of(target.artifact), threads=sizes.threads) for target in targets]
@@ -61,7 +67,7 @@ def measure(targets: Sequence[TargetSpec], size: int, effort: Effort, *, with_so
         runtimes.restart()
     try:
         with ExitStack() as stack:
-            parts = _open_parts(targets, models, stack)
+            parts = _open_parts(targets, models, stack, encoded)
             return _time(parts, sizes, effort, stack if with_source else None)
     except BuildError as error:
         return replace(sizes, note="; ".join([error.what, *error.details]))
@@ -72,23 +78,25 @@ def _whole_size(skeleton: Path) -> int:
     return skeleton.stat().st_size + sum(map(tensor_refs.byte_size, lazy))
 
 
-def _open_parts(targets: Sequence[TargetSpec], models: Sequence[TargetModel], stack: ExitStack) -> list[_Part]:
+def _open_parts(
+    targets: Sequence[TargetSpec], models: Sequence[TargetModel], stack: ExitStack, encoded: Array | None
+) -> list[_Part]:
     """An encoder comes before its decoder, which is fed its result."""
     graphs = [(target, model, ChainEnds.of(target.chain)) for target, model in zip(targets, models, strict=True)]
     graphs.sort(key=lambda graph: workload.ENCODER_INPUT in graph[2].artifact.inputs)
     parts: list[_Part] = []
     for target, model, ends in graphs:
-        known = _encoded(parts) if workload.ENCODER_INPUT in ends.artifact.inputs else {}
+        known = _encoder_inputs(parts, encoded) if workload.ENCODER_INPUT in ends.artifact.inputs else {}
         session = stack.enter_context(runner.open_to_time(model, Path(target.stage)))
         parts.append(_Part(target, model, ends, *_find_feeds(target, ends, session, known)))
     return parts
 
 
-def _encoded(parts: Sequence[_Part]) -> Values:
+def _encoder_inputs(parts: Sequence[_Part], encoded: Array | None) -> Values:
     encoder = next((part.loaded for part in parts if workload.ENCODER_OUTPUT in part.ends.artifact.outputs), None)
-    if not encoder:
+    states = encoder.session.run(encoder.feeds[0])[workload.ENCODER_OUTPUT] if encoder else encoded
+    if states is None:
         return {}
-    states = encoder.session.run(encoder.feeds[0])[workload.ENCODER_OUTPUT]
     return {workload.ENCODER_INPUT: states, "encoder_attention_mask": np.ones(states.shape[:2])}
 
 
