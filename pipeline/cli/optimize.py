@@ -61,7 +61,8 @@ def _table(part: PartResult) -> list[str]:
     contest = part.contest
     head = ["steps", "time", "speedup", "size", contest.trials.accuracy.metric.rpartition(":")[2], "samples", ""]
     rows = [[*_cells(trial), "chosen" if trial is contest.winner else _short(trial.outcome)] for trial in contest.tried]
-    return section(f"tried on {part.part}" if part.part else "tried", [head, *rows])
+    timed_on = [f"  timed on {trial.speed.inputs}" for trial in contest.tried if trial.speed]
+    return [*section(f"tried on {part.part}" if part.part else "tried", [head, *rows]), *timed_on[:1]]
 
 
 def _cells(trial: Trial) -> list[str]:

@@ -51,6 +51,8 @@ class Speed:
     noise: float
     latency_ms: float
     speedup: float | None
+    inputs: str = ""
+    """What was fed, in words."""
 
 
 @dataclass
@@ -138,9 +140,9 @@ class Trials:
             found = measure([built], evaluation.size, effort, encoded=self._encoded)
             if found.latency_ms is None:
                 return found.note
-            if found.speedup is None:
-                return asdict(Speed(found.latency_ms, found.latency_noise, found.latency_ms, None))
-            return asdict(Speed(1 / found.speedup, found.speedup_noise, found.latency_ms, found.speedup))
+            cost = 1 / found.speedup if found.speedup else found.latency_ms
+            noise = found.speedup_noise if found.speedup else found.latency_noise
+            return asdict(Speed(cost, noise, found.latency_ms, found.speedup, found.inputs))
 
         known = self.memory.recall((self._identity(recipe), "speed", self.target.budget.threads, attempt), work_out)
         return known if isinstance(known, str) else Speed(**known)

@@ -189,8 +189,8 @@ def deafen(model: onnx.ModelProto):
 """
 
 
-@pytest.mark.slow
-def test_a_gate_across_parts_is_one_job_and_every_file_is_a_dependency(zoo):
+@pytest.fixture
+def transcriber(zoo):
     clips(zoo.root)
     speech.save_side_files(zoo.root / "export")
     zoo.save("export/encoder.onnx", speech.encoder())
@@ -198,6 +198,21 @@ def test_a_gate_across_parts_is_one_job_and_every_file_is_a_dependency(zoo):
     shutil.make_archive(zoo.root / "export", "zip", zoo.root / "export")
     zoo.write("mine.py", DEAFEN)
     zoo.manifest(MANIFEST)
+
+
+@pytest.mark.slow
+def test_a_search_times_a_decoder_on_what_its_encoder_gives(zoo, transcriber):
+    decoder = speech.speech_decoder()
+    (states,) = (value for value in decoder.graph.input if value.name == "encoder_hidden_states")
+    states.type.tensor_type.shape.dim[1].dim_param = "frames"
+    zoo.save("export/decoder.onnx", decoder)
+    shutil.make_archive(zoo.root / "export", "zip", zoo.root / "export")
+    told = zoo.zoomake("optimize", "m", "--dry-run", "--time-limit", "1s").stdout
+    assert '"encoder_hidden_states" [1, 5, 1]' in told
+
+
+@pytest.mark.slow
+def test_a_gate_across_parts_is_one_job_and_every_file_is_a_dependency(zoo, transcriber):
     cache = {"ZOOMAKE_CACHE": str(zoo.root / "cache")}
     run = zoo.doit("-n", "2", env=cache)
     assert run.with_status("ran", "accuracy") == ["accuracy:m:onnxruntime"]
