@@ -147,7 +147,8 @@ class Trial:
         for name, diff in diffs.items():
             has_moved = limits == INT8 and name not in faulty and measure_all(self.own, outputs, name, floats).fault
             if has_moved and (figures := self.damage(name, outputs)):
-                yield Case(Finding.DIFFERENCE, f"is damaged in {runtime}: {figures}", output=name, narrows=True)
+                text = f"is past INT8's limits in {runtime}, which only a passing gate accepts: {figures}"
+                yield Case(Finding.DIFFERENCE, text, output=name, narrows=True)
             elif name not in faulty and self._is_faint(name, outputs):
                 text = f"varies so little on these inputs that the tolerance would accept anything of {runtime}"
                 yield Case(Finding.GAP, text, fix=_INPUTS_FIX, output=name, narrows=True)

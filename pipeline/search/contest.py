@@ -23,6 +23,8 @@ from pipeline.util.text import counted
 _RESERVE = 0.1
 """A list of layers is fitted to the samples that it was chosen on, so it must leave this share of the allowed loss."""
 _LEAST_GAIN = {"speed": 0.05, "size": 0.02}
+_LEAST_LEAD = 0.02
+"""Over another narrow recipe. Accuracy is spent either way, so less is worth having."""
 _MOST_PROBED = {"to_fp16": 256}
 """An overflow may show in one sample only. Rounding shows in all."""
 _FEW_PROBED = 8
@@ -263,7 +265,7 @@ class Contest:
     def _may_lead(self, trial: Trial) -> bool:
         leader = self.leader
         if leader and leader is not self._holder and leader.recipe.narrowing:
-            return self._cost(trial) * (1 + _LEAST_GAIN[self.goal]) < self._cost(leader)
+            return self._cost(trial) * (1 + _LEAST_LEAD) < self._cost(leader)
         return not leader or self._beats(trial, leader)
 
     def _is_worth_repair(self, trial: Trial) -> bool:
@@ -291,7 +293,7 @@ class Contest:
             best.is_repaired = True
             recipe, leader, affordable = best.recipe, self.leader, 1.0
             if leader and not self.is_fixed and (gain := self._full_cost(best) - self._cost(best)) > 0:
-                affordable = (self._cost(leader) / (1 + _LEAST_GAIN[self.goal]) - self._cost(best)) / gain
+                affordable = (self._cost(leader) / (1 + _LEAST_LEAD) - self._cost(best)) / gain
             layers = self.trials.layers(recipe, self.goal)
             repair = Repair(recipe, Search(layers, _Scorer(self, recipe, layers), seconds, affordable=affordable))
             self.repairs.append(repair)

@@ -60,4 +60,4 @@ def test_int8_is_judged_by_the_real_tokens(tmp_path):
     step = quantize, {"keep_nodes": ["y"]}
     chain, artifact = build(tmp_path, tagger(table, np.arange(40) > 0), step, inputs=texts(tmp_path, 20))
     found = check_equivalence(chain, artifact, has_accuracy_gate=True).as_deployed()
-    assert "lowest cosine of 1.0000" in str(found.cases) and "damaged" not in str(found.cases)
+    assert "lowest cosine of 1.0000" in str(found.cases) and "INT8's limits" not in str(found.cases)

@@ -97,6 +97,11 @@ def test_harm_is_weighed_against_the_time_that_a_layer_saves():
     assert contest.winner.recipe.kept == ["n1", "n2"]
 
 
+def test_a_repair_is_made_for_a_small_lead_over_another_narrow_recipe():
+    trials = MadeUp({"safe": (0.52, HARMLESS), "frail": (0.48, [0.02, 0, 0, 0])}, savings=(1, 9, 10, 10))
+    assert trials.search().winner.recipe.kept == ["n0"]
+
+
 def test_a_repair_that_would_lose_the_lead_is_given_up():
     contest = MadeUp({"safe": (0.5, HARMLESS), "frail": (0.4, [1, 1, 1, 0])}).search()
     assert contest.winner.recipe.name == "safe" and not any(trial.recipe.kept for trial in contest.tried)
