@@ -183,7 +183,7 @@ def cosine(results, source_results, labels):
     with open("calls", "a") as file:
         file.write("x")
     a, b = (np.ravel([each["y"] for each in side]).astype(float) for side in (results, source_results))
-    return float(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
+    return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) or 1))  # on some CPUs 4 bits leave only zeros
 """
 
 
