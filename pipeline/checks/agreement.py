@@ -59,6 +59,17 @@ def agreement_of(file: ModelFile, name: str, expected: Sequence[Any], actual: Se
     return measure_agreement(name, expected, actual, axis, only_scores=_holds_scores(file, name))
 
 
+def by_sample(name: str, results: Sequence[Values], feeds: Sequence[Values]) -> Iterator[Any]:
+    """The tensor `name` for each sample, without padding. A batch would hide its worst row."""
+    for each, feed in zip(results, feeds, strict=True):
+        value, count = each[name], len(_rows_of(feed))
+        if isinstance(value, np.ndarray) and value.shape[:1] == (count,) and value[0].size >= _FEW_VALUES:
+            for rows in (slice(row, row + 1) for row in range(count)):
+                yield without_padding({name: value[rows]}, feed, rows)[name]
+        else:
+            yield without_padding({name: value}, feed)[name]
+
+
 def _is_cache(file: ModelFile, name: str) -> bool:
     return bool(_CACHE_NAMES.search(name)) and any("logits" in output for output in file.outputs)
 
@@ -105,17 +116,16 @@ def compare_decisions(
     before, after = steps[0].before, steps[-1].after
     # A repeated sample would pass for more evidence of how little a channel varies.
     distinct = {fingerprint(sample): at for at, sample in enumerate(feeds.samples)}.values()
-    expected, actual = (
-        [without_padding(side[at], feeds.samples[at]) for at in distinct] for side in (expected, actual)
-    )
+    fed, expected, actual = ([side[at] for at in distinct] for side in (feeds.samples, expected, actual))
     figures = []
     for name, value in expected[0].items():
         # A step may have renamed scores, or put a Cast behind their Softmax.
         is_known = score_axis(after, name, value) is not None
         file, known_as = (after, name) if is_known else (before, trace(steps, name) or name)
-        if found := agreement_of(file, known_as, [want[name] for want in expected], [got[name] for got in actual]):
+        wanted, got = (list(by_sample(name, side, fed)) for side in (expected, actual))
+        if found := agreement_of(file, known_as, wanted, got):
             figures.append(replace(found, name=name))
-    count = _count_samples(feeds.samples)
+    count = len({fingerprint(row) for feed in fed for row in _rows_of(feed)})
     shown = sorted(figures, key=lambda each: (each.holds, each.cosine))[:3]
     measured = f"after {labels(lossy)}, on {counted(count, 'sample')}: {'; '.join(map(str, shown)) or 'no floats'}"
     narrows = any(step.stage.changes == "precision" for step in steps)
@@ -145,17 +155,13 @@ def _rounds_activations(before: ModelFile, after: ModelFile) -> bool:
     return new > old
 
 
-def _count_samples(feeds: Sequence[Values]) -> int:
-    """The number of different samples. Each row of a batch is one."""
-    seen: set[str] = set()
-    for feed in feeds:
-        arrays = {name: value for name, value in feed.items() if isinstance(value, np.ndarray) and value.ndim}
-        largest = max(arrays.values(), key=lambda array: array.size, default=np.zeros(1))
-        is_batch = largest.ndim > 1 and not (largest.ndim == 3 and len(largest) == 3)  # else perhaps one image
-        batched = {name: value for name, value in arrays.items() if len(value) == len(largest)}
-        rows = [{name: value[row] for name, value in batched.items()} for row in range(len(largest) * is_batch)]
-        seen.update(map(fingerprint, rows or [feed]))
-    return len(seen)
+def _rows_of(feed: Values) -> list[Values]:
+    """The samples of a batch, or else the feed itself."""
+    arrays = {name: value for name, value in feed.items() if isinstance(value, np.ndarray) and value.ndim}
+    largest = max(arrays.values(), key=lambda array: array.size, default=np.zeros(1))
+    is_batch = largest.ndim > 1 and not (largest.ndim == 3 and len(largest) == 3)  # else perhaps one image
+    batched = {name: value for name, value in arrays.items() if len(value) == len(largest)}
+    return [{name: value[row] for name, value in batched.items()} for row in range(len(largest) * is_batch)] or [feed]
 
 
 def _writer(file: ModelFile, name: str) -> str:

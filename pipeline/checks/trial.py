@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks.agreement import LANGUAGE_MODEL, agreement_of, fitted
+from pipeline.checks.agreement import LANGUAGE_MODEL, agreement_of, by_sample, fitted
 from pipeline.checks.cases import Case, Cases, Finding
 from pipeline.checks.edits import force_branches
 from pipeline.checks.figures import is_drowned
@@ -35,7 +35,6 @@ from pipeline.checks.tolerance import (
     shaped_like,
     worst,
 )
-from pipeline.data.padding import without_padding
 from pipeline.errors import BuildError
 from pipeline.graph import dataflow
 from pipeline.runtimes.refusal import Refused, WrongResults
@@ -301,9 +300,7 @@ class Trial:
         if self.override:
             return ""
         sources = [own | source for source, own in zip(self.expected, self.own, strict=True)]
-        expected, actual = (
-            [each[name] for each in map(without_padding, side, self.feeds)] for side in (sources, outputs)
-        )
+        expected, actual = (list(by_sample(name, side, self.feeds)) for side in (sources, outputs))
         figures = agreement_of(self.artifact, name, expected, actual)
         return str(figures) if figures and not figures.holds else ""
 

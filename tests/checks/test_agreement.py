@@ -11,6 +11,7 @@ from pipeline.errors import BuildError
 from pipeline.steps.quantize import quantize
 from tests.checks.chains import PASSED_GATE, build, check, failure, replaced_by, scale
 from tests.models import parse, with_noise, with_weights
+from tests.oracle import run
 from tests.real_models import corpus, real
 
 
@@ -38,6 +39,20 @@ def test_a_corrected_bias_behind_a_matmul_is_no_damaged_weight(zoo):
     """)
     zoo.doit(env={"ZOOMAKE_UNTIMED": "1"})
     assert zoo.json("dist/m/onnx/checks.json")["equivalence"]["verdict"] == "close"
+
+
+def test_a_batch_does_not_hide_its_worst_sample(tmp_path):
+    rng = np.random.default_rng(0)
+    samples, weight = rng.standard_normal((32, 64), np.float32), rng.standard_normal((64, 64), np.float32)
+    samples[5] /= 100  # it is rounded by the range of the others in its batch
+    np.savez(tmp_path / "real.npz", x=samples)
+    model = with_weights(parse("g (float[4, 64] x) => (float[4, 64] features) { features = MatMul(x, w) }"), w=weight)
+    chain, artifact = build(tmp_path, model, quantize, inputs=str(tmp_path / "real.npz"))
+    ours = run(onnx.load(artifact), {"x": samples[4:8]})["features"][1]
+    theirs = samples[5] @ weight
+    lowest = ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs)
+    assert lowest < 0.95
+    assert f"lowest cosine of {lowest:.4f}" in str(check_equivalence(chain, artifact, has_accuracy_gate=True).cases)
 
 
 @pytest.mark.slow
