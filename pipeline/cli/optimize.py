@@ -60,16 +60,23 @@ def run(arguments: argparse.Namespace) -> int:
 def _table(part: PartResult) -> list[str]:
     contest = part.contest
     head = ["steps", "time", "speedup", "size", contest.trials.accuracy.metric.rpartition(":")[2], "samples", ""]
-    rows = [[*_cells(trial), "chosen" if trial is contest.winner else _short(trial.outcome)] for trial in contest.tried]
-    timed_on = [f"  timed on {trial.speed.inputs}" for trial in contest.tried if trial.speed]
+    speeds = [trial.speed for trial in contest.tried if trial.speed]
+    source_ms = min((speed.latency_ms * speed.speedup for speed in speeds if speed.speedup), default=0)
+    rows = [
+        [*_cells(trial, source_ms), "chosen" if trial is contest.winner else _short(trial.outcome)]
+        for trial in contest.tried
+    ]
+    timed_on = [f"  timed on {speed.inputs}" for speed in speeds]
     return [*section(f"tried on {part.part}" if part.part else "tried", [head, *rows]), *timed_on[:1]]
 
 
-def _cells(trial: Trial) -> list[str]:
+def _cells(trial: Trial, source_ms: float) -> list[str]:
+    """A time follows from the speedup, since the machine may have been busier for one trial than for another."""
     speed, mark = trial.speed, trial.mark
+    latency_ms = speed and (source_ms / speed.speedup if speed.speedup else speed.latency_ms)
     return [
         trial.recipe.name,
-        time_text(speed.latency_ms / 1000) if speed else "-",
+        time_text(latency_ms / 1000) if latency_ms else "-",
         f"{speed.speedup:.2f}x" if speed and speed.speedup else "-",
         "-" if trial.size is None else size_text(trial.size),
         str(mark or "-"),

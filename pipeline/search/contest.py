@@ -24,7 +24,7 @@ _RESERVE = 0.1
 """A list of layers is fitted to the samples that it was chosen on, so it must leave this share of the allowed loss."""
 _LEAST_GAIN = {"speed": 0.05, "size": 0.02}
 _LEAST_LEAD = 0.02
-"""Over another narrow recipe. Accuracy is spent either way, so less is worth having."""
+"""Over another narrow recipe. Below that it is a tie, and the better score wins."""
 _MOST_PROBED = {"to_fp16": 256}
 """An overflow may show in one sample only. Rounding shows in all."""
 _FEW_PROBED = 8
@@ -52,7 +52,7 @@ class Trial:
     def outcome(self) -> str:
         if self.mark and self.mark.overflows:
             return "overflows"
-        unjudged = "cannot win" if self.is_behind else "not scored in time"
+        unjudged = "no clear gain" if self.is_behind else "not scored in time"
         return self.remark or {None: unjudged, True: "passes", False: "fails the gate"}[self.passed]
 
 
@@ -147,7 +147,9 @@ class Contest:
             return passing[-1] if passing else None
         holder = self._holder
         better = [trial for trial in passing if not holder or self._beats(trial, holder)]
-        return min(better, key=self._cost, default=holder)
+        least = min(map(self._cost, better), default=0)
+        tied = [trial for trial in better if self._cost(trial) <= least * (1 + _LEAST_LEAD)]
+        return min(tied, key=lambda trial: self.gate.loss(trial.mark) if trial.mark else 0, default=holder)
 
     @property
     def _holder(self) -> Trial | None:

@@ -102,6 +102,13 @@ def test_a_repair_is_made_for_a_small_lead_over_another_narrow_recipe():
     assert trials.search().winner.recipe.kept == ["n0"]
 
 
+def test_the_better_score_wins_a_tie():
+    contest = MadeUp({"safe": (0.5, HARMLESS), "fast": (0.48, [0.002] * 4)}).search()
+    assert contest.leader.recipe.name == "fast"
+    contest.leader.speed = Speed(0.495, 0.03, 0.495, 1 / 0.495)
+    assert contest.leader.recipe.name == "safe"
+
+
 def test_a_repair_that_would_lose_the_lead_is_given_up():
     contest = MadeUp({"safe": (0.5, HARMLESS), "frail": (0.4, [1, 1, 1, 0])}).search()
     assert contest.winner.recipe.name == "safe" and not any(trial.recipe.kept for trial in contest.tried)
