@@ -78,7 +78,8 @@ def _row(job: AnyJob, outcome: Outcome, survey: Survey, timing: Timing | None) -
     artifact = read_artifact(job.output)
     checks = Checks.read(job.output)
     equivalence, stale = checks.equivalence, survey.stale[job.output]
-    remarks = [equivalence["reason"]] if "reason" in equivalence else equivalence.get("notes", [])
+    notes = [] if checks.verified_by == "accuracy" else equivalence.get("notes", [])  # the score says more
+    remarks = [equivalence["reason"]] if "reason" in equivalence else notes
     timing = timing or Timing()
     speed = [remark] if (remark := speed_remark(timing)) else []
     remarks = [*speed, *remarks] if timing.is_slower else [*remarks, *speed]

@@ -45,9 +45,9 @@ def quantize(
 
     All but the last also even out an activation's channels, by moving their sizes into the weights.
 
-    Without `calibration` it is dynamic: ranges are measured on each run. That suits transformers in onnxruntime, and
-    covers subgraphs too. Convolutions, and all layers in OpenVINO, would be slower so: they only store INT8 weights,
-    and compute in FP32. TensorRT needs `calibration`.
+    Without `calibration` it is dynamic: ranges are measured on each run, so a result moves a little with the rest of
+    its batch. That suits transformers in onnxruntime, and covers subgraphs too. Convolutions, and all layers in
+    OpenVINO, would be slower so: they only store INT8 weights, and compute in FP32. TensorRT needs `calibration`.
 
     `method` sets each activation's range: `minmax` holds every value seen, `percentile` 99.99% of them, `mse` the part
     with the least squared error, and `entropy` the part that loses the least information, but no less than 99%.
