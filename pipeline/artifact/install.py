@@ -7,7 +7,6 @@ are swapped. Last, what other programs did to the old folder in the meantime is 
 import contextlib
 import errno
 import filecmp
-import glob
 import os
 import shutil
 import stat
@@ -39,28 +38,30 @@ def install_artifact(
         raise NotADirectoryError(errno.ENOTDIR, "a file is in the place of the artifact's folder", str(destination))
     folder.parent.mkdir(parents=True, exist_ok=True)
     near = aside / hash_bytes(os.fsencode(destination)) if aside and _same_mount(aside, folder.parent) else folder
+    if whole and near != folder and not folder.exists() and not _stages_beside(near):  # there is nothing to keep
+        _sync(stage)
+        with contextlib.suppress(OSError):  # another program may make the folder just now
+            stage.rename(folder)
+            return []
     with stage_beside(folder, near) as nearby:
         shutil.move(stage, nearby)
         if not whole:
             install_files({file: folder / file.name for file in nearby.iterdir()})
             return []
-        for file in nearby.rglob("*"):
-            sync_file(file)
+        _sync(nearby)
         return [f"{destination.as_posix()}/{line}" for line in _swap_in(nearby, folder, written)]
 
 
 @contextlib.contextmanager
 def stage_beside(folder: Path, near: Path) -> Iterator[Path]:
     """A free path beside `near`, to swap with `folder`. What killed runs left is cleared; a live run holds its lock."""
-    short = near.name if len(near.name) <= _LONGEST_NAME else hash_bytes(os.fsencode(near.name))
-    prefix = f".{short}.pull"
     near.parent.mkdir(parents=True, exist_ok=True)
-    for left in near.parent.glob(f"{glob.escape(prefix)}.*.part"):
+    for left in _stages_beside(near):
         with contextlib.suppress(OSError):  # a lock's Timeout is one too
             with FileLock(left / "lock", blocking=False):
                 _rescue(left, folder)
             shutil.rmtree(left)
-    home = near.with_name(f"{prefix}.{os.urandom(16).hex()}.part")
+    home = near.with_name(f"{_prefix(near)}{os.urandom(16).hex()}.part")
     home.mkdir()
     try:
         with FileLock(home / "lock"):
@@ -68,6 +69,21 @@ def stage_beside(folder: Path, near: Path) -> Iterator[Path]:
     finally:
         _rescue(home, folder)
         shutil.rmtree(home, ignore_errors=True)
+
+
+def _prefix(near: Path) -> str:
+    short = near.name if len(near.name) <= _LONGEST_NAME else hash_bytes(os.fsencode(near.name))
+    return f".{short}.pull."
+
+
+def _stages_beside(near: Path) -> list[Path]:
+    prefix = _prefix(near)
+    return [each for each in near.parent.iterdir() if each.name.startswith(prefix) and each.suffix == ".part"]
+
+
+def _sync(folder: Path) -> None:
+    for file in folder.rglob("*"):
+        sync_file(file)
 
 
 def _swap_in(new: Path, folder: Path, written: Mapping[str, bool]) -> list[str]:
