@@ -10,7 +10,7 @@ from benchmarks.zoos import DOIT, cold, write_zoo
 
 _SOURCE = {
     "hf": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "revision": "77663ec67627ba28c6aff765817cb5530629a65d",
+    "revision": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
     "export": True,
 }
 

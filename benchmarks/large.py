@@ -24,10 +24,14 @@ def narrow(home: Path, peer_home: Path, rounds: int, table: Table) -> None:
     floor = _generate(home, _FEWER_LAYERS)
     checked, unchecked = (_zoo(home, f"fp16-{verify}", ["to_fp16"], verify=verify) for verify in (True, False))
     int4 = _zoo(home, "int4", ["quantize_weights"], verify=False)
-    race([checked, unchecked, int4, floor], rounds)
-    table.add("1 GB of weights, `to_fp16`", checked, floor)
-    table.add("The same with `verify = false`", unchecked, floor)
-    table.add("1 GB of weights, `quantize_weights`, `verify = false`", int4, floor)
+    timed = cold("timed", checked.folder)
+    for contestant in (checked, unchecked, int4):
+        contestant.command = ["env", "ZOOMAKE_UNTIMED=1", *contestant.command]
+    race([timed, checked, unchecked, int4, floor], rounds)
+    table.add("1 GB of weights, `to_fp16`", timed, floor)
+    table.add("The same, untimed", checked, floor)
+    table.add("The same, untimed, with `verify = false`", unchecked, floor)
+    table.add("1 GB of weights, `quantize_weights`, untimed, with `verify = false`", int4, floor)
     table.notes.append(_sizes(home, checked))
 
 
