@@ -40,8 +40,7 @@ def install_artifact(
     near = aside / hash_bytes(os.fsencode(destination)) if aside and _same_mount(aside, folder.parent) else folder
     if whole and near != folder and not folder.exists() and not _stages_beside(near):  # there is nothing to keep
         _sync(stage)
-        with contextlib.suppress(OSError):  # another program may make the folder just now
-            stage.rename(folder)
+        if _take_free_place(stage, folder):
             return []
     with stage_beside(folder, near) as nearby:
         shutil.move(stage, nearby)
@@ -86,11 +85,20 @@ def _sync(folder: Path) -> None:
         sync_file(file)
 
 
+def _take_free_place(new: Path, folder: Path) -> bool:
+    """Rename `new` to `folder` unless that exists. Returns whether it did."""
+    if folder.exists():
+        return False
+    try:
+        new.rename(folder)
+    except OSError:  # another program may make the folder just now
+        return False
+    return True
+
+
 def _swap_in(new: Path, folder: Path, written: Mapping[str, bool]) -> list[str]:
-    if not folder.exists():
-        with contextlib.suppress(OSError):  # another program may make the folder just now
-            new.rename(folder)
-            return []
+    if _take_free_place(new, folder):
+        return []
     _inherit_owners(folder, new, folder)
     carrier = _Carrier(folder, new, written)
     warnings = list(carrier.carry(""))
